@@ -1,0 +1,26 @@
+// Finds and opens devices. GPU back ends are plug-ins, loaded on first use, so that the program
+// starts on a machine without their libraries.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "framework/core/device.h"
+
+namespace backspool {
+
+/// Opens "cpu", "cuda", "cuda:N", "hip" or "hip:N"; "auto" is the first GPU, or else the CPU.
+/// Throws an InputError that says why a device is missing.
+Device& open_device(std::string_view name);
+
+struct BackendStatus {
+  std::string name;
+  std::vector<DeviceInfo> devices;
+  std::string why_unavailable;  ///< Empty when there are devices.
+};
+
+/// Every kind of back end, the CPU first, and what it finds on this machine.
+std::vector<BackendStatus> survey_backends();
+
+}  // namespace backspool

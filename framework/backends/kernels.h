@@ -1,0 +1,273 @@
+// Every kernel's arguments and contract. A back end implements one function for each struct.
+//
+// Arrays are dense and row-major, and need no alignment beyond their element's. Types:
+// - Activations and vectors (gains, biases) share one type within a call: float32, or on a GPU
+//   also bfloat16.
+// - A weight matrix has the activations' type or, beside float32 activations, either 16-bit type.
+// - The gradient of an activation has its type. Parameter gradients and statistics are float32.
+// Sums are taken in float32 or better, in an order that is the same on every run.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "framework/core/dtype.h"
+#include "framework/core/layer_kinds.h"
+#include "framework/core/random.h"
+#include "framework/core/update_rules.h"
+
+namespace backspool::kernel {
+
+/// out[i] = value, in any type.
+struct Fill {
+  Out out;
+  int64_t count = 0;
+  float value = 0;
+};
+
+/// out[i] = deviation * random_normal(key, i), in any float type.
+struct FillNormal {
+  Out out;
+  int64_t count = 0;
+  float deviation = 1;
+  uint64_t key = 0;
+};
+
+/// *counter += amount.
+struct Increment {
+  int32_t* counter = nullptr;
+  int32_t amount = 0;
+};
+
+/// to[r * to_stride + c] (+)= from[r * from_stride + c], between any two float types. A
+/// `from_stride` of 0 repeats one row.
+struct Copy {
+  In from;
+  Target to;
+  int64_t rows = 1, columns = 0;
+  int64_t from_stride = 0, to_stride = 0;
+};
+
+/// out[i] = scale * f(a[i], b[i % b_count]). `out` may be `a`.
+struct Map {
+  enum class Function : uint8_t {
+    // Of `a` alone.
+    identity,
+    sigmoid,
+    tanh,
+    relu,
+    // Of both.
+    add,
+    subtract,
+    multiply,
+    // The gradient `a` times the derivative, found from the function's output `b`.
+    sigmoid_backward,
+    tanh_backward,
+    relu_backward,
+  };
+  Function function = Function::identity;
+  In a, b;
+  Out out;
+  int64_t count = 0, b_count = 0;
+  float scale = 1;
+};
+
+/// *out (+)= scale * the sum of x, or of its squares. `out` is float32.
+struct Sum {
+  In x;
+  Target out;
+  int64_t count = 0;
+  bool squares = false;
+  float scale = 1;
+};
+
+/// out[c] (+)= the sum over r of x[r, c]. `out` is float32.
+struct ColumnSum {
+  In x;
+  Target out;
+  int64_t rows = 0, columns = 0;
+};
+
+/// The softmax of each row.
+struct Softmax {
+  In x;
+  Out y;
+  int64_t rows = 0, columns = 0;
+};
+
+/// dx = y * (dy - the row's sum of dy * y).
+struct SoftmaxBackward {
+  In y, dy;
+  Out dx;
+  int64_t rows = 0, columns = 0;
+};
+
+/// c[m, n] (+)= a[m, k] b[k, n] + bias[n]. `a` is an activation, `b` is an activation or a weight
+/// matrix, and `c` has the type of `a` or is float32. With a bias, it has the type of `a` and is
+/// overwritten. At most one operand is transposed.
+struct Matmul {
+  In a, b;
+  In bias;  ///< Optional.
+  Target c;
+  int64_t m = 0, n = 0, k = 0;
+  bool a_transposed = false;  ///< `a` is stored as [k, m].
+  bool b_transposed = false;  ///< `b` is stored as [n, k].
+};
+
+/// The first half of an MLP: pre = x weight^T + bias, and out = activation(pre).
+struct MlpUp {
+  In x;       ///< [rows, width]
+  In weight;  ///< [inputs_per_output * hidden, width]
+  In bias;    ///< Optional.
+  Out pre;    ///< [rows, inputs_per_output * hidden]. Optional: only backward needs it.
+  Out out;    ///< [rows, hidden]
+  int64_t rows = 0, width = 0, hidden = 0;
+  Activation activation = Activation::gelu_tanh;
+};
+
+/// Takes a gradient back through an MLP's down projection and its activation:
+/// dpre = activation'(pre) * (dy down_weight).
+struct MlpDownBackward {
+  In dy;           ///< [rows, width]
+  In down_weight;  ///< [width, hidden]
+  Out pre;         ///< Holds `pre` on entry and `dpre` on return.
+  Out out;         ///< Optional: receives activation(pre) again, so that it need not be kept.
+  Target dbias;    ///< Optional: the column sums of `dpre`.
+  int64_t rows = 0, width = 0, hidden = 0;
+  Activation activation = Activation::gelu_tanh;
+};
+
+/// out[b, t] = table[ids[b, t]] + places[*start + t].
+struct Embedding {
+  const int32_t* ids = nullptr;
+  In table;
+  In places;                       ///< Optional; of the table's type.
+  const int32_t* start = nullptr;  ///< Null is 0.
+  Out out;
+  int64_t batch = 0, length = 0, width = 0;
+};
+
+/// dtable[ids[r]] += dy[r] for each row. Other rows of `dtable` are left as they are.
+struct EmbeddingBackward {
+  const int32_t* ids = nullptr;
+  In dy;
+  float* dtable = nullptr;
+  int64_t rows = 0, width = 0;
+};
+
+/// sum = residual + dropout(delta), and y = norm(sum) * gain + bias, where the norm sees `sum`
+/// rounded to its type. Element c of row r is element (r % length) * width + c of dropout stream
+/// r / length.
+struct AddNorm {
+  In residual;  ///< Optional.
+  In delta, gain;
+  In bias;  ///< Optional.
+  Out sum;  ///< Absent exactly when there is neither residual nor dropout.
+  Out y;
+  float* stats = nullptr;  ///< [rows, 2]: the mean (0 for rms) and 1 / deviation. Optional.
+  int64_t rows = 0, width = 0, length = 1;
+  NormKind kind = NormKind::layer;
+  float eps = 0;
+  Dropout dropout;
+};
+
+/// dx = dsum + the norm's gradient from dy, and ddelta = dropout(dx).
+struct AddNormBackward {
+  In dy;
+  In dsum;  ///< Optional.
+  In sum, gain;
+  const float* stats = nullptr;
+  Out dx;      ///< May be `dy`.
+  Out ddelta;  ///< Present exactly when there is dropout.
+  Target dgain;
+  Target dbias;  ///< Optional.
+  int64_t rows = 0, width = 0, length = 1;
+  NormKind kind = NormKind::layer;
+  Dropout dropout;
+};
+
+/// Causal self-attention, with scores scaled by 1 / sqrt(head_size). Token t is at position
+/// *start + t.
+///
+/// With `frequencies`, each query and key head is first rotated: elements i and i + head_size / 2
+/// turn by the float32 product position * frequencies[i]. Without a cache the rotated values
+/// replace those in `qkv`, for backward. With one, the new keys and values are appended to it, the
+/// queries attend to all that it then holds, and `qkv` is left unspecified. The cache's later
+/// positions may hold anything.
+///
+/// The weight of query t on key s is element t * length + s of the head's dropout stream.
+struct Attention {
+  Out qkv;  ///< [batch, length, qkv_width]
+  Out out;  ///< [batch, length, query_width]
+  /// [batch, heads, length]: the natural log of each query's sum of exp(score). Optional.
+  float* log_sums = nullptr;
+  const float* frequencies = nullptr;  ///< [head_size / 2]. Optional.
+  Out key_cache, value_cache;          ///< [batch, kv_heads, capacity, head_size]. Optional.
+  const int32_t* start = nullptr;      ///< Present exactly when the cache is.
+  int64_t batch = 0, length = 0, capacity = 0;
+  AttentionShape shape;
+  Dropout dropout;  ///< Never with a cache.
+};
+
+/// The gradient of attention without a cache, with respect to `qkv` as it was before rotation.
+struct AttentionBackward {
+  In qkv, out;  ///< As forward left them.
+  const float* log_sums = nullptr;
+  const float* frequencies = nullptr;
+  In dout;
+  Out dqkv;
+  int64_t batch = 0, length = 0;
+  AttentionShape shape;
+  Dropout dropout;
+};
+
+/// losses[r] = -log softmax(logits[r, :classes])[targets[r]]. A negative target is ignored: its
+/// loss and its gradient are 0. Columns from `classes` on are padding, and may hold anything.
+struct CrossEntropy {
+  Out logits;  ///< [rows, columns]
+  const int32_t* targets = nullptr;
+  float* losses = nullptr;
+  int32_t* likeliest = nullptr;  ///< Each row's largest logit, the first among equals. Optional.
+  int64_t rows = 0, columns = 0, classes = 0;
+  /// Overwrite the logits with scale * d(loss) / d(logit), and their padding with 0.
+  bool write_gradient = false;
+  float scale = 1;
+};
+
+/// One optimizer step on a run of weights, with gradients multiplied by
+/// scalars->clip_scale(*squared_norm). Nothing changes if that norm is not finite.
+struct Update {
+  UpdateRule rule = UpdateRule::adamw;
+  const UpdateScalars* scalars = nullptr;  ///< On the device.
+  const float* squared_norm = nullptr;     ///< On the device.
+  float weight_decay = 0;
+  const float* grads = nullptr;
+  float* weights = nullptr;
+  float* state1 = nullptr;
+  float* state2 = nullptr;  ///< Null for a rule with one state.
+  Out rounded;              ///< Optional: receives the new weights in bfloat16.
+  int64_t count = 0;
+};
+
+/// Draws a token for each row. With d = draws[r], the winner among the tokens that `sampling`
+/// keeps is the one with the largest
+///   logit / temperature + random_gumbel(random_bits(random_bits(seed, r), d), token).
+/// It goes to tokens[r] and history[d, r], and draws[r] goes up by one.
+struct Sample {
+  const float* logits = nullptr;  ///< [rows, columns]; columns from `classes` on are padding.
+  int32_t* draws = nullptr;
+  int32_t* tokens = nullptr;
+  int32_t* history = nullptr;  ///< May be pinned host memory, like `logprobs`.
+  float* logprobs = nullptr;   ///< [d, r]: the winner's log softmax of the unaltered logits.
+  /// [rows, classes]: nonzero for tokens drawn before; the winner is marked. Optional.
+  int32_t* seen = nullptr;
+  int64_t rows = 0, columns = 0, classes = 0;
+  Sampling sampling;
+};
+
+using Any = std::variant<Fill, FillNormal, Increment, Copy, Map, Sum, ColumnSum, Softmax,
+                         SoftmaxBackward, Matmul, MlpUp, MlpDownBackward, Embedding,
+                         EmbeddingBackward, AddNorm, AddNormBackward, Attention, AttentionBackward,
+                         CrossEntropy, Update, Sample>;
+
+}  // namespace backspool::kernel

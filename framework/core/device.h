@@ -1,0 +1,87 @@
+// A place where tensors live and work runs, in the order in which it was enqueued.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "framework/core/arena.h"
+#include "framework/core/dtype.h"
+
+namespace backspool {
+
+struct DeviceInfo {
+  std::string id;     ///< As `--device` spells it: "cpu", "cuda:0".
+  std::string model;  ///< "NVIDIA H100 80GB HBM3"; for a CPU, also the vector instructions in use.
+  bool is_gpu = false;
+  int64_t memory_bytes = 0;
+  double peak_bfloat16_flops = 0;  ///< Per second, dense; 0 where unknown.
+  double peak_float32_flops = 0;
+};
+
+/// A point in a device's queue of work.
+class Event {
+ public:
+  virtual ~Event() = default;
+  /// Blocks until the device has passed this point.
+  virtual void wait() const = 0;
+  /// Waits, and returns the device's time from `earlier` to this point.
+  virtual double seconds_since(const Event& earlier) const = 0;
+};
+
+/// Owns a block of memory.
+using Memory = std::shared_ptr<void>;
+
+/// One host thread drives a device. Devices come from `open_device` and last as long as the process.
+class Device {
+ public:
+  explicit Device(DeviceInfo info);
+  virtual ~Device() = default;
+
+  const DeviceInfo& info() const { return info_; }
+
+  /// Uninitialised device memory, aligned to 256 bytes. It may be dropped while work that uses it
+  /// is still queued, because whatever reuses it is queued later. Throws OutOfMemory.
+  Memory allocate(int64_t bytes);
+  /// Host memory that kernels can address and that `copy` moves without blocking.
+  virtual Memory allocate_pinned(int64_t bytes) = 0;
+  /// The high-water mark of allocated device memory since the last reset.
+  int64_t peak_bytes() const { return peak_bytes_; }
+  void reset_peak();
+
+  /// Enqueues a copy between any two of host and device memory. Ordinary host memory may be reused
+  /// as soon as this returns; pinned memory is in use until the device gets there.
+  virtual void copy(const void* from, void* to, int64_t bytes) = 0;
+  /// Enqueues `to = from` or `to += from` on device memory, converting between float types.
+  virtual void convert(In from, Target to, int64_t count) = 0;
+  virtual void fill(Out to, int64_t count, float value) = 0;
+
+  virtual std::unique_ptr<Event> record() = 0;
+  void synchronize() { record()->wait(); }
+
+  /// Whether `Replay` may capture graphs. On by default, unless BACKSPOOL_GRAPHS is 0.
+  bool graphs_enabled;
+
+ protected:
+  /// Returns null when there is no room.
+  virtual void* acquire_slab(int64_t bytes) = 0;
+  virtual void release_slab(void* slab, int64_t bytes) = 0;
+  /// Records what `work` enqueues, without running it, and returns a function that enqueues it.
+  /// A device without graphs returns `work` itself.
+  virtual std::function<void()> capture(const std::function<void()>& work) { return work; }
+
+ private:
+  friend class Replay;
+
+  DeviceInfo info_;
+  // A graph remembers the addresses of its temporaries, so those come from an arena of their own,
+  // which all replays share and in which nothing outlives a replay.
+  Arena lasting_;
+  Arena replayed_;
+  bool in_replay_ = false;
+  int live_replays_ = 0;
+  int64_t peak_bytes_ = 0;
+};
+
+}  // namespace backspool

@@ -1,0 +1,54 @@
+// Element types, and pointers that carry one.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "framework/core/portable.h"
+
+namespace backspool {
+
+enum class DType : uint8_t { float32, bfloat16, float16, int32 };
+
+BACKSPOOL_PORTABLE constexpr int64_t size_of(DType dtype) {
+  return dtype == DType::bfloat16 || dtype == DType::float16 ? 2 : 4;
+}
+
+/// The name that PyTorch and config files use, such as "bfloat16".
+std::string_view name_of(DType dtype);
+
+/// Elements that a kernel reads. An optional input is absent when `data` is null.
+struct In {
+  const void* data = nullptr;
+  DType dtype = DType::float32;
+
+  BACKSPOOL_PORTABLE explicit operator bool() const { return data != nullptr; }
+  template <class T>
+  BACKSPOOL_PORTABLE const T* as() const {
+    return static_cast<const T*>(data);
+  }
+};
+
+/// Elements that a kernel writes. An optional output is absent when `data` is null.
+struct Out {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+
+  BACKSPOOL_PORTABLE explicit operator bool() const { return data != nullptr; }
+  BACKSPOOL_PORTABLE operator In() const { return {data, dtype}; }
+  template <class T>
+  BACKSPOOL_PORTABLE T* as() const {
+    return static_cast<T*>(data);
+  }
+};
+
+/// An output that is overwritten or added to. Gradients are written this way, so that they need
+/// neither a zeroing pass nor a separate addition.
+struct Target : Out {
+  bool accumulate = false;
+};
+
+/// Converts `count` floating-point elements in host memory, rounding to nearest even.
+void convert_on_host(In from, Out to, int64_t count);
+
+}  // namespace backspool

@@ -1,0 +1,43 @@
+// The choices that models make and kernels carry out.
+#pragma once
+
+#include <cstdint>
+
+#include "framework/core/portable.h"
+
+namespace backspool {
+
+enum class NormKind : uint8_t { layer, rms };
+
+/// `swiglu` is gated: its input is twice as wide as its output, first the gates and then the values.
+enum class Activation : uint8_t { gelu_tanh, gelu_erf, swiglu };
+
+/// How many inputs an activation takes for each output.
+BACKSPOOL_PORTABLE constexpr int64_t inputs_per_output(Activation activation) {
+  return activation == Activation::swiglu ? 2 : 1;
+}
+
+/// The layout of causal self-attention. Query head h reads key and value head h / group().
+struct AttentionShape {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  int64_t window = 0;  ///< A query sees this many positions, its own included; 0 is all.
+
+  BACKSPOOL_PORTABLE int64_t group() const { return heads / kv_heads; }
+  BACKSPOOL_PORTABLE int64_t query_width() const { return heads * head_size; }
+  BACKSPOOL_PORTABLE int64_t kv_width() const { return kv_heads * head_size; }
+  /// A row of the fused projection holds all queries, then all keys, then all values.
+  BACKSPOOL_PORTABLE int64_t qkv_width() const { return query_width() + 2 * kv_width(); }
+};
+
+/// How the next token is drawn. The steps apply in the order of the fields.
+struct Sampling {
+  float presence_penalty = 0;  ///< Subtracted from the logit of each token already drawn.
+  float temperature = 1;       ///< 0 takes the largest logit, and the lowest id among equals.
+  int64_t top_k = 0;           ///< Keeps logits no less than the kth largest; 0 is off.
+  float top_p = 1;  ///< Keeps a token if the likelier ones hold less than this share of what is left.
+  uint64_t seed = 0;
+};
+
+}  // namespace backspool

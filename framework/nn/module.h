@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "framework/nn/parameter_store.h"
+#include "framework/ops/ops.h"
+
+namespace backspool {
+
+/// A named part of a network. It declares its parameters when it is constructed, and its
+/// `operator()` is its forward pass.
+class Module {
+ public:
+  /// The root of a network.
+  explicit Module(ParameterStore& store) : store_(&store) {}
+  /// A part called "<parent's name>.<name>".
+  Module(const Module& parent, std::string_view name)
+      : store_(parent.store_), name_(parent.qualified(name)) {}
+
+ protected:
+  const Tensor& parameter(std::string_view name, const Shape& shape, Init init,
+                          int64_t row_multiple = 1) const;
+  /// An absent tensor unless `wanted`.
+  const Tensor& parameter_if(bool wanted, std::string_view name, const Shape& shape,
+                             Init init = {}) const;
+  /// An absent tensor if there are no values.
+  const Tensor& constant(std::vector<float> values) const;
+  /// This module's own dropout.
+  DropoutSite dropout(float rate, const Tensor& keys) const;
+
+ private:
+  std::string qualified(std::string_view name) const;
+
+  ParameterStore* store_;
+  std::string name_;
+};
+
+}  // namespace backspool

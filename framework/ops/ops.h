@@ -1,0 +1,110 @@
+// Every differentiable op. Each treats its inputs as matrices whose columns are the last axis,
+// checks them, and throws an Error that starts with its name.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "framework/core/layer_kinds.h"
+#include "framework/core/tensor.h"
+
+namespace backspool {
+
+// The general set.
+
+/// In these three, `b` has the shape of `a` or of its last axes, and then repeats.
+Tensor add(const Tensor& a, const Tensor& b);
+Tensor subtract(const Tensor& a, const Tensor& b);
+Tensor multiply(const Tensor& a, const Tensor& b);
+Tensor scale(const Tensor& x, float factor);
+Tensor sigmoid(const Tensor& x);
+Tensor tanh(const Tensor& x);
+Tensor relu(const Tensor& x);
+/// Over the last axis.
+Tensor softmax(const Tensor& x);
+/// Of all elements, as a float32 scalar.
+Tensor sum(const Tensor& x);
+Tensor mean(const Tensor& x);
+/// a[..., k] times b[k, n].
+Tensor matmul(const Tensor& a, const Tensor& b);
+/// Columns `first` to `first + count`.
+Tensor slice(const Tensor& x, int64_t first, int64_t count);
+/// Joins along the last axis.
+Tensor concatenate(const std::vector<Tensor>& parts);
+Tensor mean_squared_error(const Tensor& prediction, const Tensor& target);
+/// The mean over rows of -log softmax(logits)[target]. `targets` is int32; a row whose target is
+/// negative counts as 0.
+Tensor cross_entropy(const Tensor& logits, const Tensor& targets);
+
+// The fused set.
+
+/// One place in a model that drops activations. It is off if the rate is 0 or there are no keys.
+struct DropoutSite {
+  float rate = 0;
+  Tensor keys;  ///< int32 [batch]: a random key for each sequence.
+  uint32_t site = 0;
+};
+
+/// table[ids] + places[start + t], as [batch, length, width] in `dtype`. `ids` is int32
+/// [batch, length], all within the table. `places` and `start`, an int32 scalar, are optional.
+Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tensor& places = {},
+                 const Tensor& start = {});
+
+/// x weight^T + bias, with `weight` as [outputs, inputs].
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
+
+/// x weight^T in float32, whatever the arithmetic. It has no gradient.
+Tensor project_logits(const Tensor& x, const Tensor& weight);
+
+struct MlpWeights {
+  Tensor up, up_bias, down, down_bias;  ///< The biases are optional.
+};
+
+/// linear(activation(linear(x, up)), down).
+Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation);
+
+struct NormWeights {
+  NormKind kind = NormKind::layer;
+  float eps = 1e-5F;
+  Tensor gain, bias;  ///< The bias is optional.
+};
+
+struct SumAndNorm {
+  Tensor sum, normed;
+};
+
+/// residual + dropout(delta), and its norm. `residual` is optional. With dropout, `delta` is
+/// [batch, length, width].
+SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeights& weights,
+                    const DropoutSite& dropout = {});
+
+/// One layer's part of a KV cache.
+struct LayerCache {
+  Tensor keys, values;  ///< [batch or more, kv_heads, capacity, head_size]
+  Tensor start;         ///< int32 scalar: how many positions are filled.
+};
+
+/// Causal self-attention over `qkv`, [batch, length, qkv_width], whose memory it reuses if no other
+/// tensor shares it. `frequencies`, float32 [head_size / 2], turns on rotary positions. With a
+/// `cache` there is no gradient, and the tokens follow those in it and are appended to it.
+Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies = {},
+                 const LayerCache* cache = nullptr, const DropoutSite& dropout = {});
+
+/// `scale` times the summed cross-entropy of the logits x weight^T, as a float32 scalar. Only the
+/// first `classes` rows of `weight` count, and negative targets are ignored.
+///
+/// The logits exist only a chunk at a time, so on a tape the gradients are computed here and now.
+/// The result must then be the very tensor that backward starts from; hence `scale`.
+Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, int64_t classes,
+                            const Tensor& targets, float scale);
+
+struct TokenScores {
+  Tensor losses;     ///< float32, in the shape of the targets; 0 where a target is negative.
+  Tensor likeliest;  ///< int32, in the same shape.
+};
+
+/// The same for each row, from float32 logits, and with no gradient.
+TokenScores score_tokens(const Tensor& x, const Tensor& weight, int64_t classes,
+                         const Tensor& targets);
+
+}  // namespace backspool

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "framework/core/layer_kinds.h"
+
+namespace backspool {
+
+/// How a model stretches its rotary frequencies to reach a longer context.
+struct RopeScaling {
+  enum class Kind : uint8_t { none, linear, llama3 };
+  Kind kind = Kind::none;
+  double factor = 1;
+  double low_freq_factor = 1, high_freq_factor = 4;
+  int64_t original_context = 0;
+};
+
+/// Everything that tells one decoder from another.
+struct DecoderSpec {
+  std::string family;  ///< Hugging Face's `model_type`: "gpt2", "llama", "mistral", "qwen2", "qwen3".
+  int64_t vocab_size = 0, context = 0;
+  int64_t layers = 0, width = 0, hidden = 0;
+  AttentionShape attention;
+  /// Whether each layer attends through `attention.window`. Empty means that all do.
+  std::vector<bool> windowed_layers;
+
+  NormKind norm = NormKind::layer;
+  float norm_eps = 1e-5F;
+  Activation activation = Activation::gelu_tanh;
+  bool learned_positions = true;  ///< Otherwise rotary.
+  double rope_theta = 10000;
+  RopeScaling rope_scaling;
+  bool qk_norm = false;  ///< Each query and key head is normalised.
+  bool qkv_bias = false, out_bias = false, mlp_bias = false, norm_bias = false;
+  bool tie_embeddings = true;
+  float dropout = 0;
+
+  /// For config.json; they do not change the network.
+  std::vector<int32_t> eos_tokens;
+  int32_t bos_token = -1;
+};
+
+}  // namespace backspool
