@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "framework/core/replay.h"
+#include "framework/nn/language_model.h"
+
+namespace backspool {
+
+struct GenerationRequest {
+  std::vector<int32_t> prompt;
+  int64_t max_new_tokens = 256;
+  int64_t samples = 1;
+  Sampling sampling;
+  std::vector<int32_t> stop_tokens;  ///< A sample ends with the first of these that it draws.
+};
+
+struct Continuation {
+  std::vector<int32_t> ids;
+  std::vector<float> logprobs;  ///< At temperature 1.
+};
+
+struct Generation {
+  std::vector<Continuation> samples;
+  double prefill_seconds = 0;  ///< Until each sample's first token is read back.
+  double decode_seconds = 0;
+  int64_t decoded_tokens = 0;  ///< Those after each sample's first.
+};
+
+/// Continues a prompt. The prompt is read once, and then all samples are decoded as one batch.
+class Generator {
+ public:
+  /// Hears of each token as it arrives, and returns whether generation should go on.
+  using Listener = std::function<bool(int64_t sample, int32_t token)>;
+
+  /// Refuses a prompt that is empty, longer than the context, or has an id past the vocabulary.
+  Generator(const LanguageModel& model, GenerationRequest request);
+
+  /// Every run gives the same tokens.
+  Generation run(const Listener& listener = {});
+};
+
+}  // namespace backspool
