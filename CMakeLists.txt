@@ -48,7 +48,7 @@ sources_in(library_sources framework/autograd framework/ops framework/backends f
 list(FILTER library_sources EXCLUDE REGEX "backends/backend.cpp$")
 add_library(backspool STATIC ${library_sources} ${cpu_sources})
 target_link_libraries(backspool PUBLIC backspool_core ${BACKSPOOL_DEPENDENCIES} ${CMAKE_DL_LIBS})
-set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno")
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-ffp-contract=off")
 
 include(cmake/cuda.cmake)
 

@@ -35,10 +35,27 @@ class Grad {
   Tensor take() const;
 
  private:
+  friend class Float32Gradient;
+
   std::shared_ptr<GradSlot> slot_;
   Device* device_ = nullptr;
   Shape shape_;
   DType dtype_ = DType::float32;
+};
+
+/// For kernels that write only float32. That is a parameter's own type, so there this costs
+/// nothing; any other gradient goes through a temporary.
+class Float32Gradient {
+ public:
+  explicit Float32Gradient(const Grad& grad);
+
+  Target target() const { return temporary_ ? Target{temporary_} : grad_.target(); }
+  /// Call once the kernel is launched.
+  void finish() const;
+
+ private:
+  Grad grad_;
+  Tensor temporary_;
 };
 
 /// `tensor` as a leaf whose float32 gradient gathers in `buffer`, or in new memory.

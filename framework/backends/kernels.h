@@ -179,7 +179,7 @@ struct AddNormBackward {
   const float* stats = nullptr;
   Out dx;      ///< May be `dy`.
   Out ddelta;  ///< Present exactly when there is dropout.
-  Target dgain;
+  Target dgain;  ///< Optional.
   Target dbias;  ///< Optional.
   int64_t rows = 0, width = 0, length = 1;
   NormKind kind = NormKind::layer;

@@ -48,7 +48,10 @@ class Device {
   virtual Memory allocate_pinned(int64_t bytes) = 0;
   /// The high-water mark of allocated device memory since the last reset.
   int64_t peak_bytes() const { return peak_bytes_; }
-  void reset_peak();
+  void reset_peak() { peak_bytes_ = bytes_in_use(); }
+  int64_t bytes_in_use() const { return lasting_.bytes_in_use() + replayed_.bytes_in_use(); }
+  /// Waits for the device, and gives unused memory back to the system.
+  void trim();
 
   /// Enqueues a copy between any two of host and device memory. Ordinary host memory may be reused
   /// as soon as this returns; pinned memory is in use until the device gets there.
@@ -68,11 +71,13 @@ class Device {
   virtual void* acquire_slab(int64_t bytes) = 0;
   virtual void release_slab(void* slab, int64_t bytes) = 0;
   /// Records what `work` enqueues, without running it, and returns a function that enqueues it.
-  /// A device without graphs returns `work` itself.
+  /// Only GPUs are asked to.
   virtual std::function<void()> capture(const std::function<void()>& work) { return work; }
 
  private:
   friend class Replay;
+
+  Arena::Source slab_source();
 
   DeviceInfo info_;
   // A graph remembers the addresses of its temporaries, so those come from an arena of their own,
@@ -80,7 +85,8 @@ class Device {
   Arena lasting_;
   Arena replayed_;
   bool in_replay_ = false;
-  int live_replays_ = 0;
+  bool capturing_ = false;
+  int live_graphs_ = 0;
   int64_t peak_bytes_ = 0;
 };
 

@@ -36,6 +36,8 @@ BACKSPOOL_PORTABLE float random_normal(uint64_t key, uint64_t index) {
   return sqrtf(-2.0F * logf(unit_float(bits))) * cosf(6.2831853F * unit_float(bits >> 32));
 }
 
+constexpr float kLargestGumbel = 16.7F;  ///< What the largest `unit_float` gives.
+
 /// A standard Gumbel number. The largest of logit + Gumbel is a draw from softmax(logits).
 BACKSPOOL_PORTABLE float random_gumbel(uint64_t key, uint64_t index) {
   return -logf(-logf(unit_float(random_bits(key, index))));

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -100,6 +101,7 @@ class ParameterStore {
   };
 
   std::deque<Parameter> parameters_;
+  std::map<std::string_view, const Parameter*> by_name_;
   std::deque<Constant> constants_;
   std::array<ParameterGroup, 2> groups_;
   Precision precision_;

@@ -1,0 +1,201 @@
+// Attention, forward. Scores exist only for a band of queries at a time, against the keys that the
+// band can see, so memory is linear in the length and the masked half is never computed.
+
+constexpr int64_t kQueryBand = 4 * kTileRows;
+
+/// The keys that a run of queries sees. For a band, `first` is rounded down to a whole panel.
+struct KeyRange {
+  int64_t first, end;
+
+  static KeyRange of_query(const AttentionShape& shape, int64_t position) {
+    return {shape.window > 0 ? std::max<int64_t>(0, position + 1 - shape.window) : 0, position + 1};
+  }
+  static KeyRange of_band(const AttentionShape& shape, int64_t position, int64_t queries) {
+    return {of_query(shape, position).first / kPanel * kPanel, position + queries};
+  }
+  int64_t count() const { return end - first; }
+  /// Zeroes the part of a band's row of scores that lies outside `seen`, and returns the rest.
+  float* restrict_to(KeyRange seen, float* row) const {
+    std::fill(row, row + (seen.first - first), 0.0F);
+    std::fill(row + (seen.end - first), row + count(), 0.0F);
+    return row + (seen.first - first);
+  }
+};
+
+Right columns_from(Right b, int64_t first) { return {b.data + first / kPanel * b.panel, b.row, b.panel}; }
+Right rows_from(Right b, int64_t first) { return {b.data + first * b.row, b.row, b.panel}; }
+
+/// Turns each query and key head by `direction` times its position's angles.
+void rotate(float* qkv, const float* frequencies, const AttentionShape& shape, int64_t batch,
+            int64_t length, int64_t start, float direction) {
+  const int64_t half = shape.head_size / 2;
+  parallel_for(length, batch * shape.qkv_width(), [&](int64_t t) {
+    const auto [cosines, sines] = thread_floats(half, half);
+    for (int64_t i = 0; i < half; ++i) {
+      const float angle = static_cast<float>(start + t) * frequencies[i];
+      cosines[i] = std::cos(angle);
+      sines[i] = direction * std::sin(angle);
+    }
+    const float* cosine = cosines;
+    const float* sine = sines;
+    for (int64_t b = 0; b < batch; ++b) {
+      for (int64_t head = 0; head < shape.heads + shape.kv_heads; ++head) {
+        float* x = qkv + (b * length + t) * shape.qkv_width() + head * shape.head_size;
+        each_vector(half, [&](auto i) {
+          const V low = i.load(x), high = i.load(x + half);
+          i.store(low * i.load(cosine) - high * i.load(sine), x);
+          i.store(high * i.load(cosine) + low * i.load(sine), x + half);
+        });
+      }
+    }
+  });
+}
+
+/// Where one key head's keys and values lie: in the cache if there is one, and else in `qkv`.
+struct KeysAndValues {
+  float* keys;
+  float* values;
+  int64_t stride;
+
+  static KeysAndValues in_qkv(float* qkv, const AttentionShape& shape, int64_t length,
+                              int64_t sequence, int64_t head) {
+    float* keys = qkv + sequence * length * shape.qkv_width() + shape.query_width() +
+                  head * shape.head_size;
+    return {keys, keys + shape.kv_width(), shape.qkv_width()};
+  }
+  static KeysAndValues of(const kernel::Attention& k, int64_t sequence, int64_t head) {
+    if (!k.key_cache) return in_qkv(k.qkv.as<float>(), k.shape, k.length, sequence, head);
+    const int64_t first = (sequence * k.shape.kv_heads + head) * k.capacity * k.shape.head_size;
+    return {k.key_cache.as<float>() + first, k.value_cache.as<float>() + first, k.shape.head_size};
+  }
+};
+
+void append_to_cache(const kernel::Attention& k) {
+  const int64_t size = k.shape.head_size;
+  parallel_for(k.batch * k.shape.kv_heads, k.length * size, [&](int64_t task) {
+    const int64_t sequence = task / k.shape.kv_heads, head = task % k.shape.kv_heads;
+    const auto from = KeysAndValues::in_qkv(k.qkv.as<float>(), k.shape, k.length, sequence, head);
+    const auto to = KeysAndValues::of(k, sequence, head);
+    for (int64_t t = 0; t < k.length; ++t) {
+      std::copy_n(from.keys + t * from.stride, size, to.keys + (*k.start + t) * size);
+      std::copy_n(from.values + t * from.stride, size, to.values + (*k.start + t) * size);
+    }
+  });
+}
+
+float score_scale(const AttentionShape& shape) {
+  return 1 / std::sqrt(static_cast<float>(shape.head_size));
+}
+
+/// Queries from `first` on, of one head.
+void attend_band(const kernel::Attention& k, int64_t sequence, int64_t head, int64_t first,
+                 Right keys, Right values, float* scores) {
+  const AttentionShape& shape = k.shape;
+  const int64_t position = (k.start != nullptr ? *k.start : 0) + first;
+  const int64_t rows = std::min(kQueryBand, k.length - first), token = sequence * k.length + first;
+  const KeyRange range = KeyRange::of_band(shape, position, rows);
+  const int64_t stride = round_up(range.count(), 32) + 16;  // Rows share no cache set.
+  const float scale = score_scale(shape);
+  const float* queries = k.qkv.as<float>() + token * shape.qkv_width() + head * shape.head_size;
+  multiply_block({queries, shape.qkv_width()}, columns_from(keys, range.first), {scores, stride},
+                 rows, range.count(), shape.head_size);
+  float totals[kQueryBand];
+  for (int64_t r = 0; r < rows; ++r) {
+    const KeyRange seen = KeyRange::of_query(shape, position + r);
+    float* row = range.restrict_to(seen, scores + r * stride);
+    const float top = row_max(row, seen.count());
+    totals[r] = exponentiate(row, seen.count(), top, scale, row);
+    if (k.log_sums != nullptr) {
+      k.log_sums[(sequence * shape.heads + head) * k.length + first + r] =
+          top * scale + std::log(totals[r]);
+    }
+    if (!k.dropout) continue;
+    const DropoutStream dropout(k.dropout, sequence, head, (first + r) * k.length + seen.first);
+    each_vector(seen.count(), [&](auto i) { i.store(dropout.apply(i.load(row), i.at), row); });
+  }
+  float* out = k.out.as<float>() + token * shape.query_width() + head * shape.head_size;
+  multiply_block({scores, stride}, rows_from(values, range.first), {out, shape.query_width()}, rows,
+                 shape.head_size, range.count());
+  for (int64_t r = 0; r < rows; ++r) {
+    scale_row(out + r * shape.query_width(), shape.head_size, 1 / totals[r]);
+  }
+}
+
+void attend_many(const kernel::Attention& k) {
+  const AttentionShape& shape = k.shape;
+  const int64_t held = (k.start != nullptr ? *k.start : 0) + k.length;
+  const int64_t heads = k.batch * shape.kv_heads;
+  // With few heads, several threads share one, and take its bands in turn.
+  const int64_t bands = ceil_div(k.length, kQueryBand) * shape.group();
+  const int64_t shares = std::min(bands, ceil_div(2 * int64_t{omp_get_max_threads()}, heads));
+  parallel_tasks(heads * shares, [&](int64_t task) {
+    const int64_t sequence = task / shares / shape.kv_heads;
+    const int64_t kv_head = task / shares % shape.kv_heads;
+    const auto [key_panels, value_panels, scores] =
+        thread_floats(shape.head_size * round_up(held, kPanel),
+                      held * round_up(shape.head_size, kPanel), kQueryBand * (held + 48));
+    const auto kv = KeysAndValues::of(k, sequence, kv_head);
+    const Right keys = pack_transposed(kv.keys, kv.stride, shape.head_size, held, key_panels);
+    const Right values = pack(kv.values, kv.stride, held, shape.head_size, value_panels);
+    for (int64_t band = task % shares; band < bands; band += shares) {
+      attend_band(k, sequence, kv_head * shape.group() + band % shape.group(),
+                  band / shape.group() * kQueryBand, keys, values, scores);
+    }
+  });
+}
+
+/// Decoding: one query for each head, so nothing is worth packing. Threads take runs of positions,
+/// each with a softmax of its own, and the runs are then weighed against each other.
+void attend_one(const kernel::Attention& k) {
+  constexpr int64_t kPositions = 256;
+  const AttentionShape& shape = k.shape;
+  const int64_t size = shape.head_size, group = shape.group();
+  const KeyRange seen = KeyRange::of_query(shape, *k.start);
+  const int64_t runs = ceil_div(seen.count(), kPositions);
+  const int64_t record = size + 2;  // The weighted values, the largest score, the weights' sum.
+  const SharedFloats partial(k.batch * shape.heads * runs * record);
+  const float scale = score_scale(shape);
+  parallel_for(k.batch * shape.kv_heads * runs, seen.count() / runs * size * 4, [&](int64_t task) {
+    const int64_t sequence = task / runs / shape.kv_heads, kv_head = task / runs % shape.kv_heads;
+    const int64_t first = seen.first + task % runs * kPositions;
+    const int64_t count = std::min(kPositions, seen.end - first);
+    const auto [scores, padded] = thread_floats(group * kPositions, count * round_up(size, kPanel));
+    const auto kv = KeysAndValues::of(k, sequence, kv_head);
+    multiply_thin(k.qkv.as<float>() + sequence * shape.qkv_width() + kv_head * group * size, size,
+                  kv.keys + first * size, size, {scores, kPositions}, group, count, size);
+    float* records = partial.data() + (task / runs * group * runs + task % runs) * record;
+    for (int64_t g = 0; g < group; ++g) {
+      float* row = scores + g * kPositions;
+      float* sums = records + g * runs * record + size;
+      sums[0] = row_max(row, count);
+      sums[1] = exponentiate(row, count, sums[0], scale, row);
+    }
+    const float* values = kv.values + first * size;
+    multiply_block({scores, kPositions},
+                   size % kLanes == 0 ? Right{values, size} : pack(values, size, count, size, padded),
+                   {records, runs * record}, group, size, count);
+  });
+  parallel_for(k.batch * shape.heads, runs * size, [&](int64_t head) {
+    const float* records = partial.data() + head * runs * record;
+    float* out = k.out.as<float>() + head * size;
+    float top = -kInfinity, total = 0;
+    for (int64_t r = 0; r < runs; ++r) top = std::max(top, records[r * record + size]);
+    std::fill_n(out, size, 0.0F);
+    for (const float* run = records; run < records + runs * record; run += record) {
+      const float weight = std::exp((run[size] - top) * scale);
+      total += weight * run[size + 1];
+      each_vector(size, [&](auto i) { i.store(fma(splat(weight), i.load(run), i.load(out)), out); });
+    }
+    scale_row(out, size, 1 / total);
+  });
+}
+
+void run(const kernel::Attention& k) {
+  if (k.frequencies != nullptr) {
+    rotate(k.qkv.as<float>(), k.frequencies, k.shape, k.batch, k.length,
+           k.start != nullptr ? *k.start : 0, 1);
+  }
+  if (k.key_cache) append_to_cache(k);
+  if (k.key_cache && k.length == 1 && k.log_sums == nullptr) return attend_one(k);
+  attend_many(k);
+}

@@ -1,0 +1,72 @@
+// Highway compiles this file once for each instruction set, and with it the kernels in the
+// -inl.h files, which is why those have no include guards and include nothing themselves.
+#include "framework/backends/cpu/dispatch.h"
+
+#include <omp.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <numbers>
+#include <string_view>
+#include <vector>
+
+#include "framework/backends/cpu/sampling.h"
+#include "framework/backends/cpu/scratch.h"
+#include "framework/core/half.h"
+
+// The kernels need vectors whose width is known when compiling, which SVE's is not.
+#define HWY_DISABLED_TARGETS                                                             \
+  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "framework/backends/cpu/dispatch.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace backspool::cpu::HWY_NAMESPACE {
+
+// clang-format off: each file uses those before it.
+#include "framework/backends/cpu/vectors-inl.h"
+#include "framework/backends/cpu/elementwise-inl.h"
+#include "framework/backends/cpu/tiles-inl.h"
+#include "framework/backends/cpu/matmul-inl.h"
+#include "framework/backends/cpu/mlp-inl.h"
+#include "framework/backends/cpu/norm-inl.h"
+#include "framework/backends/cpu/softmax-inl.h"
+#include "framework/backends/cpu/attention-inl.h"
+#include "framework/backends/cpu/attention_backward-inl.h"
+// clang-format on
+
+void run_any(const kernel::Any& kernel) {
+  std::visit([](const auto& arguments) { run(arguments); }, kernel);
+}
+
+const char* target_name() {
+  return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
+}
+
+}  // namespace backspool::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace backspool::cpu {
+
+HWY_EXPORT(run_any);
+HWY_EXPORT(target_name);
+
+void run_kernel(const kernel::Any& kernel) { HWY_DYNAMIC_DISPATCH(run_any)(kernel); }
+
+std::string instruction_set() {
+  const char* setting = std::getenv("BACKSPOOL_SIMD");
+  const std::string_view limit = setting != nullptr ? setting : "";
+  if (limit == "avx2") hwy::DisableTargets(HWY_AVX3);
+  if (limit == "none") hwy::DisableTargets(HWY_AVX3 | HWY_AVX2);
+  return HWY_DYNAMIC_DISPATCH(target_name)();
+}
+
+}  // namespace backspool::cpu
+#endif

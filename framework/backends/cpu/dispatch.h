@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "framework/backends/kernels.h"
+
+namespace backspool::cpu {
+
+/// Runs a kernel with the widest vector instructions that this processor has. BACKSPOOL_SIMD, set
+/// to "avx2" or "none", narrows the choice.
+void run_kernel(const kernel::Any& kernel);
+
+/// The name of those instructions.
+std::string instruction_set();
+
+}  // namespace backspool::cpu

@@ -1,0 +1,89 @@
+// Shares a matrix product among threads. Each takes a block of the result and packs what it needs
+// of the right operand for itself, so there is no barrier before the end. Every element is summed
+// in the same order however the result is cut.
+
+constexpr int64_t kMostDepth = 512;  // Of one pass: kTileRows rows of it fill 12 KiB.
+constexpr int64_t kMostThinRows = 16;
+
+/// How many floats of the right operand are packed at once: half the second-level cache.
+int64_t packed_floats() {
+  static const int64_t count =
+      std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20) / 8;
+  return count;
+}
+
+struct BlockSize {
+  int64_t rows, columns;
+};
+
+/// The cut that finishes soonest. A block costs its arithmetic, plus packing, which is like 24 more
+/// rows, plus reading the left operand, which is like 16 more columns.
+BlockSize choose_blocks(int64_t m, int64_t n, int64_t depth) {
+  const int64_t threads = omp_get_max_threads();
+  const int64_t fewest = ceil_div(ceil_div(n, kPanel), packed_floats() / depth / kPanel);
+  BlockSize best{};
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (int64_t across = fewest; across < fewest + threads; ++across) {
+    for (int64_t down = 1; down <= threads; ++down) {
+      const BlockSize size{round_up(ceil_div(m, down), kTileRows),
+                           round_up(ceil_div(n, across), kPanel)};
+      const int64_t rounds = ceil_div(ceil_div(m, size.rows) * ceil_div(n, size.columns), threads);
+      const int64_t cost = rounds * (size.rows + 24) * (size.columns + 16);
+      if (cost < least) best = size;
+      least = std::min(least, cost);
+    }
+  }
+  return best;
+}
+
+/// A transposed left operand is copied a band at a time, as its columns may lie a page apart.
+void multiply_transposed_left(const float* a, int64_t stride, Right b, Result c, int64_t m,
+                              int64_t n, int64_t k, float* band) {
+  constexpr int64_t kBand = 8 * kTileRows;
+  for (int64_t i = 0; i < m; i += kBand) {
+    const int64_t rows = std::min(kBand, m - i);
+    for (int64_t p = 0; p < k; ++p) {
+      const float* from = a + p * stride + i;
+      for (int64_t at = 0; at < kBand; at += 16) __builtin_prefetch(from + 16 * stride + at);
+      copy_run(from, band + p * kBand, rows, false);
+    }
+    multiply_block({band, 1, kBand}, b, c.from(i, 0), rows, n, k);
+  }
+}
+
+template <class T>
+void multiply(const kernel::Matmul& k, const T* b, Result c) {
+  const auto* a = k.a.as<float>();
+  if (k.b_transposed && k.m <= kMostThinRows) {
+    constexpr int64_t kStrip = 32;
+    return parallel_for(ceil_div(k.n, kStrip), kStrip * k.k, [&](int64_t strip) {
+      const int64_t j = strip * kStrip;
+      multiply_thin(a, k.k, b + j * k.k, k.k, c.from(0, j), k.m, std::min(kStrip, k.n - j), k.k);
+    });
+  }
+  const int64_t depth = round_up(ceil_div(k.k, ceil_div(k.k, kMostDepth)), 16);
+  const BlockSize size = choose_blocks(k.m, k.n, depth);
+  const int64_t across = ceil_div(k.n, size.columns);
+  parallel_tasks(ceil_div(k.m, size.rows) * across, [&](int64_t block) {
+    const int64_t i = block / across * size.rows, m = std::min(size.rows, k.m - i);
+    const int64_t j = block % across * size.columns, n = std::min(size.columns, k.n - j);
+    const auto [panels, band] = thread_floats(depth * size.columns, depth * 8 * kTileRows);
+    Result out = c.from(i, j);
+    for (int64_t p = 0; p < k.k; p += depth, out = Result::added_to(out.data, out.row)) {
+      const int64_t count = std::min(depth, k.k - p);
+      const Right right = k.b_transposed ? pack_transposed(b + j * k.k + p, k.k, count, n, panels)
+                                         : pack(b + p * k.n + j, k.n, count, n, panels);
+      if (k.a_transposed) {
+        multiply_transposed_left(a + p * k.m + i, k.m, right, out, m, n, count, band);
+      } else {
+        multiply_block({a + i * k.k + p, k.k}, right, out, m, n, count);
+      }
+    }
+  });
+}
+
+void run(const kernel::Matmul& k) {
+  auto* c = k.c.as<float>();
+  const Result result = k.c.accumulate ? Result::added_to(c, k.n) : Result{c, k.n, k.bias.as<float>()};
+  visit_float_type(k.b.dtype, [&]<class T>(T) { multiply(k, k.b.as<T>(), result); });
+}

@@ -1,0 +1,97 @@
+// The MLP's activations. Each is x * gate(x), for a gate that rises from 0 to 1.
+
+struct Gate {
+  V value, slope;
+};
+
+template <Activation kKind>
+HWY_INLINE Gate gate_of(V x) {
+  const V one = splat(1);
+  if constexpr (kKind == Activation::swiglu) {
+    const V s = sigmoid(x);
+    return {s, s * (one - s)};
+  } else if constexpr (kKind == Activation::gelu_tanh) {
+    // (1 + tanh(u)) / 2 is sigmoid(2u).
+    constexpr float kLinear = 1.5957691216F, kCubic = kLinear * 0.044715F;
+    const V s = sigmoid(x * fma(x * x, splat(kCubic), splat(kLinear)));
+    return {s, s * (one - s) * fma(x * x, splat(3 * kCubic), splat(kLinear))};
+  } else {
+    // The normal distribution's tail by Abramowitz and Stegun 26.2.17, within 7.5e-8.
+    const V density = splat(0.3989422804F) * exp(splat(-0.5F) * x * x);
+    const V t = one / fma(hn::Abs(x), splat(0.2316419F), one);
+    V series = fma(splat(1.330274429F), t, splat(-1.821255978F));
+    series = fma(series, t, splat(1.781477937F));
+    series = fma(series, t, splat(-0.356563782F));
+    const V tail = density * t * fma(series, t, splat(0.319381530F));
+    return {hn::IfThenElse(x < splat(0), tail, one - tail), density};
+  }
+}
+
+template <class Body>
+void with_activation(Activation kind, Body body) {
+  using enum Activation;
+  if (kind == swiglu) return body(std::integral_constant<Activation, swiglu>());
+  if (kind == gelu_tanh) return body(std::integral_constant<Activation, gelu_tanh>());
+  body(std::integral_constant<Activation, gelu_erf>());
+}
+
+template <Activation kKind>
+void activate_row(const float* pre, float* out, int64_t hidden) {
+  each_vector(hidden, [&](auto i) {
+    const V x = i.load(pre);
+    const V y = x * gate_of<kKind>(x).value;
+    i.store(kKind == Activation::swiglu ? y * i.load(pre + hidden) : y, out);
+  });
+}
+
+/// `out` holds the output's gradient on entry, and the output on return.
+template <Activation kKind>
+void activate_row_backward(float* pre, float* out, int64_t hidden) {
+  each_vector(hidden, [&](auto i) {
+    const V x = i.load(pre);
+    const V dout = i.load(out);
+    const Gate gate = gate_of<kKind>(x);
+    V y = x * gate.value;
+    V dx = dout * fma(x, gate.slope, gate.value);
+    if constexpr (kKind == Activation::swiglu) {
+      const V value = i.load(pre + hidden);
+      i.store(dout * y, pre + hidden);
+      dx *= value;
+      y *= value;
+    }
+    i.store(dx, pre);
+    i.store(y, out);
+  });
+}
+
+void run(const kernel::MlpUp& k) {
+  const int64_t wide = k.hidden * inputs_per_output(k.activation);
+  const bool in_place = !k.pre && wide == k.hidden;
+  const SharedFloats temporary(k.pre || in_place ? 0 : k.rows * wide);
+  float* pre = k.pre ? k.pre.as<float>() : in_place ? k.out.as<float>() : temporary.data();
+  run(kernel::Matmul{k.x, k.weight, k.bias, {{pre}}, k.rows, wide, k.width, false, true});
+  with_activation(k.activation, [&](auto kind) {
+    parallel_for(k.rows, 8 * wide, [&](int64_t r) {
+      activate_row<kind>(pre + r * wide, k.out.as<float>() + r * k.hidden, k.hidden);
+    });
+  });
+}
+
+void run(const kernel::MlpDownBackward& k) {
+  const int64_t wide = k.hidden * inputs_per_output(k.activation);
+  const SharedFloats temporary(k.out ? 0 : k.rows * k.hidden);
+  float* out = k.out ? k.out.as<float>() : temporary.data();
+  run(kernel::Matmul{k.dy, k.down_weight, {}, {{out}}, k.rows, k.hidden, k.width});
+  const BandSums dbias(k.rows, wide, k.dbias);
+  with_activation(k.activation, [&](auto kind) {
+    parallel_for(dbias.bands(), 256 * wide, [&](int64_t band) {
+      float* sums = dbias.start(band);
+      for (int64_t r = dbias.first_row(band); r < dbias.first_row(band + 1); ++r) {
+        float* pre = k.pre.as<float>() + r * wide;
+        activate_row_backward<kind>(pre, out + r * k.hidden, k.hidden);
+        if (sums != nullptr) copy_run(pre, sums, wide, true);
+      }
+    });
+  });
+  dbias.finish();
+}

@@ -1,0 +1,92 @@
+// The residual addition and the norm after it. A row stays in the first cache between passes.
+
+template <class Kernel>
+DropoutStream row_dropout(const Kernel& k, int64_t row) {
+  return {k.dropout, row / k.length, 0, row % k.length * k.width};
+}
+
+/// Returns the row of the sum.
+const float* add_row(const kernel::AddNorm& k, int64_t row) {
+  const float* delta = k.delta.as<float>() + row * k.width;
+  if (!k.sum) return delta;
+  float* sum = k.sum.as<float>() + row * k.width;
+  if (k.dropout) {
+    const DropoutStream dropout = row_dropout(k, row);
+    each_vector(k.width, [&](auto i) { i.store(dropout.apply(i.load(delta), i.at), sum); });
+    delta = sum;
+  }
+  if (k.residual) {
+    const float* residual = k.residual.as<float>() + row * k.width;
+    each_vector(k.width, [&](auto i) { i.store(i.load(residual) + i.load(delta), sum); });
+  }
+  return sum;
+}
+
+void run(const kernel::AddNorm& k) {
+  const auto width = static_cast<float>(k.width);
+  parallel_for(k.rows, 4 * k.width, [&](int64_t row) {
+    const float* x = add_row(k, row);
+    V total = splat(0), squares = splat(0);
+    if (k.kind == NormKind::layer) each_vector(k.width, [&](auto i) { total += i.load(x); });
+    const float mean = sum_of(total) / width;
+    each_vector(k.width, [&](auto i) {
+      const V centred = i.inside(i.load(x) - splat(mean));
+      squares = fma(centred, centred, squares);
+    });
+    const float scale = 1 / std::sqrt(sum_of(squares) / width + k.eps);
+    each_vector(k.width, [&](auto i) {
+      const V bias = k.bias ? i.load(k.bias.as<float>()) : splat(0);
+      i.store(fma((i.load(x) - splat(mean)) * splat(scale), i.load(k.gain.as<float>()), bias),
+              k.y.as<float>() + row * k.width);
+    });
+    if (k.stats == nullptr) return;
+    k.stats[2 * row] = mean;
+    k.stats[2 * row + 1] = scale;
+  });
+}
+
+/// With n the normalised row and g = dy * gain: dx = (g - mean(g) - n * mean(g * n)) / deviation.
+void add_norm_row_backward(const kernel::AddNormBackward& k, int64_t row, float* dgain,
+                           float* dbias) {
+  const int64_t first = row * k.width;
+  const float* x = k.sum.as<float>() + first;
+  const float* dy = k.dy.as<float>() + first;
+  const auto* gain = k.gain.as<float>();
+  float* dx = k.dx.as<float>() + first;
+  const V mean = splat(k.stats[2 * row]), scale = splat(k.stats[2 * row + 1]);
+  V total = splat(0), along = splat(0);
+  each_vector(k.width, [&](auto i) {
+    const V normed = (i.load(x) - mean) * scale;
+    const V d = i.load(dy);
+    const V g = d * i.load(gain);
+    total += g;
+    along = fma(g, normed, along);
+    if (dgain != nullptr) i.store(fma(d, normed, i.load(dgain)), dgain);
+    if (dbias != nullptr) i.store(d + i.load(dbias), dbias);
+  });
+  const auto width = static_cast<float>(k.width);
+  const V shift = splat(k.kind == NormKind::layer ? sum_of(total) / width : 0);
+  const V slope = splat(sum_of(along) / width) * scale;
+  each_vector(k.width, [&](auto i) {
+    const V g = i.load(dy) * i.load(gain) - shift - (i.load(x) - mean) * slope;
+    i.store(fma(g, scale, k.dsum ? i.load(k.dsum.as<float>() + first) : splat(0)), dx);
+  });
+  if (!k.dropout) return;
+  const DropoutStream dropout = row_dropout(k, row);
+  each_vector(k.width, [&](auto i) {
+    i.store(dropout.apply(i.load(dx), i.at), k.ddelta.as<float>() + first);
+  });
+}
+
+void run(const kernel::AddNormBackward& k) {
+  const BandSums dgain(k.rows, k.width, k.dgain), dbias(k.rows, k.width, k.dbias);
+  parallel_for(dgain.bands(), 128 * k.width, [&](int64_t band) {
+    float* gains = dgain.start(band);
+    float* biases = dbias.start(band);
+    for (int64_t row = dgain.first_row(band); row < dgain.first_row(band + 1); ++row) {
+      add_norm_row_backward(k, row, gains, biases);
+    }
+  });
+  dgain.finish();
+  dbias.finish();
+}

@@ -1,0 +1,82 @@
+// Softmax, and the kernels that are mostly one: the loss and sampling.
+
+HWY_INLINE float row_max(const float* x, int64_t count) {
+  V top = splat(-kInfinity);
+  each_vector(count, [&](auto i) { top = hn::Max(top, i.inside(i.load(x), -kInfinity)); });
+  return max_of(top);
+}
+
+/// The sum of exp((x - top) * scale). The terms go to `out`, unless that is null.
+HWY_INLINE float exponentiate(const float* x, int64_t count, float top, float scale, float* out) {
+  V total = splat(0);
+  each_vector(count, [&](auto i) {
+    const V term = i.inside(exp((i.load(x) - splat(top)) * splat(scale)));
+    total += term;
+    if (out != nullptr) i.store(term, out);
+  });
+  return sum_of(total);
+}
+
+HWY_INLINE void scale_row(float* x, int64_t count, float factor) {
+  each_vector(count, [&](auto i) { i.store(i.load(x) * splat(factor), x); });
+}
+
+HWY_INLINE float dot(const float* a, const float* b, int64_t count) {
+  V total = splat(0);
+  each_vector(count, [&](auto i) { total = fma(i.load(a), i.load(b), total); });
+  return sum_of(total);
+}
+
+void run(const kernel::Softmax& k) {
+  parallel_for(k.rows, 8 * k.columns, [&](int64_t row) {
+    const float* x = k.x.as<float>() + row * k.columns;
+    float* y = k.y.as<float>() + row * k.columns;
+    scale_row(y, k.columns, 1 / exponentiate(x, k.columns, row_max(x, k.columns), 1, y));
+  });
+}
+
+void run(const kernel::SoftmaxBackward& k) {
+  parallel_for(k.rows, 2 * k.columns, [&](int64_t row) {
+    const float* y = k.y.as<float>() + row * k.columns;
+    const float* dy = k.dy.as<float>() + row * k.columns;
+    const V along = splat(dot(y, dy, k.columns));
+    each_vector(k.columns, [&](auto i) {
+      i.store(i.load(y) * (i.load(dy) - along), k.dx.as<float>() + row * k.columns);
+    });
+  });
+}
+
+void run(const kernel::CrossEntropy& k) {
+  parallel_for(k.rows, 8 * k.columns, [&](int64_t row) {
+    float* x = k.logits.as<float>() + row * k.columns;
+    const int32_t target = k.targets[row];
+    const float top = row_max(x, k.classes);
+    if (k.likeliest != nullptr) {
+      k.likeliest[row] = static_cast<int32_t>(std::find(x, x + k.classes - 1, top) - x);
+    }
+    if (target < 0 || target >= k.classes) {
+      k.losses[row] = target < 0 ? 0 : std::numeric_limits<float>::quiet_NaN();
+      if (k.write_gradient) std::fill_n(x, k.columns, 0.0F);
+      return;
+    }
+    const float behind = top - x[target];
+    const float total = exponentiate(x, k.classes, top, 1, k.write_gradient ? x : nullptr);
+    k.losses[row] = std::log(total) + behind;
+    if (!k.write_gradient) return;
+    scale_row(x, k.classes, k.scale / total);
+    x[target] -= k.scale;
+    std::fill(x + k.classes, x + k.columns, 0.0F);
+  });
+}
+
+void run(const kernel::Sample& k) {
+  parallel_for(k.rows, 8 * k.classes, [&](int64_t row) {
+    const float* x = k.logits + row * k.columns;
+    const int32_t token = draw_token(k, row);
+    const float top = row_max(x, k.classes);
+    const int64_t slot = k.draws[row]++ * k.rows + row;
+    k.logprobs[slot] = x[token] - top - std::log(exponentiate(x, k.classes, top, 1, nullptr));
+    k.history[slot] = k.tokens[row] = token;
+    if (k.seen != nullptr) k.seen[row * k.classes + token] = 1;
+  });
+}

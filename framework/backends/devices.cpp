@@ -1,0 +1,78 @@
+#include "framework/backends/devices.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <charconv>
+#include <filesystem>
+
+#include "framework/backends/cpu/cpu_backend.h"
+#include "framework/backends/plugin.h"
+#include "framework/core/error.h"
+
+namespace backspool {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array<std::string_view, 2> kGpuKinds = {"cuda", "hip"};
+
+/// Plug-ins lie beside the program in a build folder, and in lib/backspool once installed.
+const Plugin& load_plugin(std::string_view kind) {
+  const fs::path programs = fs::read_symlink("/proc/self/exe").parent_path();
+  for (const fs::path& folder : {programs, programs / "../lib/backspool"}) {
+    const fs::path file = folder / fmt::format("libbackspool_{}.so", kind);
+    if (!fs::exists(file)) continue;
+    void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+    void* entry = library != nullptr ? dlsym(library, "backspool_plugin") : nullptr;
+    if (entry == nullptr) fail("{}", dlerror());
+    return *reinterpret_cast<decltype(&backspool_plugin)>(entry)();
+  }
+  fail("this build has no {} back end", kind);
+}
+
+BackendStatus survey(std::string_view kind) {
+  BackendStatus status{.name = std::string(kind)};
+  try {
+    status.devices = load_plugin(kind).devices();
+  } catch (const Error& error) {
+    status.why_unavailable = error.what();
+  }
+  return status;
+}
+
+}  // namespace
+
+Device& open_device(std::string_view name) {
+  if (name == "cpu") return cpu::backend();
+  if (name == "auto") {
+    for (const std::string_view kind : kGpuKinds) {
+      if (!survey(kind).devices.empty()) return load_plugin(kind).open(0);
+    }
+    return cpu::backend();
+  }
+  const std::string_view kind = name.substr(0, name.find(':'));
+  bool is_valid = kind == kGpuKinds[0] || kind == kGpuKinds[1];
+  unsigned index = 0;
+  if (kind.size() < name.size()) {
+    const auto [end, error] = std::from_chars(name.begin() + kind.size() + 1, name.end(), index);
+    is_valid = is_valid && error == std::errc() && end == name.end();
+  }
+  if (!is_valid) refuse("device is '{}'; choose auto, cpu, cuda[:N] or hip[:N]", name);
+  const BackendStatus status = survey(kind);
+  if (status.devices.empty()) {
+    refuse("device {} is not available: {}; try --device cpu", name, status.why_unavailable);
+  }
+  if (index >= status.devices.size()) {
+    refuse("device {} is not available: the last is {}", name, status.devices.back().id);
+  }
+  return load_plugin(kind).open(static_cast<int>(index));
+}
+
+std::vector<BackendStatus> survey_backends() {
+  std::vector<BackendStatus> all = {{.name = "cpu", .devices = {cpu::backend().info()}}};
+  for (const std::string_view kind : kGpuKinds) all.push_back(survey(kind));
+  return all;
+}
+
+}  // namespace backspool

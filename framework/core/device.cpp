@@ -1,0 +1,55 @@
+#include "framework/core/device.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+#include <utility>
+
+#include "framework/core/error.h"
+
+namespace backspool {
+namespace {
+
+bool graphs_wanted() {
+  const char* setting = std::getenv("BACKSPOOL_GRAPHS");
+  return setting == nullptr || std::string_view(setting) != "0";
+}
+
+double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 30); }
+
+}  // namespace
+
+Device::Device(DeviceInfo info)
+    : graphs_enabled(graphs_wanted()),
+      info_(std::move(info)),
+      lasting_(slab_source()),
+      replayed_(slab_source()) {}
+
+Arena::Source Device::slab_source() {
+  return {[this](int64_t bytes) { return acquire_slab(bytes); },
+          [this](void* slab, int64_t bytes) { release_slab(slab, bytes); }};
+}
+
+Memory Device::allocate(int64_t bytes) {
+  Arena& arena = in_replay_ ? replayed_ : lasting_;
+  void* pointer = bytes <= info_.memory_bytes ? arena.allocate(bytes) : nullptr;
+  if (pointer == nullptr && bytes <= info_.memory_bytes && !capturing_) {
+    trim();
+    pointer = arena.allocate(bytes);
+  }
+  if (pointer == nullptr) {
+    throw OutOfMemory(fmt::format(
+        "{} is out of memory: {:.2f} GiB more is needed, with {:.2f} of its {:.2f} GiB in use",
+        info_.id, gibibytes(bytes), gibibytes(bytes_in_use()), gibibytes(info_.memory_bytes)));
+  }
+  peak_bytes_ = std::max(peak_bytes_, bytes_in_use());
+  return {pointer, [&arena](void* block) { arena.free(block); }};
+}
+
+void Device::trim() {
+  synchronize();
+  lasting_.trim();
+  if (live_graphs_ == 0) replayed_.trim();
+}
+
+}  // namespace backspool

@@ -1,0 +1,39 @@
+#include "framework/nn/module.h"
+
+#include <utility>
+
+#include "framework/core/random.h"
+
+namespace backspool {
+namespace {
+
+const Tensor& absent() {
+  static const Tensor tensor;
+  return tensor;
+}
+
+}  // namespace
+
+const Tensor& Module::parameter(std::string_view name, const Shape& shape, Init init,
+                                int64_t row_multiple) const {
+  return store_->declare(qualified(name), shape, init, row_multiple).value;
+}
+
+const Tensor& Module::parameter_if(bool wanted, std::string_view name, const Shape& shape,
+                                   Init init) const {
+  return wanted ? parameter(name, shape, init) : absent();
+}
+
+const Tensor& Module::constant(std::vector<float> values) const {
+  return values.empty() ? absent() : store_->declare_constant(std::move(values));
+}
+
+DropoutSite Module::dropout(float rate, const Tensor& keys) const {
+  return {rate, keys, static_cast<uint32_t>(random_key(0, name_))};
+}
+
+std::string Module::qualified(std::string_view name) const {
+  return name_.empty() ? std::string(name) : name_ + "." + std::string(name);
+}
+
+}  // namespace backspool

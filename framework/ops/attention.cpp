@@ -1,0 +1,74 @@
+#include "framework/ops/support.h"
+
+namespace backspool {
+namespace {
+
+void check_attention(const Tensor& qkv, const AttentionShape& shape, const Tensor& frequencies) {
+  ops::check_input("attention", qkv, {frequencies});
+  require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads % shape.kv_heads == 0 &&
+              shape.window >= 0,
+          "attention: {} heads cannot share {} key heads in a window of {}", shape.heads,
+          shape.kv_heads, shape.window);
+  require(qkv.shape().rank() == 3 && qkv.columns() == shape.qkv_width(),
+          "attention: qkv is {}, not [batch, length, {}]", qkv.shape(), shape.qkv_width());
+  require(!frequencies ||
+              (frequencies.dtype() == DType::float32 && frequencies.count() * 2 == shape.head_size),
+          "attention: heads of {} need half as many float32 frequencies, not {}", shape.head_size,
+          frequencies.shape());
+}
+
+void check_cache(const Tensor& qkv, const AttentionShape& shape, const LayerCache& cache) {
+  const Shape& held = cache.keys.shape();
+  ops::check_input("attention", qkv, {cache.keys, cache.values, cache.start});
+  require(held.rank() == 4 && held[0] >= qkv.shape()[0] && held[2] >= qkv.shape()[1],
+          "attention: a cache of {} does not hold {}", held, qkv.shape());
+  for (const Tensor& part : {cache.keys, cache.values}) {
+    ops::check_like("attention", "the cache", part, qkv,
+                    {held[0], shape.kv_heads, held[2], shape.head_size});
+  }
+  ops::check_ids("attention", cache.start, 1);
+}
+
+}  // namespace
+
+Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies,
+                 const LayerCache* cache, const DropoutSite& dropout) {
+  check_attention(qkv, shape, frequencies);
+  const bool tracked = cache == nullptr && needs_grad(qkv);
+  const Grad dqkv(qkv);
+  if ((frequencies || cache != nullptr) && !qkv.is_unique()) qkv = qkv.clone();
+
+  Tensor out = qkv.empty_like(qkv.shape().with(-1, shape.query_width()));
+  kernel::Attention forward{.qkv = qkv,
+                            .out = out,
+                            .frequencies = frequencies.data<float>(),
+                            .batch = qkv.shape()[0],
+                            .length = qkv.shape()[1],
+                            .shape = shape,
+                            .dropout = ops::dropout_of("attention", dropout, qkv)};
+  if (cache != nullptr) {
+    check_cache(qkv, shape, *cache);
+    require(!forward.dropout, "attention: there is no dropout with a cache");
+    forward.key_cache = cache->keys;
+    forward.value_cache = cache->values;
+    forward.start = cache->start.data<int32_t>();
+    forward.capacity = cache->keys.shape()[2];
+  }
+  const Tensor log_sums =
+      tracked ? Tensor::empty(out.device(), {forward.batch, shape.heads, forward.length}) : Tensor();
+  forward.log_sums = log_sums.data<float>();
+  launch(out.device(), forward);
+  if (!tracked) return out;
+
+  ops::on_gradient(out, [qkv, out, log_sums, frequencies, keys = dropout.keys, forward,
+                         dqkv](const Tensor& dout) {
+    const Tensor gradient = qkv.empty_like();
+    launch(qkv.device(),
+           kernel::AttentionBackward{qkv, out, forward.log_sums, forward.frequencies, dout, gradient,
+                                     forward.batch, forward.length, forward.shape, forward.dropout});
+    dqkv.add(gradient);
+  });
+  return out;
+}
+
+}  // namespace backspool

@@ -1,0 +1,41 @@
+#include "framework/ops/support.h"
+
+namespace backspool {
+
+Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tensor& places,
+                 const Tensor& start) {
+  require(ids.shape().rank() == 2 && table.shape().rank() == 2,
+          "embedding: ids {} and table {} must both be matrices", ids.shape(), table.shape());
+  ops::check_ids("embedding", ids, ids.count());
+  const int64_t batch = ids.shape()[0];
+  const int64_t length = ids.shape()[1];
+  const int64_t width = table.columns();
+  Tensor y = Tensor::empty(ids.device(), {batch, length, width}, dtype);
+  ops::check_input("embedding", y, {table, places, start});
+  ops::check_weight("embedding", y, table);
+  if (places) {
+    ops::check_like("embedding", "places", places, table, {places.rows(), width});
+    require(length <= places.rows(), "embedding: {} tokens pass {} places", length, places.rows());
+  }
+  if (start) ops::check_ids("embedding", start, 1);
+  launch(y.device(), kernel::Embedding{ids.data<int32_t>(), table, places, start.data<int32_t>(), y,
+                                       batch, length, width});
+  if (!needs_grad(table, places)) return y;
+
+  require(!start, "embedding: there is no gradient with a start position");
+  ops::on_gradient(y, [ids, dtable = Grad(table), dplaces = Grad(places)](const Tensor& dy) {
+    if (const Tensor sums = dtable.for_sparse_add()) {
+      require(sums.dtype() == DType::float32, "embedding: a 16-bit table must be a leaf");
+      launch(dy.device(), kernel::EmbeddingBackward{ids.data<int32_t>(), dy, sums.data<float>(),
+                                                    dy.rows(), dy.columns()});
+    }
+    if (const Tensor sums = dplaces.for_sparse_add()) {
+      require(sums.dtype() == DType::float32, "embedding: 16-bit places must be a leaf");
+      const int64_t sequences = dy.shape()[0];
+      launch(dy.device(), kernel::ColumnSum{dy, {sums, true}, sequences, dy.count() / sequences});
+    }
+  });
+  return y;
+}
+
+}  // namespace backspool

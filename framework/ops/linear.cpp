@@ -1,0 +1,46 @@
+#include "framework/ops/support.h"
+
+namespace backspool {
+
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  ops::check_input("linear", x, {weight, bias});
+  ops::check_weight("linear", x, weight);
+  ops::check_like("linear", "the bias", bias, x, {weight.rows()});
+  Tensor y = x.empty_like(x.shape().with(-1, weight.rows()));
+  launch(x.device(), ops::project(x, weight, bias, y));
+  if (!needs_grad(x, weight, bias)) return y;
+  ops::on_gradient(y, [x, weight, dbias = Grad(bias)](const Tensor& dy) {
+    ops::add_column_sums(dbias, dy, dy.columns());
+    ops::add_weight_gradient(Grad(weight), dy, x);
+    ops::add_input_gradient(Grad(x), dy, weight);
+  });
+  return y;
+}
+
+Tensor project_logits(const Tensor& x, const Tensor& weight) {
+  ops::check_input("project_logits", x, {weight});
+  ops::check_weight("project_logits", x, weight);
+  Tensor logits = Tensor::empty(x.device(), x.shape().with(-1, weight.rows()));
+  launch(x.device(), ops::project(x, weight, {}, logits));
+  return logits;
+}
+
+Tensor matmul(const Tensor& a, const Tensor& b) {
+  ops::check_input("matmul", a, {b});
+  require(a.shape().rank() > 0 && b.shape().rank() == 2 && b.count() > 0,
+          "matmul: {} cannot be multiplied by {}", a.shape(), b.shape());
+  ops::check_like("matmul", "the right side", b, a, {a.columns(), b.columns()});
+  Tensor c = a.empty_like(a.shape().with(-1, b.columns()));
+  launch(a.device(), kernel::Matmul{a, b, {}, {c}, a.rows(), b.columns(), a.columns()});
+  if (!needs_grad(a, b)) return c;
+  ops::on_gradient(c, [a, b](const Tensor& dc) {
+    ops::add_weight_gradient(Grad(b), a, dc);  // a^T dc
+    if (const Grad da{a}) {
+      launch(a.device(),
+             kernel::Matmul{dc, b, {}, da.target(), a.rows(), b.rows(), b.columns(), false, true});
+    }
+  });
+  return c;
+}
+
+}  // namespace backspool

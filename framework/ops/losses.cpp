@@ -1,0 +1,110 @@
+#include <algorithm>
+
+#include "framework/ops/support.h"
+
+namespace backspool {
+namespace {
+
+/// How many rows of logits exist at a time. Each chunk passes over the head's gradient once more,
+/// so chunks are as large as memory comfortably allows, and equal.
+int64_t rows_per_chunk(const Tensor& x, int64_t columns, DType dtype) {
+  const int64_t bytes = int64_t{1} << (x.device().info().is_gpu ? 30 : 28);
+  const int64_t most = std::max<int64_t>(bytes / (columns * size_of(dtype)) / 128, 1) * 128;
+  return round_up(ceil_div(x.rows(), ceil_div(x.rows(), most)), 128);
+}
+
+/// Calls `use(first_row, rows_of_x, their_logits)` for each chunk.
+template <class Use>
+void for_each_chunk(std::string_view op, const Tensor& x, const Tensor& weight, int64_t classes,
+                    const Tensor& targets, DType dtype, Use use) {
+  ops::check_input(op, x, {weight, targets});
+  ops::check_weight(op, x, weight);
+  ops::check_ids(op, targets, x.rows());
+  require(classes > 0 && classes <= weight.rows(), "{}: weights {} do not hold {} classes", op,
+          weight.shape(), classes);
+  const int64_t step = rows_per_chunk(x, weight.rows(), dtype);
+  for (int64_t first = 0; first < x.rows(); first += step) {
+    const Tensor part = x.view_rows(first, std::min(step, x.rows() - first));
+    const Tensor logits = Tensor::empty(x.device(), {part.rows(), weight.rows()}, dtype);
+    launch(x.device(), ops::project(part, weight, {}, logits));
+    use(first, part, logits);
+  }
+}
+
+Tensor total_of(const Tensor& losses, float scale) {
+  Tensor total = Tensor::empty(losses.device(), {});
+  launch(losses.device(), kernel::Sum{losses, {total}, losses.count(), false, scale});
+  return total;
+}
+
+}  // namespace
+
+Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, int64_t classes,
+                            const Tensor& targets, float scale) {
+  constexpr std::string_view kOp = "linear_cross_entropy";
+  ops::check_input(kOp, x);
+  const bool tracked = needs_grad(x, weight);
+  const Tensor losses = Tensor::empty(x.device(), {x.rows()});
+  const Tensor dx = needs_grad(x) ? x.empty_like() : Tensor();
+  for_each_chunk(kOp, x, weight, classes, targets, x.dtype(),
+                 [&](int64_t first, const Tensor& part, const Tensor& logits) {
+                   launch(x.device(),
+                          kernel::CrossEntropy{logits, targets.data<int32_t>() + first,
+                                               losses.data<float>() + first, nullptr, logits.rows(),
+                                               logits.columns(), classes, tracked, scale});
+                   if (tracked) ops::add_weight_gradient(Grad(weight), logits, part);
+                   if (!dx) return;
+                   launch(x.device(),
+                          kernel::Matmul{logits, weight, {}, {dx.view_rows(first, part.rows())},
+                                         part.rows(), part.columns(), logits.columns()});
+                 });
+  Tensor loss = total_of(losses, scale);
+  if (!tracked) return loss;
+  if (dx) Grad(x).add(dx);
+  on_backward([dloss = track(loss), kOp] {
+    require(dloss.is_root(), "{}: backward must start from its result; put any factor in `scale`",
+            kOp);
+    dloss.take();
+  });
+  return loss;
+}
+
+TokenScores score_tokens(const Tensor& x, const Tensor& weight, int64_t classes,
+                         const Tensor& targets) {
+  TokenScores scores{Tensor::empty(targets.device(), targets.shape()), targets.empty_like()};
+  for_each_chunk("score_tokens", x, weight, classes, targets, DType::float32,
+                 [&](int64_t first, const Tensor& /*part*/, const Tensor& logits) {
+                   launch(x.device(), kernel::CrossEntropy{logits, targets.data<int32_t>() + first,
+                                                           scores.losses.data<float>() + first,
+                                                           scores.likeliest.data<int32_t>() + first,
+                                                           logits.rows(), logits.columns(), classes});
+                 });
+  return scores;
+}
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& targets) {
+  ops::check_input("cross_entropy", logits, {targets});
+  ops::check_ids("cross_entropy", targets, logits.rows());
+  const bool tracked = needs_grad(logits);
+  const float per_row = 1 / static_cast<float>(logits.rows());
+  const Tensor losses = Tensor::empty(logits.device(), {logits.rows()});
+  const Tensor gradient = tracked ? logits.clone() : logits;
+  launch(logits.device(),
+         kernel::CrossEntropy{gradient, targets.data<int32_t>(), losses.data<float>(), nullptr,
+                              logits.rows(), logits.columns(), logits.columns(), tracked, per_row});
+  Tensor loss = total_of(losses, per_row);
+  if (!tracked) return loss;
+  ops::on_gradient(loss, [gradient, dlogits = Grad(logits)](const Tensor& dloss) {
+    dlogits.add(multiply(gradient, dloss.to(gradient.dtype())));
+  });
+  return loss;
+}
+
+Tensor mean_squared_error(const Tensor& prediction, const Tensor& target) {
+  ops::check_input("mean_squared_error", prediction, {target});
+  ops::check_like("mean_squared_error", "the target", target, prediction, prediction.shape());
+  const Tensor error = subtract(prediction, target);
+  return mean(multiply(error, error));
+}
+
+}  // namespace backspool

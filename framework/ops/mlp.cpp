@@ -1,0 +1,44 @@
+#include "framework/ops/support.h"
+
+namespace backspool {
+
+Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation) {
+  const auto& [up, up_bias, down, down_bias] = weights;
+  ops::check_input("mlp", x, {up, up_bias, down, down_bias});
+  ops::check_weight("mlp", x, up);
+  const int64_t rows = x.rows();
+  const int64_t hidden = down.columns();
+  require(up.rows() == hidden * inputs_per_output(activation),
+          "mlp: the up weights, {}, do not fit the down weights, {}", up.shape(), down.shape());
+  ops::check_like("mlp", "the up bias", up_bias, x, {up.rows()});
+  ops::check_like("mlp", "the down bias", down_bias, x, {down.rows()});
+
+  const bool tracked = needs_grad(x, up, up_bias, down, down_bias);
+  Tensor pre = tracked ? x.empty_like({rows, up.rows()}) : Tensor();
+  Tensor act = x.empty_like({rows, hidden});
+  ops::check_weight("mlp", act, down);
+  launch(x.device(), kernel::MlpUp{x, up, up_bias, pre, act, rows, x.columns(), hidden, activation});
+  Tensor y = x.empty_like(x.shape().with(-1, down.rows()));
+  launch(x.device(), ops::project(act, down, down_bias, y));
+  if (!tracked) return y;
+
+  // The activation's output is not kept. Backward reads `pre` anyway, and rebuilds it from that.
+  ops::on_gradient(y, [x, weights, pre, activation](const Tensor& dy) {
+    const Grad ddown(weights.down);
+    const Float32Gradient dup_bias{Grad(weights.up_bias)};
+    ops::add_column_sums(Grad(weights.down_bias), dy, dy.columns());
+    {
+      const Tensor rebuilt = ddown ? x.empty_like({x.rows(), weights.down.columns()}) : Tensor();
+      launch(x.device(),
+             kernel::MlpDownBackward{dy, weights.down, pre, rebuilt, dup_bias.target(), x.rows(),
+                                     dy.columns(), weights.down.columns(), activation});
+      dup_bias.finish();
+      ops::add_weight_gradient(ddown, dy, rebuilt);
+    }
+    ops::add_weight_gradient(Grad(weights.up), pre, x);
+    ops::add_input_gradient(Grad(x), pre, weights.up);
+  });
+  return y;
+}
+
+}  // namespace backspool

@@ -1,0 +1,77 @@
+#include "framework/ops/support.h"
+
+namespace backspool::ops {
+
+void check_input(std::string_view op, const Tensor& x, std::initializer_list<Tensor> others) {
+  require(static_cast<bool>(x), "{}: an input is absent", op);
+  const DeviceInfo& device = x.device().info();
+  require(x.dtype() == DType::float32 || (x.dtype() == DType::bfloat16 && device.is_gpu),
+          "{}: {} does not compute in {}", op, device.id, name_of(x.dtype()));
+  require(x.count() > 0, "{}: the input, {}, is empty", op, x.shape());
+  for (const Tensor& other : others) {
+    if (other && &other.device() != &x.device()) {
+      fail("{}: the inputs are on both {} and {}", op, device.id, other.device().info().id);
+    }
+  }
+}
+
+void check_like(std::string_view op, std::string_view what, const Tensor& tensor, const Tensor& x,
+                const Shape& shape) {
+  if (!tensor) return;
+  require(tensor.shape() == shape && tensor.dtype() == x.dtype(), "{}: {} is {} {}, not {} {}", op,
+          what, name_of(tensor.dtype()), tensor.shape(), name_of(x.dtype()), shape);
+}
+
+void check_weight(std::string_view op, const Tensor& x, const Tensor& weight) {
+  require(weight.shape().rank() == 2 && x.shape().rank() > 0 && weight.count() > 0 &&
+              weight.columns() == x.columns(),
+          "{}: weights {} do not fit inputs {}", op, weight.shape(), x.shape());
+  require(weight.dtype() == x.dtype() ||
+              (x.dtype() == DType::float32 && weight.dtype() != DType::int32),
+          "{}: {} weights do not fit {} inputs", op, name_of(weight.dtype()), name_of(x.dtype()));
+}
+
+void check_ids(std::string_view op, const Tensor& ids, int64_t count) {
+  require(ids && ids.dtype() == DType::int32 && ids.count() == count,
+          "{}: expected {} int32 values, not {} {}", op, count, name_of(ids.dtype()), ids.shape());
+}
+
+Dropout dropout_of(std::string_view op, const DropoutSite& site, const Tensor& x) {
+  if (site.rate == 0 || !site.keys) return {};
+  require(site.rate > 0 && site.rate < 1, "{}: a dropout rate of {} is not in [0, 1)", op, site.rate);
+  require(x.shape().rank() == 3, "{}: dropout needs [batch, length, width], not {}", op, x.shape());
+  check_input(op, x, {site.keys});
+  check_ids(op, site.keys, x.shape()[0]);
+  return {site.rate, site.keys.data<uint32_t>(), site.site};
+}
+
+Tensor map(kernel::Map::Function function, const Tensor& a, const Tensor& b, float scale) {
+  Tensor out = a.empty_like();
+  launch(a.device(), kernel::Map{function, a, b, out, a.count(), b.count(), scale});
+  return out;
+}
+
+kernel::Matmul project(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y) {
+  return {x, weight, bias, {y}, x.rows(), weight.rows(), x.columns(), false, true};
+}
+
+void add_input_gradient(const Grad& dx, const Tensor& dy, const Tensor& weight) {
+  if (!dx) return;
+  launch(dy.device(),
+         kernel::Matmul{dy, weight, {}, dx.target(), dy.rows(), weight.columns(), dy.columns()});
+}
+
+void add_weight_gradient(const Grad& dweight, const Tensor& dy, const Tensor& x) {
+  if (!dweight) return;
+  launch(dy.device(),
+         kernel::Matmul{dy, x, {}, dweight.target(), dy.columns(), x.columns(), x.rows(), true});
+}
+
+void add_column_sums(const Grad& grad, const Tensor& dy, int64_t columns) {
+  if (!grad) return;
+  const Float32Gradient sums(grad);
+  launch(dy.device(), kernel::ColumnSum{dy, sums.target(), dy.count() / columns, columns});
+  sums.finish();
+}
+
+}  // namespace backspool::ops

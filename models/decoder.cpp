@@ -1,0 +1,191 @@
+#include "models/decoder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <optional>
+
+#include "framework/autograd/recompute.h"
+#include "framework/nn/layers.h"
+#include "models/hugging_face.h"
+#include "models/rope.h"
+
+namespace backspool {
+namespace {
+
+constexpr float kDeviation = 0.02F;
+constexpr int64_t kVocabMultiple = 64;  // Whole tiles for the head's products.
+
+/// Projections that write to the residual stream start smaller, as their outputs add up.
+float residual_deviation(const DecoderSpec& spec) {
+  return kDeviation / std::sqrt(2 * static_cast<float>(spec.layers));
+}
+
+Norm make_norm(const Module& parent, std::string_view name, const DecoderSpec& spec, int64_t width) {
+  return {parent, name, width, spec.norm, spec.norm_eps, spec.norm_bias};
+}
+
+class SelfAttention : public Module {
+ public:
+  SelfAttention(const Module& parent, const DecoderSpec& spec, int64_t layer,
+                const Tensor& frequencies)
+      : Module(parent, "attention"),
+        shape_(spec.attention),
+        dropout_(spec.dropout),
+        frequencies_(frequencies),
+        qkv_(*this, "qkv", spec.width, shape_.qkv_width(), spec.qkv_bias),
+        out_(*this, "out", shape_.query_width(), spec.width, spec.out_bias,
+             residual_deviation(spec)) {
+    if (!spec.windowed_layers.empty() && !spec.windowed_layers[layer]) shape_.window = 0;
+    if (spec.qk_norm) {
+      query_norm_.emplace(make_norm(*this, "query_norm", spec, shape_.head_size));
+      key_norm_.emplace(make_norm(*this, "key_norm", spec, shape_.head_size));
+    }
+  }
+
+  Tensor operator()(const Tensor& x, const Tensor& dropout_keys, const LayerCache* cache) const {
+    return out_(attention(project(x), shape_, frequencies_, cache, dropout(dropout_, dropout_keys)));
+  }
+
+ private:
+  Tensor project(const Tensor& x) const {
+    Tensor qkv = qkv_(x);
+    if (!query_norm_ || !key_norm_) return qkv;
+    const int64_t queries = shape_.query_width();
+    const int64_t keys = shape_.kv_width();
+    return concatenate({per_head(*query_norm_, slice(qkv, 0, queries)),
+                        per_head(*key_norm_, slice(qkv, queries, keys)),
+                        slice(qkv, queries + keys, keys)});
+  }
+
+  Tensor per_head(const Norm& norm, const Tensor& x) const {
+    return norm(x.reshape({x.count() / shape_.head_size, shape_.head_size})).reshape(x.shape());
+  }
+
+  AttentionShape shape_;
+  float dropout_;
+  const Tensor& frequencies_;
+  Linear qkv_, out_;
+  std::optional<Norm> query_norm_, key_norm_;
+};
+
+/// The residual stream and what is still to be added to it. Leaving that addition to the next
+/// norm makes the two one kernel.
+struct Stream {
+  Tensor residual, delta;
+};
+
+class Block : public Module {
+ public:
+  Block(const Module& parent, const DecoderSpec& spec, int64_t layer, const Tensor& frequencies)
+      : Module(parent, fmt::format("blocks.{}", layer)),
+        dropout_(spec.dropout),
+        attention_norm_(make_norm(*this, "attention_norm", spec, spec.width)),
+        attention_(*this, spec, layer, frequencies),
+        mlp_norm_(make_norm(*this, "mlp_norm", spec, spec.width)),
+        mlp_(*this, "mlp", spec.width, spec.hidden, spec.activation, spec.mlp_bias,
+             residual_deviation(spec)) {}
+
+  Stream operator()(const Stream& in, const Tensor& keys, const LayerCache* cache) const {
+    const auto [x, h] = attention_norm_.add(in.residual, in.delta, dropout_, keys);
+    const auto [y, g] = mlp_norm_.add(x, attention_(h, keys, cache), dropout_, keys);
+    return {y, mlp_(g)};
+  }
+
+  Stream recomputed(const Stream& in, const Tensor& keys) const {
+    const std::vector<Tensor> out = recompute([this, in, keys] {
+      const auto [residual, delta] = (*this)(in, keys, nullptr);
+      return std::vector{residual, delta};
+    });
+    return {out[0], out[1]};
+  }
+
+ private:
+  float dropout_;
+  Norm attention_norm_;
+  SelfAttention attention_;
+  Norm mlp_norm_;
+  Mlp mlp_;
+};
+
+class Decoder final : public LanguageModel, Module {
+ public:
+  explicit Decoder(const DecoderSpec& spec)
+      : Module(store()),
+        spec_(spec),
+        tokens_(vocabulary_matrix("tokens")),
+        places_(parameter_if(spec.learned_positions, "places", {spec.context, spec.width},
+                             {.deviation = kDeviation})),
+        blocks_(make_blocks()),
+        norm_(make_norm(*this, "norm", spec, spec.width)),
+        head_(spec.tie_embeddings ? tokens_ : vocabulary_matrix("head")) {}
+
+  Tensor hidden_states(const Tensor& ids, const Pass& pass) const override {
+    KvCache* cache = pass.cache;
+    Stream stream{.delta = embedding(ids, tokens_, store().precision().activations, places_,
+                                     cache != nullptr ? cache->start() : Tensor())};
+    for (int64_t i = 0; i < spec_.layers; ++i) {
+      stream = pass.recompute ? blocks_[i].recomputed(stream, pass.dropout_keys)
+                              : blocks_[i](stream, pass.dropout_keys,
+                                           cache != nullptr ? &cache->layer(i) : nullptr);
+    }
+    if (cache != nullptr) cache->advance(ids.shape()[1]);
+    return norm_.add(stream.residual, stream.delta, spec_.dropout, pass.dropout_keys).normed;
+  }
+
+  const Tensor& head() const override { return head_; }
+
+  KvCache make_cache(int64_t batch, int64_t capacity) const override {
+    return {store().device(), store().precision().activations, spec_.layers, spec_.attention, batch,
+            capacity};
+  }
+
+  int64_t vocab_size() const override { return spec_.vocab_size; }
+  int64_t context_length() const override { return spec_.context; }
+
+  double training_flops_per_token(int64_t length) const override {
+    // Tables that are only looked up cost no arithmetic.
+    const int64_t looked_up = (spec_.learned_positions ? spec_.context : 0) +
+                              (spec_.tie_embeddings ? 0 : spec_.vocab_size);
+    const int64_t multiplied = store().count() - looked_up * spec_.width;
+    return 6.0 * static_cast<double>(multiplied) +
+           12.0 * static_cast<double>(spec_.layers * spec_.attention.query_width()) *
+               static_cast<double>(length);
+  }
+
+  std::string config_json(DType dtype) const override {
+    return backspool::config_json(spec_, dtype);
+  }
+  std::vector<StoredTensor> stored_tensors() const override {
+    return backspool::stored_tensors(spec_, store());
+  }
+
+ private:
+  const Tensor& vocabulary_matrix(std::string_view name) const {
+    return parameter(name, {spec_.vocab_size, spec_.width}, {.deviation = kDeviation},
+                     kVocabMultiple);
+  }
+
+  std::deque<Block> make_blocks() const {
+    const Tensor& frequencies = constant(rope_frequencies(spec_));
+    std::deque<Block> blocks;
+    const Module& root = *this;
+    for (int64_t i = 0; i < spec_.layers; ++i) blocks.emplace_back(root, spec_, i, frequencies);
+    return blocks;
+  }
+
+  DecoderSpec spec_;
+  const Tensor& tokens_;
+  const Tensor& places_;
+  std::deque<Block> blocks_;
+  Norm norm_;
+  const Tensor& head_;
+};
+
+}  // namespace
+
+std::unique_ptr<LanguageModel> make_decoder(const DecoderSpec& spec) {
+  return std::make_unique<Decoder>(spec);
+}
+
+}  // namespace backspool
