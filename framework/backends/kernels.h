@@ -5,7 +5,8 @@
 //   also bfloat16.
 // - A weight matrix has the activations' type or, beside float32 activations, either 16-bit type.
 // - The gradient of an activation has its type. Parameter gradients and statistics are float32.
-// Sums are taken in float32 or better, in an order that is the same on every run.
+// Sums are taken in float32 or better, in an order that is the same on every run. The exception is
+// a GPU's matrix products, whose order is fixed only once a process has timed its candidates.
 #pragma once
 
 #include <cstdint>
@@ -152,7 +153,7 @@ struct EmbeddingBackward {
   const int32_t* ids = nullptr;
   In dy;
   float* dtable = nullptr;
-  int64_t rows = 0, width = 0;
+  int64_t rows = 0, width = 0, table_rows = 0;
 };
 
 /// sum = residual + dropout(delta), and y = norm(sum) * gain + bias, where the norm sees `sum`

@@ -63,6 +63,9 @@ class Device {
   virtual std::unique_ptr<Event> record() = 0;
   void synchronize() { record()->wait(); }
 
+  /// Whether the work being enqueued will repeat, so that tuning it pays.
+  bool is_warming_up() const { return in_replay_ && !capturing_; }
+
   /// Whether `Replay` may capture graphs. On by default, unless BACKSPOOL_GRAPHS is 0.
   bool graphs_enabled;
 

@@ -27,7 +27,7 @@ Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tens
     if (const Tensor sums = dtable.for_sparse_add()) {
       require(sums.dtype() == DType::float32, "embedding: a 16-bit table must be a leaf");
       launch(dy.device(), kernel::EmbeddingBackward{ids.data<int32_t>(), dy, sums.data<float>(),
-                                                    dy.rows(), dy.columns()});
+                                                    dy.rows(), dy.columns(), sums.rows()});
     }
     if (const Tensor sums = dplaces.for_sparse_add()) {
       require(sums.dtype() == DType::float32, "embedding: 16-bit places must be a leaf");

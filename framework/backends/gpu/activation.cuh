@@ -1,0 +1,92 @@
+// The MLP's activations on packs. Each is x * gate(x), for a gate that rises from 0 to 1.
+#pragma once
+
+#include "framework/backends/gpu/common.cuh"
+
+namespace backspool::gpu {
+
+template <class Body>
+void with_activation(Activation kind, Body body) {
+  using A = Activation;
+  if (kind == A::swiglu) return body(std::integral_constant<A, A::swiglu>());
+  if (kind == A::gelu_tanh) return body(std::integral_constant<A, A::gelu_tanh>());
+  body(std::integral_constant<A, A::gelu_erf>());
+}
+
+/// (1 + tanh(u)) / 2. The hardware's tanh is good to 11 bits, three more than bfloat16 keeps.
+template <class T>
+BACKSPOOL_DEVICE float rising(float u) {
+  if constexpr (std::is_same_v<T, float>) {
+    return 1 / (1 + expf(-2 * u));
+  } else {
+    float t;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(u));
+    return 0.5F * t + 0.5F;
+  }
+}
+
+struct Activated {
+  float value, slope;
+};
+
+template <Activation kKind, class T>
+BACKSPOOL_DEVICE Activated activate(float x) {
+  if constexpr (kKind == Activation::swiglu) {
+    const float gate = rising<T>(0.5F * x), y = x * gate;
+    return {y, (y - y * gate) + gate};
+  } else if constexpr (kKind == Activation::gelu_tanh) {
+    constexpr float kLinear = 0.7978845608F, kCubic = kLinear * 0.044715F;
+    const float gate = rising<T>(x * (x * x * kCubic + kLinear)), y = x * gate;
+    return {y, (y - y * gate) * (x * x * (6 * kCubic) + 2 * kLinear) + gate};
+  } else {
+    const float gate = 0.5F * erfcf(-0.7071067812F * x);
+    return {x * gate, x * 0.3989422804F * expf(-0.5F * x * x) + gate};
+  }
+}
+
+/// The inputs of N neighbouring outputs: one pack, or for a gated activation, gates and values.
+template <Activation kKind, class T, int N>
+struct ActivationInputs {
+  using P = Pack<T, N>;
+  static constexpr int kParts = inputs_per_output(kKind);
+  P parts[kParts];
+
+  BACKSPOOL_DEVICE static ActivationInputs at(const void* pre, int64_t row, int64_t column,
+                                              int64_t hidden) {
+    ActivationInputs inputs;
+#pragma unroll
+    for (int i = 0; i < kParts; ++i) inputs.parts[i] = P::at(pre, (row * kParts + i) * hidden + column);
+    return inputs;
+  }
+  BACKSPOOL_DEVICE void put(void* pre, int64_t row, int64_t column, int64_t hidden) const {
+#pragma unroll
+    for (int i = 0; i < kParts; ++i) parts[i].put(pre, (row * kParts + i) * hidden + column);
+  }
+
+  BACKSPOOL_DEVICE P output() const {
+    float y[N];
+#pragma unroll
+    for (int j = 0; j < N; ++j) y[j] = activate<kKind, T>(parts[0][j]).value * factor(j);
+    return P::of(y);
+  }
+
+  /// Replaces the inputs with their gradients, adds those to `sums`, and returns the output.
+  BACKSPOOL_DEVICE P differentiate(const P& dout, float (&sums)[kParts][N]) {
+    float y[N], grads[kParts][N];
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      const Activated a = activate<kKind, T>(parts[0][j]);
+      y[j] = a.value * factor(j);
+      sums[0][j] += grads[0][j] = dout[j] * factor(j) * a.slope;
+      if constexpr (kParts == 2) sums[1][j] += grads[1][j] = dout[j] * a.value;
+    }
+#pragma unroll
+    for (int i = 0; i < kParts; ++i) parts[i] = P::of(grads[i]);
+    return P::of(y);
+  }
+
+ private:
+  BACKSPOOL_DEVICE float factor(int j) const { return kParts == 2 ? parts[kParts - 1][j] : 1.0F; }
+};
+
+}  // namespace backspool::gpu

@@ -1,0 +1,233 @@
+// What all GPU kernels are written in: launches, packs of elements, and reductions.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <type_traits>
+
+#include "framework/backends/gpu/gpu.h"
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define BACKSPOOL_HOPPER 1
+#else
+#define BACKSPOOL_HOPPER 0
+#endif
+
+#define BACKSPOOL_DEVICE __device__ __forceinline__
+
+namespace backspool::gpu {
+
+using bf16 = __nv_bfloat16;
+
+constexpr int kWarp = 32;
+constexpr float kLog2e = 1.4426950409F;
+
+// Launching.
+
+struct Grid {
+  dim3 blocks, threads;
+  int64_t shared_bytes = 0;
+};
+
+/// On Hopper a kernel may start while those before it still run, so every kernel must call
+/// `wait_for_inputs` before it touches memory.
+template <class... Parameters, class... Arguments>
+void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
+  if (grid.shared_bytes > 32 << 10) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(grid.shared_bytes)),
+          "reserving shared memory");
+  }
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
+                                  gpu.stream,  &early,       gpu.is_hopper && knob("PDL", 1) ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+BACKSPOOL_DEVICE void wait_for_inputs() {
+#if BACKSPOOL_HOPPER
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Starts moving 16-byte aligned memory into the L2 cache. It is safe before `wait_for_inputs`.
+BACKSPOOL_DEVICE void prefetch(const void* data, int bytes) {
+#if BACKSPOOL_HOPPER
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
+#endif
+}
+
+/// A thread for each of `count` items.
+inline Grid grid_for(int64_t count, int threads = 256) {
+  check_limit(ceil_div(count, threads), INT32_MAX, "a kernel's blocks");
+  return {static_cast<unsigned>(ceil_div(count, threads)), static_cast<unsigned>(threads)};
+}
+
+BACKSPOOL_DEVICE int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+/// Calls `body` with a value of the activation type.
+template <class Body>
+void with_type(DType dtype, Body body) {
+  if (dtype == DType::bfloat16) return body(bf16{});
+  body(float{});
+}
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+/// Calls `body` with a value of the activation type, and how many elements to move at once.
+template <class Body>
+void with_packs(DType dtype, bool is_packable, Body body) {
+  with_type(dtype, [&](auto type) {
+    if (is_packable) return body(type, Constant<8>());
+    body(type, Constant<1>());
+  });
+}
+
+// Elements.
+
+BACKSPOOL_DEVICE float load(In from, int64_t i) {
+  if (from.dtype == DType::bfloat16) return __bfloat162float(from.as<bf16>()[i]);
+  if (from.dtype == DType::float16) return __half2float(from.as<__half>()[i]);
+  return from.as<float>()[i];
+}
+
+BACKSPOOL_DEVICE void store(Out to, int64_t i, float value) {
+  if (to.dtype == DType::bfloat16) {
+    to.as<bf16>()[i] = __float2bfloat16(value);
+  } else if (to.dtype == DType::float16) {
+    to.as<__half>()[i] = __float2half(value);
+  } else {
+    to.as<float>()[i] = value;
+  }
+}
+
+BACKSPOOL_DEVICE void write(Target to, int64_t i, float value) {
+  store(to, i, to.accumulate ? value + load(to, i) : value);
+}
+
+BACKSPOOL_DEVICE uint32_t pack_pair(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+BACKSPOOL_DEVICE float from_pair(uint32_t pair, int which) {
+  return __uint_as_float(which == 0 ? pair << 16 : pair & 0xffff0000U);
+}
+
+/// N neighbouring elements, which move in 16-byte accesses and stay narrow in registers.
+template <class T, int N>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
+  static constexpr bool kPaired = sizeof(T) == 2 && N > 1;
+  std::conditional_t<kPaired, uint32_t[(N + 1) / 2], T[N]> words;
+
+  BACKSPOOL_DEVICE static Pack at(const void* array, int64_t element) {
+    return *reinterpret_cast<const Pack*>(static_cast<const T*>(array) + element);
+  }
+  BACKSPOOL_DEVICE static Pack of(const float (&values)[N]) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < N; i += kPaired ? 2 : 1) {
+      if constexpr (kPaired) {
+        pack.words[i / 2] = pack_pair(values[i], values[i + 1]);
+      } else {
+        pack.words[i] = static_cast<T>(values[i]);
+      }
+    }
+    return pack;
+  }
+  BACKSPOOL_DEVICE float operator[](int i) const {
+    if constexpr (kPaired) {
+      return from_pair(words[i / 2], i % 2);
+    } else {
+      return static_cast<float>(words[i]);
+    }
+  }
+  BACKSPOOL_DEVICE void put(void* array, int64_t element) const {
+    *reinterpret_cast<Pack*>(static_cast<T*>(array) + element) = *this;
+  }
+};
+
+/// 2^x in one instruction, to two units in the last place.
+BACKSPOOL_DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Reductions. Every thread that takes part gets the result.
+
+struct Add {
+  template <class T>
+  BACKSPOOL_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  BACKSPOOL_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+  template <class T>
+  BACKSPOOL_DEVICE T operator()(T a, T b) const {
+    return a < b ? b : a;
+  }
+};
+
+/// Over each group of `lanes` neighbours, a power of two.
+template <class T, class Op = Add>
+BACKSPOOL_DEVICE T warp_reduce(T value, Op op = {}, int lanes = kWarp) {
+#pragma unroll
+  for (int step = 1; step < lanes; step *= 2) value = op(value, __shfl_xor_sync(~0U, value, step));
+  return value;
+}
+
+/// Over the threads of a block that share threadIdx.y, which are whole warps. All of the block's
+/// threads must call it.
+template <class T, class Op = Add>
+BACKSPOOL_DEVICE T row_reduce(T value, Op op = {}) {
+  __shared__ T of_warp[kWarp];
+  value = warp_reduce(value, op);
+  const int warps = blockDim.x / kWarp;
+  if (warps == 1) return value;
+  T* row = of_warp + threadIdx.y * warps;
+  if (threadIdx.x % kWarp == 0) row[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  value = row[0];
+  for (int i = 1; i < warps; ++i) value = op(value, row[i]);
+  __syncthreads();
+  return value;
+}
+
+/// True in the last of `blocks` blocks to get here, which can then read what all of them wrote.
+BACKSPOOL_DEVICE bool is_last_block(unsigned* ticket, unsigned blocks) {
+  __threadfence();
+  __syncthreads();
+  const bool is_last =
+      __syncthreads_or(threadIdx.x == 0 && atomicInc(ticket, blocks - 1) == blocks - 1);
+  if (is_last) __threadfence();
+  return is_last;
+}
+
+/// An unsigned number that sorts as `value` does.
+BACKSPOOL_DEVICE uint32_t sort_key(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);  // -0 becomes 0.
+  return bits >> 31 ? ~bits : bits | 0x80000000U;
+}
+
+/// A value and its index in one number, whose maximum is the first of the largest values.
+struct Ranked {
+  unsigned long long bits = 0;
+
+  BACKSPOOL_DEVICE static Ranked of(float value, int64_t index) {
+    return {static_cast<unsigned long long>(sort_key(value)) << 32 | ~static_cast<uint32_t>(index)};
+  }
+  BACKSPOOL_DEVICE int32_t index() const { return ~static_cast<uint32_t>(bits); }
+  BACKSPOOL_DEVICE void raise(Ranked other) { bits = Max()(bits, other.bits); }
+  BACKSPOOL_DEVICE Ranked best_of_row() const { return {row_reduce(bits, Max())}; }
+};
+
+}  // namespace backspool::gpu

@@ -1,0 +1,89 @@
+// The loss and its gradient, a block for each row. The first pass keeps the row in shared memory,
+// as far as it fits, so that the logits are read once and overwritten once.
+#include "framework/backends/gpu/common.cuh"
+
+namespace backspool::gpu {
+namespace {
+
+template <class T, int N>
+__global__ void __launch_bounds__(1024) cross_entropy(kernel::CrossEntropy k, int kept) {
+  using P = Pack<T, N>;
+  constexpr int kAhead = 4;
+  extern __shared__ __align__(16) char row_copy[];
+  wait_for_inputs();
+  T* row = k.logits.as<T>() + blockIdx.x * k.columns;
+  const int columns = k.columns, classes = k.classes, step = blockDim.x * N;
+  const int target = k.targets[blockIdx.x];
+  const auto widen = [&](const P& pack, int column, float(&x)[N]) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) x[j] = pack[j];
+    if (column + N <= classes) return;
+#pragma unroll
+    for (int j = 0; j < N; ++j) x[j] = column + j < classes ? x[j] : -INFINITY;
+  };
+
+  // Each thread keeps the sum of exp(x - top) as its top rises.
+  float top = -3e38F, total = 0;
+  for (int first = threadIdx.x * N; first < columns; first += kAhead * step) {
+    P packs[kAhead];
+#pragma unroll
+    for (int a = 0; a < kAhead; ++a) {
+      if (first + a * step < columns) packs[a] = P::at(row, first + a * step);
+    }
+#pragma unroll
+    for (int a = 0; a < kAhead; ++a) {
+      const int column = first + a * step;
+      if (column >= columns) break;
+      if (column < kept) packs[a].put(row_copy, column);
+      float x[N], higher = top;
+      widen(packs[a], column, x);
+#pragma unroll
+      for (int j = 0; j < N; ++j) higher = fmaxf(higher, x[j]);
+      total *= fast_exp2((top - higher) * kLog2e);
+      top = higher;
+#pragma unroll
+      for (int j = 0; j < N; ++j) total += fast_exp2((x[j] - top) * kLog2e);
+    }
+  }
+  const float target_logit = target >= 0 && target < classes ? float(row[target]) : NAN;
+  const float row_top = row_reduce(top, Max());
+  total = row_reduce(total * fast_exp2((top - row_top) * kLog2e));
+  if (threadIdx.x == 0) k.losses[blockIdx.x] = target < 0 ? 0 : logf(total) + (row_top - target_logit);
+
+  if (k.likeliest != nullptr) {
+    Ranked best;
+    for (int c = threadIdx.x; c < classes; c += blockDim.x) best.raise(Ranked::of(row[c], c));
+    best = best.best_of_row();
+    if (threadIdx.x == 0) k.likeliest[blockIdx.x] = best.index();
+  }
+  if (!k.write_gradient) return;
+  __syncthreads();
+  const float factor = target < 0 ? 0 : k.scale / total;
+#pragma unroll 2
+  for (int column = threadIdx.x * N; column < columns; column += step) {
+    float x[N];
+    widen(column < kept ? P::at(row_copy, column) : P::at(row, column), column, x);
+#pragma unroll
+    for (int j = 0; j < N; ++j) x[j] = fast_exp2((x[j] - row_top) * kLog2e) * factor;
+    if (target >= column && target < column + N) {
+#pragma unroll
+      for (int j = 0; j < N; ++j) x[j] -= column + j == target ? k.scale : 0;
+    }
+    P::of(x).put(row, column);
+  }
+}
+
+}  // namespace
+
+void run(Gpu& gpu, const kernel::CrossEntropy& k) {
+  check_limit(k.columns, 1 << 30, "the classes of a loss");
+  with_packs(k.logits.dtype, k.columns % 8 == 0 && is_aligned(k.logits.data), [&]<class T>(T, auto n) {
+    // Two blocks on a processor take turns at reading and writing.
+    const int64_t room = (gpu.shared_bytes / knob("CE_SHARE", 2) - 2048) / sizeof(T) / 8 * 8;
+    const int kept = k.write_gradient ? std::min(k.columns, room) : 0;
+    const unsigned threads = std::min<int64_t>(round_up(ceil_div(k.columns, 4 * n), kWarp), knob("CE_THREADS", 512));
+    start(gpu, cross_entropy<T, n>, {dim3(k.rows), threads, kept * int64_t{sizeof(T)}}, k, kept);
+  });
+}
+
+}  // namespace backspool::gpu

@@ -1,0 +1,184 @@
+// A CUDA device as a Backend, and the plug-in's entry point.
+#include <array>
+#include <map>
+#include <string_view>
+
+#include "framework/backends/gpu/cuda/blas.h"
+#include "framework/backends/plugin.h"
+#include "framework/core/error.h"
+
+namespace backspool::gpu {
+
+void check(cudaError_t status, const char* what) {
+  if (status != cudaSuccess) fail("CUDA failed at {}: {}", what, cudaGetErrorString(status));
+}
+
+void check_limit(int64_t value, int64_t limit, const char* what) {
+  require(value <= limit, "on a GPU the limit for {} is {}, and this is {}", what, limit, value);
+}
+
+namespace {
+
+struct Peak {
+  std::string_view name;
+  double bfloat16_teraflops, float32_teraflops;
+};
+
+/// Dense rates from NVIDIA's data sheets, with float32 sums. The first match counts.
+constexpr std::array<Peak, 7> kPeaks = {{{"H100 PCIe", 756, 51},
+                                         {"H100 NVL", 835, 60},
+                                         {"H200 NVL", 835, 60},
+                                         {"H100", 989, 67},
+                                         {"H200", 989, 67},
+                                         {"A100-", 312, 19.5},
+                                         {"A100 ", 312, 19.5}}};
+
+DeviceInfo describe(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "reading the device's properties");
+  DeviceInfo info{.id = fmt::format("cuda:{}", index),
+                  .model = properties.name,
+                  .is_gpu = true,
+                  .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
+  require(properties.major >= 8, "{} is older than Ampere", info.model);
+  for (const Peak& peak : kPeaks) {
+    if (info.model.find(peak.name) == std::string::npos) continue;
+    if (info.model.find("MIG") != std::string::npos) break;
+    info.peak_bfloat16_flops = peak.bfloat16_teraflops * 1e12;
+    info.peak_float32_flops = peak.float32_teraflops * 1e12;
+    break;
+  }
+  return info;
+}
+
+class StreamEvent final : public Event {
+ public:
+  explicit StreamEvent(cudaStream_t stream) {
+    check(cudaEventCreate(&event_), "creating an event");
+    check(cudaEventRecord(event_, stream), "recording an event");
+  }
+  StreamEvent(const StreamEvent&) = delete;
+  StreamEvent& operator=(const StreamEvent&) = delete;
+  ~StreamEvent() override { cudaEventDestroy(event_); }
+
+  void wait() const override { check(cudaEventSynchronize(event_), "running kernels"); }
+  double seconds_since(const Event& earlier) const override {
+    wait();
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, static_cast<const StreamEvent&>(earlier).event_, event_),
+          "reading a time");
+    return milliseconds / 1e3;
+  }
+
+ private:
+  cudaEvent_t event_ = nullptr;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index) : Backend(describe(index)), index_(index) {
+    check(cudaStreamCreateWithFlags(&gpu_.stream, cudaStreamNonBlocking), "creating a stream");
+    check(cudaDeviceGetAttribute(&gpu_.processors, cudaDevAttrMultiProcessorCount, index), "start");
+    check(cudaDeviceGetAttribute(&gpu_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+          "start");
+    check(cudaMalloc(&gpu_.tickets, Gpu::kTickets * sizeof(unsigned)), "start");
+    check(cudaMemsetAsync(gpu_.tickets, 0, Gpu::kTickets * sizeof(unsigned), gpu_.stream), "start");
+    gpu_.is_hopper = loaded_hopper_code();
+    gpu_.blas = &blas_;
+  }
+
+  void run(const kernel::Any& kernel) override {
+    select();
+    std::visit([this](const auto& arguments) { gpu::run(gpu_, arguments); }, kernel);
+  }
+
+  Memory allocate_pinned(int64_t bytes) override {
+    void* block = nullptr;
+    if (cudaMallocHost(&block, std::max<int64_t>(bytes, 1)) != cudaSuccess) {
+      cudaGetLastError();
+      throw OutOfMemory(fmt::format("the host cannot pin {} bytes of memory", bytes));
+    }
+    return {block, [stream = gpu_.stream](void* pinned) {
+              cudaStreamSynchronize(stream);
+              cudaFreeHost(pinned);
+            }};
+  }
+
+  void copy(const void* from, void* to, int64_t bytes) override {
+    select();
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, gpu_.stream), "a copy");
+  }
+
+  std::unique_ptr<Event> record() override {
+    select();
+    return std::make_unique<StreamEvent>(gpu_.stream);
+  }
+
+ private:
+  void select() const { check(cudaSetDevice(index_), "selecting the device"); }
+
+  void* acquire_slab(int64_t bytes) override {
+    select();
+    void* slab = nullptr;
+    const cudaError_t status = cudaMalloc(&slab, bytes);
+    if (status != cudaErrorMemoryAllocation) check(status, "an allocation");
+    cudaGetLastError();
+    return status == cudaSuccess ? slab : nullptr;
+  }
+
+  void release_slab(void* slab, int64_t /*bytes*/) override { check(cudaFree(slab), "a release"); }
+
+  std::function<void()> capture(const std::function<void()>& work) override {
+    select();
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamBeginCapture(gpu_.stream, cudaStreamCaptureModeRelaxed), "starting a capture");
+    try {
+      work();
+    } catch (...) {
+      if (cudaStreamEndCapture(gpu_.stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+      cudaGetLastError();
+      throw;
+    }
+    check(cudaStreamEndCapture(gpu_.stream, &graph), "ending a capture");
+    cudaGraphExec_t ready = nullptr;
+    const cudaError_t status = cudaGraphInstantiate(&ready, graph);
+    cudaGraphDestroy(graph);
+    check(status, "building a graph");
+    return [this, owned = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy)] {
+      select();
+      check(cudaGraphLaunch(owned.get(), gpu_.stream), "launching a graph");
+    };
+  }
+
+  int index_;
+  Blas blas_;
+  Gpu gpu_{*this};
+};
+
+std::vector<DeviceInfo> devices() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  require(status != cudaErrorInsufficientDriver, "there is no NVIDIA driver for CUDA {} or later",
+          CUDART_VERSION / 1000);
+  require(status == cudaSuccess, "{}", cudaGetErrorString(status));
+  std::vector<DeviceInfo> found;
+  found.reserve(count);
+  for (int index = 0; index < count; ++index) found.push_back(describe(index));
+  return found;
+}
+
+Backend& open(int index) {
+  static std::map<int, Backend*> opened;  // Never destroyed: tensors may outlive main.
+  Backend*& backend = opened[index];
+  check(cudaSetDevice(index), "selecting the device");
+  if (backend == nullptr) backend = new CudaBackend(index);
+  return *backend;
+}
+
+}  // namespace
+}  // namespace backspool::gpu
+
+const backspool::Plugin* backspool_plugin() {
+  static const backspool::Plugin plugin{backspool::gpu::devices, backspool::gpu::open};
+  return &plugin;
+}

@@ -1,0 +1,127 @@
+// The general kernels. None is on a language model's hot path, so each takes its types at run time.
+#include "framework/backends/gpu/common.cuh"
+
+namespace backspool::gpu {
+namespace {
+
+__global__ void fill(kernel::Fill k) {
+  wait_for_inputs();
+  for (int64_t i = thread_index(); i < k.count; i += int64_t{gridDim.x} * blockDim.x) {
+    if (k.out.dtype == DType::int32) {
+      k.out.as<int32_t>()[i] = static_cast<int32_t>(k.value);
+    } else {
+      store(k.out, i, k.value);
+    }
+  }
+}
+
+__global__ void fill_normal(kernel::FillNormal k) {
+  wait_for_inputs();
+  const int64_t i = thread_index();
+  if (i < k.count) store(k.out, i, k.deviation * random_normal(k.key, i));
+}
+
+__global__ void increment(kernel::Increment k) {
+  wait_for_inputs();
+  *k.counter += k.amount;
+}
+
+__global__ void copy(kernel::Copy k) {
+  wait_for_inputs();
+  const int64_t row = thread_index() / k.columns, column = thread_index() % k.columns;
+  if (row < k.rows) write(k.to, row * k.to_stride + column, load(k.from, row * k.from_stride + column));
+}
+
+__device__ float apply(kernel::Map::Function function, float a, float b) {
+  using Function = kernel::Map::Function;
+  switch (function) {
+    case Function::identity:
+      return a;
+    case Function::sigmoid:
+      return 1 / (1 + expf(-a));
+    case Function::tanh:
+      return tanhf(a);
+    case Function::relu:
+      return a < 0 ? 0 : a;
+    case Function::add:
+      return a + b;
+    case Function::subtract:
+      return a - b;
+    case Function::multiply:
+      return a * b;
+    case Function::sigmoid_backward:
+      return a * b * (1 - b);
+    case Function::tanh_backward:
+      return a * (1 - b * b);
+    case Function::relu_backward:
+      break;
+  }
+  return b > 0 ? a : 0;
+}
+
+__global__ void map(kernel::Map k) {
+  wait_for_inputs();
+  const int64_t i = thread_index();
+  if (i >= k.count) return;
+  store(k.out, i, k.scale * apply(k.function, load(k.a, i), k.b ? load(k.b, i % k.b_count) : 0));
+}
+
+__global__ void softmax(kernel::Softmax k) {
+  wait_for_inputs();
+  const int64_t first = blockIdx.x * k.columns + threadIdx.x, end = (blockIdx.x + 1) * k.columns;
+  float top = -INFINITY, total = 0;
+  for (int64_t i = first; i < end; i += blockDim.x) top = fmaxf(top, load(k.x, i));
+  top = row_reduce(top, Max());
+  for (int64_t i = first; i < end; i += blockDim.x) total += expf(load(k.x, i) - top);
+  total = row_reduce(total);
+  for (int64_t i = first; i < end; i += blockDim.x) store(k.y, i, expf(load(k.x, i) - top) / total);
+}
+
+__global__ void softmax_backward(kernel::SoftmaxBackward k) {
+  wait_for_inputs();
+  const int64_t first = blockIdx.x * k.columns + threadIdx.x, end = (blockIdx.x + 1) * k.columns;
+  float along = 0;
+  for (int64_t i = first; i < end; i += blockDim.x) along += load(k.y, i) * load(k.dy, i);
+  along = row_reduce(along);
+  for (int64_t i = first; i < end; i += blockDim.x) {
+    store(k.dx, i, load(k.y, i) * (load(k.dy, i) - along));
+  }
+}
+
+Grid block_per_row(int64_t rows, int64_t columns) {
+  const auto threads = static_cast<int>(std::min<int64_t>(round_up(columns, kWarp), 512));
+  return grid_for(rows * threads, threads);
+}
+
+}  // namespace
+
+bool loaded_hopper_code() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, increment), "loading the kernels");
+  return attributes.ptxVersion == 90;
+}
+
+void run(Gpu& gpu, const kernel::Fill& k) {
+  if (k.value == 0 && k.count > 1 << 20) {
+    return check(cudaMemsetAsync(k.out.data, 0, k.count * size_of(k.out.dtype), gpu.stream), "fill");
+  }
+  start(gpu, fill, grid_for(ceil_div(k.count, 4)), k);
+}
+
+void run(Gpu& gpu, const kernel::FillNormal& k) { start(gpu, fill_normal, grid_for(k.count), k); }
+
+void run(Gpu& gpu, const kernel::Increment& k) { start(gpu, increment, {1, 1}, k); }
+
+void run(Gpu& gpu, const kernel::Copy& k) { start(gpu, copy, grid_for(k.rows * k.columns), k); }
+
+void run(Gpu& gpu, const kernel::Map& k) { start(gpu, map, grid_for(k.count), k); }
+
+void run(Gpu& gpu, const kernel::Softmax& k) {
+  start(gpu, softmax, block_per_row(k.rows, k.columns), k);
+}
+
+void run(Gpu& gpu, const kernel::SoftmaxBackward& k) {
+  start(gpu, softmax_backward, block_per_row(k.rows, k.columns), k);
+}
+
+}  // namespace backspool::gpu

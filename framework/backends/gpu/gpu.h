@@ -1,0 +1,86 @@
+// What GPU kernels know of their device, and the function that enqueues each of them.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+
+#include "framework/backends/kernels.h"
+#include "framework/core/device.h"
+
+namespace backspool::gpu {
+
+inline int knob(const char* name, int fallback) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? std::atoi(value) : fallback;
+}
+
+class Blas;
+
+struct Gpu {
+  static constexpr int64_t kTickets = 1 << 16;
+
+  Device& device;
+  cudaStream_t stream = nullptr;
+  int processors = 0;
+  int shared_bytes = 0;    ///< The most shared memory that one block may have.
+  bool is_hopper = false;  ///< Whether the loaded code has Hopper's own instructions.
+  /// Counters with which blocks find out which of them finished last. They are 0 between kernels.
+  unsigned* tickets = nullptr;
+  Blas* blas = nullptr;
+};
+
+/// Temporary device memory. It may be dropped as soon as the kernels that use it are enqueued.
+template <class T>
+class Scratch {
+ public:
+  Scratch(const Gpu& gpu, int64_t count) : memory_(gpu.device.allocate(count * sizeof(T))) {}
+  T* data() const { return static_cast<T*>(memory_.get()); }
+
+ private:
+  Memory memory_;
+};
+
+/// Throws an Error that names `what` unless the call succeeded.
+void check(cudaError_t status, const char* what);
+/// Throws an Error: this kernel cannot take `what` above `limit` on a GPU.
+void check_limit(int64_t value, int64_t limit, const char* what);
+
+template <class... Pointers>
+bool is_aligned(const Pointers*... pointers) {
+  return ((reinterpret_cast<uintptr_t>(pointers) % 16 == 0) && ...);
+}
+
+/// Whether the code that the driver loaded for the current device is Hopper's.
+bool loaded_hopper_code();
+
+void run(Gpu& gpu, const kernel::Fill& k);
+void run(Gpu& gpu, const kernel::FillNormal& k);
+void run(Gpu& gpu, const kernel::Increment& k);
+void run(Gpu& gpu, const kernel::Copy& k);
+void run(Gpu& gpu, const kernel::Map& k);
+void run(Gpu& gpu, const kernel::Sum& k);
+void run(Gpu& gpu, const kernel::ColumnSum& k);
+void run(Gpu& gpu, const kernel::Softmax& k);
+void run(Gpu& gpu, const kernel::SoftmaxBackward& k);
+void run(Gpu& gpu, const kernel::Matmul& k);
+void run(Gpu& gpu, const kernel::MlpUp& k);
+void run(Gpu& gpu, const kernel::MlpDownBackward& k);
+void run(Gpu& gpu, const kernel::Embedding& k);
+void run(Gpu& gpu, const kernel::EmbeddingBackward& k);
+void run(Gpu& gpu, const kernel::AddNorm& k);
+void run(Gpu& gpu, const kernel::AddNormBackward& k);
+void run(Gpu& gpu, const kernel::Attention& k);
+void run(Gpu& gpu, const kernel::AttentionBackward& k);
+void run(Gpu& gpu, const kernel::CrossEntropy& k);
+void run(Gpu& gpu, const kernel::Update& k);
+void run(Gpu& gpu, const kernel::Sample& k);
+
+/// Adds up [bands, columns] partial sums into `out`. With `second`, each band holds two such rows,
+/// one for each target. An absent target is skipped.
+void finish_column_sums(Gpu& gpu, const float* partial, int64_t bands, int64_t columns, Target out,
+                        const Target* second = nullptr);
+
+}  // namespace backspool::gpu

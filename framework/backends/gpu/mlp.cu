@@ -1,0 +1,88 @@
+// Chooses among the matrix products, and runs the MLP's activation where none has it built in.
+#include "framework/backends/gpu/activation.cuh"
+#include "framework/backends/gpu/cuda/blas.h"
+#include "framework/backends/gpu/products.h"
+
+namespace backspool::gpu {
+namespace {
+
+template <Activation kKind, class T, int N>
+__global__ void activation_forward(kernel::MlpUp k) {
+  wait_for_inputs();
+  const int64_t row = thread_index() * N / k.hidden, column = thread_index() * N % k.hidden;
+  if (row >= k.rows) return;
+  const auto inputs = ActivationInputs<kKind, T, N>::at(k.pre.data, row, column, k.hidden);
+  inputs.output().put(k.out.data, row * k.hidden + column);
+}
+
+/// `out` holds the output's gradient on entry. A thread keeps its columns from row to row.
+template <Activation kKind, class T, int N>
+__global__ void activation_backward(kernel::MlpDownBackward k, float* partial) {
+  using Inputs = ActivationInputs<kKind, T, N>;
+  wait_for_inputs();
+  const int64_t column = thread_index() * N;
+  if (column >= k.hidden) return;
+  float sums[Inputs::kParts][N] = {};
+  for (int64_t row = blockIdx.y; row < k.rows; row += gridDim.y) {
+    Inputs inputs = Inputs::at(k.pre.data, row, column, k.hidden);
+    const int64_t at = row * k.hidden + column;
+    inputs.differentiate(Pack<T, N>::at(k.out.data, at), sums).put(k.out.data, at);
+    inputs.put(k.pre.data, row, column, k.hidden);
+  }
+  if (!k.dbias) return;
+  for (int i = 0; i < Inputs::kParts; ++i) {
+    Pack<float, N>::of(sums[i]).put(partial, (blockIdx.y * Inputs::kParts + i) * k.hidden + column);
+  }
+}
+
+}  // namespace
+
+void run(Gpu& gpu, const kernel::Matmul& k) {
+  if (k.a.dtype == k.b.dtype) {
+    if (!try_thin(gpu, k)) gpu.blas->multiply(gpu, k);
+    return;
+  }
+  const Scratch<float> wide(gpu, k.n * k.k);
+  run(gpu, kernel::Copy{.from = k.b, .to = {{wide.data()}}, .columns = k.n * k.k});
+  kernel::Matmul widened = k;
+  widened.b = {wide.data()};
+  gpu.blas->multiply(gpu, widened);
+}
+
+void run(Gpu& gpu, const kernel::MlpUp& arguments) {
+  if (try_thin(gpu, arguments) || try_fused(gpu, arguments)) return;
+  kernel::MlpUp k = arguments;
+  const int64_t wide = k.hidden * inputs_per_output(k.activation);
+  const Scratch<char> temporary(gpu, k.pre ? 0 : k.rows * wide * size_of(k.out.dtype));
+  if (!k.pre) k.pre = {temporary.data(), k.out.dtype};
+  run(gpu, kernel::Matmul{k.x, k.weight, k.bias, {k.pre}, k.rows, wide, k.width, false, true});
+  with_activation(k.activation, [&](auto kind) {
+    with_packs(k.out.dtype, k.hidden % 8 == 0 && is_aligned(k.pre.data, k.out.data),
+               [&]<class T>(T, auto n) {
+                 start(gpu, activation_forward<decltype(kind)::value, T, n>,
+                       grid_for(k.rows * k.hidden / n), k);
+               });
+  });
+}
+
+void run(Gpu& gpu, const kernel::MlpDownBackward& arguments) {
+  if (try_fused(gpu, arguments)) return;
+  kernel::MlpDownBackward k = arguments;
+  const int64_t wide = k.hidden * inputs_per_output(k.activation);
+  const Scratch<char> temporary(gpu, k.out ? 0 : k.rows * k.hidden * size_of(k.dy.dtype));
+  if (!k.out) k.out = {temporary.data(), k.dy.dtype};
+  run(gpu, kernel::Matmul{k.dy, k.down_weight, {}, {k.out}, k.rows, k.hidden, k.width});
+  with_activation(k.activation, [&](auto kind) {
+    with_packs(k.out.dtype, k.hidden % 8 == 0 && is_aligned(k.pre.data, k.out.data),
+               [&]<class T>(T, auto n) {
+                 const int64_t across = ceil_div(k.hidden, 64 * n);
+                 const int64_t bands = std::clamp<int64_t>(16 * gpu.processors / across, 1, k.rows);
+                 const Scratch<float> partial(gpu, k.dbias ? bands * wide : 0);
+                 start(gpu, activation_backward<decltype(kind)::value, T, n>,
+                       {dim3(across, bands), 64}, k, partial.data());
+                 if (k.dbias) finish_column_sums(gpu, partial.data(), bands, wide, k.dbias);
+               });
+  });
+}
+
+}  // namespace backspool::gpu

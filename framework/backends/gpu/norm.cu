@@ -1,0 +1,200 @@
+// The residual addition and its norm. A row lives in the registers of a warp or a few, so each
+// direction reads and writes every array once: four arrays of traffic, and nothing else.
+#include "framework/backends/gpu/common.cuh"
+
+namespace backspool::gpu {
+namespace {
+
+constexpr int kMostThreads = 512;
+constexpr int64_t kMostWidth = 16384;
+
+/// Calls `body(p, column)` for each of this thread's packs of a row.
+template <int N, int kPacks, class Body>
+BACKSPOOL_DEVICE void each_pack(int width, Body body) {
+#pragma unroll
+  for (int p = 0; p < kPacks; ++p) {
+    const int column = (p * blockDim.x + threadIdx.x) * N;
+    if (column < width) body(p, column);
+  }
+}
+
+/// One row's part of a dropout mask.
+class RowMask {
+ public:
+  template <class Kernel>
+  BACKSPOOL_DEVICE RowMask(const Kernel& k, int64_t row)
+      : threshold_(k.dropout.threshold()), scale_(k.dropout.scale()) {
+    const uint32_t length = k.length;
+    stream_ = k.dropout.stream(static_cast<uint32_t>(row) / length);
+    first_ = static_cast<uint32_t>(row) % length * k.width;
+  }
+  template <int N>
+  BACKSPOOL_DEVICE void apply(float (&values)[N], int column) const {
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      values[j] = Dropout::keeps(stream_, first_ + column + j, threshold_) ? values[j] * scale_ : 0;
+    }
+  }
+
+ private:
+  uint32_t stream_, first_, threshold_;
+  float scale_;
+};
+
+template <class T, int N, int kPacks>
+__global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
+  using P = Pack<T, N>;
+  wait_for_inputs();
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, first = row * k.width;
+  const int width = row < k.rows ? k.width : 0;
+  P x[kPacks], residual[kPacks];
+  each_pack<N, kPacks>(width, [&](int p, int column) {
+    x[p] = P::at(k.delta.data, first + column);
+    residual[p] = k.residual ? P::at(k.residual.data, first + column) : P{};
+  });
+  float total = 0, squares = 0;
+  each_pack<N, kPacks>(width, [&](int p, int column) {
+    float sums[N];
+#pragma unroll
+    for (int j = 0; j < N; ++j) sums[j] = x[p][j];
+    if (k.dropout) RowMask(k, row).apply(sums, column);
+#pragma unroll
+    for (int j = 0; j < N; ++j) sums[j] += residual[p][j];
+    x[p] = P::of(sums);
+    if (k.sum) x[p].put(k.sum.data, first + column);
+#pragma unroll
+    for (int j = 0; j < N; ++j) total += x[p][j];
+  });
+  const float mean = k.kind == NormKind::layer ? row_reduce(total) / k.width : 0;
+  P gain[kPacks], bias[kPacks];
+  each_pack<N, kPacks>(width, [&](int p, int column) {
+    gain[p] = P::at(k.gain.data, column);
+    bias[p] = k.bias ? P::at(k.bias.data, column) : P{};
+#pragma unroll
+    for (int j = 0; j < N; ++j) squares += (x[p][j] - mean) * (x[p][j] - mean);
+  });
+  const float scale = 1 / sqrtf(row_reduce(squares) / k.width + k.eps);
+  each_pack<N, kPacks>(width, [&](int p, int column) {
+    float y[N];
+#pragma unroll
+    for (int j = 0; j < N; ++j) y[j] = (x[p][j] - mean) * scale * gain[p][j] + bias[p][j];
+    P::of(y).put(k.y.data, first + column);
+  });
+  if (k.stats != nullptr && threadIdx.x == 0 && width > 0) {
+    k.stats[2 * row] = mean;
+    k.stats[2 * row + 1] = scale;
+  }
+}
+
+/// With n the normalised row and g = dy * gain: dx = (g - mean(g) - n * mean(g * n)) / deviation.
+/// A thread keeps its columns from row to row, and with them its share of dgain and dbias.
+template <class T, int N, int kPacks>
+__global__ void __launch_bounds__(kMostThreads)
+    add_norm_backward(kernel::AddNormBackward k, float* partial) {
+  using P = Pack<T, N>;
+  extern __shared__ float of_row[];
+  wait_for_inputs();
+  float dgain[kPacks][N] = {}, dbias[kPacks][N] = {};
+  for (int64_t base = blockIdx.x * blockDim.y; base < k.rows; base += gridDim.x * blockDim.y) {
+    const int64_t row = base + threadIdx.y, first = row * k.width;
+    const int width = row < k.rows ? k.width : 0;
+    P x[kPacks], dy[kPacks], dsum[kPacks];
+    each_pack<N, kPacks>(width, [&](int p, int column) {
+      x[p] = P::at(k.sum.data, first + column);
+      dy[p] = P::at(k.dy.data, first + column);
+      dsum[p] = k.dsum ? P::at(k.dsum.data, first + column) : P{};
+    });
+    const float mean = width > 0 ? k.stats[2 * row] : 0, scale = width > 0 ? k.stats[2 * row + 1] : 0;
+    float total = 0, along = 0;
+    each_pack<N, kPacks>(width, [&](int p, int column) {
+      const P gain = P::at(k.gain.data, column);
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        const float product = dy[p][j] * (x[p][j] - mean) * scale;
+        dgain[p][j] += product;
+        dbias[p][j] += dy[p][j];
+        total += dy[p][j] * gain[j];
+        along += product * gain[j];
+      }
+    });
+    const float shift = k.kind == NormKind::layer ? row_reduce(total) / k.width : 0;
+    const float slope = row_reduce(along) / k.width * scale;
+    each_pack<N, kPacks>(width, [&](int p, int column) {
+      const P gain = P::at(k.gain.data, column);
+      float dx[N];
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        dx[j] = (dy[p][j] * gain[j] - shift - (x[p][j] - mean) * slope) * scale + dsum[p][j];
+      }
+      P::of(dx).put(k.dx.data, first + column);
+      if (!k.dropout) return;
+      RowMask(k, row).apply(dx, column);
+      P::of(dx).put(k.ddelta.data, first + column);
+    });
+  }
+  const auto gather = [&](const float(&sums)[kPacks][N], int which) {
+    each_pack<N, kPacks>(k.width, [&](int p, int column) {
+      Pack<float, N>::of(sums[p]).put(of_row, threadIdx.y * k.width + column);
+    });
+    __syncthreads();
+    for (int c = threadIdx.y * blockDim.x + threadIdx.x; c < k.width; c += blockDim.x * blockDim.y) {
+      float total = 0;
+      for (int r = 0; r < blockDim.y; ++r) total += of_row[r * k.width + c];
+      partial[(blockIdx.x * 2 + which) * k.width + c] = total;
+    }
+    __syncthreads();
+  };
+  gather(dgain, 0);
+  if (k.dbias) gather(dbias, 1);
+}
+
+/// Calls `body(type, pack size, packs per thread, threads per row)`.
+template <class Body>
+void with_row_layout(DType dtype, int64_t width, bool is_packable, Body body) {
+  check_limit(width, kMostWidth, "a norm's width");
+  with_packs(dtype, is_packable && width % 8 == 0, [&](auto type, auto n) {
+    const int64_t packs = width / n;
+    const auto spread = [&](auto each) { body(type, n, each, round_up(ceil_div(packs, each), kWarp)); };
+    if constexpr (n == 1) {
+      spread(Constant<kMostWidth / kMostThreads>());
+    } else if (packs <= kWarp) {
+      spread(Constant<1>());
+    } else if (packs > 2 * kWarp && packs <= 3 * kWarp) {
+      spread(Constant<3>());
+    } else if (packs <= 2 * kMostThreads) {
+      spread(Constant<2>());
+    } else {
+      spread(Constant<4>());
+    }
+  });
+}
+
+}  // namespace
+
+void run(Gpu& gpu, const kernel::AddNorm& k) {
+  const bool aligned =
+      is_aligned(k.residual.data, k.delta.data, k.gain.data, k.bias.data, k.sum.data, k.y.data);
+  with_row_layout(k.y.dtype, k.width, aligned, [&]<class T>(T, auto n, auto packs, int64_t threads) {
+    const int64_t rows = ceil_div(128, threads);
+    start(gpu, add_norm<T, n, packs>, {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k);
+  });
+}
+
+void run(Gpu& gpu, const kernel::AddNormBackward& k) {
+  const bool aligned =
+      is_aligned(k.dy.data, k.dsum.data, k.sum.data, k.gain.data, k.dx.data, k.ddelta.data);
+  with_row_layout(k.dy.dtype, k.width, aligned, [&]<class T>(T, auto n, auto packs, int64_t threads) {
+    const auto kernel = add_norm_backward<T, n, packs>;
+    const int64_t rows = std::max<int64_t>(1, 256 / threads), shared_bytes = rows * k.width * 4;
+    int resident = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads * rows,
+                                                        std::min<int64_t>(shared_bytes, 32 << 10)),
+          "sizing the norm's grid");
+    const int64_t blocks = std::min<int64_t>(ceil_div(k.rows, rows), resident * gpu.processors);
+    const Scratch<float> partial(gpu, blocks * 2 * k.width);
+    start(gpu, kernel, {dim3(blocks), dim3(threads, rows), shared_bytes}, k, partial.data());
+    finish_column_sums(gpu, partial.data(), blocks, k.width, k.dgain, &k.dbias);
+  });
+}
+
+}  // namespace backspool::gpu
