@@ -31,6 +31,8 @@ set(BACKSPOOL_CUDA_CODE "arch=compute_80,code=[sm_80,compute_80];arch=compute_90
     CACHE STRING "nvcc's -gencode arguments")
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # CMake learnt this in 3.25.2.
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS framework/backends/gpu/*.cu
@@ -39,8 +41,8 @@ add_library(backspool_cuda MODULE ${cuda_sources})
 target_link_libraries(backspool_cuda PRIVATE backspool_core CUDA::cudart_static CUDA::cublasLt)
 list(TRANSFORM BACKSPOOL_CUDA_CODE PREPEND "-gencode=" OUTPUT_VARIABLE gencode)
 target_compile_options(backspool_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;-Xcompiler=-Wall;${gencode}>")
-set_target_properties(backspool_cuda PROPERTIES CUDA_ARCHITECTURES OFF CXX_VISIBILITY_PRESET hidden
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall;${gencode}>")
+set_target_properties(backspool_cuda PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF CXX_VISIBILITY_PRESET hidden
                       CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
 set_source_files_properties(framework/backends/gpu/update.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 install(TARGETS backspool_cuda DESTINATION lib/backspool)

@@ -1,0 +1,82 @@
+// What the attention kernels share: where a head's rows lie, who sees whom, and rotary positions.
+#pragma once
+
+#include "framework/backends/gpu/common.cuh"
+
+namespace backspool::gpu {
+
+/// A [batch, heads, rows, head_size] view of a projection or of a cache.
+struct Heads {
+  Out array;
+  int64_t batch_stride, head_stride, row_stride;
+  int count, rows, size;
+
+  template <class T>
+  BACKSPOOL_DEVICE T* row(int sequence, int head, int index) const {
+    return array.as<T>() + sequence * batch_stride + head * head_stride + index * row_stride;
+  }
+};
+
+struct QueriesKeysValues {
+  Heads queries, keys, values;
+};
+
+/// One call of attention, forward or backward, after rotation.
+struct AttentionProblem : QueriesKeysValues {
+  Heads out;
+  float* log_sums;
+  const int32_t* start;
+  int batch, length;
+  int window;  ///< At least 1.
+  Dropout dropout;
+
+  BACKSPOOL_PORTABLE int group() const { return queries.count / keys.count; }
+  BACKSPOOL_DEVICE float scale() const { return 1 / sqrtf(static_cast<float>(queries.size)); }
+  BACKSPOOL_DEVICE int first_position() const { return start != nullptr ? *start : 0; }
+  BACKSPOOL_DEVICE bool sees(int query, int key) const {
+    return static_cast<unsigned>(query - key) < static_cast<unsigned>(window);
+  }
+  BACKSPOOL_DEVICE int first_key(int query) const { return max(0, query - window + 1); }
+  BACKSPOOL_DEVICE int last_query(int key) const { return min(length - 1, key + window - 1); }
+  /// The index of a query in `log_sums`.
+  BACKSPOOL_DEVICE int64_t statistic(int sequence, int head, int query) const {
+    return (int64_t{sequence} * queries.count + head) * length + query;
+  }
+};
+
+struct AttentionGradients : QueriesKeysValues {
+  Heads out;
+};
+
+/// Stands in for minus infinity as a running maximum, which may be subtracted from itself.
+constexpr float kLowestScore = -1e30F;
+/// Kernels may read a cache's values up to the next multiple of this, so those are kept finite.
+constexpr int kKeyTile = 64;
+
+/// Turns (x, y) by an angle. Whole turns come off in two parts, which keeps far positions exact.
+BACKSPOOL_DEVICE void rotate(float& x, float& y, float angle) {
+  const float turns = rintf(angle * 0.15915494F);
+  float sine, cosine;
+  __sincosf(fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, angle)), &sine, &cosine);
+  const float turned = x * cosine - y * sine;
+  y = y * cosine + x * sine;
+  x = turned;
+}
+
+/// For any type and head size.
+void attend_generally(Gpu& gpu, const AttentionProblem& p);
+void differentiate_generally(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d);
+
+/// For bfloat16 heads of a multiple of 8 up to 128.
+void attend_on_tensor_cores(Gpu& gpu, const AttentionProblem& p);
+/// With `frequencies`, it also rotates the gradients back. The head size is then a power of two,
+/// from 16 on.
+void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d,
+                                   const float* frequencies);
+
+/// One new token for each sequence, rotation and cache append included, for heads of a multiple of
+/// 8 up to 256. `fresh` is the projection.
+void attend_to_cache(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValues& fresh,
+                     const float* frequencies);
+
+}  // namespace backspool::gpu

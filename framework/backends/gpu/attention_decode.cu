@@ -1,0 +1,163 @@
+// Attention for one new token. The time goes into waiting for the cache, so each head's positions
+// are split over blocks, each thread has many loads in flight, and the last block merges the parts.
+#include <bit>
+
+#include "framework/backends/gpu/attention.cuh"
+
+namespace backspool::gpu {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / kWarp, kWidest = 256, kMostSplits = kWarp;
+
+struct Decode : AttentionProblem {
+  QueriesKeysValues fresh;
+  const float* frequencies;
+  int lanes;       ///< How many threads share a position, 8 elements each.
+  float* partial;  ///< [heads, splits, head_size + 2]: unscaled sums, the top score, the total.
+  unsigned* tickets;
+};
+
+template <class T>
+constexpr int kAhead = 16 / sizeof(T);
+
+/// Rotates the new query and key into shared memory, beside the new value.
+template <class T>
+BACKSPOOL_DEVICE void take_token(const Decode& k, int sequence, int head, int position,
+                                 T (&token)[3][kWidest]) {
+  const int half = k.keys.size / 2;
+  for (int item = threadIdx.x; item < 3 * half; item += kThreads) {
+    const int part = item / half, i = item % half;
+    const T* from = part == 0   ? k.fresh.queries.row<T>(sequence, head, 0)
+                    : part == 1 ? k.fresh.keys.row<T>(sequence, head / k.group(), 0)
+                                : k.fresh.values.row<T>(sequence, head / k.group(), 0);
+    float x = from[i], y = from[i + half];
+    if (k.frequencies != nullptr && part < 2) rotate(x, y, position * k.frequencies[i]);
+    token[part][i] = T(x), token[part][i + half] = T(y);
+    if (part > 0 && blockIdx.y == 0 && head % k.group() == 0) {
+      T* to = (part == 1 ? k.keys : k.values).row<T>(sequence, head / k.group(), position);
+      to[i] = T(x), to[i + half] = T(y);
+    }
+  }
+  __syncthreads();
+}
+
+template <class T>
+BACKSPOOL_DEVICE void merge_splits(const Decode& k, int splits, T* out) {
+  const int size = k.keys.size, lane = threadIdx.x % kWarp;
+  const float* parts = k.partial + int64_t{blockIdx.x} * gridDim.y * (size + 2);
+  const float* mine = parts + lane * (size + 2);
+  const float highest = lane < splits ? __ldcg(mine + size) : kLowestScore;
+  const float total = lane < splits ? __ldcg(mine + size + 1) : 0;
+  float share = fast_exp2(highest - warp_reduce(highest, Max()));
+  share /= warp_reduce(share * total);
+  float sum = 0;
+#pragma unroll 8
+  for (int s = 0; s < splits; ++s) {
+    const float part = threadIdx.x < size ? __ldcg(parts + s * (size + 2) + threadIdx.x) : 0;
+    sum += __shfl_sync(~0U, share, s) * part;
+  }
+  if (threadIdx.x < size) out[threadIdx.x] = T(sum);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) decode(const __grid_constant__ Decode k) {
+  using P = Pack<T, 8>;
+  __shared__ __align__(16) T token[3][kWidest];
+  __shared__ float of_warp[kWarps][kWidest + 2];
+  const int sequence = blockIdx.x / k.queries.count, head = blockIdx.x % k.queries.count;
+  const int size = k.keys.size, column = threadIdx.x % k.lanes * 8, together = kThreads / k.lanes;
+  const int chunk = together * kAhead<T>;
+  const T* keys = k.keys.row<T>(sequence, head / k.group(), 0);
+  const T* values = k.values.row<T>(sequence, head / k.group(), 0);
+  wait_for_inputs();
+  const int position = *k.start, oldest = k.first_key(position);
+  const int splits = min(gridDim.y, (position - oldest) / chunk + 1);
+  if (blockIdx.y >= splits) return;
+
+  float highest = kLowestScore, total = 0, sums[8] = {};
+  const int begin = oldest + blockIdx.y * chunk;
+  for (int first = begin; first <= position; first += splits * chunk) {
+    const auto index = [&](int a) { return first + a * together + int(threadIdx.x) / k.lanes; };
+    P key[kAhead<T>], value[kAhead<T>];
+#pragma unroll
+    for (int a = 0; a < kAhead<T>; ++a) {
+      const bool is_held = index(a) < position && column < size;
+      key[a] = is_held ? P::at(keys, int64_t{index(a)} * size + column) : P{};
+      value[a] = is_held ? P::at(values, int64_t{index(a)} * size + column) : P{};
+    }
+    if (first == begin) take_token(k, sequence, head, position, token);
+    const P query = column < size ? P::at(token[0], column) : P{};
+    float scores[kAhead<T>] = {};
+#pragma unroll
+    for (int a = 0; a < kAhead<T>; ++a) {
+      if (index(a) == position && column < size) {
+        key[a] = P::at(token[1], column), value[a] = P::at(token[2], column);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) scores[a] += query[i] * key[a][i];
+    }
+    for (int step = 1; step < k.lanes; step *= 2) {
+#pragma unroll
+      for (float& score : scores) score += __shfl_xor_sync(~0U, score, step);
+    }
+    float raised = highest;
+#pragma unroll
+    for (int a = 0; a < kAhead<T>; ++a) {
+      scores[a] = index(a) <= position ? scores[a] * (k.scale() * kLog2e) : -INFINITY;
+      raised = fmaxf(raised, scores[a]);
+    }
+    raised = warp_reduce(raised, Max());
+    const float fade = fast_exp2(highest - raised);
+    highest = raised, total *= fade;
+    for (float& sum : sums) sum *= fade;
+#pragma unroll
+    for (int a = 0; a < kAhead<T>; ++a) {
+      const float weight = fast_exp2(scores[a] - highest);
+      total += weight;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[i] += weight * value[a][i];
+    }
+  }
+
+  for (int step = k.lanes; step < kWarp; step *= 2) {
+    total += __shfl_xor_sync(~0U, total, step);
+    for (float& sum : sums) sum += __shfl_xor_sync(~0U, sum, step);
+  }
+  float* mine = of_warp[threadIdx.x / kWarp];
+  if (threadIdx.x % kWarp == 0) mine[kWidest] = highest, mine[kWidest + 1] = total;
+  for (int i = 0; i < 8 && threadIdx.x % kWarp < k.lanes; ++i) mine[column + i] = sums[i];
+  __syncthreads();
+  for (const auto& warp : of_warp) highest = fmaxf(highest, warp[kWidest]);
+  float sum = total = 0;
+  for (const auto& warp : of_warp) {
+    const float share = fast_exp2(warp[kWidest] - highest);
+    total += share * warp[kWidest + 1];
+    if (threadIdx.x < size) sum += share * warp[threadIdx.x];
+  }
+  T* out = k.out.row<T>(sequence, head, 0);
+  if (splits == 1) {
+    if (threadIdx.x < size) out[threadIdx.x] = T(sum / total);
+    return;
+  }
+  float* part = k.partial + (int64_t{blockIdx.x} * gridDim.y + blockIdx.y) * (size + 2);
+  if (threadIdx.x < size) part[threadIdx.x] = sum;
+  if (threadIdx.x == 0) part[size] = highest, part[size + 1] = total;
+  if (is_last_block(k.tickets + blockIdx.x, splits)) merge_splits(k, splits, out);
+}
+
+}  // namespace
+
+void attend_to_cache(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValues& fresh,
+                     const float* frequencies) {
+  with_type(p.out.array.dtype, [&]<class T>(T) {
+    const int lanes = std::bit_ceil(unsigned(p.keys.size / 8)), heads = p.batch * p.queries.count;
+    const int64_t chunks = ceil_div(std::min(p.keys.rows, p.window), kThreads / lanes * kAhead<T>);
+    const int64_t wanted = std::clamp(knob("SPLITS", 2) * gpu.processors / heads, 1, kMostSplits);
+    const int64_t splits = std::min(chunks, wanted);
+    const Scratch<float> partial(gpu, heads * splits * (p.keys.size + 2));
+    start(gpu, decode<T>, {dim3(heads, splits), kThreads},
+          Decode{p, fresh, frequencies, lanes, partial.data(), gpu.tickets});
+  });
+}
+
+}  // namespace backspool::gpu

@@ -1,0 +1,217 @@
+// Flash attention in plain float32 arithmetic, for any type and head size.
+//
+// A block owns 32 rows of one head, four for each warp, and meets the other side 32 rows at a time,
+// one for each lane. It produces 128 columns of its result; wider heads take several blocks.
+#include "framework/backends/gpu/attention.cuh"
+
+namespace backspool::gpu {
+namespace {
+
+constexpr int kTile = 32, kMine = 4, kThreads = kTile / kMine * kWarp, kRuns = 4;
+
+/// Up to 32 rows of one head. Those from `end` on read as zeros.
+template <class T>
+struct Rows {
+  const Heads& heads;
+  int sequence, head, first, end;
+
+  BACKSPOOL_DEVICE float at(int row, int column) const {
+    if (first + row >= end || column >= heads.size) return 0;
+    return static_cast<float>(heads.row<T>(sequence, head, first + row)[column]);
+  }
+};
+
+BACKSPOOL_DEVICE int lane() { return threadIdx.x % kWarp; }
+BACKSPOOL_DEVICE int my_row(int i) { return threadIdx.x / kWarp * kMine + i; }
+BACKSPOOL_DEVICE int my_column(int run) { return (blockIdx.y * kRuns + run) * kWarp + lane(); }
+
+/// dots[i] = own[my_row(i)] . other[lane]. The whole block calls it.
+template <class T>
+BACKSPOOL_DEVICE void dot_rows(float (&dots)[kMine], const Rows<T>& own, const Rows<T>& other) {
+  __shared__ float left[kTile][kWarp], right[kTile][kWarp + 1];
+  for (float& dot : dots) dot = 0;
+  for (int first = 0; first < own.heads.size; first += kWarp) {
+    __syncthreads();
+    for (int i = 0; i < kMine; ++i) {
+      left[my_row(i)][lane()] = own.at(my_row(i), first + lane());
+      right[my_row(i)][lane()] = other.at(my_row(i), first + lane());
+    }
+    __syncthreads();
+#pragma unroll 8
+    for (int c = 0; c < kWarp; ++c) {
+      for (int i = 0; i < kMine; ++i) dots[i] += left[my_row(i)][c] * right[lane()][c];
+    }
+  }
+}
+
+struct Result {
+  float sums[kMine][kRuns] = {};
+
+  /// Adds each row of `other`, times the weight that its lane holds.
+  template <class T>
+  BACKSPOOL_DEVICE void add(const float (&weights)[kMine], const Rows<T>& other) {
+#pragma unroll 2
+    for (int row = 0; row < kTile; ++row) {
+      float values[kRuns];
+      for (int run = 0; run < kRuns; ++run) values[run] = other.at(row, my_column(run));
+      for (int i = 0; i < kMine; ++i) {
+        const float weight = __shfl_sync(~0U, weights[i], row);
+        for (int run = 0; run < kRuns; ++run) sums[i][run] += weight * values[run];
+      }
+    }
+  }
+  BACKSPOOL_DEVICE void scale(int i, float factor) {
+    for (float& sum : sums[i]) sum *= factor;
+  }
+  template <class T>
+  BACKSPOOL_DEVICE void put(const Heads& to, const Rows<T>& like) const {
+    for (int i = 0; i < kMine; ++i) {
+      for (int run = 0; run < kRuns; ++run) {
+        if (like.first + my_row(i) >= like.end || my_column(run) >= to.size) continue;
+        to.row<T>(like.sequence, like.head, like.first + my_row(i))[my_column(run)] = T(sums[i][run]);
+      }
+    }
+  }
+};
+
+template <class T>
+BACKSPOOL_DEVICE Rows<T> rows_of_block(const Heads& heads) {
+  const int tiles = ceil_div(heads.rows, kTile), head = blockIdx.x / tiles;
+  return {heads, head / heads.count, head % heads.count, int(blockIdx.x % tiles * kTile), heads.rows};
+}
+
+template <class T>
+BACKSPOOL_DEVICE Rows<T> same_rows(const Heads& heads, const Rows<T>& like) {
+  return {heads, like.sequence, like.head, like.first, like.end};
+}
+
+/// What dropout multiplies a weight by.
+BACKSPOOL_DEVICE float kept(const AttentionProblem& p, int sequence, int head, int query, int key) {
+  if (!p.dropout) return 1;
+  const uint32_t index = uint32_t(query) * p.length + key;
+  return Dropout::keeps(p.dropout.stream(sequence, head), index, p.dropout.threshold())
+             ? p.dropout.scale()
+             : 0;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ AttentionProblem p) {
+  wait_for_inputs();
+  const Rows<T> queries = rows_of_block<T>(p.queries);
+  const int top = p.first_position() + queries.first;
+  const int end = top + min(kTile, p.length - queries.first);
+  Result out;
+  float highest[kMine], total[kMine] = {}, weights[kMine];
+  for (float& score : highest) score = kLowestScore;
+  for (int first = p.first_key(top); first < end; first += kTile) {
+    const Rows<T> keys{p.keys, queries.sequence, queries.head / p.group(), first, end};
+    dot_rows(weights, queries, keys);
+    for (int i = 0; i < kMine; ++i) {
+      const float score = p.sees(top + my_row(i), first + lane()) ? weights[i] * p.scale() : -INFINITY;
+      const float raised = fmaxf(highest[i], warp_reduce(score, Max()));
+      const float fade = expf(highest[i] - raised), weight = expf(score - raised);
+      highest[i] = raised;
+      total[i] = total[i] * fade + weight;
+      out.scale(i, fade);
+      weights[i] = weight * kept(p, queries.sequence, queries.head, top + my_row(i), first + lane());
+    }
+    out.add(weights, same_rows(p.values, keys));
+  }
+  for (int i = 0; i < kMine; ++i) {
+    const float sum = warp_reduce(total[i]);
+    const int query = queries.first + my_row(i);
+    out.scale(i, 1 / sum);
+    if (p.log_sums != nullptr && query < p.length && my_column(0) == 0) {
+      p.log_sums[p.statistic(queries.sequence, queries.head, query)] = highest[i] + logf(sum);
+    }
+  }
+  out.put(p.out, queries);
+}
+
+/// Also leaves each query's dout . out in `deltas`.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    differentiate_queries(const __grid_constant__ AttentionProblem p,
+                          const __grid_constant__ AttentionGradients d, float* deltas) {
+  wait_for_inputs();
+  const Rows<T> queries = rows_of_block<T>(p.queries), douts = same_rows(d.out, queries);
+  const int end = min(queries.first + kTile, p.length);
+  float delta[kMine] = {}, log_sum[kMine], scores[kMine], dweights[kMine];
+  for (int i = 0; i < kMine; ++i) {
+    for (int c = lane(); c < p.out.size; c += kWarp) {
+      delta[i] += douts.at(my_row(i), c) * same_rows(p.out, queries).at(my_row(i), c);
+    }
+    delta[i] = warp_reduce(delta[i]);
+    const int query = queries.first + my_row(i);
+    const int64_t at = p.statistic(queries.sequence, queries.head, query);
+    log_sum[i] = query < end ? p.log_sums[at] : INFINITY;
+    if (query < end && my_column(0) == 0) deltas[at] = delta[i];
+  }
+  Result dqueries;
+  for (int first = p.first_key(queries.first); first < end; first += kTile) {
+    const Rows<T> keys{p.keys, queries.sequence, queries.head / p.group(), first, end};
+    dot_rows(scores, queries, keys);
+    dot_rows(dweights, douts, same_rows(p.values, keys));
+    for (int i = 0; i < kMine; ++i) {
+      const int query = queries.first + my_row(i), key = first + lane();
+      const float weight = p.sees(query, key) ? expf(scores[i] * p.scale() - log_sum[i]) : 0;
+      const float factor = kept(p, queries.sequence, queries.head, query, key);
+      scores[i] = weight * (dweights[i] * factor - delta[i]) * p.scale();
+    }
+    dqueries.add(scores, keys);
+  }
+  dqueries.put(d.queries, queries);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    differentiate_keys(const __grid_constant__ AttentionProblem p,
+                       const __grid_constant__ AttentionGradients d, const float* deltas) {
+  wait_for_inputs();
+  const Rows<T> keys = rows_of_block<T>(p.keys);
+  const int end = p.last_query(keys.first + kTile - 1) + 1;
+  Result dkeys, dvalues;
+  float scores[kMine], dweights[kMine];
+  for (int head = keys.head * p.group(); head < (keys.head + 1) * p.group(); ++head) {
+    for (int first = keys.first; first < end; first += kTile) {
+      const Rows<T> queries{p.queries, keys.sequence, head, first, end};
+      dot_rows(scores, keys, queries);
+      dot_rows(dweights, same_rows(p.values, keys), same_rows(d.out, queries));
+      const int query = first + lane();
+      const int64_t at = p.statistic(keys.sequence, head, min(query, end - 1));
+      for (int i = 0; i < kMine; ++i) {
+        const int key = keys.first + my_row(i);
+        const bool counts = query < end && p.sees(query, key);
+        const float weight = counts ? expf(scores[i] * p.scale() - p.log_sums[at]) : 0;
+        const float factor = kept(p, keys.sequence, head, query, key);
+        dweights[i] = weight * (dweights[i] * factor - deltas[at]) * p.scale();
+        scores[i] = weight * factor;
+      }
+      dvalues.add(scores, same_rows(d.out, queries));
+      dkeys.add(dweights, queries);
+    }
+  }
+  dkeys.put(d.keys, keys);
+  dvalues.put(d.values, keys);
+}
+
+Grid grid_over(const AttentionProblem& p, const Heads& heads) {
+  return {dim3(p.batch * heads.count * ceil_div(p.length, kTile), ceil_div(heads.size, kRuns * kWarp)),
+          kThreads};
+}
+
+}  // namespace
+
+void attend_generally(Gpu& gpu, const AttentionProblem& p) {
+  with_type(p.out.array.dtype, [&]<class T>(T) { start(gpu, attend<T>, grid_over(p, p.queries), p); });
+}
+
+void differentiate_generally(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d) {
+  const Scratch<float> deltas(gpu, int64_t{p.batch} * p.queries.count * p.length);
+  with_type(p.out.array.dtype, [&]<class T>(T) {
+    start(gpu, differentiate_queries<T>, grid_over(p, p.queries), p, d, deltas.data());
+    start(gpu, differentiate_keys<T>, grid_over(p, p.keys), p, d, deltas.data());
+  });
+}
+
+}  // namespace backspool::gpu

@@ -1,0 +1,338 @@
+// The parts of flash attention on tensor cores. A warpgroup keeps 64 rows of one side in registers,
+// and the block streams the other side through shared memory, 64 rows of two arrays at a time.
+// Heads are padded with zeros to D columns: 16, 32, 64 or 128.
+#pragma once
+
+#include "framework/backends/gpu/attention.cuh"
+#include "framework/backends/gpu/cuda/copy_engine.cuh"
+
+namespace backspool::gpu::flash {
+
+constexpr int kTile = kKeyTile, kGroup = 4 * kWarp;
+
+template <int D>
+using Tile = SharedTile<kTile, D>;
+
+/// Calls `body` with the padded head size, and whether there is dropout, as constants.
+template <class Body>
+void with_variant(const AttentionProblem& p, Body body) {
+  const auto with_size = [&](auto drops) {
+    if (p.keys.size <= 16) return body(Constant<16>(), drops);
+    if (p.keys.size <= 32) return body(Constant<32>(), drops);
+    if (p.keys.size <= 64) return body(Constant<64>(), drops);
+    body(Constant<128>(), drops);
+  };
+  if (p.dropout) return with_size(std::true_type());
+  with_size(std::false_type());
+}
+
+/// The row, within its warpgroup's 64, and the column of a thread's `i`th sum.
+BACKSPOOL_DEVICE int row_of(int i) {
+  return threadIdx.x % kGroup / kWarp * 16 + threadIdx.x % kWarp / 4 + i / 2 % 2 * 8;
+}
+BACKSPOOL_DEVICE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+/// Which rows a block owns. Heads go in sections that fit the L2 cache, and within a section the
+/// blocks with the most work go first.
+struct Assignment {
+  int sequence, head;
+  int first;      ///< The block's first row,
+  int own_first;  ///< and this warpgroup's.
+
+  BACKSPOOL_DEVICE Assignment(const AttentionProblem& p, int heads, int groups, bool last_is_heaviest) {
+    const int rows = groups * kTile, blocks = (p.length + rows - 1) / rows;
+    const int section = max(1, (4 << 20) / p.keys.size / p.length * heads / p.queries.count);
+    const int base = blockIdx.x / blocks / section * section, within = blockIdx.x - base * blocks;
+    const int count = min(section, p.batch * heads - base), rank = within / count;
+    sequence = (base + within % count) / heads;
+    head = (base + within % count) % heads;
+    first = (last_is_heaviest ? blocks - 1 - rank : rank) * rows;
+    own_first = first + __shfl_sync(~0U, threadIdx.x / kGroup, 0) * kTile;
+  }
+};
+
+inline Grid grid_over(const AttentionProblem& p, int heads, int groups, int shared_bytes) {
+  return {dim3(p.batch * heads * ceil_div(p.length, groups * kTile)), dim3(groups * kGroup), shared_bytes};
+}
+
+/// A warpgroup's [64, N] left operand.
+template <int N>
+struct Operand {
+  uint32_t words[N / 16][4];
+
+  BACKSPOOL_DEVICE static Operand load(const Heads& from, const Assignment& mine) {
+    Operand a;
+#pragma unroll
+    for (int i = 0; i < N / 2; i += 2) {
+      const int row = mine.own_first + row_of(i);
+      const bf16* at = from.row<bf16>(mine.sequence, mine.head, row) + column_of(i);
+      const bool exists = row < from.rows && i / 4 * 8 < from.size;
+      a.words[i / 8][i / 2 % 4] = exists ? *reinterpret_cast<const uint32_t*>(at) : 0;
+    }
+    return a;
+  }
+  BACKSPOOL_DEVICE static Operand round(const float (&sums)[N / 2]) {
+    Operand a;
+#pragma unroll
+    for (int i = 0; i < N / 2; i += 2) a.words[i / 8][i / 2 % 4] = pack_pair(sums[i], sums[i + 1]);
+    a.pin();
+    return a;
+  }
+  BACKSPOOL_DEVICE float operator[](int i) const { return from_pair(words[i / 8][i / 2 % 4], i % 2); }
+
+  /// Neighbouring lanes swap a word, so that each row gets whole 32-byte sectors.
+  BACKSPOOL_DEVICE void store(const Heads& to, const Assignment& mine) const {
+    const bool is_odd = threadIdx.x % 2;
+#pragma unroll
+    for (int i = 0; i < N / 8; ++i) {
+      const uint32_t left = words[i / 2][i % 2], right = words[i / 2][i % 2 + 2];
+      const uint32_t got = __shfl_xor_sync(~0U, is_odd ? left : right, 1);
+      const int row = mine.own_first + row_of(2 * i);
+      const int column = i / 2 * 16 + is_odd * 8 + (threadIdx.x & 2) * 2;
+      if (row >= to.rows || column >= to.size) continue;
+      *reinterpret_cast<uint2*>(to.row<bf16>(mine.sequence, mine.head, row) + column) =
+          is_odd ? uint2{got, right} : uint2{left, got};
+    }
+  }
+
+  BACKSPOOL_DEVICE void pin() {
+#pragma unroll
+    for (int i = 0; i < N / 4; ++i) asm volatile("" : "+r"(words[i / 4][i % 4])::"memory");
+  }
+};
+
+/// Starts dots[64, N] = a b[first : first + N]^T.
+template <int N, int D>
+BACKSPOOL_DEVICE void start_dots(float (&dots)[N / 2], const Operand<D>& a, Tile<D> b, int first) {
+#if BACKSPOOL_HOPPER
+  begin_products();
+  group_multiply<N, false, false>(dots, a.words[0], b.descriptor(first, 0));
+#pragma unroll
+  for (int k = 1; k < D / 16; ++k) {
+    group_multiply<N, false, true>(dots, a.words[k], b.descriptor(first, 16 * k));
+  }
+  commit_products();
+#else
+  const int lane = threadIdx.x % kWarp;
+  for (float& dot : dots) dot = 0;
+#pragma unroll
+  for (int k = 0; k < D / 16; ++k) {
+#pragma unroll
+    for (int n = 0; n < N; n += 16) {
+      uint32_t m[4];
+      load_matrices(m, b.chunk(first + n + lane / 16 * 8 + lane % 8, 16 * k + (lane & 8)));
+      warp_multiply(dots + n / 2, a.words[k], m[0], m[1]);
+      warp_multiply(dots + n / 2 + 4, a.words[k], m[2], m[3]);
+    }
+  }
+#endif
+}
+
+/// Starts sums[64, D] += weights b[first : first + N].
+template <int N, int D>
+BACKSPOOL_DEVICE void start_sums(float (&sums)[D / 2], const Operand<N>& weights, Tile<D> b, int first) {
+  pin(sums);
+  begin_products();
+#pragma unroll
+  for (int k = 0; k < N / 16; ++k) {
+#if BACKSPOOL_HOPPER
+    constexpr int kPanel = Tile<D>::kPanelWidth;
+#pragma unroll
+    for (int n = 0; n < D; n += kPanel) {
+      group_multiply<kPanel, true, true>(sums + n / 2, weights.words[k], b.descriptor(first + 16 * k, n));
+    }
+#else
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int n = 0; n < D; n += 16) {
+      uint32_t m[4];
+      load_matrices<true>(m, b.chunk(first + 16 * k + lane % 16, n + lane / 16 * 8));
+      warp_multiply(sums + n / 2, weights.words[k], m[0], m[1]);
+      warp_multiply(sums + n / 2 + 4, weights.words[k], m[2], m[3]);
+    }
+#endif
+  }
+  commit_products();
+}
+
+/// Waits until `sums`, and all but the last kPending products, are done.
+template <int kPending = 0, int N>
+BACKSPOOL_DEVICE void finish(float (&sums)[N]) {
+  wait_for_products<kPending>();
+  pin(sums);
+}
+
+/// An array that is streamed.
+struct Source {
+  CUtensorMap map;
+  Heads heads;
+
+  static Source of(const Gpu& gpu, const Heads& h, int batch, int padded_size) {
+    if (!gpu.is_hopper) return {{}, h};
+    return {describe_array(h.array.data, {h.size, h.rows, h.count, batch},
+                           {h.row_stride, h.head_stride, h.batch_stride}, kTile,
+                           std::min(padded_size, 64)),
+            h};
+  }
+};
+
+struct Sources {
+  Source first, second;
+};
+
+/// Where one step's tiles come from.
+struct Origin {
+  int sequence, head, row;
+  const float* extra = nullptr;
+};
+
+/// Shared memory for a few steps: two tiles and kExtraBytes each.
+template <int D, int kExtraBytes>
+struct RingLayout {
+  static constexpr int kStages = D < 64 ? 4 : 3;
+  static constexpr int kStageBytes = 2 * Tile<D>::kBytes + kExtraBytes;
+  static constexpr int kBytes = kStages * (kStageBytes + 16);
+};
+
+/// Every warp of the block acquires and releases every step, in order.
+template <int D, int kExtraBytes, class Locate>
+class Ring : RingLayout<D, kExtraBytes> {
+  using RingLayout<D, kExtraBytes>::kStages;
+  using RingLayout<D, kExtraBytes>::kStageBytes;
+
+ public:
+  BACKSPOOL_DEVICE Ring(const Sources& sources, int steps, Locate locate)
+      : sources_(sources), steps_(steps), locate_(locate) {
+#if BACKSPOOL_HOPPER
+    if (threadIdx.x < kStages) {
+      filled(threadIdx.x).initialize(1);
+      *releases(threadIdx.x) = 0;
+      Barrier::publish();
+      fetch(threadIdx.x, threadIdx.x);
+    }
+    __syncthreads();
+#else
+    for (int step = 0; step < kStages - 1; ++step) fetch(step, step);
+#endif
+  }
+
+  BACKSPOOL_DEVICE Tile<D> first() const { return tile(stage_, 0); }
+  BACKSPOOL_DEVICE Tile<D> second() const { return tile(stage_, 1); }
+  BACKSPOOL_DEVICE const float4* extra() const { return reinterpret_cast<float4*>(extra(stage_)); }
+
+  BACKSPOOL_DEVICE void acquire(int step) const {
+#if BACKSPOOL_HOPPER
+    filled(stage_).wait(phase_);
+#else
+    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    __syncthreads();
+    fetch(step + kStages - 1, (stage_ + kStages - 1) % kStages);
+#endif
+  }
+
+  /// On Hopper, the last warp to leave a stage refills it.
+  BACKSPOOL_DEVICE void release(int step) {
+#if BACKSPOOL_HOPPER
+    const unsigned last = blockDim.x / kWarp - 1;
+    if (step + kStages < steps_ && threadIdx.x % kWarp == 0 && atomicInc(releases(stage_), last) == last) {
+      fetch(step + kStages, stage_);
+    }
+    __syncwarp();
+#endif
+    if (++stage_ == kStages) stage_ = 0, phase_ ^= 1;
+  }
+
+ private:
+  BACKSPOOL_DEVICE static char* memory() {
+    extern __shared__ __align__(1024) char ring_memory[];
+    return ring_memory;
+  }
+  BACKSPOOL_DEVICE static Tile<D> tile(int stage, int which) {
+    return {shared_address(memory()) + (2 * stage + which) * Tile<D>::kBytes};
+  }
+  BACKSPOOL_DEVICE static char* extra(int stage) {
+    return memory() + 2 * kStages * Tile<D>::kBytes + stage * kExtraBytes;
+  }
+
+#if BACKSPOOL_HOPPER
+  BACKSPOOL_DEVICE static Barrier filled(int stage) { return {shared_address(extra(kStages)) + 16 * stage}; }
+  BACKSPOOL_DEVICE static unsigned* releases(int stage) {
+    return reinterpret_cast<unsigned*>(extra(kStages) + 16 * stage + 8);
+  }
+
+  BACKSPOOL_DEVICE void fetch(int step, int stage) const {
+    if (step >= steps_) return;
+    const Origin from = locate_(step);
+    filled(stage).arrive_and_expect(kStageBytes);
+#pragma unroll
+    for (int i = 0; i < 2 * Tile<D>::kPanels; ++i) {
+      copy_box(tile(stage, i % 2).address + i / 2 * Tile<D>::kPanelBytes,
+               (i % 2 == 0 ? sources_.first : sources_.second).map, filled(stage), i / 2 * 64,
+               from.row, from.head, from.sequence);
+    }
+    if (kExtraBytes > 0) copy_bytes(shared_address(extra(stage)), from.extra, kExtraBytes, filled(stage));
+  }
+#else
+  BACKSPOOL_DEVICE static void copy_chunk(uint32_t to, const void* from, bool exists) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0));
+  }
+
+  BACKSPOOL_DEVICE void fetch(int step, int stage) const {
+    if (step < steps_) {
+      const Origin from = locate_(step);
+      for (int i = threadIdx.x; i < kTile * D / 8; i += blockDim.x) {
+        const int row = i / (D / 8), column = i % (D / 8) * 8;
+#pragma unroll
+        for (int which = 0; which < 2; ++which) {
+          const Heads& h = (which == 0 ? sources_.first : sources_.second).heads;
+          const bool exists = from.row + row < h.rows && column < h.size;
+          copy_chunk(tile(stage, which).chunk(row, column),
+                     exists ? h.row<bf16>(from.sequence, from.head, from.row + row) + column : h.array.data,
+                     exists);
+        }
+      }
+      if (int(threadIdx.x) < kExtraBytes / 16) {
+        copy_chunk(shared_address(extra(stage)) + 16 * threadIdx.x, from.extra + 4 * threadIdx.x, true);
+      }
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+#endif
+
+  const Sources& sources_;
+  int steps_;
+  Locate locate_;
+  int stage_ = 0, phase_ = 0;
+};
+
+template <int D, int kExtraBytes = 0, class Locate>
+BACKSPOOL_DEVICE Ring<D, kExtraBytes, Locate> make_ring(const Sources& sources, int steps, Locate locate) {
+  return {sources, steps, locate};
+}
+
+/// How a rectangle of scores lies against the causal window.
+struct Overlap {
+  bool is_empty, is_partial;
+
+  BACKSPOOL_DEVICE Overlap(const AttentionProblem& p, int query, int queries, int key, int keys) {
+    const int nearest = query - (key + keys - 1), farthest = query + queries - 1 - key;
+    is_empty = farthest < 0 || nearest >= p.window;
+    is_partial = nearest < 0 || farthest >= p.window;
+  }
+};
+
+/// One head's dropout mask.
+struct Mask {
+  uint32_t stream, threshold, length;
+
+  BACKSPOOL_DEVICE bool keeps(int query, int key) const {
+    return Dropout::keeps(stream, query * length + key, threshold);
+  }
+};
+
+template <bool kDrops>
+BACKSPOOL_DEVICE Mask mask_of(const AttentionProblem& p, int sequence, int head) {
+  return kDrops ? Mask{p.dropout.stream(sequence, head), p.dropout.threshold(), uint32_t(p.length)} : Mask{};
+}
+
+}  // namespace backspool::gpu::flash

@@ -1,0 +1,221 @@
+// Flash attention, backward. With weights w = exp(score - log_sum), and delta = dout . out,
+//
+//   dscore = w (dout . value - delta),  dquery = sum dscore key,
+//   dkey = sum dscore query,            dvalue = sum w dout.
+//
+// One kernel owns queries and another owns keys. Both rebuild the scores, and in return no two
+// blocks add to the same gradient: there are no atomics, and every run gives the same bits.
+#include "framework/backends/gpu/cuda/flash.cuh"
+
+namespace backspool::gpu {
+namespace {
+
+using namespace flash;
+
+/// The first kernel leaves the second, for each pair of queries, both log sums (base 2) and both
+/// deltas, in whole tiles.
+constexpr int kStatisticBytes = kTile * 2 * sizeof(float);
+
+struct Backward {
+  AttentionProblem p;
+  AttentionGradients d;
+  const float* frequencies;
+  float* statistics;
+
+  BACKSPOOL_DEVICE float* statistics_of(int sequence, int head, int query) const {
+    const int padded = (p.length + kTile - 1) / kTile * kTile;
+    return statistics + 2 * ((int64_t{sequence} * p.queries.count + head) * padded + query);
+  }
+
+  /// Scales the gradient of queries or keys, and rotates it back.
+  template <int D>
+  BACKSPOOL_DEVICE void store_turned(float (&sums)[D / 2], const Heads& to, const Assignment& mine) const {
+    const float factor = p.scale() * p.dropout.scale();
+    for (float& sum : sums) sum *= factor;
+    if (frequencies != nullptr) {
+#pragma unroll
+      for (int i = 0; i < D / 4; ++i) {
+        rotate(sums[i], sums[i + D / 4], -(mine.own_first + row_of(i)) * frequencies[column_of(i)]);
+      }
+    }
+    Operand<D>::round(sums).store(to, mine);
+  }
+};
+
+/// Takes kStep keys at a time. Dropout's scale is left to the end, so deltas are divided by it.
+template <int D, bool kDrops, int kGroups, int kBlocks, int kStep>
+__global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
+    flash_queries(const __grid_constant__ Backward k, const __grid_constant__ Sources sources) {
+  const AttentionProblem& p = k.p;
+  const Assignment mine(p, p.queries.count, kGroups, true);
+  const int top = mine.own_first, oldest = p.first_key(mine.first) / kTile * kTile;
+  const int steps = (min(mine.first + kGroups * kTile, p.length) - 1 - oldest) / kTile + 1;
+  const int kv_head = mine.head / p.group();
+  wait_for_inputs();
+  Operand<D> queries = Operand<D>::load(p.queries, mine), douts = Operand<D>::load(k.d.out, mine);
+  const Operand<D> outs = Operand<D>::load(p.out, mine);
+  float log_sum[2], delta[2] = {};
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const int query = top + row_of(2 * r);
+    log_sum[r] = query < p.length ? p.log_sums[p.statistic(mine.sequence, mine.head, query)] : INFINITY;
+  }
+  auto ring = make_ring<D>(sources, steps, [&](int step) {
+    return Origin{mine.sequence, kv_head, oldest + step * kTile};
+  });
+  const Mask mask = mask_of<kDrops>(p, mine.sequence, mine.head);
+  const float scale = p.scale() * kLog2e;
+#pragma unroll
+  for (int i = 0; i < D / 2; ++i) delta[i / 2 % 2] += douts[i] * outs[i];
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    log_sum[r] *= kLog2e;
+    delta[r] = warp_reduce(delta[r], Add(), 4) * (1 - p.dropout.rate);
+    const int row = row_of(2 * r);
+    float* pair = k.statistics_of(mine.sequence, mine.head, top + row / 2 * 2) + row % 2;
+    if (top < p.length && threadIdx.x % 4 == 0) pair[0] = log_sum[r], pair[2] = delta[r];
+  }
+  queries.pin(), douts.pin();
+
+  float sums[D / 2] = {};
+  for (int step = 0; step < steps; ring.release(step++)) {
+    ring.acquire(step);
+#pragma unroll
+    for (int part = 0; part < kTile; part += kStep) {
+      const int key = oldest + step * kTile + part;
+      const Overlap overlap(p, top, kTile, key, kStep);
+      if (overlap.is_empty) continue;
+      float scores[kStep / 2], dweights[kStep / 2];
+      start_dots<kStep>(scores, queries, ring.first(), part);
+      start_dots<kStep>(dweights, douts, ring.second(), part);
+      finish<1>(scores);
+#pragma unroll
+      for (int i = 0; i < kStep / 2; ++i) scores[i] = fast_exp2(fmaf(scores[i], scale, -log_sum[i / 2 % 2]));
+      finish(dweights);
+      if (overlap.is_partial) {
+#pragma unroll
+        for (int i = 0; i < kStep / 2; ++i) {
+          if (!p.sees(top + row_of(i), key + column_of(i))) scores[i] = 0;
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kStep / 2; ++i) {
+        const bool is_kept = !kDrops || mask.keeps(top + row_of(i), key + column_of(i));
+        scores[i] *= (is_kept ? dweights[i] : 0) - delta[i / 2 % 2];
+      }
+      start_sums(sums, Operand<kStep>::round(scores), ring.first(), part);
+      finish(sums);
+    }
+  }
+  k.store_turned<D>(sums, k.d.queries, mine);
+}
+
+/// The widest heads have too few registers for both gradients, and take them in turn.
+enum Wanted { kKeys = 1, kValues = 2, kBoth = 3 };
+
+/// Scores are transposed here: a row is a key. It meets the queries of all heads that share it.
+template <int D, bool kDrops, int kGroups, int kBlocks, int kStep, int kWanted>
+__global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
+    flash_keys(const __grid_constant__ Backward k, const __grid_constant__ Sources sources) {
+  const AttentionProblem& p = k.p;
+  const Assignment mine(p, p.keys.count, kGroups, false);
+  const int top = mine.own_first, first_head = mine.head * p.group();
+  const int tiles = (p.last_query(mine.first + kGroups * kTile - 1) - mine.first) / kTile + 1;
+  const int steps = tiles * p.group();
+  wait_for_inputs();
+  Operand<D> keys = Operand<D>::load(p.keys, mine), values = Operand<D>::load(p.values, mine);
+  auto ring = make_ring<D, kStatisticBytes>(sources, steps, [&](int step) {
+    const int head = first_head + step / tiles, query = mine.first + step % tiles * kTile;
+    return Origin{mine.sequence, head, query, k.statistics_of(mine.sequence, head, query)};
+  });
+  const float scale = p.scale() * kLog2e;
+  keys.pin();
+  if (kWanted & kKeys) values.pin();
+
+  float dkeys[D / 2] = {}, dvalues[D / 2] = {};
+  for (int step = 0, head = first_head; step < steps; ++head) {
+    const Mask mask = mask_of<kDrops>(p, mine.sequence, head);
+    for (int tile = 0; tile < tiles; ++tile, ring.release(step++)) {
+      ring.acquire(step);
+#pragma unroll
+      for (int part = 0; part < kTile; part += kStep) {
+        const int query = mine.first + tile * kTile + part;
+        const Overlap overlap(p, query, kStep, top, kTile);
+        if (overlap.is_empty) continue;
+        float scores[kStep / 2], dweights[kStep / 2];
+        start_dots<kStep>(scores, keys, ring.first(), part);
+        if (kWanted & kKeys) start_dots<kStep>(dweights, values, ring.second(), part);
+        finish<kWanted & kKeys>(scores);
+        const float4* statistics = ring.extra() + part / 2 + threadIdx.x % 4;
+#pragma unroll
+        for (int i = 0; i < kStep / 2; ++i) {
+          const float4& pair = statistics[i / 4 * 4];
+          scores[i] = fast_exp2(fmaf(scores[i], scale, i % 2 == 0 ? -pair.x : -pair.y));
+        }
+        if (kWanted & kKeys) finish(dweights);
+        if (overlap.is_partial) {
+#pragma unroll
+          for (int i = 0; i < kStep / 2; ++i) {
+            if (!p.sees(query + column_of(i), top + row_of(i))) scores[i] = 0;
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < kStep / 2; ++i) {
+          const float4& pair = statistics[i / 4 * 4];
+          const bool is_kept = !kDrops || mask.keeps(query + column_of(i), top + row_of(i));
+          if (kWanted & kKeys) {
+            dweights[i] = scores[i] * ((is_kept ? dweights[i] : 0) - (i % 2 == 0 ? pair.z : pair.w));
+          }
+          if (!is_kept) scores[i] = 0;
+        }
+        if (kWanted & kValues) start_sums(dvalues, Operand<kStep>::round(scores), ring.second(), part);
+        if (kWanted & kKeys) start_sums(dkeys, Operand<kStep>::round(dweights), ring.first(), part);
+        if (kWanted & kValues) finish(dvalues);
+        if (kWanted & kKeys) finish(dkeys);
+      }
+    }
+  }
+  if (kWanted & kKeys) k.store_turned<D>(dkeys, k.d.keys, mine);
+  if (kWanted & kValues) {
+    for (float& sum : dvalues) sum *= kDrops ? p.dropout.scale() : 1;
+    Operand<D>::round(dvalues).store(k.d.values, mine);
+  }
+}
+
+}  // namespace
+
+void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d,
+                                   const float* frequencies) {
+  const Scratch<float> statistics(gpu, 2 * round_up(p.length, kTile) * p.batch * p.queries.count);
+  const Backward k{p, d, frequencies, statistics.data()};
+  with_variant(p, [&](auto size, auto drops) {
+    constexpr int D = size;
+    constexpr bool kDrops = drops;
+    const auto sources = [&](const Heads& first, const Heads& second) {
+      return Sources{Source::of(gpu, first, p.batch, D), Source::of(gpu, second, p.batch, D)};
+    };
+    const auto queries = [&]<int kGroups, int kBlocks, int kStep>() {
+      start(gpu, flash_queries<D, kDrops, kGroups, kBlocks, kStep>,
+            grid_over(p, p.queries.count, kGroups, RingLayout<D, 0>::kBytes), k, sources(p.keys, p.values));
+    };
+    const auto keys = [&]<int kGroups, int kBlocks, int kStep, int kWanted = kBoth>() {
+      start(gpu, flash_keys<D, kDrops, kGroups, kBlocks, kStep, kWanted>,
+            grid_over(p, p.keys.count, kGroups, RingLayout<D, kStatisticBytes>::kBytes), k,
+            sources(p.queries, d.out));
+    };
+    if constexpr (D == 128) {
+      queries.template operator()<2, 1, 64>();
+      keys.template operator()<2, 1, 64, kKeys>();
+      keys.template operator()<2, 1, 64, kValues>();
+    } else {
+      const int a = knob("DQ", 0), b = knob("DKV", 0);
+      if (a == 0) queries.template operator()<2, 2, D == 64 ? 32 : 64>();
+      if (a == 1) queries.template operator()<1, D == 64 ? 3 : 4, 64>();
+      if (b == 0) keys.template operator()<1, D == 64 ? 3 : 4, 32>();
+      if (b == 1) keys.template operator()<1, D == 64 ? 2 : 3, 64>();
+      if (b == 2) keys.template operator()<2, D == 64 ? 1 : 2, D == 64 ? 64 : 32>();
+    }
+  });
+}
+
+}  // namespace backspool::gpu
