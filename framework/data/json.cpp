@@ -1,0 +1,162 @@
+#include "framework/data/json.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "framework/core/console.h"
+#include "framework/core/error.h"
+#include "framework/data/text.h"
+
+namespace backspool {
+namespace {
+
+using Value = nlohmann::json;
+
+constexpr int kDeepest = 100;
+
+const Value& value_at(const void* pointer) {
+  static const Value kNull;
+  return pointer != nullptr ? *static_cast<const Value*>(pointer) : kNull;
+}
+
+/// Keeps recursive walks, such as printing, within the stack.
+bool is_shallow(const Value& value, int depth = 0) {
+  if (!value.is_structured()) return true;
+  return depth < kDeepest && std::all_of(value.begin(), value.end(), [&](const Value& item) {
+           return is_shallow(item, depth + 1);
+         });
+}
+
+}  // namespace
+
+struct Json::Document {
+  Value root;
+  std::string place;
+};
+
+Json Json::parse(std::string_view text, std::string place) {
+  auto document = std::make_shared<Document>();
+  try {
+    document->root = Value::parse(text);
+  } catch (const Value::exception& error) {
+    std::string_view what = error.what();
+    what.remove_prefix(what.find("] ") + 2);
+    refuse("{} is not valid JSON: {}", place, repaired(what.substr(0, what.find("; last read"))));
+  }
+  if (!is_shallow(document->root)) refuse("{} is nested more than {} deep", place, kDeepest);
+  document->place = std::move(place);
+  Json json;
+  json.value_ = &document->root;
+  json.document_ = std::move(document);
+  return json;
+}
+
+Json Json::read(const fs::path& file) { return parse(read_text(file), file.string()); }
+
+Json Json::read_if_present(const fs::path& file) { return fs::exists(file) ? read(file) : Json(); }
+
+Json::operator bool() const { return !value_at(value_).is_null(); }
+bool Json::is_string() const { return value_at(value_).is_string(); }
+bool Json::is_array() const { return value_at(value_).is_array(); }
+bool Json::is_object() const { return value_at(value_).is_object(); }
+
+Json Json::child(const void* value, std::string_view key) const {
+  Json json;
+  json.document_ = document_;
+  json.value_ = value;
+  json.key_ = key_.empty() || key.empty() ? key_ + std::string(key) : key_ + "." + std::string(key);
+  return json;
+}
+
+Json Json::operator[](std::string_view key) const {
+  if (*this && !is_object()) refuse_value(fmt::format("it must be an object, with {} in it", key));
+  const Value& value = value_at(value_);
+  const auto found = value.find(key);
+  return child(found != value.end() ? &*found : nullptr, key);
+}
+
+std::vector<Json> Json::items() const {
+  if (*this && !is_array()) refuse_value("it must be a list");
+  std::vector<Json> all;
+  for (const Value& item : value_at(value_)) all.push_back(child(&item, ""));
+  return all;
+}
+
+std::vector<std::pair<std::string_view, Json>> Json::members() const {
+  if (!*this) return {};
+  if (!is_object()) refuse_value("it must be an object");
+  std::vector<std::pair<std::string_view, Json>> all;
+  for (const auto& [key, item] : value_at(value_).get_ref<const Value::object_t&>()) {
+    all.emplace_back(key, child(&item, key));
+  }
+  return all;
+}
+
+std::string Json::string(std::optional<std::string_view> fallback) const {
+  if (!*this && fallback) return std::string(*fallback);
+  if (!is_string()) refuse_value("it must be a string");
+  return value_at(value_).get<std::string>();
+}
+
+bool Json::boolean(std::optional<bool> fallback) const {
+  if (!*this && fallback) return *fallback;
+  if (!value_at(value_).is_boolean()) refuse_value("it must be true or false");
+  return value_at(value_).get<bool>();
+}
+
+double Json::number(std::optional<double> fallback) const {
+  if (!*this && fallback) return *fallback;
+  if (!value_at(value_).is_number()) refuse_value("it must be a number");
+  return value_at(value_).get<double>();
+}
+
+int64_t Json::integer(int64_t least, int64_t most, std::optional<int64_t> fallback) const {
+  if (!*this && fallback) return *fallback;
+  const Value& value = value_at(value_);
+  const bool is_whole = value.is_number() && std::abs(value.get<double>()) < 0x1p63 &&
+                        value.get<double>() == std::floor(value.get<double>());
+  if (!is_whole || value.get<int64_t>() < least || value.get<int64_t>() > most) {
+    refuse_value(fmt::format("it must be a whole number from {} to {}", least, most));
+  }
+  return value.get<int64_t>();
+}
+
+std::string Json::dump() const { return value_at(value_).dump(); }
+
+void Json::refuse_value(std::string_view cure) const {
+  const std::string shown = !*this ? "missing" : excerpt(is_string() ? string() : dump());
+  refuse("{}: {} is {}; {}", document_ ? document_->place : "a file that is missing",
+         key_.empty() ? "the value" : key_, shown, cure);
+}
+
+void for_each_json_line(const fs::path& file, const std::function<bool(const Json&)>& use) {
+  TextReader reader(file);
+  while (const std::optional<std::string> line = reader.next_line()) {
+    if (!trimmed(*line).empty() && !use(Json::parse(*line, reader.place()))) return;
+  }
+}
+
+std::string json_string(std::string_view text) { return Value(repaired(text)).dump(); }
+
+JsonObject& JsonObject::add_raw(std::string_view key, std::string_view json) {
+  members_.push_back(json_string(key) + ": " + std::string(json));
+  return *this;
+}
+
+std::string JsonObject::text() const { return "{" + joined(", ") + "}"; }
+
+std::string JsonObject::file() const { return "{\n  " + joined(",\n  ") + "\n}\n"; }
+
+std::string JsonObject::encode_real(double value, bool is_float) {
+  if (!std::isfinite(value)) return "null";
+  const std::string text = is_float ? fmt::format("{}", static_cast<float>(value)) : fmt::format("{}", value);
+  return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
+}
+
+std::string JsonObject::joined(std::string_view separator) const {
+  std::string text;
+  for (const std::string& member : members_) text.append(text.empty() ? "" : separator).append(member);
+  return text;
+}
+
+}  // namespace backspool

@@ -1,0 +1,101 @@
+// Reads JSON that users bring, so that every mistake in it is refused with its place and key, and
+// writes the flat objects that commands print. It keeps the JSON library out of other files.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "framework/data/files.h"
+
+namespace backspool {
+
+/// A value within a document. A missing key and null are both absent.
+class Json {
+ public:
+  Json() = default;
+  /// `place` is what messages call the text.
+  static Json parse(std::string_view text, std::string place);
+  static Json read(const fs::path& file);
+  /// Absent if the file does not exist.
+  static Json read_if_present(const fs::path& file);
+
+  explicit operator bool() const;
+  bool is_string() const;
+  bool is_array() const;
+  bool is_object() const;
+
+  Json operator[](std::string_view key) const;
+  /// Of an array; none if absent.
+  std::vector<Json> items() const;
+  /// Of an object, sorted by key; none if absent.
+  std::vector<std::pair<std::string_view, Json>> members() const;
+
+  // Each refuses another type, and an absent value unless there is a fallback.
+  std::string string(std::optional<std::string_view> fallback = {}) const;
+  bool boolean(std::optional<bool> fallback = {}) const;
+  double number(std::optional<double> fallback = {}) const;
+  int64_t integer(int64_t least, int64_t most, std::optional<int64_t> fallback = {}) const;
+
+  std::string dump() const;
+  /// Throws an InputError: "<place>: <key> is <value>; <cure>".
+  [[noreturn]] void refuse_value(std::string_view cure) const;
+
+ private:
+  struct Document;
+  Json child(const void* value, std::string_view key) const;
+
+  std::shared_ptr<const Document> document_;
+  const void* value_ = nullptr;
+  std::string key_;
+};
+
+/// Calls `use` with the value on each line that is not blank, until it returns false.
+void for_each_json_line(const fs::path& file, const std::function<bool(const Json&)>& use);
+
+/// Invalid UTF-8 becomes U+FFFD.
+std::string json_string(std::string_view text);
+
+/// Builds an object, with its keys in the order given.
+class JsonObject {
+ public:
+  template <class T>
+  JsonObject& add(std::string_view key, const T& value) {
+    return add_raw(key, encode(value));
+  }
+  /// `json` is already JSON.
+  JsonObject& add_raw(std::string_view key, std::string_view json);
+
+  std::string text() const;
+  std::string line() const { return text() + "\n"; }
+  /// With a key on each line.
+  std::string file() const;
+
+ private:
+  static std::string encode(std::string_view text) { return json_string(text); }
+  static std::string encode(const JsonObject& object) { return object.text(); }
+  static std::string encode_real(double value, bool is_float);
+  template <class T>
+  requires std::is_arithmetic_v<T>
+  static std::string encode(T value) {
+    if constexpr (std::is_same_v<T, bool>) return value ? "true" : "false";
+    if constexpr (std::is_integral_v<T>) return std::to_string(value);
+    return encode_real(value, std::is_same_v<T, float>);
+  }
+  template <class T>
+  static std::string encode(const std::vector<T>& values) {
+    std::string text;
+    for (const T& value : values) text += (text.empty() ? "" : ", ") + encode(value);
+    return "[" + text + "]";
+  }
+  std::string joined(std::string_view separator) const;
+
+  std::vector<std::string> members_;
+};
+
+}  // namespace backspool

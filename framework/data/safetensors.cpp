@@ -1,0 +1,163 @@
+#include "framework/data/safetensors.h"
+
+#include <cstring>
+#include <set>
+
+#include "framework/core/error.h"
+#include "framework/data/json.h"
+
+namespace backspool {
+namespace {
+
+constexpr uint64_t kLongestHeader = 100'000'000;
+
+std::string_view type_name(DType dtype) {
+  return dtype == DType::float32 ? "F32" : dtype == DType::float16 ? "F16" : "BF16";
+}
+
+std::optional<DType> float_type(std::string_view name) {
+  for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
+    if (name == type_name(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
+[[noreturn]] void refuse_truncated(const fs::path& path, size_t size) {
+  refuse("{} is truncated at {} bytes; download or copy it again", path.string(), size);
+}
+
+[[noreturn]] void refuse_missing(const fs::path& folder, const std::string& file) {
+  for (const fs::path other : fs::directory_iterator(folder)) {
+    if (other.extension() == ".gguf" || other.filename().string().starts_with("pytorch_model")) {
+      refuse("{} has {} but no {}; load it in transformers and call save_pretrained to convert it",
+             folder.string(), other.filename().string(), file);
+    }
+  }
+  refuse("{} has no {}", folder.string(), file);
+}
+
+}  // namespace
+
+std::vector<std::string> safetensors_files(const fs::path& folder, const std::string& stem) {
+  const Json index = Json::read_if_present(folder / (stem + ".safetensors.index.json"));
+  if (!index) return {stem + ".safetensors"};
+  std::set<std::string> names;
+  for (const auto& [tensor, file] : index["weight_map"].members()) {
+    const fs::path name = file.string();
+    if (name != name.filename() || name.empty() || name == "." || name == ".." ||
+        name.string().find('\0') != std::string::npos) {
+      file.refuse_value("a shard must be a file in the same folder");
+    }
+    names.insert(name);
+  }
+  return {names.begin(), names.end()};
+}
+
+DType SafetensorsReader::Entry::dtype() const {
+  const std::optional<DType> known = float_type(type);
+  if (!known) refuse("{} holds {} weights; only F32, F16 and BF16 are supported", path.string(), type);
+  return *known;
+}
+
+SafetensorsReader::SafetensorsReader(const fs::path& folder, const std::string& stem) {
+  // As in transformers, a single file wins over an index that an earlier save left behind.
+  const std::string single = stem + ".safetensors";
+  for (const std::string& name :
+       fs::exists(folder / single) ? std::vector{single} : safetensors_files(folder, stem)) {
+    if (!fs::exists(folder / name)) refuse_missing(folder, name);
+    add_file(folder / name);
+  }
+}
+
+void SafetensorsReader::add_file(const fs::path& path) {
+  const MappedFile& file = files_.emplace_back(path);
+  const std::string_view bytes = file.bytes();
+  refuse_lfs_pointer(path, bytes);
+  uint64_t length = 0;
+  if (bytes.size() <= sizeof(length)) refuse_truncated(path, bytes.size());
+  std::memcpy(&length, bytes.data(), sizeof(length));
+  if (length > kLongestHeader || bytes[sizeof(length)] != '{') {
+    refuse("{} is not a safetensors file{}", path.string(), bytes.starts_with("GGUF") ? " but GGUF" : "");
+  }
+  if (length > bytes.size() - sizeof(length)) refuse_truncated(path, bytes.size());
+  const std::string_view data = bytes.substr(sizeof(length) + length);
+  const Json header = Json::parse(bytes.substr(sizeof(length), length), "the header of " + path.string());
+  for (const auto& [name, tensor] : header.members()) {
+    if (name == "__metadata__") continue;
+    Entry entry{.path = path, .file = &file, .type = tensor["dtype"].string()};
+    double count = 1;
+    for (const Json& size : tensor["shape"].items()) {
+      count *= static_cast<double>(entry.sizes.emplace_back(size.integer(0, INT64_MAX)));
+    }
+    const Json offsets = tensor["data_offsets"];
+    if (offsets.items().size() != 2) offsets.refuse_value("it must be a start and an end");
+    const int64_t begin = offsets.items()[0].integer(0, INT64_MAX);
+    const int64_t end = offsets.items()[1].integer(begin, INT64_MAX);
+    if (end > std::ssize(data)) refuse_truncated(path, bytes.size());
+    const std::optional<DType> dtype = float_type(entry.type);
+    if (dtype && count * static_cast<double>(size_of(*dtype)) != static_cast<double>(end - begin)) {
+      offsets.refuse_value("that does not fit the tensor's shape");
+    }
+    entry.bytes = data.substr(begin, end - begin);
+    entries_.emplace(name, std::move(entry));
+  }
+}
+
+SafetensorsWriter::SafetensorsWriter(const fs::path& folder, const std::string& stem,
+                                     const std::map<std::string, Shape>& tensors, DType dtype,
+                                     int64_t shard_bytes)
+    : index_path_(folder / (stem + ".safetensors.index.json")), dtype_(dtype) {
+  std::vector<std::pair<JsonObject, int64_t>> parts;
+  for (const auto& [name, shape] : tensors) {
+    const int64_t bytes = shape.count() * size_of(dtype);
+    if (parts.empty() || parts.back().second + bytes > shard_bytes) {
+      parts.emplace_back(JsonObject().add("__metadata__", JsonObject().add("format", "pt")), 0);
+    }
+    auto& [header, used] = parts.back();
+    std::vector<int64_t> sizes(shape.rank());
+    for (int axis = 0; axis < shape.rank(); ++axis) sizes[axis] = shape[axis];
+    header.add(name, JsonObject()
+                         .add("dtype", type_name(dtype))
+                         .add("shape", sizes)
+                         .add("data_offsets", std::vector{used, used + bytes}));
+    places_[name] = {parts.size() - 1, used};
+    used += bytes;
+  }
+  for (const auto& [header, used] : parts) {
+    const std::string number = fmt::format("-{:05}-of-{:05}", shards_.size() + 1, parts.size());
+    std::string text = header.text();
+    const uint64_t length = round_up(std::ssize(text) + 8, 64) - 8;
+    text.resize(length, ' ');
+    text.insert(0, reinterpret_cast<const char*>(&length), sizeof(length));
+    shards_.push_back(
+        {File::edit(folder / (stem + (parts.size() > 1 ? number : "") + ".safetensors")), text, used});
+  }
+}
+
+void SafetensorsWriter::write_headers() const {
+  int64_t total = 0;
+  for (const auto& [file, header, data_bytes] : shards_) {
+    file.resize(std::ssize(header) + data_bytes);
+    file.write_at(0, header.data(), std::ssize(header));
+    total += data_bytes;
+  }
+  if (shards_.size() == 1) return;
+  JsonObject files;
+  for (const auto& [name, place] : places_) files.add(name, shards_[place.shard].file.path().filename().string());
+  write_file(index_path_,
+             JsonObject().add("metadata", JsonObject().add("total_size", total)).add("weight_map", files).file());
+}
+
+void SafetensorsWriter::write(const std::string& name, int64_t first, const void* elements,
+                              int64_t count) const {
+  const Place& place = places_.at(name);
+  const Shard& shard = shards_[place.shard];
+  shard.file.write_at(std::ssize(shard.header) + place.offset + first * size_of(dtype_), elements,
+                      count * size_of(dtype_));
+}
+
+void SafetensorsWriter::sync() const {
+  for (const Shard& shard : shards_) shard.file.sync();
+}
+
+}  // namespace backspool

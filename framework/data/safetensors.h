@@ -1,0 +1,78 @@
+// The safetensors format: the header's length in 8 bytes, a JSON header, and then the tensors.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "framework/core/dtype.h"
+#include "framework/core/shape.h"
+#include "framework/data/files.h"
+
+namespace backspool {
+
+/// The files that `<stem>.safetensors.index.json` in `folder` names, or else `<stem>.safetensors`.
+/// Refuses a name that leaves the folder.
+std::vector<std::string> safetensors_files(const fs::path& folder, const std::string& stem);
+
+/// Those files, mapped, with every tensor's bounds checked.
+class SafetensorsReader {
+ public:
+  struct Entry {
+    fs::path path;
+    const MappedFile* file = nullptr;
+    std::string type;  ///< As the file spells it.
+    std::vector<int64_t> sizes;
+    std::string_view bytes;
+
+    /// Refuses a tensor that is not F32, F16 or BF16. The elements may be unaligned.
+    DType dtype() const;
+  };
+
+  SafetensorsReader(const fs::path& folder, const std::string& stem);
+
+  const std::map<std::string, Entry>& entries() const { return entries_; }
+
+ private:
+  void add_file(const fs::path& path);
+
+  std::deque<MappedFile> files_;
+  std::map<std::string, Entry> entries_;
+};
+
+/// Lays tensors out in one file, or in shards with an index. Any number of processes may then
+/// write parts of them, in any order.
+class SafetensorsWriter {
+ public:
+  static constexpr int64_t kShardBytes = 5'000'000'000;
+
+  SafetensorsWriter(const fs::path& folder, const std::string& stem,
+                    const std::map<std::string, Shape>& tensors, DType dtype,
+                    int64_t shard_bytes = kShardBytes);
+
+  /// One process calls this. What is never written reads as zeros.
+  void write_headers() const;
+  /// Elements `first` to `first + count` of a tensor.
+  void write(const std::string& name, int64_t first, const void* elements, int64_t count) const;
+  void sync() const;
+
+ private:
+  struct Shard {
+    File file;
+    std::string header;
+    int64_t data_bytes;
+  };
+  struct Place {
+    size_t shard;
+    int64_t offset;
+  };
+
+  fs::path index_path_;
+  DType dtype_;
+  std::vector<Shard> shards_;
+  std::map<std::string, Place> places_;
+};
+
+}  // namespace backspool
