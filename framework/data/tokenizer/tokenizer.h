@@ -1,0 +1,83 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "framework/data/tokenizer/added_tokens.h"
+#include "framework/data/tokenizer/bpe.h"
+#include "framework/data/tokenizer/splitter.h"
+
+namespace backspool {
+
+/// A BPE tokenizer as Hugging Face describes it in tokenizer.json. `char` and `byte` are such
+/// tokenizers too, without merges. Any number of threads may use one.
+class Tokenizer {
+ public:
+  /// The files of a model folder that belong to its tokenizer.
+  static constexpr std::array kFiles = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+                                        "chat_template.jinja", "vocab.json", "merges.txt"};
+  /// Contents by name. There is always a tokenizer.json.
+  using Files = std::map<std::string, std::string>;
+
+  /// From a tokenizer.json or a folder; null for a folder without a tokenizer.
+  static std::shared_ptr<const Tokenizer> load(const fs::path& path);
+  static std::shared_ptr<const Tokenizer> of_characters(const std::set<char32_t>& characters);
+  static std::shared_ptr<const Tokenizer> of_bytes();
+
+  /// `place` is what messages call the tokenizer.
+  Tokenizer(Files files, const Json& description, const std::string& place);
+
+  /// With `add_special`, inside the file's template, which often adds BOS. Throws UnknownCharacter.
+  std::vector<int32_t> encode(std::string_view text, bool add_special = false) const;
+  /// Appends the tokens of a part of a text. See `can_cut`.
+  void encode_part(std::string_view text, Origin origin, std::vector<int32_t>& ids) const;
+  /// Whether the text before and after `at`, encoded as parts, gives the same tokens as the whole.
+  bool can_cut(std::string_view text, size_t at) const;
+
+  /// A token's bytes, which need not be whole characters; empty for an id that has no token.
+  std::string_view bytes_of(int32_t id) const;
+  /// The bytes of a whole text, without the space that encoding put before it.
+  std::string decode(std::span<const int32_t> ids) const;
+
+  /// One more than the largest id.
+  int64_t size() const { return std::ssize(pieces_); }
+  /// The id of an added token, or -1.
+  int32_t added_token(std::string_view text) const;
+  int32_t bos() const { return bos_; }  ///< -1 if there is none, like `eos`.
+  int32_t eos() const { return eos_; }
+  /// What the template puts before a text.
+  const std::vector<int32_t>& prefix() const { return prefix_; }
+  const std::string& chat_template() const { return chat_template_; }
+  /// Whether it is `byte`, whose input need not be text.
+  bool takes_any_bytes() const { return splitter_.is_byte_level() && !bpe_.has_merges(); }
+  /// Equal for tokenizers whose ids mean the same. Never 0.
+  uint64_t fingerprint() const;
+
+  void save(const fs::path& folder) const;
+
+ private:
+  void read_added_tokens(const Json& list);
+  void read_template(const Json& processor);
+  void read_decoder(const Json& decoder);
+  void read_settings(const std::string& place);
+
+  Files files_;
+  Normalizer normalizer_;
+  Splitter splitter_;
+  Bpe bpe_;
+  AddedTokens raw_tokens_, normalized_tokens_;  ///< Found before and after normalising.
+  std::map<std::string, int32_t, std::less<>> added_ids_;
+  std::vector<std::string> pieces_;
+  bool strips_space_ = false;
+  std::vector<int32_t> prefix_, suffix_;
+  int32_t bos_ = -1, eos_ = -1;
+  std::string chat_template_;
+};
+
+}  // namespace backspool
