@@ -1,18 +1,21 @@
 // A decoder as transformers knows it: its config.json and the names of its weights.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
+#include "framework/data/json.h"
 #include "framework/nn/language_model.h"
 #include "models/decoder_spec.h"
 
 namespace backspool {
 
-/// Reads config.json in a model folder. Refuses, by name, any setting that would change the output
-/// and is not supported.
-DecoderSpec read_spec(const std::filesystem::path& folder);
+/// From a config.json. Refuses, by name, any setting that would change the output and is not
+/// supported.
+DecoderSpec spec_from_config(const Json& config);
+
+/// One id or a list of them, as `eos_token_id` may be.
+std::vector<int32_t> token_ids_in(const Json& value);
 
 std::string config_json(const DecoderSpec& spec, DType dtype);
 

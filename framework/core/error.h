@@ -1,4 +1,4 @@
-// The three ways in which Backspool fails, and the exit status that each one becomes.
+// The ways in which Backspool fails, and the exit status that each one becomes.
 #pragma once
 
 #include <fmt/core.h>
@@ -22,6 +22,12 @@ class InputError : public Error {
 
 /// A device has no room for an allocation. Exit status 1.
 class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Training met a number that is not finite. Exit status 1.
+class Diverged : public Error {
  public:
   using Error::Error;
 };

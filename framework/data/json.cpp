@@ -75,6 +75,8 @@ Json Json::operator[](std::string_view key) const {
   return child(found != value.end() ? &*found : nullptr, key);
 }
 
+bool Json::has(std::string_view key) const { return value_at(value_).contains(key); }
+
 std::vector<Json> Json::items() const {
   if (*this && !is_array()) refuse_value("it must be a list");
   std::vector<Json> all;

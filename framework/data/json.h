@@ -31,6 +31,8 @@ class Json {
   bool is_object() const;
 
   Json operator[](std::string_view key) const;
+  /// Whether the key is there, even as null.
+  bool has(std::string_view key) const;
   /// Of an array; none if absent.
   std::vector<Json> items() const;
   /// Of an object, sorted by key; none if absent.

@@ -59,7 +59,7 @@ DType SafetensorsReader::Entry::dtype() const {
   return *known;
 }
 
-SafetensorsReader::SafetensorsReader(const fs::path& folder, const std::string& stem) {
+SafetensorsReader::SafetensorsReader(const fs::path& folder, const std::string& stem) : folder_(folder) {
   // As in transformers, a single file wins over an index that an earlier save left behind.
   const std::string single = stem + ".safetensors";
   for (const std::string& name :

@@ -33,11 +33,13 @@ class SafetensorsReader {
 
   SafetensorsReader(const fs::path& folder, const std::string& stem);
 
+  const fs::path& folder() const { return folder_; }
   const std::map<std::string, Entry>& entries() const { return entries_; }
 
  private:
   void add_file(const fs::path& path);
 
+  fs::path folder_;
   std::deque<MappedFile> files_;
   std::map<std::string, Entry> entries_;
 };

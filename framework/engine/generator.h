@@ -41,6 +41,23 @@ class Generator {
 
   /// Every run gives the same tokens.
   Generation run(const Listener& listener = {});
+
+ private:
+  /// Empties the cache, reads `rows` sequences of equal length into it, and draws a token.
+  void prefill(std::span<const int32_t> ids, int64_t rows);
+  /// The same, with the latest half of each sample's context, after `drawn` tokens.
+  void refill(int64_t drawn);
+  void draw(const Tensor& hidden);
+  /// Hands on the tokens of one draw, and returns whether any sample goes on.
+  bool deliver(int64_t index, Generation& result, const Listener& listener) const;
+
+  const LanguageModel& model_;
+  GenerationRequest request_;
+  Device& device_;
+  KvCache cache_;
+  Tensor tokens_, draws_, seen_;
+  Memory history_, logprobs_;  ///< Pinned [max_new_tokens, samples].
+  Replay decode_;
 };
 
 }  // namespace backspool

@@ -2,21 +2,26 @@
 // they are never held twice.
 #pragma once
 
-#include <filesystem>
+#include <string>
 
+#include "framework/data/safetensors.h"
+#include "framework/engine/weight_array.h"
 #include "framework/nn/language_model.h"
 
 namespace backspool {
 
-/// The type that holds all of a folder's matrices exactly.
-DType stored_dtype(const std::filesystem::path& folder);
+/// Refuses files that lack one of the model's tensors or have it in another shape. Returns the type
+/// that holds all of its matrices exactly.
+DType check_tensors(const LanguageModel& model, const SafetensorsReader& files);
 
-/// Fills an allocated model, master weights and working copy alike. Refuses a folder that lacks
-/// one of the model's tensors or has it in another shape.
-void load_weights(LanguageModel& model, const std::filesystem::path& folder);
+void load_tensors(const LanguageModel& model, const SafetensorsReader& files, WeightArray& to);
 
-/// Writes config.json and model.safetensors (shards and an index when large) into a folder that
-/// exists. Syncing the folder and putting it in place are up to the caller.
-void save_model(const LanguageModel& model, const std::filesystem::path& folder, DType dtype);
+/// Writes and syncs `<stem>.safetensors`, or shards and an index when that would be large. Throws
+/// Diverged at a number that is not finite.
+void save_tensors(const LanguageModel& model, const WeightArray& from, const fs::path& folder,
+                  const std::string& stem, DType dtype);
+
+/// Allocates a model for inference in `arithmetic`, and fills it from a folder.
+void load_for_inference(LanguageModel& model, const fs::path& folder, Device& device, DType arithmetic);
 
 }  // namespace backspool

@@ -29,7 +29,7 @@ struct Operands {
 struct Place {
   int row, column;
 
-  BACKSPOOL_DEVICE static int count(const Operands& o) { return ceil_div(o.rows, 2 * kRows) * o.across; }
+  BACKSPOOL_PORTABLE static int count(const Operands& o) { return ceil_div(o.rows, 2 * kRows) * o.across; }
   BACKSPOOL_DEVICE Place(const Operands& o, int index) {
     constexpr int kBand = 8;
     const int first = index / (kBand * o.across) * kBand, within = index - first * o.across;
@@ -208,9 +208,12 @@ class Pipeline {
 #pragma unroll
         for (int p = 0; p < kDepth; p += 16) {
           const WeightTile b = weights(at.stage);
-          group_multiply_wide<Job::kRowsAreDepth>(
-              sums, inputs(at.stage).descriptor(group * 64, p),
-              Job::kRowsAreDepth ? b.descriptor(p, 0) : b.descriptor(0, p), step > 0 || p > 0);
+#pragma unroll
+          for (int n = 0; n < kColumns; n += 128) {
+            group_multiply_wide<Job::kRowsAreDepth>(
+                sums + n / 2, inputs(at.stage).descriptor(group * 64, p),
+                Job::kRowsAreDepth ? b.descriptor(p, n) : b.descriptor(n, p), step > 0 || p > 0);
+          }
         }
         commit_products();
         wait_for_products<1>();
@@ -326,7 +329,7 @@ void start_product(Gpu& gpu, const Job& job, In inputs, In weights) {
           ? matrix(weights, job.width, job.hidden, kDepth, 64)
           : matrix(weights, job.hidden * Job::Inputs::kParts, job.width, kColumns / 2, kDepth),
       int(job.rows), int(job.width), int(ceil_div(job.hidden, Job::kOutputs))};
-  const int64_t pairs = std::min<int64_t>(gpu.processors / 2, ceil_div(job.rows, 2 * kRows) * operands.across);
+  const int64_t pairs = std::min<int64_t>(gpu.processors / 2, Place::count(operands));
   start(gpu, fused_product<Job, kDepth>, {dim3(2 * pairs), 4 * kGroup, kSharedBytes}, operands, job);
 }
 

@@ -137,14 +137,14 @@ BACKSPOOL_DEVICE void group_multiply(float* d, const uint32_t (&a)[4], uint64_t 
   }
 }
 
-/// d[64, 256] (+)= a[64, 16] b, with both in shared memory.
+/// d[64, 128] (+)= a[64, 16] b, with both in shared memory.
 template <bool kRowsAreDepth>
 BACKSPOOL_DEVICE void group_multiply_wide(float* d, uint64_t a, uint64_t b, bool add) {
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %130, 0;"
-               "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
-               TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
-               "%120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, add, 1, 1, 0, %131;}"
-               : SUMS32(0), SUMS32(32), SUMS32(64), SUMS32(96)
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;"
+               "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+               TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
+               "%60, %61, %62, %63}, %64, %65, add, 1, 1, 0, %67;}"
+               : SUMS32(0), SUMS32(32)
                : "l"(a), "l"(b), "r"(int{add}), "n"(int{kRowsAreDepth}));
 }
 

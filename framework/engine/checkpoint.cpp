@@ -1,0 +1,122 @@
+#include "framework/engine/checkpoint.h"
+
+#include <set>
+
+#include "framework/core/error.h"
+#include "framework/data/json.h"
+
+namespace backspool {
+namespace {
+
+constexpr const char* kManifest = "backspool.json";
+constexpr int64_t kFormatVersion = 1;
+
+fs::path beside(const fs::path& folder, const char* suffix) {
+  return (folder.has_filename() ? folder : folder.parent_path()).string() + suffix;
+}
+
+std::string digest_of(const fs::path& file) { return fmt::format("{:016x}", checksum_of_file(file)); }
+
+/// A copy, as renaming or removing entries would disturb a walk.
+std::set<fs::path> entries_of(const fs::path& folder) {
+  return {fs::directory_iterator(folder), fs::directory_iterator()};
+}
+
+void write_manifest(const fs::path& folder) {
+  JsonObject files;
+  for (const fs::path& file : entries_of(folder)) {
+    files.add(file.filename().string(), JsonObject().add("bytes", fs::file_size(file)).add("xxh3", digest_of(file)));
+  }
+  write_file(folder / kManifest, JsonObject().add("format_version", kFormatVersion).add("files", files).file());
+}
+
+/// Leaves only the user's files.
+void remove_listed(const fs::path& folder) {
+  Json files;
+  try {
+    files = Json::read_if_present(folder / kManifest)["files"];
+  } catch (const InputError&) {  // A damaged manifest lists nothing.
+    files = {};
+  }
+  for (const fs::path& file : entries_of(folder)) {
+    if (files.has(file.filename().string())) fs::remove(file);
+  }
+  fs::remove(folder / kManifest);
+}
+
+/// Finishes or undoes a replacement that was cut short.
+void settle(const fs::path& folder) {
+  const fs::path old = beside(folder, ".old");
+  fs::remove_all(beside(folder, ".new"));
+  if (!fs::exists(old)) return;
+  if (!fs::exists(folder)) return fs::rename(old, folder);
+  remove_listed(old);
+  for (const fs::path& file : entries_of(old)) {
+    if (!fs::exists(folder / file.filename())) fs::rename(file, folder / file.filename());
+  }
+  fs::remove_all(old);
+}
+
+}  // namespace
+
+void replace_checkpoint(const fs::path& folder, const std::function<void(const fs::path&)>& write) {
+  settle(folder);
+  const fs::path fresh = beside(folder, ".new");
+  try {
+    fs::create_directories(fresh);
+    write(fresh);
+    write_manifest(fresh);
+    sync_folder(fresh);
+  } catch (...) {
+    std::error_code ignored;
+    fs::remove_all(fresh, ignored);
+    throw;
+  }
+  if (fs::exists(folder)) fs::rename(folder, beside(folder, ".old"));
+  fs::rename(fresh, folder);
+  sync_folder(folder.parent_path());
+  settle(folder);
+}
+
+fs::path current_version(const fs::path& folder) {
+  return !fs::exists(folder) && fs::exists(beside(folder, ".old")) ? beside(folder, ".old") : folder;
+}
+
+bool is_checkpoint(const fs::path& folder) { return fs::exists(folder / kManifest); }
+
+void verify_checkpoint(const fs::path& folder, bool whole) {
+  const Json manifest = Json::read(folder / kManifest);
+  if (manifest["format_version"].integer(1, INT32_MAX) > kFormatVersion) {
+    manifest["format_version"].refuse_value("a newer Backspool wrote it");
+  }
+  for (const auto& [name, entry] : manifest["files"].members()) {
+    if (!whole && !name.starts_with("model")) continue;
+    const fs::path file = folder / fs::path(name).filename();
+    const auto bytes = static_cast<uintmax_t>(entry["bytes"].integer(0, INT64_MAX));
+    const char* fault = !fs::is_regular_file(file)                  ? "it is missing"
+                        : fs::file_size(file) < bytes               ? "it is truncated"
+                        : digest_of(file) != entry["xxh3"].string() ? "its checksum has changed"
+                                                                    : nullptr;
+    if (fault != nullptr) {
+      refuse("{} is damaged: {}; restore it from a copy{}", file.string(), fault,
+             whole ? ", or start anew from best/ with init_from" : ", or if you changed it, delete backspool.json beside it");
+    }
+  }
+}
+
+void remove_checkpoint(const fs::path& folder) {
+  settle(folder);
+  if (!is_checkpoint(folder)) return;
+  // Renamed first, so that a crash cannot leave half of a checkpoint under its own name.
+  const fs::path doomed = beside(folder, ".removed");
+  fs::remove_all(doomed);
+  fs::rename(folder, doomed);
+  remove_listed(doomed);
+  if (fs::is_empty(doomed)) {
+    fs::remove(doomed);
+  } else {
+    fs::rename(doomed, folder);
+  }
+}
+
+}  // namespace backspool

@@ -1,0 +1,31 @@
+// How likely a model finds given tokens.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "framework/data/tokens.h"
+#include "framework/nn/language_model.h"
+
+namespace backspool {
+
+/// The last `scored` of `ids` are predicted, each from all before it.
+struct Passage {
+  std::vector<int32_t> ids;
+  int64_t scored = 0;
+};
+
+struct PassageScore {
+  double loss = 0;         ///< Summed over the scored tokens.
+  bool is_greedy = true;  ///< Whether each was the likeliest.
+};
+
+/// Passages of like length are batched. One that is too long for `context` inputs loses its start.
+std::vector<PassageScore> score_passages(const LanguageModel& model, std::span<const Passage> passages, int64_t context);
+
+/// The mean loss of every token after the first, each predicted once, in windows of `context`
+/// inputs that start `stride` apart.
+double mean_loss(const LanguageModel& model, const TokenStream& tokens, int64_t context, int64_t stride);
+
+}  // namespace backspool

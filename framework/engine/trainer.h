@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <string>
+
+#include "framework/core/replay.h"
+#include "framework/data/sampler.h"
+#include "framework/data/tokens.h"
+#include "framework/engine/feeder.h"
+#include "framework/engine/optimizer.h"
+#include "framework/nn/language_model.h"
+
+namespace backspool {
+
+struct Batching {
+  int64_t length = 0;        ///< Tokens in a sequence.
+  int64_t batch = 0;         ///< Sequences at a time.
+  int64_t accumulation = 1;  ///< Batches in an update.
+  uint64_t seed = 0;
+  bool recompute = false;
+
+  int64_t sequences() const { return batch * accumulation; }
+  int64_t tokens() const { return sequences() * length; }
+};
+
+struct StepReport {
+  int64_t iter = 0;
+  float loss = 0, grad_norm = 0;  ///< Before the update, and before clipping.
+  double seconds = 0;
+};
+
+/// Runs training steps. A GPU works ahead of the reports, so that it never waits for the host.
+class Trainer {
+ public:
+  Trainer(LanguageModel& model, Optimizer& optimizer, TokenStream data, const Batching& batching);
+
+  /// Enqueues update number `iter`, counted from 0.
+  void enqueue(int64_t iter, const UpdateScalars& scalars);
+  /// Whether `collect` should come before the next `enqueue`.
+  bool is_busy() const { return std::ssize(pending_) > (device_.info().is_gpu ? kAhead : 0); }
+  bool is_idle() const { return pending_.empty(); }
+  /// Waits for the oldest step. Throws Diverged if its loss or gradient is not finite; neither it
+  /// nor any step after it has then changed the weights.
+  StepReport collect();
+
+  /// The mean loss without dropout, over the same `batches` of `data` each time.
+  double estimate_loss(const TokenStream& data, int64_t batches);
+
+ private:
+  static constexpr int64_t kAhead = 1;
+
+  struct Pending {
+    int64_t iter;
+    std::shared_ptr<Event> begin, end;
+  };
+  struct Batch {
+    Tensor ids, targets, dropout_keys;
+  };
+
+  void feed(const TokenStream& data, const Sampler& sampler, int64_t first);
+  Batch fed() const;
+  void enqueue_gradient(int64_t iter);
+  void add_gradient(bool is_first, bool is_last);
+  float* results_of(int64_t iter) const;
+  std::string first_fault(int64_t iter);
+
+  LanguageModel& model_;
+  Optimizer& optimizer_;
+  Device& device_;
+  TokenStream data_;
+  Batching batching_;
+  Sampler sampler_;
+  Feeder feeder_;
+  Tensor totals_;  ///< The loss and the gradient's squared norm.
+  Tensor estimate_;
+  Memory results_;  ///< `totals_` of the pending steps.
+  std::map<std::pair<bool, bool>, Replay> passes_;
+  Replay estimate_pass_;
+  std::deque<Pending> pending_;
+};
+
+}  // namespace backspool

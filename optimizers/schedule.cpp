@@ -1,0 +1,28 @@
+#include "optimizers/schedule.h"
+
+#include <cmath>
+#include <numbers>
+
+namespace backspool {
+
+double Schedule::rate_at(int64_t iter) const {
+  if (!decays) return peak;
+  if (iter < warmup_iters) return peak * static_cast<double>(iter + 1) / static_cast<double>(warmup_iters + 1);
+  if (iter >= decay_iters) return floor;
+  const double done = static_cast<double>(iter - warmup_iters) / static_cast<double>(decay_iters - warmup_iters);
+  return floor + (peak - floor) * (1 + std::cos(std::numbers::pi * done)) / 2;
+}
+
+UpdateScalars OptimizerSettings::scalars(int64_t iter, double rate) const {
+  // The corrections use the betas as the rule sees them, rounded to float32.
+  const auto fading = [&](double beta) { return 1 - std::pow(double{static_cast<float>(beta)}, iter + 1); };
+  return {.learning_rate = static_cast<float>(rate),
+          .beta1 = static_cast<float>(beta1),
+          .beta2 = static_cast<float>(beta2),
+          .eps = static_cast<float>(eps),
+          .correction1 = static_cast<float>(1 / fading(beta1)),
+          .correction2 = static_cast<float>(1 / std::sqrt(fading(beta2))),
+          .max_norm = static_cast<float>(grad_clip)};
+}
+
+}  // namespace backspool
