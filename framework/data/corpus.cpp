@@ -25,7 +25,7 @@ bool is_json_lines(const fs::path& file) {
 
 void add_folder(const fs::path& folder, CorpusFiles& found) {
   std::set<fs::path> shards;
-  for (const fs::path file : fs::directory_iterator(folder)) {
+  for (const fs::path& file : fs::directory_iterator(folder)) {
     if (is_token_file(file)) shards.insert(file);
   }
   const size_t before = found.files.size();
@@ -199,23 +199,22 @@ int64_t encode_file(const fs::path& file, const Tokenizer& tokenizer,
   refuse("{}: {}; remove it, or use another tokenizer", place_of(file, error.character), error.what());
 }
 
-Corpus load_corpus(const std::vector<fs::path>& files, const Tokenizer* tokenizer, int64_t vocab_size) {
-  Corpus corpus;
+TokenStream load_corpus(const std::vector<fs::path>& files, const Tokenizer* tokenizer, int64_t vocab_size) {
+  TokenStream tokens;
   for (const fs::path& file : files) {
     if (is_token_file(file)) {
-      corpus.tokens.append_file(file, vocab_size, tokenizer != nullptr ? tokenizer->fingerprint() : 0);
+      tokens.append_file(file, vocab_size, tokenizer != nullptr ? tokenizer->fingerprint() : 0);
       continue;
     }
     if (tokenizer == nullptr) refuse("{} is text, but the model has no tokenizer; use token files", file.string());
-    corpus.text_bytes += encode_file(file, *tokenizer, [&](std::span<const int32_t> ids) {
+    encode_file(file, *tokenizer, [&](std::span<const int32_t> ids) {
       if (!ids.empty() && std::ranges::max(ids) >= vocab_size) {
         refuse("{} gives token id {}, past the model's vocabulary of {}", file.string(), std::ranges::max(ids), vocab_size);
       }
-      corpus.tokens.append(ids);
+      tokens.append(ids);
     });
   }
-  if (std::ranges::any_of(files, is_token_file)) corpus.text_bytes = 0;
-  return corpus;
+  return tokens;
 }
 
 }  // namespace backspool

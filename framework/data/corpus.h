@@ -32,12 +32,7 @@ std::set<char32_t> characters_in(const std::vector<fs::path>& files);
 int64_t encode_file(const fs::path& file, const Tokenizer& tokenizer,
                     const std::function<void(std::span<const int32_t>)>& use);
 
-struct Corpus {
-  TokenStream tokens;
-  int64_t text_bytes = 0;  ///< 0 if any of the files holds tokens.
-};
-
 /// `tokenizer` may be null if all files hold tokens.
-Corpus load_corpus(const std::vector<fs::path>& files, const Tokenizer* tokenizer, int64_t vocab_size);
+TokenStream load_corpus(const std::vector<fs::path>& files, const Tokenizer* tokenizer, int64_t vocab_size);
 
 }  // namespace backspool

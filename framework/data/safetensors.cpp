@@ -27,7 +27,7 @@ std::optional<DType> float_type(std::string_view name) {
 }
 
 [[noreturn]] void refuse_missing(const fs::path& folder, const std::string& file) {
-  for (const fs::path other : fs::directory_iterator(folder)) {
+  for (const fs::path& other : fs::directory_iterator(folder)) {
     if (other.extension() == ".gguf" || other.filename().string().starts_with("pytorch_model")) {
       refuse("{} has {} but no {}; load it in transformers and call save_pretrained to convert it",
              folder.string(), other.filename().string(), file);

@@ -122,7 +122,7 @@ std::string TextReader::next() {
   std::string text = encoding_ == Encoding::utf8 ? take_utf8(is_last) : take_utf16(is_last);
   lines_decoded_ += std::ranges::count(text, '\n');
   if (rules_.keep_line_ends) return text;
-  if (std::exchange(holds_return_, !is_last && text.ends_with('\r'))) text.insert(0, "\r");
+  if (std::exchange(holds_return_, !is_last && text.ends_with('\r'))) text.insert(text.begin(), '\r');
   if (holds_return_) text.pop_back();
   return replaced(text, "\r\n", "\n");
 }

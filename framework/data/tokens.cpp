@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <utility>
 
 #include "framework/core/error.h"
 
@@ -44,6 +44,13 @@ void TokenStream::append(std::span<const int32_t> ids) {
   const auto bytes = std::make_shared<std::string>(narrowed(ids, width));
   parts_.push_back({bytes, bytes->data(), width, size_, std::ssize(ids)});
   size_ += std::ssize(ids);
+}
+
+void TokenStream::append(const TokenStream& other) {
+  for (Part part : other.parts_) {
+    part.start = std::exchange(size_, size_ + part.count);
+    parts_.push_back(std::move(part));
+  }
 }
 
 void TokenStream::append_file(const fs::path& file, int64_t vocab_size, uint64_t fingerprint) {

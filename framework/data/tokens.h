@@ -16,6 +16,7 @@ class TokenStream {
  public:
   /// Appends a copy of `ids`, in the narrowest type that holds them.
   void append(std::span<const int32_t> ids);
+  void append(const TokenStream& other);
   /// Appends a mapped token file, with llm.c's header or none. Refuses an id from `vocab_size` on,
   /// and a file that names a tokenizer other than the one with this fingerprint; 0 accepts any.
   void append_file(const fs::path& file, int64_t vocab_size, uint64_t fingerprint = 0);

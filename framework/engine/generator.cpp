@@ -14,16 +14,7 @@ namespace {
 constexpr int64_t kMostTokens = 1 << 26;
 
 GenerationRequest checked(GenerationRequest request, const LanguageModel& model) {
-  if (request.prompt.empty()) refuse("the prompt has no tokens");
-  if (std::ssize(request.prompt) > model.context_length()) {
-    refuse("the prompt has {} tokens, and the model's context is {}; shorten it", request.prompt.size(), model.context_length());
-  }
-  for (const int32_t id : request.prompt) {
-    if (id < 0 || id >= model.vocab_size()) refuse("the prompt has token id {}, past the vocabulary of {}", id, model.vocab_size());
-  }
-  if (request.samples < 1 || request.max_new_tokens < 0 || request.max_new_tokens > kMostTokens / request.samples) {
-    refuse("{} samples of {} tokens pass the limit of {} in all", request.samples, request.max_new_tokens, kMostTokens);
-  }
+  request.check(model.vocab_size(), model.context_length());
   return request;
 }
 
@@ -37,6 +28,19 @@ Tensor last_rows(const Tensor& hidden, int64_t samples) {
 }
 
 }  // namespace
+
+void GenerationRequest::check(int64_t vocab_size, int64_t context) const {
+  if (prompt.empty()) refuse("the prompt has no tokens");
+  if (std::ssize(prompt) > context) {
+    refuse("the prompt has {} tokens, and the model's context is {}; shorten it", prompt.size(), context);
+  }
+  for (const int32_t id : prompt) {
+    if (id < 0 || id >= vocab_size) refuse("the prompt has token id {}, past the vocabulary of {}", id, vocab_size);
+  }
+  if (samples < 1 || max_new_tokens < 0 || max_new_tokens > kMostTokens / samples) {
+    refuse("{} samples of {} tokens pass the limit of {} in all", samples, max_new_tokens, kMostTokens);
+  }
+}
 
 Generator::Generator(const LanguageModel& model, GenerationRequest request)
     : model_(model),

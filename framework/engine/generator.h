@@ -16,6 +16,9 @@ struct GenerationRequest {
   int64_t samples = 1;
   Sampling sampling;
   std::vector<int32_t> stop_tokens;  ///< A sample ends with the first of these that it draws.
+
+  /// Refuses a prompt that is empty, longer than the context, or has an id past the vocabulary.
+  void check(int64_t vocab_size, int64_t context) const;
 };
 
 struct Continuation {
@@ -36,7 +39,6 @@ class Generator {
   /// Hears of each token as it arrives, and returns whether generation should go on.
   using Listener = std::function<bool(int64_t sample, int32_t token)>;
 
-  /// Refuses a prompt that is empty, longer than the context, or has an id past the vocabulary.
   Generator(const LanguageModel& model, GenerationRequest request);
 
   /// Every run gives the same tokens.

@@ -103,6 +103,7 @@ std::shared_ptr<const Tokenizer> Tokenizer::load(const fs::path& path) {
 }
 
 std::shared_ptr<const Tokenizer> Tokenizer::of_characters(const std::set<char32_t>& characters) {
+  if (characters.empty()) refuse("the dataset has no text");
   JsonObject vocab;
   int32_t id = 0;
   for (const char32_t character : characters) vocab.add(to_utf8(character), id++);

@@ -56,6 +56,8 @@ class Tokenizer {
   const std::string& chat_template() const { return chat_template_; }
   /// Whether it is `byte`, whose input need not be text.
   bool takes_any_bytes() const { return splitter_.is_byte_level() && !bpe_.has_merges(); }
+  /// Whether it is a `char` tokenizer.
+  bool is_of_characters() const { return !splitter_.is_byte_level() && !bpe_.has_merges(); }
   /// Equal for tokenizers whose ids mean the same. Never 0.
   uint64_t fingerprint() const;
 

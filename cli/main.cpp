@@ -1,0 +1,90 @@
+// Finds the command, and turns its errors into one line and an exit status.
+#include <algorithm>
+#include <array>
+#include <csignal>
+
+#include "cli/commands.h"
+#include "framework/core/console.h"
+#include "framework/core/interrupt.h"
+#include "framework/data/text.h"
+
+namespace backspool::cli {
+namespace {
+
+struct Command {
+  std::string_view name, summary, usage, example;
+  void (*run)(const Invocation&);
+};
+
+constexpr std::array kCommands = {
+    Command{"train", "Train a model from a config", "train CONFIG.yaml [--key=value ...]",
+            "train configs/shakespeare_char_cpu.yaml --max_iters=500", train_command},
+    Command{"sample", "Continue a prompt", "sample -m MODEL [-p TEXT | -f FILE] [options]",
+            "sample -m openai-community/gpt2 -p 'Once upon a time' -k 100", sample_command},
+    Command{"eval", "Score checkpoints on text or on a task", "eval -m MODEL [-m MODEL ...] [--data FILE] [options]",
+            "eval -m openai-community/gpt2 --task lambada --data lambada_test.jsonl", eval_command},
+    Command{"sweep", "Train every combination of some keys, and write a report", "sweep SWEEP.yaml [--key=value ...]",
+            "sweep configs/exp1_depth.yaml --n_layer=2,4", sweep_command},
+    Command{"prepare", "Turn text into token files", "prepare INPUT... --tokenizer T -o DIR",
+            "prepare 'corpus/*.jsonl' --tokenizer openai-community/gpt2 -o tokens", prepare_command},
+    Command{"tokenize", "Turn text into ids, or back", "tokenize -m MODEL [-p TEXT | -f FILE] [options]",
+            "tokenize -m openai-community/gpt2 -p 'Hello world'", tokenize_command},
+    Command{"info", "Show the devices, or a model's shape and memory", "info [MODEL | CONFIG.yaml] [--key=value ...]",
+            "info configs/gpt2_124m.yaml --batch_size=8", info_command},
+    Command{"bench", "Measure speed on random weights", "bench train|infer WORKLOAD [options]",
+            "bench train char-cpu --profile", bench_command},
+};
+
+void print_overview() {
+  std::string text = "Backspool trains and runs GPT-2 and Llama models.\n\nUsage: backspool COMMAND [options]\n\n";
+  for (const Command& command : kCommands) {
+    text += fmt::format("  {:<11} {}\n  {:<11}   backspool {}\n", command.name, command.summary, "", command.example);
+  }
+  print_result(text + "\n`backspool COMMAND --help` lists a command's options.\n");
+}
+
+void dispatch(std::vector<std::string> arguments) {
+  if (arguments.empty()) refuse("name a command; `backspool --help` lists them");
+  if (arguments[0] == "help" && arguments.size() > 1) arguments = {arguments[1], "--help"};
+  const std::string name = arguments[0];
+  if (name == "--help" || name == "-h" || name == "help") return print_overview();
+  if (name == "--version") return print_result("backspool " BACKSPOOL_VERSION "\n");
+  std::vector<std::string> names;
+  for (const Command& command : kCommands) {
+    names.emplace_back(command.name);
+    if (command.name != name) continue;
+    return command.run({command.usage,
+                        fmt::format("{}.\n\nUsage:   backspool {}\nExample: backspool {}\n\n", command.summary, command.usage, command.example),
+                        {arguments.begin() + 1, arguments.end()}});
+  }
+  const std::string advice = suggestion(name, names);
+  refuse("unknown command {}{}", excerpt(name), advice.empty() ? "; `backspool --help` lists them" : advice);
+}
+
+int report(std::string_view message, int status) {
+  note("backspool: {}", replaced(message, "\n", "\\n"));
+  return status;
+}
+
+}  // namespace
+
+}  // namespace backspool::cli
+
+int main(int argc, char** argv) {
+  using namespace backspool;
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like a full disk.
+  try {
+    cli::dispatch({argv + 1, argv + argc});
+    return 0;
+  } catch (const cli::HelpShown&) {
+    return 0;
+  } catch (const Interrupted& error) {
+    return cli::report(error.what(), 128 + error.signal);
+  } catch (const InputError& error) {
+    return cli::report(error.what(), 2);
+  } catch (const std::bad_alloc&) {
+    return cli::report("the host is out of memory", 1);
+  } catch (const std::exception& error) {
+    return cli::report(error.what(), 1);
+  }
+}

@@ -1,0 +1,35 @@
+// A model with its optimizer and trainer, as `train` and `bench` both run it.
+#pragma once
+
+#include <memory>
+
+#include "cli/training/config.h"
+#include "framework/engine/trainer.h"
+#include "models/decoder_spec.h"
+
+namespace backspool::cli {
+
+struct Learner {
+  /// The weights start as random ones, or as those in `weights`.
+  Learner(const TrainConfig& config, const DecoderSpec& spec, Device& device, const TokenStream& data, const fs::path& weights = {});
+
+  /// Enqueues update number `iter`.
+  void enqueue(int64_t iter);
+  /// The share of the device's peak that a step of this length uses; 0 if the peak is unknown.
+  double utilization(double step_seconds) const;
+
+  Batching batching;
+  Schedule schedule;
+  OptimizerSettings settings;
+  std::unique_ptr<LanguageModel> model;
+  std::unique_ptr<Optimizer> optimizer;
+  std::unique_ptr<Trainer> trainer;
+};
+
+/// The peak of tensor memory on such a device, found by a dry run.
+int64_t training_bytes(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device);
+
+/// Throws OutOfMemory if the run cannot fit, naming the settings that would.
+void check_memory(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device);
+
+}  // namespace backspool::cli

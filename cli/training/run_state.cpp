@@ -1,0 +1,35 @@
+#include "cli/training/run_state.h"
+
+#include "framework/data/json.h"
+
+namespace backspool::cli {
+
+RunState RunState::read(const fs::path& checkpoint) {
+  const Json json = Json::read(checkpoint / kFile);
+  RunState state{json["step"].integer(0, INT64_MAX),      json["best_val_loss"].number(kNone),
+                 json["seconds"].number(),                json["step_seconds"].number(),
+                 json["log_bytes"].integer(0, INT64_MAX), json["metrics_bytes"].integer(0, INT64_MAX),
+                 json["data_fingerprint"].string()};
+  for (const auto& [key, values] : json["config"].members()) {
+    Setting& setting = state.config.emplace_back(Setting{std::string(key), {}, (checkpoint / kFile).string() + ": "});
+    for (const Json& value : values.items()) setting.values.push_back(value.string());
+  }
+  return state;
+}
+
+void RunState::write(const fs::path& checkpoint) const {
+  JsonObject keys;
+  for (const Setting& setting : config) keys.add(setting.key, setting.values);
+  write_file(checkpoint / kFile, JsonObject()
+                                     .add("step", step)
+                                     .add("best_val_loss", best_val_loss)
+                                     .add("seconds", seconds)
+                                     .add("step_seconds", step_seconds)
+                                     .add("log_bytes", log_bytes)
+                                     .add("metrics_bytes", metrics_bytes)
+                                     .add("data_fingerprint", data_fingerprint)
+                                     .add("config", keys)
+                                     .file());
+}
+
+}  // namespace backspool::cli
