@@ -8,13 +8,18 @@ HWY_INLINE float row_max(const float* x, int64_t count) {
 
 /// The sum of exp((x - top) * scale). The terms go to `out`, unless that is null.
 HWY_INLINE float exponentiate(const float* x, int64_t count, float top, float scale, float* out) {
-  V total = splat(0);
-  each_vector(count, [&](auto i) {
-    const V term = i.inside(exp((i.load(x) - splat(top)) * splat(scale)));
-    total += term;
-    if (out != nullptr) i.store(term, out);
-  });
-  return sum_of(total);
+  constexpr int64_t kPiece = 1024;  // In one long float32 sum, small terms would be lost.
+  double total = 0;
+  for (int64_t first = 0; first < count; first += kPiece) {
+    V sums = splat(0);
+    each_vector(std::min(kPiece, count - first), [&](auto i) {
+      const V term = i.inside(exp((i.load(x + first) - splat(top)) * splat(scale)));
+      sums += term;
+      if (out != nullptr) i.store(term, out + first);
+    });
+    total += sum_of(sums);
+  }
+  return static_cast<float>(total);
 }
 
 HWY_INLINE void scale_row(float* x, int64_t count, float factor) {

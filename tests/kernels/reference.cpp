@@ -1,0 +1,308 @@
+// Every kernel's contract as plain loops over doubles.
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "tests/kernels/arrays.h"
+
+namespace backspool {
+namespace {
+
+using Doubles = std::vector<double>;
+
+double real(int64_t n) { return static_cast<double>(n); }
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+double log_sum_exp(const double* x, int64_t count) {
+  const double top = *std::max_element(x, x + count);
+  return top + std::log(std::accumulate(x, x + count, 0.0, [&](double sum, double v) { return sum + std::exp(v - top); }));
+}
+
+double dot(const double* a, const double* b, int64_t count) { return std::inner_product(a, a + count, b, 0.0); }
+
+double activated(Activation kind, double x) {
+  if (kind == Activation::swiglu) return x * sigmoid(x);
+  if (kind == Activation::gelu_erf) return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+double slope(Activation kind, double x) { return (activated(kind, x + 1e-6) - activated(kind, x - 1e-6)) / 2e-6; }
+
+void turn(double* head, int64_t size, const double* frequencies, int64_t position) {
+  for (int64_t i = 0; frequencies != nullptr && i < size / 2; ++i) {
+    const double angle = static_cast<float>(real(position) * frequencies[i]), x = head[i], y = head[i + size / 2];
+    head[i] = x * std::cos(angle) - y * std::sin(angle);
+    head[i + size / 2] = y * std::cos(angle) + x * std::sin(angle);
+  }
+}
+
+struct Reference {
+  const Arrays& m;
+
+  void put(Target to, const Doubles& values) const {
+    double* out = m.at(to);
+    for (size_t i = 0; out != nullptr && i < values.size(); ++i) out[i] = values[i] + (to.accumulate ? out[i] : 0);
+  }
+  double optional(In array, int64_t i) const { return array ? m.at(array)[i] : 0; }
+  double kept(Dropout dropout, int64_t sequence, int64_t head, int64_t index) const {
+    if (!dropout) return 1;
+    const auto key = static_cast<uint32_t>(m.at(dropout.keys)[sequence]);
+    dropout.keys = &key;
+    return Dropout::keeps(dropout.stream(0, head), index, dropout.threshold()) ? dropout.scale() : 0;
+  }
+
+  void operator()(const kernel::Fill& k) const { std::fill_n(m.at(k.out), k.count, k.value); }
+  void operator()(const kernel::FillNormal& k) const {
+    for (int64_t i = 0; i < k.count; ++i) m.at(k.out)[i] = k.deviation * random_normal(k.key, i);
+  }
+  void operator()(const kernel::Increment& k) const { *m.at(k.counter) += k.amount; }
+  void operator()(const kernel::Copy& k) const {
+    for (int64_t i = 0; i < k.rows * k.columns; ++i) {
+      double& to = m.at(k.to)[i / k.columns * k.to_stride + i % k.columns];
+      to = m.at(k.from)[i / k.columns * k.from_stride + i % k.columns] + (k.to.accumulate ? to : 0);
+    }
+  }
+  void operator()(const kernel::Map& k) const {
+    for (int64_t i = 0; i < k.count; ++i) {
+      const double a = m.at(k.a)[i], b = k.b ? m.at(k.b)[i % k.b_count] : 0;
+      const std::array all = {a, sigmoid(a), std::tanh(a), std::max(a, 0.0), a + b, a - b, a * b, a * b * (1 - b), a * (1 - b * b), b > 0 ? a : 0};
+      m.at(k.out)[i] = k.scale * all.at(static_cast<size_t>(k.function));
+    }
+  }
+  void operator()(const kernel::Sum& k) const {
+    const double* x = m.at(k.x);
+    put(k.out, {k.scale * (k.squares ? dot(x, x, k.count) : std::accumulate(x, x + k.count, 0.0))});
+  }
+  void operator()(const kernel::ColumnSum& k) const {
+    Doubles sums(k.columns);
+    for (int64_t i = 0; i < k.rows * k.columns; ++i) sums[i % k.columns] += m.at(k.x)[i];
+    put(k.out, sums);
+  }
+  void operator()(const kernel::Softmax& k) const {
+    for (int64_t first = 0; first < k.rows * k.columns; first += k.columns) {
+      const double total = log_sum_exp(m.at(k.x) + first, k.columns);
+      for (int64_t i = first; i < first + k.columns; ++i) m.at(k.y)[i] = std::exp(m.at(k.x)[i] - total);
+    }
+  }
+  void operator()(const kernel::SoftmaxBackward& k) const {
+    for (int64_t first = 0; first < k.rows * k.columns; first += k.columns) {
+      const double along = dot(m.at(k.y) + first, m.at(k.dy) + first, k.columns);
+      for (int64_t i = first; i < first + k.columns; ++i) m.at(k.dx)[i] = m.at(k.y)[i] * (m.at(k.dy)[i] - along);
+    }
+  }
+
+  Doubles product(const kernel::Matmul& k) const {
+    const double *a = m.at(k.a), *b = m.at(k.b);
+    Doubles c(k.m * k.n), left(k.k), right(k.k * k.n);
+    for (int64_t i = 0; i < k.k * k.n; ++i) right[i] = k.b_transposed ? b[i] : b[i % k.k * k.n + i / k.k];
+    for (int64_t i = 0; i < k.m; ++i) {
+      for (int64_t p = 0; p < k.k; ++p) left[p] = k.a_transposed ? a[p * k.m + i] : a[i * k.k + p];
+      for (int64_t j = 0; j < k.n; ++j) c[i * k.n + j] = optional(k.bias, j) + dot(left.data(), &right[j * k.k], k.k);
+    }
+    return c;
+  }
+  void operator()(const kernel::Matmul& k) const { put(k.c, product(k)); }
+  void operator()(const kernel::MlpUp& k) const {
+    const int64_t wide = k.hidden * inputs_per_output(k.activation);
+    const Doubles pre = product({k.x, k.weight, k.bias, {}, k.rows, wide, k.width, false, true});
+    put({k.pre}, pre);
+    for (int64_t i = 0; i < k.rows * k.hidden; ++i) {
+      const int64_t at = i / k.hidden * wide + i % k.hidden;
+      m.at(k.out)[i] = activated(k.activation, pre[at]) * (wide > k.hidden ? pre[at + k.hidden] : 1);
+    }
+  }
+  void operator()(const kernel::MlpDownBackward& k) const {
+    const int64_t wide = k.hidden * inputs_per_output(k.activation);
+    const Doubles dout = product({k.dy, k.down_weight, {}, {}, k.rows, k.hidden, k.width});
+    for (int64_t i = 0; i < k.rows * k.hidden; ++i) {
+      double* pre = m.at(k.pre) + i / k.hidden * wide + i % k.hidden;
+      const double value = wide > k.hidden ? pre[k.hidden] : 1, y = activated(k.activation, *pre);
+      if (k.out) m.at(k.out)[i] = y * value;
+      if (wide > k.hidden) pre[k.hidden] = dout[i] * y;
+      *pre = dout[i] * value * slope(k.activation, *pre);
+    }
+    (*this)(kernel::ColumnSum{k.pre, k.dbias, k.rows, wide});
+  }
+
+  void operator()(const kernel::Embedding& k) const {
+    const auto start = static_cast<int64_t>(optional({k.start}, 0));
+    for (int64_t i = 0; i < k.batch * k.length * k.width; ++i) {
+      const int64_t row = i / k.width, id = std::lround(m.at(k.ids)[row]);
+      m.at(k.out)[i] = m.at(k.table)[id * k.width + i % k.width] + optional(k.places, (start + row % k.length) * k.width + i % k.width);
+    }
+  }
+  void operator()(const kernel::EmbeddingBackward& k) const {
+    for (int64_t i = 0; i < k.rows * k.width; ++i) {
+      m.at(k.dtable)[std::lround(m.at(k.ids)[i / k.width]) * k.width + i % k.width] += m.at(k.dy)[i];
+    }
+  }
+
+  void operator()(const kernel::AddNorm& k) const {
+    for (int64_t r = 0; r < k.rows; ++r) {
+      Doubles x(k.width);
+      for (int64_t c = 0, i = r * k.width; c < k.width; ++c, ++i) {
+        const double delta = m.at(k.delta)[i] * kept(k.dropout, r / k.length, 0, r % k.length * k.width + c);
+        x[c] = rounded(optional(k.residual, i) + delta, k.y.dtype);
+        if (k.sum) m.at(k.sum)[i] = x[c];
+      }
+      const double mean = k.kind == NormKind::layer ? std::accumulate(x.begin(), x.end(), 0.0) / real(k.width) : 0;
+      for (double& value : x) value -= mean;
+      const double scale = 1 / std::sqrt(dot(x.data(), x.data(), k.width) / real(k.width) + k.eps);
+      for (int64_t c = 0; c < k.width; ++c) m.at(k.y)[r * k.width + c] = x[c] * scale * m.at(k.gain)[c] + optional(k.bias, c);
+      if (k.stats != nullptr) m.at(k.stats)[2 * r] = mean, m.at(k.stats)[2 * r + 1] = scale;
+    }
+  }
+  void operator()(const kernel::AddNormBackward& k) const {
+    Doubles dgain(k.width), dbias(k.width), normed(k.width), g(k.width);
+    for (int64_t r = 0; r < k.rows; ++r) {
+      const double mean = m.at(k.stats)[2 * r], scale = m.at(k.stats)[2 * r + 1];
+      for (int64_t c = 0, i = r * k.width; c < k.width; ++c, ++i) {
+        normed[c] = (m.at(k.sum)[i] - mean) * scale;
+        g[c] = m.at(k.dy)[i] * m.at(k.gain)[c];
+        dgain[c] += m.at(k.dy)[i] * normed[c];
+        dbias[c] += m.at(k.dy)[i];
+      }
+      const double shift = k.kind == NormKind::layer ? std::accumulate(g.begin(), g.end(), 0.0) / real(k.width) : 0;
+      const double along = dot(g.data(), normed.data(), k.width) / real(k.width);
+      for (int64_t c = 0, i = r * k.width; c < k.width; ++c, ++i) {
+        m.at(k.dx)[i] = optional(k.dsum, i) + (g[c] - shift - normed[c] * along) * scale;
+        if (k.ddelta) m.at(k.ddelta)[i] = m.at(k.dx)[i] * kept(k.dropout, r / k.length, 0, r % k.length * k.width + c);
+      }
+    }
+    put(k.dgain, dgain);
+    put(k.dbias, dbias);
+  }
+
+  /// Heads are counted across queries, keys and values.
+  template <class Kernel>
+  double* head_of(In qkv, const Kernel& k, int64_t sequence, int64_t token, int64_t head) const {
+    return m.at(qkv) + (sequence * k.length + token) * k.shape.qkv_width() + head * k.shape.head_size;
+  }
+  template <class Kernel, class Body>
+  static void each_head(const Kernel& k, int64_t heads, Body body) {
+    for (int64_t i = 0; i < k.batch * k.length * heads; ++i) body(i / heads / k.length, i / heads % k.length, i % heads);
+  }
+  static int64_t first_key(const AttentionShape& s, int64_t position) {
+    return s.window > 0 ? std::max<int64_t>(0, position - s.window + 1) : 0;
+  }
+
+  void operator()(const kernel::Attention& k) const {
+    const AttentionShape& s = k.shape;
+    const int64_t size = s.head_size, start = std::lround(optional({k.start}, 0));
+    const auto held = [&](int64_t b, int64_t position, int64_t kv) {  // Keys, then values.
+      if (!k.key_cache) return head_of(k.qkv, k, b, position, s.heads + kv);
+      return m.at(kv < s.kv_heads ? k.key_cache : k.value_cache) + ((b * s.kv_heads + kv % s.kv_heads) * k.capacity + position) * size;
+    };
+    each_head(k, s.heads + 2 * s.kv_heads, [&](int64_t b, int64_t t, int64_t h) {
+      double* head = head_of(k.qkv, k, b, t, h);
+      if (h < s.heads + s.kv_heads) turn(head, size, m.at(k.frequencies), start + t);
+      for (int64_t i = 0; i < size; ++i) head[i] = rounded(head[i], k.qkv.dtype);
+      if (k.key_cache && h >= s.heads) std::copy_n(head, size, held(b, start + t, h - s.heads));
+    });
+    each_head(k, s.heads, [&](int64_t b, int64_t t, int64_t h) {
+      const int64_t first = first_key(s, start + t);
+      Doubles scores;
+      for (int64_t key = first; key <= start + t; ++key) {
+        scores.push_back(dot(head_of(k.qkv, k, b, t, h), held(b, key, h / s.group()), size) / std::sqrt(real(size)));
+      }
+      const double total = log_sum_exp(scores.data(), std::ssize(scores));
+      if (k.log_sums != nullptr) m.at(k.log_sums)[(b * s.heads + h) * k.length + t] = total;
+      double* out = m.at(k.out) + ((b * k.length + t) * s.heads + h) * size;
+      std::fill_n(out, size, 0);
+      for (int64_t key = first; key <= start + t; ++key) {
+        const double weight = std::exp(scores[key - first] - total) * kept(k.dropout, b, h, t * k.length + key);
+        const double* value = held(b, key, s.kv_heads + h / s.group());
+        for (int64_t i = 0; i < size; ++i) out[i] += weight * value[i];
+      }
+    });
+    if (k.key_cache) std::fill_n(m.at(k.qkv), k.batch * k.length * s.qkv_width(), NAN);
+  }
+  void operator()(const kernel::AttentionBackward& k) const {
+    const AttentionShape& s = k.shape;
+    const int64_t size = s.head_size;
+    const double scale = 1 / std::sqrt(real(size));
+    std::fill_n(m.at(k.dqkv), k.batch * k.length * s.qkv_width(), 0);
+    each_head(k, s.heads, [&](int64_t b, int64_t t, int64_t h) {
+      const int64_t key_head = s.heads + h / s.group(), value_head = key_head + s.kv_heads;
+      const int64_t at = ((b * k.length + t) * s.heads + h) * size;
+      const double *query = head_of(k.qkv, k, b, t, h), *dout = m.at(k.dout) + at;
+      const double delta = dot(dout, m.at(k.out) + at, size), total = m.at(k.log_sums)[(b * s.heads + h) * k.length + t];
+      for (int64_t u = first_key(s, t); u <= t; ++u) {
+        const double* key = head_of(k.qkv, k, b, u, key_head);
+        const double weight = std::exp(dot(query, key, size) * scale - total), factor = kept(k.dropout, b, h, t * k.length + u);
+        const double dscore = weight * (factor * dot(dout, head_of(k.qkv, k, b, u, value_head), size) - delta) * scale;
+        double *dquery = head_of(k.dqkv, k, b, t, h), *dkey = head_of(k.dqkv, k, b, u, key_head);
+        double* dvalue = head_of(k.dqkv, k, b, u, value_head);
+        for (int64_t i = 0; i < size; ++i) dquery[i] += dscore * key[i], dkey[i] += dscore * query[i], dvalue[i] += weight * factor * dout[i];
+      }
+    });
+    each_head(k, s.heads + s.kv_heads, [&](int64_t b, int64_t t, int64_t h) { turn(head_of(k.dqkv, k, b, t, h), size, m.at(k.frequencies), -t); });
+  }
+
+  void operator()(const kernel::CrossEntropy& k) const {
+    for (int64_t r = 0; r < k.rows; ++r) {
+      double* row = m.at(k.logits) + r * k.columns;
+      const int64_t target = std::lround(m.at(k.targets)[r]);
+      const double total = log_sum_exp(row, k.classes);
+      m.at(k.losses)[r] = target < 0 ? 0 : total - row[target];
+      if (k.likeliest != nullptr) m.at(k.likeliest)[r] = real(std::max_element(row, row + k.classes) - row);
+      for (int64_t c = 0; k.write_gradient && c < k.columns; ++c) {
+        row[c] = target < 0 || c >= k.classes ? 0 : k.scale * (std::exp(row[c] - total) - (c == target ? 1 : 0));
+      }
+    }
+  }
+
+  void operator()(const kernel::Update& k) const {
+    const double* s = m.at(k.scalars);
+    const double rate = s[0], beta1 = s[1], beta2 = s[2], eps = s[3], norm = std::sqrt(*m.at(k.squared_norm));
+    for (int64_t i = 0; i < k.count && std::isfinite(norm); ++i) {
+      double &weight = m.at(k.weights)[i], &first = m.at(k.state1)[i];
+      const double grad = m.at(k.grads)[i] * (s[6] > 0 ? std::min(1.0, s[6] / (norm + 1e-6)) : 1);
+      const double decayed = grad + k.weight_decay * weight;
+      if (k.rule == UpdateRule::adamw) {
+        double& second = m.at(k.state2)[i];
+        first += (1 - beta1) * (grad - first);
+        second += (1 - beta2) * (grad * grad - second);
+        weight -= rate * (k.weight_decay * weight + first * s[4] / (std::sqrt(second) * s[5] + eps));
+      } else if (k.rule == UpdateRule::sgd) {
+        weight -= rate * (first = beta1 * first + decayed);
+      } else {
+        weight -= rate * decayed / (std::sqrt(first += decayed * decayed) + eps);
+      }
+      if (k.rounded) m.at(k.rounded)[i] = weight;
+    }
+  }
+
+  void operator()(const kernel::Sample& k) const {
+    const Sampling& s = k.sampling;
+    for (int64_t r = 0; r < k.rows; ++r) {
+      const double* logits = m.at(k.logits) + r * k.columns;
+      const int64_t draw = std::lround(m.at(k.draws)[r]++);
+      Doubles x(k.classes);
+      for (int64_t c = 0; c < k.classes; ++c) {
+        x[c] = (logits[c] - (optional({k.seen}, r * k.classes + c) != 0 ? s.presence_penalty : 0)) / (s.temperature > 0 ? s.temperature : 1);
+      }
+      Doubles sorted = x;
+      std::ranges::sort(sorted, std::greater());
+      const double kth = sorted[s.top_k > 0 ? std::min(s.top_k, k.classes) - 1 : k.classes - 1];
+      std::erase_if(sorted, [&](double value) { return value < kth; });
+      const double total = log_sum_exp(sorted.data(), std::ssize(sorted));
+      double least = sorted[0], likelier = 0;
+      for (size_t i = 0; i < sorted.size() && (likelier < s.top_p || s.top_p == 1); ++i) likelier += std::exp((least = sorted[i]) - total);
+      for (int64_t c = 0; c < k.classes && s.temperature > 0; ++c) {
+        x[c] = x[c] < least ? -INFINITY : x[c] + random_gumbel(random_bits(random_bits(s.seed, r), draw), c);
+      }
+      const int64_t winner = std::ranges::max_element(x) - x.begin();
+      m.at(k.tokens)[r] = m.at(k.history)[draw * k.rows + r] = real(winner);
+      m.at(k.logprobs)[draw * k.rows + r] = logits[winner] - log_sum_exp(logits, k.classes);
+      if (k.seen != nullptr) m.at(k.seen)[r * k.classes + winner] = 1;
+    }
+  }
+};
+
+}  // namespace
+
+void run_reference(const kernel::Any& kernel, const Arrays& arrays) { std::visit(Reference{arrays}, kernel); }
+
+}  // namespace backspool
