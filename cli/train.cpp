@@ -25,7 +25,7 @@ void train_command(const Invocation& invocation) {
     refuse("{}", error.what());
   }
   check_disk(plan);
-  const RunState state = run_training(plan, lock, request.json);
+  const RunState state = run_training(plan, lock, request.json ? Echo::json : Echo::lines);
   note("finished {} updates in {:.1f} s; the run is in {}", state.step, state.seconds, config.out_dir);
 }
 

@@ -58,14 +58,15 @@ void add_optimizer_keys(TrainConfig& c, Options& o) {
 void add_run_keys(TrainConfig& c, Options& o) {
   o.add("init_from", &c.init_from, "scratch, or a model to start from");
   o.begin_group(kFree);
-  o.add("out_dir", &c.out_dir, "for logs and checkpoints [out/<config name>]");
-  o.add("resume", &c.resume, "continue from out_dir").one_of({"false", "true", "auto"});
-  o.add("overwrite", &c.overwrite, "replace the run in out_dir");
   o.add("log_interval", &c.log_interval, "updates between log lines; 0 is off").at_least(0);
   o.add("eval_interval", &c.eval_interval, "updates between evaluations; 0 is off").at_least(0);
   o.add("eval_iters", &c.eval_iters, "batches in an evaluation").between(1, 1e9);
   o.add("checkpoint_interval", &c.checkpoint_interval, "updates between saves of last/; 0 is off [eval_interval]").at_least(0);
   o.add("save_dtype", &c.save_dtype, "of best/").one_of({"float32", "bfloat16", "float16"});
+  o.begin_group(kLocal);
+  o.add("out_dir", &c.out_dir, "for logs and checkpoints [out/<config name>]");
+  o.add("resume", &c.resume, "continue from out_dir").one_of({"false", "true", "auto"});
+  o.add("overwrite", &c.overwrite, "replace the run in out_dir");
   o.add("recompute", &c.recompute, "run each block again in backward, to save memory");
   c.runtime.add_options(o);
 }

@@ -18,6 +18,7 @@ enum KeyGroup {
   kFixed,      ///< It keeps its saved value, and may not change.
   kInherited,  ///< It keeps its saved value unless it is set.
   kFree,       ///< It is set anew each time.
+  kLocal,      ///< The same, and it says only where and how the run is carried out.
 };
 
 /// The keys whose defaults depend on others are optional until `resolve`.

@@ -18,7 +18,7 @@ TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
   TrainConfig config;
   Options options = config.options();
   Settings inherited = saved.config;
-  std::erase_if(inherited, [&](const Setting& s) { return options.at(s.key, s.place).group == kFree; });
+  std::erase_if(inherited, [&](const Setting& s) { return options.at(s.key, s.place).group >= kFree; });
   options.apply(inherited);
   const TrainConfig before = config;
   options.apply(settings);

@@ -17,13 +17,13 @@ std::string stem_of(const std::string& state_name) { return "optimizer_" + state
 
 class Run {
  public:
-  Run(const Plan& plan, FolderLock& lock, bool json)
+  Run(const Plan& plan, FolderLock& lock, Echo echo)
       : plan_(plan),
         config_(plan.config),
         state_(plan.resumed.value_or(RunState{.data_fingerprint = plan.data.fingerprint()})),
         earlier_seconds_(state_.seconds),
         learner_(config_, plan.model.spec, config_.runtime.open(), plan.data.train, plan.model.folder),
-        folder_(claimed(lock), json) {
+        folder_(claimed(lock), echo) {
     state_.config = config_.settings();
   }
 
@@ -151,7 +151,7 @@ int64_t bytes_in(const fs::path& folder) {
 
 }  // namespace
 
-RunState run_training(const Plan& plan, FolderLock& lock, bool json) { return Run(plan, lock, json).train(); }
+RunState run_training(const Plan& plan, FolderLock& lock, Echo echo) { return Run(plan, lock, echo).train(); }
 
 void check_disk(const Plan& plan) {
   const TrainConfig& config = plan.config;

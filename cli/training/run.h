@@ -7,7 +7,7 @@ namespace backspool::cli {
 
 /// Trains to `max_iters`, with logs, evaluations and checkpoints. Nothing is written until the
 /// model is ready. After Ctrl-C or SIGTERM it saves, and throws Interrupted.
-RunState run_training(const Plan& plan, FolderLock& lock, bool json);
+RunState run_training(const Plan& plan, FolderLock& lock, Echo echo);
 
 /// Refuses a run whose checkpoints would not fit on its disk.
 void check_disk(const Plan& plan);

@@ -95,9 +95,9 @@ void RunFolder::clear(const fs::path& out_dir) {
   }
 }
 
-RunFolder::RunFolder(const Plan& plan, bool json)
+RunFolder::RunFolder(const Plan& plan, Echo echo)
     : path_(with_config(plan)),
-      json_(json),
+      echo_(echo),
       log_(cut_to(path_ / "log.txt", plan.resumed ? plan.resumed->log_bytes : 0)),
       metrics_(cut_to(path_ / "metrics.jsonl", plan.resumed ? plan.resumed->metrics_bytes : 0)),
       history_(History::read(path_)) {}
@@ -120,7 +120,8 @@ void RunFolder::log_evaluation(int64_t step, double train_loss, double val_loss)
 void RunFolder::write(const std::string& line, const JsonObject& metrics) const {
   log_.append(line);
   metrics_.append(metrics.line());
-  print_result(json_ ? metrics.line() : line);
+  if (echo_ != Echo::notes) return print_result(echo_ == Echo::json ? metrics.line() : line);
+  if (line.starts_with("step")) print_note(line.substr(0, line.size() - 1));
 }
 
 void RunFolder::sync(RunState& state) const {

@@ -30,6 +30,9 @@ struct History {
   static History read(const fs::path& out_dir);
 };
 
+/// How log lines are also printed: as results, as JSON results, or evaluations alone as notes.
+enum class Echo : uint8_t { lines, json, notes };
+
 class RunFolder {
  public:
   /// Refuses a folder that holds another run, or files of the user's under our names.
@@ -37,9 +40,8 @@ class RunFolder {
   /// Removes the files of the run that is there.
   static void clear(const fs::path& out_dir);
 
-  /// Writes config.yaml, and opens the logs: empty, or as they were at the checkpoint. Lines are
-  /// also printed, from log.txt or with `json` from metrics.jsonl.
-  RunFolder(const Plan& plan, bool json);
+  /// Writes config.yaml, and opens the logs: empty, or as they were at the checkpoint.
+  RunFolder(const Plan& plan, Echo echo);
 
   const fs::path& path() const { return path_; }
   /// An `mfu` of 0 is left out, and so is a `val_loss` that is NaN.
@@ -53,7 +55,7 @@ class RunFolder {
   void write(const std::string& line, const JsonObject& metrics) const;
 
   fs::path path_;
-  bool json_;
+  Echo echo_;
   File log_, metrics_;
   History history_;
 };

@@ -21,6 +21,7 @@ std::string_view name_of(DType dtype);
 struct In {
   const void* data = nullptr;
   DType dtype = DType::float32;
+  bool is_settled = false;  ///< No queued work writes to it, so a kernel may read it early.
 
   BACKSPOOL_PORTABLE explicit operator bool() const { return data != nullptr; }
   template <class T>

@@ -119,6 +119,7 @@ void load_for_inference(LanguageModel& model, const fs::path& folder, Device& de
   model.store().allocate(device, precision, ParameterStore::Use::inference);
   TensorArray weights(model.store());
   load_tensors(model, files, weights);
+  model.store().publish_master();
 }
 
 }  // namespace backspool

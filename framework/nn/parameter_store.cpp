@@ -79,6 +79,9 @@ void ParameterStore::publish_master() {
   for (const ParameterGroup& group : groups_) {
     if (group.master.data() != group.values.data()) group.values.copy_from(group.master);
   }
+  if (groups_[kMatrices].grads) return;
+  device().synchronize();
+  for (Parameter& p : parameters_) p.value.is_settled = true;
 }
 
 void ParameterStore::begin_gradients(bool accumulate) {

@@ -41,7 +41,9 @@ AttentionProblem problem_of(const Kernel& k) {
           int(k.batch),
           int(k.length),
           is_windowed ? int(k.shape.window) : kLongest,
-          k.dropout};
+          k.dropout,
+          int(k.shape.group()),
+          1 / std::sqrt(static_cast<float>(k.shape.head_size))};
 }
 
 /// Moves `heads` heads of each token from `from` to `to`, turning queries and keys on the way.

@@ -29,9 +29,9 @@ struct AttentionProblem : QueriesKeysValues {
   int batch, length;
   int window;  ///< At least 1.
   Dropout dropout;
+  int group;    ///< Query heads for each key head.
+  float scale;  ///< Of the scores.
 
-  BACKSPOOL_PORTABLE int group() const { return queries.count / keys.count; }
-  BACKSPOOL_DEVICE float scale() const { return 1 / sqrtf(static_cast<float>(queries.size)); }
   BACKSPOOL_DEVICE int first_position() const { return start != nullptr ? *start : 0; }
   BACKSPOOL_DEVICE bool sees(int query, int key) const {
     return static_cast<unsigned>(query - key) < static_cast<unsigned>(window);

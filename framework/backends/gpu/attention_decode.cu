@@ -18,7 +18,7 @@ struct Decode : AttentionProblem {
 };
 
 template <class T>
-constexpr int kAhead = 16 / sizeof(T);
+constexpr int kAhead = 8 / sizeof(T);
 
 /// Rotates the new query and key into shared memory, beside the new value.
 template <class T>
@@ -28,13 +28,13 @@ BACKSPOOL_DEVICE void take_token(const Decode& k, int sequence, int head, int po
   for (int item = threadIdx.x; item < 3 * half; item += kThreads) {
     const int part = item / half, i = item % half;
     const T* from = part == 0   ? k.fresh.queries.row<T>(sequence, head, 0)
-                    : part == 1 ? k.fresh.keys.row<T>(sequence, head / k.group(), 0)
-                                : k.fresh.values.row<T>(sequence, head / k.group(), 0);
+                    : part == 1 ? k.fresh.keys.row<T>(sequence, head / k.group, 0)
+                                : k.fresh.values.row<T>(sequence, head / k.group, 0);
     float x = from[i], y = from[i + half];
     if (k.frequencies != nullptr && part < 2) rotate(x, y, position * k.frequencies[i]);
     token[part][i] = T(x), token[part][i + half] = T(y);
-    if (part > 0 && blockIdx.y == 0 && head % k.group() == 0) {
-      T* to = (part == 1 ? k.keys : k.values).row<T>(sequence, head / k.group(), position);
+    if (part > 0 && blockIdx.y == 0 && head % k.group == 0) {
+      T* to = (part == 1 ? k.keys : k.values).row<T>(sequence, head / k.group, position);
       to[i] = T(x), to[i + half] = T(y);
     }
   }
@@ -60,15 +60,15 @@ BACKSPOOL_DEVICE void merge_splits(const Decode& k, int splits, T* out) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) decode(const __grid_constant__ Decode k) {
+__global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ Decode k) {
   using P = Pack<T, 8>;
   __shared__ __align__(16) T token[3][kWidest];
   __shared__ float of_warp[kWarps][kWidest + 2];
   const int sequence = blockIdx.x / k.queries.count, head = blockIdx.x % k.queries.count;
   const int size = k.keys.size, column = threadIdx.x % k.lanes * 8, together = kThreads / k.lanes;
   const int chunk = together * kAhead<T>;
-  const T* keys = k.keys.row<T>(sequence, head / k.group(), 0);
-  const T* values = k.values.row<T>(sequence, head / k.group(), 0);
+  const T* keys = k.keys.row<T>(sequence, head / k.group, 0);
+  const T* values = k.values.row<T>(sequence, head / k.group, 0);
   wait_for_inputs();
   const int position = *k.start, oldest = k.first_key(position);
   const int splits = min(gridDim.y, (position - oldest) / chunk + 1);
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kThreads) decode(const __grid_constant__ Decod
     float raised = highest;
 #pragma unroll
     for (int a = 0; a < kAhead<T>; ++a) {
-      scores[a] = index(a) <= position ? scores[a] * (k.scale() * kLog2e) : -INFINITY;
+      scores[a] = index(a) <= position ? scores[a] * (k.scale * kLog2e) : -INFINITY;
       raised = fmaxf(raised, scores[a]);
     }
     raised = warp_reduce(raised, Max());

@@ -104,10 +104,10 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Atten
   float highest[kMine], total[kMine] = {}, weights[kMine];
   for (float& score : highest) score = kLowestScore;
   for (int first = p.first_key(top); first < end; first += kTile) {
-    const Rows<T> keys{p.keys, queries.sequence, queries.head / p.group(), first, end};
+    const Rows<T> keys{p.keys, queries.sequence, queries.head / p.group, first, end};
     dot_rows(weights, queries, keys);
     for (int i = 0; i < kMine; ++i) {
-      const float score = p.sees(top + my_row(i), first + lane()) ? weights[i] * p.scale() : -INFINITY;
+      const float score = p.sees(top + my_row(i), first + lane()) ? weights[i] * p.scale : -INFINITY;
       const float raised = fmaxf(highest[i], warp_reduce(score, Max()));
       const float fade = expf(highest[i] - raised), weight = expf(score - raised);
       highest[i] = raised;
@@ -149,14 +149,14 @@ __global__ void __launch_bounds__(kThreads)
   }
   Result dqueries;
   for (int first = p.first_key(queries.first); first < end; first += kTile) {
-    const Rows<T> keys{p.keys, queries.sequence, queries.head / p.group(), first, end};
+    const Rows<T> keys{p.keys, queries.sequence, queries.head / p.group, first, end};
     dot_rows(scores, queries, keys);
     dot_rows(dweights, douts, same_rows(p.values, keys));
     for (int i = 0; i < kMine; ++i) {
       const int query = queries.first + my_row(i), key = first + lane();
-      const float weight = p.sees(query, key) ? expf(scores[i] * p.scale() - log_sum[i]) : 0;
+      const float weight = p.sees(query, key) ? expf(scores[i] * p.scale - log_sum[i]) : 0;
       const float factor = kept(p, queries.sequence, queries.head, query, key);
-      scores[i] = weight * (dweights[i] * factor - delta[i]) * p.scale();
+      scores[i] = weight * (dweights[i] * factor - delta[i]) * p.scale;
     }
     dqueries.add(scores, keys);
   }
@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kThreads)
   const int end = p.last_query(keys.first + kTile - 1) + 1;
   Result dkeys, dvalues;
   float scores[kMine], dweights[kMine];
-  for (int head = keys.head * p.group(); head < (keys.head + 1) * p.group(); ++head) {
+  for (int head = keys.head * p.group; head < (keys.head + 1) * p.group; ++head) {
     for (int first = keys.first; first < end; first += kTile) {
       const Rows<T> queries{p.queries, keys.sequence, head, first, end};
       dot_rows(scores, keys, queries);
@@ -182,9 +182,9 @@ __global__ void __launch_bounds__(kThreads)
       for (int i = 0; i < kMine; ++i) {
         const int key = keys.first + my_row(i);
         const bool counts = query < end && p.sees(query, key);
-        const float weight = counts ? expf(scores[i] * p.scale() - p.log_sums[at]) : 0;
+        const float weight = counts ? expf(scores[i] * p.scale - p.log_sums[at]) : 0;
         const float factor = kept(p, keys.sequence, head, query, key);
-        dweights[i] = weight * (dweights[i] * factor - deltas[at]) * p.scale();
+        dweights[i] = weight * (dweights[i] * factor - deltas[at]) * p.scale;
         scores[i] = weight * factor;
       }
       dvalues.add(scores, same_rows(d.out, queries));

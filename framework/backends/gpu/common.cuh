@@ -41,6 +41,7 @@ void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid, const Argum
                                static_cast<int>(grid.shared_bytes)),
           "reserving shared memory");
   }
+  cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, knob("CARVE", -1));
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
@@ -48,9 +49,15 @@ void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid, const Argum
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 
-BACKSPOOL_DEVICE void wait_for_inputs() {
+BACKSPOOL_DEVICE void let_next_start() {
 #if BACKSPOOL_HOPPER
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+BACKSPOOL_DEVICE void wait_for_inputs() {
+  let_next_start();
+#if BACKSPOOL_HOPPER
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -61,6 +68,8 @@ BACKSPOOL_DEVICE void prefetch(const void* data, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
 #endif
 }
+
+BACKSPOOL_DEVICE void prefetch_line(const void* data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
 
 /// A thread for each of `count` items.
 inline Grid grid_for(int64_t count, int threads = 256) {

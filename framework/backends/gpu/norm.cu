@@ -44,9 +44,10 @@ class RowMask {
 template <class T, int N, int kPacks>
 __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
   using P = Pack<T, N>;
-  wait_for_inputs();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, first = row * k.width;
   const int width = row < k.rows ? k.width : 0;
+  if (blockIdx.x == 0) each_pack<N, kPacks>(width, [&](int, int column) { prefetch_line(k.gain.as<T>() + column); });
+  wait_for_inputs();
   P x[kPacks], residual[kPacks];
   each_pack<N, kPacks>(width, [&](int p, int column) {
     x[p] = P::at(k.delta.data, first + column);

@@ -39,20 +39,22 @@ struct Assignment {
   int first;      ///< The block's first row,
   int own_first;  ///< and this warpgroup's.
 
-  BACKSPOOL_DEVICE Assignment(const AttentionProblem& p, int heads, int groups, bool last_is_heaviest) {
-    const int rows = groups * kTile, blocks = (p.length + rows - 1) / rows;
-    const int section = max(1, (4 << 20) / p.keys.size / p.length * heads / p.queries.count);
-    const int base = blockIdx.x / blocks / section * section, within = blockIdx.x - base * blocks;
-    const int count = min(section, p.batch * heads - base), rank = within / count;
-    sequence = (base + within % count) / heads;
-    head = (base + within % count) % heads;
-    first = (last_is_heaviest ? blocks - 1 - rank : rank) * rows;
+  BACKSPOOL_DEVICE Assignment(int heads, int groups, bool last_is_heaviest) {
+    const unsigned index = blockIdx.z * gridDim.x + blockIdx.x;
+    sequence = index / heads;
+    head = index - sequence * heads;
+    first = (last_is_heaviest ? gridDim.y - 1 - blockIdx.y : blockIdx.y) * groups * kTile;
     own_first = first + __shfl_sync(~0U, threadIdx.x / kGroup, 0) * kTile;
   }
 };
 
+/// The last section may have blocks to spare, whose sequence is past the batch.
 inline Grid grid_over(const AttentionProblem& p, int heads, int groups, int shared_bytes) {
-  return {dim3(p.batch * heads * ceil_div(p.length, groups * kTile)), dim3(groups * kGroup), shared_bytes};
+  const int64_t all = int64_t{p.batch} * heads;
+  const int64_t fitting = std::max<int64_t>(1, int64_t{knob("SECTION", 4) << 20} / p.keys.size / p.length * heads / p.queries.count);
+  const int64_t sections = std::min<int64_t>(ceil_div(all, fitting), 65535);
+  check_limit(p.length, 65535 * kTile, "a sequence's length in bfloat16");
+  return {dim3(ceil_div(all, sections), ceil_div(p.length, groups * kTile), sections), dim3(groups * kGroup), shared_bytes};
 }
 
 /// A warpgroup's [64, N] left operand.
@@ -62,12 +64,15 @@ struct Operand {
 
   BACKSPOOL_DEVICE static Operand load(const Heads& from, const Assignment& mine) {
     Operand a;
+    const int top = mine.own_first + row_of(0);
+    const bf16* at = from.row<bf16>(mine.sequence, mine.head, top) + column_of(0);
 #pragma unroll
-    for (int i = 0; i < N / 2; i += 2) {
-      const int row = mine.own_first + row_of(i);
-      const bf16* at = from.row<bf16>(mine.sequence, mine.head, row) + column_of(i);
-      const bool exists = row < from.rows && i / 4 * 8 < from.size;
-      a.words[i / 8][i / 2 % 4] = exists ? *reinterpret_cast<const uint32_t*>(at) : 0;
+    for (int r = 0; r < 2; ++r, at += 8 * from.row_stride) {
+      const int size = top + 8 * r < from.rows ? from.size : 0;
+#pragma unroll
+      for (int c = 0; c < N; c += 8) {
+        a.words[c / 16][c / 8 % 2 * 2 + r] = c < size ? *reinterpret_cast<const uint32_t*>(at + c) : 0;
+      }
     }
     return a;
   }
@@ -83,15 +88,17 @@ struct Operand {
   /// Neighbouring lanes swap a word, so that each row gets whole 32-byte sectors.
   BACKSPOOL_DEVICE void store(const Heads& to, const Assignment& mine) const {
     const bool is_odd = threadIdx.x % 2;
+    const int top = mine.own_first + row_of(0), column = is_odd * 8 + (threadIdx.x & 2) * 2;
+    bf16* at = to.row<bf16>(mine.sequence, mine.head, top) + column;
 #pragma unroll
-    for (int i = 0; i < N / 8; ++i) {
-      const uint32_t left = words[i / 2][i % 2], right = words[i / 2][i % 2 + 2];
-      const uint32_t got = __shfl_xor_sync(~0U, is_odd ? left : right, 1);
-      const int row = mine.own_first + row_of(2 * i);
-      const int column = i / 2 * 16 + is_odd * 8 + (threadIdx.x & 2) * 2;
-      if (row >= to.rows || column >= to.size) continue;
-      *reinterpret_cast<uint2*>(to.row<bf16>(mine.sequence, mine.head, row) + column) =
-          is_odd ? uint2{got, right} : uint2{left, got};
+    for (int r = 0; r < 2; ++r, at += 8 * to.row_stride) {
+      const int size = top + 8 * r < to.rows ? to.size - column : 0;
+#pragma unroll
+      for (int c = 0; c < N; c += 16) {
+        const uint32_t left = words[c / 16][r], right = words[c / 16][r + 2];
+        const uint32_t got = __shfl_xor_sync(~0U, is_odd ? left : right, 1);
+        if (c < size) *reinterpret_cast<uint2*>(at + c) = is_odd ? uint2{got, right} : uint2{left, got};
+      }
     }
   }
 
@@ -224,7 +231,7 @@ class Ring : RingLayout<D, kExtraBytes> {
 #if BACKSPOOL_HOPPER
     filled(stage_).wait(phase_);
 #else
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    wait_for_copies<kStages - 2>();
     __syncthreads();
     fetch(step + kStages - 1, (stage_ + kStages - 1) % kStages);
 #endif
@@ -273,10 +280,6 @@ class Ring : RingLayout<D, kExtraBytes> {
     if (kExtraBytes > 0) copy_bytes(shared_address(extra(stage)), from.extra, kExtraBytes, filled(stage));
   }
 #else
-  BACKSPOOL_DEVICE static void copy_chunk(uint32_t to, const void* from, bool exists) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0));
-  }
-
   BACKSPOOL_DEVICE void fetch(int step, int stage) const {
     if (step < steps_) {
       const Origin from = locate_(step);
@@ -295,7 +298,7 @@ class Ring : RingLayout<D, kExtraBytes> {
         copy_chunk(shared_address(extra(stage)) + 16 * threadIdx.x, from.extra + 4 * threadIdx.x, true);
       }
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   }
 #endif
 

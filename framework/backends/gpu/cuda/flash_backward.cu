@@ -30,7 +30,7 @@ struct Backward {
   /// Scales the gradient of queries or keys, and rotates it back.
   template <int D>
   BACKSPOOL_DEVICE void store_turned(float (&sums)[D / 2], const Heads& to, const Assignment& mine) const {
-    const float factor = p.scale() * p.dropout.scale();
+    const float factor = p.scale * (p.dropout ? p.dropout.scale() : 1);
     for (float& sum : sums) sum *= factor;
     if (frequencies != nullptr) {
 #pragma unroll
@@ -47,11 +47,12 @@ template <int D, bool kDrops, int kGroups, int kBlocks, int kStep>
 __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
     flash_queries(const __grid_constant__ Backward k, const __grid_constant__ Sources sources) {
   const AttentionProblem& p = k.p;
-  const Assignment mine(p, p.queries.count, kGroups, true);
+  const Assignment mine(p.queries.count, kGroups, true);
   const int top = mine.own_first, oldest = p.first_key(mine.first) / kTile * kTile;
   const int steps = (min(mine.first + kGroups * kTile, p.length) - 1 - oldest) / kTile + 1;
-  const int kv_head = mine.head / p.group();
+  const int kv_head = unsigned(mine.head) / p.group;
   wait_for_inputs();
+  if (mine.sequence >= p.batch) return;
   Operand<D> queries = Operand<D>::load(p.queries, mine), douts = Operand<D>::load(k.d.out, mine);
   const Operand<D> outs = Operand<D>::load(p.out, mine);
   float log_sum[2], delta[2] = {};
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
     return Origin{mine.sequence, kv_head, oldest + step * kTile};
   });
   const Mask mask = mask_of<kDrops>(p, mine.sequence, mine.head);
-  const float scale = p.scale() * kLog2e;
+  const float scale = p.scale * kLog2e;
 #pragma unroll
   for (int i = 0; i < D / 2; ++i) delta[i / 2 % 2] += douts[i] * outs[i];
 #pragma unroll
@@ -118,17 +119,18 @@ template <int D, bool kDrops, int kGroups, int kBlocks, int kStep, int kWanted>
 __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
     flash_keys(const __grid_constant__ Backward k, const __grid_constant__ Sources sources) {
   const AttentionProblem& p = k.p;
-  const Assignment mine(p, p.keys.count, kGroups, false);
-  const int top = mine.own_first, first_head = mine.head * p.group();
+  const Assignment mine(p.keys.count, kGroups, false);
+  const int top = mine.own_first, first_head = mine.head * p.group;
   const int tiles = (p.last_query(mine.first + kGroups * kTile - 1) - mine.first) / kTile + 1;
-  const int steps = tiles * p.group();
+  const int steps = tiles * p.group;
   wait_for_inputs();
+  if (mine.sequence >= p.batch) return;
   Operand<D> keys = Operand<D>::load(p.keys, mine), values = Operand<D>::load(p.values, mine);
   auto ring = make_ring<D, kStatisticBytes>(sources, steps, [&](int step) {
     const int head = first_head + step / tiles, query = mine.first + step % tiles * kTile;
     return Origin{mine.sequence, head, query, k.statistics_of(mine.sequence, head, query)};
   });
-  const float scale = p.scale() * kLog2e;
+  const float scale = p.scale * kLog2e;
   keys.pin();
   if (kWanted & kKeys) values.pin();
 
@@ -212,8 +214,7 @@ void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p, const At
       if (a == 0) queries.template operator()<2, 2, D == 64 ? 32 : 64>();
       if (a == 1) queries.template operator()<1, D == 64 ? 3 : 4, 64>();
       if (b == 0) keys.template operator()<1, D == 64 ? 3 : 4, 32>();
-      if (b == 1) keys.template operator()<1, D == 64 ? 2 : 3, 64>();
-      if (b == 2) keys.template operator()<2, D == 64 ? 1 : 2, D == 64 ? 64 : 32>();
+      if (b == 1) keys.template operator()<1, 3, 64>();
     }
   });
 }

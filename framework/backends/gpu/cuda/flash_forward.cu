@@ -10,18 +10,19 @@ using namespace flash;
 template <int D, bool kDrops, int kGroups, int kBlocks>
 __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
     flash_forward(const __grid_constant__ AttentionProblem p, const __grid_constant__ Sources sources) {
-  const Assignment mine(p, p.queries.count, kGroups, true);
+  const Assignment mine(p.queries.count, kGroups, true);
   wait_for_inputs();
+  if (mine.sequence >= p.batch) return;
   const int offset = p.first_position(), top = offset + mine.own_first;
   const int oldest = p.first_key(offset + mine.first) / kTile * kTile;
   const int newest = offset + min(mine.first + kGroups * kTile, p.length) - 1;
-  const int steps = (newest - oldest) / kTile + 1, kv_head = mine.head / p.group();
+  const int steps = (newest - oldest) / kTile + 1, kv_head = unsigned(mine.head) / p.group;
   Operand<D> queries = Operand<D>::load(p.queries, mine);
   auto ring = make_ring<D>(sources, steps, [&](int step) {
     return Origin{mine.sequence, kv_head, oldest + step * kTile};
   });
   const Mask mask = mask_of<kDrops>(p, mine.sequence, mine.head);
-  const float scale = p.scale() * kLog2e;
+  const float scale = p.scale * kLog2e;
   queries.pin();
 
   float sums[D / 2] = {}, highest[2] = {kLowestScore, kLowestScore}, total[2] = {};
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
     total[r] = warp_reduce(total[r], Add(), 4);
     const int query = mine.own_first + row_of(2 * r);
     if (p.log_sums != nullptr && query < p.length && threadIdx.x % 4 == 0) {
-      p.log_sums[p.statistic(mine.sequence, mine.head, query)] = highest[r] * p.scale() + __logf(total[r]);
+      p.log_sums[p.statistic(mine.sequence, mine.head, query)] = highest[r] * p.scale + __logf(total[r]);
     }
     total[r] = __fdividef(kDrops ? p.dropout.scale() : 1, total[r]);
   }

@@ -22,6 +22,7 @@ struct Operands {
   CUtensorMap inputs, weights;
   int rows, depth;
   int across;  ///< Tiles in a row of the result.
+  int band, skip, fetch;
 };
 
 /// A tile of the result. Pairs go down eight rows of pairs before they move right, so that the
@@ -31,7 +32,7 @@ struct Place {
 
   BACKSPOOL_PORTABLE static int count(const Operands& o) { return ceil_div(o.rows, 2 * kRows) * o.across; }
   BACKSPOOL_DEVICE Place(const Operands& o, int index) {
-    constexpr int kBand = 8;
+    const int kBand = o.band;
     const int first = index / (kBand * o.across) * kBand, within = index - first * o.across;
     const int height = min(kBand, (o.rows + 2 * kRows - 1) / (2 * kRows) - first);
     row = (first + within % height) * 2 + blockIdx.x % 2;
@@ -50,9 +51,9 @@ struct Up : kernel::MlpUp {
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
     return tile * kOutputs + half * (Inputs::kParts == 2 ? hidden : kColumns / 2);
   }
-  BACKSPOOL_DEVICE void prepare(Place /*place*/, int /*thread*/) const {}
+  BACKSPOOL_DEVICE void prepare(Place /*place*/, int /*thread*/, int) const {}
 
-  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread) const {
+  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread, int skip) const {
     constexpr int kAcross = kOutputs / 8, kDown = kGroup / kAcross;
     const int within = thread % kAcross * 8, column = place.column * kOutputs + within;
     if (column >= hidden) return;
@@ -77,7 +78,12 @@ struct Up : kernel::MlpUp {
       for (int b = 0; b < kBatch; ++b) {
         const auto y = batch[b].output();
         const int64_t row = place.row * kRows + first + b * kDown;
-        if (row >= rows) continue;
+        if (row >= rows || (skip == 2 && y.words[0] + y.words[1] + y.words[2] + y.words[3] != 12345)) continue;
+        if (skip == 3) {
+          for (int i = 0; i < Inputs::kParts && pre; ++i) __stcs(reinterpret_cast<uint4*>(pre.as<bf16>() + (row * Inputs::kParts + i) * hidden + column), *reinterpret_cast<const uint4*>(&batch[b].parts[i]));
+          __stcs(reinterpret_cast<uint4*>(out.as<bf16>() + row * hidden + column), *reinterpret_cast<const uint4*>(&y));
+          continue;
+        }
         if (pre) batch[b].put(pre.data, row, column, hidden);
         y.put(out.data, row * hidden + column);
       }
@@ -96,7 +102,15 @@ struct DownBackward : kernel::MlpDownBackward {
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
     return tile * kColumns + half * (kColumns / 2);
   }
-  BACKSPOOL_DEVICE void prepare(Place place, int thread) const {
+  BACKSPOOL_DEVICE void prepare(Place place, int thread, int mode) const {
+    if (mode == 0) return;
+    if (mode == 2) {
+      const int64_t column = place.column * kColumns + thread % 4 * 64;
+      for (int64_t row = place.row * kRows + thread / 4; row < min(rows, int64_t{place.row + 1} * kRows) && column < hidden; row += kGroup / 4) {
+        for (int i = 0; i < Inputs::kParts; ++i) prefetch_line(pre.as<bf16>() + (row * Inputs::kParts + i) * hidden + column);
+      }
+      return;
+    }
     const int64_t row = place.row * kRows + thread, column = place.column * kColumns;
     for (int i = 0; i < Inputs::kParts && row < rows; ++i) {
       prefetch(pre.as<bf16>() + (row * Inputs::kParts + i) * hidden + column,
@@ -104,7 +118,7 @@ struct DownBackward : kernel::MlpDownBackward {
     }
   }
 
-  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread) const {
+  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread, int skip) const {
     constexpr int kBatch = 4 / Inputs::kParts, kDown = 4;
     const int within = thread / kWarp * 64 + thread % 8 * 8, column = place.column * kColumns + within;
     const int64_t top = place.row * kRows;
@@ -125,7 +139,12 @@ struct DownBackward : kernel::MlpDownBackward {
       for (int b = 0; b < kBatch; ++b) {
         const int r = first + b * kDown;
         const auto y = batch[b].differentiate(douts[b], sums);
-        if (r >= height) continue;
+        if (r >= height || (skip == 2 && y.words[0] + y.words[1] + y.words[2] + y.words[3] != 12345)) continue;
+        if (skip == 3) {
+          for (int i = 0; i < Inputs::kParts; ++i) __stcs(reinterpret_cast<uint4*>(pre.as<bf16>() + ((top + r) * Inputs::kParts + i) * hidden + column), *reinterpret_cast<const uint4*>(&batch[b].parts[i]));
+          if (out) __stcs(reinterpret_cast<uint4*>(out.as<bf16>() + (top + r) * hidden + column), *reinterpret_cast<const uint4*>(&y));
+          continue;
+        }
         batch[b].put(pre.data, top + r, column, hidden);
         if (out) y.put(out.data, (top + r) * hidden + column);
       }
@@ -235,9 +254,9 @@ class Pipeline {
 
   BACKSPOOL_DEVICE void finish() const {
     each_tile([&](Place place, int number) {
-      job_.prepare(place, threadIdx.x % kGroup);
+      job_.prepare(place, threadIdx.x % kGroup, o_.fetch);
       result_filled().wait(number);
-      job_.finish(place, result(), threadIdx.x % kGroup);
+      if (o_.skip != 1) job_.finish(place, result(), threadIdx.x % kGroup, o_.skip);
       result_emptied().arrive();
     });
   }
@@ -328,7 +347,7 @@ void start_product(Gpu& gpu, const Job& job, In inputs, In weights) {
       Job::kRowsAreDepth
           ? matrix(weights, job.width, job.hidden, kDepth, 64)
           : matrix(weights, job.hidden * Job::Inputs::kParts, job.width, kColumns / 2, kDepth),
-      int(job.rows), int(job.width), int(ceil_div(job.hidden, Job::kOutputs))};
+      int(job.rows), int(job.width), int(ceil_div(job.hidden, Job::kOutputs)), knob("BAND", 8), knob("SKIP", 0), knob("FETCH", 2)};
   const int64_t pairs = std::min<int64_t>(gpu.processors / 2, Place::count(operands));
   start(gpu, fused_product<Job, kDepth>, {dim3(2 * pairs), 4 * kGroup, kSharedBytes}, operands, job);
 }
@@ -342,7 +361,7 @@ bool is_worth_fusing(const Gpu& gpu, const Kernel& k, DType dtype) {
 
 template <class Job>
 void start_job(Gpu& gpu, const Job& job, In inputs, In weights) {
-  if (knob("DEPTH", 64) == 64) return start_product<64>(gpu, job, inputs, weights);
+  if (knob("DEPTH", 32) == 64) return start_product<64>(gpu, job, inputs, weights);
   start_product<32>(gpu, job, inputs, weights);
 }
 

@@ -49,10 +49,15 @@ BACKSPOOL_DEVICE Pack<bf16, 8> load_shared(uint32_t address) {
   return pack;
 }
 
-BACKSPOOL_DEVICE float2 load_shared_floats(uint32_t address) {
-  float2 pair;
-  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address));
-  return pair;
+/// Starts copying 16 bytes into shared memory, or zeros unless they exist.
+BACKSPOOL_DEVICE void copy_chunk(uint32_t to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+BACKSPOOL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+/// Waits until at most kPending of this thread's commits are unfinished.
+template <int kPending>
+BACKSPOOL_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 /// Loads four 8 x 8 matrices. Each lane gives the address of one row.
