@@ -45,7 +45,7 @@ void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid, const Argum
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
-                                  gpu.stream,  &early,       gpu.is_hopper && knob("PDL", 1) ? 1U : 0U};
+                                  gpu.stream,  &early,       gpu.is_hopper && knob("PDL", 1) && (knob("PDL", 1) == 1 || (knob("PDL", 1) == 2) == (grid.shared_bytes > 32 << 10)) ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 
@@ -62,13 +62,7 @@ BACKSPOOL_DEVICE void wait_for_inputs() {
 #endif
 }
 
-/// Starts moving 16-byte aligned memory into the L2 cache. It is safe before `wait_for_inputs`.
-BACKSPOOL_DEVICE void prefetch(const void* data, int bytes) {
-#if BACKSPOOL_HOPPER
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
-#endif
-}
-
+/// Starts moving a line into the L2 cache. It is safe before `wait_for_inputs`.
 BACKSPOOL_DEVICE void prefetch_line(const void* data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
 
 /// A thread for each of `count` items.

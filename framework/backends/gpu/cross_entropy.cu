@@ -6,7 +6,7 @@ namespace backspool::gpu {
 namespace {
 
 template <class T, int N>
-__global__ void __launch_bounds__(1024) cross_entropy(kernel::CrossEntropy k, int kept) {
+__global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, int kept) {
   using P = Pack<T, N>;
   constexpr int kAhead = 4;
   extern __shared__ __align__(16) char row_copy[];
@@ -79,9 +79,9 @@ void run(Gpu& gpu, const kernel::CrossEntropy& k) {
   check_limit(k.columns, 1 << 30, "the classes of a loss");
   with_packs(k.logits.dtype, k.columns % 8 == 0 && is_aligned(k.logits.data), [&]<class T>(T, auto n) {
     // Two blocks on a processor take turns at reading and writing.
-    const int64_t room = (gpu.shared_bytes / knob("CE_SHARE", 2) - 2048) / sizeof(T) / 8 * 8;
+    const int64_t room = (gpu.shared_bytes / 2 - 2048) / sizeof(T) / 8 * 8;
     const int kept = k.write_gradient ? std::min(k.columns, room) : 0;
-    const unsigned threads = std::min<int64_t>(round_up(ceil_div(k.columns, 4 * n), kWarp), knob("CE_THREADS", 512));
+    const unsigned threads = std::min<int64_t>(round_up(ceil_div(k.columns, 4 * n), kWarp), 512);
     start(gpu, cross_entropy<T, n>, {dim3(k.rows), threads, kept * int64_t{sizeof(T)}}, k, kept);
   });
 }

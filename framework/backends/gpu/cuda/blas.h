@@ -24,7 +24,7 @@ class Blas {
 
   cublasLtHandle_t handle_ = nullptr;
   void* workspace_ = nullptr;
-  std::map<std::array<int64_t, 9>, std::unique_ptr<Plan>> plans_;
+  std::map<std::array<int64_t, 8>, std::unique_ptr<Plan>> plans_;
 };
 
 }  // namespace backspool::gpu

@@ -51,7 +51,7 @@ struct Assignment {
 /// The last section may have blocks to spare, whose sequence is past the batch.
 inline Grid grid_over(const AttentionProblem& p, int heads, int groups, int shared_bytes) {
   const int64_t all = int64_t{p.batch} * heads;
-  const int64_t fitting = std::max<int64_t>(1, int64_t{knob("SECTION", 4) << 20} / p.keys.size / p.length * heads / p.queries.count);
+  const int64_t fitting = std::max<int64_t>(1, (int64_t{4} << 20) / p.keys.size / p.length * heads / std::min(p.queries.count, 2 * p.keys.count));
   const int64_t sections = std::min<int64_t>(ceil_div(all, fitting), 65535);
   check_limit(p.length, 65535 * kTile, "a sequence's length in bfloat16");
   return {dim3(ceil_div(all, sections), ceil_div(p.length, groups * kTile), sections), dim3(groups * kGroup), shared_bytes};

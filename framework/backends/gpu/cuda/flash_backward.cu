@@ -210,11 +210,8 @@ void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p, const At
       keys.template operator()<2, 1, 64, kKeys>();
       keys.template operator()<2, 1, 64, kValues>();
     } else {
-      const int a = knob("DQ", 0), b = knob("DKV", 0);
-      if (a == 0) queries.template operator()<2, 2, D == 64 ? 32 : 64>();
-      if (a == 1) queries.template operator()<1, D == 64 ? 3 : 4, 64>();
-      if (b == 0) keys.template operator()<1, D == 64 ? 3 : 4, 32>();
-      if (b == 1) keys.template operator()<1, 3, 64>();
+      queries.template operator()<2, 2, D == 64 ? 32 : 64>();
+      keys.template operator()<1, D == 64 ? 3 : 4, 32>();
     }
   });
 }

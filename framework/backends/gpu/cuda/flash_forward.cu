@@ -89,7 +89,6 @@ void attend_on_tensor_cores(Gpu& gpu, const AttentionProblem& p) {
     if constexpr (D == 128) {
       go(Constant<2>(), Constant<1>());
     } else {
-      if (knob("FWD", 0) == 1) return go(Constant<1>(), Constant<D == 64 ? 4 : 5>());
       go(Constant<2>(), Constant<2>());
     }
   });

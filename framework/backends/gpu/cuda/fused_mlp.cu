@@ -12,17 +12,18 @@
 namespace backspool::gpu {
 namespace {
 
-constexpr int kRows = 128, kColumns = 256, kGroup = 4 * kWarp;
+constexpr int kRows = 128, kColumns = 256, kGroup = 4 * kWarp, kFinishers = 7 * kWarp;
 constexpr int kRingBytes = 144 << 10;
 
 using ResultTile = SharedTile<kRows, kColumns>;
-constexpr int kSharedBytes = kRingBytes + ResultTile::kBytes + 256;
+constexpr int kSumsOffset = kRingBytes + ResultTile::kBytes + 256;  // After the barriers.
+constexpr int kSharedBytes = kSumsOffset + 2 * kFinishers * 8 * sizeof(float);
 
 struct Operands {
   CUtensorMap inputs, weights;
   int rows, depth;
   int across;  ///< Tiles in a row of the result.
-  int band, skip, fetch;
+  int fetch;
 };
 
 /// A tile of the result. Pairs go down eight rows of pairs before they move right, so that the
@@ -32,7 +33,7 @@ struct Place {
 
   BACKSPOOL_PORTABLE static int count(const Operands& o) { return ceil_div(o.rows, 2 * kRows) * o.across; }
   BACKSPOOL_DEVICE Place(const Operands& o, int index) {
-    const int kBand = o.band;
+    constexpr int kBand = 8;
     const int first = index / (kBand * o.across) * kBand, within = index - first * o.across;
     const int height = min(kBand, (o.rows + 2 * kRows - 1) / (2 * kRows) - first);
     row = (first + within % height) * 2 + blockIdx.x % 2;
@@ -51,124 +52,102 @@ struct Up : kernel::MlpUp {
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
     return tile * kOutputs + half * (Inputs::kParts == 2 ? hidden : kColumns / 2);
   }
-  BACKSPOOL_DEVICE void prepare(Place /*place*/, int /*thread*/, int) const {}
+  BACKSPOOL_DEVICE void prepare(Place /*place*/, int /*thread*/) const {}
 
-  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread, int skip) const {
-    constexpr int kAcross = kOutputs / 8, kDown = kGroup / kAcross;
+  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread) const {
+    constexpr int kAcross = kOutputs / 8, kDown = kFinishers / kAcross;
     const int within = thread % kAcross * 8, column = place.column * kOutputs + within;
     if (column >= hidden) return;
     const Inputs shift = bias ? Inputs::at(bias.data, 0, column, hidden) : Inputs{};
-    const int height = min(int64_t{kRows}, rows - place.row * kRows);
-    constexpr int kBatch = 4;
-    for (int first = thread / kAcross; first < height; first += kBatch * kDown) {
-      Inputs batch[kBatch];
+    const int top = place.row * kRows, height = min(kRows, int(rows) - top), width = hidden;
+    const auto take = [&](int r) {
+      Inputs inputs;
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
+      for (int i = 0; i < Inputs::kParts; ++i) inputs.parts[i] = load_shared(tile.chunk(r % kRows, i * kOutputs + within));
+      return inputs;
+    };
+    bf16* pres = pre.as<bf16>() + int64_t{top} * Inputs::kParts * hidden + column;
+    bf16* outs = out.as<bf16>() + int64_t{top} * hidden + column;
+    Inputs next = take(thread / kAcross);
+#pragma unroll 2
+    for (int r = thread / kAcross; r < height; r += kDown) {
+      Inputs inputs = next;
+      next = take(r + kDown);
 #pragma unroll
-        for (int i = 0; i < Inputs::kParts; ++i) {
-          batch[b].parts[i] = load_shared(tile.chunk(first + b * kDown, i * kOutputs + within));
+      for (int i = 0; i < Inputs::kParts; ++i) {
 #pragma unroll
-          for (int w = 0; w < 4; ++w) {
-            uint32_t& pair = batch[b].parts[i].words[w];
-            asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(shift.parts[i].words[w]));
-          }
+        for (int w = 0; w < 4; ++w) {
+          asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(inputs.parts[i].words[w]) : "r"(shift.parts[i].words[w]));
         }
+        if (pre) inputs.parts[i].put(pres, (r * Inputs::kParts + i) * width);
       }
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const auto y = batch[b].output();
-        const int64_t row = place.row * kRows + first + b * kDown;
-        if (row >= rows || (skip == 2 && y.words[0] + y.words[1] + y.words[2] + y.words[3] != 12345)) continue;
-        if (skip == 3) {
-          for (int i = 0; i < Inputs::kParts && pre; ++i) __stcs(reinterpret_cast<uint4*>(pre.as<bf16>() + (row * Inputs::kParts + i) * hidden + column), *reinterpret_cast<const uint4*>(&batch[b].parts[i]));
-          __stcs(reinterpret_cast<uint4*>(out.as<bf16>() + row * hidden + column), *reinterpret_cast<const uint4*>(&y));
-          continue;
-        }
-        if (pre) batch[b].put(pre.data, row, column, hidden);
-        y.put(out.data, row * hidden + column);
-      }
+      inputs.output().put(outs, r * width);
     }
   }
 };
 
-/// Backward. A warp has 64 columns, so that it can sum them for the bias by itself.
+/// Backward. A warp takes whole rows of the tile.
 template <Activation kKind>
 struct DownBackward : kernel::MlpDownBackward {
   using Inputs = ActivationInputs<kKind, bf16, 8>;
   static constexpr bool kRowsAreDepth = true;
-  static constexpr int kOutputs = kColumns;
+  static constexpr int kOutputs = kColumns, kParts = Inputs::kParts;
+  [[maybe_unused]] static constexpr int kDown = kFinishers / kWarp;
   float* partial;
 
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
     return tile * kColumns + half * (kColumns / 2);
   }
-  BACKSPOOL_DEVICE void prepare(Place place, int thread, int mode) const {
-    if (mode == 0) return;
-    if (mode == 2) {
-      const int64_t column = place.column * kColumns + thread % 4 * 64;
-      for (int64_t row = place.row * kRows + thread / 4; row < min(rows, int64_t{place.row + 1} * kRows) && column < hidden; row += kGroup / 4) {
-        for (int i = 0; i < Inputs::kParts; ++i) prefetch_line(pre.as<bf16>() + (row * Inputs::kParts + i) * hidden + column);
-      }
-      return;
-    }
-    const int64_t row = place.row * kRows + thread, column = place.column * kColumns;
-    for (int i = 0; i < Inputs::kParts && row < rows; ++i) {
-      prefetch(pre.as<bf16>() + (row * Inputs::kParts + i) * hidden + column,
-               2 * min(int64_t{kColumns}, hidden - column));
-    }
+  BACKSPOOL_DEVICE void prepare(Place place, int thread) const {
+    const int column = place.column * kColumns + thread % 4 * 64, top = place.row * kRows * kParts;
+    const int end = column < hidden ? min(top + kRows * kParts, int(rows) * kParts) : 0;
+    for (int r = top + thread / 4; r < end; r += kFinishers / 4) prefetch_line(pre.as<bf16>() + r * hidden + column);
   }
 
-  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread, int skip) const {
-    constexpr int kBatch = 4 / Inputs::kParts, kDown = 4;
-    const int within = thread / kWarp * 64 + thread % 8 * 8, column = place.column * kColumns + within;
-    const int64_t top = place.row * kRows;
-    const int height = column < hidden ? min(int64_t{kRows}, rows - top) : 0;
-    float sums[Inputs::kParts][8] = {};
-    const auto fetch = [&](Inputs(&batch)[kBatch], int first) {
+  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread) const {
+    constexpr int kAhead = 5 - kParts;  // Rows that are on their way from memory.
+    const int within = thread % kWarp * 8, column = place.column * kColumns + within;
+    const int top = place.row * kRows, width = hidden;
+    const int height = column < width ? min(kRows, int(rows) - top) : 0;
+    bf16* pres = pre.as<bf16>() + int64_t{top} * kParts * hidden + column;
+    bf16* outs = out.as<bf16>() + int64_t{top} * hidden + column;
+    float sums[kParts][8] = {};
+    Inputs ring[kAhead];
+    const auto fetch = [&](Inputs& to, int r) {
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int r = first + b * kDown;
-        batch[b] = r < height ? Inputs::at(pre.data, top + r, column, hidden) : Inputs{};
+      for (int i = 0; i < kParts; ++i) {
+        if (r < height) to.parts[i] = Pack<bf16, 8>::at(pres, (r * kParts + i) * width);
       }
     };
-    const auto use = [&](Inputs(&batch)[kBatch], int first) {
-      Pack<bf16, 8> douts[kBatch];
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) douts[b] = load_shared(tile.chunk(first + b * kDown, within));
+    for (int a = 0; a < kAhead; ++a) fetch(ring[a], thread / kWarp + a * kDown);
+    for (int r = thread / kWarp; r < height;) {
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int r = first + b * kDown;
-        const auto y = batch[b].differentiate(douts[b], sums);
-        if (r >= height || (skip == 2 && y.words[0] + y.words[1] + y.words[2] + y.words[3] != 12345)) continue;
-        if (skip == 3) {
-          for (int i = 0; i < Inputs::kParts; ++i) __stcs(reinterpret_cast<uint4*>(pre.as<bf16>() + ((top + r) * Inputs::kParts + i) * hidden + column), *reinterpret_cast<const uint4*>(&batch[b].parts[i]));
-          if (out) __stcs(reinterpret_cast<uint4*>(out.as<bf16>() + (top + r) * hidden + column), *reinterpret_cast<const uint4*>(&y));
-          continue;
-        }
-        batch[b].put(pre.data, top + r, column, hidden);
-        if (out) y.put(out.data, (top + r) * hidden + column);
+      for (int a = 0; a < kAhead; ++a, r += kDown) {
+        if (r >= height) break;
+        const auto y = ring[a].differentiate(load_shared(tile.chunk(r, within)), sums);
+#pragma unroll
+        for (int i = 0; i < kParts; ++i) ring[a].parts[i].put(pres, (r * kParts + i) * width);
+        if (out) y.put(outs, r * width);
+        fetch(ring[a], r + kAhead * kDown);
       }
-    };
-    // One batch is on its way from memory while the other is used.
-    Inputs even[kBatch], odd[kBatch];
-    fetch(even, thread % kWarp / 8);
-    for (int first = thread % kWarp / 8; first < kRows; first += 2 * kBatch * kDown) {
-      fetch(odd, first + kBatch * kDown);
-      use(even, first);
-      fetch(even, first + 2 * kBatch * kDown);
-      use(odd, first + kBatch * kDown);
     }
-    if (!dbias) return;
+    if (dbias) gather(place, sums, thread);
+  }
+
+  /// Adds up the warps' column sums.
+  BACKSPOOL_DEVICE void gather(Place place, const float (&sums)[kParts][8], int thread) const {
+    extern __shared__ __align__(1024) char shared[];
+    float* of_warp = reinterpret_cast<float*>(shared + kSumsOffset);
 #pragma unroll
-    for (int i = 0; i < Inputs::kParts; ++i) {
+    for (int i = 0; i < kParts; ++i) Pack<float, 8>::of(sums[i]).put(of_warp, i * kDown * kColumns + thread * 8);
+    asm volatile("bar.sync 1, %0;" ::"n"(kFinishers) : "memory");
+    for (int i = thread; i < kParts * kColumns && place.row * kRows < rows; i += kFinishers) {
+      const int part = i / kColumns, column = place.column * kColumns + i % kColumns;
+      float total = 0;
 #pragma unroll
-      for (float& sum : sums[i]) {
-        sum += __shfl_xor_sync(~0U, sum, 8);
-        sum += __shfl_xor_sync(~0U, sum, 16);
-      }
-      if (height > 0 && thread % kWarp < 8) {
-        Pack<float, 8>::of(sums[i]).put(partial, (place.row * Inputs::kParts + i) * hidden + column);
-      }
+      for (int w = 0; w < kDown; ++w) total += of_warp[(part * kDown + w) * kColumns + i % kColumns];
+      if (column < hidden) partial[(place.row * kParts + part) * hidden + column] = total;
     }
   }
 };
@@ -187,7 +166,7 @@ class Pipeline {
       emptied(stage).initialize(2 * 8);  // The multiplying warps of both blocks.
     }
     result_filled().initialize(2 * kGroup);
-    result_emptied().initialize(kGroup);
+    result_emptied().initialize(kFinishers);
     Barrier::publish();
   }
 
@@ -254,9 +233,9 @@ class Pipeline {
 
   BACKSPOOL_DEVICE void finish() const {
     each_tile([&](Place place, int number) {
-      job_.prepare(place, threadIdx.x % kGroup, o_.fetch);
+      if (o_.fetch) job_.prepare(place, threadIdx.x - 2 * kGroup);
       result_filled().wait(number);
-      if (o_.skip != 1) job_.finish(place, result(), threadIdx.x % kGroup, o_.skip);
+      job_.finish(place, result(), threadIdx.x - 2 * kGroup);
       result_emptied().arrive();
     });
   }
@@ -321,15 +300,13 @@ __global__ void BACKSPOOL_IN_PAIRS __launch_bounds__(4 * kGroup, 1)
   synchronize_pair();
   wait_for_inputs();
   const int group = __shfl_sync(~0U, threadIdx.x / kGroup, 0);
-  if (group == 3) {  // The loader gives its registers to the others.
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x % kGroup == 0) pipeline.load();
+  if (group >= 2) {  // Seven warps finish, the last one loads, and all give registers away.
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
+    if (threadIdx.x < 2 * kGroup + kFinishers) pipeline.finish();
+    if (threadIdx.x == 2 * kGroup + kFinishers) pipeline.load();
     __syncwarp();
-  } else if (group == 2) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 136;");
-    pipeline.finish();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 168;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
     pipeline.multiply(group);
   }
   synchronize_pair();  // Neither block may leave while the other can still signal it.
@@ -347,7 +324,7 @@ void start_product(Gpu& gpu, const Job& job, In inputs, In weights) {
       Job::kRowsAreDepth
           ? matrix(weights, job.width, job.hidden, kDepth, 64)
           : matrix(weights, job.hidden * Job::Inputs::kParts, job.width, kColumns / 2, kDepth),
-      int(job.rows), int(job.width), int(ceil_div(job.hidden, Job::kOutputs)), knob("BAND", 8), knob("SKIP", 0), knob("FETCH", 2)};
+      int(job.rows), int(job.width), int(ceil_div(job.hidden, Job::kOutputs)), knob("FETCH", 1)};
   const int64_t pairs = std::min<int64_t>(gpu.processors / 2, Place::count(operands));
   start(gpu, fused_product<Job, kDepth>, {dim3(2 * pairs), 4 * kGroup, kSharedBytes}, operands, job);
 }

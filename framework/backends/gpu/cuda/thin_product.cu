@@ -26,29 +26,22 @@ struct Thin {
   const bf16 *x, *weight, *bias;
   Target out;
   int rows, outputs, depth;
-  int octets_each;  ///< A block's share of the outputs.
+  int units_each;  ///< A block's share of the octets. Gate and value octets take turns.
+  int is_gated;
   bool is_activated, is_settled;
   Activation activation;
 
-  BACKSPOOL_PORTABLE int parts() const { return is_activated ? inputs_per_output(activation) : 1; }
+  BACKSPOOL_DEVICE int first_row(int unit) const { return (unit >> is_gated) * 8 + (unit & is_gated) * outputs; }
 };
 
-/// Walks a block's stages: groups of octets, then spans of the depth, then octets of the group.
+/// Walks a block's stages: groups of units, then spans of the depth, then the units of the group.
 struct Cursor {
-  int group, span = 0, unit = 0;
+  int group, unit, span = 0;
 
-  /// Units count gate and value octets alike.
-  BACKSPOOL_DEVICE int weight_row(const Thin& k, int which, int within) const {
-    const int index = group + which;
-    if (k.parts() == 1) return min(index * 8 + within, k.outputs - 1);
-    return min(index / 2 * 8 + within, k.outputs - 1) + index % 2 * k.outputs;
-  }
   BACKSPOOL_DEVICE void advance(const Thin& k, int end) {
-    if (++unit < min(kTogether, end - group)) return;
-    unit = 0;
-    if ((span += kSpan) < k.depth) return;
-    span = 0;
-    group += kTogether;
+    if (++unit < min(group + kTogether, end)) return;
+    if ((span += kSpan) >= k.depth) span = 0, group += kTogether;
+    unit = group;
   }
 };
 
@@ -58,50 +51,44 @@ BACKSPOOL_DEVICE uint32_t chunk_at(uint32_t part, int row, int chunk) {
 }
 
 /// Adds up the warps' sums, and applies the bias and the activation.
-BACKSPOOL_DEVICE void finish_group(const Thin& k, Cursor at, int units, const float* of_warp) {
-  const int each = kTogether * 8 / k.parts();
-  for (int i = threadIdx.x; i < k.rows * each; i += kThreads) {
-    const int row = i / each, unit = i % each / 8 * k.parts(), within = i % 8;
-    const int column = (at.group + unit) / k.parts() * 8 + within;
-    if (unit >= units || column >= k.outputs) continue;
-    const auto total = [&](int which) {
-      float sum = k.bias != nullptr ? float(k.bias[at.weight_row(k, which, within)]) : 0;
+BACKSPOOL_DEVICE void finish_group(const Thin& k, int group, int units, const float* of_warp) {
+  const int which = threadIdx.x % kWarp / 8, within = threadIdx.x % 8;
+  const int column = k.first_row(group + which) + within;
+  const float bias = k.bias != nullptr && which < units ? float(k.bias[column]) : 0;
+  for (int row = threadIdx.x / kWarp; row < k.rows; row += kWarps) {
+    float y = bias;
 #pragma unroll
-      for (int w = 0; w < kWarps; ++w) sum += of_warp[((row * kWarps + w) * kTogether + which) * 8 + within];
-      return sum;
-    };
-    float y = total(unit);
-    if (k.parts() == 2) {
-      y = activate<Activation::swiglu, bf16>(y).value * total(unit + 1);
+    for (int w = 0; w < kWarps; ++w) y += of_warp[(row * kWarps + w) * kWarp + threadIdx.x % kWarp];
+    if (k.is_gated) {
+      y = activate<Activation::swiglu, bf16>(y).value * __shfl_down_sync(~0U, y, 8);
     } else if (k.is_activated) {
       y = k.activation == Activation::gelu_tanh ? activate<Activation::gelu_tanh, bf16>(y).value
                                                 : activate<Activation::gelu_erf, bf16>(y).value;
     }
-    write(k.out, int64_t{row} * k.outputs + column, y);
+    if (which < units && (which & k.is_gated) == 0) write(k.out, int64_t{row} * k.outputs + column, y);
   }
 }
 
 /// kHalves is how many eights of input rows there are.
-template <int kHalves>
+template <int kHalves, int kRing>
 __global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2) multiply_thin(const __grid_constant__ Thin k) {
   using P = Pack<bf16, 8>;
-  constexpr int kRing = kStages<kHalves>;
   extern __shared__ __align__(128) char shared[];
   float* of_warp = reinterpret_cast<float*>(shared + kRing * kStageBytes);
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, g = lane / 4, c = lane % 4;
   const uint32_t ring = shared_address(shared) + warp * kStageBytes / kWarps;
-  const int begin = blockIdx.x * k.octets_each * k.parts();
-  const int end = min(begin + k.octets_each * k.parts(), (k.outputs + 7) / 8 * k.parts());
+  const int begin = blockIdx.x * k.units_each, end = min(begin + k.units_each, k.outputs / 8 << k.is_gated);
+  const int copied = warp * kOwn + lane % 16 * 8;
+  const bf16* corner = k.weight + lane / 16 * k.depth + copied;
+  const uint32_t to = chunk_at(ring, lane / 16, lane % 16);
 
-  Cursor ahead{begin};
+  Cursor ahead{begin, begin};
   const auto fetch = [&](int stage) {
     if (ahead.group < end) {
-      const int column = ahead.span + warp * kOwn + lane % 16 * 8;
+      const bool exists = ahead.span + copied < k.depth;
+      const bf16* from = corner + (int64_t{k.first_row(ahead.unit)} * k.depth + ahead.span);
 #pragma unroll
-      for (int row = lane / 16; row < 8; row += 2) {
-        const bf16* from = k.weight + int64_t{ahead.weight_row(k, ahead.unit, row)} * k.depth;
-        copy_chunk(chunk_at(ring + stage * kStageBytes, row, lane % 16), column < k.depth ? from + column : from, column < k.depth);
-      }
+      for (int row = 0; row < 8; row += 2) copy_chunk(to + stage * kStageBytes + row * 2 * kOwn, from + row * k.depth, exists);
       ahead.advance(k, end);
     }
     commit_copies();
@@ -125,9 +112,9 @@ __global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2) multiply_thin(
 
   Inputs next = load_inputs(0);
   int stage = 0;
-  for (Cursor at{begin}; at.group < end; at.group += kTogether) {
-    const int units = min(kTogether, end - at.group);
-    float sums[kTogether][4] = {};
+  for (int group = begin; group < end; group += kTogether) {
+    const int units = min(kTogether, end - group);
+    float sums[kTogether][2 * kHalves] = {};
     for (int span = 0; span < k.depth; span += kSpan) {
       const Inputs x = next;
       next = load_inputs(span + kSpan < k.depth ? span + kSpan : 0);
@@ -136,42 +123,51 @@ __global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2) multiply_thin(
         if (unit == units) break;
         wait_for_copies<kRing - 1>();
         __syncwarp();
+        // To the tensor cores, words 0 and 2 of a lane's weights are in an upper row, and words 1 and
+        // 3 in a lower one. Each of two products gets one of those right.
+        float upper[kHalves][4] = {}, lower[kHalves][4] = {};
 #pragma unroll
         for (int i = 0; i < kOwn / 32; ++i) {
-          const P w = load_shared(chunk_at(ring + stage * kStageBytes, g, i * 4 + c));
-          const P upper = x.packs[i][0], lower = kHalves == 2 ? x.packs[i][kHalves - 1] : P{};
+          const P w = load_shared(chunk_at(ring, g, i * 4 + c) + stage * kStageBytes);
 #pragma unroll
-          for (int j = 0; j < 4; j += 2) {
-            warp_multiply(sums[unit], {upper.words[j], lower.words[j], upper.words[j + 1], lower.words[j + 1]}, w.words[j], w.words[j + 1]);
+          for (int h = 0; h < kHalves; ++h) {
+            warp_multiply(upper[h], w.words, x.packs[i][h].words[0], x.packs[i][h].words[2]);
+            warp_multiply(lower[h], w.words, x.packs[i][h].words[1], x.packs[i][h].words[3]);
           }
         }
         __syncwarp();
         fetch(stage);
         stage = stage + 1 == kRing ? 0 : stage + 1;
+#pragma unroll
+        for (int i = 0; i < 2 * kHalves; ++i) sums[unit][i] += upper[i / 2][i % 2] + lower[i / 2][2 + i % 2];
       }
     }
-    if (at.group > begin) __syncthreads();
+    if (group > begin) __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kTogether * 2 * kHalves; ++i) {
-      const int unit = i / (2 * kHalves), slot = i % (2 * kHalves), row = slot / 2 * 8 + g;
-      if (row < k.rows) of_warp[((row * kWarps + warp) * kTogether + unit) * 8 + c * 2 + slot % 2] = sums[unit][slot];
+    for (int i = 0; i < 2 * kHalves; ++i) {
+      const int row = i / 2 * 8 + c * 2 + i % 2;
+#pragma unroll
+      for (int unit = 0; unit < kTogether; ++unit) {
+        if (row < k.rows) of_warp[(row * kWarps + warp) * kWarp + unit * 8 + g] = sums[unit][i];
+      }
     }
     __syncthreads();
-    finish_group(k, at, units, of_warp);
+    finish_group(k, group, units, of_warp);
   }
 }
 
 bool try_thin(Gpu& gpu, In x, In weight, In bias, Target out, int64_t rows, int64_t outputs,
               int64_t depth, const Activation* activation) {
-  const int64_t shared_bytes = (rows <= 8 ? kStages<1> : kStages<2>) * kStageBytes + rows * kWarps * kTogether * 8 * 4;
-  if (x.dtype != DType::bfloat16 || rows > kMostRows || depth % 8 != 0 || depth > 1 << 26 ||
+  const int64_t shared_bytes = (rows <= 8 ? knob("RING", 6) : kStages<2>) * kStageBytes + rows * kWarps * kTogether * 8 * 4;
+  if (x.dtype != DType::bfloat16 || rows > kMostRows || depth % 8 != 0 || outputs % 8 != 0 || depth > 1 << 26 ||
       outputs > 1 << 29 || !is_aligned(x.data, weight.data) || shared_bytes > gpu.shared_bytes) {
     return false;
   }
-  const int64_t octets = ceil_div(outputs, 8), each = ceil_div(octets, gpu.processors);
-  const Thin k{x.as<bf16>(), weight.as<bf16>(), bias.as<bf16>(), out, int(rows), int(outputs), int(depth), int(each),
+  const bool is_gated = activation != nullptr && *activation == Activation::swiglu;
+  const int64_t octets = ceil_div(outputs, 8), each = ceil_div(octets, gpu.processors * (outputs >= knob("WIDE_FROM", 1<<30) ? 2 : 1));
+  const Thin k{x.as<bf16>(), weight.as<bf16>(), bias.as<bf16>(), out, int(rows), int(outputs), int(depth), int(each << is_gated), is_gated,
                activation != nullptr, weight.is_settled && knob("SETTLED", 1), activation != nullptr ? *activation : Activation{}};
-  start(gpu, rows <= 8 ? multiply_thin<1> : multiply_thin<2>, {dim3(ceil_div(octets, each)), kThreads, shared_bytes}, k);
+  start(gpu, rows > 8 ? multiply_thin<2, 5> : knob("RING", 6) == 6 ? multiply_thin<1, 6> : knob("RING", 6) == 4 ? multiply_thin<1, 4> : multiply_thin<1, 3>, {dim3(ceil_div(octets, each)), kThreads, shared_bytes}, k);
   return true;
 }
 
