@@ -27,9 +27,11 @@ struct Invocation {
   /// Splits them, and refuses a number of operands outside the range. Answers --help.
   CommandLine read(const Options& options, size_t least_operands, size_t most_operands) const;
   /// The same, applying the settings. Returns the operands.
-  std::vector<std::string> parse(Options& options, size_t least_operands = 0, size_t most_operands = 0) const;
+  std::vector<std::string> parse(Options& options, size_t least_operands = 0,
+                                 size_t most_operands = 0) const;
   /// `extra` are the command's own options, which are applied, like --json.
-  TrainArguments read_train_keys(size_t least_operands, size_t most_operands, const std::vector<Option>& extra = {}) const;
+  TrainArguments read_train_keys(size_t least_operands, size_t most_operands,
+                                 const std::vector<Option>& extra = {}) const;
 };
 
 void train_command(const Invocation& invocation);

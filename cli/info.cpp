@@ -16,14 +16,24 @@ constexpr int64_t kUsualContext = 2048;
 void print_backends(bool json) {
   for (const BackendStatus& backend : survey_backends()) {
     std::vector<JsonObject> devices;
-    std::string text = backend.devices.empty() ? fmt::format("{}: unavailable: {}\n", backend.name, backend.why_unavailable) : "";
+    std::string text = backend.devices.empty() ? fmt::format("{}: unavailable: {}\n", backend.name,
+                                                             backend.why_unavailable)
+                                               : "";
     for (const DeviceInfo& device : backend.devices) {
-      devices.push_back(JsonObject().add("id", device.id).add("model", device.model).add("memory_bytes", device.memory_bytes));
-      text += fmt::format("{}: {}, {}\n", device.id, device.model, format_bytes(device.memory_bytes));
+      devices.push_back(JsonObject()
+                            .add("id", device.id)
+                            .add("model", device.model)
+                            .add("memory_bytes", device.memory_bytes));
+      text +=
+          fmt::format("{}: {}, {}\n", device.id, device.model, format_bytes(device.memory_bytes));
     }
     print_result(!json ? text
-                       : JsonObject().add("backend", backend.name).add("available", !devices.empty())
-                             .add("why_unavailable", backend.why_unavailable).add("devices", devices).line());
+                       : JsonObject()
+                             .add("backend", backend.name)
+                             .add("available", !devices.empty())
+                             .add("why_unavailable", backend.why_unavailable)
+                             .add("devices", devices)
+                             .line());
   }
 }
 
@@ -35,7 +45,8 @@ struct Facts {
     text += fmt::format("{:<18} {}\n", key, shown.empty() ? fmt::format("{}", value) : shown);
   }
   void add_memory(std::string_view key, int64_t bytes, std::string_view condition) {
-    add(key, static_cast<double>(bytes) / (1 << 30), fmt::format("{} {}", format_bytes(bytes), condition));
+    add(key, static_cast<double>(bytes) / (1 << 30),
+        fmt::format("{} {}", format_bytes(bytes), condition));
   }
 
   JsonObject object;
@@ -59,7 +70,8 @@ Facts shape_of(const DecoderSpec& spec) {
   return facts;
 }
 
-int64_t sampling_bytes(const DecoderSpec& spec, const DeviceInfo& device, Precision precision, int64_t tokens) {
+int64_t sampling_bytes(const DecoderSpec& spec, const DeviceInfo& device, Precision precision,
+                       int64_t tokens) {
   DryRun stand_in(device);
   const auto model = make_decoder(spec);
   model->store().allocate(stand_in, precision, ParameterStore::Use::inference);
@@ -73,22 +85,27 @@ Facts describe_model(const std::string& name, const Settings& overrides) {
   const DeviceInfo& device = config.runtime.find().info();
   const Json file = Json::read(source.folder / "config.json");
   const DType stored = dtype_named(file["dtype"].string(file["torch_dtype"].string("float32")));
-  const Precision precision = Precision::choose(device, config.runtime.arithmetic(device, true), stored);
+  const Precision precision =
+      Precision::choose(device, config.runtime.arithmetic(device, true), stored);
   const int64_t tokens = std::min(config.block_size.value_or(kUsualContext), source.spec.context);
   Facts facts = shape_of(source.spec);
   facts.add_memory("peak_gib", sampling_bytes(source.spec, device, precision, tokens),
-                   fmt::format("to sample {} tokens on {}, with {} weights", tokens, device.id, name_of(precision.matrices)));
+                   fmt::format("to sample {} tokens on {}, with {} weights", tokens, device.id,
+                               name_of(precision.matrices)));
   return facts;
 }
 
 Facts describe_run(const fs::path& file, const Settings& overrides) {
   DataLoader loader;
-  const Plan plan = plan_model(layered(file, read_config_file(file).settings, overrides), loader, ModelPart::config);
+  const Plan plan = plan_model(layered(file, read_config_file(file).settings, overrides), loader,
+                               ModelPart::config);
   const DeviceInfo& device = plan.config.runtime.find().info();
   Facts facts = shape_of(plan.model.spec);
-  facts.add("tokens_per_update", plan.config.batching().tokens(), format_count(plan.config.batching().tokens()));
-  facts.add_memory("peak_gib", training_bytes(plan.config, plan.model.spec, device),
-                   fmt::format("to train on {}, which has {}", device.id, format_bytes(device.memory_bytes)));
+  facts.add("tokens_per_update", plan.config.batching().tokens(),
+            format_count(plan.config.batching().tokens()));
+  facts.add_memory(
+      "peak_gib", training_bytes(plan.config, plan.model.spec, device),
+      fmt::format("to train on {}, which has {}", device.id, format_bytes(device.memory_bytes)));
   return facts;
 }
 
@@ -99,8 +116,10 @@ void info_command(const Invocation& invocation) {
   if (arguments.operands.empty()) return print_backends(arguments.json);
   const std::string& name = arguments.operands[0];
   const fs::path path = expand_home(name);
-  const bool is_config = path.extension() == ".yaml" || path.extension() == ".yml" || path.extension() == ".py";
-  const Facts facts = is_config ? describe_run(path, arguments.overrides) : describe_model(name, arguments.overrides);
+  const bool is_config =
+      path.extension() == ".yaml" || path.extension() == ".yml" || path.extension() == ".py";
+  const Facts facts = is_config ? describe_run(path, arguments.overrides)
+                                : describe_model(name, arguments.overrides);
   print_result(arguments.json ? facts.object.line() : facts.text);
 }
 

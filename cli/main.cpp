@@ -21,24 +21,31 @@ constexpr std::array kCommands = {
             "train configs/shakespeare_char_cpu.yaml --max_iters=500", train_command},
     Command{"sample", "Continue a prompt", "sample -m MODEL [-p TEXT | -f FILE] [options]",
             "sample -m openai-community/gpt2 -p 'Once upon a time' -k 100", sample_command},
-    Command{"eval", "Score checkpoints on text or on a task", "eval -m MODEL [-m MODEL ...] [--data FILE] [options]",
+    Command{"eval", "Score checkpoints on text or on a task",
+            "eval -m MODEL [-m MODEL ...] [--data FILE] [options]",
             "eval -m openai-community/gpt2 --task lambada --data lambada_test.jsonl", eval_command},
-    Command{"sweep", "Train every combination of some keys, and write a report", "sweep SWEEP.yaml [--key=value ...]",
-            "sweep configs/exp1_depth.yaml --n_layer=2,4", sweep_command},
+    Command{"sweep", "Train every combination of some keys, and write a report",
+            "sweep SWEEP.yaml [--key=value ...]", "sweep configs/exp1_depth.yaml --n_layer=2,4",
+            sweep_command},
     Command{"prepare", "Turn text into token files", "prepare INPUT... --tokenizer T -o DIR",
-            "prepare 'corpus/*.jsonl' --tokenizer openai-community/gpt2 -o tokens", prepare_command},
-    Command{"tokenize", "Turn text into ids, or back", "tokenize -m MODEL [-p TEXT | -f FILE] [options]",
+            "prepare 'corpus/*.jsonl' --tokenizer openai-community/gpt2 -o tokens",
+            prepare_command},
+    Command{"tokenize", "Turn text into ids, or back",
+            "tokenize -m MODEL [-p TEXT | -f FILE] [options]",
             "tokenize -m openai-community/gpt2 -p 'Hello world'", tokenize_command},
-    Command{"info", "Show the devices, or a model's shape and memory", "info [MODEL | CONFIG.yaml] [--key=value ...]",
+    Command{"info", "Show the devices, or a model's shape and memory",
+            "info [MODEL | CONFIG.yaml] [--key=value ...]",
             "info configs/gpt2_124m.yaml --batch_size=8", info_command},
     Command{"bench", "Measure speed on random weights", "bench train|infer WORKLOAD [options]",
             "bench train char-cpu --profile", bench_command},
 };
 
 void print_overview() {
-  std::string text = "Backspool trains and runs GPT-2 and Llama models.\n\nUsage: backspool COMMAND [options]\n\n";
+  std::string text =
+      "Backspool trains and runs GPT-2 and Llama models.\n\nUsage: backspool COMMAND [options]\n\n";
   for (const Command& command : kCommands) {
-    text += fmt::format("  {:<11} {}\n  {:<11}   backspool {}\n", command.name, command.summary, "", command.example);
+    text += fmt::format("  {:<11} {}\n  {:<11}   backspool {}\n", command.name, command.summary, "",
+                        command.example);
   }
   print_result(text + "\n`backspool COMMAND --help` lists a command's options.\n");
 }
@@ -54,11 +61,13 @@ void dispatch(std::vector<std::string> arguments) {
     names.emplace_back(command.name);
     if (command.name != name) continue;
     return command.run({command.usage,
-                        fmt::format("{}.\n\nUsage:   backspool {}\nExample: backspool {}\n\n", command.summary, command.usage, command.example),
+                        fmt::format("{}.\n\nUsage:   backspool {}\nExample: backspool {}\n\n",
+                                    command.summary, command.usage, command.example),
                         {arguments.begin() + 1, arguments.end()}});
   }
   const std::string advice = suggestion(name, names);
-  refuse("unknown command {}{}", excerpt(name), advice.empty() ? "; `backspool --help` lists them" : advice);
+  refuse("unknown command {}{}", excerpt(name),
+         advice.empty() ? "; `backspool --help` lists them" : advice);
 }
 
 int report(std::string_view message, int status) {

@@ -21,7 +21,8 @@ void prepare_command(const Invocation& invocation) {
   const fs::path folder = expand_home(out);
   if (fs::exists(folder / "config.json")) refuse("{} holds a model; choose another folder", out);
   for (const char* name : {"train.bin", "tokenizer.json"}) {
-    if (!overwrite && fs::exists(folder / name)) refuse("{} already has {}; choose another folder, or add --overwrite", out, name);
+    if (!overwrite && fs::exists(folder / name))
+      refuse("{} already has {}; choose another folder, or add --overwrite", out, name);
   }
   runtime.start_threads();
 
@@ -30,7 +31,8 @@ void prepare_command(const Invocation& invocation) {
     if (is_token_file(file)) refuse("{} already holds tokens", file.string());
   }
   const Stopwatch watch;
-  const auto tokenizer = tokenizer_name == "char" ? Tokenizer::of_characters(characters_in(files)) : find_tokenizer(tokenizer_name);
+  const auto tokenizer = tokenizer_name == "char" ? Tokenizer::of_characters(characters_in(files))
+                                                  : find_tokenizer(tokenizer_name);
   make_folder(folder);
   TokenFileWriter writer(folder / "train", tokenizer->size(), tokenizer->fingerprint());
   int64_t tokens = 0, bytes = 0;
@@ -43,8 +45,13 @@ void prepare_command(const Invocation& invocation) {
   if (tokens == 0) refuse("{} has no text", inputs[0]);
   writer.finish();
   tokenizer->save(folder);
-  print_result(json ? JsonObject().add("tokens", tokens).add("bytes", bytes).add("seconds", watch.seconds()).line()
-                    : fmt::format("{} tokens from {} of text in {:.2f} s, in {}\n", format_count(tokens), format_bytes(bytes), watch.seconds(), out));
+  print_result(json ? JsonObject()
+                          .add("tokens", tokens)
+                          .add("bytes", bytes)
+                          .add("seconds", watch.seconds())
+                          .line()
+                    : fmt::format("{} tokens from {} of text in {:.2f} s, in {}\n",
+                                  format_count(tokens), format_bytes(bytes), watch.seconds(), out));
 }
 
 }  // namespace backspool::cli

@@ -16,7 +16,8 @@ void print_metrics(int64_t prompt_tokens, const Generation& generation) {
   getrusage(RUSAGE_SELF, &usage);
   note("Max memory used (RSS): {:.2f} GB", static_cast<double>(usage.ru_maxrss) * 1024 / 1e9);
   const auto print_rate = [](std::string_view label, int64_t tokens, double seconds) {
-    note("{} {:4} tokens in {:7.3f} s ({:f} token/s)", label, tokens, seconds, seconds > 0 ? static_cast<double>(tokens) / seconds : 0);
+    note("{} {:4} tokens in {:7.3f} s ({:f} token/s)", label, tokens, seconds,
+         seconds > 0 ? static_cast<double>(tokens) / seconds : 0);
   };
   print_rate("Prompt processing (prefill):", prompt_tokens, generation.prefill_seconds);
   print_rate("Token generation  (decode): ", generation.decoded_tokens, generation.decode_seconds);
@@ -30,7 +31,9 @@ void sample_command(const Invocation& invocation) {
   Runtime runtime;
   bool json = false;
   Options options;
-  options.add("model", &name, "a model folder, a run's out_dir or a hub name").alias("m").alias("out_dir");
+  options.add("model", &name, "a model folder, a run's out_dir or a hub name")
+      .alias("m")
+      .alias("out_dir");
   wanted.add_options(options);
   runtime.add_options(options);
   options.add("json", &json, "print a JSON object for each sample");
@@ -55,8 +58,12 @@ void sample_command(const Invocation& invocation) {
   });
   for (const Continuation& sample : generation.samples) {
     if (json) {
-      print_result(JsonObject().add("prompt_ids", request.prompt).add("ids", sample.ids)
-                       .add("text", text.whole(sample.ids)).add("logprobs", sample.logprobs).line());
+      print_result(JsonObject()
+                       .add("prompt_ids", request.prompt)
+                       .add("ids", sample.ids)
+                       .add("text", text.whole(sample.ids))
+                       .add("logprobs", sample.logprobs)
+                       .line());
     } else if (&sample == generation.samples.data()) {
       print_result(text.finish());
     } else {

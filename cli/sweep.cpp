@@ -10,7 +10,8 @@
 namespace backspool::cli {
 namespace {
 
-/// Refuses a folder whose run had another config. Where a run ran, and with how much memory, may change.
+/// Refuses a folder whose run had another config. Where a run ran, and with how much memory, may
+/// change.
 void check_folder(const SweepRun& run) {
   Plan plan = run.plan;
   plan.config.resume = "auto";
@@ -18,8 +19,10 @@ void check_folder(const SweepRun& run) {
   RunFolder::check(plan);
   const fs::path saved = fs::path(plan.config.out_dir) / "config.yaml";
   if (plan.config.overwrite || !fs::exists(saved)) return;
-  check_unchanged(read_config_file(saved).settings, plan.config, [](const Option& key) { return key.group != kLocal; },
-                  "restore it, choose another out_dir, or add --overwrite");
+  check_unchanged(
+      read_config_file(saved).settings, plan.config,
+      [](const Option& key) { return key.group != kLocal; },
+      "restore it, choose another out_dir, or add --overwrite");
 }
 
 std::vector<std::string> write_samples(const SweepRun& run, Device& device) {
@@ -29,8 +32,10 @@ std::vector<std::string> write_samples(const SweepRun& run, Device& device) {
   const auto model = source.load(device, config.runtime.arithmetic(device.info(), true));
   SampleText text(source.tokenizer.get(), run.sampling);
   std::vector<std::string> samples;
-  for (const Continuation& sample : Generator(*model, run.sampling).run().samples) samples.push_back(text.prompt() + text.whole(sample.ids));
-  write_file(fs::path(config.out_dir) / "samples.txt", fmt::format("{}\n", fmt::join(samples, kSampleSeparator)));
+  for (const Continuation& sample : Generator(*model, run.sampling).run().samples)
+    samples.push_back(text.prompt() + text.whole(sample.ids));
+  write_file(fs::path(config.out_dir) / "samples.txt",
+             fmt::format("{}\n", fmt::join(samples, kSampleSeparator)));
   return samples;
 }
 
@@ -40,7 +45,8 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
   lock.acquire();
   if (config.overwrite) RunFolder::clear(config.out_dir);
   const std::string earlier = Outcome::read(config.out_dir).status;
-  if (earlier == Outcome::kFinished || earlier == Outcome::kDiverged) return note("skipped: it has ended before ({})", earlier);
+  if (earlier == Outcome::kFinished || earlier == Outcome::kDiverged)
+    return note("skipped: it has ended before ({})", earlier);
 
   Device& device = config.runtime.open();
   Settings settings = run.settings;
@@ -53,7 +59,8 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
     const RunState state = run_training(plan, lock, Echo::notes);
     const Stopwatch watch;
     outcome.samples = write_samples(run, device);
-    outcome.tokens_per_s = static_cast<double>(state.step) * static_cast<double>(config.batching().tokens()) / state.step_seconds;
+    outcome.tokens_per_s = static_cast<double>(state.step) *
+                           static_cast<double>(config.batching().tokens()) / state.step_seconds;
     outcome.seconds = state.seconds + watch.seconds();
   } catch (const Diverged& error) {
     outcome = {Outcome::kDiverged, error.what(), outcome.device};
@@ -63,7 +70,8 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
   if (!outcome.message.empty()) note("{}", outcome.message);
   outcome.write(config.out_dir);
   device.trim();
-  if (const int signal = DeferredSignals::received()) throw Interrupted("interrupted; run the sweep again to go on", signal);
+  if (const int signal = DeferredSignals::received())
+    throw Interrupted("interrupted; run the sweep again to go on", signal);
 }
 
 void print_summary(const Sweep& sweep, const std::vector<RunResult>& results, bool json) {

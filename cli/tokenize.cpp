@@ -22,24 +22,29 @@ void tokenize_command(const Invocation& invocation) {
   runtime.add_options(options);
   invocation.parse(options);
   if (name.empty()) refuse("name a model or a tokenizer.json with -m");
-  if (options.is_given("prompt") && !file.empty()) refuse("give the text with -p or with -f, not both");
+  if (options.is_given("prompt") && !file.empty())
+    refuse("give the text with -p or with -f, not both");
 
   const auto tokenizer = find_tokenizer(name);
   if (!options.is_given("prompt")) {
-    text = read_text(file.empty() || file == "-" ? "/dev/stdin" : expand_home(file), {.any_bytes = true, .keep_line_ends = true});
+    text = read_text(file.empty() || file == "-" ? "/dev/stdin" : expand_home(file),
+                     {.any_bytes = true, .keep_line_ends = true});
   }
   if (!decode) {
     if (valid_length(text) < text.size() && !tokenizer->takes_any_bytes()) {
       note("note: byte {} is not UTF-8; such bytes are encoded one by one", valid_length(text) + 1);
     }
     const std::vector<int32_t> ids = tokenizer->encode(text, !no_special);
-    return print_result(json ? JsonObject().add("ids", ids).line() : fmt::format("{}\n", fmt::join(ids, " ")));
+    return print_result(json ? JsonObject().add("ids", ids).line()
+                             : fmt::format("{}\n", fmt::join(ids, " ")));
   }
   const std::vector<int32_t> ids = parse_ids(text);
   for (const int32_t id : ids) {
-    if (id >= tokenizer->size()) refuse("token id {} is past the vocabulary of {}", id, tokenizer->size());
+    if (id >= tokenizer->size())
+      refuse("token id {} is past the vocabulary of {}", id, tokenizer->size());
   }
-  print_result(json ? JsonObject().add("text", tokenizer->decode(ids)).line() : tokenizer->decode(ids) + "\n");
+  print_result(json ? JsonObject().add("text", tokenizer->decode(ids)).line()
+                    : tokenizer->decode(ids) + "\n");
 }
 
 }  // namespace backspool::cli

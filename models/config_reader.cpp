@@ -36,19 +36,22 @@ void read_gpt2(const Json& config, DecoderSpec& spec) {
   if (activation == "gelu") {
     spec.activation = Activation::gelu_erf;
   } else {
-    refuse_if(activation != "gelu_new" && activation != "gelu_pytorch_tanh" && activation != "gelu_fast",
-              config["activation_function"]);
+    refuse_if(
+        activation != "gelu_new" && activation != "gelu_pytorch_tanh" && activation != "gelu_fast",
+        config["activation_function"]);
   }
   refuse_if(!config["scale_attn_weights"].boolean(true), config["scale_attn_weights"]);
   for (const char* key : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"}) {
     refuse_if(config[key].boolean(false), config[key]);
   }
-  spec.qkv_bias = spec.out_bias = spec.mlp_bias = spec.norm_bias = config["backspool_bias"].boolean(true);
+  spec.qkv_bias = spec.out_bias = spec.mlp_bias = spec.norm_bias =
+      config["backspool_bias"].boolean(true);
 }
 
 void read_rope(const Json& config, DecoderSpec& spec) {
   const Json rope = config["rope_scaling"] ? config["rope_scaling"] : config["rope_parameters"];
-  spec.rope_theta = positive_in(rope["rope_theta"] ? rope["rope_theta"] : config["rope_theta"], 10000);
+  spec.rope_theta =
+      positive_in(rope["rope_theta"] ? rope["rope_theta"] : config["rope_theta"], 10000);
   for (const Json& part : {config["partial_rotary_factor"], rope["partial_rotary_factor"]}) {
     refuse_if(part.number(1) != 1, part);
   }
@@ -56,12 +59,14 @@ void read_rope(const Json& config, DecoderSpec& spec) {
   const Json type = rope["rope_type"] ? rope["rope_type"] : rope["type"];
   const std::string kind = type.string("default");
   if (kind == "default") return;
-  if (kind != "linear" && kind != "llama3") type.refuse_value("only linear and llama3 scaling are supported");
+  if (kind != "linear" && kind != "llama3")
+    type.refuse_value("only linear and llama3 scaling are supported");
   RopeScaling& scaling = spec.rope_scaling;
   scaling = {RopeScaling::Kind::linear, positive_in(rope["factor"])};
   if (kind == "linear") return;
   scaling = {RopeScaling::Kind::llama3, scaling.factor, positive_in(rope["low_freq_factor"]),
-             positive_in(rope["high_freq_factor"]), size_in(rope["original_max_position_embeddings"], spec.context)};
+             positive_in(rope["high_freq_factor"]),
+             size_in(rope["original_max_position_embeddings"], spec.context)};
   if (scaling.high_freq_factor <= scaling.low_freq_factor) {
     rope["high_freq_factor"].refuse_value("it must be above low_freq_factor");
   }
@@ -70,20 +75,25 @@ void read_rope(const Json& config, DecoderSpec& spec) {
 void read_window(const Json& config, DecoderSpec& spec) {
   const bool is_qwen = spec.family.starts_with("qwen");
   if (is_qwen ? !config["use_sliding_window"].boolean(false) : spec.family != "mistral") return;
-  spec.attention.window = size_in(config["sliding_window"], config.has("sliding_window") ? 0 : 4096);
+  spec.attention.window =
+      size_in(config["sliding_window"], config.has("sliding_window") ? 0 : 4096);
   if (!is_qwen) return;
   const std::vector<Json> types = config["layer_types"].items();
-  if (!types.empty() && std::ssize(types) != spec.layers) config["layer_types"].refuse_value("it needs one for each layer");
+  if (!types.empty() && std::ssize(types) != spec.layers)
+    config["layer_types"].refuse_value("it needs one for each layer");
   const int64_t first = config["max_window_layers"].integer(0, INT32_MAX, 28);
   for (int64_t i = 0; i < spec.layers; ++i) {
-    spec.windowed_layers.push_back(types.empty() ? i >= first : types[i].string() == "sliding_attention");
+    spec.windowed_layers.push_back(types.empty() ? i >= first
+                                                 : types[i].string() == "sliding_attention");
   }
 }
 
 void read_rotary_family(const Json& config, DecoderSpec& spec) {
   const std::string& family = spec.family;
   spec.vocab_size = size_in(config["vocab_size"]);
-  spec.context = size_in(config["max_position_embeddings"], family == "llama" ? 2048 : family == "mistral" ? 131072 : 32768);
+  spec.context = size_in(config["max_position_embeddings"], family == "llama"     ? 2048
+                                                            : family == "mistral" ? 131072
+                                                                                  : 32768);
   spec.layers = config["num_hidden_layers"].integer(1, DecoderSpec::kMaxLayers);
   spec.width = size_in(config["hidden_size"]);
   spec.hidden = size_in(config["intermediate_size"]);
@@ -92,8 +102,10 @@ void read_rotary_family(const Json& config, DecoderSpec& spec) {
   const bool has_default = family == "mistral" && !config.has("num_key_value_heads");
   shape.kv_heads = size_in(config["num_key_value_heads"], has_default ? 8 : shape.heads);
   shape.head_size = size_in(config["head_dim"], family == "qwen3" ? 128 : spec.width / shape.heads);
-  if (shape.heads % shape.kv_heads != 0) config["num_key_value_heads"].refuse_value("it must divide num_attention_heads");
-  if (shape.head_size == 0 || shape.head_size % 2 != 0 || shape.query_width() > DecoderSpec::kMaxSize) {
+  if (shape.heads % shape.kv_heads != 0)
+    config["num_key_value_heads"].refuse_value("it must divide num_attention_heads");
+  if (shape.head_size == 0 || shape.head_size % 2 != 0 ||
+      shape.query_width() > DecoderSpec::kMaxSize) {
     config["head_dim"].refuse_value("heads need an even size, and at most 2^24 elements together");
   }
   spec.norm = NormKind::rms;
@@ -103,12 +115,15 @@ void read_rotary_family(const Json& config, DecoderSpec& spec) {
   refuse_if(activation != "silu" && activation != "swish", config["hidden_act"]);
   spec.learned_positions = false;
   spec.qk_norm = family == "qwen3";
-  spec.out_bias = (family == "llama" || family == "qwen3") && config["attention_bias"].boolean(false);
+  spec.out_bias =
+      (family == "llama" || family == "qwen3") && config["attention_bias"].boolean(false);
   spec.qkv_bias = spec.out_bias || family == "qwen2";
   spec.mlp_bias = family == "llama" && config["mlp_bias"].boolean(false);
   refuse_if(config["rope_interleaved"].boolean(false), config["rope_interleaved"]);
   for (const Json& type : config["layer_types"].items()) {
-    refuse_if(type.string() != "full_attention" && (type.string() != "sliding_attention" || !family.starts_with("qwen")), type);
+    refuse_if(type.string() != "full_attention" &&
+                  (type.string() != "sliding_attention" || !family.starts_with("qwen")),
+              type);
   }
   read_rope(config, spec);
   read_window(config, spec);
@@ -122,18 +137,23 @@ DecoderSpec spec_from_config(const Json& config) {
   if (std::ranges::find(families, spec.family) == families.end()) {
     config["model_type"].refuse_value("only gpt2, llama, mistral, qwen2 and qwen3 are supported");
   }
-  for (const char* key : {"quantization_config", "auto_map"}) refuse_if(static_cast<bool>(config[key]), config[key]);
+  for (const char* key : {"quantization_config", "auto_map"})
+    refuse_if(static_cast<bool>(config[key]), config[key]);
   refuse_if(!config["pruned_heads"].members().empty(), config["pruned_heads"]);
   refuse_if(!config["is_causal"].boolean(true), config["is_causal"]);
   for (const Json& name : config["architectures"].items()) {
-    refuse_if(name.string().find("For") != std::string::npos && !name.string().ends_with("ForCausalLM"), name);
+    refuse_if(
+        name.string().find("For") != std::string::npos && !name.string().ends_with("ForCausalLM"),
+        name);
   }
   if (spec.family == "gpt2") {
     read_gpt2(config, spec);
   } else {
     read_rotary_family(config, spec);
   }
-  if (static_cast<double>(spec.layers * spec.width) * static_cast<double>(spec.hidden + spec.attention.qkv_width()) > 1e15) {
+  if (static_cast<double>(spec.layers * spec.width) *
+          static_cast<double>(spec.hidden + spec.attention.qkv_width()) >
+      1e15) {
     config["model_type"].refuse_value("its shape passes the limit of 1e15 parameters");
   }
   spec.tie_embeddings = config["tie_word_embeddings"].boolean(spec.family == "gpt2");

@@ -51,14 +51,16 @@ void add_rotary_family(const DecoderSpec& spec, JsonObject& config) {
       .add("rope_theta", spec.rope_theta);
   const RopeScaling& scaling = spec.rope_scaling;
   if (scaling.kind == RopeScaling::Kind::linear) {
-    config.add("rope_scaling", JsonObject().add("rope_type", "linear").add("factor", scaling.factor));
+    config.add("rope_scaling",
+               JsonObject().add("rope_type", "linear").add("factor", scaling.factor));
   } else if (scaling.kind == RopeScaling::Kind::llama3) {
-    config.add("rope_scaling", JsonObject()
-                                   .add("rope_type", "llama3")
-                                   .add("factor", scaling.factor)
-                                   .add("low_freq_factor", scaling.low_freq_factor)
-                                   .add("high_freq_factor", scaling.high_freq_factor)
-                                   .add("original_max_position_embeddings", scaling.original_context));
+    config.add("rope_scaling",
+               JsonObject()
+                   .add("rope_type", "llama3")
+                   .add("factor", scaling.factor)
+                   .add("low_freq_factor", scaling.low_freq_factor)
+                   .add("high_freq_factor", scaling.high_freq_factor)
+                   .add("original_max_position_embeddings", scaling.original_context));
   }
   if (spec.family != "llama") add_window(spec, config);
 }
@@ -66,14 +68,16 @@ void add_rotary_family(const DecoderSpec& spec, JsonObject& config) {
 }  // namespace
 
 std::string config_json(const DecoderSpec& spec, DType dtype) {
-  JsonObject config = JsonObject().add("model_type", spec.family).add("vocab_size", spec.vocab_size);
+  JsonObject config =
+      JsonObject().add("model_type", spec.family).add("vocab_size", spec.vocab_size);
   if (spec.family == "gpt2") {
     add_gpt2(spec, config);
   } else {
     add_rotary_family(spec, config);
   }
   const auto id = [](int32_t token) { return token >= 0 ? std::to_string(token) : "null"; };
-  config.add("tie_word_embeddings", spec.tie_embeddings).add_raw("bos_token_id", id(spec.bos_token));
+  config.add("tie_word_embeddings", spec.tie_embeddings)
+      .add_raw("bos_token_id", id(spec.bos_token));
   if (spec.eos_tokens.size() > 1) {
     config.add("eos_token_id", spec.eos_tokens);
   } else {

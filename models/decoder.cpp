@@ -21,7 +21,8 @@ float residual_deviation(const DecoderSpec& spec) {
   return kDeviation / std::sqrt(2 * static_cast<float>(spec.layers));
 }
 
-Norm make_norm(const Module& parent, std::string_view name, const DecoderSpec& spec, int64_t width) {
+Norm make_norm(const Module& parent, std::string_view name, const DecoderSpec& spec,
+               int64_t width) {
   return {parent, name, width, spec.norm, spec.norm_eps, spec.norm_bias};
 }
 
@@ -44,7 +45,8 @@ class SelfAttention : public Module {
   }
 
   Tensor operator()(const Tensor& x, const Tensor& dropout_keys, const LayerCache* cache) const {
-    return out_(attention(project(x), shape_, frequencies_, cache, dropout(dropout_, dropout_keys)));
+    return out_(
+        attention(project(x), shape_, frequencies_, cache, dropout(dropout_, dropout_keys)));
   }
 
  private:

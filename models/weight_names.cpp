@@ -7,22 +7,27 @@ namespace {
 class Names {
  public:
   /// The bare model, without its head, is saved without `prefix`.
-  Names(const ParameterStore& store, std::string prefix) : store_(store), prefix_(std::move(prefix)) {}
+  Names(const ParameterStore& store, std::string prefix)
+      : store_(store), prefix_(std::move(prefix)) {}
 
   /// `rows` of a parameter from `first` on; 0 is all of them.
-  StoredTensor& add(const std::string& theirs, const std::string& ours, int64_t first = 0, int64_t rows = 0) {
+  StoredTensor& add(const std::string& theirs, const std::string& ours, int64_t first = 0,
+                    int64_t rows = 0) {
     const Parameter& p = store_.find(ours);
     const Shape shape = rows > 0 ? p.shape.with(0, rows) : p.shape;
-    return all.emplace_back(StoredTensor{prefix_ + theirs, shape, &p, first * (shape.count() / shape[0]), false, {theirs}});
+    return all.emplace_back(StoredTensor{
+        prefix_ + theirs, shape, &p, first * (shape.count() / shape[0]), false, {theirs}});
   }
 
-  void add_linear(const std::string& theirs, const std::string& ours, bool has_bias, int64_t first = 0, int64_t rows = 0) {
+  void add_linear(const std::string& theirs, const std::string& ours, bool has_bias,
+                  int64_t first = 0, int64_t rows = 0) {
     add(theirs + ".weight", ours + ".weight", first, rows);
     if (has_bias) add(theirs + ".bias", ours + ".bias", first, rows);
   }
 
   /// GPT-2's format has every bias, and its matrices are [inputs, outputs].
-  void add_gpt2_layer(const std::string& theirs, const std::string& ours, const char* weight, bool has_bias) {
+  void add_gpt2_layer(const std::string& theirs, const std::string& ours, const char* weight,
+                      bool has_bias) {
     StoredTensor& stored = add(theirs + ".weight", ours + weight);
     const int64_t outputs = stored.shape[0];
     stored.transposed = stored.shape.rank() == 2;
@@ -30,7 +35,8 @@ class Names {
     if (has_bias) {
       add(theirs + ".bias", ours + ".bias");
     } else {
-      all.push_back({.name = prefix_ + theirs + ".bias", .shape = {outputs}, .aliases = {theirs + ".bias"}});
+      all.push_back(
+          {.name = prefix_ + theirs + ".bias", .shape = {outputs}, .aliases = {theirs + ".bias"}});
     }
   }
 
@@ -85,7 +91,8 @@ std::vector<StoredTensor> rotary_tensors(const DecoderSpec& spec, const Paramete
     }
     names.add(theirs + "post_attention_layernorm.weight", ours + "mlp_norm.gain");
     names.add_linear(theirs + "mlp.gate_proj", ours + "mlp.up", spec.mlp_bias, 0, spec.hidden);
-    names.add_linear(theirs + "mlp.up_proj", ours + "mlp.up", spec.mlp_bias, spec.hidden, spec.hidden);
+    names.add_linear(theirs + "mlp.up_proj", ours + "mlp.up", spec.mlp_bias, spec.hidden,
+                     spec.hidden);
     names.add_linear(theirs + "mlp.down_proj", ours + "mlp.down", spec.mlp_bias);
   }
   names.add("norm.weight", "norm.gain");

@@ -7,15 +7,19 @@ namespace backspool {
 
 double Schedule::rate_at(int64_t iter) const {
   if (!decays) return peak;
-  if (iter < warmup_iters) return peak * static_cast<double>(iter + 1) / static_cast<double>(warmup_iters + 1);
+  if (iter < warmup_iters)
+    return peak * static_cast<double>(iter + 1) / static_cast<double>(warmup_iters + 1);
   if (iter >= decay_iters) return floor;
-  const double done = static_cast<double>(iter - warmup_iters) / static_cast<double>(decay_iters - warmup_iters);
+  const double done =
+      static_cast<double>(iter - warmup_iters) / static_cast<double>(decay_iters - warmup_iters);
   return floor + (peak - floor) * (1 + std::cos(std::numbers::pi * done)) / 2;
 }
 
 UpdateScalars OptimizerSettings::scalars(int64_t iter, double rate) const {
   // The corrections use the betas as the rule sees them, rounded to float32.
-  const auto fading = [&](double beta) { return 1 - std::pow(double{static_cast<float>(beta)}, iter + 1); };
+  const auto fading = [&](double beta) {
+    return 1 - std::pow(double{static_cast<float>(beta)}, iter + 1);
+  };
   return {.learning_rate = static_cast<float>(rate),
           .beta1 = static_cast<float>(beta1),
           .beta2 = static_cast<float>(beta2),

@@ -31,7 +31,8 @@ class Parser {
     try {
       documents = YAML::LoadAll(text);
     } catch (const YAML::Exception& error) {
-      refuse("{}:{}: this is not valid YAML: {}", file_.string(), error.mark.line + 1, excerpt(repaired(error.msg)));
+      refuse("{}:{}: this is not valid YAML: {}", file_.string(), error.mark.line + 1,
+             excerpt(repaired(error.msg)));
     }
     std::erase_if(documents, [](const YAML::Node& node) { return node.IsNull(); });
     if (documents.empty()) return {};
@@ -43,7 +44,8 @@ class Parser {
     }
     for (const auto& [setting, value] : entries) {
       if (setting.key == "sweep" || setting.key == "sample") {
-        for (const auto& [inner, items] : entries_of(value)) override_with(config.sections[setting.key], with_values(inner, items));
+        for (const auto& [inner, items] : entries_of(value))
+          override_with(config.sections[setting.key], with_values(inner, items));
       } else if (setting.key != "base") {
         config.settings.push_back(with_values(setting, value));
       }
@@ -53,24 +55,31 @@ class Parser {
 
   ConfigFile read() {
     if (file_.extension() == ".py") {
-      refuse("{} is a nanoGPT Python config; write each `key = value` as `key: value` in a .yaml file", file_.string());
+      refuse(
+          "{} is a nanoGPT Python config; write each `key = value` as `key: value` in a .yaml file",
+          file_.string());
     }
     TextReader reader(file_);
     const std::string text = reader.next();
-    if (text.size() > kLargestFile) refuse("{} is larger than 1 MiB, the limit for a config", file_.string());
+    if (text.size() > kLargestFile)
+      refuse("{} is larger than 1 MiB, the limit for a config", file_.string());
     return parse(text);
   }
 
  private:
-  std::string place_of(const YAML::Node& node) const { return fmt::format("{}:{}: ", file_.string(), node.Mark().line + 1); }
+  std::string place_of(const YAML::Node& node) const {
+    return fmt::format("{}:{}: ", file_.string(), node.Mark().line + 1);
+  }
 
   std::vector<std::pair<Setting, YAML::Node>> entries_of(const YAML::Node& map) const {
     if (!map.IsMap() && !map.IsNull()) refuse("{}expected lines of `key: value`", place_of(map));
     std::vector<std::pair<Setting, YAML::Node>> entries;
     std::set<std::string> seen;
     for (const auto& entry : map) {
-      const Setting setting{canonical_key(entry.first.Scalar().substr(0, 200)), {}, place_of(entry.first)};
-      if (!seen.insert(setting.key).second) refuse("{}{} is repeated; keep one", setting.place, excerpt(setting.key));
+      const Setting setting{
+          canonical_key(entry.first.Scalar().substr(0, 200)), {}, place_of(entry.first)};
+      if (!seen.insert(setting.key).second)
+        refuse("{}{} is repeated; keep one", setting.place, excerpt(setting.key));
       if (seen.size() > 1000) refuse("{}a config may have at most 1000 keys", setting.place);
       entries.emplace_back(setting, entry.second);
     }
@@ -79,9 +88,11 @@ class Parser {
 
   Setting with_values(Setting setting, const YAML::Node& value) {
     const auto take = [&](const YAML::Node& item) {
-      if (!item.IsScalar()) refuse("{}{} must be a plain value or a list of them", setting.place, excerpt(setting.key));
+      if (!item.IsScalar())
+        refuse("{}{} must be a plain value or a list of them", setting.place, excerpt(setting.key));
       expanded_ += item.Scalar().size() + sizeof(std::string);
-      if (expanded_ > kLargestExpansion) refuse("{}aliases expand the config past the limit of 16 MiB", setting.place);
+      if (expanded_ > kLargestExpansion)
+        refuse("{}aliases expand the config past the limit of 16 MiB", setting.place);
       setting.values.push_back(item.Scalar());
     };
     if (value.IsSequence()) {
@@ -94,7 +105,8 @@ class Parser {
 
   ConfigFile read_base(const Setting& base) const {
     if (base.values.size() != 1) refuse("{}base must name one file", base.place);
-    if (depth_ == kMostBases) refuse("{}base leads in a circle, or more than {} files deep", base.place, kMostBases);
+    if (depth_ == kMostBases)
+      refuse("{}base leads in a circle, or more than {} files deep", base.place, kMostBases);
     return Parser(file_.parent_path() / expand_home(base.values[0]), depth_ + 1).read();
   }
 
@@ -107,10 +119,13 @@ class Parser {
 
 ConfigFile read_config_file(const fs::path& file) { return Parser(file, 0).read(); }
 
-ConfigFile parse_config(const std::string& text, const fs::path& file) { return Parser(file, 0).parse(text); }
+ConfigFile parse_config(const std::string& text, const fs::path& file) {
+  return Parser(file, 0).parse(text);
+}
 
 std::vector<std::string> split_list(const std::string& text) {
-  if (text.starts_with('[') && text.ends_with(']')) return parse_config("list: " + text, "the command line").settings.at(0).values;
+  if (text.starts_with('[') && text.ends_with(']'))
+    return parse_config("list: " + text, "the command line").settings.at(0).values;
   std::vector<std::string> items;
   for (size_t start = 0, end = 0; start <= text.size(); start = end + 1) {
     end = std::min(text.find(',', start), text.size());
@@ -131,8 +146,9 @@ std::string to_yaml(const Settings& settings) {
     } else {
       // YAML 1.1 readers take 1e-08 for a word, and 1.0e-08 for a number.
       const std::string& text = values[0];
-      const bool is_bare = text.size() > 3 && std::isdigit(static_cast<unsigned char>(text[0])) != 0 && text.substr(1, 2) == "e-" &&
-                           text.find_first_not_of("0123456789", 3) == std::string::npos;
+      const bool is_bare =
+          text.size() > 3 && std::isdigit(static_cast<unsigned char>(text[0])) != 0 &&
+          text.substr(1, 2) == "e-" && text.find_first_not_of("0123456789", 3) == std::string::npos;
       out << (is_bare ? text.substr(0, 1) + ".0" + text.substr(1) : text);
     }
   }

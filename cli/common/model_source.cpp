@@ -13,21 +13,26 @@ fs::path find_model(const std::string& name, ModelPart part) {
   if (!fs::exists(path)) {
     // "out/run" is a mistyped path, not a hub name, if there is a folder "out".
     if (is_hub_name(name) && !fs::is_directory(path.parent_path())) return fetch_model(name, part);
-    refuse("the model {} does not exist; name a model folder, a run's out_dir or a model on the hub", excerpt(name));
+    refuse(
+        "the model {} does not exist; name a model folder, a run's out_dir or a model on the hub",
+        excerpt(name));
   }
   if (!fs::is_directory(path)) {
-    if (path.filename() == "config.json" && part == ModelPart::config) return fs::absolute(path).parent_path();
+    if (path.filename() == "config.json" && part == ModelPart::config)
+      return fs::absolute(path).parent_path();
     refuse("{} is a {}file; a model is a folder with config.json and model.safetensors", name,
            path.extension() == ".gguf" ? "GGUF " : "");
   }
-  for (const fs::path& folder : {path, current_version(path / "best"), current_version(path / "last")}) {
+  for (const fs::path& folder :
+       {path, current_version(path / "best"), current_version(path / "last")}) {
     if (fs::exists(folder / "config.json")) return folder;
   }
   if (part == ModelPart::tokenizer) return path;
   if (fs::exists(path / "log.txt")) refuse("the run in {} has no checkpoint yet", name);
   for (const auto& entry : fs::directory_iterator(path)) {
     if (entry.path().extension() == ".gguf" || entry.path().filename() == "ckpt.pt") {
-      refuse("{} is a GGUF or PyTorch file; use the model's Hugging Face folder, with safetensors", entry.path().string());
+      refuse("{} is a GGUF or PyTorch file; use the model's Hugging Face folder, with safetensors",
+             entry.path().string());
     }
   }
   refuse("{} has no config.json, so it is not a model folder", name);
@@ -35,10 +40,12 @@ fs::path find_model(const std::string& name, ModelPart part) {
 
 std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name) {
   if (name == "byte") return Tokenizer::of_bytes();
-  if (name == "char") refuse("the char tokenizer depends on a text; name the run or the prepared folder that has it");
+  if (name == "char")
+    refuse("the char tokenizer depends on a text; name the run or the prepared folder that has it");
   const fs::path path = expand_home(name);
   const bool is_file = fs::is_regular_file(path) || path.extension() == ".json";
-  std::shared_ptr<const Tokenizer> tokenizer = Tokenizer::load(is_file ? path : find_model(name, ModelPart::tokenizer));
+  std::shared_ptr<const Tokenizer> tokenizer =
+      Tokenizer::load(is_file ? path : find_model(name, ModelPart::tokenizer));
   if (!tokenizer) refuse("{} has neither tokenizer.json nor vocab.json and merges.txt", name);
   return tokenizer;
 }

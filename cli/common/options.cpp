@@ -27,7 +27,8 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   for (const char c : a) {
     size_t diagonal = row[0]++;
     for (size_t j = 1; j <= b.size(); ++j) {
-      diagonal = std::exchange(row[j], std::min({row[j] + 1, row[j - 1] + 1, diagonal + (c == b[j - 1] ? 0 : 1)}));
+      diagonal = std::exchange(
+          row[j], std::min({row[j] + 1, row[j - 1] + 1, diagonal + (c == b[j - 1] ? 0 : 1)}));
     }
   }
   return row.back();
@@ -35,10 +36,12 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 template <class T>
 std::optional<T> parse_number(std::string_view text) {
-  const std::string digits = replaced(trimmed(text).substr(trimmed(text).starts_with('+') ? 1 : 0), "_", "");
+  const std::string digits =
+      replaced(trimmed(text).substr(trimmed(text).starts_with('+') ? 1 : 0), "_", "");
   T value{};
   const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-  if (error != std::errc() || end != digits.data() + digits.size() || !std::isfinite(value)) return std::nullopt;
+  if (error != std::errc() || end != digits.data() + digits.size() || !std::isfinite(value))
+    return std::nullopt;
   return value;
 }
 
@@ -48,7 +51,8 @@ struct Reader {
   const Setting& setting;
 
   [[noreturn]] void refuse_value(std::string_view cure) const {
-    const std::string shown = setting.values.empty() ? "empty" : excerpt(fmt::to_string(fmt::join(setting.values, ",")));
+    const std::string shown =
+        setting.values.empty() ? "empty" : excerpt(fmt::to_string(fmt::join(setting.values, ",")));
     refuse("{}{} is {}; {}", setting.place, setting.key, shown, cure);
   }
 
@@ -59,13 +63,16 @@ struct Reader {
 
   double number() const {
     const std::optional<double> value = parse_number<double>(text());
-    if (!value && text().find(',') != std::string::npos) refuse_value("write one number, with a point for decimals and no comma");
+    if (!value && text().find(',') != std::string::npos)
+      refuse_value("write one number, with a point for decimals and no comma");
     if (!value) refuse_value("it must be a number");
     if (option.excludes_least ? *value <= option.least : *value < option.least) {
-      refuse_value(fmt::format("it must be {} {}", option.excludes_least ? "more than" : "at least", option.least));
+      refuse_value(fmt::format("it must be {} {}", option.excludes_least ? "more than" : "at least",
+                               option.least));
     }
     if (option.excludes_most ? *value >= option.most : *value > option.most) {
-      refuse_value(fmt::format("it must be {} {}", option.excludes_most ? "less than" : "at most", option.most));
+      refuse_value(fmt::format("it must be {} {}", option.excludes_most ? "less than" : "at most",
+                               option.most));
     }
     return *value;
   }
@@ -74,7 +81,8 @@ struct Reader {
   void read(int64_t& field) const {
     const double value = number();
     const std::optional<int64_t> exact = parse_number<int64_t>(text());
-    if (!exact && (value != std::floor(value) || std::abs(value) > 0x1p53)) refuse_value("it must be a whole number below 2^63");
+    if (!exact && (value != std::floor(value) || std::abs(value) > 0x1p53))
+      refuse_value("it must be a whole number below 2^63");
     field = exact ? *exact : static_cast<int64_t>(value);
   }
   void read(bool& field) const {
@@ -89,7 +97,8 @@ struct Reader {
     }
     const std::optional<bool> truth = option.is_flag() ? parse_boolean(text()) : std::nullopt;
     field = truth ? fmt::to_string(*truth) : lowered(text());
-    if (std::ranges::count(option.choices, field) == 0) refuse_value(fmt::format("choose one of {}", fmt::join(option.choices, ", ")));
+    if (std::ranges::count(option.choices, field) == 0)
+      refuse_value(fmt::format("choose one of {}", fmt::join(option.choices, ", ")));
   }
   void read(std::vector<std::string>& field) const {
     field = setting.values;
@@ -112,9 +121,13 @@ std::vector<std::string> shown(const std::optional<T>& value) {
   return value ? shown(*value) : std::vector<std::string>();
 }
 
-bool is_list(const Option& option) { return std::holds_alternative<std::vector<std::string>*>(option.field); }
+bool is_list(const Option& option) {
+  return std::holds_alternative<std::vector<std::string>*>(option.field);
+}
 
-std::string spelled(const std::string& name) { return (name.size() == 1 ? "-" : "--") + replaced(name, "_", "-"); }
+std::string spelled(const std::string& name) {
+  return (name.size() == 1 ? "-" : "--") + replaced(name, "_", "-");
+}
 
 }  // namespace
 
@@ -131,10 +144,14 @@ std::string suggestion(std::string_view word, const std::vector<std::string>& na
   if (word.size() > 100 || names.empty()) return "";
   const auto distance = [&](const std::string& name) { return edit_distance(lowered(word), name); };
   const std::string& nearest = *std::ranges::min_element(names, {}, distance);
-  return 2 * distance(nearest) <= std::max(word.size(), nearest.size()) ? "; did you mean " + nearest + "?" : "";
+  return 2 * distance(nearest) <= std::max(word.size(), nearest.size())
+             ? "; did you mean " + nearest + "?"
+             : "";
 }
 
-bool Option::is_flag() const { return std::holds_alternative<bool*>(field) || std::ranges::count(choices, "true") > 0; }
+bool Option::is_flag() const {
+  return std::holds_alternative<bool*>(field) || std::ranges::count(choices, "true") > 0;
+}
 
 std::vector<std::string> Option::values() const {
   return std::visit([](const auto* value) { return shown(*value); }, field);
@@ -151,7 +168,9 @@ Option& Options::add(std::string name, Option::Field field, std::string help) {
 
 const Option* Options::find(std::string_view key) const {
   const std::string name = canonical_key(key);
-  const auto found = std::ranges::find_if(options_, [&](const Option& o) { return o.name == name || std::ranges::count(o.aliases, name) > 0; });
+  const auto found = std::ranges::find_if(options_, [&](const Option& o) {
+    return o.name == name || std::ranges::count(o.aliases, name) > 0;
+  });
   return found != options_.end() ? &*found : nullptr;
 }
 
@@ -160,13 +179,15 @@ const Option& Options::at(std::string_view key, std::string_view place) const {
   std::vector<std::string> names;
   for (const Option& option : options_) names.push_back(option.name);
   const std::string advice = suggestion(canonical_key(key), names);
-  refuse("{}unknown key {}{}", place, excerpt(key), advice.empty() ? "; --help lists the keys" : advice);
+  refuse("{}unknown key {}{}", place, excerpt(key),
+         advice.empty() ? "; --help lists the keys" : advice);
 }
 
 bool Options::is_ignored(std::string_view key) const {
   const std::string name = canonical_key(key);
   return std::ranges::any_of(ignored_, [&](std::string_view ignored) {
-    return ignored.ends_with('*') ? name.starts_with(ignored.substr(0, ignored.size() - 1)) : name == ignored;
+    return ignored.ends_with('*') ? name.starts_with(ignored.substr(0, ignored.size() - 1))
+                                  : name == ignored;
   });
 }
 
@@ -183,21 +204,27 @@ CommandLine Options::read(const std::vector<std::string>& arguments) const {
       continue;
     }
     const size_t dashes = word[1] == '-' ? 2 : 1;
-    const bool is_joined = dashes == 1 && word.size() > 2 && std::isdigit(static_cast<unsigned char>(word[2])) != 0;  // -n4
+    const bool is_joined = dashes == 1 && word.size() > 2 &&
+                           std::isdigit(static_cast<unsigned char>(word[2])) != 0;  // -n4
     const size_t end = is_joined ? 2 : std::min(word.find('='), word.size());
     Setting setting{word.substr(dashes, end - dashes)};
     const Option* option = is_ignored(setting.key) ? nullptr : &at(setting.key);
     const bool has_next = next != arguments.end();
     if (end < word.size()) {
       setting.values = {word.substr(is_joined ? end : end + 1)};
-    } else if (option == nullptr ? !has_next || next->starts_with('-') : option->is_flag() && !(has_next && (parse_boolean(*next) || std::ranges::count(option->choices, lowered(*next)) > 0))) {
+    } else if (option == nullptr
+                   ? !has_next || next->starts_with('-')
+                   : option->is_flag() &&
+                         !(has_next && (parse_boolean(*next) ||
+                                        std::ranges::count(option->choices, lowered(*next)) > 0))) {
       setting.values = {"true"};
     } else if (has_next) {
       setting.values = {*next++};
     } else {
       refuse("{} needs a value", word);
     }
-    const auto earlier = std::ranges::find(line.settings, option, [&](const Setting& s) { return find(s.key); });
+    const auto earlier =
+        std::ranges::find(line.settings, option, [&](const Setting& s) { return find(s.key); });
     if (option != nullptr && is_list(*option) && earlier != line.settings.end()) {
       earlier->values.push_back(setting.values[0]);
     } else {
@@ -225,9 +252,10 @@ std::string Options::help() const {
     for (const std::string& alias : option.aliases) names += ", " + spelled(alias);
     const std::vector<std::string> values = option.values();
     const bool has_default = !values.empty() && !values[0].empty() && !option.is_flag();
-    text += fmt::format("  {:<31} {}{}{}\n", names, option.help,
-                        option.choices.empty() ? "" : fmt::format(": {}", fmt::join(option.choices, ", ")),
-                        has_default ? " [" + values[0] + "]" : "");
+    text += fmt::format(
+        "  {:<31} {}{}{}\n", names, option.help,
+        option.choices.empty() ? "" : fmt::format(": {}", fmt::join(option.choices, ", ")),
+        has_default ? " [" + values[0] + "]" : "");
   }
   return text;
 }

@@ -17,7 +17,9 @@ void Runtime::add_options(Options& options) {
 }
 
 void Runtime::add_thread_option(Options& options) {
-  options.add("threads", &threads, "CPU threads [OMP_NUM_THREADS, or all cores]").alias("n").between(1, 4096);
+  options.add("threads", &threads, "CPU threads [OMP_NUM_THREADS, or all cores]")
+      .alias("n")
+      .between(1, 4096);
 }
 
 void Runtime::start_threads() const {
@@ -38,7 +40,8 @@ Device& Runtime::open() const {
   Device& opened = find();
   if (std::exchange(announced, &opened) != &opened) {
     const DeviceInfo& info = opened.info();
-    note("device: {}, {}{}", info.id, info.model, info.is_gpu ? "" : fmt::format(", {} threads", omp_get_max_threads()));
+    note("device: {}, {}{}", info.id, info.model,
+         info.is_gpu ? "" : fmt::format(", {} threads", omp_get_max_threads()));
   }
   return opened;
 }

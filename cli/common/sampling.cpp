@@ -16,7 +16,8 @@ namespace {
 std::vector<int32_t> default_prompt(const ModelSource& source) {
   const Tokenizer* tokenizer = source.tokenizer.get();
   if (tokenizer != nullptr && tokenizer->bos() >= 0) return {tokenizer->bos()};
-  if (source.spec.bos_token >= 0 && source.spec.bos_token < source.spec.vocab_size) return {source.spec.bos_token};
+  if (source.spec.bos_token >= 0 && source.spec.bos_token < source.spec.vocab_size)
+    return {source.spec.bos_token};
   try {
     return tokenizer != nullptr ? tokenizer->encode("\n") : std::vector<int32_t>{0};
   } catch (const UnknownCharacter&) {  // The training text was one line.
@@ -24,13 +25,17 @@ std::vector<int32_t> default_prompt(const ModelSource& source) {
   }
 }
 
-void read_prompt(const SampleOptions& options, const ModelSource& source, GenerationRequest& request) {
-  if (!options.prompt.empty() && !options.file.empty()) refuse("give a prompt with -p or with -f, not both");
-  const std::string text = options.file.empty() ? options.prompt : read_text(expand_home(options.file));
+void read_prompt(const SampleOptions& options, const ModelSource& source,
+                 GenerationRequest& request) {
+  if (!options.prompt.empty() && !options.file.empty())
+    refuse("give a prompt with -p or with -f, not both");
+  const std::string text =
+      options.file.empty() ? options.prompt : read_text(expand_home(options.file));
   if (options.instruct && (text.empty() || options.pre_tokenized || !source.tokenizer)) {
     refuse("--instruct needs a prompt in text, and a model with a tokenizer");
   }
-  if (valid_length(text) < text.size()) refuse("the prompt is not UTF-8 at byte {}", valid_length(text) + 1);
+  if (valid_length(text) < text.size())
+    refuse("the prompt is not UTF-8 at byte {}", valid_length(text) + 1);
   try {
     if (text.empty()) {
       request.prompt = default_prompt(source);
@@ -46,20 +51,29 @@ void read_prompt(const SampleOptions& options, const ModelSource& source, Genera
   } catch (const UnknownCharacter& error) {
     const std::string before = text.substr(0, text.find(error.character));
     refuse("at character {} of the prompt: {}; leave it out",
-           1 + std::ranges::count_if(before, [](char c) { return (c & 0xc0) != 0x80; }), error.what());
+           1 + std::ranges::count_if(before, [](char c) { return (c & 0xc0) != 0x80; }),
+           error.what());
   }
 }
 
 }  // namespace
 
 void SampleOptions::add_options(Options& options) {
-  options.add("prompt", &prompt, "the text to continue [BOS, or a newline]").alias("p").alias("start");
+  options.add("prompt", &prompt, "the text to continue [BOS, or a newline]")
+      .alias("p")
+      .alias("start");
   options.add("file", &file, "a file that holds the prompt").alias("f");
   options.add("max_new_tokens", &max_new_tokens, "tokens to generate").alias("k").at_least(0);
-  options.add("temperature", &temperature, "0 is greedy [the model's, or 0.8]").alias("temp").between(0, 1e6);
+  options.add("temperature", &temperature, "0 is greedy [the model's, or 0.8]")
+      .alias("temp")
+      .between(0, 1e6);
   options.add("top_k", &top_k, "keep this many tokens; 0 is off [the model's, or 200]").at_least(0);
-  options.add("top_p", &top_p, "keep this share of the probability [the model's, or 1]").between(0, 1).above(0);
-  options.add("presence_penalty", &presence_penalty, "taken off the logit of each token already drawn").between(-1e6, 1e6);
+  options.add("top_p", &top_p, "keep this share of the probability [the model's, or 1]")
+      .between(0, 1)
+      .above(0);
+  options
+      .add("presence_penalty", &presence_penalty, "taken off the logit of each token already drawn")
+      .between(-1e6, 1e6);
   options.add("seed", &seed, "of the draws [random]");
   options.add("num_samples", &num_samples, "samples, decoded as one batch").between(1, 4096);
   options.add("instruct", &instruct, "put the prompt in the model's chat format");
@@ -68,19 +82,27 @@ void SampleOptions::add_options(Options& options) {
 }
 
 GenerationRequest SampleOptions::request_for(const ModelSource& source) const {
-  const Json defaults = source.folder.empty() ? Json() : Json::read_if_present(source.folder / "generation_config.json");
-  const double own_temperature = defaults["do_sample"].boolean(true) ? defaults["temperature"].number(0.8) : 0;
+  const Json defaults = source.folder.empty()
+                            ? Json()
+                            : Json::read_if_present(source.folder / "generation_config.json");
+  const double own_temperature =
+      defaults["do_sample"].boolean(true) ? defaults["temperature"].number(0.8) : 0;
   if (own_temperature < 0) defaults["temperature"].refuse_value("it must be at least 0");
   if (defaults["top_p"].number(1) <= 0) defaults["top_p"].refuse_value("it must be more than 0");
-  if (defaults["repetition_penalty"].number(1) != 1) note("note: the model's repetition_penalty is not applied; see --presence-penalty");
+  if (defaults["repetition_penalty"].number(1) != 1)
+    note("note: the model's repetition_penalty is not applied; see --presence-penalty");
   GenerationRequest request{
       .max_new_tokens = max_new_tokens,
       .samples = num_samples,
-      .sampling = {static_cast<float>(presence_penalty), static_cast<float>(temperature.value_or(own_temperature)),
+      .sampling = {static_cast<float>(presence_penalty),
+                   static_cast<float>(temperature.value_or(own_temperature)),
                    top_k.value_or(defaults["top_k"].integer(0, INT32_MAX, 200)),
-                   static_cast<float>(top_p.value_or(defaults["top_p"].number(1))), static_cast<uint64_t>(seed.value_or(0))},
-      .stop_tokens = defaults["eos_token_id"] ? token_ids_in(defaults["eos_token_id"]) : source.spec.eos_tokens};
-  if (request.stop_tokens.empty() && source.tokenizer) request.stop_tokens = {source.tokenizer->eos()};
+                   static_cast<float>(top_p.value_or(defaults["top_p"].number(1))),
+                   static_cast<uint64_t>(seed.value_or(0))},
+      .stop_tokens = defaults["eos_token_id"] ? token_ids_in(defaults["eos_token_id"])
+                                              : source.spec.eos_tokens};
+  if (request.stop_tokens.empty() && source.tokenizer)
+    request.stop_tokens = {source.tokenizer->eos()};
   read_prompt(*this, source, request);
   if (ignore_eos) request.stop_tokens.clear();
   request.check(source.spec.vocab_size, source.spec.context);
@@ -94,7 +116,10 @@ std::vector<int32_t> parse_ids(std::string_view text) {
     const std::string_view word = text.substr(at, text.find_first_of(kGaps, at) - at);
     const auto [end, error] = std::from_chars(word.begin(), word.end(), ids.emplace_back());
     if (error != std::errc() || end != word.end() || ids.back() < 0) {
-      refuse("{} is not a token id; without a tokenizer, or when asked to, give ids separated by spaces", excerpt(word));
+      refuse(
+          "{} is not a token id; without a tokenizer, or when asked to, give ids separated by "
+          "spaces",
+          excerpt(word));
     }
     at += word.size();
   }
@@ -103,7 +128,8 @@ std::vector<int32_t> parse_ids(std::string_view text) {
 
 std::string SampleText::prompt() const {
   if (tokenizer_ == nullptr) return fmt::to_string(fmt::join(request_.prompt, " "));
-  return repaired(tokenizer_->decode(std::span(request_.prompt).subspan(request_.prompt[0] == tokenizer_->bos() ? 1 : 0)));
+  return repaired(tokenizer_->decode(
+      std::span(request_.prompt).subspan(request_.prompt[0] == tokenizer_->bos() ? 1 : 0)));
 }
 
 std::string SampleText::add(int32_t token) {

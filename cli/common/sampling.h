@@ -33,7 +33,8 @@ std::vector<int32_t> parse_ids(std::string_view text);
 /// Without a tokenizer, the text is the ids.
 class SampleText {
  public:
-  SampleText(const Tokenizer* tokenizer, const GenerationRequest& request) : tokenizer_(tokenizer), request_(request) {}
+  SampleText(const Tokenizer* tokenizer, const GenerationRequest& request)
+      : tokenizer_(tokenizer), request_(request) {}
 
   std::string prompt() const;
   std::string add(int32_t token);

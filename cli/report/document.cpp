@@ -26,13 +26,17 @@ summary { cursor: pointer; color: #555; font-size: .85em }
 std::string in_markdown(std::string_view text) {
   std::string result;
   for (size_t i = 0; i < text.size(); ++i) {
-    const auto is_letter = [&](size_t at) { return at < text.size() && std::isalnum(static_cast<unsigned char>(text[at])) != 0; };
+    const auto is_letter = [&](size_t at) {
+      return at < text.size() && std::isalnum(static_cast<unsigned char>(text[at])) != 0;
+    };
     const char c = text[i];
     if (c == '&' || c == '<' || c == '>') {
       result += escaped({&c, 1});
       continue;
     }
-    if (std::string_view("\\`*[]|#~$!").find(c) != std::string_view::npos || (c == '_' && !(is_letter(i - 1) && is_letter(i + 1)))) result += '\\';
+    if (std::string_view("\\`*[]|#~$!").find(c) != std::string_view::npos ||
+        (c == '_' && !(is_letter(i - 1) && is_letter(i + 1))))
+      result += '\\';
     result += static_cast<unsigned char>(c) < 0x20 ? ' ' : c;
   }
   return result;
@@ -47,8 +51,11 @@ std::string fenced(const std::string& text) {
 std::string in_csv(std::string text) {
   char* end = nullptr;
   std::strtod(text.c_str(), &end);
-  if (*end != '\0' && std::string_view("=+-@\t\r").find(text[0]) != std::string_view::npos) text.insert(text.begin(), '\'');
-  return text.find_first_of(",\"\r\n") == std::string::npos ? text : fmt::format("\"{}\"", replaced(text, "\"", "\"\""));
+  if (*end != '\0' && std::string_view("=+-@\t\r").find(text[0]) != std::string_view::npos)
+    text.insert(text.begin(), '\'');
+  return text.find_first_of(",\"\r\n") == std::string::npos
+             ? text
+             : fmt::format("\"{}\"", replaced(text, "\"", "\"\""));
 }
 
 }  // namespace
@@ -62,7 +69,9 @@ std::string to_csv(const Table& table) {
 }
 
 Document::Document(const std::string& title)
-    : title_(title), markdown_(fmt::format("# {}\n\n", in_markdown(title))), html_(fmt::format("<h1>{}</h1>\n", escaped(title))) {}
+    : title_(title),
+      markdown_(fmt::format("# {}\n\n", in_markdown(title))),
+      html_(fmt::format("<h1>{}</h1>\n", escaped(title))) {}
 
 void Document::heading(const std::string& text) {
   markdown_ += fmt::format("## {}\n\n", in_markdown(text));
@@ -90,12 +99,14 @@ void Document::table(const Table& rows, size_t emphasized) {
     const bool is_bold = r > 0 && r == emphasized;
     html_ += is_bold ? "<tr class=\"best\">" : "<tr>";
     for (const std::string& cell : rows[r]) {
-      markdown_ += fmt::format("| {0}{1}{0} ", is_bold && !cell.empty() ? "**" : "", in_markdown(cell));
+      markdown_ +=
+          fmt::format("| {0}{1}{0} ", is_bold && !cell.empty() ? "**" : "", in_markdown(cell));
       html_ += fmt::format("<{0}>{1}</{0}>", r == 0 ? "th" : "td", escaped(cell));
     }
     markdown_ += "|\n";
     html_ += "</tr>\n";
-    for (size_t c = 0; r == 0 && c <= rows[0].size(); ++c) markdown_ += c == 0 ? "|---" : c < rows[0].size() ? "|--:" : "|\n";
+    for (size_t c = 0; r == 0 && c <= rows[0].size(); ++c)
+      markdown_ += c == 0 ? "|---" : c < rows[0].size() ? "|--:" : "|\n";
   }
   markdown_ += "\n";
   html_ += "</table></div>\n";
@@ -128,11 +139,12 @@ void Document::columns(const std::vector<Column>& all) {
 void Document::write(const fs::path& folder) const {
   for (const auto& [name, svg] : images_) write_file(folder / name, svg);
   write_file(folder / "report.md", markdown_);
-  write_file(folder / "report.html",
-             fmt::format("<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n"
-                         "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"
-                         "<title>{}</title>\n<style>{}</style>\n</head>\n<body>\n{}</body>\n</html>\n",
-                         escaped(title_), kStyle, html_));
+  write_file(
+      folder / "report.html",
+      fmt::format("<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n"
+                  "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"
+                  "<title>{}</title>\n<style>{}</style>\n</head>\n<body>\n{}</body>\n</html>\n",
+                  escaped(title_), kStyle, html_));
 }
 
 }  // namespace backspool::cli

@@ -11,7 +11,10 @@ namespace {
 constexpr size_t kMostRuns = 1000, kLongestName = 200;
 
 std::string safe_in_a_name(std::string text) {
-  std::ranges::replace_if(text, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '-' && c != '+'; }, '_');
+  std::ranges::replace_if(
+      text,
+      [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '-' && c != '+'; },
+      '_');
   return text;
 }
 
@@ -23,7 +26,8 @@ Settings take_lists(const Settings& overrides, Settings& swept) {
     if (list == swept.end()) {
       others.push_back(setting);
     } else {
-      *list = {setting.key, setting.values.size() == 1 ? split_list(setting.values[0]) : setting.values};
+      *list = {setting.key,
+               setting.values.size() == 1 ? split_list(setting.values[0]) : setting.values};
     }
   }
   return others;
@@ -33,18 +37,22 @@ size_t count_runs(const Settings& swept) {
   size_t count = 1;
   for (const auto& [key, values, place] : swept) {
     if (values.empty()) refuse("{}the sweep over {} has no values", place, key);
-    if (key == "out_dir" || key == "resume" || key == "overwrite") refuse("{}{} cannot be swept", place, key);
-    if ((count *= values.size()) > kMostRuns) refuse("{}the sweep passes the limit of {} runs", place, kMostRuns);
+    if (key == "out_dir" || key == "resume" || key == "overwrite")
+      refuse("{}{} cannot be swept", place, key);
+    if ((count *= values.size()) > kMostRuns)
+      refuse("{}the sweep passes the limit of {} runs", place, kMostRuns);
   }
   return count;
 }
 
 }  // namespace
 
-Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader) : name(file.stem()) {
+Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader)
+    : name(file.stem()) {
   ConfigFile contents = read_config_file(file);
   Settings& swept = contents.sections["sweep"];
-  if (swept.empty()) refuse("{} has no `sweep:` map; add one, or run it with `backspool train`", file.string());
+  if (swept.empty())
+    refuse("{} has no `sweep:` map; add one, or run it with `backspool train`", file.string());
   const Settings shared = layered(file, contents.settings, take_lists(overrides, swept));
   const TrainConfig base = TrainConfig::from(shared);
   base.runtime.start_threads();
@@ -66,8 +74,11 @@ Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader
       run.settings.push_back({key, {value}, place});
       run.name += (run.name.empty() ? "" : ",") + safe_in_a_name(key + value);
     }
-    if (run.name.size() > kLongestName) run.name = fmt::format("{}_{:016x}", run.name.substr(0, kLongestName - 17), checksum(run.name));
-    if (!names.insert(run.name).second) refuse("two runs of the sweep would both be called {}; remove a value", run.name);
+    if (run.name.size() > kLongestName)
+      run.name =
+          fmt::format("{}_{:016x}", run.name.substr(0, kLongestName - 17), checksum(run.name));
+    if (!names.insert(run.name).second)
+      refuse("two runs of the sweep would both be called {}; remove a value", run.name);
     run.settings.push_back({"out_dir", {out_dir / run.name}});
     run.settings.push_back({"resume", {"false"}});
     run.plan = plan_run(run.settings, loader);

@@ -7,7 +7,8 @@ namespace backspool::cli {
 Outcome Outcome::read(const fs::path& run_dir) {
   const Json json = Json::read_if_present(run_dir / kFile);
   Outcome outcome{json["status"].string(""), json["message"].string(""), json["device"].string(""),
-                  json["tokens_per_s"].number(RunState::kNone), json["seconds"].number(RunState::kNone)};
+                  json["tokens_per_s"].number(RunState::kNone),
+                  json["seconds"].number(RunState::kNone)};
   for (const Json& sample : json["samples"].items()) outcome.samples.push_back(sample.string());
   return outcome;
 }

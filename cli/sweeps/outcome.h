@@ -10,7 +10,8 @@ namespace backspool::cli {
 /// How a sweep's run ended. It is the run's result.json, the last file written.
 struct Outcome {
   static constexpr const char* kFile = "result.json";
-  static constexpr const char *kFinished = "ok", *kDiverged = "diverged", *kOutOfMemory = "out_of_memory";
+  static constexpr const char *kFinished = "ok", *kDiverged = "diverged",
+                              *kOutOfMemory = "out_of_memory";
 
   std::string status;   ///< Empty if the run has not ended.
   std::string message;  ///< Why it failed.

@@ -29,11 +29,14 @@ struct Variant {
     const auto count = static_cast<double>(all.size());
     Point point{.y = all.empty() ? RunState::kNone : 0};
     for (const double value : all) point.y += value / count;
-    for (const double value : all) point.spread += count > 1 ? (value - point.y) * (value - point.y) / (count - 1) : 0;
+    for (const double value : all)
+      point.spread += count > 1 ? (value - point.y) * (value - point.y) / (count - 1) : 0;
     point.spread = std::sqrt(point.spread);
     return point;
   }
-  Point best() const { return mean([](const RunResult& r) { return r.best.y; }); }
+  Point best() const {
+    return mean([](const RunResult& r) { return r.best.y; });
+  }
   Point last() const { return mean(&RunResult::val_loss); }
 
   /// The mean over the runs that got as far as the longest.
@@ -44,7 +47,8 @@ struct Variant {
       const std::vector<Point>& own = run->history.*which;
       points.resize(std::max(points.size(), own.size()));
       counts.resize(points.size());
-      for (size_t i = 0; i < own.size(); ++i) points[i] = {own[i].x * x_scale, points[i].y + (own[i].y - points[i].y) / ++counts[i]};
+      for (size_t i = 0; i < own.size(); ++i)
+        points[i] = {own[i].x * x_scale, points[i].y + (own[i].y - points[i].y) / ++counts[i]};
     }
     return points;
   }
@@ -52,12 +56,14 @@ struct Variant {
 
 std::string shown(Point p, int digits) {
   if (std::isnan(p.y)) return "";
-  return fmt::format("{:.{}f}", p.y, digits) + (p.spread > 0 ? fmt::format(" ± {:.{}f}", p.spread, digits) : "");
+  return fmt::format("{:.{}f}", p.y, digits) +
+         (p.spread > 0 ? fmt::format(" ± {:.{}f}", p.spread, digits) : "");
 }
 
 class Report {
  public:
-  Report(const Sweep& sweep, const std::vector<RunResult>& results) : sweep_(sweep), results_(results) {
+  Report(const Sweep& sweep, const std::vector<RunResult>& results)
+      : sweep_(sweep), results_(results) {
     const auto varies = [&](size_t i) { return sweep.keys[i] != "seed" || sweep.keys.size() == 1; };
     for (size_t i = 0; i < sweep.keys.size(); ++i) {
       if (varies(i)) keys_.push_back(sweep.keys[i]);
@@ -67,25 +73,30 @@ class Report {
       for (size_t i = 0; i < sweep.keys.size(); ++i) {
         if (!varies(i)) continue;
         own.values.push_back(result.run->values[i]);
-        own.name += fmt::format("{}{} {}", own.name.empty() ? "" : ", ", sweep.keys[i], own.values.back());
+        own.name +=
+            fmt::format("{}{} {}", own.name.empty() ? "" : ", ", sweep.keys[i], own.values.back());
       }
       const auto known = std::ranges::find(variants_, own.values, &Variant::values);
       (known != variants_.end() ? *known : variants_.emplace_back(own)).runs.push_back(&result);
     }
     for (const Variant& v : variants_) {
-      if (!std::isnan(v.best().y) && (winner_ == nullptr || v.best().y < winner_->best().y)) winner_ = &v;
+      if (!std::isnan(v.best().y) && (winner_ == nullptr || v.best().y < winner_->best().y))
+        winner_ = &v;
     }
   }
 
   Document write() const {
-    Document document(fmt::format("{}: a sweep over {}", sweep_.name, fmt::join(sweep_.keys, " and ")));
+    Document document(
+        fmt::format("{}: a sweep over {}", sweep_.name, fmt::join(sweep_.keys, " and ")));
     document.paragraph(introduction());
     document.heading("Results");
     document.table(table(), winner_ != nullptr ? winner_ - variants_.data() + 1 : 0);
     document.list(findings());
     document.heading("Plots");
-    document.plots({{"curves.svg", curves(false)}, {"loss_by_value.svg", by_value()},
-                    {"loss_by_parameters.svg", by_parameters()}, {"loss_by_compute.svg", curves(true)}});
+    document.plots({{"curves.svg", curves(false)},
+                    {"loss_by_value.svg", by_value()},
+                    {"loss_by_parameters.svg", by_parameters()},
+                    {"loss_by_compute.svg", curves(true)}});
     std::vector<Document::Column> samples;
     for (const Variant& v : variants_) {
       const auto run = std::ranges::find_if(v.runs, &RunResult::is_finished);
@@ -93,7 +104,8 @@ class Report {
     }
     const Sampling& sampling = sweep_.runs[0].sampling.sampling;
     document.heading("Samples");
-    document.paragraph(fmt::format("From each run's best checkpoint, at temperature {}.", sampling.temperature));
+    document.paragraph(
+        fmt::format("From each run's best checkpoint, at temperature {}.", sampling.temperature));
     document.columns(samples);
     document.heading("Method");
     document.paragraph(method());
@@ -110,86 +122,117 @@ class Report {
     }
     if (values.size() > 1) return "";
     std::vector<std::string> one = *values.begin();
-    for (std::string& value : one) value = key == "dataset" ? fs::path(value).filename().string() : value;
+    for (std::string& value : one)
+      value = key == "dataset" ? fs::path(value).filename().string() : value;
     return fmt::to_string(fmt::join(one, ", "));
   }
 
   std::string introduction() const {
     const Plan& plan = sweep_.runs[0].plan;
     std::string text = fmt::format("{} runs", results_.size());
-    if (!shared("max_iters").empty()) text += fmt::format(" of {} updates", format_count(plan.config.max_iters));
+    if (!shared("max_iters").empty())
+      text += fmt::format(" of {} updates", format_count(plan.config.max_iters));
     if (!shared("dataset").empty()) text += " on " + shared("dataset");
-    if (!shared("dataset").empty() && !shared("tokenizer").empty()) text += fmt::format(" ({} training tokens)", format_count(plan.data.train.size()));
+    if (!shared("dataset").empty() && !shared("tokenizer").empty())
+      text += fmt::format(" ({} training tokens)", format_count(plan.data.train.size()));
     text += ". Losses are cross-entropy in nats a token; lower is better.";
-    if (variants_.size() < results_.size()) text += " Figures are means over seeds, ± their standard deviation.";
+    if (variants_.size() < results_.size())
+      text += " Figures are means over seeds, ± their standard deviation.";
     return text;
   }
 
   std::string method() const {
     std::vector<std::string> fixed;
-    for (const char* key : {"model", "n_layer", "n_head", "n_embd", "bias", "dropout", "block_size", "batch_size",
-                            "gradient_accumulation_steps", "optimizer", "learning_rate", "min_lr", "warmup_iters",
-                            "beta1", "beta2", "weight_decay", "grad_clip", "eval_interval", "eval_iters", "seed"}) {
+    for (const char* key : {"model",        "n_layer",       "n_head",
+                            "n_embd",       "bias",          "dropout",
+                            "block_size",   "batch_size",    "gradient_accumulation_steps",
+                            "optimizer",    "learning_rate", "min_lr",
+                            "warmup_iters", "beta1",         "beta2",
+                            "weight_decay", "grad_clip",     "eval_interval",
+                            "eval_iters",   "seed"}) {
       if (!shared(key).empty()) fixed.push_back(fmt::format("{} {}", key, shared(key)));
     }
     std::set<std::string> devices;
     for (const RunResult& result : results_) devices.insert(result.outcome.device);
-    return fmt::format("All runs share {}. Each run's config.yaml has every key. They ran on {}. Tokens/s counts the updates "
-                       "alone; the time also has evaluations, checkpoints and samples. Compute is 6 operations for each "
-                       "weight and token, plus attention.", fmt::join(fixed, ", "), fmt::join(devices, " and "));
+    return fmt::format(
+        "All runs share {}. Each run's config.yaml has every key. They ran on {}. Tokens/s counts "
+        "the updates "
+        "alone; the time also has evaluations, checkpoints and samples. Compute is 6 operations "
+        "for each "
+        "weight and token, plus attention.",
+        fmt::join(fixed, ", "), fmt::join(devices, " and "));
   }
 
   Table table() const {
     Table rows = {keys_};
-    rows[0].insert(rows[0].end(), {"Parameters", "Training loss", "Validation loss", "Best validation loss", "Tokens/s", "Time (s)", "Status"});
+    rows[0].insert(rows[0].end(), {"Parameters", "Training loss", "Validation loss",
+                                   "Best validation loss", "Tokens/s", "Time (s)", "Status"});
     for (const Variant& v : variants_) {
       std::set<std::string> statuses;
-      for (const RunResult* run : v.runs) statuses.insert(overfits(*run) ? "overfits" : run->outcome.status);
+      for (const RunResult* run : v.runs)
+        statuses.insert(overfits(*run) ? "overfits" : run->outcome.status);
       const double speed = v.mean([](const RunResult& r) { return r.outcome.tokens_per_s; }).y;
       auto& row = rows.emplace_back(v.values);
-      row.insert(row.end(), {format_count(v.runs[0]->parameters), shown(v.mean(&RunResult::train_loss), 3), shown(v.last(), 3),
-                             shown(v.best(), 3), std::isfinite(speed) ? format_count(std::llround(speed)) : "",
-                             shown({.y = v.mean([](const RunResult& r) { return r.outcome.seconds; }).y}, 1),
-                             fmt::to_string(fmt::join(statuses, ", "))});
+      row.insert(row.end(),
+                 {format_count(v.runs[0]->parameters), shown(v.mean(&RunResult::train_loss), 3),
+                  shown(v.last(), 3), shown(v.best(), 3),
+                  std::isfinite(speed) ? format_count(std::llround(speed)) : "",
+                  shown({.y = v.mean([](const RunResult& r) { return r.outcome.seconds; }).y}, 1),
+                  fmt::to_string(fmt::join(statuses, ", "))});
     }
     return rows;
   }
 
   static bool overfits(const RunResult& r) {
     const auto then = std::ranges::find(r.history.train, r.best.x, &Point::x);
-    return r.val_loss > r.best.y * (1 + kOverfitting) && then != r.history.train.end() && r.train_loss < then->y;
+    return r.val_loss > r.best.y * (1 + kOverfitting) && then != r.history.train.end() &&
+           r.train_loss < then->y;
   }
 
   std::vector<std::string> findings() const {
     std::vector<std::string> all;
-    if (winner_ != nullptr) all.push_back(fmt::format("The lowest validation loss, {}, comes from {}.", shown(winner_->best(), 3), winner_->name));
+    if (winner_ != nullptr)
+      all.push_back(fmt::format("The lowest validation loss, {}, comes from {}.",
+                                shown(winner_->best(), 3), winner_->name));
     if (keys_[0] == "seed" && results_.size() > 1) {
       Variant every;
       for (const RunResult& r : results_) every.runs.push_back(&r);
-      all.push_back(fmt::format("Over all seeds, the mean validation loss is {} (standard deviation).", shown(every.last(), 3)));
+      all.push_back(
+          fmt::format("Over all seeds, the mean validation loss is {} (standard deviation).",
+                      shown(every.last(), 3)));
     }
     for (const RunResult& r : results_) {
-      if (!r.is_finished()) all.push_back(fmt::format("{} did not finish: {}.", r.run->name, r.outcome.message));
+      if (!r.is_finished())
+        all.push_back(fmt::format("{} did not finish: {}.", r.run->name, r.outcome.message));
       if (!overfits(r)) continue;
-      all.push_back(fmt::format("{} overfits: its validation loss was lowest at step {:.0f}, {:.3f}, and rose to {:.3f} while its "
-                                "training loss fell to {:.3f}.", r.run->name, r.best.x, r.best.y, r.val_loss, r.train_loss));
+      all.push_back(
+          fmt::format("{} overfits: its validation loss was lowest at step {:.0f}, {:.3f}, and "
+                      "rose to {:.3f} while its "
+                      "training loss fell to {:.3f}.",
+                      r.run->name, r.best.x, r.best.y, r.val_loss, r.train_loss));
     }
     return all;
   }
 
   Plot curves(bool by_compute) const {
-    Plot plot{.title = by_compute ? "Loss against compute" : "Loss curves: validation, and dashed, training",
+    Plot plot{.title = by_compute ? "Loss against compute"
+                                  : "Loss curves: validation, and dashed, training",
               .x_label = by_compute ? "Training compute (floating-point operations)" : "Updates",
-              .y_label = by_compute ? kLossLabel : "Loss (nats a token)", .is_log_x = by_compute};
+              .y_label = by_compute ? kLossLabel : "Loss (nats a token)",
+              .is_log_x = by_compute};
     double highest = 0;
     for (size_t i = 0; i < variants_.size(); ++i) {
       const Variant& v = variants_[i];
-      const std::vector<Point> points = v.curve(&History::validation, by_compute ? v.runs[0]->flops_per_update : 1);
+      const std::vector<Point> points =
+          v.curve(&History::validation, by_compute ? v.runs[0]->flops_per_update : 1);
       plot.series.push_back({v.name, points, i, Series::Style::line});
-      if (!by_compute) plot.series.push_back({"", v.curve(&History::train), i, Series::Style::dashed});
-      for (size_t at = 1; at < points.size() && v.runs[0]->is_finished(); ++at) highest = std::max(highest, points[at].y);
+      if (!by_compute)
+        plot.series.push_back({"", v.curve(&History::train), i, Series::Style::dashed});
+      for (size_t at = 1; at < points.size() && v.runs[0]->is_finished(); ++at)
+        highest = std::max(highest, points[at].y);
     }
-    if (highest > 0) plot.y_ceiling = highest * 1.1;  // The untrained loss would flatten all the rest.
+    if (highest > 0)
+      plot.y_ceiling = highest * 1.1;  // The untrained loss would flatten all the rest.
     return plot;
   }
 
@@ -201,26 +244,38 @@ class Report {
       char* end = nullptr;
       const double x = std::strtod(v.values[0].c_str(), &end);
       is_numeric = is_numeric && *end == '\0' && std::isfinite(x);
-      if (std::ranges::count(plot.x_ticks, v.values[0], &std::pair<double, std::string>::second) == 0) plot.x_ticks.emplace_back(x, v.values[0]);
+      if (std::ranges::count(plot.x_ticks, v.values[0], &std::pair<double, std::string>::second) ==
+          0)
+        plot.x_ticks.emplace_back(x, v.values[0]);
     }
-    for (size_t i = 0; i < plot.x_ticks.size() && !is_numeric; ++i) plot.x_ticks[i].first = static_cast<double>(i);
+    for (size_t i = 0; i < plot.x_ticks.size() && !is_numeric; ++i)
+      plot.x_ticks[i].first = static_cast<double>(i);
     const auto [least, most] = std::ranges::minmax(plot.x_ticks);
     plot.is_log_x = least.first > 0 && most.first >= 8 * least.first;
     for (const Variant& v : variants_) {
-      const std::string name = v.name.substr(std::min(v.name.size(), keys_[0].size() + v.values[0].size() + 3));
+      const std::string name =
+          v.name.substr(std::min(v.name.size(), keys_[0].size() + v.values[0].size() + 3));
       auto line = std::ranges::find(plot.series, name, &Series::name);
       if (line == plot.series.end()) {
-        line = plot.series.insert(line, {name, {}, plot.series.size(), is_numeric ? Series::Style::marked : Series::Style::dots});
+        line = plot.series.insert(line, {name,
+                                         {},
+                                         plot.series.size(),
+                                         is_numeric ? Series::Style::marked : Series::Style::dots});
       }
       line->points.push_back(v.best());
-      line->points.back().x = std::ranges::find(plot.x_ticks, v.values[0], &std::pair<double, std::string>::second)->first;
+      line->points.back().x =
+          std::ranges::find(plot.x_ticks, v.values[0], &std::pair<double, std::string>::second)
+              ->first;
       std::ranges::sort(line->points, {}, &Point::x);
     }
     return plot;
   }
 
   Plot by_parameters() const {
-    Plot plot{.title = "Best loss against size", .x_label = "Parameters", .y_label = kLossLabel, .is_log_x = true};
+    Plot plot{.title = "Best loss against size",
+              .x_label = "Parameters",
+              .y_label = kLossLabel,
+              .is_log_x = true};
     for (const Variant& v : variants_) {
       Point point = v.best();
       point.x = static_cast<double>(v.runs[0]->parameters);
@@ -238,6 +293,8 @@ class Report {
 
 }  // namespace
 
-Document report_on(const Sweep& sweep, const std::vector<RunResult>& results) { return Report(sweep, results).write(); }
+Document report_on(const Sweep& sweep, const std::vector<RunResult>& results) {
+  return Report(sweep, results).write();
+}
 
 }  // namespace backspool::cli

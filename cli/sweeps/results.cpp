@@ -8,24 +8,31 @@
 namespace backspool::cli {
 
 RunResult::RunResult(const SweepRun& of)
-    : run(&of), outcome(Outcome::read(of.plan.config.out_dir)), history(History::read(of.plan.config.out_dir)) {
+    : run(&of),
+      outcome(Outcome::read(of.plan.config.out_dir)),
+      history(History::read(of.plan.config.out_dir)) {
   const auto model = make_decoder(of.plan.model.spec);
   const Batching batching = of.plan.config.batching();
   parameters = model->store().count();
-  flops_per_update = model->training_flops_per_token(batching.length) * static_cast<double>(batching.tokens());
+  flops_per_update =
+      model->training_flops_per_token(batching.length) * static_cast<double>(batching.tokens());
   if (!history.validation.empty()) best = std::ranges::min(history.validation, {}, &Point::y);
   if (is_finished() && !history.validation.empty()) val_loss = history.validation.back().y;
   if (is_finished() && !history.train.empty()) train_loss = history.train.back().y;
 }
 
 Table results_table(const Sweep& sweep, const std::vector<RunResult>& results) {
-  const auto number = [](double value, int digits) { return std::isnan(value) ? "" : fmt::format("{:.{}f}", value, digits); };
+  const auto number = [](double value, int digits) {
+    return std::isnan(value) ? "" : fmt::format("{:.{}f}", value, digits);
+  };
   Table table = {sweep.keys};
-  table[0].insert(table[0].end(), {"parameters", "val_loss", "best_val_loss", "tokens_per_s", "seconds", "status"});
+  table[0].insert(table[0].end(),
+                  {"parameters", "val_loss", "best_val_loss", "tokens_per_s", "seconds", "status"});
   for (const RunResult& r : results) {
     auto& row = table.emplace_back(r.run->values);
-    row.insert(row.end(), {std::to_string(r.parameters), number(r.val_loss, 6), number(r.best.y, 6),
-                           number(r.outcome.tokens_per_s, 0), number(r.outcome.seconds, 2), r.outcome.status});
+    row.insert(row.end(),
+               {std::to_string(r.parameters), number(r.val_loss, 6), number(r.best.y, 6),
+                number(r.outcome.tokens_per_s, 0), number(r.outcome.seconds, 2), r.outcome.status});
   }
   return table;
 }

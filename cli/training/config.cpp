@@ -21,21 +21,28 @@ void add_model_keys(TrainConfig& c, Options& o) {
   o.add("n_hidden", &c.shape.n_hidden, "the MLP's width [4 x n_embd; for Llama 8/3 x]");
   o.add("bias", &c.shape.bias, "give layers biases");
   o.add("dropout", &c.shape.dropout, "the share that training drops").at_least(0).below(1);
-  o.add("rope_theta", &c.shape.rope_theta, "the base of Llama's rotary positions").between(0, 1e20).above(0);
+  o.add("rope_theta", &c.shape.rope_theta, "the base of Llama's rotary positions")
+      .between(0, 1e20)
+      .above(0);
   o.add("tie_embeddings", &c.shape.tie_embeddings, "share the embedding with the head [true]");
-  o.add("vocab_size", &c.vocab_size, "for token files with no tokenizer").between(1, DecoderSpec::kMaxSize);
-  o.add("block_size", &c.block_size, "tokens in a sequence [1024, or the model's context if less]").between(1, DecoderSpec::kMaxSize);
+  o.add("vocab_size", &c.vocab_size, "for token files with no tokenizer")
+      .between(1, DecoderSpec::kMaxSize);
+  o.add("block_size", &c.block_size, "tokens in a sequence [1024, or the model's context if less]")
+      .between(1, DecoderSpec::kMaxSize);
   o.add("seed", &c.seed, "of the weights, the batches and dropout");
 }
 
 void add_data_keys(TrainConfig& c, Options& o) {
-  o.add("val_fraction", &c.val_fraction, "the tail of dataset that validates, without val_dataset").at_least(0).below(1);
+  o.add("val_fraction", &c.val_fraction, "the tail of dataset that validates, without val_dataset")
+      .at_least(0)
+      .below(1);
   o.begin_group(kInherited);
   o.add("dataset", &c.dataset, "paths, globs or URLs of text, JSON Lines or token files");
   o.add("val_dataset", &c.val_dataset, "the same, for validation");
   o.add("tokenizer", &c.tokenizer, "char, byte, a tokenizer.json or a model [char]");
   o.add("batch_size", &c.batch_size, "sequences at a time").between(1, kMostSequences);
-  o.add("gradient_accumulation_steps", &c.gradient_accumulation_steps, "batches in an update").between(1, kMostSequences);
+  o.add("gradient_accumulation_steps", &c.gradient_accumulation_steps, "batches in an update")
+      .between(1, kMostSequences);
 }
 
 void add_optimizer_keys(TrainConfig& c, Options& o) {
@@ -50,8 +57,10 @@ void add_optimizer_keys(TrainConfig& c, Options& o) {
   o.begin_group(kInherited);
   o.add("max_iters", &c.max_iters, "updates").between(0, kMostIters);
   o.add("decay_lr", &c.decay_lr, "warm up, then follow a cosine; false is a constant rate [true]");
-  o.add("warmup_iters", &c.warmup_iters, "updates of warm-up [100, or max_iters / 10 if less]").between(0, kMostIters);
-  o.add("lr_decay_iters", &c.lr_decay_iters, "where the cosine ends [max_iters]").between(0, kMostIters);
+  o.add("warmup_iters", &c.warmup_iters, "updates of warm-up [100, or max_iters / 10 if less]")
+      .between(0, kMostIters);
+  o.add("lr_decay_iters", &c.lr_decay_iters, "where the cosine ends [max_iters]")
+      .between(0, kMostIters);
   o.add("min_lr", &c.min_lr, "the rate from there on [learning_rate / 10]").at_least(0);
 }
 
@@ -61,7 +70,9 @@ void add_run_keys(TrainConfig& c, Options& o) {
   o.add("log_interval", &c.log_interval, "updates between log lines; 0 is off").at_least(0);
   o.add("eval_interval", &c.eval_interval, "updates between evaluations; 0 is off").at_least(0);
   o.add("eval_iters", &c.eval_iters, "batches in an evaluation").between(1, 1e9);
-  o.add("checkpoint_interval", &c.checkpoint_interval, "updates between saves of last/; 0 is off [eval_interval]").at_least(0);
+  o.add("checkpoint_interval", &c.checkpoint_interval,
+        "updates between saves of last/; 0 is off [eval_interval]")
+      .at_least(0);
   o.add("save_dtype", &c.save_dtype, "of best/").one_of({"float32", "bfloat16", "float16"});
   o.begin_group(kLocal);
   o.add("out_dir", &c.out_dir, "for logs and checkpoints [out/<config name>]");
@@ -77,7 +88,8 @@ std::vector<std::string> anchored(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     const bool is_one = is_url(name) || fs::exists(expand_home(name));
     for (const std::string& item : is_one ? std::vector{name} : split_list(name)) {
-      if (!item.empty()) result.push_back(is_url(item) ? item : fs::absolute(expand_home(item)).string());
+      if (!item.empty())
+        result.push_back(is_url(item) ? item : fs::absolute(expand_home(item)).string());
     }
   }
   return result;
@@ -98,18 +110,23 @@ Options TrainConfig::options() {
   add_data_keys(*this, table);
   add_optimizer_keys(*this, table);
   add_run_keys(*this, table);
-  for (const char* key : {"compile", "backend", "always_save_checkpoint", "wandb_*"}) table.ignore(key);
+  for (const char* key : {"compile", "backend", "always_save_checkpoint", "wandb_*"})
+    table.ignore(key);
   return table;
 }
 
 void TrainConfig::resolve() {
   if (init_from == "resume") resume = "true", init_from = "scratch";
   if (out_dir.empty()) refuse("out_dir is empty; name a folder");
-  update.rule = optimizer == "adamw" ? UpdateRule::adamw : optimizer == "sgd" ? UpdateRule::sgd : UpdateRule::adagrad;
+  update.rule = optimizer == "adamw" ? UpdateRule::adamw
+                : optimizer == "sgd" ? UpdateRule::sgd
+                                     : UpdateRule::adagrad;
   warmup_iters = warmup_iters.value_or(std::min<int64_t>(100, max_iters / 10));
   lr_decay_iters = lr_decay_iters.value_or(max_iters);
   // Through text, so that a tenth of 6e-4 is 6e-5 to the last digit.
-  min_lr = std::min(min_lr.value_or(std::strtod(fmt::format("{:.15g}", learning_rate / 10).c_str(), nullptr)), learning_rate);
+  min_lr = std::min(
+      min_lr.value_or(std::strtod(fmt::format("{:.15g}", learning_rate / 10).c_str(), nullptr)),
+      learning_rate);
   checkpoint_interval = checkpoint_interval.value_or(eval_interval);
   dataset = anchored(dataset);
   val_dataset = anchored(val_dataset);
@@ -124,11 +141,13 @@ Settings TrainConfig::settings() const {
 }
 
 Batching TrainConfig::batching() const {
-  return {shape.block_size, batch_size, gradient_accumulation_steps, static_cast<uint64_t>(seed), recompute};
+  return {shape.block_size, batch_size, gradient_accumulation_steps, static_cast<uint64_t>(seed),
+          recompute};
 }
 
 Schedule TrainConfig::schedule() const {
-  return {learning_rate, min_lr.value_or(0), warmup_iters.value_or(0), lr_decay_iters.value_or(0), decay_lr};
+  return {learning_rate, min_lr.value_or(0), warmup_iters.value_or(0), lr_decay_iters.value_or(0),
+          decay_lr};
 }
 
 Settings layered(const fs::path& file, const Settings& from_file, const Settings& overrides) {

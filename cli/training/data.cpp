@@ -9,7 +9,8 @@ namespace backspool::cli {
 namespace {
 
 CorpusFiles files_of(const TrainConfig& config) {
-  if (config.dataset.empty()) refuse("dataset is not set; name a text or token file, as in --dataset=input.txt");
+  if (config.dataset.empty())
+    refuse("dataset is not set; name a text or token file, as in --dataset=input.txt");
   CorpusFiles found = find_corpus(config.dataset);
   if (config.val_dataset.empty()) return found;
   const CorpusFiles held_out = find_corpus(config.val_dataset);
@@ -19,7 +20,9 @@ CorpusFiles files_of(const TrainConfig& config) {
 
 }  // namespace
 
-std::string TrainingData::fingerprint() const { return fmt::format("{:016x}-{:016x}", train.fingerprint(), validation.fingerprint()); }
+std::string TrainingData::fingerprint() const {
+  return fmt::format("{:016x}-{:016x}", train.fingerprint(), validation.fingerprint());
+}
 
 TrainingData split_tail(const TokenStream& tokens, double fraction) {
   const auto kept = static_cast<int64_t>(static_cast<double>(tokens.size()) * (1 - fraction));
@@ -47,13 +50,16 @@ std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) 
   return known = Tokenizer::of_characters(characters);
 }
 
-TokenStream DataLoader::tokens_of(const std::vector<fs::path>& files, const Tokenizer* tokenizer, int64_t vocab_size) {
-  TokenStream& known = streams_[{files, tokenizer != nullptr ? tokenizer->fingerprint() : 0, vocab_size}];
+TokenStream DataLoader::tokens_of(const std::vector<fs::path>& files, const Tokenizer* tokenizer,
+                                  int64_t vocab_size) {
+  TokenStream& known =
+      streams_[{files, tokenizer != nullptr ? tokenizer->fingerprint() : 0, vocab_size}];
   if (known.size() == 0) known = load_corpus(files, tokenizer, vocab_size);
   return known;
 }
 
-TrainingData DataLoader::load(const TrainConfig& config, const Tokenizer* tokenizer, int64_t vocab_size) {
+TrainingData DataLoader::load(const TrainConfig& config, const Tokenizer* tokenizer,
+                              int64_t vocab_size) {
   const CorpusFiles found = files_of(config);
   const TokenStream tokens = tokens_of(found.files, tokenizer, vocab_size);
   if (found.validation.empty()) return split_tail(tokens, config.val_fraction);

@@ -27,9 +27,11 @@ class DataLoader {
   TrainingData load(const TrainConfig& config, const Tokenizer* tokenizer, int64_t vocab_size);
 
  private:
-  TokenStream tokens_of(const std::vector<fs::path>& files, const Tokenizer* tokenizer, int64_t vocab_size);
+  TokenStream tokens_of(const std::vector<fs::path>& files, const Tokenizer* tokenizer,
+                        int64_t vocab_size);
 
-  std::map<std::pair<std::string, std::vector<fs::path>>, std::shared_ptr<const Tokenizer>> tokenizers_;
+  std::map<std::pair<std::string, std::vector<fs::path>>, std::shared_ptr<const Tokenizer>>
+      tokenizers_;
   std::map<std::tuple<std::vector<fs::path>, uint64_t, int64_t>, TokenStream> streams_;
 };
 

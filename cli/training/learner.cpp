@@ -11,10 +11,16 @@
 
 namespace backspool::cli {
 
-Learner::Learner(const TrainConfig& config, const DecoderSpec& spec, Device& device, const TokenStream& data, const fs::path& weights)
-    : batching(config.batching()), schedule(config.schedule()), settings(config.update), model(make_decoder(spec)) {
+Learner::Learner(const TrainConfig& config, const DecoderSpec& spec, Device& device,
+                 const TokenStream& data, const fs::path& weights)
+    : batching(config.batching()),
+      schedule(config.schedule()),
+      settings(config.update),
+      model(make_decoder(spec)) {
   ParameterStore& store = model->store();
-  store.allocate(device, Precision::choose(device.info(), config.runtime.arithmetic(device.info(), true)), ParameterStore::Use::training);
+  store.allocate(device,
+                 Precision::choose(device.info(), config.runtime.arithmetic(device.info(), true)),
+                 ParameterStore::Use::training);
   optimizer = std::make_unique<DeviceOptimizer>(store, settings);
   if (weights.empty()) {
     store.initialize(batching.seed);
@@ -25,16 +31,22 @@ Learner::Learner(const TrainConfig& config, const DecoderSpec& spec, Device& dev
   trainer = std::make_unique<Trainer>(*model, *optimizer, data, batching);
 }
 
-void Learner::enqueue(int64_t iter) { trainer->enqueue(iter, settings.scalars(iter, schedule.rate_at(iter))); }
+void Learner::enqueue(int64_t iter) {
+  trainer->enqueue(iter, settings.scalars(iter, schedule.rate_at(iter)));
+}
 
 double Learner::utilization(double step_seconds) const {
   const DeviceInfo& info = model->store().device().info();
-  const double peak = model->store().precision().activations == DType::float32 ? info.peak_float32_flops : info.peak_bfloat16_flops;
-  const double flops = model->training_flops_per_token(batching.length) * static_cast<double>(batching.tokens());
+  const double peak = model->store().precision().activations == DType::float32
+                          ? info.peak_float32_flops
+                          : info.peak_bfloat16_flops;
+  const double flops =
+      model->training_flops_per_token(batching.length) * static_cast<double>(batching.tokens());
   return peak > 0 ? flops / step_seconds / peak : 0;
 }
 
-int64_t training_bytes(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device) {
+int64_t training_bytes(const TrainConfig& config, const DecoderSpec& spec,
+                       const DeviceInfo& device) {
   DryRun stand_in(device);
   TrainConfig one_batch = config;
   one_batch.gradient_accumulation_steps = 1;
@@ -60,14 +72,17 @@ void check_memory(const TrainConfig& config, const DecoderSpec& spec, const Devi
       while (smaller.batch_size > 0 && sequences % smaller.batch_size != 0) --smaller.batch_size;
     } while (smaller.batch_size > 0 && !fits(smaller));
     if (smaller.batch_size == 0) continue;
-    cures.push_back(fmt::format("batch_size: {} with gradient_accumulation_steps: {}{}", smaller.batch_size,
-                                sequences / smaller.batch_size, smaller.recompute != config.recompute ? " and recompute: true" : ""));
+    cures.push_back(
+        fmt::format("batch_size: {} with gradient_accumulation_steps: {}{}", smaller.batch_size,
+                    sequences / smaller.batch_size,
+                    smaller.recompute != config.recompute ? " and recompute: true" : ""));
     break;
   }
-  throw OutOfMemory(fmt::format("the run needs {} of memory, and {} has room for {}; {}", format_bytes(training_bytes(config, spec, device)),
-                                device.id, format_bytes(room),
-                                cures.empty() ? "no batch_size, recompute or offload makes it fit, so choose a smaller model"
-                                              : fmt::format("it fits with {}", fmt::join(cures, ", or with "))));
+  throw OutOfMemory(fmt::format(
+      "the run needs {} of memory, and {} has room for {}; {}",
+      format_bytes(training_bytes(config, spec, device)), device.id, format_bytes(room),
+      cures.empty() ? "no batch_size, recompute or offload makes it fit, so choose a smaller model"
+                    : fmt::format("it fits with {}", fmt::join(cures, ", or with "))));
 }
 
 }  // namespace backspool::cli

@@ -11,7 +11,8 @@ namespace backspool::cli {
 
 struct Learner {
   /// The weights start as random ones, or as those in `weights`.
-  Learner(const TrainConfig& config, const DecoderSpec& spec, Device& device, const TokenStream& data, const fs::path& weights = {});
+  Learner(const TrainConfig& config, const DecoderSpec& spec, Device& device,
+          const TokenStream& data, const fs::path& weights = {});
 
   /// Enqueues update number `iter`.
   void enqueue(int64_t iter);
@@ -27,7 +28,8 @@ struct Learner {
 };
 
 /// The peak of tensor memory on such a device, found by a dry run.
-int64_t training_bytes(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device);
+int64_t training_bytes(const TrainConfig& config, const DecoderSpec& spec,
+                       const DeviceInfo& device);
 
 /// Throws OutOfMemory if the run cannot fit, naming the settings that would.
 void check_memory(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device);

@@ -18,18 +18,27 @@ TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
   TrainConfig config;
   Options options = config.options();
   Settings inherited = saved.config;
-  std::erase_if(inherited, [&](const Setting& s) { return options.at(s.key, s.place).group >= kFree; });
+  std::erase_if(inherited,
+                [&](const Setting& s) { return options.at(s.key, s.place).group >= kFree; });
   options.apply(inherited);
   const TrainConfig before = config;
   options.apply(settings);
   config.resolve();
   config.init_from = before.init_from;
-  if (config.batch_size * config.gradient_accumulation_steps != before.batch_size * before.gradient_accumulation_steps) {
-    refuse("batch_size x gradient_accumulation_steps was {} x {} in the run being resumed and is {} x {} now; keep their product",
-           before.batch_size, before.gradient_accumulation_steps, config.batch_size, config.gradient_accumulation_steps);
+  if (config.batch_size * config.gradient_accumulation_steps !=
+      before.batch_size * before.gradient_accumulation_steps) {
+    refuse(
+        "batch_size x gradient_accumulation_steps was {} x {} in the run being resumed and is {} x "
+        "{} now; keep their product",
+        before.batch_size, before.gradient_accumulation_steps, config.batch_size,
+        config.gradient_accumulation_steps);
   }
-  if (config.max_iters < saved.step) refuse("max_iters is {}, but the run has already made {} updates", config.max_iters, saved.step);
-  check_unchanged(saved.config, config, [](const Option& o) { return o.group == kFixed; }, "restore it, or start a new run with init_from");
+  if (config.max_iters < saved.step)
+    refuse("max_iters is {}, but the run has already made {} updates", config.max_iters,
+           saved.step);
+  check_unchanged(
+      saved.config, config, [](const Option& o) { return o.group == kFixed; },
+      "restore it, or start a new run with init_from");
   return config;
 }
 
@@ -43,13 +52,16 @@ void adopt_shape(Plan& plan, const Settings& settings) {
   plan.model.spec.dropout = static_cast<float>(asked.shape.dropout);
   config.shape.block_size = asked.block_size.value_or(std::min(kDefaultBlock, spec.context));
   if (config.shape.block_size > spec.context) {
-    refuse("block_size is {}, but the context of {} is {}", config.shape.block_size, config.init_from, spec.context);
+    refuse("block_size is {}, but the context of {} is {}", config.shape.block_size,
+           config.init_from, spec.context);
   }
   const Settings own = config.settings(), wanted = asked.settings();
   for (size_t i = 0; i < own.size(); ++i) {
-    const bool is_set = std::ranges::any_of(settings, [&](const Setting& s) { return canonical_key(s.key) == own[i].key; });
+    const bool is_set = std::ranges::any_of(
+        settings, [&](const Setting& s) { return canonical_key(s.key) == own[i].key; });
     if (is_set && !wanted[i].values.empty() && own[i].values != wanted[i].values) {
-      refuse("{} is {}, but {} has {}; remove the key", own[i].key, wanted[i].values[0], config.init_from, own[i].values[0]);
+      refuse("{} is {}, but {} has {}; remove the key", own[i].key, wanted[i].values[0],
+             config.init_from, own[i].values[0]);
     }
   }
 }
@@ -61,8 +73,11 @@ void adopt_tokenizer(Plan& plan, const std::string& accepted, DataLoader& loader
   if (!own) {
     own = plan.resumed ? nullptr : loader.tokenizer_for(config);
   } else if (config.tokenizer != accepted &&
-             (config.tokenizer == "char" ? !own->is_of_characters() : find_tokenizer(config.tokenizer)->fingerprint() != own->fingerprint())) {
-    refuse("tokenizer is {}, but {} has another; remove the key", config.tokenizer, plan.model.folder.string());
+             (config.tokenizer == "char"
+                  ? !own->is_of_characters()
+                  : find_tokenizer(config.tokenizer)->fingerprint() != own->fingerprint())) {
+    refuse("tokenizer is {}, but {} has another; remove the key", config.tokenizer,
+           plan.model.folder.string());
   }
 }
 
@@ -72,11 +87,14 @@ void build_from_keys(Plan& plan, DataLoader& loader) {
   config.shape.vocab_size = 1;
   spec_from_keys(config.shape);  // A bad shape is refused before any data is read.
   const bool has_no_data = config.dataset.empty() && config.vocab_size;
-  const Tokenizer* tokenizer = (plan.model.tokenizer = has_no_data ? nullptr : loader.tokenizer_for(config)).get();
-  if (tokenizer == nullptr && !config.vocab_size) refuse("the token files come with no tokenizer; set vocab_size, or tokenizer");
+  const Tokenizer* tokenizer =
+      (plan.model.tokenizer = has_no_data ? nullptr : loader.tokenizer_for(config)).get();
+  if (tokenizer == nullptr && !config.vocab_size)
+    refuse("the token files come with no tokenizer; set vocab_size, or tokenizer");
   config.shape.vocab_size = config.vocab_size ? *config.vocab_size : tokenizer->size();
   if (tokenizer != nullptr && config.shape.vocab_size < tokenizer->size()) {
-    refuse("vocab_size is {}, but the tokenizer has {} tokens; remove the key", config.shape.vocab_size, tokenizer->size());
+    refuse("vocab_size is {}, but the tokenizer has {} tokens; remove the key",
+           config.shape.vocab_size, tokenizer->size());
   }
   DecoderSpec& spec = plan.model.spec = spec_from_keys(config.shape);
   config.vocab_size = spec.vocab_size;
@@ -86,12 +104,14 @@ void build_from_keys(Plan& plan, DataLoader& loader) {
   if (tokenizer != nullptr && tokenizer->eos() >= 0) spec.eos_tokens = {tokenizer->eos()};
 }
 
-void check_split(const Plan& plan, const TokenStream& split, std::string_view name, std::string_view cure) {
+void check_split(const Plan& plan, const TokenStream& split, std::string_view name,
+                 std::string_view cure) {
   const TrainConfig& config = plan.config;
   if (split.size() > config.shape.block_size) return;
-  refuse("the dataset {} is too short: its {} split has {} tokens, and block_size {} needs {}; {}",
-         name == "training" || config.val_dataset.empty() ? config.dataset[0] : config.val_dataset[0], name,
-         split.size(), config.shape.block_size, config.shape.block_size + 1, cure);
+  refuse(
+      "the dataset {} is too short: its {} split has {} tokens, and block_size {} needs {}; {}",
+      name == "training" || config.val_dataset.empty() ? config.dataset[0] : config.val_dataset[0],
+      name, split.size(), config.shape.block_size, config.shape.block_size + 1, cure);
 }
 
 }  // namespace
@@ -104,7 +124,8 @@ void check_unchanged(const Settings& saved, const TrainConfig& config,
   for (const Setting& now : config.settings()) {
     const Option& then = options.at(now.key);
     if (!matters(then) || then.values() == now.values) continue;
-    refuse("{} was {} in the run in {}, and is {} now; {}", now.key, fmt::join(then.values(), ","), config.out_dir, fmt::join(now.values, ","), cure);
+    refuse("{} was {} in the run in {}, and is {} now; {}", now.key, fmt::join(then.values(), ","),
+           config.out_dir, fmt::join(now.values, ","), cure);
   }
 }
 
@@ -113,7 +134,8 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
   TrainConfig& config = plan.config;
   const fs::path last = current_version(expand_home(config.out_dir) / "last");
   if (config.resume == "true" && !is_checkpoint(last)) {
-    refuse("there is no checkpoint to resume in {}; set resume to auto to start one", last.string());
+    refuse("there is no checkpoint to resume in {}; set resume to auto to start one",
+           last.string());
   }
   if (config.resume != "false" && is_checkpoint(last)) {
     verify_checkpoint(last, true);
@@ -125,13 +147,17 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
   } else if (config.init_from != "scratch") {
     plan.model = ModelSource(config.init_from, part);
     adopt_shape(plan, settings);
-    if (part >= ModelPart::tokenizer) adopt_tokenizer(plan, plan.model.tokenizer ? config.init_from : "", loader);
+    if (part >= ModelPart::tokenizer)
+      adopt_tokenizer(plan, plan.model.tokenizer ? config.init_from : "", loader);
   } else {
     build_from_keys(plan, loader);
   }
   config.block_size = config.shape.block_size;
   if (config.batch_size * config.shape.block_size > kMostTokensAtOnce) {
-    refuse("batch_size x block_size is past the limit of {} tokens at a time; lower batch_size, and raise gradient_accumulation_steps", kMostTokensAtOnce);
+    refuse(
+        "batch_size x block_size is past the limit of {} tokens at a time; lower batch_size, and "
+        "raise gradient_accumulation_steps",
+        kMostTokensAtOnce);
   }
   return plan;
 }
@@ -139,15 +165,21 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
 Plan plan_run(const Settings& settings, DataLoader& loader) {
   Plan plan = plan_model(settings, loader, ModelPart::weights);
   const TrainConfig& config = plan.config;
-  if (!plan.model.folder.empty()) check_tensors(*make_decoder(plan.model.spec), SafetensorsReader(plan.model.folder, "model"));
+  if (!plan.model.folder.empty())
+    check_tensors(*make_decoder(plan.model.spec), SafetensorsReader(plan.model.folder, "model"));
   plan.data = loader.load(config, plan.model.tokenizer.get(), plan.model.spec.vocab_size);
   check_split(plan, plan.data.train, "training", "use more text, or lower block_size");
-  const bool has_no_validation = config.val_fraction == 0 && config.val_dataset.empty() && plan.data.validation.size() == 0;
+  const bool has_no_validation =
+      config.val_fraction == 0 && config.val_dataset.empty() && plan.data.validation.size() == 0;
   if (config.eval_interval > 0 && !has_no_validation) {
-    check_split(plan, plan.data.validation, "validation", "use more text, lower block_size, or raise val_fraction");
+    check_split(plan, plan.data.validation, "validation",
+                "use more text, lower block_size, or raise val_fraction");
   }
   if (plan.resumed && plan.resumed->data_fingerprint != plan.data.fingerprint()) {
-    refuse("the dataset {} has changed since the run in {} was saved; restore it, or start a new run with init_from", config.dataset[0], config.out_dir);
+    refuse(
+        "the dataset {} has changed since the run in {} was saved; restore it, or start a new run "
+        "with init_from",
+        config.dataset[0], config.out_dir);
   }
   return plan;
 }

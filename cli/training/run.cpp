@@ -22,21 +22,26 @@ class Run {
         config_(plan.config),
         state_(plan.resumed.value_or(RunState{.data_fingerprint = plan.data.fingerprint()})),
         earlier_seconds_(state_.seconds),
-        learner_(config_, plan.model.spec, config_.runtime.open(), plan.data.train, plan.model.folder),
+        learner_(config_, plan.model.spec, config_.runtime.open(), plan.data.train,
+                 plan.model.folder),
         folder_(claimed(lock), echo) {
     state_.config = config_.settings();
   }
 
   RunState train() {
-    note("training {} parameters on {} tokens, {} in each update{}", format_count(learner_.model->store().count()),
-         format_count(plan_.data.train.size()), format_count(learner_.batching.tokens()),
+    note("training {} parameters on {} tokens, {} in each update{}",
+         format_count(learner_.model->store().count()), format_count(plan_.data.train.size()),
+         format_count(learner_.batching.tokens()),
          plan_.resumed ? fmt::format(", from step {}", state_.step) : "");
-    if (config_.checkpoint_interval == 0) note("note: checkpoint_interval is 0, so last/ is not saved");
+    if (config_.checkpoint_interval == 0)
+      note("note: checkpoint_interval is 0, so last/ is not saved");
     Progress progress("training", "updates", config_.max_iters, state_.step);
     if (!plan_.resumed) pause(config_.max_iters == 0);
-    for (int64_t iter = state_.step; iter < config_.max_iters && DeferredSignals::received() == 0;) {
+    for (int64_t iter = state_.step;
+         iter < config_.max_iters && DeferredSignals::received() == 0;) {
       learner_.enqueue(iter++);
-      const bool pauses = is_due(iter, config_.eval_interval) || is_due(iter, config_.checkpoint_interval.value_or(0));
+      const bool pauses = is_due(iter, config_.eval_interval) ||
+                          is_due(iter, config_.checkpoint_interval.value_or(0));
       while (learner_.trainer->is_busy() || (pauses && !learner_.trainer->is_idle())) collect();
       if (pauses) pause(true);
       progress.update(state_.step);
@@ -46,8 +51,10 @@ class Run {
     state_.seconds = earlier_seconds_ + watch_.seconds();
     if (state_.step == config_.max_iters) return state_;
     if (saved_step_ != state_.step) save_last();
-    throw Interrupted(fmt::format("interrupted after step {}, which is saved; add --resume to continue", state_.step),
-                      DeferredSignals::received());
+    throw Interrupted(
+        fmt::format("interrupted after step {}, which is saved; add --resume to continue",
+                    state_.step),
+        DeferredSignals::received());
   }
 
  private:
@@ -63,7 +70,9 @@ class Run {
     return plan_;
   }
 
-  bool is_due(int64_t step, int64_t interval) const { return interval > 0 && (step % interval == 0 || step == config_.max_iters); }
+  bool is_due(int64_t step, int64_t interval) const {
+    return interval > 0 && (step % interval == 0 || step == config_.max_iters);
+  }
 
   void collect() {
     const StepReport report = learner_.trainer->collect();
@@ -71,7 +80,8 @@ class Run {
     state_.step_seconds += report.seconds;
     if (config_.log_interval == 0 || report.iter % config_.log_interval != 0) return;
     folder_.log_step(report, learner_.schedule.rate_at(report.iter),
-                     static_cast<double>(learner_.batching.tokens()) / report.seconds, learner_.utilization(report.seconds));
+                     static_cast<double>(learner_.batching.tokens()) / report.seconds,
+                     learner_.utilization(report.seconds));
   }
 
   /// Evaluates and saves, as far as either is due.
@@ -92,10 +102,13 @@ class Run {
     const auto loss_on = [&](const TokenStream& split) {
       const double loss = learner_.trainer->estimate_loss(split, config_.eval_iters);
       if (std::isfinite(loss)) return loss;
-      throw Diverged(fmt::format("training diverged at step {}: the evaluation's loss is not finite; lower learning_rate", state_.step));
+      throw Diverged(fmt::format(
+          "training diverged at step {}: the evaluation's loss is not finite; lower learning_rate",
+          state_.step));
     };
     const double train_loss = loss_on(plan_.data.train);
-    const double val_loss = plan_.data.validation.size() > 0 ? loss_on(plan_.data.validation) : RunState::kNone;
+    const double val_loss =
+        plan_.data.validation.size() > 0 ? loss_on(plan_.data.validation) : RunState::kNone;
     folder_.log_evaluation(state_.step, train_loss, val_loss);
     return val_loss;
   }
@@ -151,19 +164,25 @@ int64_t bytes_in(const fs::path& folder) {
 
 }  // namespace
 
-RunState run_training(const Plan& plan, FolderLock& lock, Echo echo) { return Run(plan, lock, echo).train(); }
+RunState run_training(const Plan& plan, FolderLock& lock, Echo echo) {
+  return Run(plan, lock, echo).train();
+}
 
 void check_disk(const Plan& plan) {
   const TrainConfig& config = plan.config;
   const fs::path folder = expand_home(config.out_dir);
   const int64_t weights = make_decoder(plan.model.spec)->store().count();
-  const int64_t last = config.checkpoint_interval > 0 ? 4 * weights * (1 + std::ssize(state_names(config.update.rule))) : 0;
-  const int64_t best = config.eval_interval > 0 ? size_of(dtype_named(config.save_dtype)) * weights : 0;
+  const int64_t last = config.checkpoint_interval > 0
+                           ? 4 * weights * (1 + std::ssize(state_names(config.update.rule)))
+                           : 0;
+  const int64_t best =
+      config.eval_interval > 0 ? size_of(dtype_named(config.save_dtype)) * weights : 0;
   // A checkpoint is written beside the one that it replaces.
-  const int64_t needed = last + best + std::max(last, best) - bytes_in(folder / "last") - bytes_in(folder / "best");
+  const int64_t needed =
+      last + best + std::max(last, best) - bytes_in(folder / "last") - bytes_in(folder / "best");
   if (needed <= free_disk_bytes(folder)) return;
-  refuse("checkpoints need {} of disk in {}, and {} is free; make room, or choose another out_dir", format_bytes(needed),
-         config.out_dir, format_bytes(free_disk_bytes(folder)));
+  refuse("checkpoints need {} of disk in {}, and {} is free; make room, or choose another out_dir",
+         format_bytes(needed), config.out_dir, format_bytes(free_disk_bytes(folder)));
 }
 
 }  // namespace backspool::cli

@@ -13,11 +13,13 @@ namespace {
 constexpr const char* kLock = ".lock";
 constexpr std::string_view kMark = "# Written by Backspool: every key of this run, resolved.\n";
 /// In the order of their removal. config.yaml marks the others as ours, so it goes last.
-constexpr std::array kFiles = {"result.json", "samples.txt", "loss.svg", "metrics.jsonl", "log.txt", "config.yaml"};
+constexpr std::array kFiles = {"result.json",   "samples.txt", "loss.svg",
+                               "metrics.jsonl", "log.txt",     "config.yaml"};
 constexpr std::array kCheckpoints = {"last", "best"};
 
 bool holds_run(const fs::path& folder) {
-  return (fs::is_regular_file(folder / "config.yaml") && File::open(folder / "config.yaml").read(kMark.size()) == kMark) ||
+  return (fs::is_regular_file(folder / "config.yaml") &&
+          File::open(folder / "config.yaml").read(kMark.size()) == kMark) ||
          is_checkpoint(current_version(folder / "last"));
 }
 
@@ -46,7 +48,8 @@ void FolderLock::acquire() {
   if (file_) return;
   make_folder(folder_);
   file_ = File::edit(folder_ / kLock);
-  if (!file_->try_lock()) refuse("{} is in use by another run; wait for it, or choose another out_dir", folder_.string());
+  if (!file_->try_lock())
+    refuse("{} is in use by another run; wait for it, or choose another out_dir", folder_.string());
 }
 
 History History::read(const fs::path& out_dir) {
@@ -55,8 +58,10 @@ History History::read(const fs::path& out_dir) {
   try {
     for_each_json_line(out_dir / "metrics.jsonl", [&](const Json& line) {
       if (line["iter"]) history.batches.push_back({line["iter"].number(), line["loss"].number()});
-      if (line["train_loss"]) history.train.push_back({line["step"].number(), line["train_loss"].number()});
-      if (line["val_loss"]) history.validation.push_back({line["step"].number(), line["val_loss"].number()});
+      if (line["train_loss"])
+        history.train.push_back({line["step"].number(), line["train_loss"].number()});
+      if (line["val_loss"])
+        history.validation.push_back({line["step"].number(), line["val_loss"].number()});
       return true;
     });
   } catch (const InputError& error) {  // A plot is no reason to stop a run.
@@ -68,21 +73,27 @@ History History::read(const fs::path& out_dir) {
 void RunFolder::check(const Plan& plan) {
   const TrainConfig& config = plan.config;
   const fs::path folder = expand_home(config.out_dir);
-  if (fs::exists(folder) && !fs::is_directory(folder)) refuse("out_dir {} is a file, not a folder", config.out_dir);
+  if (fs::exists(folder) && !fs::is_directory(folder))
+    refuse("out_dir {} is a file, not a folder", config.out_dir);
   if (plan.resumed) return;
   if (!holds_run(folder)) {
-    for (const char* name : {"config.yaml", "log.txt", "metrics.jsonl", "loss.svg", "best", "last"}) {
+    for (const char* name :
+         {"config.yaml", "log.txt", "metrics.jsonl", "loss.svg", "best", "last"}) {
       if (fs::is_regular_file(folder / name) || fs::exists(folder / name / "config.json")) {
-        refuse("{} was not written by Backspool; move it, or choose another out_dir", (folder / name).string());
+        refuse("{} was not written by Backspool; move it, or choose another out_dir",
+               (folder / name).string());
       }
     }
     return;
   }
   if (!config.overwrite && config.resume != "auto") {
-    refuse("out_dir {} already holds a run; add --resume to continue it, or --overwrite to replace it", config.out_dir);
+    refuse(
+        "out_dir {} already holds a run; add --resume to continue it, or --overwrite to replace it",
+        config.out_dir);
   }
   if (!plan.model.folder.empty() && fs::equivalent(plan.model.folder / "..", folder)) {
-    refuse("init_from is inside out_dir {}, which would be replaced; choose another out_dir", config.out_dir);
+    refuse("init_from is inside out_dir {}, which would be replaced; choose another out_dir",
+           config.out_dir);
   }
 }
 
@@ -104,16 +115,24 @@ RunFolder::RunFolder(const Plan& plan, Echo echo)
 
 void RunFolder::log_step(const StepReport& report, double rate, double tokens_per_s, double mfu) {
   history_.batches.push_back({static_cast<double>(report.iter), report.loss});
-  write(fmt::format("iter {}: loss {:.4f}, time {:.2f}ms, {}lr {:.3e}, grad norm {:.4f}, {:.0f} tokens/s\n", report.iter, report.loss,
-                    report.seconds * 1e3, mfu > 0 ? fmt::format("mfu {:.2f}%, ", mfu * 100) : "", rate, report.grad_norm, tokens_per_s),
-        JsonObject().add("iter", report.iter).add("loss", report.loss).add("grad_norm", report.grad_norm).add("lr", rate)
+  write(fmt::format(
+            "iter {}: loss {:.4f}, time {:.2f}ms, {}lr {:.3e}, grad norm {:.4f}, {:.0f} tokens/s\n",
+            report.iter, report.loss, report.seconds * 1e3,
+            mfu > 0 ? fmt::format("mfu {:.2f}%, ", mfu * 100) : "", rate, report.grad_norm,
+            tokens_per_s),
+        JsonObject()
+            .add("iter", report.iter)
+            .add("loss", report.loss)
+            .add("grad_norm", report.grad_norm)
+            .add("lr", rate)
             .add("tokens_per_s", static_cast<float>(tokens_per_s)));
 }
 
 void RunFolder::log_evaluation(int64_t step, double train_loss, double val_loss) {
   history_.train.push_back({static_cast<double>(step), train_loss});
   if (!std::isnan(val_loss)) history_.validation.push_back({static_cast<double>(step), val_loss});
-  write(fmt::format("step {}: train loss {:.4f}{}\n", step, train_loss, std::isnan(val_loss) ? "" : fmt::format(", val loss {:.4f}", val_loss)),
+  write(fmt::format("step {}: train loss {:.4f}{}\n", step, train_loss,
+                    std::isnan(val_loss) ? "" : fmt::format(", val loss {:.4f}", val_loss)),
         JsonObject().add("step", step).add("train_loss", train_loss).add("val_loss", val_loss));
 }
 
@@ -132,12 +151,13 @@ void RunFolder::sync(RunState& state) const {
 }
 
 void RunFolder::draw() const {
-  const Plot plot{.title = "Loss",
-                  .x_label = "Updates",
-                  .y_label = "Cross-entropy (nats a token)",
-                  .series = {{.name = "each batch", .points = history_.batches, .style = Series::Style::faint},
-                             {.name = "training", .points = history_.train, .color = 0},
-                             {.name = "validation", .points = history_.validation, .color = 1}}};
+  const Plot plot{
+      .title = "Loss",
+      .x_label = "Updates",
+      .y_label = "Cross-entropy (nats a token)",
+      .series = {{.name = "each batch", .points = history_.batches, .style = Series::Style::faint},
+                 {.name = "training", .points = history_.train, .color = 0},
+                 {.name = "validation", .points = history_.validation, .color = 1}}};
   write_file(path_ / "loss.svg", plot.svg());
 }
 

@@ -6,12 +6,16 @@ namespace backspool::cli {
 
 RunState RunState::read(const fs::path& checkpoint) {
   const Json json = Json::read(checkpoint / kFile);
-  RunState state{json["step"].integer(0, INT64_MAX),      json["best_val_loss"].number(kNone),
-                 json["seconds"].number(),                json["step_seconds"].number(),
-                 json["log_bytes"].integer(0, INT64_MAX), json["metrics_bytes"].integer(0, INT64_MAX),
+  RunState state{json["step"].integer(0, INT64_MAX),
+                 json["best_val_loss"].number(kNone),
+                 json["seconds"].number(),
+                 json["step_seconds"].number(),
+                 json["log_bytes"].integer(0, INT64_MAX),
+                 json["metrics_bytes"].integer(0, INT64_MAX),
                  json["data_fingerprint"].string()};
   for (const auto& [key, values] : json["config"].members()) {
-    Setting& setting = state.config.emplace_back(Setting{std::string(key), {}, (checkpoint / kFile).string() + ": "});
+    Setting& setting = state.config.emplace_back(
+        Setting{std::string(key), {}, (checkpoint / kFile).string() + ": "});
     for (const Json& value : values.items()) setting.values.push_back(value.string());
   }
   return state;

@@ -9,7 +9,7 @@ namespace backspool {
 
 /// The gradient of one tensor. It does not keep that tensor's memory alive.
 struct GradSlot {
-  Tensor buffer;         ///< A parameter's is there from the start; others come with the first write.
+  Tensor buffer;  ///< A parameter's is there from the start; others come with the first write.
   bool written = false;  ///< The first writer overwrites, and later ones add.
   bool is_leaf = false;  ///< Float32, and kept after backward.
   bool is_root = false;  ///< Backward started here, with a gradient of 1.

@@ -178,8 +178,8 @@ struct AddNormBackward {
   In dsum;  ///< Optional.
   In sum, gain;
   const float* stats = nullptr;
-  Out dx;      ///< May be `dy`.
-  Out ddelta;  ///< Present exactly when there is dropout.
+  Out dx;        ///< May be `dy`.
+  Out ddelta;    ///< Present exactly when there is dropout.
   Target dgain;  ///< Optional.
   Target dbias;  ///< Optional.
   int64_t rows = 0, width = 0, length = 1;
@@ -266,9 +266,9 @@ struct Sample {
   Sampling sampling;
 };
 
-using Any = std::variant<Fill, FillNormal, Increment, Copy, Map, Sum, ColumnSum, Softmax,
-                         SoftmaxBackward, Matmul, MlpUp, MlpDownBackward, Embedding,
-                         EmbeddingBackward, AddNorm, AddNormBackward, Attention, AttentionBackward,
-                         CrossEntropy, Update, Sample>;
+using Any =
+    std::variant<Fill, FillNormal, Increment, Copy, Map, Sum, ColumnSum, Softmax, SoftmaxBackward,
+                 Matmul, MlpUp, MlpDownBackward, Embedding, EmbeddingBackward, AddNorm,
+                 AddNormBackward, Attention, AttentionBackward, CrossEntropy, Update, Sample>;
 
 }  // namespace backspool::kernel

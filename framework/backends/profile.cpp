@@ -10,23 +10,28 @@ namespace {
 
 using Row = Profile::Row;
 
-Row arithmetic(std::string name, double a, double b, double c) { return {.kernel = std::move(name), .flops = 2 * a * b * c}; }
+Row arithmetic(std::string name, double a, double b, double c) {
+  return {.kernel = std::move(name), .flops = 2 * a * b * c};
+}
 
 /// Each array that is present moves once.
 Row traffic(std::string name, int64_t count, std::initializer_list<In> arrays) {
   Row row{std::move(name)};
-  for (const In array : arrays) row.bytes += array ? static_cast<double>(count * size_of(array.dtype)) : 0;
+  for (const In array : arrays)
+    row.bytes += array ? static_cast<double>(count * size_of(array.dtype)) : 0;
   return row;
 }
 
 Row product(std::string_view name, int64_t m, int64_t n, int64_t k) {
-  return arithmetic(fmt::format("{} {}x{}x{}", name, m, n, k), static_cast<double>(m), static_cast<double>(n), static_cast<double>(k));
+  return arithmetic(fmt::format("{} {}x{}x{}", name, m, n, k), static_cast<double>(m),
+                    static_cast<double>(n), static_cast<double>(k));
 }
 
 /// Half of each product is masked.
 template <class Kernel>
 Row attention(std::string name, const Kernel& k, double products) {
-  return arithmetic(std::move(name), static_cast<double>(k.batch * k.shape.query_width()), static_cast<double>(k.length * k.length), products / 2);
+  return arithmetic(std::move(name), static_cast<double>(k.batch * k.shape.query_width()),
+                    static_cast<double>(k.length * k.length), products / 2);
 }
 
 Row work_of(const kernel::Fill& k) { return traffic("fill", k.count, {k.out}); }
@@ -37,31 +42,56 @@ Row work_of(const kernel::Map& k) { return traffic("map", k.count, {k.a, k.b, k.
 Row work_of(const kernel::Sum& k) { return traffic("sum", k.count, {k.x}); }
 Row work_of(const kernel::ColumnSum& k) { return traffic("column sum", k.rows * k.columns, {k.x}); }
 Row work_of(const kernel::Softmax& k) { return traffic("softmax", k.rows * k.columns, {k.x, k.y}); }
-Row work_of(const kernel::SoftmaxBackward& k) { return traffic("softmax backward", k.rows * k.columns, {k.y, k.dy, k.dx}); }
-Row work_of(const kernel::Matmul& k) {
-  return product(k.a_transposed ? "weight gradient" : k.b_transposed ? "linear" : "input gradient", k.m, k.n, k.k);
+Row work_of(const kernel::SoftmaxBackward& k) {
+  return traffic("softmax backward", k.rows * k.columns, {k.y, k.dy, k.dx});
 }
-Row work_of(const kernel::MlpUp& k) { return product("mlp up", k.rows, k.hidden * inputs_per_output(k.activation), k.width); }
-Row work_of(const kernel::MlpDownBackward& k) { return product("mlp down backward", k.rows, k.hidden, k.width); }
-Row work_of(const kernel::Embedding& k) { return traffic("embedding", k.batch * k.length * k.width, {k.table, k.out}); }
-Row work_of(const kernel::EmbeddingBackward& k) { return traffic("embedding backward", k.rows * k.width, {k.dy}); }
-Row work_of(const kernel::AddNorm& k) { return traffic("add norm", k.rows * k.width, {k.residual, k.delta, k.sum, k.y}); }
+Row work_of(const kernel::Matmul& k) {
+  return product(k.a_transposed   ? "weight gradient"
+                 : k.b_transposed ? "linear"
+                                  : "input gradient",
+                 k.m, k.n, k.k);
+}
+Row work_of(const kernel::MlpUp& k) {
+  return product("mlp up", k.rows, k.hidden * inputs_per_output(k.activation), k.width);
+}
+Row work_of(const kernel::MlpDownBackward& k) {
+  return product("mlp down backward", k.rows, k.hidden, k.width);
+}
+Row work_of(const kernel::Embedding& k) {
+  return traffic("embedding", k.batch * k.length * k.width, {k.table, k.out});
+}
+Row work_of(const kernel::EmbeddingBackward& k) {
+  return traffic("embedding backward", k.rows * k.width, {k.dy});
+}
+Row work_of(const kernel::AddNorm& k) {
+  return traffic("add norm", k.rows * k.width, {k.residual, k.delta, k.sum, k.y});
+}
 Row work_of(const kernel::AddNormBackward& k) {
   return traffic("add norm backward", k.rows * k.width, {k.dy, k.dsum, k.sum, k.dx, k.ddelta});
 }
 Row work_of(const kernel::Attention& k) { return attention("attention", k, 2); }
 Row work_of(const kernel::AttentionBackward& k) { return attention("attention backward", k, 5); }
 Row work_of(const kernel::CrossEntropy& k) {
-  return traffic("cross entropy", k.rows * k.columns, {k.logits, k.write_gradient ? k.logits : In()});
+  return traffic("cross entropy", k.rows * k.columns,
+                 {k.logits, k.write_gradient ? k.logits : In()});
 }
 Row work_of(const kernel::Update& k) {
-  return traffic("update", k.count, {{k.grads}, {k.weights}, {k.weights}, {k.state1}, {k.state1}, {k.state2}, {k.state2}, k.rounded});
+  return traffic("update", k.count,
+                 {{k.grads},
+                  {k.weights},
+                  {k.weights},
+                  {k.state1},
+                  {k.state1},
+                  {k.state2},
+                  {k.state2},
+                  k.rounded});
 }
 Row work_of(const kernel::Sample& k) { return traffic("sample", k.rows * k.classes, {{k.logits}}); }
 
 }  // namespace
 
-Profile::Profile(Device& device) : backend_(Backend::of(device)), had_graphs_(std::exchange(device.graphs_enabled, false)) {
+Profile::Profile(Device& device)
+    : backend_(Backend::of(device)), had_graphs_(std::exchange(device.graphs_enabled, false)) {
   backend_.interceptor = [this](const kernel::Any& kernel) {
     Call call{std::visit([](const auto& k) { return work_of(k); }, kernel), backend_.record()};
     backend_.run(kernel);

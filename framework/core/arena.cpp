@@ -59,7 +59,8 @@ void Arena::trim() {
   for (auto block = blocks_.begin(); block != blocks_.end();) {
     const auto next = std::next(block);
     const auto [bytes, slab, is_free] = block->second;
-    const bool is_whole = block->first == slab && (next == blocks_.end() || next->second.slab != slab);
+    const bool is_whole =
+        block->first == slab && (next == blocks_.end() || next->second.slab != slab);
     if (is_free && is_whole) {
       free_by_size_.erase({bytes, slab});
       blocks_.erase(block);

@@ -67,7 +67,8 @@ void Progress::update(int64_t done) {
   if (!is_terminal) return note("{}: {}", label_, figures);
   constexpr int64_t kWidth = 20;
   const int64_t filled = total_ > 0 ? std::clamp<int64_t>(kWidth * done / total_, 0, kWidth) : 0;
-  const std::string bar = fmt::format("{} [{:{}}] {}", label_, std::string(filled, '='), kWidth, figures);
+  const std::string bar =
+      fmt::format("{} [{:{}}] {}", label_, std::string(filled, '='), kWidth, figures);
   write_error("\r" + bar.substr(0, terminal_width() - 1) + "\033[K");
   has_bar = true;
 }
@@ -82,7 +83,8 @@ std::string format_bytes(int64_t bytes) {
 
 std::string format_count(int64_t count) {
   std::string digits = std::to_string(count);
-  for (int64_t at = std::ssize(digits) - 3; at > (count < 0 ? 1 : 0); at -= 3) digits.insert(at, ",");
+  for (int64_t at = std::ssize(digits) - 3; at > (count < 0 ? 1 : 0); at -= 3)
+    digits.insert(at, ",");
   return digits;
 }
 

@@ -33,7 +33,8 @@ class Event {
 /// Owns a block of memory.
 using Memory = std::shared_ptr<void>;
 
-/// One host thread drives a device. Devices come from `open_device` and last as long as the process.
+/// One host thread drives a device. Devices come from `open_device` and last as long as the
+/// process.
 class Device {
  public:
   explicit Device(DeviceInfo info);

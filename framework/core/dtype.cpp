@@ -27,8 +27,8 @@ void convert_on_host(In from, Out to, int64_t count) {
     std::memcpy(to.data, from.data, count * size_of(to.dtype));
     return;
   }
-  require(from.dtype != DType::int32 && to.dtype != DType::int32, "convert: {} to {} is not defined",
-          name_of(from.dtype), name_of(to.dtype));
+  require(from.dtype != DType::int32 && to.dtype != DType::int32,
+          "convert: {} to {} is not defined", name_of(from.dtype), name_of(to.dtype));
   visit_float_type(from.dtype, [&]<class From>(From) {
     visit_float_type(to.dtype, [&]<class To>(To) {
       for (int64_t i = 0; i < count; ++i) {

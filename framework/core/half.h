@@ -30,7 +30,8 @@ struct Float16 {
     uint32_t narrow = 0;
     if (size >= 0x47800000U) {  // 65536 or more, infinity, or NaN.
       narrow = size > 0x7f800000U ? 0x7e00U : 0x7c00U;
-    } else if (size < 0x38800000U) {  // Subnormal: adding 0.5 leaves the rounded bits at the bottom.
+    } else if (size <
+               0x38800000U) {  // Subnormal: adding 0.5 leaves the rounded bits at the bottom.
       narrow = std::bit_cast<uint32_t>(std::bit_cast<float>(size) + 0.5F) - 0x3f000000U;
     } else {
       narrow = (size - (112U << 23) + 0xfffU + ((size >> 13) & 1U)) >> 13;

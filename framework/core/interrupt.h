@@ -26,7 +26,8 @@ class DeferredSignals {
   static int received();
 
  private:
-  struct sigaction interrupt_ {}, terminate_{};
+  struct sigaction interrupt_ {
+  }, terminate_{};
 };
 
 }  // namespace backspool

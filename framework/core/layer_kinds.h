@@ -9,7 +9,8 @@ namespace backspool {
 
 enum class NormKind : uint8_t { layer, rms };
 
-/// `swiglu` is gated: its input is twice as wide as its output, first the gates and then the values.
+/// `swiglu` is gated: its input is twice as wide as its output, first the gates and then the
+/// values.
 enum class Activation : uint8_t { gelu_tanh, gelu_erf, swiglu };
 
 /// How many inputs an activation takes for each output.
@@ -36,7 +37,8 @@ struct Sampling {
   float presence_penalty = 0;  ///< Subtracted from the logit of each token already drawn.
   float temperature = 1;       ///< 0 takes the largest logit, and the lowest id among equals.
   int64_t top_k = 0;           ///< Keeps logits no less than the kth largest; 0 is off.
-  float top_p = 1;  ///< Keeps a token if the likelier ones hold less than this share of what is left.
+  float top_p =
+      1;  ///< Keeps a token if the likelier ones hold less than this share of what is left.
   uint64_t seed = 0;
 };
 

@@ -34,7 +34,8 @@ struct AdamWRule {
     mean = s.beta1 * mean + (1 - s.beta1) * grad;
     square = s.beta2 * square + (1 - s.beta2) * grad * grad;
     const float step = s.learning_rate * s.correction1 * mean;
-    weight = weight * (1 - s.learning_rate * decay) - step / (sqrtf(square) * s.correction2 + s.eps);
+    weight =
+        weight * (1 - s.learning_rate * decay) - step / (sqrtf(square) * s.correction2 + s.eps);
   }
 };
 

@@ -20,7 +20,8 @@ constexpr size_t kLongestPart = 64 << 20;
 
 bool is_json_lines(const fs::path& file) {
   const fs::path extension = file.extension();
-  return extension == ".jsonl" || extension == ".ndjson" || extension == ".json" || extension == ".JSONL";
+  return extension == ".jsonl" || extension == ".ndjson" || extension == ".json" ||
+         extension == ".JSONL";
 }
 
 void add_folder(const fs::path& folder, CorpusFiles& found) {
@@ -37,8 +38,8 @@ void add_folder(const fs::path& folder, CorpusFiles& found) {
     }
   }
   if (found.files.size() == before) {
-    refuse("the folder {} has no train.bin; to use text files, name them, as in '{}'", folder.string(),
-           (folder / "*.txt").string());
+    refuse("the folder {} has no train.bin; to use text files, name them, as in '{}'",
+           folder.string(), (folder / "*.txt").string());
   }
   found.tokenizer_folder = folder;
 }
@@ -68,14 +69,16 @@ size_t find_cut(std::string_view text, size_t first, const Tokenizer& tokenizer)
   const auto is_space = [&](size_t at) { return kSpace.find(text[at]) != std::string_view::npos; };
   for (size_t at = first, tries = 0; at + kMargin < text.size() && tries < 1000; ++at) {
     // Before or after a lone white space, no pattern looks far.
-    const bool is_likely = is_space(at) ? !is_space(at - 1) && !is_space(at + 1) : text[at - 1] == '\n' && !is_space(at - 2);
+    const bool is_likely = is_space(at) ? !is_space(at - 1) && !is_space(at + 1)
+                                        : text[at - 1] == '\n' && !is_space(at - 2);
     if (!is_likely && at < kLongestPart) continue;
     if (++tries; tokenizer.can_cut(text, at)) return at;
   }
   return text.size();
 }
 
-void for_each_part(const fs::path& file, const Tokenizer& tokenizer, const std::function<void(Part)>& use) {
+void for_each_part(const fs::path& file, const Tokenizer& tokenizer,
+                   const std::function<void(Part)>& use) {
   if (is_json_lines(file)) {
     return for_each_json_line(file, [&](const Json& line) {
       use({line["text"].string(), Origin::start, true});
@@ -87,7 +90,8 @@ void for_each_part(const fs::path& file, const Tokenizer& tokenizer, const std::
   for (std::string piece; !(piece = reader.next()).empty();) {
     size_t first = std::max(part.text.size(), kPartBytes);
     part.text += piece;
-    for (size_t cut = 0; (cut = find_cut(part.text, first, tokenizer)) < part.text.size(); first = kPartBytes) {
+    for (size_t cut = 0; (cut = find_cut(part.text, first, tokenizer)) < part.text.size();
+         first = kPartBytes) {
       use({part.text.substr(0, cut), std::exchange(part.origin, Origin::continued)});
       part.text.erase(0, cut);
     }
@@ -136,12 +140,14 @@ std::string place_of(const fs::path& file, const std::string& character) {
 CorpusFiles find_corpus(const std::vector<std::string>& names) {
   CorpusFiles found;
   for (const std::string& name : names) {
-    for (const fs::path& path : is_url(name) ? std::vector{fetch_url(name)} : matches_of(expand_home(name))) {
+    for (const fs::path& path :
+         is_url(name) ? std::vector{fetch_url(name)} : matches_of(expand_home(name))) {
       const fs::path extension = path.extension();
       if (fs::is_directory(path)) {
         add_folder(path, found);
       } else if (extension == ".parquet" || extension == ".arrow" || extension == ".npy") {
-        refuse("{} is not text, JSON Lines or a token file; export it as JSON Lines", path.string());
+        refuse("{} is not text, JSON Lines or a token file; export it as JSON Lines",
+               path.string());
       } else {
         found.files.push_back(path);
         if (is_token_file(path)) found.tokenizer_folder = fs::absolute(path).parent_path();
@@ -164,9 +170,11 @@ std::set<char32_t> characters_in(const std::vector<fs::path>& files) {
   };
   for (const fs::path& file : files) {
     if (is_json_lines(file)) {
-      for_each_json_line(file, [&](const Json& line) { return mark(line["text"].string() + "\n"); });
+      for_each_json_line(file,
+                         [&](const Json& line) { return mark(line["text"].string() + "\n"); });
     } else if (!is_token_file(file)) {
-      for (TextReader reader(file); mark(reader.next());) {}
+      for (TextReader reader(file); mark(reader.next());) {
+      }
     }
   }
   std::set<char32_t> characters;
@@ -196,20 +204,24 @@ int64_t encode_file(const fs::path& file, const Tokenizer& tokenizer,
   encode_parts(batch, tokenizer, use);
   return bytes;
 } catch (const UnknownCharacter& error) {
-  refuse("{}: {}; remove it, or use another tokenizer", place_of(file, error.character), error.what());
+  refuse("{}: {}; remove it, or use another tokenizer", place_of(file, error.character),
+         error.what());
 }
 
-TokenStream load_corpus(const std::vector<fs::path>& files, const Tokenizer* tokenizer, int64_t vocab_size) {
+TokenStream load_corpus(const std::vector<fs::path>& files, const Tokenizer* tokenizer,
+                        int64_t vocab_size) {
   TokenStream tokens;
   for (const fs::path& file : files) {
     if (is_token_file(file)) {
       tokens.append_file(file, vocab_size, tokenizer != nullptr ? tokenizer->fingerprint() : 0);
       continue;
     }
-    if (tokenizer == nullptr) refuse("{} is text, but the model has no tokenizer; use token files", file.string());
+    if (tokenizer == nullptr)
+      refuse("{} is text, but the model has no tokenizer; use token files", file.string());
     encode_file(file, *tokenizer, [&](std::span<const int32_t> ids) {
       if (!ids.empty() && std::ranges::max(ids) >= vocab_size) {
-        refuse("{} gives token id {}, past the model's vocabulary of {}", file.string(), std::ranges::max(ids), vocab_size);
+        refuse("{} gives token id {}, past the model's vocabulary of {}", file.string(),
+               std::ranges::max(ids), vocab_size);
       }
       tokens.append(ids);
     });

@@ -33,6 +33,7 @@ int64_t encode_file(const fs::path& file, const Tokenizer& tokenizer,
                     const std::function<void(std::span<const int32_t>)>& use);
 
 /// `tokenizer` may be null if all files hold tokens.
-TokenStream load_corpus(const std::vector<fs::path>& files, const Tokenizer* tokenizer, int64_t vocab_size);
+TokenStream load_corpus(const std::vector<fs::path>& files, const Tokenizer* tokenizer,
+                        int64_t vocab_size);
 
 }  // namespace backspool

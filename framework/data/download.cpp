@@ -24,7 +24,8 @@ std::string site_of(const std::string& url) {
   std::string site;
   for (const CURLUPart part : {CURLUPART_SCHEME, CURLUPART_HOST, CURLUPART_PORT}) {
     char* text = nullptr;
-    if (curl_url_get(parsed.get(), part, &text, CURLU_DEFAULT_PORT) == CURLUE_OK) site.append(text).append(" ");
+    if (curl_url_get(parsed.get(), part, &text, CURLU_DEFAULT_PORT) == CURLUE_OK)
+      site.append(text).append(" ");
     curl_free(text);
   }
   return site;
@@ -59,7 +60,8 @@ class Exchange {
   Response run() {
     std::string url = request_.url;
     for (int hop = 0; hop < kMostRedirects && is_url(url); ++hop) {
-      const bool is_trusted = !request_.token.empty() && site_of(url) == site_of(request_.token_site);
+      const bool is_trusted =
+          !request_.token.empty() && site_of(url) == site_of(request_.token_site);
       set(CURLOPT_XOAUTH2_BEARER, is_trusted ? request_.token.c_str() : nullptr);
       set(CURLOPT_URL, url.c_str());
       latest_.clear();
@@ -138,13 +140,16 @@ std::string Response::header(const std::string& name) const {
   return found != headers.end() ? found->second : "";
 }
 
-bool is_url(std::string_view name) { return name.starts_with("https://") || name.starts_with("http://"); }
+bool is_url(std::string_view name) {
+  return name.starts_with("https://") || name.starts_with("http://");
+}
 
 Response fetch_headers(const Request& request) {
   return with_retries(3, [&] { return Exchange(request, 0, nullptr).run(); });
 }
 
-Response download(const Request& request, const fs::path& file, int64_t size, const std::string& label) {
+Response download(const Request& request, const fs::path& file, int64_t size,
+                  const std::string& label) {
   make_folder(file.parent_path());
   const File partial = File::edit(file.string() + ".incomplete");
   partial.lock();
@@ -160,7 +165,8 @@ Response download(const Request& request, const fs::path& file, int64_t size, co
     bool has_begun = false;
     Response result = Exchange(request, done, [&](long status, std::string_view bytes) {
                         // A server that ignores ranges sends everything again.
-                        if (!std::exchange(has_begun, true) && status != 206) partial.resize(done = 0);
+                        if (!std::exchange(has_begun, true) && status != 206)
+                          partial.resize(done = 0);
                         partial.write_at(done, bytes.data(), std::ssize(bytes));
                         progress.update((done += std::ssize(bytes)) >> 20);
                       }).run();

@@ -31,6 +31,7 @@ Response fetch_headers(const Request& request);
 
 /// Downloads into `<file>.incomplete`, going on from what that holds, and then renames it.
 /// A `size` of -1 is unknown.
-Response download(const Request& request, const fs::path& file, int64_t size, const std::string& label);
+Response download(const Request& request, const fs::path& file, int64_t size,
+                  const std::string& label);
 
 }  // namespace backspool

@@ -76,7 +76,8 @@ std::string File::read(int64_t bytes) {
 
 void File::read_at(int64_t offset, void* to, int64_t bytes) const {
   for (int64_t done = 0; done < bytes;) {
-    const ssize_t got = pread(descriptor_, static_cast<char*>(to) + done, bytes - done, offset + done);
+    const ssize_t got =
+        pread(descriptor_, static_cast<char*>(to) + done, bytes - done, offset + done);
     if (got == 0) fail("cannot read {}: it ends early, at byte {}", path_.string(), offset + done);
     if (got < 0 && errno != EINTR) fail("cannot read {}: {}", path_.string(), std::strerror(errno));
     done += std::max<ssize_t>(got, 0);
@@ -97,7 +98,9 @@ void File::resize(int64_t bytes) const { check_written(ftruncate(descriptor_, by
 void File::sync() const { check_written(fsync(descriptor_) == 0); }
 
 // A file system without locks counts as unlocked.
-bool File::try_lock() const { return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
+bool File::try_lock() const {
+  return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
 
 void File::lock() const { flock(descriptor_, LOCK_EX); }
 
@@ -143,11 +146,13 @@ void make_folder(const fs::path& folder) {
 }
 
 void sync_folder(const fs::path& folder) {
-  const int descriptor = open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  const int descriptor =
+      open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   const int error = descriptor >= 0 && fsync(descriptor) == 0 ? 0 : errno;
   if (descriptor >= 0) close(descriptor);
   // Some file systems cannot sync a folder, and say so with EINVAL.
-  if (error != 0 && error != EINVAL) fail("cannot sync {}: {}", folder.string(), std::strerror(error));
+  if (error != 0 && error != EINVAL)
+    fail("cannot sync {}: {}", folder.string(), std::strerror(error));
 }
 
 int64_t free_disk_bytes(const fs::path& path) {

@@ -20,7 +20,8 @@ fs::path folder_from(const char* variable, const fs::path& fallback) {
 }
 
 fs::path home() {
-  return folder_from("HF_HOME", folder_from("XDG_CACHE_HOME", expand_home("~/.cache")) / "huggingface");
+  return folder_from("HF_HOME",
+                     folder_from("XDG_CACHE_HOME", expand_home("~/.cache")) / "huggingface");
 }
 
 bool is_offline() {
@@ -61,19 +62,22 @@ std::string version_in(const Response& response) {
 }
 
 void check_download(const Response& response, const std::string& url) {
-  if (!response.problem.empty()) fail("cannot download {}: {}; run again to go on", url, response.problem);
+  if (!response.problem.empty())
+    fail("cannot download {}: {}; run again to go on", url, response.problem);
 }
 
 class Repository {
  public:
   explicit Repository(std::string name)
       : name_(std::move(name)),
-        root_(folder_from("HF_HUB_CACHE", home() / "hub") / ("models--" + replaced(name_, "/", "--"))) {
+        root_(folder_from("HF_HUB_CACHE", home() / "hub") /
+              ("models--" + replaced(name_, "/", "--"))) {
     const Response response = is_online_ ? fetch_headers(request("config.json")) : Response();
     const fs::path ref = root_ / "refs/main";
     if (is_online_ && response.problem.empty()) {
       commit_ = response.header("x-repo-commit");
-      if (!is_plain(commit_)) refuse("{} does not answer like the hub; check HF_ENDPOINT", endpoint());
+      if (!is_plain(commit_))
+        refuse("{} does not answer like the hub; check HF_ENDPOINT", endpoint());
       if (fs::exists(ref) && read_file(ref) == commit_) return;
       make_folder(ref.parent_path());
       write_file(ref, commit_);
@@ -124,14 +128,17 @@ class Repository {
   }
 
   [[noreturn]] void refuse_access(const Response& response) const {
-    if (!is_online_) refuse("{} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set", name_);
+    if (!is_online_)
+      refuse("{} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set", name_);
     if (response.header("x-error-code") == "GatedRepo") {
       refuse("{} is gated: accept its terms at {}/{}, then set HF_TOKEN to a token of that account",
              name_, endpoint(), name_);
     }
     if (response.status / 100 == 4) {
-      refuse("{} is neither a folder nor a model that the hub offers ({}); check the name, or if it "
-             "is private or gated, ask for access and set HF_TOKEN", name_, response.problem);
+      refuse(
+          "{} is neither a folder nor a model that the hub offers ({}); check the name, or if it "
+          "is private or gated, ask for access and set HF_TOKEN",
+          name_, response.problem);
     }
     refuse("{} is not a folder, and the hub cannot be reached: {}", name_, response.problem);
   }
@@ -161,7 +168,8 @@ fs::path fetch_model(const std::string& name, ModelPart part) {
   }
   if (part == ModelPart::weights && !repository.fetch("model.safetensors")) {
     repository.fetch("model.safetensors.index.json");
-    for (const std::string& file : safetensors_files(repository.snapshot(), "model")) repository.need(file);
+    for (const std::string& file : safetensors_files(repository.snapshot(), "model"))
+      repository.need(file);
   }
   return repository.snapshot();
 }
@@ -176,7 +184,8 @@ fs::path fetch_url(const std::string& url) {
   const Request request = request_for(is_on_hub ? endpoint() + url.substr(kHub.size()) : url);
   const Response headers = fetch_headers(request);
   const auto check_offered = [&](const Response& response) {
-    if (response.status / 100 == 4) refuse("cannot download {}: {}; check the URL", url, response.problem);
+    if (response.status / 100 == 4)
+      refuse("cannot download {}: {}; check the URL", url, response.problem);
   };
   if (headers.status == 0) refuse("cannot download {}: {}", url, headers.problem);
   if (headers.status == 404) check_offered(headers);
@@ -187,7 +196,8 @@ fs::path fetch_url(const std::string& url) {
   if (!fs::exists(stamp) || read_file(stamp) != version) fs::remove(file.string() + ".incomplete");
   write_file(stamp, version);
   note("Downloading {}", url);
-  const Response response = download(request, file, headers.problem.empty() ? size_in(headers) : -1, name);
+  const Response response =
+      download(request, file, headers.problem.empty() ? size_in(headers) : -1, name);
   check_offered(response);
   check_download(response, url);
   return file;

@@ -151,13 +151,15 @@ std::string JsonObject::file() const { return "{\n  " + joined(",\n  ") + "\n}\n
 
 std::string JsonObject::encode_real(double value, bool is_float) {
   if (!std::isfinite(value)) return "null";
-  const std::string text = is_float ? fmt::format("{}", static_cast<float>(value)) : fmt::format("{}", value);
+  const std::string text =
+      is_float ? fmt::format("{}", static_cast<float>(value)) : fmt::format("{}", value);
   return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
 }
 
 std::string JsonObject::joined(std::string_view separator) const {
   std::string text;
-  for (const std::string& member : members_) text.append(text.empty() ? "" : separator).append(member);
+  for (const std::string& member : members_)
+    text.append(text.empty() ? "" : separator).append(member);
   return text;
 }
 

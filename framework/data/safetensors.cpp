@@ -55,11 +55,13 @@ std::vector<std::string> safetensors_files(const fs::path& folder, const std::st
 
 DType SafetensorsReader::Entry::dtype() const {
   const std::optional<DType> known = float_type(type);
-  if (!known) refuse("{} holds {} weights; only F32, F16 and BF16 are supported", path.string(), type);
+  if (!known)
+    refuse("{} holds {} weights; only F32, F16 and BF16 are supported", path.string(), type);
   return *known;
 }
 
-SafetensorsReader::SafetensorsReader(const fs::path& folder, const std::string& stem) : folder_(folder) {
+SafetensorsReader::SafetensorsReader(const fs::path& folder, const std::string& stem)
+    : folder_(folder) {
   // As in transformers, a single file wins over an index that an earlier save left behind.
   const std::string single = stem + ".safetensors";
   for (const std::string& name :
@@ -77,11 +79,13 @@ void SafetensorsReader::add_file(const fs::path& path) {
   if (bytes.size() <= sizeof(length)) refuse_truncated(path, bytes.size());
   std::memcpy(&length, bytes.data(), sizeof(length));
   if (length > kLongestHeader || bytes[sizeof(length)] != '{') {
-    refuse("{} is not a safetensors file{}", path.string(), bytes.starts_with("GGUF") ? " but GGUF" : "");
+    refuse("{} is not a safetensors file{}", path.string(),
+           bytes.starts_with("GGUF") ? " but GGUF" : "");
   }
   if (length > bytes.size() - sizeof(length)) refuse_truncated(path, bytes.size());
   const std::string_view data = bytes.substr(sizeof(length) + length);
-  const Json header = Json::parse(bytes.substr(sizeof(length), length), "the header of " + path.string());
+  const Json header =
+      Json::parse(bytes.substr(sizeof(length), length), "the header of " + path.string());
   for (const auto& [name, tensor] : header.members()) {
     if (name == "__metadata__") continue;
     Entry entry{.path = path, .file = &file, .type = tensor["dtype"].string()};
@@ -130,7 +134,8 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& folder, const std::string& 
     text.resize(length, ' ');
     text.insert(0, reinterpret_cast<const char*>(&length), sizeof(length));
     shards_.push_back(
-        {File::edit(folder / (stem + (parts.size() > 1 ? number : "") + ".safetensors")), text, used});
+        {File::edit(folder / (stem + (parts.size() > 1 ? number : "") + ".safetensors")), text,
+         used});
   }
 }
 
@@ -143,9 +148,12 @@ void SafetensorsWriter::write_headers() const {
   }
   if (shards_.size() == 1) return;
   JsonObject files;
-  for (const auto& [name, place] : places_) files.add(name, shards_[place.shard].file.path().filename().string());
-  write_file(index_path_,
-             JsonObject().add("metadata", JsonObject().add("total_size", total)).add("weight_map", files).file());
+  for (const auto& [name, place] : places_)
+    files.add(name, shards_[place.shard].file.path().filename().string());
+  write_file(index_path_, JsonObject()
+                              .add("metadata", JsonObject().add("total_size", total))
+                              .add("weight_map", files)
+                              .file());
 }
 
 void SafetensorsWriter::write(const std::string& name, int64_t first, const void* elements,

@@ -36,7 +36,8 @@ Sampler::Sampler(int64_t tokens, int64_t length, uint64_t key)
 
 int64_t Sampler::start_of(int64_t sequence) const {
   const uint64_t pass = random_bits(key_, sequence / windows_);
-  return static_cast<int64_t>(pass % offsets_ + shuffled(sequence % windows_, windows_, pass) * length_);
+  return static_cast<int64_t>(pass % offsets_ +
+                              shuffled(sequence % windows_, windows_, pass) * length_);
 }
 
 }  // namespace backspool

@@ -102,7 +102,8 @@ std::string_view trimmed(std::string_view text) {
 TextReader::TextReader(const fs::path& path, TextRules rules)
     : file_(File::open(path)), rules_(rules), raw_(file_.read(64)) {
   refuse_lfs_pointer(path, raw_);
-  if (raw_.starts_with("\x1f\x8b") || raw_.starts_with("\x28\xb5\x2f\xfd") || raw_.starts_with("PK\3\4")) {
+  if (raw_.starts_with("\x1f\x8b") || raw_.starts_with("\x28\xb5\x2f\xfd") ||
+      raw_.starts_with("PK\3\4")) {
     refuse("{} is compressed; unpack it first", path.string());
   }
   if (raw_.starts_with("\xff\xfe")) encoding_ = Encoding::utf16_little;
@@ -111,7 +112,8 @@ TextReader::TextReader(const fs::path& path, TextRules rules)
   const std::string_view start = raw_;
   if (encoding_ == Encoding::utf8 && !rules.any_bytes && start.size() >= 8 &&
       std::ranges::count(start, '\0') >= std::ssize(start) / 3) {
-    refuse("{} is full of zero bytes, like UTF-16 without its mark; save it as UTF-8", path.string());
+    refuse("{} is full of zero bytes, like UTF-16 without its mark; save it as UTF-8",
+           path.string());
   }
 }
 
@@ -122,7 +124,8 @@ std::string TextReader::next() {
   std::string text = encoding_ == Encoding::utf8 ? take_utf8(is_last) : take_utf16(is_last);
   lines_decoded_ += std::ranges::count(text, '\n');
   if (rules_.keep_line_ends) return text;
-  if (std::exchange(holds_return_, !is_last && text.ends_with('\r'))) text.insert(text.begin(), '\r');
+  if (std::exchange(holds_return_, !is_last && text.ends_with('\r')))
+    text.insert(text.begin(), '\r');
   if (holds_return_) text.pop_back();
   return replaced(text, "\r\n", "\n");
 }
@@ -134,8 +137,9 @@ std::string TextReader::take_utf8(bool is_last) {
   text.resize(whole);
   const size_t good = rules_.any_bytes ? whole : valid_length(text);
   if (good < whole) {
-    refuse_after(text.substr(0, good), fmt::format("byte 0x{:02X} is not UTF-8 (is the file Latin-1?)",
-                                                   static_cast<unsigned char>(text[good])));
+    refuse_after(text.substr(0, good),
+                 fmt::format("byte 0x{:02X} is not UTF-8 (is the file Latin-1?)",
+                             static_cast<unsigned char>(text[good])));
   }
   return text;
 }
@@ -143,7 +147,8 @@ std::string TextReader::take_utf8(bool is_last) {
 std::string TextReader::take_utf16(bool is_last) {
   const auto unit = [&](size_t at) -> char32_t {
     const size_t high = encoding_ == Encoding::utf16_big ? 0 : 1;
-    return static_cast<unsigned char>(raw_[at + high]) << 8 | static_cast<unsigned char>(raw_[at + 1 - high]);
+    return static_cast<unsigned char>(raw_[at + high]) << 8 |
+           static_cast<unsigned char>(raw_[at + 1 - high]);
   };
   std::string text;
   size_t at = 0;
@@ -181,7 +186,9 @@ std::optional<std::string> TextReader::next_line() {
   return lines_.substr(start, end - start);
 }
 
-std::string TextReader::place() const { return fmt::format("{}:{}", file_.path().string(), lines_returned_); }
+std::string TextReader::place() const {
+  return fmt::format("{}:{}", file_.path().string(), lines_returned_);
+}
 
 std::string read_text(const fs::path& path, TextRules rules) {
   TextReader reader(path, rules);

@@ -25,7 +25,7 @@ std::string replaced(std::string_view text, std::string_view from, std::string_v
 std::string_view trimmed(std::string_view text);
 
 struct TextRules {
-  bool any_bytes = false;      ///< Otherwise what is not Unicode text is refused, naming its line.
+  bool any_bytes = false;       ///< Otherwise what is not Unicode text is refused, naming its line.
   bool keep_line_ends = false;  ///< Otherwise CRLF becomes LF.
 };
 

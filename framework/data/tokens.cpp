@@ -31,7 +31,8 @@ void with_width(int64_t width, Body body) {
 
 std::string narrowed(std::span<const int32_t> ids, int64_t width) {
   std::string bytes(ids.size() * width, '\0');
-  with_width(width, [&]<class T>(T) { std::ranges::copy(ids, reinterpret_cast<T*>(bytes.data())); });
+  with_width(width,
+             [&]<class T>(T) { std::ranges::copy(ids, reinterpret_cast<T*>(bytes.data())); });
   return bytes;
 }
 
@@ -63,14 +64,16 @@ void TokenStream::append_file(const fs::path& file, int64_t vocab_size, uint64_t
   if (header.magic == kNarrowMagic || header.magic == kWideMagic) {
     bytes.remove_prefix(std::min(sizeof(header), bytes.size()));
     if (std::ssize(bytes) != int64_t{header.count} * width) {
-      refuse("{} is truncated or damaged: its header counts {} tokens, and it holds {}", file.string(),
-             header.count, bytes.size() / width);
+      refuse("{} is truncated or damaged: its header counts {} tokens, and it holds {}",
+             file.string(), header.count, bytes.size() / width);
     }
     if (header.fingerprint != 0 && fingerprint != 0 && header.fingerprint != fingerprint) {
-      refuse("{} was made with another tokenizer; use that one, or run prepare again", file.string());
+      refuse("{} was made with another tokenizer; use that one, or run prepare again",
+             file.string());
     }
   } else if (bytes.size() % 2 != 0) {
-    refuse("{} has an odd number of bytes, so it is truncated or holds no 16-bit tokens", file.string());
+    refuse("{} has an odd number of bytes, so it is truncated or holds no 16-bit tokens",
+           file.string());
   }
   const int64_t first = size_, count = std::ssize(bytes) / width;
   if (count == 0) return;
@@ -86,7 +89,8 @@ void TokenStream::append_file(const fs::path& file, int64_t vocab_size, uint64_t
 TokenStream TokenStream::slice(int64_t first, int64_t count) const {
   TokenStream result;
   for (Part part : parts_) {
-    const int64_t begin = std::max(first, part.start), end = std::min(first + count, part.start + part.count);
+    const int64_t begin = std::max(first, part.start),
+                  end = std::min(first + count, part.start + part.count);
     if (begin >= end) continue;
     part.data += (begin - part.start) * part.width;
     part.start = result.size_;
@@ -99,8 +103,10 @@ TokenStream TokenStream::slice(int64_t first, int64_t count) const {
 void TokenStream::read(int64_t first, std::span<int32_t> to) const {
   require(first >= 0 && first + std::ssize(to) <= size_, "TokenStream: a read passes the end");
   if (to.empty()) return;
-  for (auto part = std::ranges::upper_bound(parts_, first, {}, &Part::start) - 1; !to.empty(); ++part) {
-    const int64_t within = first - part->start, count = std::min(std::ssize(to), part->count - within);
+  for (auto part = std::ranges::upper_bound(parts_, first, {}, &Part::start) - 1; !to.empty();
+       ++part) {
+    const int64_t within = first - part->start,
+                  count = std::min(std::ssize(to), part->count - within);
     uint32_t largest = 0;
     with_width(part->width, [&]<class T>(T) {
       const T* from = reinterpret_cast<const T*>(part->data) + within;
@@ -111,8 +117,10 @@ void TokenStream::read(int64_t first, std::span<int32_t> to) const {
       }
     });
     if (largest >= part->vocab_size) {
-      refuse("{} holds token id {}, past the vocabulary of {}; is it from another tokenizer, or is vocab_size too small?",
-             part->file, largest, part->vocab_size);
+      refuse(
+          "{} holds token id {}, past the vocabulary of {}; is it from another tokenizer, or is "
+          "vocab_size too small?",
+          part->file, largest, part->vocab_size);
     }
     first += count;
     to = to.subspan(count);
@@ -126,13 +134,18 @@ uint64_t TokenStream::fingerprint() const {
   for (int64_t first = 0; first < size_; first += std::max(kRun, size_ / kRuns)) {
     ids.resize(std::min(kRun, size_ - first));
     read(first, ids);
-    hash = checksum({reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(int32_t)}, hash);
+    hash =
+        checksum({reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(int32_t)}, hash);
   }
   return hash;
 }
 
-TokenFileWriter::TokenFileWriter(fs::path stem, int64_t vocab_size, uint64_t fingerprint, int64_t shard_tokens)
-    : stem_(std::move(stem)), width_(vocab_size <= 1 << 16 ? 2 : 4), shard_tokens_(shard_tokens), fingerprint_(fingerprint) {}
+TokenFileWriter::TokenFileWriter(fs::path stem, int64_t vocab_size, uint64_t fingerprint,
+                                 int64_t shard_tokens)
+    : stem_(std::move(stem)),
+      width_(vocab_size <= 1 << 16 ? 2 : 4),
+      shard_tokens_(shard_tokens),
+      fingerprint_(fingerprint) {}
 
 TokenFileWriter::~TokenFileWriter() {
   std::error_code ignored;
@@ -145,9 +158,12 @@ fs::path TokenFileWriter::name_of_shard(size_t index) const {
 
 void TokenFileWriter::append(std::span<const int32_t> ids) {
   while (!ids.empty()) {
-    const int64_t within = count_ % shard_tokens_, count = std::min(std::ssize(ids), shard_tokens_ - within);
-    if (within == 0) shards_.push_back(File::create(name_of_shard(shards_.size()).string() + ".new"));
-    shards_.back().write_at(int64_t{sizeof(Header)} + within * width_, narrowed(ids.first(count), width_).data(), count * width_);
+    const int64_t within = count_ % shard_tokens_,
+                  count = std::min(std::ssize(ids), shard_tokens_ - within);
+    if (within == 0)
+      shards_.push_back(File::create(name_of_shard(shards_.size()).string() + ".new"));
+    shards_.back().write_at(int64_t{sizeof(Header)} + within * width_,
+                            narrowed(ids.first(count), width_).data(), count * width_);
     count_ += count;
     ids = ids.subspan(count);
   }

@@ -47,7 +47,8 @@ class TokenFileWriter {
  public:
   static constexpr int64_t kShardTokens = 1 << 30;
 
-  TokenFileWriter(fs::path stem, int64_t vocab_size, uint64_t fingerprint, int64_t shard_tokens = kShardTokens);
+  TokenFileWriter(fs::path stem, int64_t vocab_size, uint64_t fingerprint,
+                  int64_t shard_tokens = kShardTokens);
   TokenFileWriter(const TokenFileWriter&) = delete;
   TokenFileWriter& operator=(const TokenFileWriter&) = delete;
   ~TokenFileWriter();

@@ -15,7 +15,9 @@ fs::path beside(const fs::path& folder, const char* suffix) {
   return (folder.has_filename() ? folder : folder.parent_path()).string() + suffix;
 }
 
-std::string digest_of(const fs::path& file) { return fmt::format("{:016x}", checksum_of_file(file)); }
+std::string digest_of(const fs::path& file) {
+  return fmt::format("{:016x}", checksum_of_file(file));
+}
 
 /// A copy, as renaming or removing entries would disturb a walk.
 std::set<fs::path> entries_of(const fs::path& folder) {
@@ -25,9 +27,11 @@ std::set<fs::path> entries_of(const fs::path& folder) {
 void write_manifest(const fs::path& folder) {
   JsonObject files;
   for (const fs::path& file : entries_of(folder)) {
-    files.add(file.filename().string(), JsonObject().add("bytes", fs::file_size(file)).add("xxh3", digest_of(file)));
+    files.add(file.filename().string(),
+              JsonObject().add("bytes", fs::file_size(file)).add("xxh3", digest_of(file)));
   }
-  write_file(folder / kManifest, JsonObject().add("format_version", kFormatVersion).add("files", files).file());
+  write_file(folder / kManifest,
+             JsonObject().add("format_version", kFormatVersion).add("files", files).file());
 }
 
 /// Leaves only the user's files.
@@ -79,7 +83,8 @@ void replace_checkpoint(const fs::path& folder, const std::function<void(const f
 }
 
 fs::path current_version(const fs::path& folder) {
-  return !fs::exists(folder) && fs::exists(beside(folder, ".old")) ? beside(folder, ".old") : folder;
+  return !fs::exists(folder) && fs::exists(beside(folder, ".old")) ? beside(folder, ".old")
+                                                                   : folder;
 }
 
 bool is_checkpoint(const fs::path& folder) { return fs::exists(folder / kManifest); }
@@ -99,7 +104,8 @@ void verify_checkpoint(const fs::path& folder, bool whole) {
                                                                     : nullptr;
     if (fault != nullptr) {
       refuse("{} is damaged: {}; restore it from a copy{}", file.string(), fault,
-             whole ? ", or start anew from best/ with init_from" : ", or if you changed it, delete backspool.json beside it");
+             whole ? ", or start anew from best/ with init_from"
+                   : ", or if you changed it, delete backspool.json beside it");
     }
   }
 }

@@ -9,25 +9,33 @@
 namespace backspool {
 namespace {
 
-int64_t tokens_at_once(const LanguageModel& model) { return model.store().device().info().is_gpu ? 16384 : 1024; }
+int64_t tokens_at_once(const LanguageModel& model) {
+  return model.store().device().info().is_gpu ? 16384 : 1024;
+}
 
 /// Shorter rows are padded at their end, where causal attention never looks. Only the scored rows
 /// reach the head.
-std::vector<PassageScore> score_batch(const LanguageModel& model, std::span<const Passage* const> batch, int64_t length) {
+std::vector<PassageScore> score_batch(const LanguageModel& model,
+                                      std::span<const Passage* const> batch, int64_t length) {
   Device& device = model.store().device();
   std::vector<int32_t> ids(batch.size() * length), rows, targets;
   for (int64_t i = 0; i < std::ssize(batch); ++i) {
     const auto& [tokens, scored] = *batch[i];
     const int64_t inputs = std::min(length, std::ssize(tokens) - 1);
-    require(scored > 0 && scored <= inputs, "score_passages: {} inputs cannot predict {} tokens", inputs, scored);
+    require(scored > 0 && scored <= inputs, "score_passages: {} inputs cannot predict {} tokens",
+            inputs, scored);
     std::copy(tokens.end() - 1 - inputs, tokens.end() - 1, &ids[i * length]);
     targets.insert(targets.end(), tokens.end() - scored, tokens.end());
-    for (int64_t t = inputs - scored; t < inputs; ++t) rows.push_back(static_cast<int32_t>(i * length + t));
+    for (int64_t t = inputs - scored; t < inputs; ++t)
+      rows.push_back(static_cast<int32_t>(i * length + t));
   }
-  const Tensor hidden = model.hidden_states(Tensor::from_ints(device, {std::ssize(batch), length}, ids));
+  const Tensor hidden =
+      model.hidden_states(Tensor::from_ints(device, {std::ssize(batch), length}, ids));
   const Shape shape{1, std::ssize(rows)};
-  const Tensor chosen = embedding(Tensor::from_ints(device, shape, rows), hidden.view_rows(0, hidden.rows()), hidden.dtype());
-  const TokenScores scores = score_tokens(chosen, model.head(), model.vocab_size(), Tensor::from_ints(device, shape, targets));
+  const Tensor chosen = embedding(Tensor::from_ints(device, shape, rows),
+                                  hidden.view_rows(0, hidden.rows()), hidden.dtype());
+  const TokenScores scores = score_tokens(chosen, model.head(), model.vocab_size(),
+                                          Tensor::from_ints(device, shape, targets));
   const std::vector<float> losses = scores.losses.to_floats();
   const std::vector<int32_t> likeliest = scores.likeliest.to_ints();
   std::vector<PassageScore> result(batch.size());
@@ -41,7 +49,8 @@ std::vector<PassageScore> score_batch(const LanguageModel& model, std::span<cons
 
 }  // namespace
 
-std::vector<PassageScore> score_passages(const LanguageModel& model, std::span<const Passage> passages, int64_t context) {
+std::vector<PassageScore> score_passages(const LanguageModel& model,
+                                         std::span<const Passage> passages, int64_t context) {
   std::vector<const Passage*> order;
   for (const Passage& passage : passages) order.push_back(&passage);
   std::ranges::stable_sort(order, std::greater(), [](const Passage* p) { return p->ids.size(); });
@@ -49,7 +58,8 @@ std::vector<PassageScore> score_passages(const LanguageModel& model, std::span<c
   Progress progress("scoring", "passages", std::ssize(passages));
   for (std::span rest(order); !rest.empty();) {
     const int64_t length = std::min(context, std::ssize(rest[0]->ids) - 1);
-    const auto batch = rest.first(std::clamp<int64_t>(tokens_at_once(model) / length, 1, std::ssize(rest)));
+    const auto batch =
+        rest.first(std::clamp<int64_t>(tokens_at_once(model) / length, 1, std::ssize(rest)));
     const std::vector<PassageScore> part = score_batch(model, batch, length);
     for (size_t i = 0; i < batch.size(); ++i) scores[batch[i] - passages.data()] = part[i];
     rest = rest.subspan(batch.size());
@@ -58,7 +68,8 @@ std::vector<PassageScore> score_passages(const LanguageModel& model, std::span<c
   return scores;
 }
 
-double mean_loss(const LanguageModel& model, const TokenStream& tokens, int64_t context, int64_t stride) {
+double mean_loss(const LanguageModel& model, const TokenStream& tokens, int64_t context,
+                 int64_t stride) {
   const int64_t targets = tokens.size() - 1;
   Progress progress("scoring", "tokens", targets);
   double total = 0;

@@ -17,15 +17,17 @@ struct Passage {
 };
 
 struct PassageScore {
-  double loss = 0;         ///< Summed over the scored tokens.
+  double loss = 0;        ///< Summed over the scored tokens.
   bool is_greedy = true;  ///< Whether each was the likeliest.
 };
 
 /// Passages of like length are batched. One that is too long for `context` inputs loses its start.
-std::vector<PassageScore> score_passages(const LanguageModel& model, std::span<const Passage> passages, int64_t context);
+std::vector<PassageScore> score_passages(const LanguageModel& model,
+                                         std::span<const Passage> passages, int64_t context);
 
 /// The mean loss of every token after the first, each predicted once, in windows of `context`
 /// inputs that start `stride` apart.
-double mean_loss(const LanguageModel& model, const TokenStream& tokens, int64_t context, int64_t stride);
+double mean_loss(const LanguageModel& model, const TokenStream& tokens, int64_t context,
+                 int64_t stride);
 
 }  // namespace backspool

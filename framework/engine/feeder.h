@@ -13,7 +13,8 @@ namespace backspool {
 class Feeder {
  public:
   explicit Feeder(Tensor tensor)
-      : tensor_(std::move(tensor)), ring_(tensor_.device().allocate_pinned(kSlots * tensor_.bytes())) {}
+      : tensor_(std::move(tensor)),
+        ring_(tensor_.device().allocate_pinned(kSlots * tensor_.bytes())) {}
 
   const Tensor& tensor() const { return tensor_; }
 

@@ -22,8 +22,12 @@ GenerationRequest checked(GenerationRequest request, const LanguageModel& model)
 Tensor last_rows(const Tensor& hidden, int64_t samples) {
   const int64_t width = hidden.columns(), each = hidden.shape()[1] * width;
   Tensor rows = hidden.empty_like({samples, width});
-  launch(hidden.device(), kernel::Copy{hidden.view(each - width, {width}), {rows}, samples, width,
-                                       hidden.shape()[0] == 1 ? 0 : each, width});
+  launch(hidden.device(), kernel::Copy{hidden.view(each - width, {width}),
+                                       {rows},
+                                       samples,
+                                       width,
+                                       hidden.shape()[0] == 1 ? 0 : each,
+                                       width});
   return rows;
 }
 
@@ -32,13 +36,16 @@ Tensor last_rows(const Tensor& hidden, int64_t samples) {
 void GenerationRequest::check(int64_t vocab_size, int64_t context) const {
   if (prompt.empty()) refuse("the prompt has no tokens");
   if (std::ssize(prompt) > context) {
-    refuse("the prompt has {} tokens, and the model's context is {}; shorten it", prompt.size(), context);
+    refuse("the prompt has {} tokens, and the model's context is {}; shorten it", prompt.size(),
+           context);
   }
   for (const int32_t id : prompt) {
-    if (id < 0 || id >= vocab_size) refuse("the prompt has token id {}, past the vocabulary of {}", id, vocab_size);
+    if (id < 0 || id >= vocab_size)
+      refuse("the prompt has token id {}, past the vocabulary of {}", id, vocab_size);
   }
   if (samples < 1 || max_new_tokens < 0 || max_new_tokens > kMostTokens / samples) {
-    refuse("{} samples of {} tokens pass the limit of {} in all", samples, max_new_tokens, kMostTokens);
+    refuse("{} samples of {} tokens pass the limit of {} in all", samples, max_new_tokens,
+           kMostTokens);
   }
 }
 
@@ -46,21 +53,25 @@ Generator::Generator(const LanguageModel& model, GenerationRequest request)
     : model_(model),
       request_(checked(std::move(request), model)),
       device_(model.store().device()),
-      cache_(model.make_cache(request_.samples, std::min(model.context_length(), std::ssize(request_.prompt) + request_.max_new_tokens))),
+      cache_(model.make_cache(
+          request_.samples,
+          std::min(model.context_length(), std::ssize(request_.prompt) + request_.max_new_tokens))),
       tokens_(Tensor::empty(device_, {request_.samples, 1}, DType::int32)),
       draws_(tokens_.empty_like()),
       history_(device_.allocate_pinned(request_.max_new_tokens * tokens_.bytes())),
       logprobs_(device_.allocate_pinned(request_.max_new_tokens * tokens_.bytes())),
       decode_(device_, [this] { draw(model_.hidden_states(tokens_, {.cache = &cache_})); }) {
-  if (request_.sampling.presence_penalty != 0) seen_ = tokens_.empty_like({request_.samples, model.vocab_size()});
+  if (request_.sampling.presence_penalty != 0)
+    seen_ = tokens_.empty_like({request_.samples, model.vocab_size()});
 }
 
 void Generator::draw(const Tensor& hidden) {
   const Tensor logits = project_logits(hidden, model_.head());
-  launch(device_, kernel::Sample{logits.data<float>(), draws_.data<int32_t>(), tokens_.data<int32_t>(),
-                                 static_cast<int32_t*>(history_.get()), static_cast<float*>(logprobs_.get()),
-                                 seen_.data<int32_t>(), request_.samples, logits.columns(),
-                                 model_.vocab_size(), request_.sampling});
+  launch(device_,
+         kernel::Sample{logits.data<float>(), draws_.data<int32_t>(), tokens_.data<int32_t>(),
+                        static_cast<int32_t*>(history_.get()), static_cast<float*>(logprobs_.get()),
+                        seen_.data<int32_t>(), request_.samples, logits.columns(),
+                        model_.vocab_size(), request_.sampling});
 }
 
 void Generator::prefill(std::span<const int32_t> ids, int64_t rows) {
@@ -73,8 +84,10 @@ void Generator::prefill(std::span<const int32_t> ids, int64_t rows) {
   for (int64_t first = 0; first < length; first += step) {
     const int64_t count = std::min(step, length - first);
     std::vector<int32_t> chunk(rows * count);
-    for (int64_t r = 0; r < rows; ++r) std::copy_n(&ids[r * length + first], count, &chunk[r * count]);
-    hidden = model_.hidden_states(Tensor::from_ints(device_, {rows, count}, chunk), {.cache = &cache_});
+    for (int64_t r = 0; r < rows; ++r)
+      std::copy_n(&ids[r * length + first], count, &chunk[r * count]);
+    hidden =
+        model_.hidden_states(Tensor::from_ints(device_, {rows, count}, chunk), {.cache = &cache_});
   }
   if (rows == 1) cache_.broadcast_first();
   draw(last_rows(hidden, request_.samples));
@@ -99,8 +112,10 @@ bool Generator::deliver(int64_t index, Generation& result, const Listener& liste
     Continuation& sample = result.samples[i];
     if (index > 0 && is_stop(sample.ids.back())) continue;
     sample.ids.push_back(static_cast<const int32_t*>(history_.get())[index * request_.samples + i]);
-    sample.logprobs.push_back(static_cast<const float*>(logprobs_.get())[index * request_.samples + i]);
-    require(!std::isnan(sample.logprobs.back()), "the model's logits are not finite; its weights may be damaged");
+    sample.logprobs.push_back(
+        static_cast<const float*>(logprobs_.get())[index * request_.samples + i]);
+    require(!std::isnan(sample.logprobs.back()),
+            "the model's logits are not finite; its weights may be damaged");
     result.decoded_tokens += index > 0 ? 1 : 0;
     if (listener && !listener(i, sample.ids.back())) return false;
     goes_on = goes_on || !is_stop(sample.ids.back());
@@ -123,7 +138,8 @@ Generation Generator::run(const Listener& listener) {
   const size_t ahead = device_.info().is_gpu ? 2 : 1;
   std::deque<std::unique_ptr<Event>> pending;
   int64_t drawn = 1, held = std::ssize(request_.prompt);
-  for (int64_t index = 0; deliver(index, result, listener) && index + 1 < request_.max_new_tokens; ++index) {
+  for (int64_t index = 0; deliver(index, result, listener) && index + 1 < request_.max_new_tokens;
+       ++index) {
     for (; pending.size() < ahead && drawn < request_.max_new_tokens; ++drawn) {
       if (held++ < model_.context_length()) {
         decode_();

@@ -10,7 +10,8 @@
 namespace backspool {
 namespace {
 
-std::vector<Question> read_questions(const fs::path& file, int64_t limit, Question (*parse)(const Json&)) {
+std::vector<Question> read_questions(const fs::path& file, int64_t limit,
+                                     Question (*parse)(const Json&)) {
   std::vector<Question> questions;
   for_each_json_line(file, [&](const Json& line) {
     questions.push_back(parse(line));
@@ -46,8 +47,9 @@ std::string capitalized(std::string text) {
 Question parse_hellaswag(const Json& line) {
   const bool is_original = line.has("endings");
   Question question;
-  question.context = is_original ? without_markers(line["activity_label"].string() + ": " + line["ctx_a"].string() +
-                                                   " " + capitalized(line["ctx_b"].string()))
+  question.context = is_original ? without_markers(line["activity_label"].string() + ": " +
+                                                   line["ctx_a"].string() + " " +
+                                                   capitalized(line["ctx_b"].string()))
                                  : line["query"].string();
   const Json endings = line[is_original ? "endings" : "choices"];
   for (const Json& ending : endings.items()) {
@@ -65,19 +67,23 @@ Question parse_hellaswag(const Json& line) {
 }
 
 /// The ending's tokens are those that the whole text has beyond the context's own.
-Passage passage_of(const Tokenizer& tokenizer, const std::string& context, const std::string& ending) {
+Passage passage_of(const Tokenizer& tokenizer, const std::string& context,
+                   const std::string& ending) {
   const std::vector<int32_t> whole = tokenizer.encode(context + " " + ending);
-  const std::vector<int32_t> start = tokenizer.encode(context.substr(0, context.find_last_not_of(" \t\r\n") + 1));
+  const std::vector<int32_t> start =
+      tokenizer.encode(context.substr(0, context.find_last_not_of(" \t\r\n") + 1));
   Passage passage{tokenizer.prefix(), std::ssize(whole) - std::ssize(start)};
   if (start.empty() && passage.ids.empty() && tokenizer.eos() >= 0) passage.ids = {tokenizer.eos()};
   passage.ids.insert(passage.ids.end(), start.begin(), start.end());
-  if (passage.ids.empty() || passage.scored <= 0) refuse("{} has no context or no ending", excerpt(context + " " + ending));
+  if (passage.ids.empty() || passage.scored <= 0)
+    refuse("{} has no context or no ending", excerpt(context + " " + ending));
   passage.ids.insert(passage.ids.end(), whole.end() - passage.scored, whole.end());
   return passage;
 }
 
 double characters_in(std::string_view text) {
-  return static_cast<double>(std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; }));
+  return static_cast<double>(
+      std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; }));
 }
 
 }  // namespace
@@ -100,16 +106,21 @@ TaskScores score_questions(const LanguageModel& model, const Tokenizer& tokenize
   std::vector<Passage> passages;
   for (const Question& question : questions) {
     for (const std::string& ending : question.endings) {
-      const Passage& passage = passages.emplace_back(passage_of(tokenizer, question.context, ending));
-      if (passage.scored > context) refuse("the ending {} is longer than the context of {}", excerpt(ending), context);
-      if (std::ranges::max(passage.ids) >= model.vocab_size()) refuse("{} has a token past the vocabulary", excerpt(question.context));
+      const Passage& passage =
+          passages.emplace_back(passage_of(tokenizer, question.context, ending));
+      if (passage.scored > context)
+        refuse("the ending {} is longer than the context of {}", excerpt(ending), context);
+      if (std::ranges::max(passage.ids) >= model.vocab_size())
+        refuse("{} has a token past the vocabulary", excerpt(question.context));
     }
   }
   const std::vector<PassageScore> scores = score_passages(model, passages, context);
   TaskScores sums;
   const PassageScore* own = scores.data();
   for (const Question& question : questions) {
-    const auto per_character = [&](int64_t i) { return own[i].loss / characters_in(question.endings[i]); };
+    const auto per_character = [&](int64_t i) {
+      return own[i].loss / characters_in(question.endings[i]);
+    };
     int64_t best = 0, best_norm = 0;
     for (int64_t i = 1; i < std::ssize(question.endings); ++i) {
       if (own[i].loss < own[best].loss) best = i;
@@ -122,7 +133,8 @@ TaskScores score_questions(const LanguageModel& model, const Tokenizer& tokenize
     own += question.endings.size();
   }
   const auto count = static_cast<double>(questions.size());
-  return {sums.greedy_accuracy / count, std::exp(sums.perplexity / count), sums.accuracy / count, sums.accuracy_norm / count};
+  return {sums.greedy_accuracy / count, std::exp(sums.perplexity / count), sums.accuracy / count,
+          sums.accuracy_norm / count};
 }
 
 }  // namespace backspool

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-
 #include "framework/autograd/tape.h"
 #include "framework/backends/backend.h"
 #include "framework/core/error.h"
@@ -18,7 +17,8 @@ bool is_finite(const Tensor& tensor) {
 
 }  // namespace
 
-Trainer::Trainer(LanguageModel& model, Optimizer& optimizer, TokenStream data, const Batching& batching)
+Trainer::Trainer(LanguageModel& model, Optimizer& optimizer, TokenStream data,
+                 const Batching& batching)
     : model_(model),
       optimizer_(optimizer),
       device_(model.store().device()),
@@ -31,8 +31,14 @@ Trainer::Trainer(LanguageModel& model, Optimizer& optimizer, TokenStream data, c
       results_(device_.allocate_pinned((kAhead + 1) * totals_.bytes())),
       estimate_pass_(device_, [this] {
         const Batch batch = fed();
-        const Tensor losses = score_tokens(model_.hidden_states(batch.ids), model_.head(), model_.vocab_size(), batch.targets).losses;
-        launch(device_, kernel::Sum{losses, {estimate_, true}, losses.count(), false, 1 / static_cast<float>(losses.count())});
+        const Tensor losses = score_tokens(model_.hidden_states(batch.ids), model_.head(),
+                                           model_.vocab_size(), batch.targets)
+                                  .losses;
+        launch(device_, kernel::Sum{losses,
+                                    {estimate_, true},
+                                    losses.count(),
+                                    false,
+                                    1 / static_cast<float>(losses.count())});
       }) {}
 
 void Trainer::feed(const TokenStream& data, const Sampler& sampler, int64_t first) {
@@ -43,7 +49,8 @@ void Trainer::feed(const TokenStream& data, const Sampler& sampler, int64_t firs
       const int64_t start = sampler.start_of(first + i);
       data.read(start, words.subspan(i * length, length));
       data.read(start + 1, words.subspan((batch + i) * length, length));
-      words[2 * batch * length + i] = static_cast<int32_t>(random_bits(random_key(batching_.seed, "dropout"), first + i));
+      words[2 * batch * length + i] =
+          static_cast<int32_t>(random_bits(random_key(batching_.seed, "dropout"), first + i));
     }
   });
 }
@@ -51,7 +58,8 @@ void Trainer::feed(const TokenStream& data, const Sampler& sampler, int64_t firs
 Trainer::Batch Trainer::fed() const {
   const Shape shape{batching_.batch, batching_.length};
   const Tensor& words = feeder_.tensor();
-  return {words.view(0, shape), words.view(shape.count(), shape), words.view(2 * shape.count(), {shape[0]})};
+  return {words.view(0, shape), words.view(shape.count(), shape),
+          words.view(2 * shape.count(), {shape[0]})};
 }
 
 void Trainer::add_gradient(bool is_first, bool is_last) {
@@ -59,9 +67,9 @@ void Trainer::add_gradient(bool is_first, bool is_last) {
   const Batch batch = fed();
   store.begin_gradients(!is_first);
   Tape tape;
-  const Tensor loss = linear_cross_entropy(model_.hidden_states(batch.ids, {batch.dropout_keys, batching_.recompute}),
-                                           model_.head(), model_.vocab_size(), batch.targets,
-                                           1 / static_cast<float>(batching_.tokens()));
+  const Tensor loss = linear_cross_entropy(
+      model_.hidden_states(batch.ids, {batch.dropout_keys, batching_.recompute}), model_.head(),
+      model_.vocab_size(), batch.targets, 1 / static_cast<float>(batching_.tokens()));
   tape.backward(loss);
   store.end_gradients();
   device_.convert(loss, {totals_, !is_first}, 1);
@@ -79,7 +87,8 @@ void Trainer::enqueue_gradient(int64_t iter) {
   for (int64_t i = 0; i < batching_.accumulation; ++i) {
     feed(data_, sampler_, iter * batching_.sequences() + i * batching_.batch);
     const std::pair kind(i == 0, i + 1 == batching_.accumulation);
-    passes_.try_emplace(kind, device_, [this, kind] { add_gradient(kind.first, kind.second); }).first->second();
+    passes_.try_emplace(kind, device_, [this, kind] { add_gradient(kind.first, kind.second); })
+        .first->second();
   }
 }
 
@@ -100,10 +109,12 @@ StepReport Trainer::collect() {
   const Pending step = pending_.front();
   pending_.pop_front();
   const double seconds = step.end->seconds_since(*step.begin);
-  const StepReport report{step.iter, results_of(step.iter)[0], std::sqrt(results_of(step.iter)[1]), seconds};
+  const StepReport report{step.iter, results_of(step.iter)[0], std::sqrt(results_of(step.iter)[1]),
+                          seconds};
   if (std::isfinite(report.grad_norm)) return report;
-  throw Diverged(fmt::format("training diverged at iter {}: the loss is {}, and {}; lower learning_rate",
-                             step.iter, std::abs(report.loss), first_fault(step.iter)));
+  throw Diverged(
+      fmt::format("training diverged at iter {}: the loss is {}, and {}; lower learning_rate",
+                  step.iter, std::abs(report.loss), first_fault(step.iter)));
 }
 
 std::string Trainer::first_fault(int64_t iter) {
@@ -113,7 +124,8 @@ std::string Trainer::first_fault(int64_t iter) {
   }
   enqueue_gradient(iter);
   for (auto p = store.parameters().rbegin(); p != store.parameters().rend(); ++p) {
-    if (!is_finite(store.gradient(*p))) return fmt::format("the gradient of {} is not finite", p->name);
+    if (!is_finite(store.gradient(*p)))
+      return fmt::format("the gradient of {} is not finite", p->name);
   }
   return "the gradient's norm is not finite";
 }

@@ -23,7 +23,8 @@ class TensorArray final : public WeightArray {
  public:
   explicit TensorArray(std::array<Tensor, 2> tensors) : groups(std::move(tensors)) {}
   /// A store's most exact weights.
-  explicit TensorArray(const ParameterStore& store) : groups{store.groups()[0].master, store.groups()[1].master} {}
+  explicit TensorArray(const ParameterStore& store)
+      : groups{store.groups()[0].master, store.groups()[1].master} {}
 
   void read(int group, int64_t first, float* to, int64_t count) const override;
   void write(int group, int64_t first, In from, int64_t count) override;

@@ -21,13 +21,16 @@ const Entry& entry_of(const StoredTensor& tensor, const SafetensorsReader& files
     if (found == files.entries().end()) found = files.entries().find(alias);
   }
   if (found == files.entries().end()) {
-    refuse("{} has no tensor {}; its config.json does not fit its weights", files.folder().string(), tensor.name);
+    refuse("{} has no tensor {}; its config.json does not fit its weights", files.folder().string(),
+           tensor.name);
   }
   const Entry& entry = found->second;
   bool fits = std::ssize(entry.sizes) == tensor.shape.rank();
-  for (int axis = 0; fits && axis < tensor.shape.rank(); ++axis) fits = entry.sizes[axis] == tensor.shape[axis];
+  for (int axis = 0; fits && axis < tensor.shape.rank(); ++axis)
+    fits = entry.sizes[axis] == tensor.shape[axis];
   if (!fits) {
-    refuse("{}: {} is [{}], but config.json makes it {}", entry.path.string(), found->first, fmt::join(entry.sizes, ", "), tensor.shape);
+    refuse("{}: {} is [{}], but config.json makes it {}", entry.path.string(), found->first,
+           fmt::join(entry.sizes, ", "), tensor.shape);
   }
   return entry;
 }
@@ -45,7 +48,8 @@ std::vector<float> transposed(const std::vector<float>& values, int64_t rows) {
   std::vector<float> result(values.size());
   for (int64_t first = 0; first < rows; first += kBand) {
     for (int64_t c = 0; c < columns; ++c) {
-      for (int64_t r = first; r < std::min(first + kBand, rows); ++r) result[c * rows + r] = values[r * columns + c];
+      for (int64_t r = first; r < std::min(first + kBand, rows); ++r)
+        result[c * rows + r] = values[r * columns + c];
     }
   }
   return result;
@@ -58,8 +62,10 @@ DType check_tensors(const LanguageModel& model, const SafetensorsReader& files) 
   for (const StoredTensor& tensor : model.stored_tensors()) {
     const Entry& entry = entry_of(tensor, files);
     if (const DType dtype = entry.dtype(); tensor.shape.rank() == 2) types.insert(dtype);
-    if (tensor.parameter == nullptr && std::ranges::any_of(widened(entry), [](float x) { return x != 0; })) {
-      refuse("{}: {} is not zero; remove backspool_bias from config.json", entry.path.string(), tensor.name);
+    if (tensor.parameter == nullptr &&
+        std::ranges::any_of(widened(entry), [](float x) { return x != 0; })) {
+      refuse("{}: {} is not zero; remove backspool_bias from config.json", entry.path.string(),
+             tensor.name);
     }
   }
   return types.size() == 1 ? *types.begin() : DType::float32;
@@ -71,7 +77,8 @@ void load_tensors(const LanguageModel& model, const SafetensorsReader& files, We
     const Entry& entry = entry_of(tensor, files);
     const int64_t count = tensor.shape.count(), offset = tensor.parameter->offset + tensor.offset;
     if (tensor.transposed) {
-      to.write(tensor.parameter->group, offset, {transposed(widened(entry), tensor.shape[0]).data()}, count);
+      to.write(tensor.parameter->group, offset,
+               {transposed(widened(entry), tensor.shape[0]).data()}, count);
       entry.file->release_pages();
       continue;
     }
@@ -97,9 +104,11 @@ void save_tensors(const LanguageModel& model, const WeightArray& from, const fs:
     const int64_t count = tensor.shape.count(), step = tensor.transposed ? count : kChunk;
     for (int64_t first = 0; first < count; first += step) {
       values.resize(std::min(step, count - first));
-      from.read(tensor.parameter->group, tensor.parameter->offset + tensor.offset + first, values.data(), std::ssize(values));
+      from.read(tensor.parameter->group, tensor.parameter->offset + tensor.offset + first,
+                values.data(), std::ssize(values));
       if (!std::ranges::all_of(values, [&](float x) { return std::abs(x) <= limit; })) {
-        throw Diverged(fmt::format("{} is not finite in {}, so it was not saved", tensor.name, name_of(dtype)));
+        throw Diverged(fmt::format("{} is not finite in {}, so it was not saved", tensor.name,
+                                   name_of(dtype)));
       }
       if (tensor.transposed) values = transposed(values, tensor.shape[1]);
       if (dtype != DType::float32) {
@@ -113,9 +122,11 @@ void save_tensors(const LanguageModel& model, const WeightArray& from, const fs:
   writer.sync();
 }
 
-void load_for_inference(LanguageModel& model, const fs::path& folder, Device& device, DType arithmetic) {
+void load_for_inference(LanguageModel& model, const fs::path& folder, Device& device,
+                        DType arithmetic) {
   const SafetensorsReader files(folder, "model");
-  const Precision precision = Precision::choose(device.info(), arithmetic, check_tensors(model, files));
+  const Precision precision =
+      Precision::choose(device.info(), arithmetic, check_tensors(model, files));
   model.store().allocate(device, precision, ParameterStore::Use::inference);
   TensorArray weights(model.store());
   load_tensors(model, files, weights);

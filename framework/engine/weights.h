@@ -22,6 +22,7 @@ void save_tensors(const LanguageModel& model, const WeightArray& from, const fs:
                   const std::string& stem, DType dtype);
 
 /// Allocates a model for inference in `arithmetic`, and fills it from a folder.
-void load_for_inference(LanguageModel& model, const fs::path& folder, Device& device, DType arithmetic);
+void load_for_inference(LanguageModel& model, const fs::path& folder, Device& device,
+                        DType arithmetic);
 
 }  // namespace backspool

@@ -22,12 +22,12 @@ const Parameter& ParameterStore::declare(std::string name, const Shape& shape, I
                                          int64_t row_multiple) {
   require(device_ == nullptr, "ParameterStore: {} is declared after allocation", name);
   const bool is_matrix = shape.rank() >= 2;
-  const Parameter& p = parameters_.emplace_back(Parameter{
-      .name = std::move(name),
-      .shape = shape,
-      .init = init,
-      .padded_shape = is_matrix ? shape.with(0, round_up(shape[0], row_multiple)) : shape,
-      .group = is_matrix ? kMatrices : kVectors});
+  const Parameter& p = parameters_.emplace_back(
+      Parameter{.name = std::move(name),
+                .shape = shape,
+                .init = init,
+                .padded_shape = is_matrix ? shape.with(0, round_up(shape[0], row_multiple)) : shape,
+                .group = is_matrix ? kMatrices : kVectors});
   require(by_name_.emplace(p.name, &p).second, "ParameterStore: {} is declared twice", p.name);
   return p;
 }

@@ -55,7 +55,8 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
     forward.capacity = cache->keys.shape()[2];
   }
   const Tensor log_sums =
-      tracked ? Tensor::empty(out.device(), {forward.batch, shape.heads, forward.length}) : Tensor();
+      tracked ? Tensor::empty(out.device(), {forward.batch, shape.heads, forward.length})
+              : Tensor();
   forward.log_sums = log_sums.data<float>();
   launch(out.device(), forward);
   if (!tracked) return out;
@@ -63,9 +64,9 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
   ops::on_gradient(out, [qkv, out, log_sums, frequencies, keys = dropout.keys, forward,
                          dqkv](const Tensor& dout) {
     const Tensor gradient = qkv.empty_like();
-    launch(qkv.device(),
-           kernel::AttentionBackward{qkv, out, forward.log_sums, forward.frequencies, dout, gradient,
-                                     forward.batch, forward.length, forward.shape, forward.dropout});
+    launch(qkv.device(), kernel::AttentionBackward{qkv, out, forward.log_sums, forward.frequencies,
+                                                   dout, gradient, forward.batch, forward.length,
+                                                   forward.shape, forward.dropout});
     dqkv.add(gradient);
   });
   return out;

@@ -5,7 +5,9 @@ namespace backspool {
 namespace {
 
 /// The tensor's elements from `offset` on.
-Tensor from_element(const Tensor& x, int64_t offset) { return x.view(offset, {x.count() - offset}); }
+Tensor from_element(const Tensor& x, int64_t offset) {
+  return x.view(offset, {x.count() - offset});
+}
 
 }  // namespace
 
@@ -14,7 +16,8 @@ Tensor slice(const Tensor& x, int64_t first, int64_t count) {
   require(x.shape().rank() > 0 && first >= 0 && count > 0 && first + count <= x.columns(),
           "slice: {} has no {} columns from {} on", x.shape(), count, first);
   Tensor y = x.empty_like(x.shape().with(-1, count));
-  launch(x.device(), kernel::Copy{from_element(x, first), {y}, x.rows(), count, x.columns(), count});
+  launch(x.device(),
+         kernel::Copy{from_element(x, first), {y}, x.rows(), count, x.columns(), count});
   if (!needs_grad(x)) return y;
   ops::on_gradient(y, [dx = Grad(x), first, count, width = x.columns()](const Tensor& dy) {
     const Tensor part = from_element(dx.for_sparse_add(), first);

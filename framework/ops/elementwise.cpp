@@ -27,9 +27,8 @@ Tensor activate(std::string_view op, Function forward, Function backward, const 
   ops::check_input(op, x);
   Tensor y = ops::map(forward, x);
   if (!needs_grad(x)) return y;
-  ops::on_gradient(y, [y, backward, dx = Grad(x)](const Tensor& dy) {
-    dx.add(ops::map(backward, dy, y));
-  });
+  ops::on_gradient(
+      y, [y, backward, dx = Grad(x)](const Tensor& dy) { dx.add(ops::map(backward, dy, y)); });
   return y;
 }
 
@@ -77,8 +76,12 @@ Tensor sigmoid(const Tensor& x) {
   return activate("sigmoid", Function::sigmoid, Function::sigmoid_backward, x);
 }
 
-Tensor tanh(const Tensor& x) { return activate("tanh", Function::tanh, Function::tanh_backward, x); }
+Tensor tanh(const Tensor& x) {
+  return activate("tanh", Function::tanh, Function::tanh_backward, x);
+}
 
-Tensor relu(const Tensor& x) { return activate("relu", Function::relu, Function::relu_backward, x); }
+Tensor relu(const Tensor& x) {
+  return activate("relu", Function::relu, Function::relu_backward, x);
+}
 
 }  // namespace backspool

@@ -54,9 +54,13 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, int64_t class
                                                logits.columns(), classes, tracked, scale});
                    if (tracked) ops::add_weight_gradient(Grad(weight), logits, part);
                    if (!dx) return;
-                   launch(x.device(),
-                          kernel::Matmul{logits, weight, {}, {dx.view_rows(first, part.rows())},
-                                         part.rows(), part.columns(), logits.columns()});
+                   launch(x.device(), kernel::Matmul{logits,
+                                                     weight,
+                                                     {},
+                                                     {dx.view_rows(first, part.rows())},
+                                                     part.rows(),
+                                                     part.columns(),
+                                                     logits.columns()});
                  });
   Tensor loss = total_of(losses, scale);
   if (!tracked) return loss;
@@ -74,10 +78,11 @@ TokenScores score_tokens(const Tensor& x, const Tensor& weight, int64_t classes,
   TokenScores scores{Tensor::empty(targets.device(), targets.shape()), targets.empty_like()};
   for_each_chunk("score_tokens", x, weight, classes, targets, DType::float32,
                  [&](int64_t first, const Tensor& /*part*/, const Tensor& logits) {
-                   launch(x.device(), kernel::CrossEntropy{logits, targets.data<int32_t>() + first,
-                                                           scores.losses.data<float>() + first,
-                                                           scores.likeliest.data<int32_t>() + first,
-                                                           logits.rows(), logits.columns(), classes});
+                   launch(x.device(),
+                          kernel::CrossEntropy{logits, targets.data<int32_t>() + first,
+                                               scores.losses.data<float>() + first,
+                                               scores.likeliest.data<int32_t>() + first,
+                                               logits.rows(), logits.columns(), classes});
                  });
   return scores;
 }

@@ -17,7 +17,8 @@ Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation) {
   Tensor pre = tracked ? x.empty_like({rows, up.rows()}) : Tensor();
   Tensor act = x.empty_like({rows, hidden});
   ops::check_weight("mlp", act, down);
-  launch(x.device(), kernel::MlpUp{x, up, up_bias, pre, act, rows, x.columns(), hidden, activation});
+  launch(x.device(),
+         kernel::MlpUp{x, up, up_bias, pre, act, rows, x.columns(), hidden, activation});
   Tensor y = x.empty_like(x.shape().with(-1, down.rows()));
   launch(x.device(), ops::project(act, down, down_bias, y));
   if (!tracked) return y;

@@ -38,7 +38,8 @@ void check_ids(std::string_view op, const Tensor& ids, int64_t count) {
 
 Dropout dropout_of(std::string_view op, const DropoutSite& site, const Tensor& x) {
   if (site.rate == 0 || !site.keys) return {};
-  require(site.rate > 0 && site.rate < 1, "{}: a dropout rate of {} is not in [0, 1)", op, site.rate);
+  require(site.rate > 0 && site.rate < 1, "{}: a dropout rate of {} is not in [0, 1)", op,
+          site.rate);
   require(x.shape().rank() == 3, "{}: dropout needs [batch, length, width], not {}", op, x.shape());
   check_input(op, x, {site.keys});
   check_ids(op, site.keys, x.shape()[0]);

@@ -24,19 +24,24 @@ std::vector<double> downloaded(const Tensor& tensor) {
 }
 
 /// One rounding, with room for the order of float32 sums.
-double unit_error(DType dtype) { return dtype == DType::bfloat16 ? 0x1p-8 : dtype == DType::float16 ? 0x1p-11 : 3e-6; }
+double unit_error(DType dtype) {
+  return dtype == DType::bfloat16 ? 0x1p-8 : dtype == DType::float16 ? 0x1p-11 : 3e-6;
+}
 
 }  // namespace
 
 double rounded(double value, DType dtype) {
   if (dtype == DType::int32) return value;
-  visit_float_type(dtype, [&]<class T>(T) { value = static_cast<float>(static_cast<T>(static_cast<float>(value))); });
+  visit_float_type(dtype, [&]<class T>(T) {
+    value = static_cast<float>(static_cast<T>(static_cast<float>(value)));
+  });
   return value;
 }
 
 Out Arrays::holding(DType dtype, const std::vector<double>& values) {
   const Tensor whole = Tensor::full(device_, {std::ssize(values) + 2 * kGuard}, kGuardValue, dtype);
-  const Array& array = arrays_.emplace_back(Array{whole, whole.view(kGuard + offset_, {std::ssize(values)}), values});
+  const Array& array = arrays_.emplace_back(
+      Array{whole, whole.view(kGuard + offset_, {std::ssize(values)}), values});
   upload(array);
   return array.inside;
 }
@@ -48,7 +53,8 @@ void Arrays::upload(const Array& array) {
     to.upload(std::vector<int32_t>(array.values.begin(), array.values.end()).data());
   } else {
     std::vector<float> narrow(array.values.size());
-    convert_on_host({std::vector<float>(array.values.begin(), array.values.end()).data()}, {narrow.data(), to.dtype()}, to.count());
+    convert_on_host({std::vector<float>(array.values.begin(), array.values.end()).data()},
+                    {narrow.data(), to.dtype()}, to.count());
     to.upload(narrow.data());
   }
 }
@@ -59,11 +65,15 @@ Out Arrays::random(DType dtype, int64_t count, double deviation, double mean) {
   return holding(dtype, values);
 }
 
-Out Arrays::blank(DType dtype, int64_t count) { return holding(dtype, std::vector<double>(count, NAN)); }
+Out Arrays::blank(DType dtype, int64_t count) {
+  return holding(dtype, std::vector<double>(count, NAN));
+}
 
 int32_t* Arrays::ints(int64_t count, int64_t least, int64_t end) {
   std::vector<double> values(count);
-  for (double& value : values) value = static_cast<double>(least + static_cast<int64_t>(random_bits(2, drawn_++) % (end - least)));
+  for (double& value : values)
+    value =
+        static_cast<double>(least + static_cast<int64_t>(random_bits(2, drawn_++) % (end - least)));
   return holding(DType::int32, values).as<int32_t>();
 }
 
@@ -72,7 +82,8 @@ Target Arrays::gradient(int64_t count, bool accumulate) {
 }
 
 Dropout Arrays::dropout(float rate, int64_t sequences) {
-  return rate > 0 ? Dropout{rate, reinterpret_cast<uint32_t*>(ints(sequences, 0, INT32_MAX)), 5} : Dropout{};
+  return rate > 0 ? Dropout{rate, reinterpret_cast<uint32_t*>(ints(sequences, 0, INT32_MAX)), 5}
+                  : Dropout{};
 }
 
 double* Arrays::at(const void* address) const {
@@ -97,14 +108,20 @@ void Arrays::check(const kernel::Any& kernel, double roundings) {
     for (const double value : expected) squares += std::isnan(value) ? 0 : value * value;
     const double typical = std::sqrt(squares / static_cast<double>(expected.size()));
     // A float32 result of more than one rounding has been through the activations' type.
-    const double unit = inside.dtype() == DType::int32 ? 0 : std::max(unit_error(inside.dtype()), roundings > 1 ? unit_error(type) : 0);
+    const double unit =
+        inside.dtype() == DType::int32
+            ? 0
+            : std::max(unit_error(inside.dtype()), roundings > 1 ? unit_error(type) : 0);
     for (size_t i = 0; i < expected.size(); ++i) {
       const double value = std::exchange(got[kGuard + offset_ + i], kGuardValue);
-      if (std::isnan(expected[i]) || value == expected[i] || std::abs(value - expected[i]) <= roundings * unit * (std::abs(expected[i]) + typical)) continue;
-      FAIL() << "array " << index << ", element " << i << " of " << expected.size() << " is " << value << ", not " << expected[i]
-             << " (typical size " << typical << ")";
+      if (std::isnan(expected[i]) || value == expected[i] ||
+          std::abs(value - expected[i]) <= roundings * unit * (std::abs(expected[i]) + typical))
+        continue;
+      FAIL() << "array " << index << ", element " << i << " of " << expected.size() << " is "
+             << value << ", not " << expected[i] << " (typical size " << typical << ")";
     }
-    ASSERT_EQ(std::ranges::count(got, kGuardValue), std::ssize(got)) << "a write outside array " << index;
+    ASSERT_EQ(std::ranges::count(got, kGuardValue), std::ssize(got))
+        << "a write outside array " << index;
   }
 }
 

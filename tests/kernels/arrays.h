@@ -13,10 +13,13 @@ namespace backspool {
 class Arrays {
  public:
   /// With an `offset` of 1, arrays are aligned only to their elements.
-  Arrays(Device& device, DType dtype, int64_t offset) : type(dtype), device_(device), offset_(offset) {}
+  Arrays(Device& device, DType dtype, int64_t offset)
+      : type(dtype), device_(device), offset_(offset) {}
 
   /// Each is of the activation type unless another is named.
-  Out random(int64_t count, double deviation = 1, double mean = 0) { return random(type, count, deviation, mean); }
+  Out random(int64_t count, double deviation = 1, double mean = 0) {
+    return random(type, count, deviation, mean);
+  }
   Out random(DType dtype, int64_t count, double deviation = 1, double mean = 0);
   /// Starts as NaN, so that an element that is not written shows.
   Out blank(int64_t count) { return blank(type, count); }

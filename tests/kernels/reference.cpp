@@ -16,10 +16,14 @@ double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 double log_sum_exp(const double* x, int64_t count) {
   const double top = *std::max_element(x, x + count);
-  return top + std::log(std::accumulate(x, x + count, 0.0, [&](double sum, double v) { return sum + std::exp(v - top); }));
+  return top + std::log(std::accumulate(x, x + count, 0.0, [&](double sum, double v) {
+           return sum + std::exp(v - top);
+         }));
 }
 
-double dot(const double* a, const double* b, int64_t count) { return std::inner_product(a, a + count, b, 0.0); }
+double dot(const double* a, const double* b, int64_t count) {
+  return std::inner_product(a, a + count, b, 0.0);
+}
 
 double activated(Activation kind, double x) {
   if (kind == Activation::swiglu) return x * sigmoid(x);
@@ -27,11 +31,14 @@ double activated(Activation kind, double x) {
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
 }
 
-double slope(Activation kind, double x) { return (activated(kind, x + 1e-6) - activated(kind, x - 1e-6)) / 2e-6; }
+double slope(Activation kind, double x) {
+  return (activated(kind, x + 1e-6) - activated(kind, x - 1e-6)) / 2e-6;
+}
 
 void turn(double* head, int64_t size, const double* frequencies, int64_t position) {
   for (int64_t i = 0; frequencies != nullptr && i < size / 2; ++i) {
-    const double angle = static_cast<float>(real(position) * frequencies[i]), x = head[i], y = head[i + size / 2];
+    const double angle = static_cast<float>(real(position) * frequencies[i]), x = head[i],
+                 y = head[i + size / 2];
     head[i] = x * std::cos(angle) - y * std::sin(angle);
     head[i + size / 2] = y * std::cos(angle) + x * std::sin(angle);
   }
@@ -42,14 +49,16 @@ struct Reference {
 
   void put(Target to, const Doubles& values) const {
     double* out = m.at(to);
-    for (size_t i = 0; out != nullptr && i < values.size(); ++i) out[i] = values[i] + (to.accumulate ? out[i] : 0);
+    for (size_t i = 0; out != nullptr && i < values.size(); ++i)
+      out[i] = values[i] + (to.accumulate ? out[i] : 0);
   }
   double optional(In array, int64_t i) const { return array ? m.at(array)[i] : 0; }
   double kept(Dropout dropout, int64_t sequence, int64_t head, int64_t index) const {
     if (!dropout) return 1;
     const auto key = static_cast<uint32_t>(m.at(dropout.keys)[sequence]);
     dropout.keys = &key;
-    return Dropout::keeps(dropout.stream(0, head), index, dropout.threshold()) ? dropout.scale() : 0;
+    return Dropout::keeps(dropout.stream(0, head), index, dropout.threshold()) ? dropout.scale()
+                                                                               : 0;
   }
 
   void operator()(const kernel::Fill& k) const { std::fill_n(m.at(k.out), k.count, k.value); }
@@ -66,7 +75,8 @@ struct Reference {
   void operator()(const kernel::Map& k) const {
     for (int64_t i = 0; i < k.count; ++i) {
       const double a = m.at(k.a)[i], b = k.b ? m.at(k.b)[i % k.b_count] : 0;
-      const std::array all = {a, sigmoid(a), std::tanh(a), std::max(a, 0.0), a + b, a - b, a * b, a * b * (1 - b), a * (1 - b * b), b > 0 ? a : 0};
+      const std::array all = {a,     sigmoid(a), std::tanh(a),    std::max(a, 0.0), a + b,
+                              a - b, a * b,      a * b * (1 - b), a * (1 - b * b),  b > 0 ? a : 0};
       m.at(k.out)[i] = k.scale * all.at(static_cast<size_t>(k.function));
     }
   }
@@ -82,23 +92,27 @@ struct Reference {
   void operator()(const kernel::Softmax& k) const {
     for (int64_t first = 0; first < k.rows * k.columns; first += k.columns) {
       const double total = log_sum_exp(m.at(k.x) + first, k.columns);
-      for (int64_t i = first; i < first + k.columns; ++i) m.at(k.y)[i] = std::exp(m.at(k.x)[i] - total);
+      for (int64_t i = first; i < first + k.columns; ++i)
+        m.at(k.y)[i] = std::exp(m.at(k.x)[i] - total);
     }
   }
   void operator()(const kernel::SoftmaxBackward& k) const {
     for (int64_t first = 0; first < k.rows * k.columns; first += k.columns) {
       const double along = dot(m.at(k.y) + first, m.at(k.dy) + first, k.columns);
-      for (int64_t i = first; i < first + k.columns; ++i) m.at(k.dx)[i] = m.at(k.y)[i] * (m.at(k.dy)[i] - along);
+      for (int64_t i = first; i < first + k.columns; ++i)
+        m.at(k.dx)[i] = m.at(k.y)[i] * (m.at(k.dy)[i] - along);
     }
   }
 
   Doubles product(const kernel::Matmul& k) const {
     const double *a = m.at(k.a), *b = m.at(k.b);
     Doubles c(k.m * k.n), left(k.k), right(k.k * k.n);
-    for (int64_t i = 0; i < k.k * k.n; ++i) right[i] = k.b_transposed ? b[i] : b[i % k.k * k.n + i / k.k];
+    for (int64_t i = 0; i < k.k * k.n; ++i)
+      right[i] = k.b_transposed ? b[i] : b[i % k.k * k.n + i / k.k];
     for (int64_t i = 0; i < k.m; ++i) {
       for (int64_t p = 0; p < k.k; ++p) left[p] = k.a_transposed ? a[p * k.m + i] : a[i * k.k + p];
-      for (int64_t j = 0; j < k.n; ++j) c[i * k.n + j] = optional(k.bias, j) + dot(left.data(), &right[j * k.k], k.k);
+      for (int64_t j = 0; j < k.n; ++j)
+        c[i * k.n + j] = optional(k.bias, j) + dot(left.data(), &right[j * k.k], k.k);
     }
     return c;
   }
@@ -109,7 +123,8 @@ struct Reference {
     put({k.pre}, pre);
     for (int64_t i = 0; i < k.rows * k.hidden; ++i) {
       const int64_t at = i / k.hidden * wide + i % k.hidden;
-      m.at(k.out)[i] = activated(k.activation, pre[at]) * (wide > k.hidden ? pre[at + k.hidden] : 1);
+      m.at(k.out)[i] =
+          activated(k.activation, pre[at]) * (wide > k.hidden ? pre[at + k.hidden] : 1);
     }
   }
   void operator()(const kernel::MlpDownBackward& k) const {
@@ -129,12 +144,14 @@ struct Reference {
     const auto start = static_cast<int64_t>(optional({k.start}, 0));
     for (int64_t i = 0; i < k.batch * k.length * k.width; ++i) {
       const int64_t row = i / k.width, id = std::lround(m.at(k.ids)[row]);
-      m.at(k.out)[i] = m.at(k.table)[id * k.width + i % k.width] + optional(k.places, (start + row % k.length) * k.width + i % k.width);
+      m.at(k.out)[i] = m.at(k.table)[id * k.width + i % k.width] +
+                       optional(k.places, (start + row % k.length) * k.width + i % k.width);
     }
   }
   void operator()(const kernel::EmbeddingBackward& k) const {
     for (int64_t i = 0; i < k.rows * k.width; ++i) {
-      m.at(k.dtable)[std::lround(m.at(k.ids)[i / k.width]) * k.width + i % k.width] += m.at(k.dy)[i];
+      m.at(k.dtable)[std::lround(m.at(k.ids)[i / k.width]) * k.width + i % k.width] +=
+          m.at(k.dy)[i];
     }
   }
 
@@ -142,14 +159,17 @@ struct Reference {
     for (int64_t r = 0; r < k.rows; ++r) {
       Doubles x(k.width);
       for (int64_t c = 0, i = r * k.width; c < k.width; ++c, ++i) {
-        const double delta = m.at(k.delta)[i] * kept(k.dropout, r / k.length, 0, r % k.length * k.width + c);
+        const double delta =
+            m.at(k.delta)[i] * kept(k.dropout, r / k.length, 0, r % k.length * k.width + c);
         x[c] = rounded(optional(k.residual, i) + delta, k.y.dtype);
         if (k.sum) m.at(k.sum)[i] = x[c];
       }
-      const double mean = k.kind == NormKind::layer ? std::accumulate(x.begin(), x.end(), 0.0) / real(k.width) : 0;
+      const double mean =
+          k.kind == NormKind::layer ? std::accumulate(x.begin(), x.end(), 0.0) / real(k.width) : 0;
       for (double& value : x) value -= mean;
       const double scale = 1 / std::sqrt(dot(x.data(), x.data(), k.width) / real(k.width) + k.eps);
-      for (int64_t c = 0; c < k.width; ++c) m.at(k.y)[r * k.width + c] = x[c] * scale * m.at(k.gain)[c] + optional(k.bias, c);
+      for (int64_t c = 0; c < k.width; ++c)
+        m.at(k.y)[r * k.width + c] = x[c] * scale * m.at(k.gain)[c] + optional(k.bias, c);
       if (k.stats != nullptr) m.at(k.stats)[2 * r] = mean, m.at(k.stats)[2 * r + 1] = scale;
     }
   }
@@ -163,11 +183,14 @@ struct Reference {
         dgain[c] += m.at(k.dy)[i] * normed[c];
         dbias[c] += m.at(k.dy)[i];
       }
-      const double shift = k.kind == NormKind::layer ? std::accumulate(g.begin(), g.end(), 0.0) / real(k.width) : 0;
+      const double shift =
+          k.kind == NormKind::layer ? std::accumulate(g.begin(), g.end(), 0.0) / real(k.width) : 0;
       const double along = dot(g.data(), normed.data(), k.width) / real(k.width);
       for (int64_t c = 0, i = r * k.width; c < k.width; ++c, ++i) {
         m.at(k.dx)[i] = optional(k.dsum, i) + (g[c] - shift - normed[c] * along) * scale;
-        if (k.ddelta) m.at(k.ddelta)[i] = m.at(k.dx)[i] * kept(k.dropout, r / k.length, 0, r % k.length * k.width + c);
+        if (k.ddelta)
+          m.at(k.ddelta)[i] =
+              m.at(k.dx)[i] * kept(k.dropout, r / k.length, 0, r % k.length * k.width + c);
       }
     }
     put(k.dgain, dgain);
@@ -177,11 +200,13 @@ struct Reference {
   /// Heads are counted across queries, keys and values.
   template <class Kernel>
   double* head_of(In qkv, const Kernel& k, int64_t sequence, int64_t token, int64_t head) const {
-    return m.at(qkv) + (sequence * k.length + token) * k.shape.qkv_width() + head * k.shape.head_size;
+    return m.at(qkv) + (sequence * k.length + token) * k.shape.qkv_width() +
+           head * k.shape.head_size;
   }
   template <class Kernel, class Body>
   static void each_head(const Kernel& k, int64_t heads, Body body) {
-    for (int64_t i = 0; i < k.batch * k.length * heads; ++i) body(i / heads / k.length, i / heads % k.length, i % heads);
+    for (int64_t i = 0; i < k.batch * k.length * heads; ++i)
+      body(i / heads / k.length, i / heads % k.length, i % heads);
   }
   static int64_t first_key(const AttentionShape& s, int64_t position) {
     return s.window > 0 ? std::max<int64_t>(0, position - s.window + 1) : 0;
@@ -192,7 +217,8 @@ struct Reference {
     const int64_t size = s.head_size, start = std::lround(optional({k.start}, 0));
     const auto held = [&](int64_t b, int64_t position, int64_t kv) {  // Keys, then values.
       if (!k.key_cache) return head_of(k.qkv, k, b, position, s.heads + kv);
-      return m.at(kv < s.kv_heads ? k.key_cache : k.value_cache) + ((b * s.kv_heads + kv % s.kv_heads) * k.capacity + position) * size;
+      return m.at(kv < s.kv_heads ? k.key_cache : k.value_cache) +
+             ((b * s.kv_heads + kv % s.kv_heads) * k.capacity + position) * size;
     };
     each_head(k, s.heads + 2 * s.kv_heads, [&](int64_t b, int64_t t, int64_t h) {
       double* head = head_of(k.qkv, k, b, t, h);
@@ -204,14 +230,16 @@ struct Reference {
       const int64_t first = first_key(s, start + t);
       Doubles scores;
       for (int64_t key = first; key <= start + t; ++key) {
-        scores.push_back(dot(head_of(k.qkv, k, b, t, h), held(b, key, h / s.group()), size) / std::sqrt(real(size)));
+        scores.push_back(dot(head_of(k.qkv, k, b, t, h), held(b, key, h / s.group()), size) /
+                         std::sqrt(real(size)));
       }
       const double total = log_sum_exp(scores.data(), std::ssize(scores));
       if (k.log_sums != nullptr) m.at(k.log_sums)[(b * s.heads + h) * k.length + t] = total;
       double* out = m.at(k.out) + ((b * k.length + t) * s.heads + h) * size;
       std::fill_n(out, size, 0);
       for (int64_t key = first; key <= start + t; ++key) {
-        const double weight = std::exp(scores[key - first] - total) * kept(k.dropout, b, h, t * k.length + key);
+        const double weight =
+            std::exp(scores[key - first] - total) * kept(k.dropout, b, h, t * k.length + key);
         const double* value = held(b, key, s.kv_heads + h / s.group());
         for (int64_t i = 0; i < size; ++i) out[i] += weight * value[i];
       }
@@ -227,17 +255,25 @@ struct Reference {
       const int64_t key_head = s.heads + h / s.group(), value_head = key_head + s.kv_heads;
       const int64_t at = ((b * k.length + t) * s.heads + h) * size;
       const double *query = head_of(k.qkv, k, b, t, h), *dout = m.at(k.dout) + at;
-      const double delta = dot(dout, m.at(k.out) + at, size), total = m.at(k.log_sums)[(b * s.heads + h) * k.length + t];
+      const double delta = dot(dout, m.at(k.out) + at, size),
+                   total = m.at(k.log_sums)[(b * s.heads + h) * k.length + t];
       for (int64_t u = first_key(s, t); u <= t; ++u) {
         const double* key = head_of(k.qkv, k, b, u, key_head);
-        const double weight = std::exp(dot(query, key, size) * scale - total), factor = kept(k.dropout, b, h, t * k.length + u);
-        const double dscore = weight * (factor * dot(dout, head_of(k.qkv, k, b, u, value_head), size) - delta) * scale;
+        const double weight = std::exp(dot(query, key, size) * scale - total),
+                     factor = kept(k.dropout, b, h, t * k.length + u);
+        const double dscore =
+            weight * (factor * dot(dout, head_of(k.qkv, k, b, u, value_head), size) - delta) *
+            scale;
         double *dquery = head_of(k.dqkv, k, b, t, h), *dkey = head_of(k.dqkv, k, b, u, key_head);
         double* dvalue = head_of(k.dqkv, k, b, u, value_head);
-        for (int64_t i = 0; i < size; ++i) dquery[i] += dscore * key[i], dkey[i] += dscore * query[i], dvalue[i] += weight * factor * dout[i];
+        for (int64_t i = 0; i < size; ++i)
+          dquery[i] += dscore * key[i], dkey[i] += dscore * query[i],
+              dvalue[i] += weight * factor * dout[i];
       }
     });
-    each_head(k, s.heads + s.kv_heads, [&](int64_t b, int64_t t, int64_t h) { turn(head_of(k.dqkv, k, b, t, h), size, m.at(k.frequencies), -t); });
+    each_head(k, s.heads + s.kv_heads, [&](int64_t b, int64_t t, int64_t h) {
+      turn(head_of(k.dqkv, k, b, t, h), size, m.at(k.frequencies), -t);
+    });
   }
 
   void operator()(const kernel::CrossEntropy& k) const {
@@ -246,16 +282,20 @@ struct Reference {
       const int64_t target = std::lround(m.at(k.targets)[r]);
       const double total = log_sum_exp(row, k.classes);
       m.at(k.losses)[r] = target < 0 ? 0 : total - row[target];
-      if (k.likeliest != nullptr) m.at(k.likeliest)[r] = real(std::max_element(row, row + k.classes) - row);
+      if (k.likeliest != nullptr)
+        m.at(k.likeliest)[r] = real(std::max_element(row, row + k.classes) - row);
       for (int64_t c = 0; k.write_gradient && c < k.columns; ++c) {
-        row[c] = target < 0 || c >= k.classes ? 0 : k.scale * (std::exp(row[c] - total) - (c == target ? 1 : 0));
+        row[c] = target < 0 || c >= k.classes
+                     ? 0
+                     : k.scale * (std::exp(row[c] - total) - (c == target ? 1 : 0));
       }
     }
   }
 
   void operator()(const kernel::Update& k) const {
     const double* s = m.at(k.scalars);
-    const double rate = s[0], beta1 = s[1], beta2 = s[2], eps = s[3], norm = std::sqrt(*m.at(k.squared_norm));
+    const double rate = s[0], beta1 = s[1], beta2 = s[2], eps = s[3],
+                 norm = std::sqrt(*m.at(k.squared_norm));
     for (int64_t i = 0; i < k.count && std::isfinite(norm); ++i) {
       double &weight = m.at(k.weights)[i], &first = m.at(k.state1)[i];
       const double grad = m.at(k.grads)[i] * (s[6] > 0 ? std::min(1.0, s[6] / (norm + 1e-6)) : 1);
@@ -264,7 +304,8 @@ struct Reference {
         double& second = m.at(k.state2)[i];
         first += (1 - beta1) * (grad - first);
         second += (1 - beta2) * (grad * grad - second);
-        weight -= rate * (k.weight_decay * weight + first * s[4] / (std::sqrt(second) * s[5] + eps));
+        weight -=
+            rate * (k.weight_decay * weight + first * s[4] / (std::sqrt(second) * s[5] + eps));
       } else if (k.rule == UpdateRule::sgd) {
         weight -= rate * (first = beta1 * first + decayed);
       } else {
@@ -281,7 +322,8 @@ struct Reference {
       const int64_t draw = std::lround(m.at(k.draws)[r]++);
       Doubles x(k.classes);
       for (int64_t c = 0; c < k.classes; ++c) {
-        x[c] = (logits[c] - (optional({k.seen}, r * k.classes + c) != 0 ? s.presence_penalty : 0)) / (s.temperature > 0 ? s.temperature : 1);
+        x[c] = (logits[c] - (optional({k.seen}, r * k.classes + c) != 0 ? s.presence_penalty : 0)) /
+               (s.temperature > 0 ? s.temperature : 1);
       }
       Doubles sorted = x;
       std::ranges::sort(sorted, std::greater());
@@ -289,9 +331,11 @@ struct Reference {
       std::erase_if(sorted, [&](double value) { return value < kth; });
       const double total = log_sum_exp(sorted.data(), std::ssize(sorted));
       double least = sorted[0], likelier = 0;
-      for (size_t i = 0; i < sorted.size() && (likelier < s.top_p || s.top_p == 1); ++i) likelier += std::exp((least = sorted[i]) - total);
+      for (size_t i = 0; i < sorted.size() && (likelier < s.top_p || s.top_p == 1); ++i)
+        likelier += std::exp((least = sorted[i]) - total);
       for (int64_t c = 0; c < k.classes && s.temperature > 0; ++c) {
-        x[c] = x[c] < least ? -INFINITY : x[c] + random_gumbel(random_bits(random_bits(s.seed, r), draw), c);
+        x[c] = x[c] < least ? -INFINITY
+                            : x[c] + random_gumbel(random_bits(random_bits(s.seed, r), draw), c);
       }
       const int64_t winner = std::ranges::max_element(x) - x.begin();
       m.at(k.tokens)[r] = m.at(k.history)[draw * k.rows + r] = real(winner);
@@ -303,6 +347,8 @@ struct Reference {
 
 }  // namespace
 
-void run_reference(const kernel::Any& kernel, const Arrays& arrays) { std::visit(Reference{arrays}, kernel); }
+void run_reference(const kernel::Any& kernel, const Arrays& arrays) {
+  std::visit(Reference{arrays}, kernel);
+}
 
 }  // namespace backspool

@@ -14,12 +14,15 @@
 namespace backspool {
 namespace {
 
-constexpr std::array kFamilies = {"gpt2", "gpt2_low", "llama", "llama3", "llama_biased", "mistral", "qwen2", "qwen3"};
+constexpr std::array kFamilies = {"gpt2",         "gpt2_low", "llama", "llama3",
+                                  "llama_biased", "mistral",  "qwen2", "qwen3"};
 constexpr int64_t kBatch = 2, kLength = 13, kVocab = 37;
 
 struct Fixture {
   Fixture(const std::string& name, Device& on)
-      : folder("tests/fixtures/models/" + name), device(on), model(make_decoder(spec_from_config(Json::read(folder / "config.json")))) {}
+      : folder("tests/fixtures/models/" + name),
+        device(on),
+        model(make_decoder(spec_from_config(Json::read(folder / "config.json")))) {}
 
   std::vector<float> expected(const std::string& key) const {
     const SafetensorsReader file(folder, "expected");
@@ -32,13 +35,17 @@ struct Fixture {
   Tensor ids(int64_t first = 0, int64_t count = kLength) const {
     const std::vector<float> all = expected("ids");
     std::vector<int32_t> part(kBatch * count);
-    for (int64_t i = 0; i < kBatch * count; ++i) part[i] = static_cast<int32_t>(all[i / count * (kLength + 1) + first + i % count]);
+    for (int64_t i = 0; i < kBatch * count; ++i)
+      part[i] = static_cast<int32_t>(all[i / count * (kLength + 1) + first + i % count]);
     return Tensor::from_ints(device, {kBatch, count}, part);
   }
-  Tensor logits(const Tensor& hidden) const { return slice(project_logits(hidden, model->head()), 0, kVocab); }
+  Tensor logits(const Tensor& hidden) const {
+    return slice(project_logits(hidden, model->head()), 0, kVocab);
+  }
 
   void load_for_training(DType arithmetic = DType::float32) const {
-    model->store().allocate(device, Precision::choose(device.info(), arithmetic), ParameterStore::Use::training);
+    model->store().allocate(device, Precision::choose(device.info(), arithmetic),
+                            ParameterStore::Use::training);
     TensorArray weights(model->store());
     load_tensors(*model, SafetensorsReader(folder, "model"), weights);
     model->store().publish_master();
@@ -46,13 +53,15 @@ struct Fixture {
   void backward() const {
     model->store().begin_gradients(false);
     Tape tape;
-    tape.backward(linear_cross_entropy(model->hidden_states(ids()), model->head(), kVocab, ids(1), 1.0F / (kBatch * kLength)));
+    tape.backward(linear_cross_entropy(model->hidden_states(ids()), model->head(), kVocab, ids(1),
+                                       1.0F / (kBatch * kLength)));
     model->store().end_gradients();
   }
   /// A file of the fixture, laid out like the store.
   TensorArray stored(const std::string& stem) const {
     const auto& groups = model->store().groups();
-    TensorArray array({Tensor::full(device, {groups[0].count}, 0), Tensor::full(device, {groups[1].count}, 0)});
+    TensorArray array(
+        {Tensor::full(device, {groups[0].count}, 0), Tensor::full(device, {groups[1].count}, 0)});
     load_tensors(*model, SafetensorsReader(folder, stem), array);
     return array;
   }
@@ -70,10 +79,14 @@ TEST_P(Parity, LogitsAndGreedyTokens) {
     SCOPED_TRACE(name);
     const Fixture f(name, device());
     load_for_inference(*f.model, f.folder, device(), DType::float32);
-    EXPECT_TRUE(all_close(f.logits(f.model->hidden_states(f.ids())).to_floats(), f.expected("logits"), 1e-4));
+    EXPECT_TRUE(all_close(f.logits(f.model->hidden_states(f.ids())).to_floats(),
+                          f.expected("logits"), 1e-4));
     const std::vector<float> ids = f.expected("ids"), greedy = f.expected("greedy");
-    Generator generator(*f.model, {{ids.begin(), ids.begin() + kLength + 1}, std::ssize(greedy), 3, {.temperature = 0}});
-    for (const Continuation& sample : generator.run().samples) EXPECT_EQ(sample.ids, std::vector<int32_t>(greedy.begin(), greedy.end()));
+    Generator generator(
+        *f.model,
+        {{ids.begin(), ids.begin() + kLength + 1}, std::ssize(greedy), 3, {.temperature = 0}});
+    for (const Continuation& sample : generator.run().samples)
+      EXPECT_EQ(sample.ids, std::vector<int32_t>(greedy.begin(), greedy.end()));
   }
 }
 
@@ -87,11 +100,14 @@ TEST_P(Parity, CachedDecodeEqualsTheFullPass) {
       std::vector<Tensor> parts;
       int64_t done = 0;
       for (const int64_t count : {4, 1, 1, 5, 1, 1}) {
-        parts.push_back(f.model->hidden_states(f.ids(std::exchange(done, done + count), count), {.cache = &cache}));
+        parts.push_back(f.model->hidden_states(f.ids(std::exchange(done, done + count), count),
+                                               {.cache = &cache}));
         parts.back() = parts.back().reshape({kBatch, parts.back().count() / kBatch});
       }
       const bool is_exact = parts[0].dtype() == DType::float32;
-      EXPECT_LT(relative_error(concatenate(parts).to_floats(), f.model->hidden_states(f.ids()).to_floats()), is_exact ? 2e-6 : 2e-2);
+      EXPECT_LT(relative_error(concatenate(parts).to_floats(),
+                               f.model->hidden_states(f.ids()).to_floats()),
+                is_exact ? 2e-6 : 2e-2);
     }
   }
 }
@@ -103,7 +119,8 @@ TEST_P(Parity, EveryGradient) {
     f.backward();
     const TensorArray expected = f.stored("gradients");
     for (const Parameter& p : f.model->store().parameters()) {
-      EXPECT_TRUE(all_close(f.model->store().gradient(p).to_floats(), p.part_of(expected.groups[p.group]).to_floats(), 1e-5, 1e-4))
+      EXPECT_TRUE(all_close(f.model->store().gradient(p).to_floats(),
+                            p.part_of(expected.groups[p.group]).to_floats(), 1e-5, 1e-4))
           << name << " " << p.name;
     }
   }
@@ -114,13 +131,18 @@ TEST_P(Parity, GradientsInBfloat16) {
     const Fixture f(name, device());
     f.load_for_training(DType::bfloat16);
     f.backward();
-    EXPECT_LT(relative_error(f.model->store().groups()[0].grads.to_floats(), f.stored("gradients").groups[0].to_floats()), 0.08) << name;
+    EXPECT_LT(relative_error(f.model->store().groups()[0].grads.to_floats(),
+                             f.stored("gradients").groups[0].to_floats()),
+              0.08)
+        << name;
   }
 }
 
 TEST_P(Parity, WeightsAfterFourStepsOfEachOptimizer) {
   for (const char* name : {"gpt2", "llama"}) {
-    for (const auto& [stem, rule] : {std::pair{"adamw", UpdateRule::adamw}, {"sgd", UpdateRule::sgd}, {"adagrad", UpdateRule::adagrad}}) {
+    for (const auto& [stem, rule] : {std::pair{"adamw", UpdateRule::adamw},
+                                     {"sgd", UpdateRule::sgd},
+                                     {"adagrad", UpdateRule::adagrad}}) {
       const Fixture f(name, device());
       f.load_for_training();
       DeviceOptimizer optimizer(f.model->store(), {.rule = rule, .eps = 1e-4});
@@ -129,7 +151,9 @@ TEST_P(Parity, WeightsAfterFourStepsOfEachOptimizer) {
         optimizer.step(0.01);
       }
       for (const int group : {0, 1}) {
-        EXPECT_TRUE(all_close(f.model->store().groups()[group].master.to_floats(), f.stored(stem).groups[group].to_floats(), 1e-5)) << name << " " << stem;
+        EXPECT_TRUE(all_close(f.model->store().groups()[group].master.to_floats(),
+                              f.stored(stem).groups[group].to_floats(), 1e-5))
+            << name << " " << stem;
       }
     }
   }
@@ -142,9 +166,11 @@ TEST_P(Parity, ASavedModelLoadsBackTheSame) {
     f.load_for_training();
     const TempFolder folder;
     save_tensors(*f.model, TensorArray(f.model->store()), folder.path(), "model", DType::float32);
-    const auto again = make_decoder(spec_from_config(Json::parse(f.model->config_json(DType::float32), "config")));
+    const auto again =
+        make_decoder(spec_from_config(Json::parse(f.model->config_json(DType::float32), "config")));
     load_for_inference(*again, folder.path(), device(), DType::float32);
-    EXPECT_TRUE(same_bits(again->hidden_states(f.ids()).to_floats(), f.model->hidden_states(f.ids()).to_floats()));
+    EXPECT_TRUE(same_bits(again->hidden_states(f.ids()).to_floats(),
+                          f.model->hidden_states(f.ids()).to_floats()));
   }
 }
 

@@ -30,13 +30,21 @@ class Training : public DeviceTest {
  protected:
   static Outcome train(const Recipe& recipe) {
     device().graphs_enabled = recipe.graphs;
-    const auto model = make_decoder(spec_from_keys(
-        {.model = recipe.model, .n_layer = 2, .n_head = 2, .n_embd = 32, .bias = true, .dropout = 0.1, .vocab_size = 50, .block_size = 24}));
+    const auto model = make_decoder(spec_from_keys({.model = recipe.model,
+                                                    .n_layer = 2,
+                                                    .n_head = 2,
+                                                    .n_embd = 32,
+                                                    .bias = true,
+                                                    .dropout = 0.1,
+                                                    .vocab_size = 50,
+                                                    .block_size = 24}));
     ParameterStore& store = model->store();
-    store.allocate(device(), Precision::choose(device().info(), recipe.arithmetic), ParameterStore::Use::training);
+    store.allocate(device(), Precision::choose(device().info(), recipe.arithmetic),
+                   ParameterStore::Use::training);
     store.initialize(1);
     std::vector<int32_t> ids(3000);
-    for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int32_t>(random_bits(1, i % 100) % 50);
+    for (size_t i = 0; i < ids.size(); ++i)
+      ids[i] = static_cast<int32_t>(random_bits(1, i % 100) % 50);
     TokenStream data;
     data.append(ids);
     const OptimizerSettings settings{.rule = UpdateRule::sgd};
@@ -45,7 +53,8 @@ class Training : public DeviceTest {
     Outcome outcome;
     for (int64_t iter = 0; iter < 6; ++iter) {
       trainer.enqueue(iter, settings.scalars(iter, recipe.rate));
-      while (trainer.is_busy() || (iter == 5 && !trainer.is_idle())) outcome.losses.push_back(trainer.collect().loss);
+      while (trainer.is_busy() || (iter == 5 && !trainer.is_idle()))
+        outcome.losses.push_back(trainer.collect().loss);
     }
     outcome.weights = store.groups()[0].master.to_floats();
     return outcome;
@@ -69,7 +78,8 @@ TEST_P(Training, RecomputeAndReplayChangeNoBit) {
       SCOPED_TRACE(fmt::format("{} in {}", model, name_of(arithmetic)));
       const Outcome eager = train({model, {24, 4, 3}, arithmetic, false});
       EXPECT_TRUE(same_bits(train({model, {24, 4, 3}, arithmetic, true}).weights, eager.weights));
-      EXPECT_TRUE(same_bits(train({model, {24, 4, 3, 0, true}, arithmetic, true}).weights, eager.weights));
+      EXPECT_TRUE(
+          same_bits(train({model, {24, 4, 3, 0, true}, arithmetic, true}).weights, eager.weights));
     }
   }
 }
@@ -84,7 +94,8 @@ TEST_P(Training, ThreadsChangeNoBit) {
 }
 
 TEST_P(Training, DivergenceNamesTheStepAndATensor) {
-  EXPECT_THAT([] { train({.rate = 1e30}); }, testing::ThrowsMessage<Diverged>(testing::ContainsRegex("iter 1:.* of [a-z]")));
+  EXPECT_THAT([] { train({.rate = 1e30}); },
+              testing::ThrowsMessage<Diverged>(testing::ContainsRegex("iter 1:.* of [a-z]")));
 }
 
 }  // namespace

@@ -27,8 +27,12 @@ class Gradients : public DeviceTest {
     for (float& value : values) value += std::copysign(0.05F, value);
     return values;
   }
-  static Tensor random(const Shape& shape, uint64_t key) { return Tensor::from_floats(device(), shape, noise(shape, key)); }
-  static Tensor ints(const Shape& shape, const std::vector<int32_t>& values) { return Tensor::from_ints(device(), shape, values); }
+  static Tensor random(const Shape& shape, uint64_t key) {
+    return Tensor::from_floats(device(), shape, noise(shape, key));
+  }
+  static Tensor ints(const Shape& shape, const std::vector<int32_t>& values) {
+    return Tensor::from_ints(device(), shape, values);
+  }
 
   /// Compares the gradient of a random weighting of the output, element by element.
   static void check(const char* name, const std::vector<Shape>& shapes, const Function& function) {
@@ -52,9 +56,11 @@ class Gradients : public DeviceTest {
         const std::vector<float> out = function(inputs).to_floats();
         return std::inner_product(out.begin(), out.end(), weights.begin(), 0.0);
       };
-      for (size_t i = 0; i < start.size(); ++i) slopes[i] = static_cast<float>((moved(i, 0.01F) - moved(i, -0.01F)) / 0.02);
+      for (size_t i = 0; i < start.size(); ++i)
+        slopes[i] = static_cast<float>((moved(i, 0.01F) - moved(i, -0.01F)) / 0.02);
       inputs[which].upload(start.data());
-      EXPECT_LT(relative_error(grad_of(inputs[which]).to_floats(), slopes), 1e-3) << "input " << which;
+      EXPECT_LT(relative_error(grad_of(inputs[which]).to_floats(), slopes), 1e-3)
+          << "input " << which;
     }
   }
 };
@@ -72,10 +78,15 @@ TEST_P(Gradients, OfTheGeneralOps) {
   check("scale", {{7}}, [](const Tensors& t) { return scale(t[0], -2); });
   check("matmul", {{2, 3, 4}, {4, 5}}, [](const Tensors& t) { return matmul(t[0], t[1]); });
   check("slice", {{3, 7}}, [](const Tensors& t) { return slice(t[0], 2, 3); });
-  check("concatenate", {{3, 2}, {3, 4}}, [](const Tensors& t) { return concatenate({t[0], t[1], t[0]}); });
+  check("concatenate", {{3, 2}, {3, 4}}, [](const Tensors& t) {
+    return concatenate({t[0], t[1], t[0]});
+  });
   check("reshape", {{3, 4}}, [](const Tensors& t) { return softmax(tanh(t[0]).reshape({2, 6})); });
-  check("squared error", {{3, 4}, {3, 4}}, [](const Tensors& t) { return mean_squared_error(t[0], t[1]); });
-  check("cross entropy", {{3, 4}}, [](const Tensors& t) { return scale(cross_entropy(t[0], ints({3}, {1, -1, 3})), 2); });
+  check("squared error", {{3, 4}, {3, 4}},
+        [](const Tensors& t) { return mean_squared_error(t[0], t[1]); });
+  check("cross entropy", {{3, 4}}, [](const Tensors& t) {
+    return scale(cross_entropy(t[0], ints({3}, {1, -1, 3})), 2);
+  });
 }
 
 TEST_P(Gradients, OfATensorUsedManyTimes) {
@@ -87,21 +98,32 @@ TEST_P(Gradients, OfATensorUsedManyTimes) {
 
 TEST_P(Gradients, OfTheFusedOps) {
   const DropoutSite dropout{0.3F, ints({2}, {11, 12}), 1};
-  check("embedding", {{5, 4}, {6, 4}}, [](const Tensors& t) { return embedding(ints({2, 3}, {1, 4, 1, 0, 1, 2}), t[0], DType::float32, t[1]); });
-  check("linear", {{2, 3, 4}, {5, 4}, {5}}, [](const Tensors& t) { return linear(t[0], t[1], t[2]); });
+  check("embedding", {{5, 4}, {6, 4}}, [](const Tensors& t) {
+    return embedding(ints({2, 3}, {1, 4, 1, 0, 1, 2}), t[0], DType::float32, t[1]);
+  });
+  check("linear", {{2, 3, 4}, {5, 4}, {5}},
+        [](const Tensors& t) { return linear(t[0], t[1], t[2]); });
   for (const Activation kind : {Activation::gelu_tanh, Activation::gelu_erf, Activation::swiglu}) {
     const int64_t wide = 5 * inputs_per_output(kind);
-    check("mlp", {{3, 4}, {wide, 4}, {wide}, {4, 5}, {4}}, [&](const Tensors& t) { return mlp(t[0], {t[1], t[2], t[3], t[4]}, kind); });
+    check("mlp", {{3, 4}, {wide, 4}, {wide}, {4, 5}, {4}}, [&](const Tensors& t) {
+      return mlp(t[0], {t[1], t[2], t[3], t[4]}, kind);
+    });
   }
   for (const NormKind kind : {NormKind::layer, NormKind::rms}) {
-    check("norm", {{3, 7}, {7}}, [&](const Tensors& t) { return add_norm({}, t[0], {kind, 1e-5F, t[1]}).normed; });
+    check("norm", {{3, 7}, {7}}, [&](const Tensors& t) {
+      return add_norm({}, t[0], {kind, 1e-5F, t[1]}).normed;
+    });
     check("add_norm", {{2, 3, 7}, {2, 3, 7}, {7}, {7}}, [&](const Tensors& t) {
       const SumAndNorm both = add_norm(t[0], t[1], {kind, 1e-5F, t[2], t[3]}, dropout);
       return multiply(both.sum, both.normed);
     });
   }
-  check("attention", {{2, 5, 18}}, [&](const Tensors& t) { return attention(t[0], {2, 2, 3}, {}, nullptr, dropout); });
-  check("rotary attention", {{1, 6, 32}}, [](const Tensors& t) { return attention(t[0], {2, 1, 8, 4}, random({4}, 7)); });
+  check("attention", {{2, 5, 18}}, [&](const Tensors& t) {
+    return attention(t[0], {2, 2, 3}, {}, nullptr, dropout);
+  });
+  check("rotary attention", {{1, 6, 32}}, [](const Tensors& t) {
+    return attention(t[0], {2, 1, 8, 4}, random({4}, 7));
+  });
   check("linear_cross_entropy", {{2, 2, 4}, {8, 4}}, [](const Tensors& t) {
     return linear_cross_entropy(t[0], t[1], 6, ints({2, 2}, {5, -1, 0, 2}), 0.5F);
   });

@@ -22,7 +22,9 @@ struct KeyRange {
   }
 };
 
-Right columns_from(Right b, int64_t first) { return {b.data + first / kPanel * b.panel, b.row, b.panel}; }
+Right columns_from(Right b, int64_t first) {
+  return {b.data + first / kPanel * b.panel, b.row, b.panel};
+}
 Right rows_from(Right b, int64_t first) { return {b.data + first * b.row, b.row, b.panel}; }
 
 /// Turns each query and key head by `direction` times its position's angles.
@@ -59,8 +61,8 @@ struct KeysAndValues {
 
   static KeysAndValues in_qkv(float* qkv, const AttentionShape& shape, int64_t length,
                               int64_t sequence, int64_t head) {
-    float* keys = qkv + sequence * length * shape.qkv_width() + shape.query_width() +
-                  head * shape.head_size;
+    float* keys =
+        qkv + sequence * length * shape.qkv_width() + shape.query_width() + head * shape.head_size;
     return {keys, keys + shape.kv_width(), shape.qkv_width()};
   }
   static KeysAndValues of(const kernel::Attention& k, int64_t sequence, int64_t head) {
@@ -171,9 +173,10 @@ void attend_one(const kernel::Attention& k) {
       sums[1] = exponentiate(row, count, sums[0], scale, row);
     }
     const float* values = kv.values + first * size;
-    multiply_block({scores, kPositions},
-                   size % kLanes == 0 ? Right{values, size} : pack(values, size, count, size, padded),
-                   {records, runs * record}, group, size, count);
+    multiply_block(
+        {scores, kPositions},
+        size % kLanes == 0 ? Right{values, size} : pack(values, size, count, size, padded),
+        {records, runs * record}, group, size, count);
   });
   parallel_for(k.batch * shape.heads, runs * size, [&](int64_t head) {
     const float* records = partial.data() + head * runs * record;
@@ -184,7 +187,8 @@ void attend_one(const kernel::Attention& k) {
     for (const float* run = records; run < records + runs * record; run += record) {
       const float weight = std::exp((run[size] - top) * scale);
       total += weight * run[size + 1];
-      each_vector(size, [&](auto i) { i.store(fma(splat(weight), i.load(run), i.load(out)), out); });
+      each_vector(size,
+                  [&](auto i) { i.store(fma(splat(weight), i.load(run), i.load(out)), out); });
     }
     scale_row(out, size, 1 / total);
   });

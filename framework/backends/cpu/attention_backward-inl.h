@@ -8,9 +8,8 @@ class HeadBackward {
   HeadBackward(const kernel::AttentionBackward& k, int64_t sequence, int64_t kv_head)
       : k_(k), sequence_(sequence), size_(k.shape.head_size), stride_(round_up(k.length, 32) + 16) {
     const int64_t across = size_ * round_up(k.length, kPanel), wide = round_up(size_, kPanel);
-    const auto parts =
-        thread_floats(across, across, k.length * wide, 2 * k.length * size_, kBand * wide,
-                      kBand * stride_, kBand * stride_);
+    const auto parts = thread_floats(across, across, k.length * wide, 2 * k.length * size_,
+                                     kBand * wide, kBand * stride_, kBand * stride_);
     const auto kv = KeysAndValues::in_qkv(const_cast<float*>(k.qkv.as<float>()), k.shape, k.length,
                                           sequence, kv_head);
     keys_transposed_ = pack_transposed(kv.keys, kv.stride, size_, k.length, parts[0]);

@@ -19,7 +19,7 @@
 #include "framework/core/half.h"
 
 // The kernels need vectors whose width is known when compiling, which SVE's is not.
-#define HWY_DISABLED_TARGETS                                                             \
+#define HWY_DISABLED_TARGETS \
   (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "framework/backends/cpu/dispatch.cpp"
@@ -30,15 +30,15 @@ HWY_BEFORE_NAMESPACE();
 namespace backspool::cpu::HWY_NAMESPACE {
 
 // clang-format off: each file uses those before it.
-#include "framework/backends/cpu/vectors-inl.h"
+#include "framework/backends/cpu/attention-inl.h"
+#include "framework/backends/cpu/attention_backward-inl.h"
 #include "framework/backends/cpu/elementwise-inl.h"
-#include "framework/backends/cpu/tiles-inl.h"
 #include "framework/backends/cpu/matmul-inl.h"
 #include "framework/backends/cpu/mlp-inl.h"
 #include "framework/backends/cpu/norm-inl.h"
 #include "framework/backends/cpu/softmax-inl.h"
-#include "framework/backends/cpu/attention-inl.h"
-#include "framework/backends/cpu/attention_backward-inl.h"
+#include "framework/backends/cpu/tiles-inl.h"
+#include "framework/backends/cpu/vectors-inl.h"
 // clang-format on
 
 void run_any(const kernel::Any& kernel) {

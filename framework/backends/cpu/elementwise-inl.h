@@ -22,9 +22,8 @@ void run(const kernel::Increment& k) { *k.counter += k.amount; }
 template <class From, class To>
 void copy_run(const From* from, To* to, int64_t count, bool accumulate) {
   if constexpr (std::is_same_v<To, float>) {
-    each_vector(count, [&](auto i) {
-      i.store(accumulate ? i.load(from) + i.load(to) : i.load(from), to);
-    });
+    each_vector(
+        count, [&](auto i) { i.store(accumulate ? i.load(from) + i.load(to) : i.load(from), to); });
   } else {
     for (int64_t i = 0; i < count; ++i) {
       const auto value = static_cast<float>(from[i]);
@@ -51,7 +50,8 @@ void run(const kernel::Copy& k) {
 HWY_INLINE V tanh(V x) {
   // Near 0, where the sigmoid's form cancels, the series takes over.
   const V square = x * x;
-  const V series = fma(fma(splat(-17.0F / 315), square, splat(2.0F / 15)), square, splat(-1.0F / 3));
+  const V series =
+      fma(fma(splat(-17.0F / 315), square, splat(2.0F / 15)), square, splat(-1.0F / 3));
   return hn::IfThenElse(square < splat(0.02F), fma(series * square, x, x),
                         fma(sigmoid(x + x), splat(2), splat(-1)));
 }
@@ -204,6 +204,7 @@ void update_run(const kernel::Update& k, int64_t first, int64_t count) {
 void run(const kernel::Update& k) {
   if (!std::isfinite(*k.squared_norm)) return;
   visit_rule(k.rule, [&]<class Rule>(Rule) {
-    parallel_runs(k.count, [&](int64_t first, int64_t count) { update_run<Rule>(k, first, count); });
+    parallel_runs(k.count,
+                  [&](int64_t first, int64_t count) { update_run<Rule>(k, first, count); });
   });
 }

@@ -84,6 +84,7 @@ void multiply(const kernel::Matmul& k, const T* b, Result c) {
 
 void run(const kernel::Matmul& k) {
   auto* c = k.c.as<float>();
-  const Result result = k.c.accumulate ? Result::added_to(c, k.n) : Result{c, k.n, k.bias.as<float>()};
+  const Result result =
+      k.c.accumulate ? Result::added_to(c, k.n) : Result{c, k.n, k.bias.as<float>()};
   visit_float_type(k.b.dtype, [&]<class T>(T) { multiply(k, k.b.as<T>(), result); });
 }

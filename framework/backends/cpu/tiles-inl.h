@@ -125,7 +125,9 @@ HWY_INLINE void transpose_four(const float* const (&rows)[4], int64_t count, flo
     const Quad low23 = __builtin_shufflevector(r[2], r[3], 0, 4, 1, 5);
     const Quad high01 = __builtin_shufflevector(r[0], r[1], 2, 6, 3, 7);
     const Quad high23 = __builtin_shufflevector(r[2], r[3], 2, 6, 3, 7);
-    const auto row = [&](int i) -> Quad& { return *reinterpret_cast<Quad*>(to + (p + i) * kPanel); };
+    const auto row = [&](int i) -> Quad& {
+      return *reinterpret_cast<Quad*>(to + (p + i) * kPanel);
+    };
     row(0) = __builtin_shufflevector(low01, low23, 0, 1, 4, 5);
     row(1) = __builtin_shufflevector(low01, low23, 2, 3, 6, 7);
     row(2) = __builtin_shufflevector(high01, high23, 0, 1, 4, 5);
@@ -150,7 +152,8 @@ Right pack_transposed(const T* b, int64_t stride, int64_t k, int64_t n, float* t
         for (int i = 0; i < 4; ++i) {  // Columns past the end repeat the last; none is stored.
           const T* row = b + std::min(panel + j + i, n - 1) * stride + p;
           const T* next = p + kPiece < k ? row + kPiece : row - p + kPanel * stride;
-          for (size_t at = 0; at < kPiece; at += 64 / sizeof(T)) __builtin_prefetch(next + at, 0, 2);
+          for (size_t at = 0; at < kPiece; at += 64 / sizeof(T))
+            __builtin_prefetch(next + at, 0, 2);
           if constexpr (std::is_same_v<T, float>) {
             rows[i] = row;
           } else {

@@ -55,7 +55,8 @@ struct ActivationInputs {
                                               int64_t hidden) {
     ActivationInputs inputs;
 #pragma unroll
-    for (int i = 0; i < kParts; ++i) inputs.parts[i] = P::at(pre, (row * kParts + i) * hidden + column);
+    for (int i = 0; i < kParts; ++i)
+      inputs.parts[i] = P::at(pre, (row * kParts + i) * hidden + column);
     return inputs;
   }
   BACKSPOOL_DEVICE void put(void* pre, int64_t row, int64_t column, int64_t hidden) const {

@@ -26,7 +26,8 @@ Heads heads_of_output(In out, int64_t length, const AttentionShape& s) {
 
 Heads heads_of_cache(Out cache, int64_t capacity, const AttentionShape& s) {
   const int64_t each = capacity * s.head_size;
-  return {cache, s.kv_heads * each, each, s.head_size, int(s.kv_heads), int(capacity), int(s.head_size)};
+  return {cache,         s.kv_heads * each, each, s.head_size, int(s.kv_heads),
+          int(capacity), int(s.head_size)};
 }
 
 template <class Kernel>
@@ -98,12 +99,14 @@ __global__ void place_heads(Placement k) {
 
 void place(Gpu& gpu, const Placement& k) {
   const Heads& keys = k.to.keys;
-  const bool is_packable = keys.size % 16 == 0 && is_aligned(k.from.queries.array.data,
-                                                             keys.array.data, k.to.values.array.data);
+  const bool is_packable =
+      keys.size % 16 == 0 &&
+      is_aligned(k.from.queries.array.data, keys.array.data, k.to.values.array.data);
   with_packs(keys.array.dtype, is_packable, [&]<class T>(T, auto n) {
     const int64_t items = int64_t{k.heads} * ((keys.size + 1) / 2 / n);
     const int64_t threads = std::min<int64_t>(round_up(items, kWarp), 256);
-    start(gpu, place_heads<T, n>, {dim3(k.batch * k.rows, ceil_div(items, threads)), dim3(threads)}, k);
+    start(gpu, place_heads<T, n>, {dim3(k.batch * k.rows, ceil_div(items, threads)), dim3(threads)},
+          k);
   });
 }
 

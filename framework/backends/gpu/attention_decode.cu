@@ -75,8 +75,10 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ De
     // The position may still be the previous token's, which is good enough for a prefetch.
     const int guess = min(*static_cast<const volatile int32_t*>(k.start), k.keys.rows - 1);
     const int mine = k.first_key(guess) + blockIdx.y * chunk + threadIdx.x % chunk;
-    if (mine <= guess && head % k.group == 0) prefetch_line((threadIdx.x < chunk ? keys : values) + int64_t{mine} * size);
-    if (k.frequencies != nullptr && threadIdx.x < size / 2) prefetch_line(k.frequencies + threadIdx.x);
+    if (mine <= guess && head % k.group == 0)
+      prefetch_line((threadIdx.x < chunk ? keys : values) + int64_t{mine} * size);
+    if (k.frequencies != nullptr && threadIdx.x < size / 2)
+      prefetch_line(k.frequencies + threadIdx.x);
   }
   wait_for_inputs();
   const int position = *k.start, oldest = k.first_key(position);

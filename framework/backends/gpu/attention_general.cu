@@ -68,7 +68,8 @@ struct Result {
     for (int i = 0; i < kMine; ++i) {
       for (int run = 0; run < kRuns; ++run) {
         if (like.first + my_row(i) >= like.end || my_column(run) >= to.size) continue;
-        to.row<T>(like.sequence, like.head, like.first + my_row(i))[my_column(run)] = T(sums[i][run]);
+        to.row<T>(like.sequence, like.head, like.first + my_row(i))[my_column(run)] =
+            T(sums[i][run]);
       }
     }
   }
@@ -77,7 +78,8 @@ struct Result {
 template <class T>
 BACKSPOOL_DEVICE Rows<T> rows_of_block(const Heads& heads) {
   const int tiles = ceil_div(heads.rows, kTile), head = blockIdx.x / tiles;
-  return {heads, head / heads.count, head % heads.count, int(blockIdx.x % tiles * kTile), heads.rows};
+  return {heads, head / heads.count, head % heads.count, int(blockIdx.x % tiles * kTile),
+          heads.rows};
 }
 
 template <class T>
@@ -107,13 +109,15 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Atten
     const Rows<T> keys{p.keys, queries.sequence, queries.head / p.group, first, end};
     dot_rows(weights, queries, keys);
     for (int i = 0; i < kMine; ++i) {
-      const float score = p.sees(top + my_row(i), first + lane()) ? weights[i] * p.scale : -INFINITY;
+      const float score =
+          p.sees(top + my_row(i), first + lane()) ? weights[i] * p.scale : -INFINITY;
       const float raised = fmaxf(highest[i], warp_reduce(score, Max()));
       const float fade = expf(highest[i] - raised), weight = expf(score - raised);
       highest[i] = raised;
       total[i] = total[i] * fade + weight;
       out.scale(i, fade);
-      weights[i] = weight * kept(p, queries.sequence, queries.head, top + my_row(i), first + lane());
+      weights[i] =
+          weight * kept(p, queries.sequence, queries.head, top + my_row(i), first + lane());
     }
     out.add(weights, same_rows(p.values, keys));
   }
@@ -196,14 +200,16 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 Grid grid_over(const AttentionProblem& p, const Heads& heads) {
-  return {dim3(p.batch * heads.count * ceil_div(p.length, kTile), ceil_div(heads.size, kRuns * kWarp)),
-          kThreads};
+  return {
+      dim3(p.batch * heads.count * ceil_div(p.length, kTile), ceil_div(heads.size, kRuns * kWarp)),
+      kThreads};
 }
 
 }  // namespace
 
 void attend_generally(Gpu& gpu, const AttentionProblem& p) {
-  with_type(p.out.array.dtype, [&]<class T>(T) { start(gpu, attend<T>, grid_over(p, p.queries), p); });
+  with_type(p.out.array.dtype,
+            [&]<class T>(T) { start(gpu, attend<T>, grid_over(p, p.queries), p); });
 }
 
 void differentiate_generally(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d) {

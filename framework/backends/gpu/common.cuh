@@ -34,7 +34,8 @@ struct Grid {
 /// On Hopper a kernel may start while those before it still run, so every kernel must call
 /// `wait_for_inputs` before it touches memory.
 template <class... Parameters, class... Arguments>
-void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
+void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid,
+           const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
   if (grid.shared_bytes > 32 << 10) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -44,8 +45,16 @@ void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid, const Argum
   cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, knob("CARVE", -1));
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
-                                  gpu.stream,  &early,       gpu.is_hopper && knob("PDL", 1) && (knob("PDL", 1) == 1 || (knob("PDL", 1) == 2) == (grid.shared_bytes > 32 << 10)) ? 1U : 0U};
+  const cudaLaunchConfig_t config{
+      grid.blocks,
+      grid.threads,
+      static_cast<size_t>(grid.shared_bytes),
+      gpu.stream,
+      &early,
+      gpu.is_hopper && knob("PDL", 1) &&
+              (knob("PDL", 1) == 1 || (knob("PDL", 1) == 2) == (grid.shared_bytes > 32 << 10))
+          ? 1U
+          : 0U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 
@@ -63,7 +72,9 @@ BACKSPOOL_DEVICE void wait_for_inputs() {
 }
 
 /// Starts moving a line into the L2 cache. It is safe before `wait_for_inputs`.
-BACKSPOOL_DEVICE void prefetch_line(const void* data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
+BACKSPOOL_DEVICE void prefetch_line(const void* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+}
 
 /// A thread for each of `count` items.
 inline Grid grid_for(int64_t count, int threads = 256) {

@@ -48,7 +48,8 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
   const float target_logit = target >= 0 && target < classes ? float(row[target]) : NAN;
   const float row_top = row_reduce(top, Max());
   total = row_reduce(total * fast_exp2((top - row_top) * kLog2e));
-  if (threadIdx.x == 0) k.losses[blockIdx.x] = target < 0 ? 0 : logf(total) + (row_top - target_logit);
+  if (threadIdx.x == 0)
+    k.losses[blockIdx.x] = target < 0 ? 0 : logf(total) + (row_top - target_logit);
 
   if (k.likeliest != nullptr) {
     Ranked best;
@@ -77,13 +78,16 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
 
 void run(Gpu& gpu, const kernel::CrossEntropy& k) {
   check_limit(k.columns, 1 << 30, "the classes of a loss");
-  with_packs(k.logits.dtype, k.columns % 8 == 0 && is_aligned(k.logits.data), [&]<class T>(T, auto n) {
-    // Two blocks on a processor take turns at reading and writing.
-    const int64_t room = (gpu.shared_bytes / 2 - 2048) / sizeof(T) / 8 * 8;
-    const int kept = k.write_gradient ? std::min(k.columns, room) : 0;
-    const unsigned threads = std::min<int64_t>(round_up(ceil_div(k.columns, 4 * n), kWarp), 512);
-    start(gpu, cross_entropy<T, n>, {dim3(k.rows), threads, kept * int64_t{sizeof(T)}}, k, kept);
-  });
+  with_packs(k.logits.dtype, k.columns % 8 == 0 && is_aligned(k.logits.data),
+             [&]<class T>(T, auto n) {
+               // Two blocks on a processor take turns at reading and writing.
+               const int64_t room = (gpu.shared_bytes / 2 - 2048) / sizeof(T) / 8 * 8;
+               const int kept = k.write_gradient ? std::min(k.columns, room) : 0;
+               const unsigned threads =
+                   std::min<int64_t>(round_up(ceil_div(k.columns, 4 * n), kWarp), 512);
+               start(gpu, cross_entropy<T, n>, {dim3(k.rows), threads, kept * int64_t{sizeof(T)}},
+                     k, kept);
+             });
 }
 
 }  // namespace backspool::gpu

@@ -29,7 +29,8 @@ __global__ void increment(kernel::Increment k) {
 __global__ void copy(kernel::Copy k) {
   wait_for_inputs();
   const int64_t row = thread_index() / k.columns, column = thread_index() % k.columns;
-  if (row < k.rows) write(k.to, row * k.to_stride + column, load(k.from, row * k.from_stride + column));
+  if (row < k.rows)
+    write(k.to, row * k.to_stride + column, load(k.from, row * k.from_stride + column));
 }
 
 __device__ float apply(kernel::Map::Function function, float a, float b) {
@@ -103,7 +104,8 @@ bool loaded_hopper_code() {
 
 void run(Gpu& gpu, const kernel::Fill& k) {
   if (k.value == 0 && k.count > 1 << 20) {
-    return check(cudaMemsetAsync(k.out.data, 0, k.count * size_of(k.out.dtype), gpu.stream), "fill");
+    return check(cudaMemsetAsync(k.out.data, 0, k.count * size_of(k.out.dtype), gpu.stream),
+                 "fill");
   }
   start(gpu, fill, grid_for(ceil_div(k.count, 4)), k);
 }

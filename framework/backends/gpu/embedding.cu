@@ -44,7 +44,8 @@ struct Sorted {
 template <class T>
 __global__ void add_pieces(kernel::EmbeddingBackward k, Sorted sorted) {
   wait_for_inputs();
-  const int64_t first = int64_t{blockIdx.x} * kPiece, column = blockIdx.y * blockDim.x + threadIdx.x;
+  const int64_t first = int64_t{blockIdx.x} * kPiece,
+                column = blockIdx.y * blockDim.x + threadIdx.x;
   if (column >= k.width) return;
   float values[kPiece];
   int32_t ids[kPiece + 1];
@@ -110,9 +111,10 @@ void run(Gpu& gpu, const kernel::EmbeddingBackward& k) {
   size_t bytes = 0;
   const auto sort = [&](void* workspace) {
     const int bits = std::bit_width(static_cast<uint64_t>(k.table_rows - 1) | 1);
-    check(cub::DeviceRadixSort::SortPairs(workspace, bytes, k.ids, ids.data(), numbers.data(),
-                                          rows.data(), static_cast<int>(k.rows), 0, bits, gpu.stream),
-          "sorting tokens");
+    check(
+        cub::DeviceRadixSort::SortPairs(workspace, bytes, k.ids, ids.data(), numbers.data(),
+                                        rows.data(), static_cast<int>(k.rows), 0, bits, gpu.stream),
+        "sorting tokens");
   };
   sort(nullptr);  // Only asks for the workspace's size.
   sort(Scratch<char>(gpu, bytes).data());

@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
   using P = Pack<T, N>;
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, first = row * k.width;
   const int width = row < k.rows ? k.width : 0;
-  if (blockIdx.x == 0) each_pack<N, kPacks>(width, [&](int, int column) { prefetch_line(k.gain.as<T>() + column); });
+  if (blockIdx.x == 0)
+    each_pack<N, kPacks>(width, [&](int, int column) { prefetch_line(k.gain.as<T>() + column); });
   wait_for_inputs();
   P x[kPacks], residual[kPacks];
   each_pack<N, kPacks>(width, [&](int p, int column) {
@@ -105,7 +106,8 @@ __global__ void __launch_bounds__(kMostThreads)
       dy[p] = P::at(k.dy.data, first + column);
       dsum[p] = k.dsum ? P::at(k.dsum.data, first + column) : P{};
     });
-    const float mean = width > 0 ? k.stats[2 * row] : 0, scale = width > 0 ? k.stats[2 * row + 1] : 0;
+    const float mean = width > 0 ? k.stats[2 * row] : 0,
+                scale = width > 0 ? k.stats[2 * row + 1] : 0;
     float total = 0, along = 0;
     each_pack<N, kPacks>(width, [&](int p, int column) {
       const P gain = P::at(k.gain.data, column);
@@ -138,7 +140,8 @@ __global__ void __launch_bounds__(kMostThreads)
       Pack<float, N>::of(sums[p]).put(of_row, threadIdx.y * k.width + column);
     });
     __syncthreads();
-    for (int c = threadIdx.y * blockDim.x + threadIdx.x; c < k.width; c += blockDim.x * blockDim.y) {
+    for (int c = threadIdx.y * blockDim.x + threadIdx.x; c < k.width;
+         c += blockDim.x * blockDim.y) {
       float total = 0;
       for (int r = 0; r < blockDim.y; ++r) total += of_row[r * k.width + c];
       partial[(blockIdx.x * 2 + which) * k.width + c] = total;
@@ -155,7 +158,9 @@ void with_row_layout(DType dtype, int64_t width, bool is_packable, Body body) {
   check_limit(width, kMostWidth, "a norm's width");
   with_packs(dtype, is_packable && width % 8 == 0, [&](auto type, auto n) {
     const int64_t packs = width / n;
-    const auto spread = [&](auto each) { body(type, n, each, round_up(ceil_div(packs, each), kWarp)); };
+    const auto spread = [&](auto each) {
+      body(type, n, each, round_up(ceil_div(packs, each), kWarp));
+    };
     if constexpr (n == 1) {
       spread(Constant<kMostWidth / kMostThreads>());
     } else if (packs <= kWarp) {
@@ -175,27 +180,29 @@ void with_row_layout(DType dtype, int64_t width, bool is_packable, Body body) {
 void run(Gpu& gpu, const kernel::AddNorm& k) {
   const bool aligned =
       is_aligned(k.residual.data, k.delta.data, k.gain.data, k.bias.data, k.sum.data, k.y.data);
-  with_row_layout(k.y.dtype, k.width, aligned, [&]<class T>(T, auto n, auto packs, int64_t threads) {
-    const int64_t rows = ceil_div(128, threads);
-    start(gpu, add_norm<T, n, packs>, {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k);
-  });
+  with_row_layout(
+      k.y.dtype, k.width, aligned, [&]<class T>(T, auto n, auto packs, int64_t threads) {
+        const int64_t rows = ceil_div(128, threads);
+        start(gpu, add_norm<T, n, packs>, {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k);
+      });
 }
 
 void run(Gpu& gpu, const kernel::AddNormBackward& k) {
   const bool aligned =
       is_aligned(k.dy.data, k.dsum.data, k.sum.data, k.gain.data, k.dx.data, k.ddelta.data);
-  with_row_layout(k.dy.dtype, k.width, aligned, [&]<class T>(T, auto n, auto packs, int64_t threads) {
-    const auto kernel = add_norm_backward<T, n, packs>;
-    const int64_t rows = std::max<int64_t>(1, 256 / threads), shared_bytes = rows * k.width * 4;
-    int resident = 0;
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads * rows,
-                                                        std::min<int64_t>(shared_bytes, 32 << 10)),
-          "sizing the norm's grid");
-    const int64_t blocks = std::min<int64_t>(ceil_div(k.rows, rows), resident * gpu.processors);
-    const Scratch<float> partial(gpu, blocks * 2 * k.width);
-    start(gpu, kernel, {dim3(blocks), dim3(threads, rows), shared_bytes}, k, partial.data());
-    finish_column_sums(gpu, partial.data(), blocks, k.width, k.dgain, &k.dbias);
-  });
+  with_row_layout(
+      k.dy.dtype, k.width, aligned, [&]<class T>(T, auto n, auto packs, int64_t threads) {
+        const auto kernel = add_norm_backward<T, n, packs>;
+        const int64_t rows = std::max<int64_t>(1, 256 / threads), shared_bytes = rows * k.width * 4;
+        int resident = 0;
+        check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+                  &resident, kernel, threads * rows, std::min<int64_t>(shared_bytes, 32 << 10)),
+              "sizing the norm's grid");
+        const int64_t blocks = std::min<int64_t>(ceil_div(k.rows, rows), resident * gpu.processors);
+        const Scratch<float> partial(gpu, blocks * 2 * k.width);
+        start(gpu, kernel, {dim3(blocks), dim3(threads, rows), shared_bytes}, k, partial.data());
+        finish_column_sums(gpu, partial.data(), blocks, k.width, k.dgain, &k.dbias);
+      });
 }
 
 }  // namespace backspool::gpu

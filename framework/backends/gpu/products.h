@@ -1,5 +1,5 @@
-// Our own matrix products, for the cases in which they beat the vendor's. Each returns false, having
-// done nothing, for any other.
+// Our own matrix products, for the cases in which they beat the vendor's. Each returns false,
+// having done nothing, for any other.
 #pragma once
 
 #include "framework/backends/gpu/gpu.h"

@@ -124,7 +124,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kEach; ++i) mine += weights[i] = __ldcg(&search.bins[highest - i]);
   for (int i = 0; i < kEach; ++i) search.bins[highest - i] = 0;
   Weight above = weight_before(mine, total);
-  if (by_probability && known == 32) room = Max()(Weight(ceil(double(total) * k.sampling.top_p)), 1ULL);
+  if (by_probability && known == 32)
+    room = Max()(Weight(ceil(double(total) * k.sampling.top_p)), 1ULL);
   for (int i = 0; i < kEach; above += weights[i++]) {
     if (above >= room || above + weights[i] < room) continue;
     search.room = room - above;

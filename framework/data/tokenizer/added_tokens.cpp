@@ -16,7 +16,8 @@ std::string_view character_after(std::string_view text, size_t at) {
 
 std::string_view character_before(std::string_view text, size_t at) {
   for (size_t length = 1; length <= std::min<size_t>(at, 4); ++length) {
-    if (character_after(text, at - length).size() == length) return text.substr(at - length, length);
+    if (character_after(text, at - length).size() == length)
+      return text.substr(at - length, length);
   }
   return {};
 }
@@ -25,13 +26,15 @@ bool is_space(std::string_view character) {
   if (character.empty()) return false;
   const auto code = static_cast<int32_t>(code_point(character));
   const auto category = utf8proc_category(code);
-  return (code >= 9 && code <= 13) || code == 0x85 || (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
+  return (code >= 9 && code <= 13) || code == 0x85 ||
+         (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
 }
 
 bool is_in_word(std::string_view character) {
   if (character.empty()) return false;
   const auto category = utf8proc_category(static_cast<int32_t>(code_point(character)));
-  return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) || category == UTF8PROC_CATEGORY_PC;
+  return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
+         category == UTF8PROC_CATEGORY_PC;
 }
 
 }  // namespace
@@ -39,23 +42,29 @@ bool is_in_word(std::string_view character) {
 void AddedTokens::add(AddedToken token) {
   if (token.text.empty()) return;
   auto& tokens = by_first_byte_[static_cast<uint8_t>(token.text[0])];
-  const auto shorter = std::ranges::find_if(tokens, [&](const AddedToken& t) { return t.text.size() < token.text.size(); });
+  const auto shorter = std::ranges::find_if(
+      tokens, [&](const AddedToken& t) { return t.text.size() < token.text.size(); });
   tokens.insert(shorter, std::move(token));
 }
 
-void AddedTokens::split(std::string_view text, const std::function<void(std::string_view, int32_t)>& use) const {
+void AddedTokens::split(std::string_view text,
+                        const std::function<void(std::string_view, int32_t)>& use) const {
   size_t done = 0;
   for (size_t at = 0; at < text.size(); ++at) {
     const auto& candidates = by_first_byte_[static_cast<uint8_t>(text[at])];
-    const auto token = std::ranges::find_if(candidates, [&](const AddedToken& t) { return text.substr(at).starts_with(t.text); });
+    const auto token = std::ranges::find_if(
+        candidates, [&](const AddedToken& t) { return text.substr(at).starts_with(t.text); });
     if (token == candidates.end()) continue;
     size_t begin = at, end = at + token->text.size();
     at = end - 1;
-    if (token->single_word && (is_in_word(character_before(text, begin)) || is_in_word(character_after(text, end)))) continue;
+    if (token->single_word &&
+        (is_in_word(character_before(text, begin)) || is_in_word(character_after(text, end))))
+      continue;
     while (token->strips_left && begin > done && is_space(character_before(text, begin))) {
       begin -= character_before(text, begin).size();
     }
-    while (token->strips_right && is_space(character_after(text, end))) end += character_after(text, end).size();
+    while (token->strips_right && is_space(character_after(text, end)))
+      end += character_after(text, end).size();
     if (begin > done) use(text.substr(done, begin - done), -1);
     use(text.substr(begin, end - begin), token->id);
     done = end;

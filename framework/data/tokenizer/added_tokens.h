@@ -12,7 +12,7 @@ namespace backspool {
 struct AddedToken {
   std::string text;
   int32_t id = 0;
-  bool single_word = false;                     ///< It counts only if no letter or digit touches it.
+  bool single_word = false;  ///< It counts only if no letter or digit touches it.
   bool strips_left = false, strips_right = false;  ///< It swallows the white space on that side.
 };
 
@@ -23,7 +23,8 @@ class AddedTokens {
 
   /// Hands over all of `text` in order, as tokens (leftmost, then longest) and as the text between
   /// them, whose id is -1.
-  void split(std::string_view text, const std::function<void(std::string_view, int32_t id)>& use) const;
+  void split(std::string_view text,
+             const std::function<void(std::string_view, int32_t id)>& use) const;
 
  private:
   std::array<std::vector<AddedToken>, 256> by_first_byte_;  ///< Each is sorted, longest first.

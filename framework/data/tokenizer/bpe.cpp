@@ -28,7 +28,9 @@ constexpr std::array<int16_t, 324> kSpelled = [] {
   return bytes;
 }();
 
-uint64_t pair_key(int32_t left, int32_t right) { return uint64_t{static_cast<uint32_t>(left)} << 32 | right; }
+uint64_t pair_key(int32_t left, int32_t right) {
+  return uint64_t{static_cast<uint32_t>(left)} << 32 | right;
+}
 
 /// Most of a text is a few thousand short words. Each fills one cache line here.
 struct alignas(64) CachedWord {
@@ -51,8 +53,8 @@ uint32_t next_serial() {
 }  // namespace
 
 UnknownCharacter::UnknownCharacter(std::string_view text)
-    : InputError(fmt::format("the tokenizer has no token for {} (U+{:04X})", excerpt(repaired(text)),
-                             uint32_t{code_point(repaired(text))})),
+    : InputError(fmt::format("the tokenizer has no token for {} (U+{:04X})",
+                             excerpt(repaired(text)), uint32_t{code_point(repaired(text))})),
       character(text) {}
 
 std::string spell_byte(uint8_t byte) { return to_utf8(kSpelling[byte]); }
@@ -115,8 +117,10 @@ void Bpe::add_merge(const Json& merge) {
   }
   if (is_byte_level_) left = bytes_of_spelling(left), right = bytes_of_spelling(right);
   const int32_t first = find(left), second = find(right), result = find(left + right);
-  if (first < 0 || second < 0 || result < 0) merge.refuse_value("the vocabulary lacks its parts or its result");
-  merges_.insert_or_assign(pair_key(first, second), Merge{static_cast<int32_t>(merges_.size()), result});
+  if (first < 0 || second < 0 || result < 0)
+    merge.refuse_value("the vocabulary lacks its parts or its result");
+  merges_.insert_or_assign(pair_key(first, second),
+                           Merge{static_cast<int32_t>(merges_.size()), result});
 }
 
 int32_t Bpe::find(std::string_view token) const {
@@ -156,7 +160,8 @@ void Bpe::append_symbols(std::string_view word, std::vector<int32_t>& ids) const
   bool follows_unknown = false;
   for (size_t at = 0, length = 1; at < word.size(); at += length) {
     const auto lead = static_cast<uint8_t>(word[at]);
-    length = is_byte_level_ || lead < 0x80 ? 1 : std::max<size_t>(character_length(word.substr(at)), 1);
+    length =
+        is_byte_level_ || lead < 0x80 ? 1 : std::max<size_t>(character_length(word.substr(at)), 1);
     const std::string_view symbol = word.substr(at, length);
     const int32_t id = length == 1 ? single_bytes_[lead] : find(symbol);
     const bool was_unknown = std::exchange(follows_unknown, false);
@@ -200,7 +205,8 @@ void Bpe::merge_symbols(std::vector<int32_t>& ids, size_t first) const {
   for (int32_t i = 0; i < count; ++i) consider(i);
   while (!heap.empty()) {
     std::ranges::pop_heap(heap, std::greater());
-    const auto rank = static_cast<int32_t>(heap.back() >> 32), left = static_cast<int32_t>(heap.back());
+    const auto rank = static_cast<int32_t>(heap.back() >> 32),
+               left = static_cast<int32_t>(heap.back());
     heap.pop_back();
     const Merge* merge = merge_at(left);
     if (merge == nullptr || merge->rank != rank) continue;

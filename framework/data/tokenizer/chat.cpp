@@ -8,7 +8,9 @@
 namespace backspool {
 namespace {
 
-bool holds(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
+bool holds(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
 
 /// The system turn that a ChatML template writes out in full for chats that have none. In Qwen2.5's
 /// template, an earlier turn is for tools, and stays open.
@@ -31,7 +33,8 @@ std::string llama_system_turn(const std::string& source) {
     std::strftime(date.data(), date.size(), "%d %b %Y", std::localtime(&now));
   }
   return fmt::format(
-      "<|start_header_id|>system<|end_header_id|>\n\nCutting Knowledge Date: December 2023\nToday Date: {}\n\n<|eot_id|>",
+      "<|start_header_id|>system<|end_header_id|>\n\nCutting Knowledge Date: December 2023\nToday "
+      "Date: {}\n\n<|eot_id|>",
       date.data());
 }
 
@@ -42,24 +45,27 @@ ChatPrompt chat_prompt(const Tokenizer& tokenizer, std::string_view message) {
   if (source.empty()) refuse("the model has no chat template; leave out --instruct");
   const std::string_view bos = tokenizer.bytes_of(tokenizer.bos());
   if (holds(source, "<|im_start|>")) {
-    const std::string text = fmt::format("{}{}<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n",
-                                         holds(source, "bos_token") ? bos : "", default_system_turn(source), message);
+    const std::string text =
+        fmt::format("{}{}<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n",
+                    holds(source, "bos_token") ? bos : "", default_system_turn(source), message);
     return {tokenizer.encode(text), tokenizer.added_token("<|im_end|>")};
   }
   if (holds(source, "<|start_header_id|>")) {
     const std::string text = fmt::format(
-        "{}{}<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+        "{}{}<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|><|start_header_id|>assistant<|"
+        "end_header_id|>\n\n",
         bos, llama_system_turn(source), trimmed(message));
     return {tokenizer.encode(text), tokenizer.added_token("<|eot_id|>")};
   }
   if (holds(source, "[INST]")) {  // Its versions differ in their spaces.
     const auto space_if = [&](std::string_view part) { return holds(source, part) ? " " : ""; };
-    const std::string text = fmt::format("{}{}[INST]{}{}{}[/INST]", bos, space_if("' [INST]"), space_if("[INST] "),
-                                         message, space_if(" [/INST]"));
+    const std::string text = fmt::format("{}{}[INST]{}{}{}[/INST]", bos, space_if("' [INST]"),
+                                         space_if("[INST] "), message, space_if(" [/INST]"));
     return {tokenizer.encode(text), tokenizer.eos()};
   }
-  refuse("the model's chat template is not ChatML, Llama 3 or Mistral; leave out --instruct, and "
-         "write the prompt in its format");
+  refuse(
+      "the model's chat template is not ChatML, Llama 3 or Mistral; leave out --instruct, and "
+      "write the prompt in its format");
 }
 
 }  // namespace backspool

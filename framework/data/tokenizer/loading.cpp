@@ -11,7 +11,10 @@ constexpr std::string_view kQwen2Words =
 JsonObject stage(std::string_view type) { return JsonObject().add("type", type); }
 
 JsonObject byte_level(bool use_regex, bool add_prefix_space = false) {
-  return stage("ByteLevel").add("add_prefix_space", add_prefix_space).add("trim_offsets", true).add("use_regex", use_regex);
+  return stage("ByteLevel")
+      .add("add_prefix_space", add_prefix_space)
+      .add("trim_offsets", true)
+      .add("use_regex", use_regex);
 }
 
 struct Description {
@@ -36,7 +39,8 @@ struct Description {
 
 JsonObject added_token(int64_t id, const std::string& content, const Json& flags) {
   JsonObject token = JsonObject().add("id", id).add("content", content);
-  for (const char* key : {"single_word", "lstrip", "rstrip", "normalized"}) token.add(key, flags[key].boolean(false));
+  for (const char* key : {"single_word", "lstrip", "rstrip", "normalized"})
+    token.add(key, flags[key].boolean(false));
   return token.add("special", flags["special"].boolean(true));
 }
 
@@ -44,24 +48,29 @@ JsonObject added_token(int64_t id, const std::string& content, const Json& flags
 std::string from_vocab_and_merges(const fs::path& folder) {
   const Json vocab = Json::read(folder / "vocab.json");
   const Json config = Json::read_if_present(folder / "tokenizer_config.json");
-  Description description{.vocab = vocab.dump(),
-                          .pre_tokenizer = byte_level(true, config["add_prefix_space"].boolean(false)).text()};
+  Description description{
+      .vocab = vocab.dump(),
+      .pre_tokenizer = byte_level(true, config["add_prefix_space"].boolean(false)).text()};
   TextReader merges(folder / "merges.txt");
   while (const std::optional<std::string> line = merges.next_line()) {
     if (!line->empty() && !line->starts_with("#version")) description.merges.push_back(*line);
   }
   for (const auto& [id, token] : config["added_tokens_decoder"].members()) {
     description.added_tokens.push_back(
-        added_token(Json::parse(id, "an added token's id").integer(0, INT32_MAX), token["content"].string(), token));
+        added_token(Json::parse(id, "an added token's id").integer(0, INT32_MAX),
+                    token["content"].string(), token));
   }
   if (const Json end = vocab["<|endoftext|>"]; end && description.added_tokens.empty()) {
     description.added_tokens.push_back(added_token(end.integer(0, INT32_MAX), "<|endoftext|>", {}));
   }
   if (config["tokenizer_class"].string("").starts_with("Qwen2")) {
-    const JsonObject words = stage("Split").add("pattern", JsonObject().add("Regex", kQwen2Words))
-                                 .add("behavior", "Isolated").add("invert", false);
+    const JsonObject words = stage("Split")
+                                 .add("pattern", JsonObject().add("Regex", kQwen2Words))
+                                 .add("behavior", "Isolated")
+                                 .add("invert", false);
     description.normalizer = stage("NFC").text();
-    description.pre_tokenizer = stage("Sequence").add("pretokenizers", std::vector{words, byte_level(false)}).text();
+    description.pre_tokenizer =
+        stage("Sequence").add("pretokenizers", std::vector{words, byte_level(false)}).text();
   }
   return description.text();
 }
@@ -88,7 +97,8 @@ std::shared_ptr<const Tokenizer> Tokenizer::load(const fs::path& path) {
   Files files;
   if (main.filename() == "tokenizer.json" || main.filename() == "vocab.json") {
     for (const std::string name : kFiles) {
-      const bool is_extra = name != "tokenizer.json" && name != "vocab.json" && name != "merges.txt";
+      const bool is_extra =
+          name != "tokenizer.json" && name != "vocab.json" && name != "merges.txt";
       if (is_extra && fs::exists(folder / name)) files[name] = read_text(folder / name);
     }
   }
@@ -107,7 +117,9 @@ std::shared_ptr<const Tokenizer> Tokenizer::of_characters(const std::set<char32_
   JsonObject vocab;
   int32_t id = 0;
   for (const char32_t character : characters) vocab.add(to_utf8(character), id++);
-  return make({{"tokenizer.json", Description{.vocab = vocab.text(), .decoder = stage("Fuse")}.text()}}, "char");
+  return make(
+      {{"tokenizer.json", Description{.vocab = vocab.text(), .decoder = stage("Fuse")}.text()}},
+      "char");
 }
 
 std::shared_ptr<const Tokenizer> Tokenizer::of_bytes() {

@@ -55,25 +55,30 @@ Pattern::Pattern(const std::string& expression, bool is_literal) {
   const std::string text = is_literal ? expression : translated(expression);
   int error = 0;
   PCRE2_SIZE offset = 0;
-  pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
-                                   PCRE2_UTF | (is_literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_MULTILINE),
-                                   &error, &offset, nullptr);
-  if (code == nullptr) refuse("the tokenizer's pattern {} is bad: {}", excerpt(expression), message_of(error));
+  pcre2_code* code =
+      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
+                    PCRE2_UTF | (is_literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_MULTILINE), &error,
+                    &offset, nullptr);
+  if (code == nullptr)
+    refuse("the tokenizer's pattern {} is bad: {}", excerpt(expression), message_of(error));
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
   code_.reset(code, pcre2_code_free);
 }
 
-void Pattern::split(std::string_view text, const std::function<void(std::string_view, bool)>& use) const {
+void Pattern::split(std::string_view text,
+                    const std::function<void(std::string_view, bool)>& use) const {
   thread_local const Matcher matcher;
   const PCRE2_SIZE* span = pcre2_get_ovector_pointer(matcher.data);
   while (!text.empty()) {
     const std::string_view valid = text.substr(0, valid_length(text));
     for (size_t at = 0; at < valid.size();) {
-      const int found = pcre2_match(static_cast<const pcre2_code*>(code_.get()),
-                                    reinterpret_cast<PCRE2_SPTR>(valid.data()), valid.size(), at,
-                                    PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, matcher.data, matcher.context);
-      if (found < PCRE2_ERROR_NOMATCH) fail("the tokenizer's pattern failed: {}", message_of(found));
-      const size_t begin = found < 0 ? valid.size() : span[0], end = found < 0 ? valid.size() : span[1];
+      const int found = pcre2_match(
+          static_cast<const pcre2_code*>(code_.get()), reinterpret_cast<PCRE2_SPTR>(valid.data()),
+          valid.size(), at, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, matcher.data, matcher.context);
+      if (found < PCRE2_ERROR_NOMATCH)
+        fail("the tokenizer's pattern failed: {}", message_of(found));
+      const size_t begin = found < 0 ? valid.size() : span[0],
+                   end = found < 0 ? valid.size() : span[1];
       if (begin > at) use(valid.substr(at, begin - at), false);
       if (end > begin) use(valid.substr(begin, end - begin), true);
       at = end;

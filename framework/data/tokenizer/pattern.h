@@ -15,7 +15,8 @@ class Pattern {
 
   /// Hands over all of `text` in order, as matches and the gaps between them. A byte that is not
   /// UTF-8 is a gap of its own.
-  void split(std::string_view text, const std::function<void(std::string_view, bool is_match)>& use) const;
+  void split(std::string_view text,
+             const std::function<void(std::string_view, bool is_match)>& use) const;
 
  private:
   std::shared_ptr<void> code_;

@@ -13,7 +13,8 @@
 namespace backspool {
 namespace {
 
-constexpr const char* kGpt2Words = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+constexpr const char* kGpt2Words =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 std::string in_normal_form(std::string_view text, int options) {
   if (std::ranges::all_of(text, [](char c) { return (c & 0x80) == 0; })) return std::string(text);
@@ -33,14 +34,22 @@ std::string in_normal_form(std::string_view text, int options) {
 }
 
 Pattern pattern_of(const Json& pattern) {
-  return pattern["String"] ? Pattern(pattern["String"].string(), true) : Pattern(pattern["Regex"].string());
+  return pattern["String"] ? Pattern(pattern["String"].string(), true)
+                           : Pattern(pattern["Regex"].string());
 }
 
-enum class Behavior : uint8_t { isolated, removed, merged_with_previous, merged_with_next, contiguous };
+enum class Behavior : uint8_t {
+  isolated,
+  removed,
+  merged_with_previous,
+  merged_with_next,
+  contiguous
+};
 
 Behavior behavior_of(const Json& name) {
   uint8_t index = 0;
-  for (const char* known : {"Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"}) {
+  for (const char* known :
+       {"Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"}) {
     if (name.string() == known) return Behavior{index};
     ++index;
   }
@@ -96,18 +105,23 @@ Normalizer::Normalizer(const Json& description) {
   for (const Json& stage : stages_of(description, "normalizers")) {
     const std::string type = stage["type"].string();
     if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
-      const int options = UTF8PROC_STABLE | (type.ends_with('C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
+      const int options = UTF8PROC_STABLE |
+                          (type.ends_with('C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
                           (type.starts_with("NFK") ? UTF8PROC_COMPAT : 0);
-      stages_.emplace_back([options](std::string_view text, Origin) { return in_normal_form(text, options); });
+      stages_.emplace_back(
+          [options](std::string_view text, Origin) { return in_normal_form(text, options); });
     } else if (type == "Prepend") {
-      stages_.emplace_back([prefix = stage["prepend"].string()](std::string_view text, Origin origin) {
-        return (origin == Origin::continued || text.empty() ? "" : prefix) + std::string(text);
-      });
+      stages_.emplace_back(
+          [prefix = stage["prepend"].string()](std::string_view text, Origin origin) {
+            return (origin == Origin::continued || text.empty() ? "" : prefix) + std::string(text);
+          });
     } else if (type == "Replace") {
-      stages_.emplace_back([pattern = pattern_of(stage["pattern"]), content = stage["content"].string()](
-                               std::string_view text, Origin) {
+      stages_.emplace_back([pattern = pattern_of(stage["pattern"]),
+                            content = stage["content"].string()](std::string_view text, Origin) {
         std::string result;
-        pattern.split(text, [&](std::string_view piece, bool is_match) { result += is_match ? content : piece; });
+        pattern.split(text, [&](std::string_view piece, bool is_match) {
+          result += is_match ? content : piece;
+        });
         return result;
       });
     } else {
@@ -133,23 +147,29 @@ void Splitter::add_stage(const Json& stage) {
     is_byte_level_ = true;
     if (stage["add_prefix_space"].boolean(true)) {
       stages_.emplace_back([](std::string_view text, Origin origin, const Sink& sink) {
-        sink((origin == Origin::continued || text.starts_with(' ') ? "" : " ") + std::string(text), origin);
+        sink((origin == Origin::continued || text.starts_with(' ') ? "" : " ") + std::string(text),
+             origin);
       });
     }
     if (stage["use_regex"].boolean(true)) stages_.emplace_back(Cut{Pattern(kGpt2Words)});
   } else if (type == "Split") {
-    stages_.emplace_back(Cut{pattern_of(stage["pattern"]), behavior_of(stage["behavior"]), stage["invert"].boolean(false)});
+    stages_.emplace_back(Cut{pattern_of(stage["pattern"]), behavior_of(stage["behavior"]),
+                             stage["invert"].boolean(false)});
   } else if (type == "Digits") {
-    stages_.emplace_back(Cut{Pattern(stage["individual_digits"].boolean(false) ? "\\p{N}" : "\\p{N}+")});
+    stages_.emplace_back(
+        Cut{Pattern(stage["individual_digits"].boolean(false) ? "\\p{N}" : "\\p{N}+")});
   } else if (type == "Metaspace") {
     const std::string marker = stage["replacement"].string();
-    const std::string scheme = stage["prepend_scheme"].string(stage["add_prefix_space"].boolean(true) ? "always" : "never");
+    const std::string scheme = stage["prepend_scheme"].string(
+        stage["add_prefix_space"].boolean(true) ? "always" : "never");
     stages_.emplace_back([marker, scheme](std::string_view text, Origin origin, const Sink& sink) {
       const std::string marked = replaced(text, " ", marker);
-      const bool prepends = scheme == "always" ? origin != Origin::continued : scheme == "first" && origin == Origin::start;
+      const bool prepends = scheme == "always" ? origin != Origin::continued
+                                               : scheme == "first" && origin == Origin::start;
       sink(prepends && !marked.starts_with(marker) ? marker + marked : marked, origin);
     });
-    if (stage["split"].boolean(true)) stages_.emplace_back(Cut{Pattern(marker, true), Behavior::merged_with_next});
+    if (stage["split"].boolean(true))
+      stages_.emplace_back(Cut{Pattern(marker, true), Behavior::merged_with_next});
   } else {
     stage["type"].refuse_value("that pre-tokenizer is not supported");
   }
@@ -167,10 +187,13 @@ void Splitter::break_before_runs(const std::string& marker) {
   });
 }
 
-void Splitter::run(size_t first_stage, std::string_view text, Origin origin, const Sink& sink) const {
+void Splitter::run(size_t first_stage, std::string_view text, Origin origin,
+                   const Sink& sink) const {
   if (first_stage == stages_.size()) return sink(text, origin);
   if (first_stage + 1 == stages_.size()) return stages_.back()(text, origin, sink);
-  stages_[first_stage](text, origin, [&](std::string_view piece, Origin place) { run(first_stage + 1, piece, place, sink); });
+  stages_[first_stage](text, origin, [&](std::string_view piece, Origin place) {
+    run(first_stage + 1, piece, place, sink);
+  });
 }
 
 }  // namespace backspool

@@ -39,7 +39,9 @@ class Splitter {
   bool is_byte_level() const { return is_byte_level_; }
   /// Adds a last stage, which cuts before each run of `marker`.
   void break_before_runs(const std::string& marker);
-  void operator()(std::string_view text, Origin origin, const Sink& sink) const { run(0, text, origin, sink); }
+  void operator()(std::string_view text, Origin origin, const Sink& sink) const {
+    run(0, text, origin, sink);
+  }
 
  private:
   using Stage = std::function<void(std::string_view, Origin, const Sink&)>;

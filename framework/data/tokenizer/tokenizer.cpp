@@ -7,7 +7,9 @@ namespace {
 
 constexpr std::string_view kSpaceMarker = "\u2581";
 
-int32_t id_in(const Json& value) { return static_cast<int32_t>(value.integer(0, Bpe::kMostTokens - 1)); }
+int32_t id_in(const Json& value) {
+  return static_cast<int32_t>(value.integer(0, Bpe::kMostTokens - 1));
+}
 
 }  // namespace
 
@@ -29,8 +31,9 @@ Tokenizer::Tokenizer(Files files, const Json& description, const std::string& pl
 
 void Tokenizer::read_added_tokens(const Json& list) {
   for (const Json& entry : list.items()) {
-    AddedToken token{entry["content"].string(), id_in(entry["id"]), entry["single_word"].boolean(false),
-                     entry["lstrip"].boolean(false), entry["rstrip"].boolean(false)};
+    AddedToken token{entry["content"].string(), id_in(entry["id"]),
+                     entry["single_word"].boolean(false), entry["lstrip"].boolean(false),
+                     entry["rstrip"].boolean(false)};
     pieces_.resize(std::max<size_t>(pieces_.size(), token.id + 1));
     pieces_[token.id] = token.text;
     added_ids_[token.text] = token.id;
@@ -44,7 +47,8 @@ void Tokenizer::read_template(const Json& processor) {
   for (const Json& stage : stages_of(processor, "processors")) {
     const std::string type = stage["type"].string();
     if (type == "ByteLevel") continue;
-    if (type != "TemplateProcessing") stage["type"].refuse_value("that post-processor is not supported");
+    if (type != "TemplateProcessing")
+      stage["type"].refuse_value("that post-processor is not supported");
     std::vector<int32_t>* side = &prefix_;
     for (const Json& item : stage["single"].items()) {
       if (item["Sequence"]) {
@@ -52,7 +56,8 @@ void Tokenizer::read_template(const Json& processor) {
         continue;
       }
       const Json token = stage["special_tokens"][item["SpecialToken"]["id"].string()];
-      for (const Json& id : token["ids"].items()) side->push_back(static_cast<int32_t>(id.integer(0, size() - 1)));
+      for (const Json& id : token["ids"].items())
+        side->push_back(static_cast<int32_t>(id.integer(0, size() - 1)));
     }
   }
 }
@@ -66,7 +71,8 @@ void Tokenizer::read_decoder(const Json& decoder) {
     } else if (type == "Metaspace") {
       const std::string marker = stage["replacement"].string();
       for (std::string& piece : pieces_) piece = replaced(piece, marker, " ");
-      strips_space_ = stage["add_prefix_space"].boolean(true) && stage["prepend_scheme"].string("") != "never";
+      strips_space_ =
+          stage["add_prefix_space"].boolean(true) && stage["prepend_scheme"].string("") != "never";
     } else if (type == "ByteFallback") {
       for (std::string& piece : pieces_) {
         if (fallback_byte(piece) >= 0) piece.assign(1, static_cast<char>(fallback_byte(piece)));
@@ -81,9 +87,12 @@ void Tokenizer::read_decoder(const Json& decoder) {
 
 void Tokenizer::read_settings(const std::string& place) {
   const auto settings_in = [&](const char* name) {
-    return files_.contains(name) ? Json::parse(files_.at(name), fmt::format("{} of {}", name, place)) : Json();
+    return files_.contains(name)
+               ? Json::parse(files_.at(name), fmt::format("{} of {}", name, place))
+               : Json();
   };
-  const Json config = settings_in("tokenizer_config.json"), specials = settings_in("special_tokens_map.json");
+  const Json config = settings_in("tokenizer_config.json"),
+             specials = settings_in("special_tokens_map.json");
   const auto special = [&](const char* key, std::initializer_list<std::string_view> usual) {
     const Json named = config[key] ? config[key] : specials[key];
     if (named) return added_token(named.is_object() ? named["content"].string() : named.string());

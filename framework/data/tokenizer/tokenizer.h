@@ -20,8 +20,12 @@ namespace backspool {
 class Tokenizer {
  public:
   /// The files of a model folder that belong to its tokenizer.
-  static constexpr std::array kFiles = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                                        "chat_template.jinja", "vocab.json", "merges.txt"};
+  static constexpr std::array kFiles = {"tokenizer.json",
+                                        "tokenizer_config.json",
+                                        "special_tokens_map.json",
+                                        "chat_template.jinja",
+                                        "vocab.json",
+                                        "merges.txt"};
   /// Contents by name. There is always a tokenizer.json.
   using Files = std::map<std::string, std::string>;
 

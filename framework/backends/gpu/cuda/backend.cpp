@@ -65,7 +65,8 @@ class StreamEvent final : public Event {
   double seconds_since(const Event& earlier) const override {
     wait();
     float milliseconds = 0;
-    check(cudaEventElapsedTime(&milliseconds, static_cast<const StreamEvent&>(earlier).event_, event_),
+    check(cudaEventElapsedTime(&milliseconds, static_cast<const StreamEvent&>(earlier).event_,
+                               event_),
           "reading a time");
     return milliseconds / 1e3;
   }
@@ -79,8 +80,9 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(int index) : Backend(describe(index)), index_(index) {
     check(cudaStreamCreateWithFlags(&gpu_.stream, cudaStreamNonBlocking), "creating a stream");
     check(cudaDeviceGetAttribute(&gpu_.processors, cudaDevAttrMultiProcessorCount, index), "start");
-    check(cudaDeviceGetAttribute(&gpu_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
-          "start");
+    check(
+        cudaDeviceGetAttribute(&gpu_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+        "start");
     check(cudaMalloc(&gpu_.tickets, Gpu::kTickets * sizeof(unsigned)), "start");
     check(cudaMemsetAsync(gpu_.tickets, 0, Gpu::kTickets * sizeof(unsigned), gpu_.stream), "start");
     gpu_.is_hopper = loaded_hopper_code();

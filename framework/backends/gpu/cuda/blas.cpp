@@ -50,7 +50,8 @@ class Blas::Plan {
   void run(const Gpu& gpu, const kernel::Matmul& k) { check_blas(enqueue(gpu, k, algorithm_)); }
 
   /// Candidates take turns, so that all see the same clocks, and the least median time wins.
-  /// A product that adds to its result cannot be repeated, and uses the choice of one that does not.
+  /// A product that adds to its result cannot be repeated, and uses the choice of one that does
+  /// not.
   void tune(Gpu& gpu, const kernel::Matmul& k) {
     if (k.c.accumulate || std::exchange(is_tuned_, true)) return;
     auto choices = candidates(k, 8);
@@ -140,9 +141,8 @@ Blas::~Blas() {
 
 void Blas::multiply(Gpu& gpu, const kernel::Matmul& k) {
   const int64_t transposed = k.a_transposed ? 1 : k.b_transposed ? 2 : 0;
-  std::unique_ptr<Plan>& plan =
-      plans_[{k.m, k.n, k.k, transposed, size_of(k.a.dtype), size_of(k.c.dtype), k.bias ? 1 : 0,
-              alignment_of(k)}];
+  std::unique_ptr<Plan>& plan = plans_[{k.m, k.n, k.k, transposed, size_of(k.a.dtype),
+                                        size_of(k.c.dtype), k.bias ? 1 : 0, alignment_of(k)}];
   if (!plan) plan = std::make_unique<Plan>(*this, k);
   if (gpu.device.is_warming_up() && k.a.dtype == DType::bfloat16) plan->tune(gpu, k);
   plan->run(gpu, k);

@@ -51,10 +51,12 @@ struct Assignment {
 /// The last section may have blocks to spare, whose sequence is past the batch.
 inline Grid grid_over(const AttentionProblem& p, int heads, int groups, int shared_bytes) {
   const int64_t all = int64_t{p.batch} * heads;
-  const int64_t fitting = std::max<int64_t>(1, (int64_t{4} << 20) / p.keys.size / p.length * heads / std::min(p.queries.count, 2 * p.keys.count));
+  const int64_t fitting = std::max<int64_t>(1, (int64_t{4} << 20) / p.keys.size / p.length * heads /
+                                                   std::min(p.queries.count, 2 * p.keys.count));
   const int64_t sections = std::min<int64_t>(ceil_div(all, fitting), 65535);
   check_limit(p.length, 65535 * kTile, "a sequence's length in bfloat16");
-  return {dim3(ceil_div(all, sections), ceil_div(p.length, groups * kTile), sections), dim3(groups * kGroup), shared_bytes};
+  return {dim3(ceil_div(all, sections), ceil_div(p.length, groups * kTile), sections),
+          dim3(groups * kGroup), shared_bytes};
 }
 
 /// A warpgroup's [64, N] left operand.
@@ -71,7 +73,8 @@ struct Operand {
       const int size = top + 8 * r < from.rows ? from.size : 0;
 #pragma unroll
       for (int c = 0; c < N; c += 8) {
-        a.words[c / 16][c / 8 % 2 * 2 + r] = c < size ? *reinterpret_cast<const uint32_t*>(at + c) : 0;
+        a.words[c / 16][c / 8 % 2 * 2 + r] =
+            c < size ? *reinterpret_cast<const uint32_t*>(at + c) : 0;
       }
     }
     return a;
@@ -83,7 +86,9 @@ struct Operand {
     a.pin();
     return a;
   }
-  BACKSPOOL_DEVICE float operator[](int i) const { return from_pair(words[i / 8][i / 2 % 4], i % 2); }
+  BACKSPOOL_DEVICE float operator[](int i) const {
+    return from_pair(words[i / 8][i / 2 % 4], i % 2);
+  }
 
   /// Neighbouring lanes swap a word, so that each row gets whole 32-byte sectors.
   BACKSPOOL_DEVICE void store(const Heads& to, const Assignment& mine) const {
@@ -97,7 +102,8 @@ struct Operand {
       for (int c = 0; c < N; c += 16) {
         const uint32_t left = words[c / 16][r], right = words[c / 16][r + 2];
         const uint32_t got = __shfl_xor_sync(~0U, is_odd ? left : right, 1);
-        if (c < size) *reinterpret_cast<uint2*>(at + c) = is_odd ? uint2{got, right} : uint2{left, got};
+        if (c < size)
+          *reinterpret_cast<uint2*>(at + c) = is_odd ? uint2{got, right} : uint2{left, got};
       }
     }
   }
@@ -137,7 +143,8 @@ BACKSPOOL_DEVICE void start_dots(float (&dots)[N / 2], const Operand<D>& a, Tile
 
 /// Starts sums[64, D] += weights b[first : first + N].
 template <int N, int D>
-BACKSPOOL_DEVICE void start_sums(float (&sums)[D / 2], const Operand<N>& weights, Tile<D> b, int first) {
+BACKSPOOL_DEVICE void start_sums(float (&sums)[D / 2], const Operand<N>& weights, Tile<D> b,
+                                 int first) {
   pin(sums);
   begin_products();
 #pragma unroll
@@ -146,7 +153,8 @@ BACKSPOOL_DEVICE void start_sums(float (&sums)[D / 2], const Operand<N>& weights
     constexpr int kPanel = Tile<D>::kPanelWidth;
 #pragma unroll
     for (int n = 0; n < D; n += kPanel) {
-      group_multiply<kPanel, true, true>(sums + n / 2, weights.words[k], b.descriptor(first + 16 * k, n));
+      group_multiply<kPanel, true, true>(sums + n / 2, weights.words[k],
+                                         b.descriptor(first + 16 * k, n));
     }
 #else
     const int lane = threadIdx.x % kWarp;
@@ -241,7 +249,8 @@ class Ring : RingLayout<D, kExtraBytes> {
   BACKSPOOL_DEVICE void release(int step) {
 #if BACKSPOOL_HOPPER
     const unsigned last = blockDim.x / kWarp - 1;
-    if (step + kStages < steps_ && threadIdx.x % kWarp == 0 && atomicInc(releases(stage_), last) == last) {
+    if (step + kStages < steps_ && threadIdx.x % kWarp == 0 &&
+        atomicInc(releases(stage_), last) == last) {
       fetch(step + kStages, stage_);
     }
     __syncwarp();
@@ -262,7 +271,9 @@ class Ring : RingLayout<D, kExtraBytes> {
   }
 
 #if BACKSPOOL_HOPPER
-  BACKSPOOL_DEVICE static Barrier filled(int stage) { return {shared_address(extra(kStages)) + 16 * stage}; }
+  BACKSPOOL_DEVICE static Barrier filled(int stage) {
+    return {shared_address(extra(kStages)) + 16 * stage};
+  }
   BACKSPOOL_DEVICE static unsigned* releases(int stage) {
     return reinterpret_cast<unsigned*>(extra(kStages) + 16 * stage + 8);
   }
@@ -277,7 +288,8 @@ class Ring : RingLayout<D, kExtraBytes> {
                (i % 2 == 0 ? sources_.first : sources_.second).map, filled(stage), i / 2 * 64,
                from.row, from.head, from.sequence);
     }
-    if (kExtraBytes > 0) copy_bytes(shared_address(extra(stage)), from.extra, kExtraBytes, filled(stage));
+    if (kExtraBytes > 0)
+      copy_bytes(shared_address(extra(stage)), from.extra, kExtraBytes, filled(stage));
   }
 #else
   BACKSPOOL_DEVICE void fetch(int step, int stage) const {
@@ -290,12 +302,14 @@ class Ring : RingLayout<D, kExtraBytes> {
           const Heads& h = (which == 0 ? sources_.first : sources_.second).heads;
           const bool exists = from.row + row < h.rows && column < h.size;
           copy_chunk(tile(stage, which).chunk(row, column),
-                     exists ? h.row<bf16>(from.sequence, from.head, from.row + row) + column : h.array.data,
+                     exists ? h.row<bf16>(from.sequence, from.head, from.row + row) + column
+                            : h.array.data,
                      exists);
         }
       }
       if (int(threadIdx.x) < kExtraBytes / 16) {
-        copy_chunk(shared_address(extra(stage)) + 16 * threadIdx.x, from.extra + 4 * threadIdx.x, true);
+        copy_chunk(shared_address(extra(stage)) + 16 * threadIdx.x, from.extra + 4 * threadIdx.x,
+                   true);
       }
     }
     commit_copies();
@@ -309,7 +323,8 @@ class Ring : RingLayout<D, kExtraBytes> {
 };
 
 template <int D, int kExtraBytes = 0, class Locate>
-BACKSPOOL_DEVICE Ring<D, kExtraBytes, Locate> make_ring(const Sources& sources, int steps, Locate locate) {
+BACKSPOOL_DEVICE Ring<D, kExtraBytes, Locate> make_ring(const Sources& sources, int steps,
+                                                        Locate locate) {
   return {sources, steps, locate};
 }
 
@@ -335,7 +350,8 @@ struct Mask {
 
 template <bool kDrops>
 BACKSPOOL_DEVICE Mask mask_of(const AttentionProblem& p, int sequence, int head) {
-  return kDrops ? Mask{p.dropout.stream(sequence, head), p.dropout.threshold(), uint32_t(p.length)} : Mask{};
+  return kDrops ? Mask{p.dropout.stream(sequence, head), p.dropout.threshold(), uint32_t(p.length)}
+                : Mask{};
 }
 
 }  // namespace backspool::gpu::flash

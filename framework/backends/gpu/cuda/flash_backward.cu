@@ -29,7 +29,8 @@ struct Backward {
 
   /// Scales the gradient of queries or keys, and rotates it back.
   template <int D>
-  BACKSPOOL_DEVICE void store_turned(float (&sums)[D / 2], const Heads& to, const Assignment& mine) const {
+  BACKSPOOL_DEVICE void store_turned(float (&sums)[D / 2], const Heads& to,
+                                     const Assignment& mine) const {
     const float factor = p.scale * (p.dropout ? p.dropout.scale() : 1);
     for (float& sum : sums) sum *= factor;
     if (frequencies != nullptr) {
@@ -59,7 +60,8 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int query = top + row_of(2 * r);
-    log_sum[r] = query < p.length ? p.log_sums[p.statistic(mine.sequence, mine.head, query)] : INFINITY;
+    log_sum[r] =
+        query < p.length ? p.log_sums[p.statistic(mine.sequence, mine.head, query)] : INFINITY;
   }
   auto ring = make_ring<D>(sources, steps, [&](int step) {
     return Origin{mine.sequence, kv_head, oldest + step * kTile};
@@ -91,7 +93,8 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
       start_dots<kStep>(dweights, douts, ring.second(), part);
       finish<1>(scores);
 #pragma unroll
-      for (int i = 0; i < kStep / 2; ++i) scores[i] = fast_exp2(fmaf(scores[i], scale, -log_sum[i / 2 % 2]));
+      for (int i = 0; i < kStep / 2; ++i)
+        scores[i] = fast_exp2(fmaf(scores[i], scale, -log_sum[i / 2 % 2]));
       finish(dweights);
       if (overlap.is_partial) {
 #pragma unroll
@@ -166,11 +169,13 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
           const float4& pair = statistics[i / 4 * 4];
           const bool is_kept = !kDrops || mask.keeps(query + column_of(i), top + row_of(i));
           if (kWanted & kKeys) {
-            dweights[i] = scores[i] * ((is_kept ? dweights[i] : 0) - (i % 2 == 0 ? pair.z : pair.w));
+            dweights[i] =
+                scores[i] * ((is_kept ? dweights[i] : 0) - (i % 2 == 0 ? pair.z : pair.w));
           }
           if (!is_kept) scores[i] = 0;
         }
-        if (kWanted & kValues) start_sums(dvalues, Operand<kStep>::round(scores), ring.second(), part);
+        if (kWanted & kValues)
+          start_sums(dvalues, Operand<kStep>::round(scores), ring.second(), part);
         if (kWanted & kKeys) start_sums(dkeys, Operand<kStep>::round(dweights), ring.first(), part);
         if (kWanted & kValues) finish(dvalues);
         if (kWanted & kKeys) finish(dkeys);
@@ -198,7 +203,8 @@ void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p, const At
     };
     const auto queries = [&]<int kGroups, int kBlocks, int kStep>() {
       start(gpu, flash_queries<D, kDrops, kGroups, kBlocks, kStep>,
-            grid_over(p, p.queries.count, kGroups, RingLayout<D, 0>::kBytes), k, sources(p.keys, p.values));
+            grid_over(p, p.queries.count, kGroups, RingLayout<D, 0>::kBytes), k,
+            sources(p.keys, p.values));
     };
     const auto keys = [&]<int kGroups, int kBlocks, int kStep, int kWanted = kBoth>() {
       start(gpu, flash_keys<D, kDrops, kGroups, kBlocks, kStep, kWanted>,

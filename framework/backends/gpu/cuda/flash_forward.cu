@@ -9,7 +9,8 @@ using namespace flash;
 
 template <int D, bool kDrops, int kGroups, int kBlocks>
 __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
-    flash_forward(const __grid_constant__ AttentionProblem p, const __grid_constant__ Sources sources) {
+    flash_forward(const __grid_constant__ AttentionProblem p,
+                  const __grid_constant__ Sources sources) {
   const Assignment mine(p.queries.count, kGroups, true);
   wait_for_inputs();
   if (mine.sequence >= p.batch) return;
@@ -67,7 +68,8 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
     total[r] = warp_reduce(total[r], Add(), 4);
     const int query = mine.own_first + row_of(2 * r);
     if (p.log_sums != nullptr && query < p.length && threadIdx.x % 4 == 0) {
-      p.log_sums[p.statistic(mine.sequence, mine.head, query)] = highest[r] * p.scale + __logf(total[r]);
+      p.log_sums[p.statistic(mine.sequence, mine.head, query)] =
+          highest[r] * p.scale + __logf(total[r]);
     }
     total[r] = __fdividef(kDrops ? p.dropout.scale() : 1, total[r]);
   }
@@ -81,7 +83,8 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
 void attend_on_tensor_cores(Gpu& gpu, const AttentionProblem& p) {
   with_variant(p, [&](auto size, auto drops) {
     constexpr int D = size;
-    const Sources sources{Source::of(gpu, p.keys, p.batch, D), Source::of(gpu, p.values, p.batch, D)};
+    const Sources sources{Source::of(gpu, p.keys, p.batch, D),
+                          Source::of(gpu, p.values, p.batch, D)};
     const auto go = [&](auto groups, auto blocks) {
       start(gpu, flash_forward<D, decltype(drops)::value, groups, blocks>,
             grid_over(p, p.queries.count, groups, RingLayout<D, 0>::kBytes), p, sources);

@@ -3,8 +3,8 @@
 //
 //   loader --(ring of operand tiles)--> two multiplying warpgroups --(one result tile)--> finishers
 //
-// The finishers apply the activation to one 128 x 256 tile while the next is multiplied. Blocks work
-// in pairs on the same columns, and each loads half of the weights for both.
+// The finishers apply the activation to one 128 x 256 tile while the next is multiplied. Blocks
+// work in pairs on the same columns, and each loads half of the weights for both.
 #include "framework/backends/gpu/activation.cuh"
 #include "framework/backends/gpu/cuda/copy_engine.cuh"
 #include "framework/backends/gpu/products.h"
@@ -31,7 +31,9 @@ struct Operands {
 struct Place {
   int row, column;
 
-  BACKSPOOL_PORTABLE static int count(const Operands& o) { return ceil_div(o.rows, 2 * kRows) * o.across; }
+  BACKSPOOL_PORTABLE static int count(const Operands& o) {
+    return ceil_div(o.rows, 2 * kRows) * o.across;
+  }
   BACKSPOOL_DEVICE Place(const Operands& o, int index) {
     constexpr int kBand = 8;
     const int first = index / (kBand * o.across) * kBand, within = index - first * o.across;
@@ -63,7 +65,8 @@ struct Up : kernel::MlpUp {
     const auto take = [&](int r) {
       Inputs inputs;
 #pragma unroll
-      for (int i = 0; i < Inputs::kParts; ++i) inputs.parts[i] = load_shared(tile.chunk(r % kRows, i * kOutputs + within));
+      for (int i = 0; i < Inputs::kParts; ++i)
+        inputs.parts[i] = load_shared(tile.chunk(r % kRows, i * kOutputs + within));
       return inputs;
     };
     bf16* pres = pre.as<bf16>() + int64_t{top} * Inputs::kParts * hidden + column;
@@ -77,7 +80,9 @@ struct Up : kernel::MlpUp {
       for (int i = 0; i < Inputs::kParts; ++i) {
 #pragma unroll
         for (int w = 0; w < 4; ++w) {
-          asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(inputs.parts[i].words[w]) : "r"(shift.parts[i].words[w]));
+          asm("add.rn.bf16x2 %0, %0, %1;"
+              : "+r"(inputs.parts[i].words[w])
+              : "r"(shift.parts[i].words[w]));
         }
         if (pre) inputs.parts[i].put(pres, (r * Inputs::kParts + i) * width);
       }
@@ -101,7 +106,8 @@ struct DownBackward : kernel::MlpDownBackward {
   BACKSPOOL_DEVICE void prepare(Place place, int thread) const {
     const int column = place.column * kColumns + thread % 4 * 64, top = place.row * kRows * kParts;
     const int end = column < hidden ? min(top + kRows * kParts, int(rows) * kParts) : 0;
-    for (int r = top + thread / 4; r < end; r += kFinishers / 4) prefetch_line(pre.as<bf16>() + r * hidden + column);
+    for (int r = top + thread / 4; r < end; r += kFinishers / 4)
+      prefetch_line(pre.as<bf16>() + r * hidden + column);
   }
 
   BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread) const {
@@ -140,13 +146,15 @@ struct DownBackward : kernel::MlpDownBackward {
     extern __shared__ __align__(1024) char shared[];
     float* of_warp = reinterpret_cast<float*>(shared + kSumsOffset);
 #pragma unroll
-    for (int i = 0; i < kParts; ++i) Pack<float, 8>::of(sums[i]).put(of_warp, i * kDown * kColumns + thread * 8);
+    for (int i = 0; i < kParts; ++i)
+      Pack<float, 8>::of(sums[i]).put(of_warp, i * kDown * kColumns + thread * 8);
     asm volatile("bar.sync 1, %0;" ::"n"(kFinishers) : "memory");
     for (int i = thread; i < kParts * kColumns && place.row * kRows < rows; i += kFinishers) {
       const int part = i / kColumns, column = place.column * kColumns + i % kColumns;
       float total = 0;
 #pragma unroll
-      for (int w = 0; w < kDown; ++w) total += of_warp[(part * kDown + w) * kColumns + i % kColumns];
+      for (int w = 0; w < kDown; ++w)
+        total += of_warp[(part * kDown + w) * kColumns + i % kColumns];
       if (column < hidden) partial[(place.row * kParts + part) * hidden + column] = total;
     }
   }
@@ -223,8 +231,9 @@ class Pipeline {
       result_emptied().wait(number - 1);
 #pragma unroll
       for (int i = 0; i < kColumns / 2; i += 8) {
-        const uint32_t pairs[4] = {pack_pair(sums[i], sums[i + 1]), pack_pair(sums[i + 2], sums[i + 3]),
-                                   pack_pair(sums[i + 4], sums[i + 5]), pack_pair(sums[i + 6], sums[i + 7])};
+        const uint32_t pairs[4] = {
+            pack_pair(sums[i], sums[i + 1]), pack_pair(sums[i + 2], sums[i + 3]),
+            pack_pair(sums[i + 4], sums[i + 5]), pack_pair(sums[i + 6], sums[i + 7])};
         store_operand(pairs, result(), group * 64 + threadIdx.x % kGroup / kWarp * 16, 2 * i);
       }
       result_filled().arrive();
@@ -265,9 +274,13 @@ class Pipeline {
   }
 
   BACKSPOOL_DEVICE InputTile inputs(int stage) const { return {shared_ + stage * kStageBytes}; }
-  BACKSPOOL_DEVICE WeightTile weights(int stage) const { return {inputs(stage).address + InputTile::kBytes}; }
+  BACKSPOOL_DEVICE WeightTile weights(int stage) const {
+    return {inputs(stage).address + InputTile::kBytes};
+  }
   BACKSPOOL_DEVICE ResultTile result() const { return {shared_ + kRingBytes}; }
-  BACKSPOOL_DEVICE Barrier barrier(int i) const { return {result().address + ResultTile::kBytes + 8 * i}; }
+  BACKSPOOL_DEVICE Barrier barrier(int i) const {
+    return {result().address + ResultTile::kBytes + 8 * i};
+  }
   BACKSPOOL_DEVICE Barrier result_filled() const { return barrier(0); }
   BACKSPOOL_DEVICE Barrier result_emptied() const { return barrier(1); }
   BACKSPOOL_DEVICE Barrier filled(int stage) const { return barrier(2 + stage); }
@@ -319,14 +332,17 @@ void start_product(Gpu& gpu, const Job& job, In inputs, In weights) {
     return describe_array(array.data, {columns, rows, 1, 1}, {columns, columns, columns}, box_rows,
                           box_columns);
   };
-  const Operands operands{
-      matrix(inputs, job.rows, job.width, kRows, kDepth),
-      Job::kRowsAreDepth
-          ? matrix(weights, job.width, job.hidden, kDepth, 64)
-          : matrix(weights, job.hidden * Job::Inputs::kParts, job.width, kColumns / 2, kDepth),
-      int(job.rows), int(job.width), int(ceil_div(job.hidden, Job::kOutputs)), knob("FETCH", 1)};
+  const Operands operands{matrix(inputs, job.rows, job.width, kRows, kDepth),
+                          Job::kRowsAreDepth ? matrix(weights, job.width, job.hidden, kDepth, 64)
+                                             : matrix(weights, job.hidden * Job::Inputs::kParts,
+                                                      job.width, kColumns / 2, kDepth),
+                          int(job.rows),
+                          int(job.width),
+                          int(ceil_div(job.hidden, Job::kOutputs)),
+                          knob("FETCH", 1)};
   const int64_t pairs = std::min<int64_t>(gpu.processors / 2, Place::count(operands));
-  start(gpu, fused_product<Job, kDepth>, {dim3(2 * pairs), 4 * kGroup, kSharedBytes}, operands, job);
+  start(gpu, fused_product<Job, kDepth>, {dim3(2 * pairs), 4 * kGroup, kSharedBytes}, operands,
+        job);
 }
 
 template <class Kernel>
@@ -359,7 +375,8 @@ bool try_fused(Gpu& gpu, const kernel::MlpUp& k) {
 
 bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k) {
   if (!knob("FUSE_DOWN", 1)) return false;
-  if (!is_worth_fusing(gpu, k, k.dy.dtype) || !is_aligned(k.dy.data, k.down_weight.data)) return false;
+  if (!is_worth_fusing(gpu, k, k.dy.dtype) || !is_aligned(k.dy.data, k.down_weight.data))
+    return false;
   const int64_t bands = ceil_div(k.rows, kRows), wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<float> partial(gpu, k.dbias ? bands * wide : 0);
   if (k.activation == Activation::swiglu) {

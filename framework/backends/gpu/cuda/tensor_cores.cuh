@@ -2,8 +2,8 @@
 // warpgroup of four. All multiply bfloat16 and sum in float32.
 //
 // A warp holds a 16 x 8 block of sums in four registers a thread. With g = lane / 4 and
-// c = lane % 4 * 2, they are (g, c), (g, c + 1), (g + 8, c) and (g + 8, c + 1). Two such blocks side
-// by side, rounded and paired, are exactly the registers of a 16 x 16 left operand.
+// c = lane % 4 * 2, they are (g, c), (g, c + 1), (g + 8, c) and (g + 8, c + 1). Two such blocks
+// side by side, rounded and paired, are exactly the registers of a 16 x 16 left operand.
 #pragma once
 
 #include "framework/backends/gpu/common.cuh"
@@ -36,7 +36,8 @@ struct SharedTile {
   BACKSPOOL_DEVICE uint64_t descriptor(int row, int column) const {
     constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
     constexpr uint64_t kHigh = kSwizzle << 30 | 8 * kRowBytes / 16;
-    const int offset = column / kPanelWidth * kPanelBytes + row * kRowBytes + column % kPanelWidth * 2;
+    const int offset =
+        column / kPanelWidth * kPanelBytes + row * kRowBytes + column % kPanelWidth * 2;
     return kHigh << 32 | ((address & 0x3ffff) / 16 + (kPanelBytes / 16 << 16) + offset / 16);
   }
 };
@@ -51,7 +52,9 @@ BACKSPOOL_DEVICE Pack<bf16, 8> load_shared(uint32_t address) {
 
 /// Starts copying 16 bytes into shared memory, or zeros unless they exist.
 BACKSPOOL_DEVICE void copy_chunk(uint32_t to, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(exists ? 16 : 0)
+               : "memory");
 }
 BACKSPOOL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 /// Waits until at most kPending of this thread's commits are unfinished.
@@ -168,7 +171,8 @@ BACKSPOOL_DEVICE void wait_for_products() {}
 
 #endif
 
-/// Keeps the compiler from moving uses of registers across the start or end of a background product.
+/// Keeps the compiler from moving uses of registers across the start or end of a background
+/// product.
 template <int N>
 BACKSPOOL_DEVICE void pin(float (&registers)[N]) {
 #pragma unroll

@@ -31,7 +31,9 @@ struct Thin {
   bool is_activated, is_settled;
   Activation activation;
 
-  BACKSPOOL_DEVICE int first_row(int unit) const { return (unit >> is_gated) * 8 + (unit & is_gated) * outputs; }
+  BACKSPOOL_DEVICE int first_row(int unit) const {
+    return (unit >> is_gated) * 8 + (unit & is_gated) * outputs;
+  }
 };
 
 /// Walks a block's stages: groups of units, then spans of the depth, then the units of the group.
@@ -65,19 +67,22 @@ BACKSPOOL_DEVICE void finish_group(const Thin& k, int group, int units, const fl
       y = k.activation == Activation::gelu_tanh ? activate<Activation::gelu_tanh, bf16>(y).value
                                                 : activate<Activation::gelu_erf, bf16>(y).value;
     }
-    if (which < units && (which & k.is_gated) == 0) write(k.out, int64_t{row} * k.outputs + column, y);
+    if (which < units && (which & k.is_gated) == 0)
+      write(k.out, int64_t{row} * k.outputs + column, y);
   }
 }
 
 /// kHalves is how many eights of input rows there are.
 template <int kHalves, int kRing>
-__global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2) multiply_thin(const __grid_constant__ Thin k) {
+__global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2)
+    multiply_thin(const __grid_constant__ Thin k) {
   using P = Pack<bf16, 8>;
   extern __shared__ __align__(128) char shared[];
   float* of_warp = reinterpret_cast<float*>(shared + kRing * kStageBytes);
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, g = lane / 4, c = lane % 4;
   const uint32_t ring = shared_address(shared) + warp * kStageBytes / kWarps;
-  const int begin = blockIdx.x * k.units_each, end = min(begin + k.units_each, k.outputs / 8 << k.is_gated);
+  const int begin = blockIdx.x * k.units_each,
+            end = min(begin + k.units_each, k.outputs / 8 << k.is_gated);
   const int copied = warp * kOwn + lane % 16 * 8;
   const bf16* corner = k.weight + lane / 16 * k.depth + copied;
   const uint32_t to = chunk_at(ring, lane / 16, lane % 16);
@@ -88,7 +93,8 @@ __global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2) multiply_thin(
       const bool exists = ahead.span + copied < k.depth;
       const bf16* from = corner + (int64_t{k.first_row(ahead.unit)} * k.depth + ahead.span);
 #pragma unroll
-      for (int row = 0; row < 8; row += 2) copy_chunk(to + stage * kStageBytes + row * 2 * kOwn, from + row * k.depth, exists);
+      for (int row = 0; row < 8; row += 2)
+        copy_chunk(to + stage * kStageBytes + row * 2 * kOwn, from + row * k.depth, exists);
       ahead.advance(k, end);
     }
     commit_copies();
@@ -101,7 +107,8 @@ __global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2) multiply_thin(
 #pragma unroll
     for (int i = 0; i < kOwn / 32 * kHalves; ++i) {
       const int row = i % kHalves * 8 + g, column = span + warp * kOwn + i / kHalves * 32 + c * 8;
-      x.packs[i / kHalves][i % kHalves] = row < k.rows && column < k.depth ? P::at(k.x, row * k.depth + column) : P{};
+      x.packs[i / kHalves][i % kHalves] =
+          row < k.rows && column < k.depth ? P::at(k.x, row * k.depth + column) : P{};
     }
     return x;
   };
@@ -123,8 +130,8 @@ __global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2) multiply_thin(
         if (unit == units) break;
         wait_for_copies<kRing - 1>();
         __syncwarp();
-        // To the tensor cores, words 0 and 2 of a lane's weights are in an upper row, and words 1 and
-        // 3 in a lower one. Each of two products gets one of those right.
+        // To the tensor cores, words 0 and 2 of a lane's weights are in an upper row, and words 1
+        // and 3 in a lower one. Each of two products gets one of those right.
         float upper[kHalves][4] = {}, lower[kHalves][4] = {};
 #pragma unroll
         for (int i = 0; i < kOwn / 32; ++i) {
@@ -139,7 +146,8 @@ __global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2) multiply_thin(
         fetch(stage);
         stage = stage + 1 == kRing ? 0 : stage + 1;
 #pragma unroll
-        for (int i = 0; i < 2 * kHalves; ++i) sums[unit][i] += upper[i / 2][i % 2] + lower[i / 2][2 + i % 2];
+        for (int i = 0; i < 2 * kHalves; ++i)
+          sums[unit][i] += upper[i / 2][i % 2] + lower[i / 2][2 + i % 2];
       }
     }
     if (group > begin) __syncthreads();
@@ -158,16 +166,35 @@ __global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2) multiply_thin(
 
 bool try_thin(Gpu& gpu, In x, In weight, In bias, Target out, int64_t rows, int64_t outputs,
               int64_t depth, const Activation* activation) {
-  const int64_t shared_bytes = (rows <= 8 ? knob("RING", 6) : kStages<2>) * kStageBytes + rows * kWarps * kTogether * 8 * 4;
-  if (x.dtype != DType::bfloat16 || rows > kMostRows || depth % 8 != 0 || outputs % 8 != 0 || depth > 1 << 26 ||
-      outputs > 1 << 29 || !is_aligned(x.data, weight.data) || shared_bytes > gpu.shared_bytes) {
+  const int64_t shared_bytes =
+      (rows <= 8 ? knob("RING", 6) : kStages<2>)*kStageBytes + rows * kWarps * kTogether * 8 * 4;
+  if (x.dtype != DType::bfloat16 || rows > kMostRows || depth % 8 != 0 || outputs % 8 != 0 ||
+      depth > 1 << 26 || outputs > 1 << 29 || !is_aligned(x.data, weight.data) ||
+      shared_bytes > gpu.shared_bytes) {
     return false;
   }
   const bool is_gated = activation != nullptr && *activation == Activation::swiglu;
-  const int64_t octets = ceil_div(outputs, 8), each = ceil_div(octets, gpu.processors * (outputs >= knob("WIDE_FROM", 1<<30) ? 2 : 1));
-  const Thin k{x.as<bf16>(), weight.as<bf16>(), bias.as<bf16>(), out, int(rows), int(outputs), int(depth), int(each << is_gated), is_gated,
-               activation != nullptr, weight.is_settled && knob("SETTLED", 1), activation != nullptr ? *activation : Activation{}};
-  start(gpu, rows > 8 ? multiply_thin<2, 5> : knob("RING", 6) == 6 ? multiply_thin<1, 6> : knob("RING", 6) == 4 ? multiply_thin<1, 4> : multiply_thin<1, 3>, {dim3(ceil_div(octets, each)), kThreads, shared_bytes}, k);
+  const int64_t octets = ceil_div(outputs, 8),
+                each = ceil_div(octets,
+                                gpu.processors * (outputs >= knob("WIDE_FROM", 1 << 30) ? 2 : 1));
+  const Thin k{x.as<bf16>(),
+               weight.as<bf16>(),
+               bias.as<bf16>(),
+               out,
+               int(rows),
+               int(outputs),
+               int(depth),
+               int(each << is_gated),
+               is_gated,
+               activation != nullptr,
+               weight.is_settled && knob("SETTLED", 1),
+               activation != nullptr ? *activation : Activation{}};
+  start(gpu,
+        rows > 8               ? multiply_thin<2, 5>
+        : knob("RING", 6) == 6 ? multiply_thin<1, 6>
+        : knob("RING", 6) == 4 ? multiply_thin<1, 4>
+                               : multiply_thin<1, 3>,
+        {dim3(ceil_div(octets, each)), kThreads, shared_bytes}, k);
   return true;
 }
 
