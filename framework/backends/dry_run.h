@@ -30,8 +30,8 @@ class DryRun final : public Backend {
   }
   /// Addresses that nothing ever reads.
   void* acquire_slab(int64_t bytes) override {
-    return reinterpret_cast<void*>(
-        std::exchange(next_, next_ + bytes));  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return reinterpret_cast<void*>(std::exchange(next_, next_ + bytes));
   }
   void release_slab(void* /*slab*/, int64_t /*bytes*/) override {}
 

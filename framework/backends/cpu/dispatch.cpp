@@ -29,16 +29,17 @@
 HWY_BEFORE_NAMESPACE();
 namespace backspool::cpu::HWY_NAMESPACE {
 
-// clang-format off: each file uses those before it.
-#include "framework/backends/cpu/attention-inl.h"
-#include "framework/backends/cpu/attention_backward-inl.h"
+// Each file uses those before it.
+// clang-format off
+#include "framework/backends/cpu/vectors-inl.h"
 #include "framework/backends/cpu/elementwise-inl.h"
+#include "framework/backends/cpu/tiles-inl.h"
 #include "framework/backends/cpu/matmul-inl.h"
+#include "framework/backends/cpu/softmax-inl.h"
 #include "framework/backends/cpu/mlp-inl.h"
 #include "framework/backends/cpu/norm-inl.h"
-#include "framework/backends/cpu/softmax-inl.h"
-#include "framework/backends/cpu/tiles-inl.h"
-#include "framework/backends/cpu/vectors-inl.h"
+#include "framework/backends/cpu/attention-inl.h"
+#include "framework/backends/cpu/attention_backward-inl.h"
 // clang-format on
 
 void run_any(const kernel::Any& kernel) {
