@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.25)
 project(backspool VERSION 0.1.0 LANGUAGES CXX)
 
 set(BACKSPOOL_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
@@ -48,17 +48,18 @@ sources_in(library_sources framework/autograd framework/ops framework/backends f
 list(FILTER library_sources EXCLUDE REGEX "backends/backend.cpp$")
 add_library(backspool STATIC ${library_sources} ${cpu_sources})
 target_link_libraries(backspool PUBLIC backspool_core ${BACKSPOOL_DEPENDENCIES} ${CMAKE_DL_LIBS})
-set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-ffp-contract=off")
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-ffp-contract=off"
+                            SKIP_UNITY_BUILD_INCLUSION ON)
 
 include(cmake/cuda.cmake)
 
 sources_in(cli_sources cli cli/*)
-if(cli_sources)
-  add_executable(backspool_cli ${cli_sources})
-  target_link_libraries(backspool_cli PRIVATE backspool)
-  target_compile_definitions(backspool_cli PRIVATE BACKSPOOL_VERSION="${PROJECT_VERSION}")
-  set_target_properties(backspool_cli PROPERTIES OUTPUT_NAME backspool)
-endif()
+add_executable(backspool_cli ${cli_sources})
+target_link_libraries(backspool_cli PRIVATE backspool)
+target_compile_definitions(backspool_cli PRIVATE BACKSPOOL_VERSION="${PROJECT_VERSION}")
+set_target_properties(backspool_cli PROPERTIES OUTPUT_NAME backspool)
+
+add_custom_target(program DEPENDS backspool_cli ${plugins})
 
 if(BACKSPOOL_TESTS)
   enable_testing()

@@ -45,4 +45,4 @@ target_compile_options(backspool_cuda PRIVATE
 set_target_properties(backspool_cuda PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF CXX_VISIBILITY_PRESET hidden
                       CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
 set_source_files_properties(framework/backends/gpu/update.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
-install(TARGETS backspool_cuda DESTINATION lib/backspool)
+list(APPEND plugins backspool_cuda)

@@ -18,3 +18,22 @@ foreach(suite ${suites})
   target_compile_options(${suite}_tests PRIVATE $<IF:$<STREQUAL:${suite},kernels>,-O1,-O0>)
   add_test(NAME ${suite} COMMAND ${suite}_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+
+# The commands are tested from Python. Tests that compare with transformers skip where it is missing.
+function(has_pytest result python)
+  execute_process(COMMAND ${python} -c "import pytest" RESULT_VARIABLE failed ERROR_QUIET)
+  if(failed)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+set(python $ENV{BACKSPOOL_PYTHON})
+if(NOT python)
+  unset(python)
+  find_program(python python3 VALIDATOR has_pytest NO_CACHE REQUIRED)
+endif()
+foreach(suite commands oracle)
+  add_test(NAME ${suite} COMMAND ${python} -m pytest tests/${suite} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  # pytest exits with 5 when it has skipped every file.
+  set_tests_properties(${suite} PROPERTIES ENVIRONMENT BACKSPOOL=$<TARGET_FILE:backspool_cli>
+                       SKIP_RETURN_CODE 5)
+endforeach()

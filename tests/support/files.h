@@ -2,8 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <string>
-#include <string_view>
 
 namespace backspool {
 
@@ -16,22 +14,9 @@ class TempFolder {
   ~TempFolder();
 
   const std::filesystem::path& path() const { return path_; }
-  std::filesystem::path operator/(const std::filesystem::path& name) const { return path_ / name; }
-  /// Writes a file, and the folders above it, and returns its path.
-  std::filesystem::path write(const std::filesystem::path& name, std::string_view bytes) const;
 
  private:
   std::filesystem::path path_;
 };
 
-/// All of a file's bytes. Throws if it cannot be read.
-std::string contents_of(const std::filesystem::path& file);
-
-/// $BACKSPOOL_TEST_DATA/name; empty if that variable is not set.
-std::filesystem::path test_data(const std::filesystem::path& name = {});
-
 }  // namespace backspool
-
-/// Begins a test that reads `test_data`.
-#define SKIP_WITHOUT_TEST_DATA() \
-  if (::backspool::test_data().empty()) GTEST_SKIP() << "BACKSPOOL_TEST_DATA is not set"

@@ -15,7 +15,6 @@ struct Decode : AttentionProblem {
   int lanes;       ///< How many threads share a position, 8 elements each.
   float* partial;  ///< [heads, splits, head_size + 2]: unscaled sums, the top score, the total.
   unsigned* tickets;
-  int ahead;
 };
 
 template <class T>
@@ -71,15 +70,12 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ De
   const T* keys = k.keys.row<T>(sequence, head / k.group, 0);
   const T* values = k.values.row<T>(sequence, head / k.group, 0);
   let_next_start();
-  if (k.ahead) {
-    // The position may still be the previous token's, which is good enough for a prefetch.
-    const int guess = min(*static_cast<const volatile int32_t*>(k.start), k.keys.rows - 1);
-    const int mine = k.first_key(guess) + blockIdx.y * chunk + threadIdx.x % chunk;
-    if (mine <= guess && head % k.group == 0)
-      prefetch_line((threadIdx.x < chunk ? keys : values) + int64_t{mine} * size);
-    if (k.frequencies != nullptr && threadIdx.x < size / 2)
-      prefetch_line(k.frequencies + threadIdx.x);
-  }
+  // The position may still be the previous token's, which is good enough for a prefetch.
+  const int guess = min(*static_cast<const volatile int32_t*>(k.start), k.keys.rows - 1);
+  const int likely = k.first_key(guess) + blockIdx.y * chunk + threadIdx.x % chunk;
+  if (likely <= guess && head % k.group == 0)
+    prefetch_line((threadIdx.x < chunk ? keys : values) + int64_t{likely} * size);
+  if (k.frequencies != nullptr && threadIdx.x < size / 2) prefetch_line(k.frequencies + threadIdx.x);
   wait_for_inputs();
   const int position = *k.start, oldest = k.first_key(position);
   const int splits = min(gridDim.y, (position - oldest) / chunk + 1);
@@ -163,11 +159,11 @@ void attend_to_cache(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValue
   with_type(p.out.array.dtype, [&]<class T>(T) {
     const int lanes = std::bit_ceil(unsigned(p.keys.size / 8)), heads = p.batch * p.queries.count;
     const int64_t chunks = ceil_div(std::min(p.keys.rows, p.window), kThreads / lanes * kAhead<T>);
-    const int64_t wanted = std::clamp(knob("SPLITS", 2) * gpu.processors / heads, 1, kMostSplits);
+    const int64_t wanted = std::clamp(knob("SPLITS", 4) * gpu.processors / heads, 1, kMostSplits);
     const int64_t splits = std::min(chunks, wanted);
     const Scratch<float> partial(gpu, heads * splits * (p.keys.size + 2));
     start(gpu, decode<T>, {dim3(heads, splits), kThreads},
-          Decode{p, fresh, frequencies, lanes, partial.data(), gpu.tickets, knob("KV_AHEAD", 1)});
+          Decode{p, fresh, frequencies, lanes, partial.data(), gpu.tickets});
   });
 }
 

@@ -42,9 +42,9 @@ class RowMask {
 };
 
 template <class T, int N, int kPacks>
-__global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
+__global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k, int rev) {
   using P = Pack<T, N>;
-  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, first = row * k.width;
+  const int64_t row = int64_t{rev ? gridDim.x - 1 - blockIdx.x : blockIdx.x} * blockDim.y + threadIdx.y, first = row * k.width;
   const int width = row < k.rows ? k.width : 0;
   if (blockIdx.x == 0)
     each_pack<N, kPacks>(width, [&](int, int column) { prefetch_line(k.gain.as<T>() + column); });
@@ -92,14 +92,14 @@ __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
 /// A thread keeps its columns from row to row, and with them its share of dgain and dbias.
 template <class T, int N, int kPacks>
 __global__ void __launch_bounds__(kMostThreads)
-    add_norm_backward(kernel::AddNormBackward k, float* partial) {
+    add_norm_backward(kernel::AddNormBackward k, float* partial, int rev) {
   using P = Pack<T, N>;
   extern __shared__ float of_row[];
   wait_for_inputs();
   float dgain[kPacks][N] = {}, dbias[kPacks][N] = {};
   for (int64_t base = blockIdx.x * blockDim.y; base < k.rows; base += gridDim.x * blockDim.y) {
-    const int64_t row = base + threadIdx.y, first = row * k.width;
-    const int width = row < k.rows ? k.width : 0;
+    const int64_t row = rev ? k.rows - 1 - base - threadIdx.y : base + threadIdx.y, first = row * k.width;
+    const int width = row >= 0 && row < k.rows ? k.width : 0;
     P x[kPacks], dy[kPacks], dsum[kPacks];
     each_pack<N, kPacks>(width, [&](int p, int column) {
       x[p] = P::at(k.sum.data, first + column);
@@ -183,7 +183,7 @@ void run(Gpu& gpu, const kernel::AddNorm& k) {
   with_row_layout(
       k.y.dtype, k.width, aligned, [&]<class T>(T, auto n, auto packs, int64_t threads) {
         const int64_t rows = ceil_div(128, threads);
-        start(gpu, add_norm<T, n, packs>, {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k);
+        start(gpu, add_norm<T, n, packs>, {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k, knob("REV", 1) & 1);
       });
 }
 
@@ -200,7 +200,7 @@ void run(Gpu& gpu, const kernel::AddNormBackward& k) {
               "sizing the norm's grid");
         const int64_t blocks = std::min<int64_t>(ceil_div(k.rows, rows), resident * gpu.processors);
         const Scratch<float> partial(gpu, blocks * 2 * k.width);
-        start(gpu, kernel, {dim3(blocks), dim3(threads, rows), shared_bytes}, k, partial.data());
+        start(gpu, kernel, {dim3(blocks), dim3(threads, rows), shared_bytes}, k, partial.data(), knob("REV", 1) & 2);
         finish_column_sums(gpu, partial.data(), blocks, k.width, k.dgain, &k.dbias);
       });
 }

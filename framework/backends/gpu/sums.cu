@@ -32,7 +32,7 @@ constexpr int kSumRows = 8;
 
 /// A block sums one band of rows, for a warp's width of packs.
 template <class T, int N>
-__global__ void __launch_bounds__(kWarp* kSumRows) column_sum(kernel::ColumnSum k, float* partial) {
+__global__ void __launch_bounds__(kWarp* kSumRows) column_sum(kernel::ColumnSum k, float* partial, int rev) {
   __shared__ float of_row[kSumRows][kWarp * N];
   wait_for_inputs();
   const int64_t first = int64_t{blockIdx.x} * kWarp * N, column = first + threadIdx.x * N;
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kWarp* kSumRows) column_sum(kernel::ColumnSum 
   if (column < k.columns) {
 #pragma unroll 8
     for (int64_t r = blockIdx.y * kSumRows + threadIdx.y; r < k.rows; r += gridDim.y * kSumRows) {
-      const auto x = Pack<T, N>::at(k.x.data, r * k.columns + column);
+      const auto x = Pack<T, N>::at(k.x.data, (rev ? k.rows - 1 - r : r) * k.columns + column);
 #pragma unroll
       for (int j = 0; j < N; ++j) sums[j] += x[j];
     }
@@ -100,7 +100,7 @@ void run(Gpu& gpu, const kernel::ColumnSum& k) {
     const int64_t across = ceil_div(k.columns, kWarp * n);
     const int64_t bands = std::clamp<int64_t>(4 * gpu.processors / across, 1, ceil_div(k.rows, 64));
     const Scratch<float> partial(gpu, bands * k.columns);
-    start(gpu, column_sum<T, n>, {dim3(across, bands), dim3(kWarp, kSumRows)}, k, partial.data());
+    start(gpu, column_sum<T, n>, {dim3(across, bands), dim3(kWarp, kSumRows)}, k, partial.data(), knob("REV", 1) & 4);
     if (bands > 1) finish_column_sums(gpu, partial.data(), bands, k.columns, k.out);
   });
 }

@@ -15,6 +15,8 @@ namespace {
 constexpr int kRows = 128, kColumns = 256, kGroup = 4 * kWarp, kFinishers = 7 * kWarp;
 constexpr int kRingBytes = 144 << 10;
 
+[[maybe_unused]] constexpr int kFinisherWarps = kFinishers / kWarp;
+constexpr int kDepth = 32;  // Of a stage. Many thin stages hide latency better than a few thick.
 using ResultTile = SharedTile<kRows, kColumns>;
 constexpr int kSumsOffset = kRingBytes + ResultTile::kBytes + 256;  // After the barriers.
 constexpr int kSharedBytes = kSumsOffset + 2 * kFinishers * 8 * sizeof(float);
@@ -23,7 +25,6 @@ struct Operands {
   CUtensorMap inputs, weights;
   int rows, depth;
   int across;  ///< Tiles in a row of the result.
-  int fetch;
 };
 
 /// A tile of the result. Pairs go down eight rows of pairs before they move right, so that the
@@ -97,7 +98,6 @@ struct DownBackward : kernel::MlpDownBackward {
   using Inputs = ActivationInputs<kKind, bf16, 8>;
   static constexpr bool kRowsAreDepth = true;
   static constexpr int kOutputs = kColumns, kParts = Inputs::kParts;
-  [[maybe_unused]] static constexpr int kDown = kFinishers / kWarp;
   float* partial;
 
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
@@ -126,16 +126,16 @@ struct DownBackward : kernel::MlpDownBackward {
       }
     };
 #pragma unroll
-    for (int a = 0; a < kAhead; ++a) fetch(ring[a], thread / kWarp + a * kDown);
+    for (int a = 0; a < kAhead; ++a) fetch(ring[a], thread / kWarp + a * kFinisherWarps);
     for (int r = thread / kWarp; r < height;) {
 #pragma unroll
-      for (int a = 0; a < kAhead; ++a, r += kDown) {
+      for (int a = 0; a < kAhead; ++a, r += kFinisherWarps) {
         if (r >= height) break;
         const auto y = ring[a].differentiate(load_shared(tile.chunk(r, within)), sums);
 #pragma unroll
         for (int i = 0; i < kParts; ++i) ring[a].parts[i].put(pres, (r * kParts + i) * width);
         if (out) y.put(outs, r * width);
-        fetch(ring[a], r + kAhead * kDown);
+        fetch(ring[a], r + kAhead * kFinisherWarps);
       }
     }
     if (dbias) gather(place, sums, thread);
@@ -147,14 +147,14 @@ struct DownBackward : kernel::MlpDownBackward {
     float* of_warp = reinterpret_cast<float*>(shared + kSumsOffset);
 #pragma unroll
     for (int i = 0; i < kParts; ++i)
-      Pack<float, 8>::of(sums[i]).put(of_warp, i * kDown * kColumns + thread * 8);
+      Pack<float, 8>::of(sums[i]).put(of_warp, i * kFinisherWarps * kColumns + thread * 8);
     asm volatile("bar.sync 1, %0;" ::"n"(kFinishers) : "memory");
     for (int i = thread; i < kParts * kColumns && place.row * kRows < rows; i += kFinishers) {
       const int part = i / kColumns, column = place.column * kColumns + i % kColumns;
       float total = 0;
 #pragma unroll
-      for (int w = 0; w < kDown; ++w)
-        total += of_warp[(part * kDown + w) * kColumns + i % kColumns];
+      for (int w = 0; w < kFinisherWarps; ++w)
+        total += of_warp[(part * kFinisherWarps + w) * kColumns + i % kColumns];
       if (column < hidden) partial[(place.row * kParts + part) * hidden + column] = total;
     }
   }
@@ -162,7 +162,7 @@ struct DownBackward : kernel::MlpDownBackward {
 
 #if BACKSPOOL_HOPPER
 
-template <class Job, int kDepth>
+template <class Job>
 class Pipeline {
  public:
   BACKSPOOL_DEVICE Pipeline(const Operands& operands, const Job& job, uint32_t shared)
@@ -242,7 +242,7 @@ class Pipeline {
 
   BACKSPOOL_DEVICE void finish() const {
     each_tile([&](Place place, int number) {
-      if (o_.fetch) job_.prepare(place, threadIdx.x - 2 * kGroup);
+      job_.prepare(place, threadIdx.x - 2 * kGroup);
       result_filled().wait(number);
       job_.finish(place, result(), threadIdx.x - 2 * kGroup);
       result_emptied().arrive();
@@ -303,12 +303,12 @@ BACKSPOOL_DEVICE void synchronize_pair() {
 #define BACKSPOOL_IN_PAIRS __cluster_dims__(2)
 #endif
 
-template <class Job, int kDepth>
+template <class Job>
 __global__ void BACKSPOOL_IN_PAIRS __launch_bounds__(4 * kGroup, 1)
     fused_product(const __grid_constant__ Operands operands, const __grid_constant__ Job job) {
 #if BACKSPOOL_HOPPER
   extern __shared__ __align__(1024) char shared[];
-  const Pipeline<Job, kDepth> pipeline(operands, job, shared_address(shared));
+  const Pipeline<Job> pipeline(operands, job, shared_address(shared));
   if (threadIdx.x == 0) pipeline.initialize();
   synchronize_pair();
   wait_for_inputs();
@@ -326,7 +326,7 @@ __global__ void BACKSPOOL_IN_PAIRS __launch_bounds__(4 * kGroup, 1)
 #endif
 }
 
-template <int kDepth, class Job>
+template <class Job>
 void start_product(Gpu& gpu, const Job& job, In inputs, In weights) {
   const auto matrix = [](In array, int64_t rows, int64_t columns, int box_rows, int box_columns) {
     return describe_array(array.data, {columns, rows, 1, 1}, {columns, columns, columns}, box_rows,
@@ -338,10 +338,9 @@ void start_product(Gpu& gpu, const Job& job, In inputs, In weights) {
                                                       job.width, kColumns / 2, kDepth),
                           int(job.rows),
                           int(job.width),
-                          int(ceil_div(job.hidden, Job::kOutputs)),
-                          knob("FETCH", 1)};
+                          int(ceil_div(job.hidden, Job::kOutputs))};
   const int64_t pairs = std::min<int64_t>(gpu.processors / 2, Place::count(operands));
-  start(gpu, fused_product<Job, kDepth>, {dim3(2 * pairs), 4 * kGroup, kSharedBytes}, operands,
+  start(gpu, fused_product<Job>, {dim3(2 * pairs), 4 * kGroup, kSharedBytes}, operands,
         job);
 }
 
@@ -352,37 +351,29 @@ bool is_worth_fusing(const Gpu& gpu, const Kernel& k, DType dtype) {
          k.hidden % 8 == 0 && k.width % 8 == 0 && is_aligned(k.pre.data, k.out.data);
 }
 
-template <class Job>
-void start_job(Gpu& gpu, const Job& job, In inputs, In weights) {
-  if (knob("DEPTH", 32) == 64) return start_product<64>(gpu, job, inputs, weights);
-  start_product<32>(gpu, job, inputs, weights);
-}
-
 }  // namespace
 
 bool try_fused(Gpu& gpu, const kernel::MlpUp& k) {
-  if (!knob("FUSE_UP", 1)) return false;
   if (!is_worth_fusing(gpu, k, k.x.dtype) || !is_aligned(k.x.data, k.weight.data, k.bias.data)) {
     return false;
   }
   if (k.activation == Activation::swiglu) {
-    start_job(gpu, Up<Activation::swiglu>{k}, k.x, k.weight);
+    start_product(gpu, Up<Activation::swiglu>{k}, k.x, k.weight);
   } else {
-    start_job(gpu, Up<Activation::gelu_tanh>{k}, k.x, k.weight);
+    start_product(gpu, Up<Activation::gelu_tanh>{k}, k.x, k.weight);
   }
   return true;
 }
 
 bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k) {
-  if (!knob("FUSE_DOWN", 1)) return false;
   if (!is_worth_fusing(gpu, k, k.dy.dtype) || !is_aligned(k.dy.data, k.down_weight.data))
     return false;
   const int64_t bands = ceil_div(k.rows, kRows), wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<float> partial(gpu, k.dbias ? bands * wide : 0);
   if (k.activation == Activation::swiglu) {
-    start_job(gpu, DownBackward<Activation::swiglu>{k, partial.data()}, k.dy, k.down_weight);
+    start_product(gpu, DownBackward<Activation::swiglu>{k, partial.data()}, k.dy, k.down_weight);
   } else {
-    start_job(gpu, DownBackward<Activation::gelu_tanh>{k, partial.data()}, k.dy, k.down_weight);
+    start_product(gpu, DownBackward<Activation::gelu_tanh>{k, partial.data()}, k.dy, k.down_weight);
   }
   if (k.dbias) finish_column_sums(gpu, partial.data(), bands, wide, k.dbias);
   return true;

@@ -73,10 +73,11 @@ BACKSPOOL_DEVICE void finish_group(const Thin& k, int group, int units, const fl
 }
 
 /// kHalves is how many eights of input rows there are.
-template <int kHalves, int kRing>
+template <int kHalves>
 __global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2)
     multiply_thin(const __grid_constant__ Thin k) {
   using P = Pack<bf16, 8>;
+  constexpr int kRing = kStages<kHalves>;
   extern __shared__ __align__(128) char shared[];
   float* of_warp = reinterpret_cast<float*>(shared + kRing * kStageBytes);
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, g = lane / 4, c = lane % 4;
@@ -167,7 +168,7 @@ __global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2)
 bool try_thin(Gpu& gpu, In x, In weight, In bias, Target out, int64_t rows, int64_t outputs,
               int64_t depth, const Activation* activation) {
   const int64_t shared_bytes =
-      (rows <= 8 ? knob("RING", 6) : kStages<2>)*kStageBytes + rows * kWarps * kTogether * 8 * 4;
+      (rows <= 8 ? kStages<1> : kStages<2>)*kStageBytes + rows * kWarps * kTogether * 8 * 4;
   if (x.dtype != DType::bfloat16 || rows > kMostRows || depth % 8 != 0 || outputs % 8 != 0 ||
       depth > 1 << 26 || outputs > 1 << 29 || !is_aligned(x.data, weight.data) ||
       shared_bytes > gpu.shared_bytes) {
@@ -176,7 +177,7 @@ bool try_thin(Gpu& gpu, In x, In weight, In bias, Target out, int64_t rows, int6
   const bool is_gated = activation != nullptr && *activation == Activation::swiglu;
   const int64_t octets = ceil_div(outputs, 8),
                 each = ceil_div(octets,
-                                gpu.processors * (outputs >= knob("WIDE_FROM", 1 << 30) ? 2 : 1));
+                                gpu.processors * (outputs >= knob("WIDE_FROM", 8000) ? 2 : 1));
   const Thin k{x.as<bf16>(),
                weight.as<bf16>(),
                bias.as<bf16>(),
@@ -187,13 +188,10 @@ bool try_thin(Gpu& gpu, In x, In weight, In bias, Target out, int64_t rows, int6
                int(each << is_gated),
                is_gated,
                activation != nullptr,
-               weight.is_settled && knob("SETTLED", 1),
+               weight.is_settled,
                activation != nullptr ? *activation : Activation{}};
   start(gpu,
-        rows > 8               ? multiply_thin<2, 5>
-        : knob("RING", 6) == 6 ? multiply_thin<1, 6>
-        : knob("RING", 6) == 4 ? multiply_thin<1, 4>
-                               : multiply_thin<1, 3>,
+        rows > 8 ? multiply_thin<2> : multiply_thin<1>,
         {dim3(ceil_div(octets, each)), kThreads, shared_bytes}, k);
   return true;
 }

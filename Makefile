@@ -1,0 +1,37 @@
+# A thin front for the presets in CMakePresets.json.
+# BACKSPOOL_CUDA and its like are AUTO, ON or OFF, as in `make BACKSPOOL_CUDA=OFF`.
+PREFIX ?= /usr/local
+PARTS := BACKSPOOL_CUDA
+JOBS ?= $(shell nproc)
+
+SWITCHES = $(foreach part,$(PARTS),-D$(part)=$(or $($(part)),AUTO)) $(CMAKE_ARGS)
+configure = cmake --preset $(1) $(SWITCHES)
+build = cmake --build --preset $(1) --parallel $(JOBS)
+
+.PHONY: all demo test debug asan clean
+
+all:
+	$(call configure,release)
+	$(call build,release) --target program
+
+# GPU code takes minutes to compile, and the demo needs none of it.
+demo: BACKSPOOL_CUDA ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),AUTO,OFF)
+demo:
+	@scripts/install_packages.sh build
+	$(call configure,release)
+	$(call build,release) --target program
+	build/backspool train configs/demo.yaml --overwrite
+	build/backspool sample -m out/demo -p 'The ' -k 400
+
+test:
+	@scripts/install_packages.sh build test
+	$(call configure,release) -DBACKSPOOL_TESTS=ON
+	$(call build,release)
+	ctest --preset release
+
+debug asan:
+	$(call configure,$@)
+	$(call build,$@)
+
+clean:
+	rm -rf build build-debug build-asan build-lint

@@ -1,0 +1,148 @@
+"""Files as people save them work, and the others are refused with their cause."""
+
+import json
+import shutil
+import struct
+from pathlib import Path
+
+import pytest
+from program import MODELS, prose, refused, row, run, weights
+
+SAVERS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf16_big": lambda text: b"\xfe\xff" + text.encode("utf-16-be"),
+}
+
+
+@pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+def test_any_way_of_saving_gives_the_same_run(tiny, save):
+    documents = "\n\n".join(json.dumps({"text": prose(99, i)}, ensure_ascii=False) for i in range(9))
+    Path("more.jsonl").write_text(documents)
+    Path("prompt.txt").write_text("café\nthe")
+    folder = Path("mes données")
+    folder.mkdir()
+    for name in ("tiny.yaml", "text.txt", "more.jsonl", "prompt.txt"):
+        (folder / name).write_bytes(save(Path(name).read_text()))
+    run("train", tiny, dataset="text.txt,more.jsonl", max_iters=3)
+    keys = {"dataset": f"~/text.txt,{folder}/*.jsonl", "out_dir": "~/out", "max_iters": 3}
+    run("train", folder / "tiny.yaml", env={"HOME": str(folder.absolute())}, **keys)
+    assert weights(folder / "out") == weights("out")
+    plain, saved = (row("sample", m="out", f=f / "prompt.txt", k=3, seed=1) for f in (Path(), folder))
+    assert plain == saved
+
+
+def test_numbers_and_booleans_as_people_write_them(tiny):
+    Path("c.yaml").write_text("base: tiny.yaml\n\nlr_decay_iters: 600_000\nbias: True\nmax-iters: 1e0")
+    run("train", "c.yaml")
+    saved = Path("out/config.yaml").read_text()
+    for line in ("lr_decay_iters: 600000\n", "bias: true\n", "max_iters: 1\n"):
+        assert line in saved
+
+
+BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 8)}]\n" for i in range(1, 12)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("n_layer: 2\nn_layer: 3", ["c.yaml:2", "n_layer"]),
+        ("learning_rate: 0,001", ["c.yaml:1", "0,001"]),
+        ("n_layer: [2", ["c.yaml"]),
+        ("n_layer = 2", ["c.yaml"]),
+        ("base: c.yaml", ["c.yaml", "base"]),
+        ("n_layer: 99999999", ["n_layer"]),
+        ("dataset: " + "[" * 5000, ["c.yaml"]),
+        (BOMB, ["c.yaml"]),
+        ("#" * 2_000_000, ["c.yaml", "limit"]),
+    ],
+    ids=range(9),
+)
+def test_bad_configs(tiny, text, words):
+    Path("c.yaml").write_text(text)
+    refused(words, "train", "c.yaml", dataset="text.txt")
+
+
+def test_near_misses_in_configs_and_data(tiny):
+    Path("train_gpt2.py").write_text("batch_size = 12\n")
+    refused(["nanoGPT", ".yaml"], "train", "train_gpt2.py")
+    Path("old.txt").write_bytes(("plain\n" * 2 + "café\n" * 99).encode("latin-1"))
+    refused(["old.txt:3", "UTF-8"], "train", tiny, dataset="old.txt")
+    Path("bad.jsonl").write_text('{"text": "a"}\n{"content": "b"}\n')
+    refused(["bad.jsonl:2", "text"], "train", tiny, dataset="bad.jsonl")
+    run("prepare", "text.txt", tokenizer="char", o="tokens")
+    refused(["train.bin", "tokenizer"], "train", tiny, dataset="tokens/train.bin", tokenizer="byte")
+    Path("cut.bin").write_bytes(Path("tokens/train.bin").read_bytes()[:-50])
+    refused(["cut.bin", "truncated"], "train", tiny, dataset="cut.bin", vocab_size=99)
+
+
+@pytest.fixture
+def model():
+    return Path(shutil.copytree(MODELS / "llama", "model"))
+
+
+def with_header(header):
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + bytes(64)
+
+
+WEIGHTS = (MODELS / "llama/model.safetensors").read_bytes()
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 5\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "word"),
+    [
+        ("model.safetensors", LFS, "git lfs"),
+        ("model.safetensors", WEIGHTS[:-7], "truncated"),
+        ("model.safetensors", b"", "model.safetensors"),
+        ("model.safetensors", struct.pack("<Q", 1 << 60) + b"{}", "model.safetensors"),
+        ("model.safetensors", with_header({"w": {"dtype": "F32", "shape": [9], "data_offsets": [0, 4]}}), "model.safetensors"),
+        ("model.safetensors", with_header({"w": {"dtype": "F32", "shape": [1 << 62, 4], "data_offsets": [0, 0]}}), "model.safetensors"),
+        ("pytorch_model.bin", b"PK", "safetensors"),
+        ("tiny.gguf", b"GGUF", "tiny.gguf"),
+    ],
+    ids=range(8),
+)
+def test_bad_weights(model, name, content, word):
+    for file in model.glob("*.safetensors"):
+        file.unlink()
+    (model / name).write_bytes(content)
+    refused(word, "sample", m=model)
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        ({"model_type": "mamba"}, "mamba"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"intermediate_size": 32}, "proj"),
+        ({"num_hidden_layers": 3}, "layers.2"),
+    ],
+)
+def test_settings_that_would_change_the_output_are_never_ignored(model, change, word):
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | change))
+    refused(word, "sample", m=model)
+
+
+def test_deep_json_is_refused(model):
+    (model / "config.json").write_text("[" * 100_000)
+    refused("config.json", "sample", m=model)
+
+
+def test_configs_of_transformers_4_mean_the_same():
+    model = Path(shutil.copytree(MODELS / "llama3", "model"))
+    config = json.loads((model / "config.json").read_text())
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    config["torch_dtype"] = config.pop("dtype")
+    (model / "config.json").write_text(json.dumps(config))
+    old, new = (row("sample", m=m, k=30, seed=1) for m in (model, MODELS / "llama3"))
+    assert old == new

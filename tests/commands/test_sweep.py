@@ -1,0 +1,94 @@
+import csv
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from program import ROOT, metrics, prose, refused, run, start, wait_for
+
+
+@pytest.fixture
+def sweep(tiny):
+    Path("sweep.yaml").write_text(
+        "base: tiny.yaml\nsweep:\n  n_layer: [1, 2, 3]\nsample: {num_samples: 2, max_new_tokens: 60}\n"
+    )
+    return "sweep.yaml"
+
+
+def results(out_dir):
+    with open(Path(out_dir) / "results.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_killed_sweep_goes_on_to_the_same_losses(sweep):
+    keys = {"max_iters": 300, "eval_interval": 20, "dropout": 0.1}
+    run("sweep", sweep, out_dir="whole", **keys)
+    process = start("sweep", sweep, **keys)
+    wait_for(process, Path("out/n_layer2/log.txt"), "iter 50:")
+    process.kill()
+    process.wait()
+    assert not Path("out/report.html").exists()
+    again = run("sweep", sweep, **keys).err
+    assert "skipped" in again
+    assert "from step" in again
+    for name in ("n_layer1", "n_layer2", "n_layer3"):
+        assert metrics(f"out/{name}", "loss") == metrics(f"whole/{name}", "loss")
+        assert Path(f"out/{name}/samples.txt").read_text().count("---------------") == 1
+    assert [r["val_loss"] for r in results("out")] == [r["val_loss"] for r in results("whole")]
+    refused(["learning_rate"], "sweep", sweep, learning_rate=0.5, **keys)
+
+
+def test_every_combination_is_checked_first(sweep):
+    Path(sweep).write_text("base: tiny.yaml\nsweep:\n  n_head: [4, 5]\n")
+    refused("n_head", "sweep", sweep)
+    assert not Path("out").exists()
+
+
+def test_a_diverged_run_does_not_stop_the_others(sweep):
+    Path(sweep).write_text("base: tiny.yaml\nsweep:\n  learning_rate: [1e12, 0.1]\n")
+    run("sweep", sweep, optimizer="sgd", grad_clip=0)
+    assert [r["status"] for r in results("out")] == ["diverged", "ok"]
+
+
+def test_seeds_give_a_mean_and_a_spread(sweep):
+    Path(sweep).write_text("base: tiny.yaml\nsweep:\n  model: [gpt2, llama]\n  seed: [7]\n")
+    run("sweep", sweep, seed="1,2")
+    table = results("out")
+    assert list(table[0]) == [
+        *("model", "seed", "parameters", "val_loss", "best_val_loss"),
+        *("tokens_per_s", "seconds", "status"),
+    ]
+    assert Path("out/modelllama,seed2/log.txt").exists()
+    mean = (float(table[0]["val_loss"]) + float(table[1]["val_loss"])) / 2
+    shown = re.findall(r"([\d.]+) ± ", Path("out/report.md").read_text())
+    assert any(abs(float(number) - mean) < 1e-3 for number in shown)
+
+
+def test_markup_in_samples_stays_text(sweep):
+    markup = "<script>alert(1)</script>```|<img src=x>"
+    Path("text.txt").write_text(prose(1000) + markup * 50)
+    Path(sweep).write_text(
+        f"base: tiny.yaml\nblock_size: 64\nsweep: {{seed: [1]}}\nsample: {{prompt: '{markup}'}}"
+    )
+    run("sweep", sweep)
+    tags, text = set(), []
+
+    class Reader(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.add(tag)
+
+        def handle_data(self, data):
+            text.append(data)
+
+    Reader().feed(Path("out/report.html").read_text())
+    assert not tags & {"script", "img", "link"}
+    assert markup in "".join(text)
+    assert "````" in Path("out/report.md").read_text()
+
+
+@pytest.mark.parametrize("name", ["exp1_depth", "exp2_width", "exp3_heads", "exp_quick"])
+def test_shipped_sweeps_run(tiny, name):
+    small = {"max_iters": 1, "eval_iters": 1, "batch_size": 1, "block_size": 8}
+    Path("short.yaml").write_text(f"base: {ROOT}/configs/{name}.yaml\nsample: {{k: 2}}")
+    run("sweep", "short.yaml", dataset="text.txt", out_dir="out", checkpoint_interval=0, **small)
+    assert [r["status"] for r in results("out")] == ["ok"] * 4

@@ -1,0 +1,118 @@
+import json
+import math
+import struct
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from program import DEVICES, MODELS, ROOT, metrics, prose, refused, row, rows, run, weights
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama"])
+def test_a_run_learns_and_leaves_its_files(tiny, model, device):
+    result = run("train", tiny, model=model, device=device, max_iters=60)
+    losses = metrics("out", "val_loss")
+    assert losses[0] == pytest.approx(math.log(len(set(prose(3000)))), abs=0.2)
+    assert losses[-1] < 0.75 * losses[0]
+    assert metrics("out", "iter") == list(range(60))
+    assert metrics("out", "step") == list(range(0, 61, 10))
+    assert result.out == Path("out/log.txt").read_text()
+    assert ElementTree.parse("out/loss.svg").getroot().tag.endswith("svg")
+    assert row("eval", m="out", device=device)["loss"] == pytest.approx(min(losses), abs=0.3)
+    assert len(row("sample", m="out", p="the ", k=40, device=device)["text"]) == 40
+
+
+def test_the_schedule_warms_up_and_follows_a_cosine(tiny):
+    run("train", tiny, warmup_iters=4, lr_decay_iters=14, min_lr=1e-3)
+    expected = [1e-2 * (i + 1) / 5 for i in range(4)]
+    expected += [1e-3 + 9e-3 * (1 + math.cos(math.pi * i / 10)) / 2 for i in range(11)]
+    assert metrics("out", "lr") == pytest.approx(expected + [1e-3] * 5)
+
+
+def test_the_saved_config_repeats_the_run(tiny):
+    run("train", tiny, dropout=0.1, model="llama")
+    run("train", "out/config.yaml", out_dir="again")
+    assert weights("out") == weights("again")
+
+
+def test_token_files_train_like_their_text(tiny):
+    run("train", tiny)
+    run("prepare", "text.txt", "--tokenizer", "char", "-o", "tokens")
+    run("train", tiny, dataset="tokens", out_dir="prepared")
+    ids = Path("tokens/train.bin").read_bytes()[1024:]
+    vocab_size = len(set(prose(3000)))
+    Path("bare.bin").write_bytes(ids)
+    run("train", tiny, dataset="bare.bin", vocab_size=vocab_size, out_dir="bare")
+    count = len(ids) // 2
+    header = struct.pack("<256i", 20240801, 7, count, *[0] * 253)
+    Path("wide.bin").write_bytes(header + struct.pack(f"<{count}I", *struct.unpack(f"<{count}H", ids)))
+    run("train", tiny, dataset="wide.bin", vocab_size=vocab_size, out_dir="wide")
+    assert weights("out") == weights("prepared") == weights("bare") == weights("wide")
+
+
+def test_a_split_of_one_window_is_legal(tiny):
+    Path("short.txt").write_text("abcdefghijklmnopq")
+    run("train", tiny, dataset="short.txt", val_dataset="short.txt")
+    assert metrics("out", "val_loss")[-1] < 1.5
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"n_layers": 3}, ["n_layers", "n_layer"]),
+        ({"n_embd": 30}, ["n_embd", "n_head"]),
+        ({"n_kv_head": 3, "model": "llama"}, ["n_kv_head"]),
+        ({"dataset": "missing.txt"}, ["missing.txt"]),
+        ({"block_size": 100_000}, ["too short", "block_size"]),
+        ({"dataset": "ids.bin", "vocab_size": 50}, ["ids.bin", "77", "50"]),
+        ({"device": "cuda:63"}, ["cuda"]),
+        ({"learning_rate": "fast"}, ["learning_rate", "fast"]),
+        ({"dropout": 1}, ["dropout"]),
+        ({"resume": "true"}, ["no checkpoint"]),
+        ({"init_from": MODELS / "llama"}, ["n_embd", "16"]),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(tiny, keys, words):
+    Path("ids.bin").write_bytes(struct.pack("<400H", *[1] * 399, 77))
+    refused(words, "train", tiny, **keys)
+    assert not Path("out").exists()
+
+
+def test_keys_of_nanogpt_are_accepted_with_a_note(tiny):
+    assert "compile" in run("train", tiny, "--wandb-log", "False", compile=True, max_iters=1).err
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("[!e]*.yaml")), ids=lambda c: c.stem)
+def test_shipped_configs_are_valid(tiny, config):
+    keys = {"dataset": "text.txt", "tokenizer": "byte", "init_from": "scratch"}
+    assert row("info", config, **keys)["parameters"] > 100_000
+
+
+def test_the_memory_estimate_is_what_a_step_takes(device):
+    Path("shape.yaml").write_text(
+        "{n_layer: 4, n_head: 4, n_embd: 128, vocab_size: 65, batch_size: 12, block_size: 64}"
+    )
+    measured = row("bench", "train", "char-cpu", device=device, rounds=1)["peak_gib"]
+    estimate = row("info", "shape.yaml", device=device)["peak_gib"]
+    assert estimate == pytest.approx(measured, rel=0.1, abs=0 if device == "cpu" else 0.05)
+
+
+def test_a_run_too_large_for_memory_says_what_would_fit(tiny):
+    keys = {"batch_size": 65536, "block_size": 1024, "n_layer": 64, "n_embd": 512}
+    refused(["memory", "batch_size: "], "train", tiny, **keys)
+    assert not Path("out").exists()
+
+
+def test_bench_reports_its_figures():
+    assert {"tokens_per_s", "step_ms", "startup_s", "peak_gib", "profile"} <= set(
+        row("bench", "train", "char-cpu", "--profile", rounds=1)
+    )
+    figures = row("bench", "infer", "char-cpu", rounds=1)
+    for key in ("prefill_tokens_per_s", "decode_tokens_per_s", "decode_gb_per_s", "read_gb_per_s"):
+        assert figures[key] > 0
+
+
+def test_info_says_why_a_back_end_is_unavailable():
+    assert DEVICES[0] == "cpu"
+    for backend in rows("info"):
+        assert backend["available"] != bool(backend["why_unavailable"]), json.dumps(backend)

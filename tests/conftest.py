@@ -1,0 +1,29 @@
+import pytest
+from program import DEVICES, prose
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """A config that trains in a moment, into `out`."""
+    (tmp_path / "text.txt").write_text(prose(3000))
+    config = tmp_path / "tiny.yaml"
+    config.write_text(
+        "dataset: text.txt\nout_dir: out\ndevice: cpu\n"
+        "n_layer: 2\nn_head: 4\nn_embd: 32\nblock_size: 16\nbatch_size: 4\n"
+        "learning_rate: 1e-2\nmax_iters: 20\nlog_interval: 1\neval_interval: 10\neval_iters: 2\n"
+    )
+    return config
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tasks", type=int, default=12, help="HellaSwag tasks to compare")
