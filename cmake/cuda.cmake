@@ -42,7 +42,7 @@ target_link_libraries(backspool_cuda PRIVATE backspool_core CUDA::cudart_static 
 list(TRANSFORM BACKSPOOL_CUDA_CODE PREPEND "-gencode=" OUTPUT_VARIABLE gencode)
 target_compile_options(backspool_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall;${gencode}>")
-set_target_properties(backspool_cuda PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF CXX_VISIBILITY_PRESET hidden
+set_target_properties(backspool_cuda PROPERTIES UNITY_BUILD OFF CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF CXX_VISIBILITY_PRESET hidden
                       CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
 set_source_files_properties(framework/backends/gpu/update.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 list(APPEND plugins backspool_cuda)

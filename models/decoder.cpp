@@ -44,8 +44,8 @@ class SelfAttention : public Module {
     }
   }
 
-  Tensor operator()(const Tensor& x, const Tensor& dropout_keys, const LayerCache* cache) const {
-    return out_(
+  Delta operator()(const Tensor& x, const Tensor& dropout_keys, const LayerCache* cache) const {
+    return out_.delta(
         attention(project(x), shape_, frequencies_, cache, dropout(dropout_, dropout_keys)));
   }
 
@@ -74,7 +74,8 @@ class SelfAttention : public Module {
 /// The residual stream and what is still to be added to it. Leaving that addition to the next
 /// norm makes the two one kernel.
 struct Stream {
-  Tensor residual, delta;
+  Tensor residual;
+  Delta delta;
 };
 
 class Block : public Module {
@@ -91,15 +92,15 @@ class Block : public Module {
   Stream operator()(const Stream& in, const Tensor& keys, const LayerCache* cache) const {
     const auto [x, h] = attention_norm_.add(in.residual, in.delta, dropout_, keys);
     const auto [y, g] = mlp_norm_.add(x, attention_(h, keys, cache), dropout_, keys);
-    return {y, mlp_(g)};
+    return {y, mlp_.delta(g)};
   }
 
   Stream recomputed(const Stream& in, const Tensor& keys) const {
     const std::vector<Tensor> out = recompute([this, in, keys] {
       const auto [residual, delta] = (*this)(in, keys, nullptr);
-      return std::vector{residual, delta};
+      return std::vector{residual, delta.value};
     });
-    return {out[0], out[1]};
+    return {out[0], {out[1], mlp_.output_bias()}};
   }
 
  private:
@@ -124,8 +125,8 @@ class Decoder final : public LanguageModel, Module {
 
   Tensor hidden_states(const Tensor& ids, const Pass& pass) const override {
     KvCache* cache = pass.cache;
-    Stream stream{.delta = embedding(ids, tokens_, store().precision().activations, places_,
-                                     cache != nullptr ? cache->start() : Tensor())};
+    Stream stream{.delta = {embedding(ids, tokens_, store().precision().activations, places_,
+                                      cache != nullptr ? cache->start() : Tensor())}};
     for (int64_t i = 0; i < spec_.layers; ++i) {
       stream = pass.recompute ? blocks_[i].recomputed(stream, pass.dropout_keys)
                               : blocks_[i](stream, pass.dropout_keys,

@@ -25,7 +25,9 @@ def measure(name: str, options: argparse.Namespace) -> list[Figures]:
     for key in (key for key in theirs[0] if key.endswith("tokens_per_s")):
         speeds = [statistics.median(turn[key] for turn in side) for side in (ours, theirs)]
         row = {"Workload": f"{key.removesuffix('tokens_per_s').rstrip('_') or job} {workload}"}
-        rows.append(row | {"Backspool": speeds[0], "PyTorch": speeds[1], "Ratio": speeds[0] / speeds[1]})
+        rows.append(
+            row | {"Backspool": speeds[0], "PyTorch": speeds[1], "Ratio": speeds[0] / speeds[1]}
+        )
         if "peak_gib" in theirs[0]:
             rows[-1] |= {"Backspool GiB": ours[0]["peak_gib"], "PyTorch GiB": theirs[0]["peak_gib"]}
     return rows

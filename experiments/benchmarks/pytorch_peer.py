@@ -78,7 +78,9 @@ class Decoder:
         """`at` has the tokens' positions. `caches` has each layer's keys, then its values."""
         shape, rate = self.shape, self.shape.dropout
         x = fn.embedding(ids, self.weights["tokens"])
-        x = (x if shape.llama else x + fn.embedding(at, self.weights["places"])).to(self.stream_dtype)
+        x = (x if shape.llama else x + fn.embedding(at, self.weights["places"])).to(
+            self.stream_dtype
+        )
         cos, sin = self.cosines[at], self.sines[at]
 
         def turned(heads: Tensor) -> Tensor:
@@ -86,7 +88,9 @@ class Decoder:
             return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(heads.dtype)
 
         for i in range(shape.n_layer):
-            heads = self.linear(f"{i}.qkv", self.norm(f"{i}.norm1", x)).unflatten(2, (-1, self.size))
+            heads = self.linear(f"{i}.qkv", self.norm(f"{i}.norm1", x)).unflatten(
+                2, (-1, self.size)
+            )
             q, k, v = heads.transpose(1, 2).split([shape.n_head, self.kv_heads, self.kv_heads], 1)
             if shape.llama:
                 q, k = turned(q), turned(k)
@@ -142,7 +146,9 @@ def seconds_for(work: Callable[[], object], calls: int, on_gpu: bool) -> float:
 def train(shape: Shape, on_gpu: bool) -> dict[str, float]:
     model = Decoder(shape, torch.float32, on_gpu)
     weights = list(model.weights.values())
-    ids, targets = (torch.randint(shape.vocab_size, (shape.batch_size, shape.block_size)) for _ in "xy")
+    ids, targets = (
+        torch.randint(shape.vocab_size, (shape.batch_size, shape.block_size)) for _ in "xy"
+    )
     at = torch.arange(shape.block_size)
     adamw = torch.optim.AdamW(weights, lr=1e-4, fused=True, capturable=on_gpu)
     loss_of = torch.compile(model.loss, dynamic=False) if on_gpu else model.loss
@@ -162,7 +168,7 @@ def train(shape: Shape, on_gpu: bool) -> dict[str, float]:
 
 
 def infer(shape: Shape, on_gpu: bool) -> dict[str, float]:
-    """Kinder to PyTorch than `bench` is to Backspool: prefill keeps no cache, and decode is greedy."""
+    """Less work than `bench` does: prefill keeps no cache, and decode is greedy."""
     torch.set_grad_enabled(False)
     dtype, length = (torch.bfloat16, 1024) if on_gpu else (torch.float32, 512)
     model = Decoder(shape._replace(dropout=0), dtype, on_gpu)
@@ -175,7 +181,9 @@ def infer(shape: Shape, on_gpu: bool) -> dict[str, float]:
     pick = torch.compile(model.next_token, dynamic=False) if on_gpu else model.next_token
     torch.set_default_device(None)
     prefill = seconds_for(lambda: pick(prompt, places), 10 if on_gpu else 1, on_gpu)
-    decode = seconds_for(lambda: token.copy_(pick(token, place, caches)), 128 if on_gpu else 4, on_gpu)
+    decode = seconds_for(
+        lambda: token.copy_(pick(token, place, caches)), 128 if on_gpu else 4, on_gpu
+    )
     return {"prefill_tokens_per_s": length / prefill, "decode_tokens_per_s": 1 / decode}
 
 
@@ -199,7 +207,9 @@ def main() -> None:
     torch._inductor.config.coordinate_descent_tuning = bool(options.autotune)
     names = ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"]
     on_gpu = options.device == "cuda"
-    with sdpa_kernel([getattr(SDPBackend, name) for name in names[not on_gpu :]], set_priority=True):
+    with sdpa_kernel(
+        [getattr(SDPBackend, name) for name in names[not on_gpu :]], set_priority=True
+    ):
         job = {"train": train, "infer": infer}.get(options.job)
         figures = job(SHAPES[options.workload], on_gpu) if job else host_adamw()
     print(json.dumps(figures | {"torch": torch.__version__}))

@@ -46,7 +46,9 @@ def window_start(tokens: int, sequence: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tokens", type=Path, help="GPT-2 tokens, as `backspool prepare` writes them")
+    parser.add_argument(
+        "tokens", type=Path, help="GPT-2 tokens, as `backspool prepare` writes them"
+    )
     tokens = parser.parse_args().tokens.resolve()
     with tempfile.TemporaryDirectory() as scratch:
         start, config = Path(scratch, "start"), Path(scratch, "run.yaml")
@@ -73,7 +75,9 @@ def main() -> None:
         batch = torch.stack([ids[first : first + LENGTH + 1] for first in starts])
         with torch.autocast("cuda", torch.bfloat16):
             logits = model(batch[:, :-1]).logits
-        loss = torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), batch[:, 1:].flatten())
+        loss = torch.nn.functional.cross_entropy(
+            logits.float().flatten(0, 1), batch[:, 1:].flatten()
+        )
         adamw.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
@@ -87,7 +91,9 @@ def main() -> None:
         here = statistics.mean(report["loss"] for report in ours[first : first + 20])
         there = statistics.mean(theirs[first : first + 20])
         gaps.append(abs(here / there - 1))
-        print(f"from step {first:3}: Backspool {here:.4f}, transformers {there:.4f}, {gaps[-1]:.2%}")
+        print(
+            f"from step {first:3}: Backspool {here:.4f}, transformers {there:.4f}, {gaps[-1]:.2%}"
+        )
     sys.exit(max(gaps) > 0.01)
 
 

@@ -156,20 +156,21 @@ struct EmbeddingBackward {
   int64_t rows = 0, width = 0, table_rows = 0;
 };
 
-/// sum = residual + dropout(delta), and y = norm(sum) * gain + bias, where the norm sees `sum`
-/// rounded to its type. Element c of row r is element (r % length) * width + c of dropout stream
-/// r / length.
+/// sum = residual + dropout(delta + delta_bias), and y = norm(sum) * gain + bias, where the norm
+/// sees `sum` rounded to its type. Element c of row r is element (r % length) * width + c of
+/// dropout stream r / length.
 struct AddNorm {
   In residual;  ///< Optional.
   In delta, gain;
   In bias;  ///< Optional.
-  Out sum;  ///< Absent exactly when there is neither residual nor dropout.
+  Out sum;  ///< Absent exactly when there is no residual, dropout or delta_bias.
   Out y;
   float* stats = nullptr;  ///< [rows, 2]: the mean (0 for rms) and 1 / deviation. Optional.
   int64_t rows = 0, width = 0, length = 1;
   NormKind kind = NormKind::layer;
   float eps = 0;
   Dropout dropout;
+  In delta_bias;  ///< Optional.
 };
 
 /// dx = dsum + the norm's gradient from dy, and ddelta = dropout(dx).
@@ -185,6 +186,7 @@ struct AddNormBackward {
   int64_t rows = 0, width = 0, length = 1;
   NormKind kind = NormKind::layer;
   Dropout dropout;
+  Target ddelta_bias;  ///< Optional: the column sums of delta's gradient.
 };
 
 /// Causal self-attention, with scores scaled by 1 / sqrt(head_size). Token t is at position

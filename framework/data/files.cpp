@@ -19,7 +19,7 @@
 namespace backspool {
 namespace {
 
-constexpr int64_t kPiece = 1 << 20;
+constexpr int64_t kReadAtOnce = 1 << 20;
 
 [[noreturn]] void refuse_to_read(const fs::path& path) {
   refuse("cannot read {}: {}", path.string(), std::strerror(errno));
@@ -128,7 +128,7 @@ void MappedFile::release_pages() const {
 std::string read_file(const fs::path& path) {
   File file = File::open(path);
   std::string bytes;
-  for (std::string piece; !(piece = file.read(kPiece)).empty();) bytes += piece;
+  for (std::string piece; !(piece = file.read(kReadAtOnce)).empty();) bytes += piece;
   return bytes;
 }
 
@@ -181,7 +181,7 @@ uint64_t checksum_of_file(const fs::path& path) {
   File file = File::open(path);
   XXH3_state_t state{};
   XXH3_64bits_reset(&state);
-  for (std::string piece; !(piece = file.read(kPiece)).empty();) {
+  for (std::string piece; !(piece = file.read(kReadAtOnce)).empty();) {
     XXH3_64bits_update(&state, piece.data(), piece.size());
   }
   return XXH3_64bits_digest(&state);

@@ -8,6 +8,14 @@
 
 namespace backspool {
 
+/// A layer's output with its bias, if any, still to be added. A norm does that, and finds the
+/// bias's gradient, at no cost.
+struct Delta {
+  Tensor value, bias;
+
+  Tensor sum() const { return bias ? add(value, bias) : value; }
+};
+
 class Linear : public Module {
  public:
   /// The weights start as normal noise of that deviation, and the bias as zeros.
@@ -19,6 +27,7 @@ class Linear : public Module {
 
   Tensor operator()(const Tensor& x) const { return linear(x, weight_, bias_); }
 
+  Delta delta(const Tensor& x) const { return {linear(x, weight_), bias_}; }
   const Tensor& weight() const { return weight_; }
   const Tensor& bias() const { return bias_; }
 
@@ -37,13 +46,13 @@ class Norm : public Module {
         gain_(parameter("gain", {width}, {.value = 1})),
         bias_(parameter_if(has_bias, "bias", {width})) {}
 
-  Tensor operator()(const Tensor& x) const { return add({}, x).normed; }
+  Tensor operator()(const Tensor& x) const { return add({}, {x}).normed; }
 
   /// residual + dropout(delta), and its norm.
-  SumAndNorm add(const Tensor& residual, const Tensor& delta, float dropout_rate = 0,
+  SumAndNorm add(const Tensor& residual, const Delta& delta, float dropout_rate = 0,
                  const Tensor& dropout_keys = {}) const {
-    return add_norm(residual, delta, {kind_, eps_, gain_, bias_},
-                    dropout(dropout_rate, dropout_keys));
+    return add_norm(residual, delta.value, {kind_, eps_, gain_, bias_},
+                    dropout(dropout_rate, dropout_keys), delta.bias);
   }
 
  private:
@@ -62,9 +71,11 @@ class Mlp : public Module {
         up_(*this, "up", width, hidden * inputs_per_output(activation), has_bias),
         down_(*this, "down", hidden, width, has_bias, down_deviation) {}
 
-  Tensor operator()(const Tensor& x) const {
-    return mlp(x, {up_.weight(), up_.bias(), down_.weight(), down_.bias()}, activation_);
+  Tensor operator()(const Tensor& x) const { return delta(x).sum(); }
+  Delta delta(const Tensor& x) const {
+    return {mlp(x, {up_.weight(), up_.bias(), down_.weight()}, activation_), down_.bias()};
   }
+  const Tensor& output_bias() const { return down_.bias(); }
 
  private:
   Activation activation_;

@@ -8,7 +8,7 @@ namespace {
 /// How many rows of logits exist at a time. Each chunk passes over the head's gradient once more,
 /// so chunks are as large as memory comfortably allows, and equal.
 int64_t rows_per_chunk(const Tensor& x, int64_t columns, DType dtype) {
-  const int64_t bytes = getenv("CHUNK") ? atoll(getenv("CHUNK")) << 20 : int64_t{1} << (x.device().info().is_gpu ? 30 : 28);
+  const int64_t bytes = int64_t{x.device().info().is_gpu ? 1400 : 256} << 20;
   const int64_t most = std::max<int64_t>(bytes / (columns * size_of(dtype)) / 128, 1) * 128;
   return round_up(ceil_div(x.rows(), ceil_div(x.rows(), most)), 128);
 }

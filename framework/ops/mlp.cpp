@@ -25,13 +25,14 @@ Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation) {
 
   // Backward reads `pre` anyway and can rebuild the activation's output from it, for a little time.
   // That is worth it where `pre` is already two arrays.
-  if (inputs_per_output(activation) > 1 || getenv("REBUILD")) act = {};
+  if (inputs_per_output(activation) > 1) act = {};
   ops::on_gradient(y, [x, weights, pre, act, activation](const Tensor& dy) {
     const Grad ddown(weights.down);
     const Float32Gradient dup_bias{Grad(weights.up_bias)};
     ops::add_column_sums(Grad(weights.down_bias), dy, dy.columns());
     {
-      const Tensor rebuilt = ddown && !act ? x.empty_like({x.rows(), weights.down.columns()}) : Tensor();
+      const Tensor rebuilt =
+          ddown && !act ? x.empty_like({x.rows(), weights.down.columns()}) : Tensor();
       launch(x.device(),
              kernel::MlpDownBackward{dy, weights.down, pre, rebuilt, dup_bias.target(), x.rows(),
                                      dy.columns(), weights.down.columns(), activation});

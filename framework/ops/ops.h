@@ -73,10 +73,10 @@ struct SumAndNorm {
   Tensor sum, normed;
 };
 
-/// residual + dropout(delta), and its norm. `residual` is optional. With dropout, `delta` is
-/// [batch, length, width].
+/// residual + dropout(delta + delta_bias), and its norm. `residual` and `delta_bias` are optional.
+/// With dropout, `delta` is [batch, length, width].
 SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeights& weights,
-                    const DropoutSite& dropout = {});
+                    const DropoutSite& dropout = {}, const Tensor& delta_bias = {});
 
 /// One layer's part of a KV cache.
 struct LayerCache {

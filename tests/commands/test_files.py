@@ -18,7 +18,9 @@ SAVERS = {
 
 @pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
 def test_any_way_of_saving_gives_the_same_run(tiny, save):
-    documents = "\n\n".join(json.dumps({"text": prose(99, i)}, ensure_ascii=False) for i in range(9))
+    documents = "\n\n".join(
+        json.dumps({"text": prose(99, i)}, ensure_ascii=False) for i in range(9)
+    )
     Path("more.jsonl").write_text(documents)
     Path("prompt.txt").write_text("café\nthe")
     folder = Path("mes données")
@@ -29,12 +31,16 @@ def test_any_way_of_saving_gives_the_same_run(tiny, save):
     keys = {"dataset": f"~/text.txt,{folder}/*.jsonl", "out_dir": "~/out", "max_iters": 3}
     run("train", folder / "tiny.yaml", env={"HOME": str(folder.absolute())}, **keys)
     assert weights(folder / "out") == weights("out")
-    plain, saved = (row("sample", m="out", f=f / "prompt.txt", k=3, seed=1) for f in (Path(), folder))
+    plain, saved = (
+        row("sample", m="out", f=f / "prompt.txt", k=3, seed=1) for f in (Path(), folder)
+    )
     assert plain == saved
 
 
 def test_numbers_and_booleans_as_people_write_them(tiny):
-    Path("c.yaml").write_text("base: tiny.yaml\n\nlr_decay_iters: 600_000\nbias: True\nmax-iters: 1e0")
+    Path("c.yaml").write_text(
+        "base: tiny.yaml\n\nlr_decay_iters: 600_000\nbias: True\nmax-iters: 1e0"
+    )
     run("train", "c.yaml")
     saved = Path("out/config.yaml").read_text()
     for line in ("lr_decay_iters: 600000\n", "bias: true\n", "max_iters: 1\n"):
@@ -100,8 +106,16 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 5\n"
         ("model.safetensors", WEIGHTS[:-7], "truncated"),
         ("model.safetensors", b"", "model.safetensors"),
         ("model.safetensors", struct.pack("<Q", 1 << 60) + b"{}", "model.safetensors"),
-        ("model.safetensors", with_header({"w": {"dtype": "F32", "shape": [9], "data_offsets": [0, 4]}}), "model.safetensors"),
-        ("model.safetensors", with_header({"w": {"dtype": "F32", "shape": [1 << 62, 4], "data_offsets": [0, 0]}}), "model.safetensors"),
+        (
+            "model.safetensors",
+            with_header({"w": {"dtype": "F32", "shape": [9], "data_offsets": [0, 4]}}),
+            "model.safetensors",
+        ),
+        (
+            "model.safetensors",
+            with_header({"w": {"dtype": "F32", "shape": [1 << 62, 4], "data_offsets": [0, 0]}}),
+            "model.safetensors",
+        ),
         ("pytorch_model.bin", b"PK", "safetensors"),
         ("tiny.gguf", b"GGUF", "tiny.gguf"),
     ],

@@ -74,7 +74,9 @@ def test_a_full_disk_leaves_the_last_checkpoint(tiny):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2)
 
-    refused("safetensors", "train", tiny, "--resume", max_iters=30, status=1, preexec_fn=limit_files)
+    refused(
+        "safetensors", "train", tiny, "--resume", max_iters=30, status=1, preexec_fn=limit_files
+    )
     assert weights("out") == before
     run("train", tiny, "--resume", max_iters=30)
     assert metrics("out", "iter") == list(range(30))
@@ -121,7 +123,9 @@ def test_overwrite_removes_only_what_backspool_wrote(tiny):
 
 def test_divergence_never_reaches_a_checkpoint(tiny):
     keys = {"learning_rate": 1e12, "optimizer": "sgd", "grad_clip": 0, "eval_interval": 0}
-    refused(["diverged at iter", "not finite"], "train", tiny, checkpoint_interval=1, status=1, **keys)
+    refused(
+        ["diverged at iter", "not finite"], "train", tiny, checkpoint_interval=1, status=1, **keys
+    )
     saved = weights("out")
     values = memoryview(saved[8 + int.from_bytes(saved[:8], "little") :]).cast("f")
     assert all(abs(value) < float("inf") for value in values)

@@ -19,7 +19,8 @@ def first_tokens(device, seeds, **keys):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.6, 0, 1), (1.5, 9, 1), (1, 0, 0.7), (2, 20, 0.8)]
+    ("temperature", "top_k", "top_p"),
+    [(1, 0, 1), (0.6, 0, 1), (1.5, 9, 1), (1, 0, 0.7), (2, 20, 0.8)],
 )
 def test_draws_follow_the_distribution(device, temperature, top_k, top_p):
     logprobs = dict(first_tokens(device, [0], temperature=1000, top_k=0))

@@ -10,7 +10,7 @@ from program import ROOT, metrics, prose, refused, run, start, wait_for
 @pytest.fixture
 def sweep(tiny):
     Path("sweep.yaml").write_text(
-        "base: tiny.yaml\nsweep:\n  n_layer: [1, 2, 3]\nsample: {num_samples: 2, max_new_tokens: 60}\n"
+        "base: tiny.yaml\nsweep:\n  n_layer: [1, 2, 3]\nsample: {num_samples: 2, k: 60}\n"
     )
     return "sweep.yaml"
 

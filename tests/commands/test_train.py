@@ -45,7 +45,9 @@ def test_token_files_train_like_their_text(tiny):
     run("train", tiny, dataset="bare.bin", vocab_size=vocab_size, out_dir="bare")
     count = len(ids) // 2
     header = struct.pack("<256i", 20240801, 7, count, *[0] * 253)
-    Path("wide.bin").write_bytes(header + struct.pack(f"<{count}I", *struct.unpack(f"<{count}H", ids)))
+    Path("wide.bin").write_bytes(
+        header + struct.pack(f"<{count}I", *struct.unpack(f"<{count}H", ids))
+    )
     run("train", tiny, dataset="wide.bin", vocab_size=vocab_size, out_dir="wide")
     assert weights("out") == weights("prepared") == weights("bare") == weights("wide")
 
@@ -82,7 +84,9 @@ def test_keys_of_nanogpt_are_accepted_with_a_note(tiny):
     assert "compile" in run("train", tiny, "--wandb-log", "False", compile=True, max_iters=1).err
 
 
-@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("[!e]*.yaml")), ids=lambda c: c.stem)
+@pytest.mark.parametrize(
+    "config", sorted((ROOT / "configs").glob("[!e]*.yaml")), ids=lambda c: c.stem
+)
 def test_shipped_configs_are_valid(tiny, config):
     keys = {"dataset": "text.txt", "tokenizer": "byte", "init_from": "scratch"}
     assert row("info", config, **keys)["parameters"] > 100_000

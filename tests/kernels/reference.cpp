@@ -159,8 +159,8 @@ struct Reference {
     for (int64_t r = 0; r < k.rows; ++r) {
       Doubles x(k.width);
       for (int64_t c = 0, i = r * k.width; c < k.width; ++c, ++i) {
-        const double delta =
-            m.at(k.delta)[i] * kept(k.dropout, r / k.length, 0, r % k.length * k.width + c);
+        const double delta = (m.at(k.delta)[i] + optional(k.delta_bias, c)) *
+                             kept(k.dropout, r / k.length, 0, r % k.length * k.width + c);
         x[c] = rounded(optional(k.residual, i) + delta, k.y.dtype);
         if (k.sum) m.at(k.sum)[i] = x[c];
       }
@@ -174,7 +174,7 @@ struct Reference {
     }
   }
   void operator()(const kernel::AddNormBackward& k) const {
-    Doubles dgain(k.width), dbias(k.width), normed(k.width), g(k.width);
+    Doubles dgain(k.width), dbias(k.width), ddelta_bias(k.width), normed(k.width), g(k.width);
     for (int64_t r = 0; r < k.rows; ++r) {
       const double mean = m.at(k.stats)[2 * r], scale = m.at(k.stats)[2 * r + 1];
       for (int64_t c = 0, i = r * k.width; c < k.width; ++c, ++i) {
@@ -191,10 +191,12 @@ struct Reference {
         if (k.ddelta)
           m.at(k.ddelta)[i] =
               m.at(k.dx)[i] * kept(k.dropout, r / k.length, 0, r % k.length * k.width + c);
+        ddelta_bias[c] += m.at(k.ddelta ? k.ddelta : k.dx)[i];
       }
     }
     put(k.dgain, dgain);
     put(k.dbias, dbias);
+    put(k.ddelta_bias, ddelta_bias);
   }
 
   /// Heads are counted across queries, keys and values.

@@ -251,7 +251,8 @@ TEST_P(Kernels, AddNorm) {
                                length,
                                kind,
                                1e-5F,
-                               a.dropout(variant == 2 ? 0.5F : 0, 2)};
+                               a.dropout(variant == 2 ? 0.5F : 0, 2),
+                               when(variant > 0, width)};
       };
       const std::string name = fmt::format("{} x {}, variant {}", rows, width, variant);
       row(name, [&](Arrays& a) { a.check(forward(a)); });
@@ -263,7 +264,8 @@ TEST_P(Kernels, AddNorm) {
             dy, variant > 0 ? a.random(n) : Out(), f.sum ? f.sum : f.delta, f.gain, f.stats,
             variant == 1 ? dy : a.blank(n), f.dropout ? a.blank(n) : Out(),
             a.gradient(width, variant == 1), f.bias ? a.gradient(width, true) : Target(), rows,
-            width, length, kind, f.dropout});
+            width, length, kind, f.dropout,
+            f.delta_bias ? a.gradient(width, variant == 2) : Target()});
       });
     }
   }

@@ -113,8 +113,8 @@ TEST_P(Gradients, OfTheFusedOps) {
     check("norm", {{3, 7}, {7}}, [&](const Tensors& t) {
       return add_norm({}, t[0], {kind, 1e-5F, t[1]}).normed;
     });
-    check("add_norm", {{2, 3, 7}, {2, 3, 7}, {7}, {7}}, [&](const Tensors& t) {
-      const SumAndNorm both = add_norm(t[0], t[1], {kind, 1e-5F, t[2], t[3]}, dropout);
+    check("add_norm", {{2, 3, 7}, {2, 3, 7}, {7}, {7}, {7}}, [&](const Tensors& t) {
+      const SumAndNorm both = add_norm(t[0], t[1], {kind, 1e-5F, t[2], t[3]}, dropout, t[4]);
       return multiply(both.sum, both.normed);
     });
   }

@@ -117,7 +117,10 @@ def test_hellaswag(request):
     right = right_by_length = 0
     for task in first_lines(file, count):
         sums = torch.stack(
-            [ending_logprobs(model, tokenizer, task["query"], " " + c).sum() for c in task["choices"]]
+            [
+                ending_logprobs(model, tokenizer, task["query"], " " + c).sum()
+                for c in task["choices"]
+            ]
         )
         lengths = torch.tensor([len(choice) for choice in task["choices"]])
         right += sums.argmax().item() == task["gold"]

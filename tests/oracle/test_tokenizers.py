@@ -69,7 +69,9 @@ def test_public_vectors(vocabulary):
     name, tokenizer, folder = vocabulary
     stem = shared(f"tokenizer_vectors/ggml-vocab-{VECTORS[name]}.gguf")
     texts = Path(f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    expected = [list(map(int, line.split())) for line in Path(f"{stem}.out").read_text().splitlines()]
+    expected = [
+        list(map(int, line.split())) for line in Path(f"{stem}.out").read_text().splitlines()
+    ]
     assert len(texts) > 40
     assert encode_each(folder, texts, tokenizer.token_to_id(END)) == expected
 
@@ -79,7 +81,21 @@ RANGES = [
     (0x900, 0x97F), (0x1100, 0x11FF), (0x2000, 0x218B), (0x3040, 0x30FF), (0x4E00, 0x9FEF),
     (0xAC00, 0xD7A3), (0xFF01, 0xFFEE), (0x1D400, 0x1D7FF), (0x1F300, 0x1F64F),
 ]  # fmt: skip
-PIECES = [" ", "  ", "\n", "\r\n", "\n\n ", "\t", "'s", "'LL", "’", "1234567", " the", "\u3000", "▁"]
+PIECES = [
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\n\n ",
+    "\t",
+    "'s",
+    "'LL",
+    "’",
+    "1234567",
+    " the",
+    "\u3000",
+    "▁",
+]
 
 
 def random_text(generator):

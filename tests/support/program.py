@@ -88,7 +88,22 @@ def weights(out_dir):
 def prose(words, seed=0):
     """Made-up text that a small model can learn something from."""
     generator = random.Random(seed)
-    vocabulary = "the a cat dog sat ran on under café mat tree, and then slept.\n".split(" ")
+    vocabulary = [
+        "the",
+        "a",
+        "cat",
+        "dog",
+        "sat",
+        "ran",
+        "on",
+        "under",
+        "café",
+        "mat",
+        "tree,",
+        "and",
+        "then",
+        "slept.\n",
+    ]
     return " ".join(generator.choice(vocabulary) for _ in range(words))
 
 
@@ -99,4 +114,4 @@ def shared(name):
     return Path(os.environ["BACKSPOOL_TEST_DATA"]) / name
 
 
-DEVICES = [backend["backend"] for backend in rows("info") if backend["available"]]
+DEVICES = [backend["backend"] for backend in rows("info") if backend["devices"]]

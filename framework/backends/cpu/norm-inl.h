@@ -10,6 +10,11 @@ const float* add_row(const kernel::AddNorm& k, int64_t row) {
   const float* delta = k.delta.as<float>() + row * k.width;
   if (!k.sum) return delta;
   float* sum = k.sum.as<float>() + row * k.width;
+  if (k.delta_bias) {
+    const auto* bias = k.delta_bias.as<float>();
+    each_vector(k.width, [&](auto i) { i.store(i.load(delta) + i.load(bias), sum); });
+    delta = sum;
+  }
   if (k.dropout) {
     const DropoutStream dropout = row_dropout(k, row);
     each_vector(k.width, [&](auto i) { i.store(dropout.apply(i.load(delta), i.at), sum); });
@@ -80,13 +85,18 @@ void add_norm_row_backward(const kernel::AddNormBackward& k, int64_t row, float*
 
 void run(const kernel::AddNormBackward& k) {
   const BandSums dgain(k.rows, k.width, k.dgain), dbias(k.rows, k.width, k.dbias);
+  const BandSums ddelta_bias(k.rows, k.width, k.ddelta_bias);
+  const float* ddelta = (k.dropout ? k.ddelta : k.dx).as<float>();
   parallel_for(dgain.bands(), 128 * k.width, [&](int64_t band) {
     float* gains = dgain.start(band);
     float* biases = dbias.start(band);
+    float* delta_biases = ddelta_bias.start(band);
     for (int64_t row = dgain.first_row(band); row < dgain.first_row(band + 1); ++row) {
       add_norm_row_backward(k, row, gains, biases);
+      if (delta_biases != nullptr) copy_run(ddelta + row * k.width, delta_biases, k.width, true);
     }
   });
   dgain.finish();
   dbias.finish();
+  ddelta_bias.finish();
 }

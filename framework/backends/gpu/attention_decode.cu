@@ -75,7 +75,8 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ De
   const int likely = k.first_key(guess) + blockIdx.y * chunk + threadIdx.x % chunk;
   if (likely <= guess && head % k.group == 0)
     prefetch_line((threadIdx.x < chunk ? keys : values) + int64_t{likely} * size);
-  if (k.frequencies != nullptr && threadIdx.x < size / 2) prefetch_line(k.frequencies + threadIdx.x);
+  if (k.frequencies != nullptr && threadIdx.x < size / 2)
+    prefetch_line(k.frequencies + threadIdx.x);
   wait_for_inputs();
   const int position = *k.start, oldest = k.first_key(position);
   const int splits = min(gridDim.y, (position - oldest) / chunk + 1);
@@ -159,7 +160,7 @@ void attend_to_cache(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValue
   with_type(p.out.array.dtype, [&]<class T>(T) {
     const int lanes = std::bit_ceil(unsigned(p.keys.size / 8)), heads = p.batch * p.queries.count;
     const int64_t chunks = ceil_div(std::min(p.keys.rows, p.window), kThreads / lanes * kAhead<T>);
-    const int64_t wanted = std::clamp(knob("SPLITS", 4) * gpu.processors / heads, 1, kMostSplits);
+    const int64_t wanted = std::clamp(4 * gpu.processors / heads, 1, kMostSplits);
     const int64_t splits = std::min(chunks, wanted);
     const Scratch<float> partial(gpu, heads * splits * (p.keys.size + 2));
     start(gpu, decode<T>, {dim3(heads, splits), kThreads},

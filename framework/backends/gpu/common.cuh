@@ -42,19 +42,10 @@ void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid,
                                static_cast<int>(grid.shared_bytes)),
           "reserving shared memory");
   }
-  cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, knob("CARVE", -1));
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      grid.blocks,
-      grid.threads,
-      static_cast<size_t>(grid.shared_bytes),
-      gpu.stream,
-      &early,
-      gpu.is_hopper && knob("PDL", 1) &&
-              (knob("PDL", 1) == 1 || (knob("PDL", 1) == 2) == (grid.shared_bytes > 32 << 10))
-          ? 1U
-          : 0U};
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
+                                  gpu.stream,  &early,       gpu.is_hopper ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 

@@ -4,18 +4,12 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
-#include <cstdlib>
 #include <memory>
 
 #include "framework/backends/kernels.h"
 #include "framework/core/device.h"
 
 namespace backspool::gpu {
-
-inline int knob(const char* name, int fallback) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? std::atoi(value) : fallback;
-}
 
 class Blas;
 
@@ -78,9 +72,9 @@ void run(Gpu& gpu, const kernel::CrossEntropy& k);
 void run(Gpu& gpu, const kernel::Update& k);
 void run(Gpu& gpu, const kernel::Sample& k);
 
-/// Adds up [bands, columns] partial sums into `out`. With `second`, each band holds two such rows,
-/// one for each target. An absent target is skipped.
-void finish_column_sums(Gpu& gpu, const float* partial, int64_t bands, int64_t columns, Target out,
-                        const Target* second = nullptr);
+/// Adds up [bands, targets, columns] partial sums into at most three targets. An absent one is
+/// skipped.
+void finish_column_sums(Gpu& gpu, const float* partial, int64_t bands, int64_t columns,
+                        std::initializer_list<Target> targets);
 
 }  // namespace backspool::gpu

@@ -80,7 +80,7 @@ void run(Gpu& gpu, const kernel::MlpDownBackward& arguments) {
                  const Scratch<float> partial(gpu, k.dbias ? bands * wide : 0);
                  start(gpu, activation_backward<decltype(kind)::value, T, n>,
                        {dim3(across, bands), 64}, k, partial.data());
-                 if (k.dbias) finish_column_sums(gpu, partial.data(), bands, wide, k.dbias);
+                 if (k.dbias) finish_column_sums(gpu, partial.data(), bands, wide, {k.dbias});
                });
   });
 }

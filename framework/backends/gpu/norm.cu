@@ -42,9 +42,9 @@ class RowMask {
 };
 
 template <class T, int N, int kPacks>
-__global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k, int rev) {
+__global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
   using P = Pack<T, N>;
-  const int64_t row = int64_t{rev ? gridDim.x - 1 - blockIdx.x : blockIdx.x} * blockDim.y + threadIdx.y, first = row * k.width;
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, first = row * k.width;
   const int width = row < k.rows ? k.width : 0;
   if (blockIdx.x == 0)
     each_pack<N, kPacks>(width, [&](int, int column) { prefetch_line(k.gain.as<T>() + column); });
@@ -59,6 +59,11 @@ __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k, int 
     float sums[N];
 #pragma unroll
     for (int j = 0; j < N; ++j) sums[j] = x[p][j];
+    if (k.delta_bias) {
+      const P bias = P::at(k.delta_bias.data, column);
+#pragma unroll
+      for (int j = 0; j < N; ++j) sums[j] += bias[j];
+    }
     if (k.dropout) RowMask(k, row).apply(sums, column);
 #pragma unroll
     for (int j = 0; j < N; ++j) sums[j] += residual[p][j];
@@ -90,16 +95,20 @@ __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k, int 
 
 /// With n the normalised row and g = dy * gain: dx = (g - mean(g) - n * mean(g * n)) / deviation.
 /// A thread keeps its columns from row to row, and with them its share of dgain and dbias.
+/// Its share of ddelta_bias is in shared memory, as the registers are full.
 template <class T, int N, int kPacks>
 __global__ void __launch_bounds__(kMostThreads)
-    add_norm_backward(kernel::AddNormBackward k, float* partial, int rev) {
+    add_norm_backward(kernel::AddNormBackward k, float* partial) {
   using P = Pack<T, N>;
-  extern __shared__ float of_row[];
+  using Floats = Pack<float, N>;
+  extern __shared__ __align__(16) float of_row[];
+  float* own_row = of_row + threadIdx.y * k.width;
+  each_pack<N, kPacks>(k.width, [&](int, int column) { Floats{}.put(own_row, column); });
   wait_for_inputs();
   float dgain[kPacks][N] = {}, dbias[kPacks][N] = {};
   for (int64_t base = blockIdx.x * blockDim.y; base < k.rows; base += gridDim.x * blockDim.y) {
-    const int64_t row = rev ? k.rows - 1 - base - threadIdx.y : base + threadIdx.y, first = row * k.width;
-    const int width = row >= 0 && row < k.rows ? k.width : 0;
+    const int64_t row = base + threadIdx.y, first = row * k.width;
+    const int width = row < k.rows ? k.width : 0;
     P x[kPacks], dy[kPacks], dsum[kPacks];
     each_pack<N, kPacks>(width, [&](int p, int column) {
       x[p] = P::at(k.sum.data, first + column);
@@ -130,26 +139,34 @@ __global__ void __launch_bounds__(kMostThreads)
         dx[j] = (dy[p][j] * gain[j] - shift - (x[p][j] - mean) * slope) * scale + dsum[p][j];
       }
       P::of(dx).put(k.dx.data, first + column);
-      if (!k.dropout) return;
-      RowMask(k, row).apply(dx, column);
-      P::of(dx).put(k.ddelta.data, first + column);
+      if (k.dropout) {
+        RowMask(k, row).apply(dx, column);
+        P::of(dx).put(k.ddelta.data, first + column);
+      }
+      if (!k.ddelta_bias) return;
+      Floats sums = Floats::at(own_row, column);
+#pragma unroll
+      for (int j = 0; j < N; ++j) sums.words[j] += dx[j];
+      sums.put(own_row, column);
     });
   }
-  const auto gather = [&](const float(&sums)[kPacks][N], int which) {
-    each_pack<N, kPacks>(k.width, [&](int p, int column) {
-      Pack<float, N>::of(sums[p]).put(of_row, threadIdx.y * k.width + column);
-    });
+  const auto share = [&](const float(&sums)[kPacks][N]) {
+    each_pack<N, kPacks>(k.width,
+                         [&](int p, int column) { Floats::of(sums[p]).put(own_row, column); });
+  };
+  const auto gather = [&](int which) {
     __syncthreads();
     for (int c = threadIdx.y * blockDim.x + threadIdx.x; c < k.width;
          c += blockDim.x * blockDim.y) {
       float total = 0;
       for (int r = 0; r < blockDim.y; ++r) total += of_row[r * k.width + c];
-      partial[(blockIdx.x * 2 + which) * k.width + c] = total;
+      partial[(blockIdx.x * 3 + which) * k.width + c] = total;
     }
     __syncthreads();
   };
-  gather(dgain, 0);
-  if (k.dbias) gather(dbias, 1);
+  if (k.ddelta_bias) gather(2);
+  share(dgain), gather(0);
+  if (k.dbias) share(dbias), gather(1);
 }
 
 /// Calls `body(type, pack size, packs per thread, threads per row)`.
@@ -178,12 +195,12 @@ void with_row_layout(DType dtype, int64_t width, bool is_packable, Body body) {
 }  // namespace
 
 void run(Gpu& gpu, const kernel::AddNorm& k) {
-  const bool aligned =
-      is_aligned(k.residual.data, k.delta.data, k.gain.data, k.bias.data, k.sum.data, k.y.data);
+  const bool aligned = is_aligned(k.residual.data, k.delta.data, k.gain.data, k.bias.data,
+                                  k.sum.data, k.y.data, k.delta_bias.data);
   with_row_layout(
       k.y.dtype, k.width, aligned, [&]<class T>(T, auto n, auto packs, int64_t threads) {
         const int64_t rows = ceil_div(128, threads);
-        start(gpu, add_norm<T, n, packs>, {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k, knob("REV", 1) & 1);
+        start(gpu, add_norm<T, n, packs>, {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k);
       });
 }
 
@@ -199,9 +216,9 @@ void run(Gpu& gpu, const kernel::AddNormBackward& k) {
                   &resident, kernel, threads * rows, std::min<int64_t>(shared_bytes, 32 << 10)),
               "sizing the norm's grid");
         const int64_t blocks = std::min<int64_t>(ceil_div(k.rows, rows), resident * gpu.processors);
-        const Scratch<float> partial(gpu, blocks * 2 * k.width);
-        start(gpu, kernel, {dim3(blocks), dim3(threads, rows), shared_bytes}, k, partial.data(), knob("REV", 1) & 2);
-        finish_column_sums(gpu, partial.data(), blocks, k.width, k.dgain, &k.dbias);
+        const Scratch<float> partial(gpu, blocks * 3 * k.width);
+        start(gpu, kernel, {dim3(blocks), dim3(threads, rows), shared_bytes}, k, partial.data());
+        finish_column_sums(gpu, partial.data(), blocks, k.width, {k.dgain, k.dbias, k.ddelta_bias});
       });
 }
 

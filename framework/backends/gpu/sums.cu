@@ -32,7 +32,7 @@ constexpr int kSumRows = 8;
 
 /// A block sums one band of rows, for a warp's width of packs.
 template <class T, int N>
-__global__ void __launch_bounds__(kWarp* kSumRows) column_sum(kernel::ColumnSum k, float* partial, int rev) {
+__global__ void __launch_bounds__(kWarp* kSumRows) column_sum(kernel::ColumnSum k, float* partial) {
   __shared__ float of_row[kSumRows][kWarp * N];
   wait_for_inputs();
   const int64_t first = int64_t{blockIdx.x} * kWarp * N, column = first + threadIdx.x * N;
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kWarp* kSumRows) column_sum(kernel::ColumnSum 
   if (column < k.columns) {
 #pragma unroll 8
     for (int64_t r = blockIdx.y * kSumRows + threadIdx.y; r < k.rows; r += gridDim.y * kSumRows) {
-      const auto x = Pack<T, N>::at(k.x.data, (rev ? k.rows - 1 - r : r) * k.columns + column);
+      const auto x = Pack<T, N>::at(k.x.data, r * k.columns + column);
 #pragma unroll
       for (int j = 0; j < N; ++j) sums[j] += x[j];
     }
@@ -58,11 +58,14 @@ __global__ void __launch_bounds__(kWarp* kSumRows) column_sum(kernel::ColumnSum 
 
 constexpr int kFinishColumns = 8, kFinishBands = 64;
 
-__global__ void finish(const float* partial, int64_t bands, int64_t columns, Target first,
-                       Target second) {
+struct Targets {
+  Target each[3];
+};
+
+__global__ void finish(const float* partial, int64_t bands, int64_t columns, Targets targets) {
   __shared__ float of_band[kFinishBands][kFinishColumns];
   wait_for_inputs();
-  const Target out = blockIdx.y == 0 ? first : second;
+  const Target out = targets.each[blockIdx.y];
   if (!out) return;
   const int64_t column = thread_index();
   float total = 0;
@@ -80,11 +83,12 @@ __global__ void finish(const float* partial, int64_t bands, int64_t columns, Tar
 
 }  // namespace
 
-void finish_column_sums(Gpu& gpu, const float* partial, int64_t bands, int64_t columns, Target out,
-                        const Target* second) {
-  const dim3 blocks(ceil_div(columns, kFinishColumns), second != nullptr ? 2 : 1);
-  start(gpu, finish, {blocks, dim3(kFinishColumns, kFinishBands)}, partial, bands, columns, out,
-        second != nullptr ? *second : Target{});
+void finish_column_sums(Gpu& gpu, const float* partial, int64_t bands, int64_t columns,
+                        std::initializer_list<Target> targets) {
+  Targets all;
+  std::copy(targets.begin(), targets.end(), all.each);
+  const dim3 blocks(ceil_div(columns, kFinishColumns), targets.size());
+  start(gpu, finish, {blocks, dim3(kFinishColumns, kFinishBands)}, partial, bands, columns, all);
 }
 
 void run(Gpu& gpu, const kernel::Sum& k) {
@@ -100,8 +104,8 @@ void run(Gpu& gpu, const kernel::ColumnSum& k) {
     const int64_t across = ceil_div(k.columns, kWarp * n);
     const int64_t bands = std::clamp<int64_t>(4 * gpu.processors / across, 1, ceil_div(k.rows, 64));
     const Scratch<float> partial(gpu, bands * k.columns);
-    start(gpu, column_sum<T, n>, {dim3(across, bands), dim3(kWarp, kSumRows)}, k, partial.data(), knob("REV", 1) & 4);
-    if (bands > 1) finish_column_sums(gpu, partial.data(), bands, k.columns, k.out);
+    start(gpu, column_sum<T, n>, {dim3(across, bands), dim3(kWarp, kSumRows)}, k, partial.data());
+    if (bands > 1) finish_column_sums(gpu, partial.data(), bands, k.columns, {k.out});
   });
 }
 

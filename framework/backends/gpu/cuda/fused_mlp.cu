@@ -336,12 +336,9 @@ void start_product(Gpu& gpu, const Job& job, In inputs, In weights) {
                           Job::kRowsAreDepth ? matrix(weights, job.width, job.hidden, kDepth, 64)
                                              : matrix(weights, job.hidden * Job::Inputs::kParts,
                                                       job.width, kColumns / 2, kDepth),
-                          int(job.rows),
-                          int(job.width),
-                          int(ceil_div(job.hidden, Job::kOutputs))};
+                          int(job.rows), int(job.width), int(ceil_div(job.hidden, Job::kOutputs))};
   const int64_t pairs = std::min<int64_t>(gpu.processors / 2, Place::count(operands));
-  start(gpu, fused_product<Job>, {dim3(2 * pairs), 4 * kGroup, kSharedBytes}, operands,
-        job);
+  start(gpu, fused_product<Job>, {dim3(2 * pairs), 4 * kGroup, kSharedBytes}, operands, job);
 }
 
 template <class Kernel>
@@ -375,7 +372,7 @@ bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k) {
   } else {
     start_product(gpu, DownBackward<Activation::gelu_tanh>{k, partial.data()}, k.dy, k.down_weight);
   }
-  if (k.dbias) finish_column_sums(gpu, partial.data(), bands, wide, k.dbias);
+  if (k.dbias) finish_column_sums(gpu, partial.data(), bands, wide, {k.dbias});
   return true;
 }
 

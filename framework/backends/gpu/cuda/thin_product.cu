@@ -175,23 +175,16 @@ bool try_thin(Gpu& gpu, In x, In weight, In bias, Target out, int64_t rows, int6
     return false;
   }
   const bool is_gated = activation != nullptr && *activation == Activation::swiglu;
-  const int64_t octets = ceil_div(outputs, 8),
-                each = ceil_div(octets,
-                                gpu.processors * (outputs >= knob("WIDE_FROM", 8000) ? 2 : 1));
-  const Thin k{x.as<bf16>(),
-               weight.as<bf16>(),
-               bias.as<bf16>(),
-               out,
-               int(rows),
-               int(outputs),
-               int(depth),
-               int(each << is_gated),
-               is_gated,
-               activation != nullptr,
-               weight.is_settled,
-               activation != nullptr ? *activation : Activation{}};
-  start(gpu,
-        rows > 8 ? multiply_thin<2> : multiply_thin<1>,
+  // A wide product is long enough to gain more from a second block than from the next one's start.
+  const int64_t blocks = gpu.processors * (outputs >= 8000 ? 2 : 1);
+  const int64_t octets = ceil_div(outputs, 8), each = ceil_div(octets, blocks);
+  const Thin k{x.as<bf16>(),      weight.as<bf16>(),
+               bias.as<bf16>(),   out,
+               int(rows),         int(outputs),
+               int(depth),        int(each << is_gated),
+               is_gated,          activation != nullptr,
+               weight.is_settled, activation != nullptr ? *activation : Activation{}};
+  start(gpu, rows > 8 ? multiply_thin<2> : multiply_thin<1>,
         {dim3(ceil_div(octets, each)), kThreads, shared_bytes}, k);
   return true;
 }
