@@ -9,7 +9,7 @@
 namespace backspool::cli {
 
 fs::path find_model(const std::string& name, ModelPart part) {
-  const fs::path path = current_version(expand_home(name));
+  fs::path path = current_version(expand_home(name));
   if (!fs::exists(path)) {
     // "out/run" is a mistyped path, not a hub name, if there is a folder "out".
     if (is_hub_name(name) && !fs::is_directory(path.parent_path())) return fetch_model(name, part);

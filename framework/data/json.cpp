@@ -29,7 +29,7 @@ bool is_shallow(const Value& value, int depth = 0) {
 
 }  // namespace
 
-struct Json::Document {
+struct Json::Document {  // NOLINT(bugprone-exception-escape): an empty Value cannot throw.
   Value root;
   std::string place;
 };

@@ -18,7 +18,7 @@ std::string default_system_turn(const std::string& source) {
   constexpr std::string_view kOpen = "<|im_start|>system\n", kClose = "<|im_end|>\n";
   const std::string text = replaced(source, "\\n", "\n");
   for (size_t at = 0; (at = text.find(kOpen, at)) != std::string::npos; ++at) {
-    const std::string turn = text.substr(at, text.find_first_of("'\"", at) - at);
+    std::string turn = text.substr(at, text.find_first_of("'\"", at) - at);
     if (turn.ends_with(kClose)) return turn;
   }
   return "";
