@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
-project(backspool VERSION 0.1.0 LANGUAGES CXX)
+project(backspool VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "A small, fast autograd engine that trains and runs GPT-2 and Llama models")
 
-set(BACKSPOOL_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 option(BACKSPOOL_TESTS "Build the tests" OFF)
 option(BACKSPOOL_WERROR "Treat warnings as errors" OFF)
 
@@ -19,6 +19,9 @@ endif()
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_INSTALL_RPATH $ORIGIN/../lib)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 find_program(CCACHE ccache)
 if(CCACHE)
@@ -27,8 +30,11 @@ if(CCACHE)
 endif()
 
 # Argument structs are filled by name, and what is left out keeps its default.
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-fno-semantic-interposition>")
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${BACKSPOOL_WERROR})
+# With these, an update rule vectorises, and gives the same bits wherever it runs.
+set(exact_arithmetic -fno-math-errno -ffp-contract=off)
 
 include(cmake/dependencies.cmake)
 
@@ -39,32 +45,34 @@ function(sources_in result)
   set(${result} ${files} PARENT_SCOPE)
 endfunction()
 
-# What the GPU plug-ins share with the library.
-sources_in(core_sources framework/core)
-add_library(backspool_core STATIC ${core_sources} framework/backends/backend.cpp)
-target_include_directories(backspool_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
-target_link_libraries(backspool_core PUBLIC fmt::fmt)
-
 sources_in(cpu_sources framework/backends/cpu)
-sources_in(library_sources framework/autograd framework/ops framework/backends framework/nn
-           framework/data framework/data/* framework/engine models optimizers)
-list(FILTER library_sources EXCLUDE REGEX "backends/backend.cpp$")
-add_library(backspool STATIC ${library_sources} ${cpu_sources})
-target_link_libraries(backspool PUBLIC backspool_core ${BACKSPOOL_DEPENDENCIES} ${CMAKE_DL_LIBS})
-set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-ffp-contract=off"
+sources_in(library_sources framework/* framework/data/* models optimizers offload offload/*)
+add_library(backspool SHARED ${library_sources} ${cpu_sources})
+add_library(backspool::backspool ALIAS backspool)
+set_target_properties(backspool PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_include_directories(backspool PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR};${PROJECT_SOURCE_DIR}/include>")
+target_compile_features(backspool PUBLIC cxx_std_20)
+target_link_libraries(backspool PUBLIC fmt::fmt PRIVATE ${BACKSPOOL_DEPENDENCIES} ${CMAKE_DL_LIBS})
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "${exact_arithmetic}"
                             SKIP_UNITY_BUILD_INCLUSION ON)
-
-include(cmake/cuda.cmake)
 
 sources_in(cli_sources cli cli/*)
 add_executable(backspool_cli ${cli_sources})
-target_link_libraries(backspool_cli PRIVATE backspool)
+target_link_libraries(backspool_cli PRIVATE backspool OpenMP::OpenMP_CXX PkgConfig::Yaml)
 target_compile_definitions(backspool_cli PRIVATE BACKSPOOL_VERSION="${PROJECT_VERSION}")
 set_target_properties(backspool_cli PROPERTIES OUTPUT_NAME backspool)
 
-add_custom_target(program DEPENDS backspool_cli ${plugins})
+# The program with its plug-ins.
+add_custom_target(program)
+add_dependencies(program backspool_cli)
+include(cmake/plugins.cmake)
+foreach(part cuda hip mpi xrt)
+  include(cmake/${part}.cmake)
+endforeach()
+include(cmake/install.cmake)
 
 if(BACKSPOOL_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(experiments/backprop)
 endif()

@@ -1,14 +1,14 @@
 # A thin front for the presets in CMakePresets.json.
 # BACKSPOOL_CUDA and its like are AUTO, ON or OFF, as in `make BACKSPOOL_CUDA=OFF`.
 PREFIX ?= /usr/local
-PARTS := BACKSPOOL_CUDA
+PARTS := BACKSPOOL_CUDA BACKSPOOL_HIP BACKSPOOL_MPI BACKSPOOL_XRT
 JOBS ?= $(shell nproc)
 
 SWITCHES = $(foreach part,$(PARTS),-D$(part)=$(or $($(part)),AUTO)) $(CMAKE_ARGS)
 configure = cmake --preset $(1) $(SWITCHES)
 build = cmake --build --preset $(1) --parallel $(JOBS)
 
-.PHONY: all demo test debug asan clean
+.PHONY: all demo test debug asan install package clean
 
 all:
 	$(call configure,release)
@@ -16,6 +16,7 @@ all:
 
 # GPU code takes minutes to compile, and the demo needs none of it.
 demo: BACKSPOOL_CUDA ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),AUTO,OFF)
+demo: BACKSPOOL_HIP ?= $(if $(wildcard /dev/kfd),AUTO,OFF)
 demo:
 	@scripts/install_packages.sh build
 	$(call configure,release)
@@ -32,6 +33,12 @@ test:
 debug asan:
 	$(call configure,$@)
 	$(call build,$@)
+
+install: all
+	cmake --install build --prefix "$(PREFIX)"
+
+package: all
+	cd build && cpack
 
 clean:
 	rm -rf build build-debug build-asan build-lint

@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "cli/common/config_file.h"
 #include "cli/training/learner.h"
+#include "cli/training/memory.h"
 #include "cli/training/plan.h"
 #include "framework/backends/profile.h"
 #include "framework/core/console.h"
@@ -72,7 +73,7 @@ Results bench_training(const Plan& plan, const BenchOptions& options) {
   TokenStream data = plan.data.train;
   if (data.size() == 0)
     data.append(random_ids(std::max<int64_t>(4 * tokens, 1 << 20), plan.model.spec.vocab_size));
-  Learner learner(plan.config, plan.model.spec, device, data);
+  Learner learner(plan.config, plan.model.spec, {device}, data);
   int64_t iter = 0;
   const auto seconds_per_step = [&](int64_t steps) {
     const Stopwatch watch;
@@ -88,8 +89,10 @@ Results bench_training(const Plan& plan, const BenchOptions& options) {
   double rough = seconds_per_step(1);
   if (device.info().is_gpu) rough = seconds_per_step(1);
   const double startup_seconds = startup.seconds();
-  const auto steps =
-      std::clamp<int64_t>(static_cast<int64_t>((device.info().is_gpu ? 1.5 : 0.5) / rough), 1, 20);
+  const int64_t steps = Group::world().from_first(
+      static_cast<uint32_t>(std::clamp((device.info().is_gpu ? 1.5 : 0.5) / rough, 1.0, 20.0)));
+  const auto before =
+      learner.offloaded != nullptr ? learner.offloaded->traffic() : OffloadOptimizer::Traffic();
   const double seconds = median_of(options.rounds, [&] { return seconds_per_step(steps); });
   Results results{{{"tokens_per_s", static_cast<double>(tokens) / seconds},
                    {"step_ms", seconds * 1e3},
@@ -97,7 +100,18 @@ Results bench_training(const Plan& plan, const BenchOptions& options) {
                    {"peak_gib", static_cast<double>(device.peak_bytes()) / (1 << 30)}}};
   if (learner.utilization(seconds) > 0)
     results.figures.emplace_back("mfu", learner.utilization(seconds));
+  if (learner.offloaded != nullptr) {
+    const OffloadOptimizer::Traffic all = learner.offloaded->traffic();
+    const auto weights = static_cast<double>(all.weights);
+    results.figures.insert(
+        results.figures.end(),
+        {{"update_weights_per_s",
+          static_cast<double>(all.weights - before.weights) / (all.seconds - before.seconds)},
+         {"disk_bytes_per_weight", static_cast<double>(all.disk_bytes) / weights},
+         {"card_bytes_per_weight", static_cast<double>(all.card_bytes) / weights}});
+  }
   if (!options.profile) return results;
+
   // With a step already queued, a GPU does not wait for the host between the profiled kernels.
   learner.enqueue(iter++);
   if (learner.trainer->is_busy()) learner.trainer->collect();
@@ -130,7 +144,7 @@ Results bench_inference(const Plan& plan, const BenchOptions& options) {
   const int64_t context = options.context.value_or(32),
                 new_tokens = options.new_tokens.value_or(is_gpu ? 128 : 16);
   spec.context = std::max({spec.context, prompt, context + new_tokens + 1});
-  const auto model = make_decoder(spec);
+  const auto model = make_decoder(spec, plan.config.runtime.inference_mesh(spec));
   ParameterStore& store = model->store();
   const DType weights = dtype_named(options.weights);
   const DType arithmetic =
@@ -138,6 +152,7 @@ Results bench_inference(const Plan& plan, const BenchOptions& options) {
   store.allocate(device, Precision::choose(device.info(), arithmetic, weights),
                  ParameterStore::Use::inference);
   store.initialize(plan.config.seed);
+  store.settle();
 
   const Sampling sampling{.temperature = static_cast<float>(options.temperature),
                           .top_k = options.top_k.value_or(200),
@@ -154,7 +169,7 @@ Results bench_inference(const Plan& plan, const BenchOptions& options) {
   const double token = median_of(options.rounds, [&] { return writer.run().decode_seconds; }) /
                        static_cast<double>(new_tokens);
   const Tensor& matrices = store.groups()[ParameterStore::kMatrices].values;
-  const Tensor large = matrices.bytes() >= 1 << 30 ? matrices : Tensor::full(device, {1 << 28}, 1);
+  const Tensor large = matrices.bytes() >= 1 << 29 ? matrices : Tensor::full(device, {1 << 28}, 1);
   Results results{{{"prefill_tokens_per_s", static_cast<double>(prompt) / prefill},
                    {"decode_tokens_per_s", static_cast<double>(options.num_samples) / token},
                    {"decode_gb_per_s", static_cast<double>(matrices.bytes()) / token / 1e9},

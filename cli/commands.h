@@ -42,5 +42,6 @@ void prepare_command(const Invocation& invocation);
 void tokenize_command(const Invocation& invocation);
 void info_command(const Invocation& invocation);
 void bench_command(const Invocation& invocation);
+void check_fpga_command(const Invocation& invocation);
 
 }  // namespace backspool::cli

@@ -150,7 +150,8 @@ void eval_command(const Invocation& invocation) {
   for (size_t i = 0; i < jobs.size(); ++i) {
     const auto& [source, evaluate] = jobs[i];
     print_row(wanted, i,
-              evaluate(*source.load(device, wanted.runtime.arithmetic(device.info(), false))));
+              evaluate(*source.load(device, wanted.runtime.arithmetic(device.info(), false),
+                                    wanted.runtime.inference_mesh(source.spec))));
     device.trim();
   }
 }

@@ -7,6 +7,7 @@
 #include "framework/core/console.h"
 #include "framework/core/interrupt.h"
 #include "framework/data/text.h"
+#include "framework/distributed/world.h"
 
 namespace backspool::cli {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 struct Command {
   std::string_view name, summary, usage, example;
   void (*run)(const Invocation&);
+  bool takes_ranks = true;
 };
 
 constexpr std::array kCommands = {
@@ -26,10 +28,10 @@ constexpr std::array kCommands = {
             "eval -m openai-community/gpt2 --task lambada --data lambada_test.jsonl", eval_command},
     Command{"sweep", "Train every combination of some keys, and write a report",
             "sweep SWEEP.yaml [--key=value ...]", "sweep configs/exp1_depth.yaml --n_layer=2,4",
-            sweep_command},
+            sweep_command, false},
     Command{"prepare", "Turn text into token files", "prepare INPUT... --tokenizer T -o DIR",
-            "prepare 'corpus/*.jsonl' --tokenizer openai-community/gpt2 -o tokens",
-            prepare_command},
+            "prepare 'corpus/*.jsonl' --tokenizer openai-community/gpt2 -o tokens", prepare_command,
+            false},
     Command{"tokenize", "Turn text into ids, or back",
             "tokenize -m MODEL [-p TEXT | -f FILE] [options]",
             "tokenize -m openai-community/gpt2 -p 'Hello world'", tokenize_command},
@@ -38,6 +40,8 @@ constexpr std::array kCommands = {
             "info configs/gpt2_124m.yaml --batch_size=8", info_command},
     Command{"bench", "Measure speed on random weights", "bench train|infer WORKLOAD [options]",
             "bench train char-cpu --profile", bench_command},
+    Command{"check-fpga", "Compare an FPGA binary's results with the host's", "check-fpga [XCLBIN]",
+            "check-fpga emulated", check_fpga_command, false},
 };
 
 void print_overview() {
@@ -60,6 +64,8 @@ void dispatch(std::vector<std::string> arguments) {
   for (const Command& command : kCommands) {
     names.emplace_back(command.name);
     if (command.name != name) continue;
+    if (!command.takes_ranks && placement().size > 1)
+      refuse("{} is one process; run it without mpirun", name);
     return command.run({command.usage,
                         fmt::format("{}.\n\nUsage:   backspool {}\nExample: backspool {}\n\n",
                                     command.summary, command.usage, command.example),
@@ -71,7 +77,8 @@ void dispatch(std::vector<std::string> arguments) {
 }
 
 int report(std::string_view message, int status) {
-  note("backspool: {}", replaced(message, "\n", "\\n"));
+  if (claim_report()) note("backspool: {}", replaced(message, "\n", "\\n"));
+  leave_world(status);
   return status;
 }
 
@@ -83,10 +90,9 @@ int main(int argc, char** argv) {
   using namespace backspool;
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like a full disk.
   try {
+    join_world();
     cli::dispatch({argv + 1, argv + argc});
-    return 0;
-  } catch (const cli::HelpShown&) {
-    return 0;
+  } catch (const cli::HelpShown&) {  // That is all that was asked for.
   } catch (const Interrupted& error) {
     return cli::report(error.what(), 128 + error.signal);
   } catch (const InputError& error) {
@@ -96,4 +102,5 @@ int main(int argc, char** argv) {
   } catch (const std::exception& error) {
     return cli::report(error.what(), 1);
   }
+  leave_world(0);
 }

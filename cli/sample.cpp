@@ -39,19 +39,21 @@ void sample_command(const Invocation& invocation) {
   options.add("json", &json, "print a JSON object for each sample");
   invocation.parse(options);
   if (name.empty()) refuse("name a model with -m");
-  if (!wanted.seed) wanted.seed = std::random_device()();
+  if (!wanted.seed) wanted.seed = Group::world().from_first(std::random_device()());
 
   const ModelSource source(name);
   const GenerationRequest request = wanted.request_for(source);
   Device& device = runtime.open();
-  const auto model = source.load(device, runtime.arithmetic(device.info(), true));
+  const auto model = source.load(device, runtime.arithmetic(device.info(), true),
+                                 runtime.inference_mesh(source.spec));
   if (!options.is_given("seed")) note("seed: {}", *wanted.seed);
 
   // The first sample streams, and the others follow.
   SampleText text(source.tokenizer.get(), request);
   const std::string shown_prompt = wanted.instruct ? "" : text.prompt();
   if (!json) print_result(shown_prompt);
-  const DeferredSignals signals;
+  std::optional<DeferredSignals> signals;  // Ranks would not all stop at the same token.
+  if (Group::world().size() == 1) signals.emplace();
   const Generation generation = Generator(*model, request).run([&](int64_t sample, int32_t token) {
     if (sample == 0 && !json) print_result(text.add(token));
     return DeferredSignals::received() == 0;

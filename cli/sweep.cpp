@@ -2,7 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/sweeps/results.h"
-#include "cli/training/learner.h"
+#include "cli/training/memory.h"
 #include "cli/training/run.h"
 #include "framework/core/console.h"
 #include "framework/core/interrupt.h"

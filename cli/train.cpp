@@ -1,6 +1,6 @@
 #include "cli/commands.h"
 #include "cli/common/config_file.h"
-#include "cli/training/learner.h"
+#include "cli/training/memory.h"
 #include "cli/training/run.h"
 #include "framework/core/console.h"
 

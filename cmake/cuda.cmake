@@ -1,28 +1,16 @@
-# The CUDA back end, a plug-in that the program loads at run time.
-if(NOT BACKSPOOL_CUDA)
-  return()
-endif()
-
+begin_part(CUDA)
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   find_program(NVCC nvcc PATHS $ENV{CUDA_HOME}/bin /usr/local/cuda/bin)
   if(NVCC)
     set(CMAKE_CUDA_COMPILER ${NVCC})
   endif()
 endif()
-set(why_not "")
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  set(why_not "nvcc was not found")
-else()
-  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} --version OUTPUT_VARIABLE banner)
-  if(NOT banner MATCHES "release ([0-9.]+)" OR CMAKE_MATCH_1 VERSION_LESS 12.5)
-    set(why_not "it needs nvcc 12.5 or later")
-  endif()
+  give_up_part(CUDA "nvcc was not found")
 endif()
-if(why_not AND BACKSPOOL_CUDA STREQUAL AUTO)
-  message(STATUS "No CUDA back end: ${why_not}")
-  return()
-elseif(why_not)
-  message(FATAL_ERROR "BACKSPOOL_CUDA is ON, but ${why_not}")
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} --version OUTPUT_VARIABLE banner)
+if(NOT banner MATCHES "release ([0-9.]+)" OR CMAKE_MATCH_1 VERSION_LESS 12.5)
+  give_up_part(CUDA "it needs nvcc 12.5 or later")
 endif()
 
 # Ampere's code also runs on Ada, and later cards compile its PTX. Hopper has its own instructions.
@@ -35,14 +23,34 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # CMake learnt this in 3.25
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 
-file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS framework/backends/gpu/*.cu
-     framework/backends/gpu/*.cpp)
-add_library(backspool_cuda MODULE ${cuda_sources})
-target_link_libraries(backspool_cuda PRIVATE backspool_core CUDA::cudart_static CUDA::cublasLt)
-list(TRANSFORM BACKSPOOL_CUDA_CODE PREPEND "-gencode=" OUTPUT_VARIABLE gencode)
-target_compile_options(backspool_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall;${gencode}>")
-set_target_properties(backspool_cuda PROPERTIES UNITY_BUILD OFF CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF CXX_VISIBILITY_PRESET hidden
-                      CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
+function(compile_as_cuda target)
+  list(TRANSFORM ARGN PREPEND "-gencode=")
+  target_link_libraries(${target} PRIVATE backspool CUDA::cudart_static)
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall;${ARGN}>")
+  set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF UNITY_BUILD OFF)
+endfunction()
 set_source_files_properties(framework/backends/gpu/update.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
-list(APPEND plugins backspool_cuda)
+
+file(GLOB nvidia_sources CONFIGURE_DEPENDS framework/backends/gpu/cuda/*.cu framework/backends/gpu/cuda/*.cpp)
+add_plugin(cuda ${gpu_sources} ${nvidia_sources})
+compile_as_cuda(backspool_cuda ${BACKSPOOL_CUDA_CODE})
+target_compile_definitions(backspool_cuda PRIVATE BACKSPOOL_NVIDIA_KERNELS)
+target_link_libraries(backspool_cuda PRIVATE CUDA::cublasLt)
+
+# On request, and only for tests: the portable kernels as AMD's 64 lanes would run them.
+add_library(lanes64 MODULE EXCLUDE_FROM_ALL ${gpu_sources})
+compile_as_cuda(lanes64 arch=compute_80,code=compute_80)
+target_compile_definitions(lanes64 PRIVATE BACKSPOOL_EMULATE_64_LANES)
+set_target_properties(lanes64 PROPERTIES OUTPUT_NAME backspool_cuda EXPORT_COMPILE_COMMANDS OFF
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lanes64)
+
+find_path(NCCL_HEADERS nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} $ENV{NCCL_HOME}/include)
+find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_LIBRARY_ROOT}/lib $ENV{NCCL_HOME}/lib)
+if(NCCL_HEADERS AND NCCL_LIBRARY)
+  add_plugin(nccl framework/distributed/nccl/plugin.cpp)
+  target_include_directories(backspool_nccl SYSTEM PRIVATE ${NCCL_HEADERS})
+  target_link_libraries(backspool_nccl PRIVATE ${NCCL_LIBRARY} CUDA::cudart_static)
+else()
+  message(STATUS "No NCCL plug-in: NCCL was not found")
+endif()

@@ -6,8 +6,10 @@
 #include <optional>
 
 #include "framework/autograd/recompute.h"
+#include "framework/core/error.h"
 #include "framework/nn/layers.h"
 #include "models/hugging_face.h"
+#include "models/layout.h"
 #include "models/rope.h"
 
 namespace backspool {
@@ -21,9 +23,9 @@ float residual_deviation(const DecoderSpec& spec) {
   return kDeviation / std::sqrt(2 * static_cast<float>(spec.layers));
 }
 
-Norm make_norm(const Module& parent, std::string_view name, const DecoderSpec& spec,
-               int64_t width) {
-  return {parent, name, width, spec.norm, spec.norm_eps, spec.norm_bias};
+Norm make_norm(const Module& parent, std::string_view name, const DecoderSpec& spec, int64_t width,
+               const Cut& cut = {}) {
+  return {parent, name, width, spec.norm, spec.norm_eps, spec.norm_bias, cut};
 }
 
 class SelfAttention : public Module {
@@ -31,22 +33,27 @@ class SelfAttention : public Module {
   SelfAttention(const Module& parent, const DecoderSpec& spec, int64_t layer,
                 const Tensor& frequencies)
       : Module(parent, "attention"),
-        shape_(spec.attention),
+        heads_(spec.attention, tensor_ranks()),
+        shape_(heads_.of(spec.attention)),
         dropout_(spec.dropout),
         frequencies_(frequencies),
-        qkv_(*this, "qkv", spec.width, shape_.qkv_width(), spec.qkv_bias),
-        out_(*this, "out", shape_.query_width(), spec.width, spec.out_bias,
-             residual_deviation(spec)) {
+        qkv_(*this, "qkv", spec.width, spec.attention.qkv_width(), spec.qkv_bias, kDeviation,
+             heads_.projection_rows(spec.attention)),
+        out_(*this, "out", spec.attention.query_width(), spec.width, spec.out_bias,
+             residual_deviation(spec), Cut::of_columns(heads_.queries.scaled(shape_.head_size))) {
     if (!spec.windowed_layers.empty() && !spec.windowed_layers[layer]) shape_.window = 0;
     if (spec.qk_norm) {
-      query_norm_.emplace(make_norm(*this, "query_norm", spec, shape_.head_size));
-      key_norm_.emplace(make_norm(*this, "key_norm", spec, shape_.head_size));
+      const Cut shared =
+          Cut::of_rows({{.is_copy = !tensor_ranks().is_first(), .sharers = tensor_ranks()}});
+      query_norm_.emplace(make_norm(*this, "query_norm", spec, shape_.head_size, shared));
+      key_norm_.emplace(make_norm(*this, "key_norm", spec, shape_.head_size, shared));
     }
   }
 
   Delta operator()(const Tensor& x, const Tensor& dropout_keys, const LayerCache* cache) const {
-    return out_.delta(
-        attention(project(x), shape_, frequencies_, cache, dropout(dropout_, dropout_keys)));
+    DropoutSite site = dropout(dropout_, dropout_keys);
+    site.first_head = heads_.queries.first;
+    return out_.delta(attention(project(x), shape_, frequencies_, cache, site));
   }
 
  private:
@@ -64,6 +71,7 @@ class SelfAttention : public Module {
     return norm(x.reshape({x.count() / shape_.head_size, shape_.head_size})).reshape(x.shape());
   }
 
+  HeadShare heads_;
   AttentionShape shape_;
   float dropout_;
   const Tensor& frequencies_;
@@ -80,8 +88,9 @@ struct Stream {
 
 class Block : public Module {
  public:
-  Block(const Module& parent, const DecoderSpec& spec, int64_t layer, const Tensor& frequencies)
-      : Module(parent, fmt::format("blocks.{}", layer)),
+  Block(const Module& parent, const DecoderSpec& spec, int64_t layer, const Tensor& frequencies,
+        bool is_held)
+      : Module(parent, fmt::format("blocks.{}", layer), is_held),
         dropout_(spec.dropout),
         attention_norm_(make_norm(*this, "attention_norm", spec, spec.width)),
         attention_(*this, spec, layer, frequencies),
@@ -113,33 +122,48 @@ class Block : public Module {
 
 class Decoder final : public LanguageModel, Module {
  public:
-  explicit Decoder(const DecoderSpec& spec)
-      : Module(store()),
+  Decoder(const DecoderSpec& spec, const Mesh& ranks)
+      : LanguageModel(ranks),
+        Module(store()),
         spec_(spec),
-        tokens_(vocabulary_matrix("tokens")),
+        layers_(stage_layers(spec, ranks.pipeline)),
+        tokens_(vocabulary_matrix("tokens", true, spec.tie_embeddings)),
         places_(parameter_if(spec.learned_positions, "places", {spec.context, spec.width},
-                             {.deviation = kDeviation})),
+                             {.deviation = kDeviation},
+                             ranks.model.is_first() ? Cut() : Cut::nothing())),
         blocks_(make_blocks()),
-        norm_(make_norm(*this, "norm", spec, spec.width)),
-        head_(spec.tie_embeddings ? tokens_ : vocabulary_matrix("head")) {}
+        norm_(make_norm(*this, "norm", spec, spec.width,
+                        ranks.pipeline.is_last() ? Cut() : Cut::nothing())),
+        head_(spec.tie_embeddings ? tokens_ : vocabulary_matrix("head", false, true)) {}
 
-  Tensor hidden_states(const Tensor& ids, const Pass& pass) const override {
+  Tensor run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const override {
     KvCache* cache = pass.cache;
-    Stream stream{.delta = {embedding(ids, tokens_, store().precision().activations, places_,
-                                      cache != nullptr ? cache->start() : Tensor())}};
-    for (int64_t i = 0; i < spec_.layers; ++i) {
+    Stream stream = input ? unpacked(input) : embedded(ids, cache);
+    for (int64_t i = layers_.first; i < layers_.end; ++i) {
+      store().reach({marks_[i], marks_[i + 1]});
+      const LayerCache* own = cache != nullptr ? &cache->layer(i - layers_.first) : nullptr;
       stream = pass.recompute ? blocks_[i].recomputed(stream, pass.dropout_keys)
-                              : blocks_[i](stream, pass.dropout_keys,
-                                           cache != nullptr ? &cache->layer(i) : nullptr);
+                              : blocks_[i](stream, pass.dropout_keys, own);
     }
     if (cache != nullptr) cache->advance(ids.shape()[1]);
+    if (!mesh().pipeline.is_last()) return packed(stream);
+    store().reach({marks_.back(), std::ssize(store().parameters())});
     return norm_.add(stream.residual, stream.delta, spec_.dropout, pass.dropout_keys).normed;
+  }
+
+  Tensor blank_boundary(const Shape& ids) const override {
+    return Tensor::empty(store().device(), {ids[0], ids[1], spec_.width * (keeps_delta() ? 2 : 1)},
+                         store().precision().activations);
   }
 
   const Tensor& head() const override { return head_; }
 
   KvCache make_cache(int64_t batch, int64_t capacity) const override {
-    return {store().device(), store().precision().activations, spec_.layers, spec_.attention, batch,
+    return {store().device(),
+            store().precision().activations,
+            layers_.count(),
+            HeadShare(spec_.attention, tensor_ranks()).of(spec_.attention),
+            batch,
             capacity};
   }
 
@@ -164,20 +188,51 @@ class Decoder final : public LanguageModel, Module {
   }
 
  private:
-  const Tensor& vocabulary_matrix(std::string_view name) const {
-    return parameter(name, {spec_.vocab_size, spec_.width}, {.deviation = kDeviation},
-                     kVocabMultiple);
+  Stream embedded(const Tensor& ids, const KvCache* cache) const {
+    store().reach({0, marks_[0]});
+    Tensor own = embedding(ids, tokens_, store().precision().activations,
+                           tensor_ranks().is_first() ? places_ : Tensor(),
+                           cache != nullptr ? cache->start() : Tensor(), classes());
+    return {.delta = {sum_over(std::move(own), tensor_ranks())}};
   }
 
-  std::deque<Block> make_blocks() const {
+  /// Dropout belongs to the next stage's first norm, which then needs the two parts apart.
+  bool keeps_delta() const { return spec_.dropout > 0; }
+  Tensor packed(const Stream& s) const {
+    return keeps_delta() ? concatenate({s.residual, s.delta.sum()})
+                         : add(s.residual, s.delta.sum());
+  }
+  Stream unpacked(const Tensor& x) const {
+    if (!keeps_delta()) return {.delta = {x}};
+    return {slice(x, 0, spec_.width), {slice(x, spec_.width, spec_.width)}};
+  }
+
+  /// A tied matrix is on the first stage and on the last.
+  const Tensor& vocabulary_matrix(std::string_view name, bool embeds, bool projects) const {
+    const Group& stages = mesh().pipeline;
+    const bool is_held = (embeds && stages.is_first()) || (projects && stages.is_last());
+    const bool is_twice = is_held && embeds && projects && stages.size() > 1;
+    const Piece piece{classes(), is_twice && stages.is_last(),
+                      is_twice ? stages.part(0, 2, stages.size() - 1) : Group()};
+    return parameter(name, {spec_.vocab_size, spec_.width}, {.deviation = kDeviation},
+                     is_held ? Cut::of_rows({piece}) : Cut::nothing(),
+                     round_up(ceil_div(spec_.vocab_size, tensor_ranks().size()), kVocabMultiple));
+  }
+
+  std::deque<Block> make_blocks() {
     const Tensor& frequencies = constant(rope_frequencies(spec_));
     std::deque<Block> blocks;
     const Module& root = *this;
-    for (int64_t i = 0; i < spec_.layers; ++i) blocks.emplace_back(root, spec_, i, frequencies);
+    for (int64_t i = 0; i <= spec_.layers; ++i) {
+      marks_.push_back(std::ssize(store().parameters()));
+      if (i < spec_.layers) blocks.emplace_back(root, spec_, i, frequencies, layers_.contains(i));
+    }
     return blocks;
   }
 
   DecoderSpec spec_;
+  Range layers_;
+  std::vector<int64_t> marks_;  ///< How many parameters come before each block, and before the end.
   const Tensor& tokens_;
   const Tensor& places_;
   std::deque<Block> blocks_;
@@ -187,8 +242,10 @@ class Decoder final : public LanguageModel, Module {
 
 }  // namespace
 
-std::unique_ptr<LanguageModel> make_decoder(const DecoderSpec& spec) {
-  return std::make_unique<Decoder>(spec);
+std::unique_ptr<LanguageModel> make_decoder(const DecoderSpec& spec, const Mesh& mesh) {
+  const std::string problem = layout_problem(spec, mesh.tensor.size(), mesh.pipeline.size());
+  if (!problem.empty()) refuse("{}", problem);
+  return std::make_unique<Decoder>(spec, mesh);
 }
 
 }  // namespace backspool

@@ -15,8 +15,7 @@ class Names {
                     int64_t rows = 0) {
     const Parameter& p = store_.find(ours);
     const Shape shape = rows > 0 ? p.shape.with(0, rows) : p.shape;
-    return all.emplace_back(StoredTensor{
-        prefix_ + theirs, shape, &p, first * (shape.count() / shape[0]), false, {theirs}});
+    return all.emplace_back(StoredTensor{prefix_ + theirs, shape, &p, first, false, {theirs}});
   }
 
   void add_linear(const std::string& theirs, const std::string& ours, bool has_bias,

@@ -11,16 +11,29 @@ std::vector<std::string> state_names(UpdateRule rule) {
   return {rule == UpdateRule::sgd ? "momentum_buffer" : "sum"};
 }
 
-DeviceOptimizer::DeviceOptimizer(ParameterStore& store, const OptimizerSettings& settings)
+DeviceOptimizer::DeviceOptimizer(ParameterStore& store, const OptimizerSettings& settings,
+                                 const std::optional<GroupRanges>& ranges)
     : store_(store),
       settings_(settings),
       weights_(store),
       scalars_(Tensor::empty(store.device(), {sizeof(UpdateScalars) / sizeof(float)})) {
-  const auto zeros = [&](int group) {
-    return Tensor::full(store.device(), {store.groups()[group].count}, 0);
-  };
+  weights_.held = ranges.value_or(all_of(store));
+  // Float32 weights are their own master copy.
+  for (const int group : {0, 1})
+    weights_.groups[group] = own(group, weights_.groups[group]).to(DType::float32);
   for (size_t i = 0; i < state_names(settings.rule).size(); ++i)
-    state_.emplace_back(std::array{zeros(0), zeros(1)});
+    state_.emplace_back(store.device(), weights_.held);
+}
+
+Tensor DeviceOptimizer::own(int group, const Tensor& flat) const {
+  return flat.view(weights_.held[group].first, {weights_.held[group].count()});
+}
+
+void DeviceOptimizer::publish() {
+  for (const int group : {0, 1}) {
+    const Tensor values = own(group, store_.groups()[group].values);
+    if (values.dtype() != DType::float32) values.copy_from(weights_.groups[group]);
+  }
 }
 
 void DeviceOptimizer::step(double learning_rate) {
@@ -43,12 +56,13 @@ void DeviceOptimizer::update(const UpdateScalars& scalars, const Tensor& squared
             .squared_norm = squared_norm.data<float>(),
             .weight_decay =
                 index == ParameterStore::kMatrices ? static_cast<float>(settings_.weight_decay) : 0,
-            .grads = group.grads.data<float>(),
-            .weights = group.master.data<float>(),
+            .grads = own(index, group.grads).data<float>(),
+            .weights = weights_.groups[index].data<float>(),
             .state1 = state_[0].groups[index].data<float>(),
             .state2 = state_.size() > 1 ? state_[1].groups[index].data<float>() : nullptr,
-            .rounded = group.values.dtype() != DType::float32 ? Out(group.values) : Out(),
-            .count = group.count});
+            .rounded =
+                group.values.dtype() != DType::float32 ? Out(own(index, group.values)) : Out(),
+            .count = weights_.held[index].count()});
   }
 }
 

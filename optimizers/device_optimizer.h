@@ -14,17 +14,22 @@ std::vector<std::string> state_names(UpdateRule rule);
 /// Keeps its state beside the weights, and updates each group with one kernel.
 class DeviceOptimizer final : public Optimizer {
  public:
-  DeviceOptimizer(ParameterStore& store, const OptimizerSettings& settings);
+  /// It starts from the store's weights, and updates those in `ranges`, by default all.
+  DeviceOptimizer(ParameterStore& store, const OptimizerSettings& settings,
+                  const std::optional<GroupRanges>& ranges = {});
 
   /// All of an update, for a training loop of your own: it finds the norm and counts the steps.
   void step(double learning_rate);
 
   void update(const UpdateScalars& scalars, const Tensor& squared_norm) override;
   WeightArray& weights() override { return weights_; }
-  void publish() override { store_.publish_master(); }
+  void publish() override;
   std::map<std::string, WeightArray*> state() override;
 
  private:
+  /// This optimizer's part of a buffer that is laid out like a group.
+  Tensor own(int group, const Tensor& flat) const;
+
   ParameterStore& store_;
   OptimizerSettings settings_;
   TensorArray weights_;

@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 
 sources_in(support_sources support)
 add_library(test_support STATIC ${support_sources})
-target_link_libraries(test_support PUBLIC backspool GTest::gmock GTest::gtest)
+target_link_libraries(test_support PUBLIC backspool OpenMP::OpenMP_CXX GTest::gmock GTest::gtest)
 target_compile_options(test_support PRIVATE -O0)
 
 # Each folder of *_test.cpp files is one program.

@@ -56,8 +56,9 @@ ModelSource::ModelSource(const std::string& name, ModelPart part)
   if (part >= ModelPart::tokenizer) tokenizer = Tokenizer::load(folder);
 }
 
-std::unique_ptr<LanguageModel> ModelSource::load(Device& device, DType arithmetic) const {
-  std::unique_ptr<LanguageModel> model = make_decoder(spec);
+std::unique_ptr<LanguageModel> ModelSource::load(Device& device, DType arithmetic,
+                                                 const Mesh& mesh) const {
+  std::unique_ptr<LanguageModel> model = make_decoder(spec, mesh);
   load_for_inference(*model, folder, device, arithmetic);
   return model;
 }

@@ -22,7 +22,8 @@ struct ModelSource {
   explicit ModelSource(const std::string& name, ModelPart part = ModelPart::weights);
   ModelSource() = default;
 
-  std::unique_ptr<LanguageModel> load(Device& device, DType arithmetic) const;
+  std::unique_ptr<LanguageModel> load(Device& device, DType arithmetic,
+                                      const Mesh& mesh = {}) const;
 
   fs::path folder;
   DecoderSpec spec;

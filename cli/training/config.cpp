@@ -65,6 +65,9 @@ void add_optimizer_keys(TrainConfig& c, Options& o) {
 }
 
 void add_run_keys(TrainConfig& c, Options& o) {
+  o.add("grad_keep_fraction", &c.grad_keep_fraction, "the share of gradients that top-k keeps")
+      .between(0, 1)
+      .above(0);
   o.add("init_from", &c.init_from, "scratch, or a model to start from");
   o.begin_group(kFree);
   o.add("log_interval", &c.log_interval, "updates between log lines; 0 is off").at_least(0);
@@ -79,6 +82,11 @@ void add_run_keys(TrainConfig& c, Options& o) {
   o.add("resume", &c.resume, "continue from out_dir").one_of({"false", "true", "auto"});
   o.add("overwrite", &c.overwrite, "replace the run in out_dir");
   o.add("recompute", &c.recompute, "run each block again in backward, to save memory");
+  o.add("offload", &c.offload, "where the optimizer runs").one_of({"none", "host", "nvme", "fpga"});
+  o.add("offload_dirs", &c.offload_dirs, "for its state, one on each drive [out_dir]");
+  o.add("xclbin", &c.xclbin,
+        "the FPGA binary, or emulated [~/bins/adam.xclbin or topk_adam.xclbin]");
+  o.add("shard_optimizer", &c.shard_optimizer, "split its state over the data-parallel ranks");
   c.runtime.add_options(o);
 }
 
@@ -148,6 +156,16 @@ Batching TrainConfig::batching() const {
 Schedule TrainConfig::schedule() const {
   return {learning_rate, min_lr.value_or(0), warmup_iters.value_or(0), lr_decay_iters.value_or(0),
           decay_lr};
+}
+
+OffloadSettings TrainConfig::offload_settings() const {
+  OffloadSettings where{.is_sparse = grad_keep_fraction < 1};
+  if (offload == "host") return where;
+  for (const std::string& folder : anchored(offload_dirs)) where.folders.emplace_back(folder);
+  if (where.folders.empty()) where.folders = {expand_home(out_dir)};
+  const char* usual = where.is_sparse ? "~/bins/topk_adam.xclbin" : "~/bins/adam.xclbin";
+  if (offload == "fpga") where.xclbin = xclbin.empty() ? usual : xclbin;
+  return where;
 }
 
 Settings layered(const fs::path& file, const Settings& from_file, const Settings& overrides) {

@@ -9,6 +9,7 @@
 #include "cli/common/runtime.h"
 #include "framework/engine/trainer.h"
 #include "models/shape_keys.h"
+#include "offload/offload_optimizer.h"
 #include "optimizers/schedule.h"
 
 namespace backspool::cli {
@@ -46,7 +47,10 @@ struct TrainConfig {
   std::optional<int64_t> checkpoint_interval;
   std::string save_dtype = "float32";
 
-  bool recompute = false;
+  bool recompute = false, shard_optimizer = false;
+  std::string offload = "none", xclbin;
+  std::vector<std::string> offload_dirs;
+  double grad_keep_fraction = 1;
   Runtime runtime;
 
   /// Resolved.
@@ -60,6 +64,7 @@ struct TrainConfig {
 
   Batching batching() const;
   Schedule schedule() const;
+  OffloadSettings offload_settings() const;
 };
 
 /// A config file's settings, then those of the command line, with `out_dir`'s default first.

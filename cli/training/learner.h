@@ -9,9 +9,15 @@
 
 namespace backspool::cli {
 
+struct Site {
+  Device& device;
+  Group world = Group::world();
+  bool is_dry = false;  ///< Only the device's memory matters, so nothing is offloaded or drawn.
+};
+
 struct Learner {
   /// The weights start as random ones, or as those in `weights`.
-  Learner(const TrainConfig& config, const DecoderSpec& spec, Device& device,
+  Learner(const TrainConfig& config, const DecoderSpec& spec, const Site& site,
           const TokenStream& data, const fs::path& weights = {});
 
   /// Enqueues update number `iter`.
@@ -24,14 +30,8 @@ struct Learner {
   OptimizerSettings settings;
   std::unique_ptr<LanguageModel> model;
   std::unique_ptr<Optimizer> optimizer;
+  OffloadOptimizer* offloaded = nullptr;  ///< Within `optimizer`, if it offloads.
   std::unique_ptr<Trainer> trainer;
 };
-
-/// The peak of tensor memory on such a device, found by a dry run.
-int64_t training_bytes(const TrainConfig& config, const DecoderSpec& spec,
-                       const DeviceInfo& device);
-
-/// Throws OutOfMemory if the run cannot fit, naming the settings that would.
-void check_memory(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device);
 
 }  // namespace backspool::cli

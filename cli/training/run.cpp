@@ -9,6 +9,7 @@
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "optimizers/device_optimizer.h"
+#include "optimizers/top_k.h"
 
 namespace backspool::cli {
 namespace {
@@ -22,9 +23,13 @@ class Run {
         config_(plan.config),
         state_(plan.resumed.value_or(RunState{.data_fingerprint = plan.data.fingerprint()})),
         earlier_seconds_(state_.seconds),
-        learner_(config_, plan.model.spec, config_.runtime.open(), plan.data.train,
-                 plan.model.folder),
-        folder_(claimed(lock), echo) {
+        learner_(config_, plan.model.spec, {config_.runtime.open()}, plan.data.train,
+                 plan.model.folder) {
+    if (plan.resumed) load_state();
+    lock.acquire();
+    RunFolder::check(plan);
+    world_.barrier();  // Nothing is written until every rank has got this far.
+    if (world_.is_first()) folder_.emplace(plan, echo);
     state_.config = config_.settings();
   }
 
@@ -37,8 +42,7 @@ class Run {
       note("note: checkpoint_interval is 0, so last/ is not saved");
     Progress progress("training", "updates", config_.max_iters, state_.step);
     if (!plan_.resumed) pause(config_.max_iters == 0);
-    for (int64_t iter = state_.step;
-         iter < config_.max_iters && DeferredSignals::received() == 0;) {
+    for (int64_t iter = state_.step; iter < config_.max_iters && !should_stop();) {
       learner_.enqueue(iter++);
       const bool pauses = is_due(iter, config_.eval_interval) ||
                           is_due(iter, config_.checkpoint_interval.value_or(0));
@@ -47,27 +51,34 @@ class Run {
       progress.update(state_.step);
     }
     while (!learner_.trainer->is_idle()) collect();
-    folder_.draw();
+    if (folder_) folder_->draw();
     state_.seconds = earlier_seconds_ + watch_.seconds();
     if (state_.step == config_.max_iters) return state_;
     if (saved_step_ != state_.step) save_last();
     throw Interrupted(
         fmt::format("interrupted after step {}, which is saved; add --resume to continue",
                     state_.step),
-        DeferredSignals::received());
+        signal_);
   }
 
  private:
-  /// The last thing before anything is written.
-  const Plan& claimed(FolderLock& lock) const {
-    if (plan_.resumed) {
-      for (const auto& [name, array] : learner_.optimizer->state()) {
-        load_tensors(*learner_.model, SafetensorsReader(plan_.model.folder, stem_of(name)), *array);
-      }
+  void load_state() const {
+    // A run that kept every gradient has no error feedback to restore.
+    const bool was_sparse =
+        TrainConfig::from(plan_.resumed.value_or(state_).config).grad_keep_fraction < 1;
+    for (const auto& [name, array] : learner_.optimizer->state()) {
+      if (name == TopKOptimizer::kStateName && !was_sparse) continue;
+      load_tensors(*learner_.model, SafetensorsReader(plan_.model.folder, stem_of(name)), *array);
     }
-    lock.acquire();
-    RunFolder::check(plan_);
-    return plan_;
+  }
+
+  /// A signal to any rank stops them all at the same step.
+  bool should_stop() {
+    std::array<double, 2> seen{};
+    if (const int own = DeferredSignals::received()) seen[own == SIGINT ? 0 : 1] = 1;
+    world_.sum_on_host(seen);
+    signal_ = seen[0] > 0 ? SIGINT : seen[1] > 0 ? SIGTERM : 0;
+    return signal_ != 0;
   }
 
   bool is_due(int64_t step, int64_t interval) const {
@@ -78,10 +89,10 @@ class Run {
     const StepReport report = learner_.trainer->collect();
     state_.step = report.iter + 1;
     state_.step_seconds += report.seconds;
-    if (config_.log_interval == 0 || report.iter % config_.log_interval != 0) return;
-    folder_.log_step(report, learner_.schedule.rate_at(report.iter),
-                     static_cast<double>(learner_.batching.tokens()) / report.seconds,
-                     learner_.utilization(report.seconds));
+    if (!folder_ || config_.log_interval == 0 || report.iter % config_.log_interval != 0) return;
+    folder_->log_step(report, learner_.schedule.rate_at(report.iter),
+                      static_cast<double>(learner_.batching.tokens()) / report.seconds,
+                      learner_.utilization(report.seconds));
   }
 
   /// Evaluates and saves, as far as either is due.
@@ -93,7 +104,7 @@ class Run {
         state_.best_val_loss = val_loss;
         save("best", dtype_named(config_.save_dtype), false);
       }
-      folder_.draw();
+      if (folder_) folder_->draw();
     }
     if (may_save && is_due(state_.step, config_.checkpoint_interval.value_or(0))) save_last();
   }
@@ -109,12 +120,12 @@ class Run {
     const double train_loss = loss_on(plan_.data.train);
     const double val_loss =
         plan_.data.validation.size() > 0 ? loss_on(plan_.data.validation) : RunState::kNone;
-    folder_.log_evaluation(state_.step, train_loss, val_loss);
+    if (folder_) folder_->log_evaluation(state_.step, train_loss, val_loss);
     return val_loss;
   }
 
   void save_last() {
-    folder_.sync(state_);
+    if (folder_) folder_->sync(state_);
     save("last", DType::float32, true);
     saved_step_ = state_.step;
   }
@@ -122,11 +133,12 @@ class Run {
   void save(const char* name, DType dtype, bool with_optimizer) {
     state_.seconds = earlier_seconds_ + watch_.seconds();
     const LanguageModel& model = *learner_.model;
-    replace_checkpoint(folder_.path() / name, [&](const fs::path& folder) {
+    replace_checkpoint(expand_home(config_.out_dir) / name, world_, [&](const fs::path& folder) {
       save_tensors(model, learner_.optimizer->weights(), folder, "model", dtype);
       for (const auto& [state, array] : learner_.optimizer->state()) {
         if (with_optimizer) save_tensors(model, *array, folder, stem_of(state), DType::float32);
       }
+      if (!world_.is_first()) return;
       write_file(folder / "config.json", model.config_json(dtype));
       if (plan_.model.tokenizer) plan_.model.tokenizer->save(folder);
       if (!generation_config_.empty()) write_file(folder / kGenerationConfig, generation_config_);
@@ -150,7 +162,9 @@ class Run {
   int64_t saved_step_ = plan_.resumed ? state_.step : -1;
   Learner learner_;
   DeferredSignals signals_;
-  RunFolder folder_;
+  int signal_ = 0;
+  Group world_ = Group::world();
+  std::optional<RunFolder> folder_;  ///< On the first rank.
 };
 
 int64_t bytes_in(const fs::path& folder) {
@@ -173,7 +187,9 @@ void check_disk(const Plan& plan) {
   const fs::path folder = expand_home(config.out_dir);
   const int64_t weights = make_decoder(plan.model.spec)->store().count();
   const int64_t last = config.checkpoint_interval > 0
-                           ? 4 * weights * (1 + std::ssize(state_names(config.update.rule)))
+                           ? 4 * weights *
+                                 ((config.grad_keep_fraction < 1 ? 2 : 1) +
+                                  std::ssize(state_names(config.update.rule)))
                            : 0;
   const int64_t best =
       config.eval_interval > 0 ? size_of(dtype_named(config.save_dtype)) * weights : 0;

@@ -45,7 +45,7 @@ FolderLock::FolderLock(fs::path folder) : folder_(std::move(folder)) {
 }
 
 void FolderLock::acquire() {
-  if (file_) return;
+  if (file_ || !Group::world().is_first()) return;
   make_folder(folder_);
   file_ = File::edit(folder_ / kLock);
   if (!file_->try_lock())

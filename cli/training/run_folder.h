@@ -10,7 +10,7 @@
 
 namespace backspool::cli {
 
-/// Keeps other processes out of a folder while it lives.
+/// Keeps other processes out of a folder while it lives. The first rank holds it for all.
 class FolderLock {
  public:
   /// Locks the folder if a run has used it, and writes nothing.

@@ -13,7 +13,11 @@ thread_local Tape* current_tape = nullptr;
 
 Tape::Tape() : outer_(std::exchange(current_tape, this)) {}
 
-Tape::~Tape() { current_tape = outer_; }
+Tape::~Tape() { stop(); }
+
+void Tape::stop() {
+  if (current_tape == this) current_tape = outer_;
+}
 
 void Tape::backward(const Tensor& loss) {
   require(!spent_, "backward: this tape has already run");

@@ -20,6 +20,8 @@ class Tape {
   Tape& operator=(const Tape&) = delete;
   ~Tape();
 
+  /// Ends the recording early, so that another tape can record before this one runs.
+  void stop();
   /// Runs the recorded closures, last first, freeing each one's tensors as it goes. `loss` has one
   /// element. A tape runs once.
   void backward(const Tensor& loss);

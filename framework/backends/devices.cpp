@@ -1,10 +1,7 @@
 #include "framework/backends/devices.h"
 
-#include <dlfcn.h>
-
 #include <array>
 #include <charconv>
-#include <filesystem>
 
 #include "framework/backends/cpu/cpu_backend.h"
 #include "framework/backends/plugin.h"
@@ -13,28 +10,12 @@
 namespace backspool {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr std::array<std::string_view, 2> kGpuKinds = {"cuda", "hip"};
-
-/// Plug-ins lie beside the program in a build folder, and in lib/backspool once installed.
-const Plugin& load_plugin(std::string_view kind) {
-  const fs::path programs = fs::read_symlink("/proc/self/exe").parent_path();
-  for (const fs::path& folder : {programs, programs / "../lib/backspool"}) {
-    const fs::path file = folder / fmt::format("libbackspool_{}.so", kind);
-    if (!fs::exists(file)) continue;
-    void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-    void* entry = library != nullptr ? dlsym(library, "backspool_plugin") : nullptr;
-    if (entry == nullptr) fail("{}", dlerror());
-    return *reinterpret_cast<decltype(&backspool_plugin)>(entry)();
-  }
-  fail("this build has no {} back end", kind);
-}
 
 BackendStatus survey(std::string_view kind) {
   BackendStatus status{.name = std::string(kind)};
   try {
-    status.devices = load_plugin(kind).devices();
+    status.devices = load_plugin<GpuPlugin>(kind).devices();
   } catch (const Error& error) {
     status.why_unavailable = error.what();
   }
@@ -43,11 +24,11 @@ BackendStatus survey(std::string_view kind) {
 
 }  // namespace
 
-Device& open_device(std::string_view name) {
+Device& open_device(std::string_view name, int local_rank) {
   if (name == "cpu") return cpu::backend();
   if (name == "auto") {
     for (const std::string_view kind : kGpuKinds) {
-      if (!survey(kind).devices.empty()) return load_plugin(kind).open(0);
+      if (!survey(kind).devices.empty()) return open_device(kind, local_rank);
     }
     return cpu::backend();
   }
@@ -63,10 +44,11 @@ Device& open_device(std::string_view name) {
   if (status.devices.empty()) {
     refuse("device {} is not available: {}; try --device cpu", name, status.why_unavailable);
   }
+  if (name == kind) index = local_rank % status.devices.size();
   if (index >= status.devices.size()) {
     refuse("device {} is not available: the last is {}", name, status.devices.back().id);
   }
-  return load_plugin(kind).open(static_cast<int>(index));
+  return load_plugin<GpuPlugin>(kind).open(static_cast<int>(index));
 }
 
 std::vector<BackendStatus> survey_backends() {

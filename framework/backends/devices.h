@@ -10,9 +10,9 @@
 
 namespace backspool {
 
-/// Opens "cpu", "cuda", "cuda:N", "hip" or "hip:N"; "auto" is the first GPU, or else the CPU.
-/// Throws an InputError that says why a device is missing.
-Device& open_device(std::string_view name);
+/// Opens "cpu", "cuda", "cuda:N", "hip" or "hip:N"; "auto" is a GPU, or else the CPU. Without an N,
+/// ranks on one machine take its GPUs in turn. Throws an InputError that says why one is missing.
+Device& open_device(std::string_view name, int local_rank = 0);
 
 struct BackendStatus {
   std::string name;

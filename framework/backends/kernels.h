@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "framework/backends/logit_summary.h"
 #include "framework/core/dtype.h"
 #include "framework/core/layer_kinds.h"
 #include "framework/core/random.h"
@@ -138,22 +139,23 @@ struct MlpDownBackward {
   Activation activation = Activation::gelu_tanh;
 };
 
-/// out[b, t] = table[ids[b, t]] + places[*start + t].
+/// out[b, t] = table[ids[b, t] - first_id] + places[*start + t]. Rows outside the table are zeros.
 struct Embedding {
   const int32_t* ids = nullptr;
   In table;
   In places;                       ///< Optional; of the table's type.
   const int32_t* start = nullptr;  ///< Null is 0.
   Out out;
-  int64_t batch = 0, length = 0, width = 0;
+  int64_t batch = 0, length = 0, width = 0, table_rows = INT32_MAX, first_id = 0;
 };
 
-/// dtable[ids[r]] += dy[r] for each row. Other rows of `dtable` are left as they are.
+/// dtable[ids[r] - first_id] += dy[r] for each id within the table. Its other rows stay as they
+/// are.
 struct EmbeddingBackward {
   const int32_t* ids = nullptr;
   In dy;
   float* dtable = nullptr;
-  int64_t rows = 0, width = 0, table_rows = 0;
+  int64_t rows = 0, width = 0, table_rows = 0, first_id = 0;
 };
 
 /// sum = residual + dropout(delta + delta_bias), and y = norm(sum) * gain + bias, where the norm
@@ -237,6 +239,55 @@ struct CrossEntropy {
   float scale = 1;
 };
 
+/// Where ranks share the classes, each first summarises its own, which start at `first_class`.
+struct SummarizeLogits {
+  In logits;  ///< [rows, columns]
+  const int32_t* targets = nullptr;
+  LogitSummary* summaries = nullptr;  ///< [rows]
+  int64_t rows = 0, columns = 0, classes = 0, first_class = 0;
+};
+
+/// Then each does what CrossEntropy would on all the classes, but writes only its own gradients.
+struct SplitCrossEntropy {
+  CrossEntropy own;
+  const LogitSummary* summaries = nullptr;  ///< [parts, rows]
+  int64_t parts = 0, first_class = 0;
+};
+
+/// Adds to counts[bin] how many of x have a magnitude whose bits, less `prefix` and without the
+/// lowest `shift`, are `bin`. Three of these find a kth largest magnitude with no sort.
+struct Histogram {
+  static constexpr uint32_t kBins = 2048;
+  const float* x = nullptr;
+  uint64_t* counts = nullptr;
+  int64_t count = 0;
+  uint32_t prefix = 0, shift = 0;
+
+  /// kBins or more for a magnitude that is not counted.
+  BACKSPOOL_PORTABLE uint32_t bin_of(uint32_t bits) const {
+    return ((bits & 0x7fffffffU) - prefix) >> shift;
+  }
+};
+
+/// Moves each element of `held` whose magnitude is at least `threshold` to `out`, leaving 0. The
+/// rest of `out` becomes 0.
+struct Sparsify {
+  float* held = nullptr;
+  float* out = nullptr;
+  int64_t count = 0;
+  float threshold = 0;
+};
+
+/// Finds the elements of x that are not 0, in each run of `chunk`.
+struct Compact {
+  const float* x = nullptr;
+  int32_t* counts = nullptr;  ///< Optional: how many each chunk has.
+  /// Optional: chunk c's go to entries[starts[c]] and on, in order, with indices within the chunk.
+  const int32_t* starts = nullptr;
+  SparseEntry* entries = nullptr;
+  int64_t count = 0, chunk = 0;
+};
+
 /// One optimizer step on a run of weights, with gradients multiplied by
 /// scalars->clip_scale(*squared_norm). Nothing changes if that norm is not finite.
 struct Update {
@@ -271,6 +322,7 @@ struct Sample {
 using Any =
     std::variant<Fill, FillNormal, Increment, Copy, Map, Sum, ColumnSum, Softmax, SoftmaxBackward,
                  Matmul, MlpUp, MlpDownBackward, Embedding, EmbeddingBackward, AddNorm,
-                 AddNormBackward, Attention, AttentionBackward, CrossEntropy, Update, Sample>;
+                 AddNormBackward, Attention, AttentionBackward, CrossEntropy, SummarizeLogits,
+                 SplitCrossEntropy, Histogram, Sparsify, Compact, Update, Sample>;
 
 }  // namespace backspool::kernel

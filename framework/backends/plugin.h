@@ -4,10 +4,11 @@
 #include <vector>
 
 #include "framework/backends/backend.h"
+#include "framework/core/plugins.h"
 
 namespace backspool {
 
-struct Plugin {
+struct GpuPlugin {
   /// Throws an Error that says why there are none.
   std::vector<DeviceInfo> (*devices)();
   /// The same back end each time.
@@ -15,5 +16,3 @@ struct Plugin {
 };
 
 }  // namespace backspool
-
-extern "C" __attribute__((visibility("default"))) const backspool::Plugin* backspool_plugin();

@@ -75,6 +75,15 @@ Row work_of(const kernel::CrossEntropy& k) {
   return traffic("cross entropy", k.rows * k.columns,
                  {k.logits, k.write_gradient ? k.logits : In()});
 }
+Row work_of(const kernel::SummarizeLogits& k) {
+  return traffic("summarize logits", k.rows * k.columns, {k.logits});
+}
+Row work_of(const kernel::SplitCrossEntropy& k) { return work_of(k.own); }
+Row work_of(const kernel::Histogram& k) { return traffic("histogram", k.count, {{k.x}}); }
+Row work_of(const kernel::Sparsify& k) {
+  return traffic("sparsify", k.count, {{k.held}, {k.held}, {k.out}});
+}
+Row work_of(const kernel::Compact& k) { return traffic("compact", k.count, {{k.x}}); }
 Row work_of(const kernel::Update& k) {
   return traffic("update", k.count,
                  {{k.grads},

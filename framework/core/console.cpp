@@ -45,7 +45,7 @@ void print_result(std::string_view text) {
   }
 }
 
-void silence_console() { is_silent = true; }
+void silence_console(bool silent) { is_silent = silent; }
 
 Progress::Progress(std::string label, std::string unit, int64_t total, int64_t done)
     : label_(std::move(label)), unit_(std::move(unit)), total_(total), first_(done) {}

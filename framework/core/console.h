@@ -22,7 +22,7 @@ void note(fmt::format_string<Args...> message, Args&&... args) {
 void print_result(std::string_view text);
 
 /// Turns notes, results and progress off, for all ranks but the first.
-void silence_console();
+void silence_console(bool silent);
 
 class Stopwatch {
  public:

@@ -17,7 +17,23 @@ bool graphs_wanted() {
 
 double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 30); }
 
+/// For devices that have done their work by the time that it is enqueued.
+class ImmediateLane final : public CopyLane {
+ public:
+  explicit ImmediateLane(Device& device) : device_(device) {}
+  std::unique_ptr<Event> copy(const void* from, void* to, int64_t bytes,
+                              const Event* /*after*/) override {
+    device_.copy(from, to, bytes);
+    return device_.record();
+  }
+
+ private:
+  Device& device_;
+};
+
 }  // namespace
+
+std::unique_ptr<CopyLane> Device::open_lane() { return std::make_unique<ImmediateLane>(*this); }
 
 Device::Device(DeviceInfo info)
     : graphs_enabled(graphs_wanted()),

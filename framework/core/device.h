@@ -18,6 +18,8 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
   double peak_bfloat16_flops = 0;  ///< Per second, dense; 0 where unknown.
   double peak_float32_flops = 0;
+  std::string
+      address;  ///< A GPU's on the PCI bus, which tells whether two ranks have the same one.
 };
 
 /// A point in a device's queue of work.
@@ -28,6 +30,15 @@ class Event {
   virtual void wait() const = 0;
   /// Waits, and returns the device's time from `earlier` to this point.
   virtual double seconds_since(const Event& earlier) const = 0;
+};
+
+/// Copies between a device and pinned memory, beside its other work. Any one thread may use a lane.
+class CopyLane {
+ public:
+  virtual ~CopyLane() = default;
+  /// Enqueues a copy that starts once the device has passed `after`, and returns its end.
+  virtual std::unique_ptr<Event> copy(const void* from, void* to, int64_t bytes,
+                                      const Event* after = nullptr) = 0;
 };
 
 /// Owns a block of memory.
@@ -63,6 +74,10 @@ class Device {
 
   virtual std::unique_ptr<Event> record() = 0;
   void synchronize() { record()->wait(); }
+
+  virtual std::unique_ptr<CopyLane> open_lane();
+  /// A GPU's stream, for libraries that enqueue work of their own.
+  virtual void* native_stream() { return nullptr; }
 
   /// Whether the work being enqueued will repeat, so that tuning it pays.
   bool is_warming_up() const { return in_replay_ && !capturing_; }

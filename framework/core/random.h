@@ -18,6 +18,11 @@ BACKSPOOL_PORTABLE constexpr uint64_t random_bits(uint64_t key, uint64_t index) 
   return x ^ (x >> 31);
 }
 
+/// The key of the stream that is `key`'s from `index` on.
+constexpr uint64_t advanced_key(uint64_t key, uint64_t index) {
+  return key + index * 0x9e3779b97f4a7c15ULL;
+}
+
 /// The key of the stream called `name` under `seed`.
 constexpr uint64_t random_key(uint64_t seed, std::string_view name) {
   uint64_t key = random_bits(seed, name.size());
@@ -51,6 +56,7 @@ struct Dropout {
   float rate = 0;                  ///< 0 is off, and then `keys` may be null.
   const uint32_t* keys = nullptr;  ///< On the device: one for each sequence of the batch.
   uint32_t site = 0;               ///< Tells apart the places in a model that drop.
+  uint32_t first_head = 0;         ///< Where ranks share the heads: the number of this one's first.
 
   BACKSPOOL_PORTABLE explicit operator bool() const { return rate > 0; }
   /// What the kept elements are multiplied by.
@@ -60,7 +66,8 @@ struct Dropout {
   }
   /// The stream of one sequence, or of one of its attention heads.
   BACKSPOOL_PORTABLE uint32_t stream(int64_t sequence, int64_t head = 0) const {
-    return static_cast<uint32_t>(random_bits((uint64_t{site} << 32) | keys[sequence], head));
+    return static_cast<uint32_t>(
+        random_bits((uint64_t{site} << 32) | keys[sequence], first_head + head));
   }
   /// Whether element `index` of a stream is kept. It costs five instructions, because attention
   /// asks once for every score.

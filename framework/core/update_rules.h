@@ -60,6 +60,12 @@ struct AdagradRule {
   }
 };
 
+/// One element of a sparse gradient.
+struct SparseEntry {
+  uint32_t index;
+  float value;
+};
+
 enum class UpdateRule : uint8_t { adamw, sgd, adagrad };
 
 /// Calls `visitor` with the struct that `rule` names.

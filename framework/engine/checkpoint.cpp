@@ -4,6 +4,7 @@
 
 #include "framework/core/error.h"
 #include "framework/data/json.h"
+#include "framework/distributed/world.h"
 
 namespace backspool {
 namespace {
@@ -63,17 +64,21 @@ void settle(const fs::path& folder) {
 
 }  // namespace
 
-void replace_checkpoint(const fs::path& folder, const std::function<void(const fs::path&)>& write) {
-  settle(folder);
+void replace_checkpoint(const fs::path& folder, const Group& ranks,
+                        const std::function<void(const fs::path&)>& write) {
+  if (ranks.is_first()) settle(folder);
   const fs::path fresh = beside(folder, ".new");
   try {
-    fs::create_directories(fresh);
+    if (ranks.is_first()) fs::create_directories(fresh);
+    ranks.barrier();
     write(fresh);
+    ranks.barrier();
+    if (!ranks.is_first()) return;
     write_manifest(fresh);
     sync_folder(fresh);
   } catch (...) {
     std::error_code ignored;
-    fs::remove_all(fresh, ignored);
+    if (ranks.size() == 1) fs::remove_all(fresh, ignored);  // Other ranks may still be writing.
     throw;
   }
   if (fs::exists(folder)) fs::rename(folder, beside(folder, ".old"));
@@ -94,6 +99,7 @@ void verify_checkpoint(const fs::path& folder, bool whole) {
   if (manifest["format_version"].integer(1, INT32_MAX) > kFormatVersion) {
     manifest["format_version"].refuse_value("a newer Backspool wrote it");
   }
+  if (placement().rank > 0) return;  // One rank reads it all for the others.
   for (const auto& [name, entry] : manifest["files"].members()) {
     if (!whole && !name.starts_with("model")) continue;
     const fs::path file = folder / fs::path(name).filename();

@@ -7,12 +7,14 @@
 #include <functional>
 
 #include "framework/data/files.h"
+#include "framework/distributed/mesh.h"
 
 namespace backspool {
 
 /// `write` fills the empty folder that it is given, and syncs its files. A manifest of their
 /// checksums is added. Files that the old manifest does not list are the user's, and are kept.
-void replace_checkpoint(const fs::path& folder, const std::function<void(const fs::path&)>& write);
+void replace_checkpoint(const fs::path& folder, const Group& ranks,
+                        const std::function<void(const fs::path&)>& write);
 
 /// `folder`, or where its contents are if a crash came between the two renames.
 fs::path current_version(const fs::path& folder);

@@ -34,8 +34,7 @@ std::vector<PassageScore> score_batch(const LanguageModel& model,
   const Shape shape{1, std::ssize(rows)};
   const Tensor chosen = embedding(Tensor::from_ints(device, shape, rows),
                                   hidden.view_rows(0, hidden.rows()), hidden.dtype());
-  const TokenScores scores = score_tokens(chosen, model.head(), model.vocab_size(),
-                                          Tensor::from_ints(device, shape, targets));
+  const TokenScores scores = model.score(chosen, Tensor::from_ints(device, shape, targets));
   const std::vector<float> losses = scores.losses.to_floats();
   const std::vector<int32_t> likeliest = scores.likeliest.to_ints();
   std::vector<PassageScore> result(batch.size());

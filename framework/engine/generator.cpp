@@ -66,7 +66,7 @@ Generator::Generator(const LanguageModel& model, GenerationRequest request)
 }
 
 void Generator::draw(const Tensor& hidden) {
-  const Tensor logits = project_logits(hidden, model_.head());
+  const Tensor logits = model_.logits(hidden);
   launch(device_,
          kernel::Sample{logits.data<float>(), draws_.data<int32_t>(), tokens_.data<int32_t>(),
                         static_cast<int32_t*>(history_.get()), static_cast<float*>(logprobs_.get()),
@@ -78,7 +78,10 @@ void Generator::prefill(std::span<const int32_t> ids, int64_t rows) {
   // Chunks keep the activations' memory fixed, whatever the prompt's length.
   const int64_t length = std::ssize(ids) / rows;
   const int64_t most = std::max<int64_t>((device_.info().is_gpu ? 8192 : 512) / rows, 1);
-  const int64_t step = ceil_div(length, ceil_div(length, most));
+  // They also keep several of a pipeline's stages busy at once.
+  const int64_t overlapped =
+      std::min<int64_t>(4 * (model_.mesh().pipeline.size() - 1), length / 64);
+  const int64_t step = ceil_div(length, std::max(ceil_div(length, most), overlapped));
   cache_.clear();
   Tensor hidden;
   for (int64_t first = 0; first < length; first += step) {

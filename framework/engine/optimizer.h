@@ -14,8 +14,13 @@ class Optimizer {
  public:
   virtual ~Optimizer() = default;
 
+  /// A chance to start early: the next update's gradients of the matrices before `end` are
+  /// enqueued.
+  virtual void take_gradients(int64_t /*end*/) {}
   /// Enqueues one update. `squared_norm` is the gradient's; if it is not finite, nothing changes.
   virtual void update(const UpdateScalars& scalars, const Tensor& squared_norm) = 0;
+  /// Waits for any part of an update that is not in the device's queue.
+  virtual void finish() {}
 
   virtual WeightArray& weights() = 0;
   /// Gives the store the weights that were written into `weights`.

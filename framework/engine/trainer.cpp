@@ -5,6 +5,8 @@
 #include "framework/autograd/tape.h"
 #include "framework/backends/backend.h"
 #include "framework/core/error.h"
+#include "framework/distributed/pipeline.h"
+#include "framework/engine/gradient_sums.h"
 
 namespace backspool {
 namespace {
@@ -15,6 +17,13 @@ bool is_finite(const Tensor& tensor) {
   return std::isfinite(total.item());
 }
 
+/// A batch between its forward pass and its backward.
+struct InFlight {
+  Tape tape;
+  Grad dinput;
+  Tensor output;
+};
+
 }  // namespace
 
 Trainer::Trainer(LanguageModel& model, Optimizer& optimizer, TokenStream data,
@@ -22,73 +31,124 @@ Trainer::Trainer(LanguageModel& model, Optimizer& optimizer, TokenStream data,
     : model_(model),
       optimizer_(optimizer),
       device_(model.store().device()),
+      mesh_(model.mesh()),
       data_(std::move(data)),
       batching_(batching),
       sampler_(data_.size(), batching.length, random_key(batching.seed, "batches")),
       feeder_(Tensor::empty(device_, {batching.batch * (2 * batching.length + 1)}, DType::int32)),
       totals_(Tensor::full(device_, {2}, 0)),
       estimate_(Tensor::empty(device_, {})),
-      results_(device_.allocate_pinned((kAhead + 1) * totals_.bytes())),
-      estimate_pass_(device_, [this] {
-        const Batch batch = fed();
-        const Tensor losses = score_tokens(model_.hidden_states(batch.ids), model_.head(),
-                                           model_.vocab_size(), batch.targets)
-                                  .losses;
-        launch(device_, kernel::Sum{losses,
-                                    {estimate_, true},
-                                    losses.count(),
-                                    false,
-                                    1 / static_cast<float>(losses.count())});
-      }) {}
+      results_(device_.allocate_pinned((kAhead + 1) * totals_.bytes())) {
+  if (batching.sequences() >= mesh_.data.size()) return;
+  refuse("{} data-parallel ranks cannot share an update of {} sequences; raise batch_size",
+         mesh_.data.size(), batching.sequences());
+}
 
-void Trainer::feed(const TokenStream& data, const Sampler& sampler, int64_t first) {
-  const int64_t batch = batching_.batch, length = batching_.length;
+std::vector<Range> Trainer::batches_of(Range sequences) const {
+  const Range own = mesh_.data.share(sequences);
+  // With 4 (stages - 1) batches, a stage is idle for a fifth of the time.
+  const int64_t overlapped = std::min<int64_t>(own.count(), 4 * (mesh_.pipeline.size() - 1));
+  std::vector<Range> batches(std::max(ceil_div(own.count(), batching_.batch), overlapped));
+  for (int64_t i = 0; i < std::ssize(batches); ++i) batches[i] = own.share(i, std::ssize(batches));
+  return batches;
+}
+
+void Trainer::feed(const TokenStream& data, const Sampler& sampler, Range sequences) {
+  const int64_t batch = sequences.count(), length = batching_.length;
   feeder_.send([&](void* host) {
     const std::span words(static_cast<int32_t*>(host), feeder_.tensor().count());
     for (int64_t i = 0; i < batch; ++i) {
-      const int64_t start = sampler.start_of(first + i);
+      const int64_t start = sampler.start_of(sequences.first + i);
       data.read(start, words.subspan(i * length, length));
       data.read(start + 1, words.subspan((batch + i) * length, length));
-      words[2 * batch * length + i] =
-          static_cast<int32_t>(random_bits(random_key(batching_.seed, "dropout"), first + i));
+      words[2 * batch * length + i] = static_cast<int32_t>(
+          random_bits(random_key(batching_.seed, "dropout"), sequences.first + i));
     }
   });
 }
 
-Trainer::Batch Trainer::fed() const {
-  const Shape shape{batching_.batch, batching_.length};
-  const Tensor& words = feeder_.tensor();
+Trainer::Batch Trainer::fed(int64_t sequences) const {
+  const Shape shape{sequences, batching_.length};
+  // A pipeline feeds the next batch before this one's backward.
+  const Tensor words = mesh_.pipeline.size() > 1 ? feeder_.tensor().clone() : feeder_.tensor();
   return {words.view(0, shape), words.view(shape.count(), shape),
-          words.view(2 * shape.count(), {shape[0]})};
+          words.view(2 * shape.count(), {sequences})};
 }
 
-void Trainer::add_gradient(bool is_first, bool is_last) {
+void Trainer::add_gradient(const std::vector<Range>& batches, bool is_first, bool is_last) {
   ParameterStore& store = model_.store();
-  const Batch batch = fed();
+  const Group& stages = mesh_.pipeline;
+  GradientSums sums(store);
+  std::deque<InFlight> flying;
+  const auto forward = [&](int64_t i, Tensor input) {
+    if (stages.size() > 1) feed(data_, sampler_, batches[i]);
+    const Batch batch = fed(batches[i].count());
+    InFlight& pass = flying.emplace_back();
+    if (input) pass.dinput = track(input);
+    pass.output = model_.run_stage(batch.ids, input, {batch.dropout_keys, batching_.recompute});
+    if (stages.is_last()) {
+      pass.output =
+          model_.loss(pass.output, batch.targets, 1 / static_cast<float>(batching_.tokens()));
+      if (mesh_.tensor.is_first()) device_.convert(pass.output, {totals_, true}, 1);
+    }
+    pass.tape.stop();
+    return pass.output;
+  };
+  const auto backward = [&](int64_t i, const Tensor& gradient) {
+    if (is_last && i + 1 == std::ssize(batches)) {
+      store.after_gradients = [&](int64_t end) {
+        mesh_.world.size() > 1 ? sums.start(end) : optimizer_.take_gradients(end);
+      };
+    }
+    InFlight& pass = flying.front();
+    if (gradient) Grad(pass.output).add(gradient);
+    gradient ? pass.tape.unwind() : pass.tape.backward(pass.output);
+    store.after_gradients = nullptr;
+    Tensor dinput = pass.dinput.take();
+    flying.pop_front();
+    return dinput;
+  };
+  const auto blank = [&](int64_t i) {
+    return model_.blank_boundary({batches[i].count(), batching_.length});
+  };
+
+  if (is_first) totals_.view(0, {}).fill(0);
   store.begin_gradients(!is_first);
-  Tape tape;
-  const Tensor loss = linear_cross_entropy(
-      model_.hidden_states(batch.ids, {batch.dropout_keys, batching_.recompute}), model_.head(),
-      model_.vocab_size(), batch.targets, 1 / static_cast<float>(batching_.tokens()));
-  tape.backward(loss);
+  run_pipeline(stages, std::ssize(batches), {blank, forward, backward});
   store.end_gradients();
-  device_.convert(loss, {totals_, !is_first}, 1);
   if (!is_last) return;
+  sums.finish();
+  find_totals();
+}
+
+void Trainer::find_totals() {
+  mesh_.world.sum(totals_.view(0, {}));
   // The norm starts from 0 times the loss and the previous norm. So if either is not finite,
   // neither is this norm or any later one, and the updates already enqueued do nothing.
   const Tensor norm = totals_.view(1, {});
   launch(device_, kernel::Sum{totals_, {norm}, 2, false, 0});
-  for (const ParameterGroup& group : store.groups()) {
-    launch(device_, kernel::Sum{group.grads, {norm, true}, group.count, true});
+  for (const ParameterGroup& group : model_.store().groups()) {
+    for (const Range owned : group.owned) {
+      launch(
+          device_,
+          kernel::Sum{
+              group.grads.view(owned.first, {owned.count()}), {norm, true}, owned.count(), true});
+    }
   }
+  mesh_.model.sum(norm);
 }
 
 void Trainer::enqueue_gradient(int64_t iter) {
-  for (int64_t i = 0; i < batching_.accumulation; ++i) {
-    feed(data_, sampler_, iter * batching_.sequences() + i * batching_.batch);
-    const std::pair kind(i == 0, i + 1 == batching_.accumulation);
-    passes_.try_emplace(kind, device_, [this, kind] { add_gradient(kind.first, kind.second); })
-        .first->second();
+  const std::vector<Range> batches =
+      batches_of(Range{iter, iter + 1}.scaled(batching_.sequences()));
+  if (mesh_.pipeline.size() > 1)
+    return Replay(device_, [&] { add_gradient(batches, true, true); })();
+  // Otherwise each batch is fed first, so that the rest repeats and can be a graph.
+  for (const Range& batch : batches) {
+    feed(data_, sampler_, batch);
+    const bool is_first = &batch == &batches.front(), is_last = &batch == &batches.back();
+    const auto pass = [=, this] { add_gradient({batch}, is_first, is_last); };
+    passes_.try_emplace({batch.count(), is_first, is_last}, device_, pass).first->second();
   }
 }
 
@@ -119,10 +179,10 @@ StepReport Trainer::collect() {
 
 std::string Trainer::first_fault(int64_t iter) {
   const ParameterStore& store = model_.store();
+  enqueue_gradient(iter);
   for (const Parameter& p : store.parameters()) {
     if (!is_finite(p.value)) return fmt::format("the norm of {} is not finite", p.name);
   }
-  enqueue_gradient(iter);
   for (auto p = store.parameters().rbegin(); p != store.parameters().rend(); ++p) {
     if (!is_finite(store.gradient(*p)))
       return fmt::format("the gradient of {} is not finite", p->name);
@@ -133,11 +193,21 @@ std::string Trainer::first_fault(int64_t iter) {
 double Trainer::estimate_loss(const TokenStream& data, int64_t batches) {
   const Sampler sampler(data.size(), batching_.length, random_key(batching_.seed, "evaluation"));
   estimate_.fill(0);
-  for (int64_t i = 0; i < batches; ++i) {
-    feed(data, sampler, i * batching_.batch);
-    estimate_pass_();
+  const int64_t sequences = batches * batching_.batch;
+  for (int64_t first = 0; first < sequences; first += batching_.sequences()) {
+    for (const Range own :
+         batches_of({first, std::min(sequences, first + batching_.sequences())})) {
+      feed(data, sampler, own);
+      const auto pass = [this, count = own.count()] {
+        const Batch batch = fed(count);
+        const Tensor losses = model_.score(model_.hidden_states(batch.ids), batch.targets).losses;
+        launch(device_, kernel::Sum{losses, {estimate_, true}, losses.count()});
+      };
+      estimate_passes_.try_emplace(own.count(), device_, pass).first->second();
+    }
   }
-  return estimate_.item() / static_cast<double>(batches);
+  mesh_.data.sum(estimate_);
+  return estimate_.item() / static_cast<double>(sequences * batching_.length);
 }
 
 }  // namespace backspool

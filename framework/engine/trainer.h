@@ -16,8 +16,8 @@ namespace backspool {
 
 struct Batching {
   int64_t length = 0;        ///< Tokens in a sequence.
-  int64_t batch = 0;         ///< Sequences at a time.
-  int64_t accumulation = 1;  ///< Batches in an update.
+  int64_t batch = 0;         ///< The most sequences at a time.
+  int64_t accumulation = 1;  ///< An update has this many such batches, whatever the ranks.
   uint64_t seed = 0;
   bool recompute = false;
 
@@ -59,16 +59,20 @@ class Trainer {
     Tensor ids, targets, dropout_keys;
   };
 
-  void feed(const TokenStream& data, const Sampler& sampler, int64_t first);
-  Batch fed() const;
+  /// This rank's share of some sequences, in batches.
+  std::vector<Range> batches_of(Range sequences) const;
+  void feed(const TokenStream& data, const Sampler& sampler, Range sequences);
+  Batch fed(int64_t sequences) const;
   void enqueue_gradient(int64_t iter);
-  void add_gradient(bool is_first, bool is_last);
+  void add_gradient(const std::vector<Range>& batches, bool is_first, bool is_last);
+  void find_totals();
   float* results_of(int64_t iter) const;
   std::string first_fault(int64_t iter);
 
   LanguageModel& model_;
   Optimizer& optimizer_;
   Device& device_;
+  const Mesh& mesh_;
   TokenStream data_;
   Batching batching_;
   Sampler sampler_;
@@ -76,8 +80,8 @@ class Trainer {
   Tensor totals_;  ///< The loss and the gradient's squared norm.
   Tensor estimate_;
   Memory results_;  ///< `totals_` of the pending steps.
-  std::map<std::pair<bool, bool>, Replay> passes_;
-  Replay estimate_pass_;
+  std::map<std::tuple<int64_t, bool, bool>, Replay> passes_;
+  std::map<int64_t, Replay> estimate_passes_;
   std::deque<Pending> pending_;
 };
 

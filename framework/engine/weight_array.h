@@ -1,35 +1,48 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 
 #include "framework/nn/parameter_store.h"
 
 namespace backspool {
 
-/// One number for each weight of a store, wherever it is kept: the weights themselves, or a part of
+/// A range of each of a store's groups.
+using GroupRanges = std::array<Range, 2>;
+
+inline GroupRanges all_of(const ParameterStore& store) {
+  return {Range{0, store.groups()[0].count}, Range{0, store.groups()[1].count}};
+}
+
+/// One number for each weight in `held`, wherever it is kept: the weights themselves, or a part of
 /// an optimizer's state. Checkpoints go through this, a few megabytes at a time.
 class WeightArray {
  public:
+  explicit WeightArray(const GroupRanges& ranges) : held(ranges) {}
   virtual ~WeightArray() = default;
 
-  /// Both move `count` elements of a group, from `first` on, to or from host memory.
+  /// Both move `count` elements of a group, from `first` on. `to` is in host memory, and `from`
+  /// there or on the store's device.
   virtual void read(int group, int64_t first, float* to, int64_t count) const = 0;
   virtual void write(int group, int64_t first, In from, int64_t count) = 0;
+
+  GroupRanges held;
 };
 
-/// In tensors that are laid out like the store's groups.
+/// In a tensor for each group.
 class TensorArray final : public WeightArray {
  public:
-  explicit TensorArray(std::array<Tensor, 2> tensors) : groups(std::move(tensors)) {}
-  /// A store's most exact weights.
-  explicit TensorArray(const ParameterStore& store)
-      : groups{store.groups()[0].master, store.groups()[1].master} {}
+  /// The weights that a store computes with.
+  explicit TensorArray(const ParameterStore& store);
+  /// New float32 zeros.
+  TensorArray(Device& device, const GroupRanges& ranges);
 
   void read(int group, int64_t first, float* to, int64_t count) const override;
   void write(int group, int64_t first, In from, int64_t count) override;
 
   std::array<Tensor, 2> groups;
 };
+
+/// Writes a store's starting weights, at full precision.
+void initialize_weights(const ParameterStore& store, uint64_t seed, WeightArray& to);
 
 }  // namespace backspool

@@ -11,8 +11,6 @@
 namespace backspool {
 namespace {
 
-constexpr int64_t kChunk = 1 << 20;
-
 using Entry = SafetensorsReader::Entry;
 
 const Entry& entry_of(const StoredTensor& tensor, const SafetensorsReader& files) {
@@ -55,6 +53,17 @@ std::vector<float> transposed(const std::vector<float>& values, int64_t rows) {
   return result;
 }
 
+/// This rank's patches of a tensor, with their rows and columns as the file has them.
+void for_each_patch(const StoredTensor& tensor, Range elements,
+                    const std::function<void(const Patch&)>& body) {
+  const Range rows = Range{0, tensor.shape[tensor.transposed ? 1 : 0]}.shifted(tensor.first_row);
+  tensor.parameter->for_each_patch(rows, elements, [&](Patch patch) {
+    patch.rows = patch.rows.shifted(-tensor.first_row);
+    if (tensor.transposed) std::swap(patch.rows, patch.columns);
+    body(patch);
+  });
+}
+
 }  // namespace
 
 DType check_tensors(const LanguageModel& model, const SafetensorsReader& files) {
@@ -72,21 +81,29 @@ DType check_tensors(const LanguageModel& model, const SafetensorsReader& files) 
 }
 
 void load_tensors(const LanguageModel& model, const SafetensorsReader& files, WeightArray& to) {
+  std::vector<float> gathered, values;
   for (const StoredTensor& tensor : model.stored_tensors()) {
     if (tensor.parameter == nullptr) continue;
     const Entry& entry = entry_of(tensor, files);
-    const int64_t count = tensor.shape.count(), offset = tensor.parameter->offset + tensor.offset;
-    if (tensor.transposed) {
-      to.write(tensor.parameter->group, offset,
-               {transposed(widened(entry), tensor.shape[0]).data()}, count);
+    const int group = tensor.parameter->group;
+    const int64_t size = size_of(entry.dtype());
+    for_each_patch(tensor, to.held[group], [&](const Patch& patch) {
+      gathered.resize(patch.count());
+      patch.for_each_run(tensor.shape.count() / tensor.shape[0],
+                         [&](int64_t at, int64_t index, int64_t count) {
+                           entry.bytes.copy(reinterpret_cast<char*>(gathered.data()) + at * size,
+                                            count * size, index * size);
+                         });
       entry.file->release_pages();
-      continue;
-    }
-    for (int64_t first = 0; first < count; first += kChunk) {
-      const In from{entry.bytes.data() + first * size_of(entry.dtype()), entry.dtype()};
-      to.write(tensor.parameter->group, offset + first, from, std::min(kChunk, count - first));
-      entry.file->release_pages();
-    }
+      In from{gathered.data(), entry.dtype()};
+      if (tensor.transposed) {
+        values.resize(patch.count());
+        convert_on_host(from, {values.data()}, patch.count());
+        values = transposed(values, patch.rows.count());
+        from = {values.data()};
+      }
+      to.write(group, patch.offset, from, patch.count());
+    });
   }
 }
 
@@ -96,28 +113,33 @@ void save_tensors(const LanguageModel& model, const WeightArray& from, const fs:
   std::map<std::string, Shape> shapes;
   for (const StoredTensor& tensor : tensors) shapes[tensor.name] = tensor.shape;
   const SafetensorsWriter writer(folder, stem, shapes, dtype);
-  writer.write_headers();
+  if (model.mesh().world.is_first()) writer.write_headers();
+
   const float limit = dtype == DType::float16 ? 65504 : 3.38e38F;
   std::vector<float> values, narrow;
   for (const StoredTensor& tensor : tensors) {
     if (tensor.parameter == nullptr) continue;
-    const int64_t count = tensor.shape.count(), step = tensor.transposed ? count : kChunk;
-    for (int64_t first = 0; first < count; first += step) {
-      values.resize(std::min(step, count - first));
-      from.read(tensor.parameter->group, tensor.parameter->offset + tensor.offset + first,
-                values.data(), std::ssize(values));
+    const int group = tensor.parameter->group;
+    for_each_patch(tensor, model.store().share_of(group), [&](const Patch& patch) {
+      if (patch.piece.is_copy) return;
+      values.resize(patch.count());
+      from.read(group, patch.offset, values.data(), patch.count());
       if (!std::ranges::all_of(values, [&](float x) { return std::abs(x) <= limit; })) {
         throw Diverged(fmt::format("{} is not finite in {}, so it was not saved", tensor.name,
                                    name_of(dtype)));
       }
-      if (tensor.transposed) values = transposed(values, tensor.shape[1]);
+      if (tensor.transposed) values = transposed(values, patch.columns.count());
       if (dtype != DType::float32) {
         narrow.resize(values.size());
-        convert_on_host({values.data()}, {narrow.data(), dtype}, std::ssize(values));
+        convert_on_host({values.data()}, {narrow.data(), dtype}, patch.count());
         values.swap(narrow);
       }
-      writer.write(tensor.name, first, values.data(), std::ssize(values));
-    }
+      patch.for_each_run(
+          tensor.shape.count() / tensor.shape[0], [&](int64_t at, int64_t index, int64_t count) {
+            writer.write(tensor.name, index,
+                         reinterpret_cast<char*>(values.data()) + at * size_of(dtype), count);
+          });
+    });
   }
   writer.sync();
 }
@@ -130,7 +152,7 @@ void load_for_inference(LanguageModel& model, const fs::path& folder, Device& de
   model.store().allocate(device, precision, ParameterStore::Use::inference);
   TensorArray weights(model.store());
   load_tensors(model, files, weights);
-  model.store().publish_master();
+  model.store().settle();
 }
 
 }  // namespace backspool

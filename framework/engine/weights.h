@@ -1,5 +1,5 @@
 // Moves a model's weights to and from a Hugging Face folder, a few megabytes at a time, so that
-// they are never held twice.
+// they are never held twice. Each rank reads and writes only its own parts.
 #pragma once
 
 #include <string>

@@ -22,19 +22,31 @@ struct StoredTensor {
   std::string name;
   Shape shape;                           ///< In the file.
   const Parameter* parameter = nullptr;  ///< Null for zeros that only the format needs.
-  int64_t offset = 0;                    ///< Its first element within the parameter.
-  bool transposed = false;               ///< The file holds it as [inputs, outputs].
-  std::vector<std::string> aliases;      ///< Other names that a file may have for it.
+  int64_t first_row = 0;
+  bool transposed = false;           ///< The file holds it as [inputs, outputs].
+  std::vector<std::string> aliases;  ///< Other names that a file may have for it.
 };
 
 class LanguageModel {
  public:
+  explicit LanguageModel(const Mesh& mesh) : store_(mesh) {}
   virtual ~LanguageModel() = default;
 
-  /// The final, normalised hidden states [batch, length, width] of int32 `ids` [batch, length].
-  virtual Tensor hidden_states(const Tensor& ids, const Pass& pass = {}) const = 0;
-  /// The output projection. Its rows from `vocab_size` on are padding.
-  virtual const Tensor& head() const = 0;
+  /// This pipeline stage's part of a pass over int32 `ids` [batch, length]. The first stage has no
+  /// `input`, and the last gives the final, normalised hidden states [batch, length, width].
+  virtual Tensor run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const = 0;
+  /// Room for what one stage gives the next, for ids of this shape.
+  virtual Tensor blank_boundary(const Shape& ids) const = 0;
+
+  /// Runs every stage. On any but the last, the result only stands in for the hidden states.
+  Tensor hidden_states(const Tensor& ids, const Pass& pass = {}) const;
+  /// As `linear_cross_entropy`. Only the last stage calls it.
+  Tensor loss(const Tensor& hidden, const Tensor& targets, float scale) const;
+  /// Every rank gets these two. The logits are float32, and columns from `vocab_size` on are
+  /// padding.
+  TokenScores score(const Tensor& hidden, const Tensor& targets) const;
+  Tensor logits(const Tensor& hidden) const;
+
   virtual KvCache make_cache(int64_t batch, int64_t capacity) const = 0;
 
   virtual int64_t vocab_size() const = 0;
@@ -46,8 +58,15 @@ class LanguageModel {
   virtual std::string config_json(DType dtype) const = 0;
   virtual std::vector<StoredTensor> stored_tensors() const = 0;
 
+  const Mesh& mesh() const { return store_.mesh(); }
   ParameterStore& store() { return store_; }
   const ParameterStore& store() const { return store_; }
+
+ protected:
+  /// The tokens whose rows of the embedding and of the head this rank holds.
+  Range classes() const { return mesh().tensor.share({0, vocab_size()}); }
+  /// The output projection for those, and then padding.
+  virtual const Tensor& head() const = 0;
 
  private:
   ParameterStore store_;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "framework/distributed/ops.h"
 #include "framework/nn/module.h"
 
 namespace backspool {
@@ -18,33 +19,47 @@ struct Delta {
 
 class Linear : public Module {
  public:
-  /// The weights start as normal noise of that deviation, and the bias as zeros.
+  /// The weights start as normal noise of that deviation, and the bias as zeros. With a `cut`,
+  /// this rank makes some of the outputs, or takes some of the inputs.
   Linear(const Module& parent, std::string_view name, int64_t inputs, int64_t outputs,
-         bool has_bias = true, float deviation = 0.02F)
+         bool has_bias = true, float deviation = 0.02F, const Cut& cut = {})
       : Module(parent, name),
-        weight_(parameter("weight", {outputs, inputs}, {.deviation = deviation})),
-        bias_(parameter_if(has_bias, "bias", {outputs})) {}
+        weight_(parameter("weight", {outputs, inputs}, {.deviation = deviation}, cut)),
+        bias_(parameter_if(has_bias, "bias", {outputs}, {}, cuts_inputs(cut) ? Cut() : cut)),
+        sums_parts_(cuts_inputs(cut)),
+        fans_out_(cut.pieces && !sums_parts_) {}
 
-  Tensor operator()(const Tensor& x) const { return linear(x, weight_, bias_); }
+  Tensor operator()(const Tensor& x) const {
+    return sums_parts_ ? delta(x).sum() : linear(input(x), weight_, bias_);
+  }
 
-  Delta delta(const Tensor& x) const { return {linear(x, weight_), bias_}; }
+  Delta delta(const Tensor& x) const { return output(linear(input(x), weight_)); }
+
+  // For fused ops, which do the product between these two themselves.
+  Tensor input(const Tensor& x) const { return fans_out_ ? fan_out(x, tensor_ranks()) : x; }
+  Delta output(Tensor y) const {
+    return {sums_parts_ ? sum_over(std::move(y), tensor_ranks()) : y, bias_};
+  }
   const Tensor& weight() const { return weight_; }
   const Tensor& bias() const { return bias_; }
 
  private:
+  static bool cuts_inputs(const Cut& cut) { return cut.columns != Range::everything(); }
+
   const Tensor& weight_;
   const Tensor& bias_;
+  bool sums_parts_, fans_out_;
 };
 
 class Norm : public Module {
  public:
   Norm(const Module& parent, std::string_view name, int64_t width, NormKind kind, float eps,
-       bool has_bias)
+       bool has_bias, const Cut& cut = {})
       : Module(parent, name),
         kind_(kind),
         eps_(eps),
-        gain_(parameter("gain", {width}, {.value = 1})),
-        bias_(parameter_if(has_bias, "bias", {width})) {}
+        gain_(parameter("gain", {width}, {.value = 1}, cut)),
+        bias_(parameter_if(has_bias, "bias", {width}, {}, cut)) {}
 
   Tensor operator()(const Tensor& x) const { return add({}, {x}).normed; }
 
@@ -68,16 +83,30 @@ class Mlp : public Module {
       Activation activation, bool has_bias, float down_deviation = 0.02F)
       : Module(parent, name),
         activation_(activation),
-        up_(*this, "up", width, hidden * inputs_per_output(activation), has_bias),
-        down_(*this, "down", hidden, width, has_bias, down_deviation) {}
+        up_(*this, "up", width, hidden * inputs_per_output(activation), has_bias, 0.02F,
+            up_rows(hidden)),
+        down_(*this, "down", hidden, width, has_bias, down_deviation,
+              Cut::of_columns(own_part(hidden))) {}
 
   Tensor operator()(const Tensor& x) const { return delta(x).sum(); }
   Delta delta(const Tensor& x) const {
-    return {mlp(x, {up_.weight(), up_.bias(), down_.weight()}, activation_), down_.bias()};
+    return down_.output(mlp(up_.input(x), {up_.weight(), up_.bias(), down_.weight()}, activation_));
   }
   const Tensor& output_bias() const { return down_.bias(); }
 
  private:
+  /// Of the hidden columns, in eights where it can be, as the fast kernels want.
+  Range own_part(int64_t hidden) const {
+    const int64_t unit = hidden % 8 == 0 && hidden / 8 >= tensor_ranks().size() ? 8 : 1;
+    return tensor_ranks().share({0, hidden / unit}).scaled(unit);
+  }
+  Cut up_rows(int64_t hidden) const {
+    std::vector<Piece> pieces(inputs_per_output(activation_));
+    for (int64_t i = 0; i < std::ssize(pieces); ++i)
+      pieces[i].rows = own_part(hidden).shifted(i * hidden);
+    return Cut::of_rows(pieces);
+  }
+
   Activation activation_;
   Linear up_, down_;
 };

@@ -15,13 +15,15 @@ const Tensor& absent() {
 }  // namespace
 
 const Tensor& Module::parameter(std::string_view name, const Shape& shape, Init init,
-                                int64_t row_multiple) const {
-  return store_->declare(qualified(name), shape, init, row_multiple).value;
+                                const Cut& cut, int64_t row_multiple) const {
+  return store_
+      ->declare(qualified(name), shape, init, is_held_ ? cut : Cut::nothing(), row_multiple)
+      .value;
 }
 
 const Tensor& Module::parameter_if(bool wanted, std::string_view name, const Shape& shape,
-                                   Init init) const {
-  return wanted ? parameter(name, shape, init) : absent();
+                                   Init init, const Cut& cut) const {
+  return wanted ? parameter(name, shape, init, cut) : absent();
 }
 
 const Tensor& Module::constant(std::vector<float> values) const {

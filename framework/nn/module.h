@@ -14,18 +14,23 @@ class Module {
  public:
   /// The root of a network.
   explicit Module(ParameterStore& store) : store_(&store) {}
-  /// A part called "<parent's name>.<name>".
-  Module(const Module& parent, std::string_view name)
-      : store_(parent.store_), name_(parent.qualified(name)) {}
+  /// A part called "<parent's name>.<name>". Unless it `is_held`, it is another pipeline stage's:
+  /// its parameters are empty here, and it is never run.
+  Module(const Module& parent, std::string_view name, bool is_held = true)
+      : store_(parent.store_),
+        name_(parent.qualified(name)),
+        is_held_(parent.is_held_ && is_held) {}
 
  protected:
-  const Tensor& parameter(std::string_view name, const Shape& shape, Init init,
+  const Tensor& parameter(std::string_view name, const Shape& shape, Init init, const Cut& cut = {},
                           int64_t row_multiple = 1) const;
   /// An absent tensor unless `wanted`.
-  const Tensor& parameter_if(bool wanted, std::string_view name, const Shape& shape,
-                             Init init = {}) const;
+  const Tensor& parameter_if(bool wanted, std::string_view name, const Shape& shape, Init init = {},
+                             const Cut& cut = {}) const;
   /// An absent tensor if there are no values.
   const Tensor& constant(std::vector<float> values) const;
+  /// The ranks that share each layer.
+  const Group& tensor_ranks() const { return store_->mesh().tensor; }
   /// This module's own dropout.
   DropoutSite dropout(float rate, const Tensor& keys) const;
 
@@ -34,6 +39,7 @@ class Module {
 
   ParameterStore* store_;
   std::string name_;
+  bool is_held_ = true;
 };
 
 }  // namespace backspool

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "framework/autograd/grad.h"
+#include "framework/autograd/tape.h"
 #include "framework/backends/backend.h"
 #include "framework/core/error.h"
 
@@ -10,6 +10,11 @@ namespace backspool {
 namespace {
 
 constexpr int64_t kAlignment = 128;  // Elements: 256 bytes in any type.
+
+void append(std::vector<Range>& ranges, Range next) {
+  if (ranges.empty() || ranges.back().end != next.first) return ranges.push_back(next);
+  ranges.back().end = next.end;
+}
 
 }  // namespace
 
@@ -19,15 +24,20 @@ Precision Precision::choose(const DeviceInfo& device, DType arithmetic, DType st
 }
 
 const Parameter& ParameterStore::declare(std::string name, const Shape& shape, Init init,
-                                         int64_t row_multiple) {
+                                         const Cut& cut, int64_t row_multiple) {
   require(device_ == nullptr, "ParameterStore: {} is declared after allocation", name);
-  const bool is_matrix = shape.rank() >= 2;
-  const Parameter& p = parameters_.emplace_back(
-      Parameter{.name = std::move(name),
-                .shape = shape,
-                .init = init,
-                .padded_shape = is_matrix ? shape.with(0, round_up(shape[0], row_multiple)) : shape,
-                .group = is_matrix ? kMatrices : kVectors});
+  require(shape.rank() > 0 && shape.count() > 0, "ParameterStore: {} is {}", name, shape);
+  Parameter& p = parameters_.emplace_back(Parameter{std::move(name), shape, init});
+  p.pieces = cut.pieces.value_or(std::vector{Piece{.is_copy = !mesh_.tensor.is_first()}});
+  p.columns = cut.columns.within({0, p.width()});
+  int64_t rows = 0;
+  for (Piece& piece : p.pieces) {
+    piece.rows = piece.rows.within({0, shape[0]});
+    rows += piece.rows.count();
+  }
+  p.padded_shape = shape.with(0, round_up(rows, row_multiple));
+  if (shape.rank() == 2) p.padded_shape = p.padded_shape.with(1, p.columns.count());
+  p.group = shape.rank() >= 2 ? kMatrices : kVectors;
   require(by_name_.emplace(p.name, &p).second, "ParameterStore: {} is declared twice", p.name);
   return p;
 }
@@ -42,14 +52,23 @@ void ParameterStore::allocate(Device& device, Precision precision, Use use) {
   precision_ = precision;
   const bool trained = use == Use::training;
   for (auto p = parameters_.rbegin(); p != parameters_.rend(); ++p) {
-    p->offset = groups_[p->group].count;
-    groups_[p->group].count += round_up(p->padded_shape.count(), kAlignment);
+    ParameterGroup& group = groups_[p->group];
+    p->offset = group.count;
+    group.count += round_up(p->padded_shape.count(), kAlignment);
+    int64_t first = p->offset;
+    for (const Piece& piece : p->pieces) {
+      // The last piece takes the zeros after it, so that neighbours join up.
+      const int64_t end = &piece == &p->pieces.back()
+                              ? group.count
+                              : first + piece.rows.count() * p->columns.count();
+      if (!piece.is_copy) append(group.owned, {first, end});
+      first = end;
+    }
   }
   for (const int index : {kMatrices, kVectors}) {
     ParameterGroup& group = groups_[index];
     const DType dtype = index == kMatrices ? precision.matrices : precision.activations;
     group.values = Tensor::full(device, {group.count}, 0, dtype);
-    group.master = trained ? group.values.to(DType::float32) : group.values;
     if (trained) group.grads = Tensor::full(device, {group.count}, 0);
   }
   for (Parameter& p : parameters_) {
@@ -63,25 +82,37 @@ void ParameterStore::allocate(Device& device, Precision precision, Use use) {
 }
 
 void ParameterStore::initialize(uint64_t seed) {
+  require(device_ != nullptr, "ParameterStore: it is not allocated");
   for (const Parameter& p : parameters_) {
-    const Tensor weights = master(p);
-    if (p.init.deviation == 0) {
-      weights.fill(p.init.value);
-    } else {
-      launch(device(), kernel::FillNormal{weights, weights.count(), p.init.deviation,
-                                          random_key(seed, p.name)});
-    }
+    p.for_each_patch(Range::everything(), Range::everything(), [&](const Patch& patch) {
+      p.fill_initial(seed, patch, groups_[p.group].values.view(patch.offset, {patch.count()}));
+    });
   }
-  publish_master();
 }
 
-void ParameterStore::publish_master() {
-  for (const ParameterGroup& group : groups_) {
-    if (group.master.data() != group.values.data()) group.values.copy_from(group.master);
-  }
-  if (groups_[kMatrices].grads) return;
+void ParameterStore::settle() {
   device().synchronize();
   for (Parameter& p : parameters_) p.value.is_settled = true;
+}
+
+int64_t ParameterStore::matrices_from(int64_t parameter) const {
+  while (--parameter >= 0) {
+    if (parameters_[parameter].group == kMatrices) return parameters_[parameter].offset;
+  }
+  return groups_[kMatrices].count;
+}
+
+void ParameterStore::reach(Range parameters) const {
+  if (before_use) before_use(matrices_from(parameters.end));
+  if (!is_recording() || parameters.first == 0) return;
+  on_backward([this, first = parameters.first] {
+    if (after_gradients) after_gradients(matrices_from(first));
+  });
+}
+
+Range ParameterStore::share_of(int group, std::optional<int> data_rank) const {
+  const Range lines{0, groups_[group].count / kAlignment};
+  return lines.share(data_rank.value_or(mesh_.data.rank()), mesh_.data.size()).scaled(kAlignment);
 }
 
 void ParameterStore::begin_gradients(bool accumulate) {

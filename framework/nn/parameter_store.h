@@ -8,37 +8,18 @@
 #include <string_view>
 #include <vector>
 
-#include "framework/core/tensor.h"
+#include "framework/nn/parameter.h"
 
 namespace backspool {
-
-/// A parameter starts as `value`, or if `deviation` is not 0, as normal noise around 0.
-struct Init {
-  float deviation = 0;
-  float value = 0;
-};
-
-struct Parameter {
-  std::string name;
-  Shape shape;
-  Init init;
-  /// `shape` with rows of zeros added where products want a rounder size. They are never saved.
-  Shape padded_shape;
-  int group = 0;       ///< Which of the store's groups holds it,
-  int64_t offset = 0;  ///< and from which element on.
-  Tensor value;        ///< What ops read, in `padded_shape`. Absent until the store is allocated.
-
-  /// This parameter's part, in `shape`, of a buffer that is laid out like its group.
-  Tensor part_of(const Tensor& flat) const { return flat.view(offset, shape); }
-};
 
 /// Parameters that lie side by side, in the order in which backward finishes them. The gaps
 /// between them hold zeros, and so do their gradients.
 struct ParameterGroup {
   int64_t count = 0;  ///< Elements, gaps included.
   Tensor values;
-  Tensor master;  ///< Float32 weights; `values` itself if that is float32 or is not trained.
-  Tensor grads;   ///< Float32; absent unless trained.
+  Tensor grads;  ///< Float32; absent unless trained.
+  /// The elements that are not copies. Over a model's ranks, these have each weight once.
+  std::vector<Range> owned;
 };
 
 struct Precision {
@@ -60,38 +41,46 @@ class ParameterStore {
   static constexpr int kMatrices = 0, kVectors = 1;
   enum class Use : uint8_t { inference, training };
 
-  ParameterStore() = default;
+  explicit ParameterStore(Mesh mesh = {}) : mesh_(std::move(mesh)) {}
   ParameterStore(const ParameterStore&) = delete;
   ParameterStore& operator=(const ParameterStore&) = delete;
 
   /// The reference lasts as long as the store. Rows are padded to a multiple of `row_multiple`.
-  const Parameter& declare(std::string name, const Shape& shape, Init init,
+  const Parameter& declare(std::string name, const Shape& shape, Init init, const Cut& cut = {},
                            int64_t row_multiple = 1);
   /// Float32 numbers that are neither trained nor saved. The tensor is filled by `allocate`.
   const Tensor& declare_constant(std::vector<float> values);
 
-  /// Weights are unset until `initialize`, or until they are written into `master`.
-  void allocate(Device& device, Precision precision, Use use);
-  /// Each element depends only on the seed, its parameter's name and its index.
+  /// Weights are zeros until `initialize`, or until they are loaded.
+  void allocate(Device& device, Precision precision = {}, Use use = Use::training);
   void initialize(uint64_t seed);
-  /// Rounds `master` into `values`. Call it after writing weights by hand.
-  void publish_master();
+  /// Promises that the weights will not change again, so that kernels may fetch them early.
+  void settle();
 
   /// Call before each forward pass on a tape. Its gradients then replace the ones held, or add.
-  void begin_gradients(bool accumulate);
+  void begin_gradients(bool accumulate = false);
   /// Call after backward: zeroes the gradients that it should have replaced but never reached.
   void end_gradients();
 
+  /// A model calls this as its forward pass comes to each run of `parameters()`, in order. That is
+  /// what lets transfers overlap the passes, through the two hooks.
+  void reach(Range parameters) const;
+  /// The vectors, and the matrices from this element on, are about to be read.
+  std::function<void(int64_t first)> before_use;
+  /// Backward has finished the matrices' gradients up to this element.
+  std::function<void(int64_t end)> after_gradients;
+
   Device& device() const;
+  const Mesh& mesh() const { return mesh_; }
   Precision precision() const { return precision_; }
-  /// In the order of declaration.
+  /// In the order of declaration. Every rank has them all, though it may hold nothing of some.
   const std::deque<Parameter>& parameters() const { return parameters_; }
   const Parameter& find(std::string_view name) const;
   const std::array<ParameterGroup, 2>& groups() const { return groups_; }
-  /// A parameter's most exact weights, without padding.
-  Tensor master(const Parameter& p) const { return p.part_of(groups_[p.group].master); }
   Tensor gradient(const Parameter& p) const { return p.part_of(groups_[p.group].grads); }
-  /// The number of weights, without padding.
+  /// The part of a group that falls to one of the data-parallel ranks, by default this one.
+  Range share_of(int group, std::optional<int> data_rank = {}) const;
+  /// The number of weights in the whole model.
   int64_t count() const;
 
  private:
@@ -100,6 +89,10 @@ class ParameterStore {
     Tensor tensor;
   };
 
+  /// The matrices declared from this parameter on are the elements before the result.
+  int64_t matrices_from(int64_t parameter) const;
+
+  Mesh mesh_;
   std::deque<Parameter> parameters_;
   std::map<std::string_view, const Parameter*> by_name_;
   std::deque<Constant> constants_;

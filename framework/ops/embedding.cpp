@@ -3,7 +3,7 @@
 namespace backspool {
 
 Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tensor& places,
-                 const Tensor& start) {
+                 const Tensor& start, Range held) {
   require(ids.shape().rank() == 2 && table.shape().rank() == 2,
           "embedding: ids {} and table {} must both be matrices", ids.shape(), table.shape());
   ops::check_ids("embedding", ids, ids.count());
@@ -18,16 +18,18 @@ Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tens
     require(length <= places.rows(), "embedding: {} tokens pass {} places", length, places.rows());
   }
   if (start) ops::check_ids("embedding", start, 1);
+  held.end = std::min(held.end, held.first + table.rows());
   launch(y.device(), kernel::Embedding{ids.data<int32_t>(), table, places, start.data<int32_t>(), y,
-                                       batch, length, width});
+                                       batch, length, width, held.count(), held.first});
   if (!needs_grad(table, places)) return y;
 
   require(!start, "embedding: there is no gradient with a start position");
-  ops::on_gradient(y, [ids, dtable = Grad(table), dplaces = Grad(places)](const Tensor& dy) {
+  ops::on_gradient(y, [ids, held, dtable = Grad(table), dplaces = Grad(places)](const Tensor& dy) {
     if (const Tensor sums = dtable.for_sparse_add()) {
       require(sums.dtype() == DType::float32, "embedding: a 16-bit table must be a leaf");
-      launch(dy.device(), kernel::EmbeddingBackward{ids.data<int32_t>(), dy, sums.data<float>(),
-                                                    dy.rows(), dy.columns(), sums.rows()});
+      launch(dy.device(),
+             kernel::EmbeddingBackward{ids.data<int32_t>(), dy, sums.data<float>(), dy.rows(),
+                                       dy.columns(), held.count(), held.first});
     }
     if (const Tensor sums = dplaces.for_sparse_add()) {
       require(sums.dtype() == DType::float32, "embedding: 16-bit places must be a leaf");

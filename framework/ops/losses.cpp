@@ -31,6 +31,17 @@ void for_each_chunk(std::string_view op, const Tensor& x, const Tensor& weight, 
   }
 }
 
+void launch_loss(Device& device, const kernel::CrossEntropy& k, const ClassShare& share) {
+  if (share.parts == 1) return launch(device, k);
+  const Tensor all =
+      Tensor::full(device, {share.parts, k.rows, sizeof(LogitSummary) / sizeof(float)}, 0);
+  auto* summaries = all.data<LogitSummary>();
+  launch(device, kernel::SummarizeLogits{k.logits, k.targets, summaries + share.index * k.rows,
+                                         k.rows, k.columns, k.classes, share.first});
+  share.sum_over_parts(all);
+  launch(device, kernel::SplitCrossEntropy{k, summaries, share.parts, share.first});
+}
+
 Tensor total_of(const Tensor& losses, float scale) {
   Tensor total = Tensor::empty(losses.device(), {});
   launch(losses.device(), kernel::Sum{losses, {total}, losses.count(), false, scale});
@@ -40,7 +51,7 @@ Tensor total_of(const Tensor& losses, float scale) {
 }  // namespace
 
 Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, int64_t classes,
-                            const Tensor& targets, float scale) {
+                            const Tensor& targets, float scale, const ClassShare& share) {
   constexpr std::string_view kOp = "linear_cross_entropy";
   ops::check_input(kOp, x);
   const bool tracked = needs_grad(x, weight);
@@ -48,10 +59,11 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, int64_t class
   const Tensor dx = needs_grad(x) ? x.empty_like() : Tensor();
   for_each_chunk(kOp, x, weight, classes, targets, x.dtype(),
                  [&](int64_t first, const Tensor& part, const Tensor& logits) {
-                   launch(x.device(),
-                          kernel::CrossEntropy{logits, targets.data<int32_t>() + first,
-                                               losses.data<float>() + first, nullptr, logits.rows(),
-                                               logits.columns(), classes, tracked, scale});
+                   launch_loss(
+                       x.device(),
+                       {logits, targets.data<int32_t>() + first, losses.data<float>() + first,
+                        nullptr, logits.rows(), logits.columns(), classes, tracked, scale},
+                       share);
                    if (tracked) ops::add_weight_gradient(Grad(weight), logits, part);
                    if (!dx) return;
                    launch(x.device(), kernel::Matmul{logits,
@@ -74,16 +86,17 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, int64_t class
 }
 
 TokenScores score_tokens(const Tensor& x, const Tensor& weight, int64_t classes,
-                         const Tensor& targets) {
+                         const Tensor& targets, const ClassShare& share) {
   TokenScores scores{Tensor::empty(targets.device(), targets.shape()), targets.empty_like()};
-  for_each_chunk("score_tokens", x, weight, classes, targets, DType::float32,
-                 [&](int64_t first, const Tensor& /*part*/, const Tensor& logits) {
-                   launch(x.device(),
-                          kernel::CrossEntropy{logits, targets.data<int32_t>() + first,
-                                               scores.losses.data<float>() + first,
-                                               scores.likeliest.data<int32_t>() + first,
-                                               logits.rows(), logits.columns(), classes});
-                 });
+  for_each_chunk(
+      "score_tokens", x, weight, classes, targets, DType::float32,
+      [&](int64_t first, const Tensor& /*part*/, const Tensor& logits) {
+        launch_loss(
+            x.device(),
+            {logits, targets.data<int32_t>() + first, scores.losses.data<float>() + first,
+             scores.likeliest.data<int32_t>() + first, logits.rows(), logits.columns(), classes},
+            share);
+      });
   return scores;
 }
 

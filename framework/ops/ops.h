@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "framework/core/layer_kinds.h"
+#include "framework/core/range.h"
 #include "framework/core/tensor.h"
 
 namespace backspool {
@@ -43,12 +45,14 @@ struct DropoutSite {
   float rate = 0;
   Tensor keys;  ///< int32 [batch]: a random key for each sequence.
   uint32_t site = 0;
+  uint32_t first_head = 0;  ///< Where ranks share the heads: the number of this one's first.
 };
 
 /// table[ids] + places[start + t], as [batch, length, width] in `dtype`. `ids` is int32
-/// [batch, length], all within the table. `places` and `start`, an int32 scalar, are optional.
+/// [batch, length]. `places` and `start`, an int32 scalar, are optional. The table has the `held`
+/// ids, and any other gives zeros.
 Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tensor& places = {},
-                 const Tensor& start = {});
+                 const Tensor& start = {}, Range held = Range::everything());
 
 /// x weight^T + bias, with `weight` as [outputs, inputs].
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
@@ -90,13 +94,20 @@ struct LayerCache {
 Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies = {},
                  const LayerCache* cache = nullptr, const DropoutSite& dropout = {});
 
+/// Where ranks share the rows of a head, each padded to the same number: this one's part.
+struct ClassShare {
+  int64_t first = 0;
+  int index = 0, parts = 1;
+  std::function<void(const Tensor&)> sum_over_parts;
+};
+
 /// `scale` times the summed cross-entropy of the logits x weight^T, as a float32 scalar. Only the
 /// first `classes` rows of `weight` count, and negative targets are ignored.
 ///
 /// The logits exist only a chunk at a time, so on a tape the gradients are computed here and now.
 /// The result must then be the very tensor that backward starts from; hence `scale`.
 Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, int64_t classes,
-                            const Tensor& targets, float scale);
+                            const Tensor& targets, float scale, const ClassShare& share = {});
 
 struct TokenScores {
   Tensor losses;     ///< float32, in the shape of the targets; 0 where a target is negative.
@@ -105,6 +116,6 @@ struct TokenScores {
 
 /// The same for each row, from float32 logits, and with no gradient.
 TokenScores score_tokens(const Tensor& x, const Tensor& weight, int64_t classes,
-                         const Tensor& targets);
+                         const Tensor& targets, const ClassShare& share = {});
 
 }  // namespace backspool

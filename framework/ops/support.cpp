@@ -43,7 +43,7 @@ Dropout dropout_of(std::string_view op, const DropoutSite& site, const Tensor& x
   require(x.shape().rank() == 3, "{}: dropout needs [batch, length, width], not {}", op, x.shape());
   check_input(op, x, {site.keys});
   check_ids(op, site.keys, x.shape()[0]);
-  return {site.rate, site.keys.data<uint32_t>(), site.site};
+  return {site.rate, site.keys.data<uint32_t>(), site.site, site.first_head};
 }
 
 Tensor map(kernel::Map::Function function, const Tensor& a, const Tensor& b, float scale) {

@@ -68,6 +68,7 @@ def test_a_split_of_one_window_is_legal(tiny):
         ({"block_size": 100_000}, ["too short", "block_size"]),
         ({"dataset": "ids.bin", "vocab_size": 50}, ["ids.bin", "77", "50"]),
         ({"device": "cuda:63"}, ["cuda"]),
+        ({"device": "hip:63"}, ["hip"]),
         ({"learning_rate": "fast"}, ["learning_rate", "fast"]),
         ({"dropout": 1}, ["dropout"]),
         ({"resume": "true"}, ["no checkpoint"]),

@@ -1,5 +1,6 @@
 // Every kernel's contract as plain loops over doubles.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 #include <numeric>
@@ -143,15 +144,16 @@ struct Reference {
   void operator()(const kernel::Embedding& k) const {
     const auto start = static_cast<int64_t>(optional({k.start}, 0));
     for (int64_t i = 0; i < k.batch * k.length * k.width; ++i) {
-      const int64_t row = i / k.width, id = std::lround(m.at(k.ids)[row]);
-      m.at(k.out)[i] = m.at(k.table)[id * k.width + i % k.width] +
-                       optional(k.places, (start + row % k.length) * k.width + i % k.width);
+      const int64_t row = i / k.width, id = std::lround(m.at(k.ids)[row]) - k.first_id;
+      m.at(k.out)[i] =
+          (id >= 0 && id < k.table_rows ? m.at(k.table)[id * k.width + i % k.width] : 0) +
+          optional(k.places, (start + row % k.length) * k.width + i % k.width);
     }
   }
   void operator()(const kernel::EmbeddingBackward& k) const {
     for (int64_t i = 0; i < k.rows * k.width; ++i) {
-      m.at(k.dtable)[std::lround(m.at(k.ids)[i / k.width]) * k.width + i % k.width] +=
-          m.at(k.dy)[i];
+      const int64_t id = std::lround(m.at(k.ids)[i / k.width]) - k.first_id;
+      if (id >= 0 && id < k.table_rows) m.at(k.dtable)[id * k.width + i % k.width] += m.at(k.dy)[i];
     }
   }
 
@@ -291,6 +293,65 @@ struct Reference {
                      ? 0
                      : k.scale * (std::exp(row[c] - total) - (c == target ? 1 : 0));
       }
+    }
+  }
+
+  void operator()(const kernel::SummarizeLogits& k) const {
+    for (int64_t r = 0; r < k.rows; ++r) {
+      const double* row = m.at(k.logits) + r * k.columns;
+      const double* top = std::max_element(row, row + k.classes);
+      const int64_t target = std::lround(m.at(k.targets)[r]) - k.first_class;
+      std::ranges::copy(std::array{*top, std::exp(log_sum_exp(row, k.classes) - *top),
+                                   target >= 0 && target < k.classes ? row[target] : 0,
+                                   real(k.first_class + (top - row))},
+                        m.at(k.summaries) + 4 * r);
+    }
+  }
+  void operator()(const kernel::SplitCrossEntropy& split) const {
+    const kernel::CrossEntropy& k = split.own;
+    for (int64_t r = 0; r < k.rows; ++r) {
+      Doubles totals;
+      double right = 0;
+      const double* best = m.at(split.summaries) + 4 * r;
+      for (int64_t i = 0; i < split.parts; ++i) {
+        const double* part = m.at(split.summaries) + 4 * (i * k.rows + r);
+        totals.push_back(part[0] + std::log(part[1]));
+        right += part[2];
+        if (part[0] > best[0]) best = part;
+      }
+      const double total = log_sum_exp(totals.data(), split.parts);
+      const int64_t target = std::lround(m.at(k.targets)[r]);
+      m.at(k.losses)[r] = target < 0 ? 0 : total - right;
+      m.at(k.likeliest)[r] = std::trunc(best[3]);
+      for (int64_t c = 0; c < k.columns; ++c) {
+        double& x = m.at(k.logits)[r * k.columns + c];
+        const double error = std::exp(x - total) - (split.first_class + c == target ? 1 : 0);
+        x = target < 0 || c >= k.classes ? 0 : k.scale * error;
+      }
+    }
+  }
+
+  // Counts of 64 bits, and entries, are held as pairs of int32.
+  void operator()(const kernel::Histogram& k) const {
+    for (int64_t i = 0; i < k.count; ++i) {
+      const int64_t bits = std::bit_cast<int32_t>(static_cast<float>(std::abs(m.at(k.x)[i])));
+      const int64_t bin = (bits - k.prefix) >> k.shift;
+      if (bin >= 0 && bin < kernel::Histogram::kBins) ++m.at(k.counts)[2 * bin];
+    }
+  }
+  void operator()(const kernel::Sparsify& k) const {
+    for (int64_t i = 0; i < k.count; ++i) {
+      double& x = m.at(k.held)[i];
+      m.at(k.out)[i] = std::abs(x) >= k.threshold ? std::exchange(x, 0) : 0;
+    }
+  }
+  void operator()(const kernel::Compact& k) const {
+    std::fill_n(m.at(k.counts), ceil_div(k.count, k.chunk), 0);
+    for (int64_t i = 0; i < k.count; ++i) {
+      if (m.at(k.x)[i] == 0) continue;
+      const int64_t at = std::lround(m.at(k.starts)[i / k.chunk] + m.at(k.counts)[i / k.chunk]++);
+      m.at(k.entries)[2 * at] = real(i % k.chunk);
+      m.at(k.entries)[2 * at + 1] = std::bit_cast<int32_t>(static_cast<float>(m.at(k.x)[i]));
     }
   }
 

@@ -211,6 +211,21 @@ TEST_P(Kernels, Embedding) {
                                 a.random((length + 3) * width), a.ints(1, 3, 4),
                                 a.blank(rows * width), 2, length, width});
     });
+    row(name + ", a part of the table", [&](Arrays& a) {
+      a.check(kernel::Embedding{a.ints(rows, 0, vocab + 4),
+                                a.random(vocab * width),
+                                {},
+                                nullptr,
+                                a.blank(rows * width),
+                                2,
+                                length,
+                                width,
+                                vocab,
+                                2});
+      a.check(kernel::EmbeddingBackward{a.ints(rows, 0, vocab + 4), a.random(rows * width),
+                                        a.gradient(vocab * width, true).as<float>(), rows, width,
+                                        vocab, 2});
+    });
     row(name + ", narrow", [&](Arrays& a) {
       a.check(kernel::Embedding{a.ints(rows, 0, vocab),
                                 a.random(DType::bfloat16, vocab * width),
@@ -378,6 +393,48 @@ TEST_P(Kernels, CrossEntropy) {
                                      trains, 0.25F});
       });
     }
+  }
+}
+
+TEST_P(Kernels, SplitCrossEntropy) {
+  for (const auto& size : Triples{{1, 1, 1}, {30, 16, 13}, {5, 12608, 12565}}) {
+    const int64_t rows = size[0], columns = size[1], classes = size[2];
+    const auto summaries = [](Out floats) { return floats.as<LogitSummary>(); };
+    row(fmt::format("summary of {} classes", classes), [&](Arrays& a) {
+      a.check(kernel::SummarizeLogits{a.random(rows * columns, 3), a.ints(rows, -1, classes + 14),
+                                      summaries(a.blank(kFloat, 4 * rows)), rows, columns, classes,
+                                      7});
+    });
+    row(fmt::format("loss of {} classes", classes), [&](Arrays& a) {
+      a.check(kernel::SplitCrossEntropy{
+          {a.random(rows * columns), a.ints(rows, -1, classes + 14), a.floats(rows),
+           a.ints(rows, -1, 0), rows, columns, classes, true, 0.25F},
+          summaries(a.random(kFloat, 12 * rows, 1, 6)),
+          3,
+          7});
+    });
+  }
+}
+
+TEST_P(Kernels, TopK) {
+  for (const int64_t n : {1, 37, 100'003}) {
+    const int64_t chunk = 9000, chunks = ceil_div(n, chunk);
+    row(
+        fmt::format("{} elements", n),
+        [&](Arrays& a) {
+          float* x = a.random(kFloat, n).as<float>();
+          for (const auto& [prefix, shift] : {std::pair{0U, 20U}, {0x3f800000U, 10U}}) {
+            auto* counts = reinterpret_cast<uint64_t*>(a.ints(2 * kernel::Histogram::kBins, 0, 9));
+            a.check(kernel::Histogram{x, counts, n, prefix, shift});
+          }
+          a.check(kernel::Sparsify{x, a.floats(n), n, 0.5F});
+          std::vector<double> starts(chunks);
+          for (int64_t c = 0; c < chunks; ++c) starts[c] = static_cast<double>(c * chunk);
+          a.check(kernel::Compact{x, a.ints(chunks, -1, 0),
+                                  a.holding(DType::int32, starts).as<int32_t>(),
+                                  reinterpret_cast<SparseEntry*>(a.ints(2 * n, -1, 0)), n, chunk});
+        },
+        false);
   }
 }
 

@@ -39,29 +39,23 @@ struct Fixture {
       part[i] = static_cast<int32_t>(all[i / count * (kLength + 1) + first + i % count]);
     return Tensor::from_ints(device, {kBatch, count}, part);
   }
-  Tensor logits(const Tensor& hidden) const {
-    return slice(project_logits(hidden, model->head()), 0, kVocab);
-  }
+  Tensor logits(const Tensor& hidden) const { return slice(model->logits(hidden), 0, kVocab); }
 
   void load_for_training(DType arithmetic = DType::float32) const {
     model->store().allocate(device, Precision::choose(device.info(), arithmetic),
                             ParameterStore::Use::training);
     TensorArray weights(model->store());
     load_tensors(*model, SafetensorsReader(folder, "model"), weights);
-    model->store().publish_master();
   }
   void backward() const {
     model->store().begin_gradients(false);
     Tape tape;
-    tape.backward(linear_cross_entropy(model->hidden_states(ids()), model->head(), kVocab, ids(1),
-                                       1.0F / (kBatch * kLength)));
+    tape.backward(model->loss(model->hidden_states(ids()), ids(1), 1.0F / (kBatch * kLength)));
     model->store().end_gradients();
   }
   /// A file of the fixture, laid out like the store.
   TensorArray stored(const std::string& stem) const {
-    const auto& groups = model->store().groups();
-    TensorArray array(
-        {Tensor::full(device, {groups[0].count}, 0), Tensor::full(device, {groups[1].count}, 0)});
+    TensorArray array(device, all_of(model->store()));
     load_tensors(*model, SafetensorsReader(folder, stem), array);
     return array;
   }
@@ -151,7 +145,7 @@ TEST_P(Parity, WeightsAfterFourStepsOfEachOptimizer) {
         optimizer.step(0.01);
       }
       for (const int group : {0, 1}) {
-        EXPECT_TRUE(all_close(f.model->store().groups()[group].master.to_floats(),
+        EXPECT_TRUE(all_close(f.model->store().groups()[group].values.to_floats(),
                               f.stored(stem).groups[group].to_floats(), 1e-5))
             << name << " " << stem;
       }

@@ -56,7 +56,7 @@ class Training : public DeviceTest {
       while (trainer.is_busy() || (iter == 5 && !trainer.is_idle()))
         outcome.losses.push_back(trainer.collect().loss);
     }
-    outcome.weights = store.groups()[0].master.to_floats();
+    outcome.weights = dynamic_cast<TensorArray&>(optimizer.weights()).groups[0].to_floats();
     return outcome;
   }
   void TearDown() override { device().graphs_enabled = true; }

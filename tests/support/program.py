@@ -114,4 +114,12 @@ def shared(name):
     return Path(os.environ["BACKSPOOL_TEST_DATA"]) / name
 
 
-DEVICES = [backend["backend"] for backend in rows("info") if backend["devices"]]
+def mpirun(ranks):
+    """What goes before a command to run it on that many ranks, on however few cores."""
+    options = "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
+    options += " --mca pml ob1 --mca btl self,vader --mca odls_base_sigkill_timeout 0"
+    return ["mpirun", "-n", str(ranks), *options.split()]
+
+
+BACKENDS = {backend["backend"]: backend for backend in rows("info")}
+DEVICES = [name for name, backend in BACKENDS.items() if backend["devices"]]

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -40,6 +41,7 @@ namespace backspool::cpu::HWY_NAMESPACE {
 #include "framework/backends/cpu/norm-inl.h"
 #include "framework/backends/cpu/attention-inl.h"
 #include "framework/backends/cpu/attention_backward-inl.h"
+#include "framework/backends/cpu/sparse-inl.h"
 // clang-format on
 
 void run_any(const kernel::Any& kernel) {

@@ -24,11 +24,12 @@ void copy_run(const From* from, To* to, int64_t count, bool accumulate) {
   if constexpr (std::is_same_v<To, float>) {
     each_vector(
         count, [&](auto i) { i.store(accumulate ? i.load(from) + i.load(to) : i.load(from), to); });
+  } else if (accumulate) {
+    for (int64_t i = 0; i < count; ++i)
+      to[i] = To(static_cast<float>(from[i]) + static_cast<float>(to[i]));
   } else {
-    for (int64_t i = 0; i < count; ++i) {
-      const auto value = static_cast<float>(from[i]);
-      to[i] = To(accumulate ? value + static_cast<float>(to[i]) : value);
-    }
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) to[i].bits = To(static_cast<float>(from[i])).bits;
   }
 }
 
@@ -102,12 +103,22 @@ void run(const kernel::Sum& k) {
   const int64_t runs = ceil_div(k.count, kRun);
   const SharedFloats partial(runs);
   parallel_runs(k.count, [&](int64_t first, int64_t count) {
-    V sums[2] = {splat(0), splat(0)};  // Taking turns hides the addition's latency.
-    each_vector(count, [&](auto i) {
-      const V x = i.load(k.x.as<float>() + first);
-      sums[0] = std::exchange(sums[1], fma(x, k.squares ? x : splat(1), sums[0]));
-    });
-    partial.data()[first / kRun] = sum_of(sums[0] + sums[1]);
+    // Several streams at once hide the latency of the additions, and of the memory.
+    constexpr int kStreams = 4;
+    const float* x = k.x.as<float>() + first;
+    const int64_t each = count / kStreams / kLanes * kLanes;
+    V sums[kStreams] = {splat(0), splat(0), splat(0), splat(0)};
+    const auto add = [&](V& sum, V v) { sum = fma(v, k.squares ? v : splat(1), sum); };
+    for (int64_t at = 0; at < each; at += kLanes) {
+#pragma GCC unroll 4
+      for (int s = 0; s < kStreams; ++s) {
+        __builtin_prefetch(x + kRun + s * each + at, 0, 2);
+        add(sums[s], widen(x + s * each + at));
+      }
+    }
+    each_vector(count - kStreams * each,
+                [&](auto i) { add(sums[0], i.load(x + kStreams * each)); });
+    partial.data()[first / kRun] = sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
   });
   double total = 0;
   for (int64_t i = 0; i < runs; ++i) total += partial.data()[i];
@@ -166,7 +177,12 @@ void run(const kernel::Embedding& k) {
   visit_float_type(k.table.dtype, [&]<class T>(T) {
     parallel_for(k.batch * k.length, k.width, [&](int64_t row) {
       float* out = k.out.as<float>() + row * k.width;
-      copy_run(k.table.as<T>() + k.ids[row] * k.width, out, k.width, false);
+      const int64_t id = k.ids[row] - k.first_id;
+      if (id >= 0 && id < k.table_rows) {
+        copy_run(k.table.as<T>() + id * k.width, out, k.width, false);
+      } else {
+        std::fill_n(out, k.width, 0.0F);
+      }
       if (k.places) {
         copy_run(k.places.as<T>() + (start + row % k.length) * k.width, out, k.width, true);
       }
@@ -179,7 +195,9 @@ void run(const kernel::EmbeddingBackward& k) {
   parallel_for(ceil_div(k.width, kStrip), k.rows * kStrip, [&](int64_t strip) {
     const int64_t first = strip * kStrip;
     for (int64_t r = 0; r < k.rows; ++r) {
-      copy_run(k.dy.as<float>() + r * k.width + first, k.dtable + k.ids[r] * k.width + first,
+      const int64_t id = k.ids[r] - k.first_id;
+      if (id < 0 || id >= k.table_rows) continue;
+      copy_run(k.dy.as<float>() + r * k.width + first, k.dtable + id * k.width + first,
                std::min(kStrip, k.width - first), true);
     }
   });

@@ -33,10 +33,25 @@ float nucleus_floor(std::span<float> scores, float top, const Sampling& sampling
   return scores[0];
 }
 
+/// Copies the scores that could be among the `top_k` largest: those no less than the kth largest
+/// of the maxima of short runs.
+std::span<float> contenders(std::span<const float> scores, int64_t top_k, float* to) {
+  constexpr int64_t kShortRun = 32;
+  const int64_t runs = std::ssize(scores) / kShortRun;
+  float least = -HUGE_VALF;
+  if (top_k > 0 && top_k < runs) {
+    for (int64_t i = 0; i < runs; ++i)
+      to[i] = std::ranges::max(scores.subspan(i * kShortRun, kShortRun));
+    std::nth_element(to, to + top_k - 1, to + runs, std::greater());
+    least = to[top_k - 1];
+  }
+  return {to, std::copy_if(scores.begin(), scores.end(), to, [&](float s) { return s >= least; })};
+}
+
 /// The least score that top-k and top-p keep. It reorders `scores`.
 float score_floor(std::span<float> scores, float top, const Sampling& sampling) {
   float floor = -HUGE_VALF;
-  if (sampling.top_k > 0 && sampling.top_k < std::ssize(scores)) {
+  if (sampling.top_k > 0 && sampling.top_k <= std::ssize(scores)) {
     const auto kth = scores.begin() + sampling.top_k - 1;
     std::nth_element(scores.begin(), kth, scores.end(), std::greater());
     floor = *kth;
@@ -60,13 +75,14 @@ int32_t draw_token(const kernel::Sample& k, int64_t row) {
   if (sampling.temperature == 0) return static_cast<int32_t>(winner);
 
   const float top = scores[winner];
-  std::copy_n(scores, k.classes, reordered);
-  const float floor = score_floor({reordered, reordered + k.classes}, top, sampling);
+  const float floor = score_floor(
+      contenders({scores, scores + k.classes}, sampling.top_k, reordered), top, sampling);
   const uint64_t key = random_bits(random_bits(sampling.seed, row), k.draws[row]);
   float best = random_gumbel(key, winner);
   for (int64_t i = 0; i < k.classes; ++i) {
+    if (scores[i] < floor) continue;
     const float behind = (scores[i] - top) / sampling.temperature;
-    if (scores[i] < floor || behind + kLargestGumbel < best) continue;
+    if (behind + kLargestGumbel < best) continue;
     if (const float drawn = behind + random_gumbel(key, i); drawn > best) {
       best = drawn;
       winner = i;

@@ -74,6 +74,35 @@ void run(const kernel::CrossEntropy& k) {
   });
 }
 
+void run(const kernel::SummarizeLogits& k) {
+  parallel_for(k.rows, 8 * k.columns, [&](int64_t row) {
+    const float* x = k.logits.as<float>() + row * k.columns;
+    const int64_t target = k.targets[row] - k.first_class;
+    const float top = row_max(x, k.classes);
+    k.summaries[row] = {
+        top, exponentiate(x, k.classes, top, 1, nullptr),
+        target >= 0 && target < k.classes ? x[target] : 0,
+        static_cast<float>(std::find(x, x + k.classes - 1, top) - x + k.first_class)};
+  });
+}
+
+void run(const kernel::SplitCrossEntropy& split) {
+  const kernel::CrossEntropy& k = split.own;
+  parallel_for(k.rows, 8 * k.columns, [&](int64_t row) {
+    const auto all = LogitSummary::joined(split.summaries + row, split.parts, k.rows);
+    const bool counts = k.targets[row] >= 0;
+    k.losses[row] = counts ? std::log(all.total) + (all.top - all.target) : 0;
+    if (k.likeliest != nullptr) k.likeliest[row] = static_cast<int32_t>(all.likeliest);
+    if (!k.write_gradient) return;
+    float* x = k.logits.as<float>() + row * k.columns;
+    const int64_t target = k.targets[row] - split.first_class;
+    exponentiate(x, k.classes, all.top, 1, x);
+    scale_row(x, k.classes, k.scale / all.total);
+    if (target >= 0 && target < k.classes) x[target] -= k.scale;
+    std::fill(x + (counts ? k.classes : 0), x + k.columns, 0.0F);
+  });
+}
+
 void run(const kernel::Sample& k) {
   parallel_for(k.rows, 8 * k.classes, [&](int64_t row) {
     const float* x = k.logits + row * k.columns;

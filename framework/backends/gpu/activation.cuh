@@ -13,15 +13,13 @@ void with_activation(Activation kind, Body body) {
   body(std::integral_constant<A, A::gelu_erf>());
 }
 
-/// (1 + tanh(u)) / 2. The hardware's tanh is good to 11 bits, three more than bfloat16 keeps.
+/// (1 + tanh(u)) / 2.
 template <class T>
 BACKSPOOL_DEVICE float rising(float u) {
   if constexpr (std::is_same_v<T, float>) {
     return 1 / (1 + expf(-2 * u));
   } else {
-    float t;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(u));
-    return 0.5F * t + 0.5F;
+    return 0.5F * fast_tanh(u) + 0.5F;
   }
 }
 

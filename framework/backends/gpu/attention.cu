@@ -1,7 +1,7 @@
 // Rotates queries and keys, fills the cache, and picks the attention kernel for the shape.
-#include <bit>
 
 #include "framework/backends/gpu/attention.cuh"
+#include "framework/backends/gpu/vendor.h"
 
 namespace backspool::gpu {
 namespace {
@@ -117,15 +117,6 @@ void rotate_in_place(Gpu& gpu, const QueriesKeysValues& qkv, int batch, const fl
               qkv.keys.rows});
 }
 
-bool is_packable(const AttentionProblem& p) {
-  return p.keys.size % 8 == 0 &&
-         is_aligned(p.queries.array.data, p.keys.array.data, p.values.array.data, p.out.array.data);
-}
-
-bool fits_tensor_cores(const AttentionProblem& p) {
-  return is_packable(p) && p.keys.size <= 128 && p.keys.array.dtype == DType::bfloat16;
-}
-
 }  // namespace
 
 void run(Gpu& gpu, const kernel::Attention& k) {
@@ -145,8 +136,7 @@ void run(Gpu& gpu, const kernel::Attention& k) {
   } else {
     rotate_in_place(gpu, p, p.batch, k.frequencies, 1);
   }
-  if (fits_tensor_cores(p)) return attend_on_tensor_cores(gpu, p);
-  attend_generally(gpu, p);
+  if (!gpu.vendor->attend(gpu, p)) attend_generally(gpu, p);
 }
 
 void run(Gpu& gpu, const kernel::AttentionBackward& k) {
@@ -154,14 +144,9 @@ void run(Gpu& gpu, const kernel::AttentionBackward& k) {
   const AttentionProblem p = problem_of(k);
   const AttentionGradients d{split(k.dqkv, k.length, k.shape),
                              heads_of_output(k.dout, k.length, k.shape)};
-  bool rotated = false;
-  if (fits_tensor_cores(p) && is_aligned(k.dqkv.data, k.dout.data)) {
-    rotated = p.keys.size >= 16 && std::has_single_bit(unsigned(p.keys.size));
-    differentiate_on_tensor_cores(gpu, p, d, rotated ? k.frequencies : nullptr);
-  } else {
-    differentiate_generally(gpu, p, d);
-  }
-  if (!rotated) rotate_in_place(gpu, d, p.batch, k.frequencies, -1);
+  const float* frequencies = k.frequencies;
+  if (!gpu.vendor->differentiate(gpu, p, d, frequencies)) differentiate_generally(gpu, p, d);
+  rotate_in_place(gpu, d, p.batch, frequencies, -1);
 }
 
 }  // namespace backspool::gpu

@@ -63,16 +63,14 @@ BACKSPOOL_DEVICE void rotate(float& x, float& y, float angle) {
   x = turned;
 }
 
+inline bool is_packable(const AttentionProblem& p) {
+  return p.keys.size % 8 == 0 &&
+         is_aligned(p.queries.array.data, p.keys.array.data, p.values.array.data, p.out.array.data);
+}
+
 /// For any type and head size.
 void attend_generally(Gpu& gpu, const AttentionProblem& p);
 void differentiate_generally(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d);
-
-/// For bfloat16 heads of a multiple of 8 up to 128.
-void attend_on_tensor_cores(Gpu& gpu, const AttentionProblem& p);
-/// With `frequencies`, it also rotates the gradients back. The head size is then a power of two,
-/// from 16 on.
-void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d,
-                                   const float* frequencies);
 
 /// One new token for each sequence, rotation and cache append included, for heads of a multiple of
 /// 8 up to 256. `fresh` is the projection.

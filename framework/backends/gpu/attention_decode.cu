@@ -46,15 +46,15 @@ BACKSPOOL_DEVICE void merge_splits(const Decode& k, int splits, T* out) {
   const int size = k.keys.size, lane = threadIdx.x % kWarp;
   const float* parts = k.partial + int64_t{blockIdx.x} * gridDim.y * (size + 2);
   const float* mine = parts + lane * (size + 2);
-  const float highest = lane < splits ? __ldcg(mine + size) : kLowestScore;
-  const float total = lane < splits ? __ldcg(mine + size + 1) : 0;
+  const float highest = lane < splits ? load_fresh(mine + size) : kLowestScore;
+  const float total = lane < splits ? load_fresh(mine + size + 1) : 0;
   float share = fast_exp2(highest - warp_reduce(highest, Max()));
   share /= warp_reduce(share * total);
   float sum = 0;
 #pragma unroll 8
   for (int s = 0; s < splits; ++s) {
-    const float part = threadIdx.x < size ? __ldcg(parts + s * (size + 2) + threadIdx.x) : 0;
-    sum += __shfl_sync(~0U, share, s) * part;
+    const float part = threadIdx.x < size ? load_fresh(parts + s * (size + 2) + threadIdx.x) : 0;
+    sum += shuffle(share, s) * part;
   }
   if (threadIdx.x < size) out[threadIdx.x] = T(sum);
 }
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ De
     }
     for (int step = 1; step < k.lanes; step *= 2) {
 #pragma unroll
-      for (float& score : scores) score += __shfl_xor_sync(~0U, score, step);
+      for (float& score : scores) score += shuffle_xor(score, step);
     }
     float raised = highest;
 #pragma unroll
@@ -128,8 +128,8 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ De
   }
 
   for (int step = k.lanes; step < kWarp; step *= 2) {
-    total += __shfl_xor_sync(~0U, total, step);
-    for (float& sum : sums) sum += __shfl_xor_sync(~0U, sum, step);
+    total += shuffle_xor(total, step);
+    for (float& sum : sums) sum += shuffle_xor(sum, step);
   }
   float* mine = of_warp[threadIdx.x / kWarp];
   if (threadIdx.x % kWarp == 0) mine[kWidest] = highest, mine[kWidest + 1] = total;

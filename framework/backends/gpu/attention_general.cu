@@ -1,13 +1,13 @@
 // Flash attention in plain float32 arithmetic, for any type and head size.
 //
-// A block owns 32 rows of one head, four for each warp, and meets the other side 32 rows at a time,
-// one for each lane. It produces 128 columns of its result; wider heads take several blocks.
+// A block owns 32 rows of one head, four for each 32 lanes, and meets the other side 32 rows at a
+// time, one for each lane. It produces 128 columns of its result; wider heads take several blocks.
 #include "framework/backends/gpu/attention.cuh"
 
 namespace backspool::gpu {
 namespace {
 
-constexpr int kTile = 32, kMine = 4, kThreads = kTile / kMine * kWarp, kRuns = 4;
+constexpr int kTile = 32, kMine = 4, kThreads = kTile / kMine * kTile, kRuns = 4;
 
 /// Up to 32 rows of one head. Those from `end` on read as zeros.
 template <class T>
@@ -21,16 +21,16 @@ struct Rows {
   }
 };
 
-BACKSPOOL_DEVICE int lane() { return threadIdx.x % kWarp; }
-BACKSPOOL_DEVICE int my_row(int i) { return threadIdx.x / kWarp * kMine + i; }
-BACKSPOOL_DEVICE int my_column(int run) { return (blockIdx.y * kRuns + run) * kWarp + lane(); }
+BACKSPOOL_DEVICE int lane() { return threadIdx.x % kTile; }
+BACKSPOOL_DEVICE int my_row(int i) { return threadIdx.x / kTile * kMine + i; }
+BACKSPOOL_DEVICE int my_column(int run) { return (blockIdx.y * kRuns + run) * kTile + lane(); }
 
 /// dots[i] = own[my_row(i)] . other[lane]. The whole block calls it.
 template <class T>
 BACKSPOOL_DEVICE void dot_rows(float (&dots)[kMine], const Rows<T>& own, const Rows<T>& other) {
-  __shared__ float left[kTile][kWarp], right[kTile][kWarp + 1];
+  __shared__ float left[kTile][kTile], right[kTile][kTile + 1];
   for (float& dot : dots) dot = 0;
-  for (int first = 0; first < own.heads.size; first += kWarp) {
+  for (int first = 0; first < own.heads.size; first += kTile) {
     __syncthreads();
     for (int i = 0; i < kMine; ++i) {
       left[my_row(i)][lane()] = own.at(my_row(i), first + lane());
@@ -38,7 +38,7 @@ BACKSPOOL_DEVICE void dot_rows(float (&dots)[kMine], const Rows<T>& own, const R
     }
     __syncthreads();
 #pragma unroll 8
-    for (int c = 0; c < kWarp; ++c) {
+    for (int c = 0; c < kTile; ++c) {
       for (int i = 0; i < kMine; ++i) dots[i] += left[my_row(i)][c] * right[lane()][c];
     }
   }
@@ -55,7 +55,7 @@ struct Result {
       float values[kRuns];
       for (int run = 0; run < kRuns; ++run) values[run] = other.at(row, my_column(run));
       for (int i = 0; i < kMine; ++i) {
-        const float weight = __shfl_sync(~0U, weights[i], row);
+        const float weight = shuffle(weights[i], row, kTile);
         for (int run = 0; run < kRuns; ++run) sums[i][run] += weight * values[run];
       }
     }
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Atten
     for (int i = 0; i < kMine; ++i) {
       const float score =
           p.sees(top + my_row(i), first + lane()) ? weights[i] * p.scale : -INFINITY;
-      const float raised = fmaxf(highest[i], warp_reduce(score, Max()));
+      const float raised = fmaxf(highest[i], warp_reduce(score, Max(), kTile));
       const float fade = expf(highest[i] - raised), weight = expf(score - raised);
       highest[i] = raised;
       total[i] = total[i] * fade + weight;
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Atten
     out.add(weights, same_rows(p.values, keys));
   }
   for (int i = 0; i < kMine; ++i) {
-    const float sum = warp_reduce(total[i]);
+    const float sum = warp_reduce(total[i], Add(), kTile);
     const int query = queries.first + my_row(i);
     out.scale(i, 1 / sum);
     if (p.log_sums != nullptr && query < p.length && my_column(0) == 0) {
@@ -142,10 +142,10 @@ __global__ void __launch_bounds__(kThreads)
   const int end = min(queries.first + kTile, p.length);
   float delta[kMine] = {}, log_sum[kMine], scores[kMine], dweights[kMine];
   for (int i = 0; i < kMine; ++i) {
-    for (int c = lane(); c < p.out.size; c += kWarp) {
+    for (int c = lane(); c < p.out.size; c += kTile) {
       delta[i] += douts.at(my_row(i), c) * same_rows(p.out, queries).at(my_row(i), c);
     }
-    delta[i] = warp_reduce(delta[i]);
+    delta[i] = warp_reduce(delta[i], Add(), kTile);
     const int query = queries.first + my_row(i);
     const int64_t at = p.statistic(queries.sequence, queries.head, query);
     log_sum[i] = query < end ? p.log_sums[at] : INFINITY;
@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kThreads)
 
 Grid grid_over(const AttentionProblem& p, const Heads& heads) {
   return {
-      dim3(p.batch * heads.count * ceil_div(p.length, kTile), ceil_div(heads.size, kRuns * kWarp)),
+      dim3(p.batch * heads.count * ceil_div(p.length, kTile), ceil_div(heads.size, kRuns * kTile)),
       kThreads};
 }
 

@@ -1,27 +1,14 @@
 // What all GPU kernels are written in: launches, packs of elements, and reductions.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <algorithm>
 #include <type_traits>
 
 #include "framework/backends/gpu/gpu.h"
-
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#define BACKSPOOL_HOPPER 1
-#else
-#define BACKSPOOL_HOPPER 0
-#endif
-
-#define BACKSPOOL_DEVICE __device__ __forceinline__
+#include "framework/backends/gpu/intrinsics.cuh"
 
 namespace backspool::gpu {
 
-using bf16 = __nv_bfloat16;
-
-constexpr int kWarp = 32;
 constexpr float kLog2e = 1.4426950409F;
 
 // Launching.
@@ -37,6 +24,10 @@ template <class... Parameters, class... Arguments>
 void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid,
            const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
+#ifdef __HIPCC__
+  kernel<<<grid.blocks, grid.threads, grid.shared_bytes, gpu.stream>>>(arguments...);
+  check(hipGetLastError(), "launching a kernel");
+#else
   if (grid.shared_bytes > 32 << 10) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(grid.shared_bytes)),
@@ -47,6 +38,7 @@ void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid,
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
                                   gpu.stream,  &early,       gpu.is_hopper ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+#endif
 }
 
 BACKSPOOL_DEVICE void let_next_start() {
@@ -60,11 +52,6 @@ BACKSPOOL_DEVICE void wait_for_inputs() {
 #if BACKSPOOL_HOPPER
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-}
-
-/// Starts moving a line into the L2 cache. It is safe before `wait_for_inputs`.
-BACKSPOOL_DEVICE void prefetch_line(const void* data) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
 }
 
 /// A thread for each of `count` items.
@@ -97,14 +84,14 @@ void with_packs(DType dtype, bool is_packable, Body body) {
 // Elements.
 
 BACKSPOOL_DEVICE float load(In from, int64_t i) {
-  if (from.dtype == DType::bfloat16) return __bfloat162float(from.as<bf16>()[i]);
+  if (from.dtype == DType::bfloat16) return float(from.as<bf16>()[i]);
   if (from.dtype == DType::float16) return __half2float(from.as<__half>()[i]);
   return from.as<float>()[i];
 }
 
 BACKSPOOL_DEVICE void store(Out to, int64_t i, float value) {
   if (to.dtype == DType::bfloat16) {
-    to.as<bf16>()[i] = __float2bfloat16(value);
+    to.as<bf16>()[i] = bf16(value);
   } else if (to.dtype == DType::float16) {
     to.as<__half>()[i] = __float2half(value);
   } else {
@@ -114,11 +101,6 @@ BACKSPOOL_DEVICE void store(Out to, int64_t i, float value) {
 
 BACKSPOOL_DEVICE void write(Target to, int64_t i, float value) {
   store(to, i, to.accumulate ? value + load(to, i) : value);
-}
-
-BACKSPOOL_DEVICE uint32_t pack_pair(float low, float high) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return *reinterpret_cast<const uint32_t*>(&pair);
 }
 
 BACKSPOOL_DEVICE float from_pair(uint32_t pair, int which) {
@@ -158,13 +140,6 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
   }
 };
 
-/// 2^x in one instruction, to two units in the last place.
-BACKSPOOL_DEVICE float fast_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 // Reductions. Every thread that takes part gets the result.
 
 struct Add {
@@ -186,7 +161,7 @@ struct Max {
 template <class T, class Op = Add>
 BACKSPOOL_DEVICE T warp_reduce(T value, Op op = {}, int lanes = kWarp) {
 #pragma unroll
-  for (int step = 1; step < lanes; step *= 2) value = op(value, __shfl_xor_sync(~0U, value, step));
+  for (int step = 1; step < lanes; step *= 2) value = op(value, shuffle_xor(value, step));
   return value;
 }
 
@@ -205,6 +180,28 @@ BACKSPOOL_DEVICE T row_reduce(T value, Op op = {}) {
   for (int i = 1; i < warps; ++i) value = op(value, row[i]);
   __syncthreads();
   return value;
+}
+
+/// The sum of `mine` over the block's threads before this one, and in `total`, over all.
+template <class T>
+BACKSPOOL_DEVICE T sum_before(T mine, T& total) {
+  __shared__ T of_warp[1024 / kWarp];
+  const int lane = threadIdx.x % kWarp;
+  T through = mine;
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    const T other = shuffle(through, (lane + kWarp - step) % kWarp);
+    if (lane >= step) through += other;
+  }
+  if (lane == kWarp - 1) of_warp[threadIdx.x / kWarp] = through;
+  __syncthreads();
+  total = 0;
+  for (int w = 0; w < blockDim.x / kWarp; ++w) {
+    if (w == threadIdx.x / kWarp) through += total;
+    total += of_warp[w];
+  }
+  __syncthreads();
+  return through - mine;
 }
 
 /// True in the last of `blocks` blocks to get here, which can then read what all of them wrote.

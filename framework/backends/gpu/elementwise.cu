@@ -96,12 +96,6 @@ Grid block_per_row(int64_t rows, int64_t columns) {
 
 }  // namespace
 
-bool loaded_hopper_code() {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, increment), "loading the kernels");
-  return attributes.ptxVersion == 90;
-}
-
 void run(Gpu& gpu, const kernel::Fill& k) {
   if (k.value == 0 && k.count > 1 << 20) {
     return check(cudaMemsetAsync(k.out.data, 0, k.count * size_of(k.out.dtype), gpu.stream),

@@ -1,9 +1,9 @@
 // The embedding. Backward sorts the tokens by id and sums each id's run in order, so its result
 // repeats, and its time does not depend on how often an id occurs.
 #include <bit>
-#include <cub/device/device_radix_sort.cuh>
 
 #include "framework/backends/gpu/common.cuh"
+#include "framework/backends/gpu/vendor.h"
 
 namespace backspool::gpu {
 namespace {
@@ -13,13 +13,14 @@ __global__ void look_up(kernel::Embedding k) {
   wait_for_inputs();
   const int64_t row = thread_index() * N / k.width, column = thread_index() * N % k.width;
   if (row >= k.batch * k.length) return;
-  const int64_t token = k.ids[row] * k.width + column;
+  const int64_t id = k.ids[row] - k.first_id, token = id * k.width + column;
+  const bool is_held = id >= 0 && id < k.table_rows;
   const int64_t place = ((k.start != nullptr ? *k.start : 0) + row % k.length) * k.width + column;
   float sums[N];
   if constexpr (N == 1) {
-    sums[0] = load(k.table, token) + (k.places ? load(k.places, place) : 0);
+    sums[0] = (is_held ? load(k.table, token) : 0) + (k.places ? load(k.places, place) : 0);
   } else {
-    const auto a = Pack<T, N>::at(k.table.data, token);
+    const auto a = is_held ? Pack<T, N>::at(k.table.data, token) : Pack<T, N>{};
     const auto b = k.places ? Pack<T, N>::at(k.places.data, place) : Pack<T, N>{};
 #pragma unroll
     for (int j = 0; j < N; ++j) sums[j] = a[j] + b[j];
@@ -27,17 +28,42 @@ __global__ void look_up(kernel::Embedding k) {
   Pack<T, N>::of(sums).put(k.out.data, row * k.width + column);
 }
 
-__global__ void count_up(int32_t* numbers, int64_t count) {
+/// A token's row of the table, above its own number. Those outside the table sort last.
+__global__ void make_keys(kernel::EmbeddingBackward k, uint64_t* keys) {
   wait_for_inputs();
-  if (thread_index() < count) numbers[thread_index()] = thread_index();
+  const int64_t i = thread_index();
+  if (i >= k.rows) return;
+  const int64_t id = k.ids[i] - k.first_id;
+  keys[i] = (id >= 0 && id < k.table_rows ? id : k.table_rows) << 32 | i;
+}
+
+/// One layer of a bitonic sort, in the form in which the lesser key always goes first, so that
+/// `count` need not be a power of two.
+__global__ void order_pairs(uint64_t* keys, int64_t count, int64_t partner_bits) {
+  wait_for_inputs();
+  const int64_t i = thread_index(), other = i ^ partner_bits;
+  if (other < i || other >= count || keys[i] < keys[other]) return;
+  const uint64_t larger = keys[i];
+  keys[i] = keys[other], keys[other] = larger;
+}
+
+void sort_in_place(Gpu& gpu, uint64_t* keys, int64_t count) {
+  for (int64_t half = 1; half < count; half *= 2) {
+    start(gpu, order_pairs, grid_for(count), keys, count, 2 * half - 1);
+    for (int64_t step = half / 2; step > 0; step /= 2) {
+      start(gpu, order_pairs, grid_for(count), keys, count, step);
+    }
+  }
 }
 
 constexpr int kPiece = 32;
 
 struct Sorted {
-  const int32_t* ids;
-  const int32_t* rows;
+  const uint64_t* keys;
   float* carried;  ///< [pieces, width]: each piece's part of a run that began in an earlier one.
+
+  BACKSPOOL_DEVICE int32_t id(int64_t i) const { return keys[i] >> 32; }
+  BACKSPOOL_DEVICE int32_t row(int64_t i) const { return static_cast<int32_t>(keys[i]); }
 };
 
 /// A thread walks one column of a piece of the sorted tokens.
@@ -52,11 +78,11 @@ __global__ void add_pieces(kernel::EmbeddingBackward k, Sorted sorted) {
 #pragma unroll
   for (int i = 0; i < kPiece; ++i) {
     const bool is_inside = first + i < k.rows;
-    ids[i] = is_inside ? sorted.ids[first + i] : -1;
-    values[i] = is_inside ? float(k.dy.as<T>()[sorted.rows[first + i] * k.width + column]) : 0;
+    ids[i] = is_inside ? sorted.id(first + i) : -1;
+    values[i] = is_inside ? float(k.dy.as<T>()[sorted.row(first + i) * k.width + column]) : 0;
   }
   ids[kPiece] = -1;
-  const int32_t carried_id = first > 0 ? sorted.ids[first - 1] : -1;
+  const int32_t carried_id = first > 0 ? sorted.id(first - 1) : -1;
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < kPiece; ++i) {
@@ -64,7 +90,7 @@ __global__ void add_pieces(kernel::EmbeddingBackward k, Sorted sorted) {
     if (ids[i] == ids[i + 1]) continue;
     if (ids[i] == carried_id) {
       sorted.carried[blockIdx.x * k.width + column] = sum;
-    } else {
+    } else if (ids[i] < k.table_rows) {
       // No other thread adds here; an atomic is only the addition that need not be waited for.
       atomicAdd(&k.dtable[ids[i] * k.width + column], sum);
     }
@@ -77,13 +103,13 @@ __global__ void add_carried(kernel::EmbeddingBackward k, Sorted sorted) {
   wait_for_inputs();
   const int64_t piece = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
   if (piece == 0) return;
-  const int32_t id = sorted.ids[piece * kPiece];
-  if (sorted.ids[piece * kPiece - 1] != id) return;
-  if (piece > 1 && sorted.ids[(piece - 1) * kPiece - 1] == id) return;
+  const int32_t id = sorted.id(piece * kPiece);
+  if (id == k.table_rows || sorted.id(piece * kPiece - 1) != id) return;
+  if (piece > 1 && sorted.id((piece - 1) * kPiece - 1) == id) return;
   int64_t end = piece;
   for (int more = blockDim.x; more == blockDim.x; end += more) {
     const int64_t next = end + threadIdx.x;
-    more = __syncthreads_count(next < gridDim.x && sorted.ids[next * kPiece] == id);
+    more = __syncthreads_count(next < gridDim.x && sorted.id(next * kPiece) == id);
   }
   if (column >= k.width) return;
   float sum = 0;
@@ -105,21 +131,14 @@ void run(Gpu& gpu, const kernel::Embedding& k) {
 void run(Gpu& gpu, const kernel::EmbeddingBackward& k) {
   check_limit(k.rows, INT32_MAX, "the tokens of a batch");
   const int64_t pieces = ceil_div(k.rows, kPiece);
-  const Scratch<int32_t> numbers(gpu, k.rows), ids(gpu, k.rows), rows(gpu, k.rows);
+  const Scratch<uint64_t> keys(gpu, k.rows), spare(gpu, k.rows);
   const Scratch<float> carried(gpu, pieces * k.width);
-  start(gpu, count_up, grid_for(k.rows), numbers.data(), k.rows);
-  size_t bytes = 0;
-  const auto sort = [&](void* workspace) {
-    const int bits = std::bit_width(static_cast<uint64_t>(k.table_rows - 1) | 1);
-    check(
-        cub::DeviceRadixSort::SortPairs(workspace, bytes, k.ids, ids.data(), numbers.data(),
-                                        rows.data(), static_cast<int>(k.rows), 0, bits, gpu.stream),
-        "sorting tokens");
-  };
-  sort(nullptr);  // Only asks for the workspace's size.
-  sort(Scratch<char>(gpu, bytes).data());
+  start(gpu, make_keys, grid_for(k.rows), k, keys.data());
+  const int bits = std::bit_width(static_cast<uint64_t>(k.table_rows));
+  const bool is_in_spare = gpu.vendor->sort(gpu, keys.data(), spare.data(), k.rows, bits);
+  if (!is_in_spare) sort_in_place(gpu, keys.data(), k.rows);
 
-  const Sorted sorted{ids.data(), rows.data(), carried.data()};
+  const Sorted sorted{(is_in_spare ? spare : keys).data(), carried.data()};
   const Grid grid{dim3(pieces, ceil_div(k.width, 128)), 128};
   with_type(k.dy.dtype, [&]<class T>(T) { start(gpu, add_pieces<T>, grid, k, sorted); });
   start(gpu, add_carried, grid, k, sorted);

@@ -1,17 +1,19 @@
 // What GPU kernels know of their device, and the function that enqueues each of them.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <cstdint>
 #include <memory>
 
+#include "framework/backends/gpu/runtime.h"
 #include "framework/backends/kernels.h"
 #include "framework/core/device.h"
 
 namespace backspool::gpu {
 
-class Blas;
+class Vendor;
+
+/// Up to here, a product's time goes into reading its weights.
+constexpr int kMostDotRows = 4;
 
 struct Gpu {
   static constexpr int64_t kTickets = 1 << 16;
@@ -23,7 +25,7 @@ struct Gpu {
   bool is_hopper = false;  ///< Whether the loaded code has Hopper's own instructions.
   /// Counters with which blocks find out which of them finished last. They are 0 between kernels.
   unsigned* tickets = nullptr;
-  Blas* blas = nullptr;
+  Vendor* vendor = nullptr;
 };
 
 /// Temporary device memory. It may be dropped as soon as the kernels that use it are enqueued.
@@ -47,9 +49,6 @@ bool is_aligned(const Pointers*... pointers) {
   return ((reinterpret_cast<uintptr_t>(pointers) % 16 == 0) && ...);
 }
 
-/// Whether the code that the driver loaded for the current device is Hopper's.
-bool loaded_hopper_code();
-
 void run(Gpu& gpu, const kernel::Fill& k);
 void run(Gpu& gpu, const kernel::FillNormal& k);
 void run(Gpu& gpu, const kernel::Increment& k);
@@ -69,6 +68,11 @@ void run(Gpu& gpu, const kernel::AddNormBackward& k);
 void run(Gpu& gpu, const kernel::Attention& k);
 void run(Gpu& gpu, const kernel::AttentionBackward& k);
 void run(Gpu& gpu, const kernel::CrossEntropy& k);
+void run(Gpu& gpu, const kernel::SummarizeLogits& k);
+void run(Gpu& gpu, const kernel::SplitCrossEntropy& k);
+void run(Gpu& gpu, const kernel::Histogram& k);
+void run(Gpu& gpu, const kernel::Sparsify& k);
+void run(Gpu& gpu, const kernel::Compact& k);
 void run(Gpu& gpu, const kernel::Update& k);
 void run(Gpu& gpu, const kernel::Sample& k);
 

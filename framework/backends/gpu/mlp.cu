@@ -1,7 +1,6 @@
-// Chooses among the matrix products, and runs the MLP's activation where none has it built in.
+// The MLP's activation, where no product has it built in.
 #include "framework/backends/gpu/activation.cuh"
-#include "framework/backends/gpu/cuda/blas.h"
-#include "framework/backends/gpu/products.h"
+#include "framework/backends/gpu/vendor.h"
 
 namespace backspool::gpu {
 namespace {
@@ -37,20 +36,8 @@ __global__ void activation_backward(kernel::MlpDownBackward k, float* partial) {
 
 }  // namespace
 
-void run(Gpu& gpu, const kernel::Matmul& k) {
-  if (k.a.dtype == k.b.dtype) {
-    if (!try_thin(gpu, k)) gpu.blas->multiply(gpu, k);
-    return;
-  }
-  const Scratch<float> wide(gpu, k.n * k.k);
-  run(gpu, kernel::Copy{.from = k.b, .to = {{wide.data()}}, .columns = k.n * k.k});
-  kernel::Matmul widened = k;
-  widened.b = {wide.data()};
-  gpu.blas->multiply(gpu, widened);
-}
-
 void run(Gpu& gpu, const kernel::MlpUp& arguments) {
-  if (try_thin(gpu, arguments) || try_fused(gpu, arguments)) return;
+  if (gpu.vendor->run(gpu, arguments)) return;
   kernel::MlpUp k = arguments;
   const int64_t wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<char> temporary(gpu, k.pre ? 0 : k.rows * wide * size_of(k.out.dtype));
@@ -66,7 +53,7 @@ void run(Gpu& gpu, const kernel::MlpUp& arguments) {
 }
 
 void run(Gpu& gpu, const kernel::MlpDownBackward& arguments) {
-  if (try_fused(gpu, arguments)) return;
+  if (gpu.vendor->run(gpu, arguments)) return;
   kernel::MlpDownBackward k = arguments;
   const int64_t wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<char> temporary(gpu, k.out ? 0 : k.rows * k.hidden * size_of(k.dy.dtype));

@@ -75,24 +75,6 @@ __global__ void __launch_bounds__(kThreads) find_top(kernel::Sample k, Work work
   search.floor = 0;
 }
 
-/// The sum of `mine` over the threads before this one, and over all.
-BACKSPOOL_DEVICE Weight weight_before(Weight mine, Weight& total) {
-  __shared__ Weight of_warp[kThreads / kWarp];
-  Weight through = mine;
-  for (int step = 1; step < kWarp; step *= 2) {
-    const Weight other = __shfl_up_sync(~0U, through, step);
-    if (threadIdx.x % kWarp >= step) through += other;
-  }
-  if (threadIdx.x % kWarp == kWarp - 1) of_warp[threadIdx.x / kWarp] = through;
-  __syncthreads();
-  total = 0;
-  for (int w = 0; w < kThreads / kWarp; ++w) {
-    if (w == threadIdx.x / kWarp) through += total;
-    total += of_warp[w];
-  }
-  return through - mine;
-}
-
 /// Finds the bits of the floor from `shift` up to `known`, above which they are found already.
 __global__ void __launch_bounds__(kThreads)
     narrow(kernel::Sample k, Work work, bool by_probability, int known, int shift) {
@@ -121,9 +103,9 @@ __global__ void __launch_bounds__(kThreads)
 
   const int highest = kBins - 1 - threadIdx.x * kEach;
   Weight weights[kEach], mine = 0, total = 0;
-  for (int i = 0; i < kEach; ++i) mine += weights[i] = __ldcg(&search.bins[highest - i]);
+  for (int i = 0; i < kEach; ++i) mine += weights[i] = load_fresh(&search.bins[highest - i]);
   for (int i = 0; i < kEach; ++i) search.bins[highest - i] = 0;
-  Weight above = weight_before(mine, total);
+  Weight above = sum_before(mine, total);
   if (by_probability && known == 32)
     room = Max()(Weight(ceil(double(total) * k.sampling.top_p)), 1ULL);
   for (int i = 0; i < kEach; above += weights[i++]) {

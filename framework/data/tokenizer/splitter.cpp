@@ -57,7 +57,7 @@ Behavior behavior_of(const Json& name) {
 }
 
 /// A stage that cuts at a pattern's matches.
-struct Cut {
+struct Divider {
   Pattern pattern;
   Behavior behavior = Behavior::isolated;
   bool is_inverted = false;
@@ -151,13 +151,13 @@ void Splitter::add_stage(const Json& stage) {
              origin);
       });
     }
-    if (stage["use_regex"].boolean(true)) stages_.emplace_back(Cut{Pattern(kGpt2Words)});
+    if (stage["use_regex"].boolean(true)) stages_.emplace_back(Divider{Pattern(kGpt2Words)});
   } else if (type == "Split") {
-    stages_.emplace_back(Cut{pattern_of(stage["pattern"]), behavior_of(stage["behavior"]),
-                             stage["invert"].boolean(false)});
+    stages_.emplace_back(Divider{pattern_of(stage["pattern"]), behavior_of(stage["behavior"]),
+                                 stage["invert"].boolean(false)});
   } else if (type == "Digits") {
     stages_.emplace_back(
-        Cut{Pattern(stage["individual_digits"].boolean(false) ? "\\p{N}" : "\\p{N}+")});
+        Divider{Pattern(stage["individual_digits"].boolean(false) ? "\\p{N}" : "\\p{N}+")});
   } else if (type == "Metaspace") {
     const std::string marker = stage["replacement"].string();
     const std::string scheme = stage["prepend_scheme"].string(
@@ -169,7 +169,7 @@ void Splitter::add_stage(const Json& stage) {
       sink(prepends && !marked.starts_with(marker) ? marker + marked : marked, origin);
     });
     if (stage["split"].boolean(true))
-      stages_.emplace_back(Cut{Pattern(marker, true), Behavior::merged_with_next});
+      stages_.emplace_back(Divider{Pattern(marker, true), Behavior::merged_with_next});
   } else {
     stage["type"].refuse_value("that pre-tokenizer is not supported");
   }

@@ -6,6 +6,7 @@
 // One kernel owns queries and another owns keys. Both rebuild the scores, and in return no two
 // blocks add to the same gradient: there are no atomics, and every run gives the same bits.
 #include "framework/backends/gpu/cuda/flash.cuh"
+#include "framework/backends/gpu/cuda/kernels.h"
 
 namespace backspool::gpu {
 namespace {

@@ -1,6 +1,7 @@
 // Flash attention, forward. Each query keeps its highest score so far and its sums relative to that
 // score, and fades them whenever a new tile of keys raises it.
 #include "framework/backends/gpu/cuda/flash.cuh"
+#include "framework/backends/gpu/cuda/kernels.h"
 
 namespace backspool::gpu {
 namespace {

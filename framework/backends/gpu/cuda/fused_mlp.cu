@@ -7,7 +7,7 @@
 // work in pairs on the same columns, and each loads half of the weights for both.
 #include "framework/backends/gpu/activation.cuh"
 #include "framework/backends/gpu/cuda/copy_engine.cuh"
-#include "framework/backends/gpu/products.h"
+#include "framework/backends/gpu/cuda/kernels.h"
 
 namespace backspool::gpu {
 namespace {

@@ -8,8 +8,8 @@
 // Two blocks fit on a processor. So while one product and the small kernels after it run, the next
 // is already filling its ring, and the memory stays busy from kernel to kernel.
 #include "framework/backends/gpu/activation.cuh"
+#include "framework/backends/gpu/cuda/kernels.h"
 #include "framework/backends/gpu/cuda/tensor_cores.cuh"
-#include "framework/backends/gpu/products.h"
 
 namespace backspool::gpu {
 namespace {

@@ -1,16 +1,20 @@
-// A CUDA device as a Backend, and the plug-in's entry point.
+// A GPU as a Backend, and the plug-in's entry point.
 #include <array>
 #include <map>
 #include <string_view>
 
-#include "framework/backends/gpu/cuda/blas.h"
+#include "framework/backends/gpu/vendor.h"
 #include "framework/backends/plugin.h"
 #include "framework/core/error.h"
+
+#define QUOTED_AS_WRITTEN(word) #word
+#define QUOTED(macro) QUOTED_AS_WRITTEN(macro)
 
 namespace backspool::gpu {
 
 void check(cudaError_t status, const char* what) {
-  if (status != cudaSuccess) fail("CUDA failed at {}: {}", what, cudaGetErrorString(status));
+  if (status != cudaSuccess)
+    fail(BACKSPOOL_GPU_KIND " failed at {}: {}", what, cudaGetErrorString(status));
 }
 
 void check_limit(int64_t value, int64_t limit, const char* what) {
@@ -36,11 +40,19 @@ constexpr std::array<Peak, 7> kPeaks = {{{"H100 PCIe", 756, 51},
 DeviceInfo describe(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "reading the device's properties");
-  DeviceInfo info{.id = fmt::format("cuda:{}", index),
+  DeviceInfo info{.id = fmt::format(BACKSPOOL_GPU_KIND ":{}", index),
                   .model = properties.name,
                   .is_gpu = true,
                   .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
+  info.address = fmt::format("{:x}:{:x}:{:x}", properties.pciDomainID, properties.pciBusID,
+                             properties.pciDeviceID);
+#ifdef __HIPCC__
+  require(std::string_view(properties.gcnArchName).starts_with(QUOTED(BACKSPOOL_HIP_ARCH)),
+          "the card is {}, and this build is for {}", properties.gcnArchName,
+          QUOTED(BACKSPOOL_HIP_ARCH));
+#else
   require(properties.major >= 8, "{} is older than Ampere", info.model);
+#endif
   for (const Peak& peak : kPeaks) {
     if (info.model.find(peak.name) == std::string::npos) continue;
     if (info.model.find("MIG") != std::string::npos) break;
@@ -61,6 +73,7 @@ class StreamEvent final : public Event {
   StreamEvent& operator=(const StreamEvent&) = delete;
   ~StreamEvent() override { cudaEventDestroy(event_); }
 
+  cudaEvent_t get() const { return event_; }
   void wait() const override { check(cudaEventSynchronize(event_), "running kernels"); }
   double seconds_since(const Event& earlier) const override {
     wait();
@@ -75,9 +88,34 @@ class StreamEvent final : public Event {
   cudaEvent_t event_ = nullptr;
 };
 
-class CudaBackend final : public Backend {
+class StreamLane final : public CopyLane {
  public:
-  explicit CudaBackend(int index) : Backend(describe(index)), index_(index) {
+  explicit StreamLane(int index) : index_(index) {
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+  }
+  StreamLane(const StreamLane&) = delete;
+  StreamLane& operator=(const StreamLane&) = delete;
+  ~StreamLane() override { cudaStreamSynchronize(stream_), cudaStreamDestroy(stream_); }
+
+  std::unique_ptr<Event> copy(const void* from, void* to, int64_t bytes,
+                              const Event* after) override {
+    check(cudaSetDevice(index_), "selecting the device");
+    if (after != nullptr) {
+      check(cudaStreamWaitEvent(stream_, static_cast<const StreamEvent*>(after)->get(), 0),
+            "a copy");
+    }
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "a copy");
+    return std::make_unique<StreamEvent>(stream_);
+  }
+
+ private:
+  int index_;
+  cudaStream_t stream_ = nullptr;
+};
+
+class GpuBackend final : public Backend {
+ public:
+  explicit GpuBackend(int index) : Backend(describe(index)), index_(index) {
     check(cudaStreamCreateWithFlags(&gpu_.stream, cudaStreamNonBlocking), "creating a stream");
     check(cudaDeviceGetAttribute(&gpu_.processors, cudaDevAttrMultiProcessorCount, index), "start");
     check(
@@ -85,8 +123,12 @@ class CudaBackend final : public Backend {
         "start");
     check(cudaMalloc(&gpu_.tickets, Gpu::kTickets * sizeof(unsigned)), "start");
     check(cudaMemsetAsync(gpu_.tickets, 0, Gpu::kTickets * sizeof(unsigned), gpu_.stream), "start");
-    gpu_.is_hopper = loaded_hopper_code();
-    gpu_.blas = &blas_;
+#ifdef BACKSPOOL_NVIDIA_KERNELS
+    const char* wanted = std::getenv("BACKSPOOL_KERNELS");
+    if (wanted == nullptr || std::string_view(wanted) != "portable")
+      vendor_ = make_nvidia_vendor(gpu_);
+#endif
+    gpu_.vendor = vendor_.get();
   }
 
   void run(const kernel::Any& kernel) override {
@@ -116,6 +158,12 @@ class CudaBackend final : public Backend {
     return std::make_unique<StreamEvent>(gpu_.stream);
   }
 
+  std::unique_ptr<CopyLane> open_lane() override {
+    select();
+    return std::make_unique<StreamLane>(index_);
+  }
+  void* native_stream() override { return gpu_.stream; }
+
  private:
   void select() const { check(cudaSetDevice(index_), "selecting the device"); }
 
@@ -132,36 +180,23 @@ class CudaBackend final : public Backend {
 
   std::function<void()> capture(const std::function<void()>& work) override {
     select();
-    cudaGraph_t graph = nullptr;
-    check(cudaStreamBeginCapture(gpu_.stream, cudaStreamCaptureModeRelaxed), "starting a capture");
-    try {
-      work();
-    } catch (...) {
-      if (cudaStreamEndCapture(gpu_.stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
-      cudaGetLastError();
-      throw;
-    }
-    check(cudaStreamEndCapture(gpu_.stream, &graph), "ending a capture");
-    cudaGraphExec_t ready = nullptr;
-    const cudaError_t status = cudaGraphInstantiate(&ready, graph);
-    cudaGraphDestroy(graph);
-    check(status, "building a graph");
-    return [this, owned = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy)] {
-      select();
-      check(cudaGraphLaunch(owned.get(), gpu_.stream), "launching a graph");
-    };
+    return [this, graph = vendor_->capture(gpu_, work)] { select(), graph(); };
   }
 
   int index_;
-  Blas blas_;
+  std::unique_ptr<Vendor> vendor_ = std::make_unique<Vendor>();
   Gpu gpu_{*this};
 };
 
 std::vector<DeviceInfo> devices() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
+#ifdef __HIPCC__
+  require(status != hipErrorNoDevice, "no AMD card was found");
+#else
   require(status != cudaErrorInsufficientDriver, "there is no NVIDIA driver for CUDA {} or later",
           CUDART_VERSION / 1000);
+#endif
   require(status == cudaSuccess, "{}", cudaGetErrorString(status));
   std::vector<DeviceInfo> found;
   found.reserve(count);
@@ -173,14 +208,14 @@ Backend& open(int index) {
   static std::map<int, Backend*> opened;  // Never destroyed: tensors may outlive main.
   Backend*& backend = opened[index];
   check(cudaSetDevice(index), "selecting the device");
-  if (backend == nullptr) backend = new CudaBackend(index);
+  if (backend == nullptr) backend = new GpuBackend(index);
   return *backend;
 }
 
 }  // namespace
 }  // namespace backspool::gpu
 
-const backspool::Plugin* backspool_plugin() {
-  static const backspool::Plugin plugin{backspool::gpu::devices, backspool::gpu::open};
+BACKSPOOL_PLUGIN_ENTRY const void* backspool_plugin() {
+  static const backspool::GpuPlugin plugin{backspool::gpu::devices, backspool::gpu::open};
   return &plugin;
 }

@@ -1,0 +1,8 @@
+begin_part(MPI)
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(NOT MPI_FOUND)
+  give_up_part(MPI "MPI was not found")
+endif()
+add_plugin(mpi framework/distributed/mpi/plugin.cpp)
+target_link_libraries(backspool_mpi PRIVATE MPI::MPI_CXX)

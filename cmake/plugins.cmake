@@ -1,0 +1,30 @@
+# Code that needs an optional toolkit is a plug-in, which the library loads at run time.
+
+# Declares BACKSPOOL_<part>, and leaves the calling file if it is OFF.
+macro(begin_part part)
+  set(BACKSPOOL_${part} AUTO CACHE STRING "Build the ${part} plug-in: AUTO, ON or OFF")
+  if(NOT BACKSPOOL_${part})
+    return()
+  endif()
+endmacro()
+
+# Leaves the calling file, or stops if the part was asked for.
+macro(give_up_part part why)
+  if(NOT BACKSPOOL_${part} STREQUAL AUTO)
+    message(FATAL_ERROR "BACKSPOOL_${part} is ON, but ${why}")
+  endif()
+  message(STATUS "No ${part} plug-in: ${why}")
+  return()
+endmacro()
+
+function(add_plugin name)
+  add_library(backspool_${name} MODULE ${ARGN})
+  target_link_libraries(backspool_${name} PRIVATE backspool)
+  set_target_properties(backspool_${name} PROPERTIES UNITY_BUILD OFF CXX_VISIBILITY_PRESET hidden
+                        CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN/..)
+  add_dependencies(program backspool_${name})
+  install(TARGETS backspool_${name} DESTINATION lib/backspool)
+endfunction()
+
+# What CUDA and HIP share.
+file(GLOB gpu_sources CONFIGURE_DEPENDS framework/backends/gpu/*.cu framework/backends/gpu/*.cpp)

@@ -1,0 +1,96 @@
+// Picks among NVIDIA's libraries and our tensor-core kernels.
+#include <bit>
+#include <cub/device/device_radix_sort.cuh>
+
+#include "framework/backends/gpu/attention.cuh"
+#include "framework/backends/gpu/cuda/blas.h"
+#include "framework/backends/gpu/cuda/kernels.h"
+
+namespace backspool::gpu {
+namespace {
+
+/// Its attributes tell which of the compiled architectures the driver loaded.
+__global__ void probe() {}
+
+bool fits_tensor_cores(const AttentionProblem& p) {
+  return is_packable(p) && p.keys.size <= 128 && p.keys.array.dtype == DType::bfloat16;
+}
+
+class Nvidia final : public Vendor {
+ public:
+  bool run(Gpu& gpu, const kernel::Matmul& k) override {
+    if (k.a.dtype == k.b.dtype) {
+      if (!try_thin(gpu, k)) blas_.multiply(gpu, k);
+      return true;
+    }
+    if (k.m <= kMostDotRows) return false;  // The portable kernel widens as it reads.
+    const Scratch<float> wide(gpu, k.n * k.k);
+    gpu::run(gpu, kernel::Copy{.from = k.b, .to = {{wide.data()}}, .columns = k.n * k.k});
+    kernel::Matmul widened = k;
+    widened.b = {wide.data()};
+    blas_.multiply(gpu, widened);
+    return true;
+  }
+  bool run(Gpu& gpu, const kernel::MlpUp& k) override {
+    return try_thin(gpu, k) || try_fused(gpu, k);
+  }
+  bool run(Gpu& gpu, const kernel::MlpDownBackward& k) override { return try_fused(gpu, k); }
+
+  bool attend(Gpu& gpu, const AttentionProblem& p) override {
+    if (fits_tensor_cores(p)) attend_on_tensor_cores(gpu, p);
+    return fits_tensor_cores(p);
+  }
+  bool differentiate(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d,
+                     const float*& frequencies) override {
+    if (!fits_tensor_cores(p) || !is_aligned(d.queries.array.data, d.out.array.data)) return false;
+    const bool rotates = p.keys.size >= 16 && std::has_single_bit(unsigned(p.keys.size));
+    differentiate_on_tensor_cores(gpu, p, d, rotates ? std::exchange(frequencies, {}) : nullptr);
+    return true;
+  }
+
+  bool sort(Gpu& gpu, const uint64_t* keys, uint64_t* sorted, int count, int bits) override {
+    size_t bytes = 0;
+    const auto call = [&](void* workspace) {
+      check(cub::DeviceRadixSort::SortKeys(workspace, bytes, keys, sorted, count, 32, 32 + bits,
+                                           gpu.stream),
+            "sorting tokens");
+    };
+    call(nullptr);  // Only asks for the workspace's size.
+    call(Scratch<char>(gpu, bytes).data());
+    return true;
+  }
+
+  std::function<void()> capture(Gpu& gpu, const std::function<void()>& work) override {
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeRelaxed), "starting a capture");
+    try {
+      work();
+    } catch (...) {
+      if (cudaStreamEndCapture(gpu.stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+      cudaGetLastError();
+      throw;
+    }
+    check(cudaStreamEndCapture(gpu.stream, &graph), "ending a capture");
+    cudaGraphExec_t ready = nullptr;
+    const cudaError_t status = cudaGraphInstantiate(&ready, graph);
+    cudaGraphDestroy(graph);
+    check(status, "building a graph");
+    return [&gpu, owned = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy)] {
+      check(cudaGraphLaunch(owned.get(), gpu.stream), "launching a graph");
+    };
+  }
+
+ private:
+  Blas blas_;
+};
+
+}  // namespace
+
+std::unique_ptr<Vendor> make_nvidia_vendor(Gpu& gpu) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, probe), "loading the kernels");
+  gpu.is_hopper = attributes.ptxVersion == 90;
+  return std::make_unique<Nvidia>();
+}
+
+}  // namespace backspool::gpu

@@ -1,0 +1,169 @@
+// The portable matrix products, for any type and layout.
+#include "framework/backends/gpu/common.cuh"
+#include "framework/backends/gpu/vendor.h"
+
+namespace backspool::gpu {
+namespace {
+
+constexpr int kThreads = 256, kSide = 128, kDepth = 16;
+
+/// kDepth steps of kSide rows of `a`, or of kSide columns of `b`.
+using Panel = float[kDepth][kSide + 4];
+
+/// An operand as [outer, depth], whichever way it is stored.
+struct Operand {
+  In array;
+  int64_t outer, depth;
+  bool runs_along_depth;
+};
+
+/// A thread's part of a panel, on its way from memory. Neighbours read neighbours.
+struct Fetched {
+  static constexpr int kEach = kSide * kDepth / kThreads;
+  float values[kEach];
+
+  template <class Body>
+  BACKSPOOL_DEVICE static void each(const Operand& x, Body body) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int item = i * kThreads + threadIdx.x;
+      x.runs_along_depth ? body(i, item / kDepth, item % kDepth)
+                         : body(i, item % kSide, item / kSide);
+    }
+  }
+  BACKSPOOL_DEVICE void read(const Operand& x, int64_t first, int64_t step, int64_t end) {
+    each(x, [&](int i, int within, int ahead) {
+      const int64_t o = first + within, p = step + ahead;
+      const int64_t at = x.runs_along_depth ? o * x.depth + p : p * x.outer + o;
+      values[i] = o < x.outer && p < end ? load(x.array, at) : 0;
+    });
+  }
+  BACKSPOOL_DEVICE void put(const Operand& x, Panel& panel) const {
+    each(x, [&](int i, int within, int ahead) { panel[ahead][within] = values[i]; });
+  }
+};
+
+/// A thread's 64 sums of a block's tile, as [u][v][i]. With 64 lanes, a warp owns a quarter of the
+/// tile, and [u][v] is one of the matrix cores' 16 x 16. Otherwise a thread owns 8 rows by 8
+/// columns.
+struct Sums {
+  Quad values[4][4] = {};
+
+  BACKSPOOL_DEVICE static int row(int u, int i) {
+    const int t = threadIdx.x;
+    return kWarp == 64 ? t / 128 * 64 + u * 16 + t % 64 / 16 * 4 + i : u / 2 * 64 + t / 16 * 4 + i;
+  }
+  BACKSPOOL_DEVICE static int column(int u, int v) {
+    const int t = threadIdx.x;
+    return kWarp == 64 ? t / 64 % 2 * 64 + v * 16 + t % 16 : u % 2 * 64 + t % 16 * 4 + v;
+  }
+
+  template <class T>
+  BACKSPOOL_DEVICE void add(const Panel& a, const Panel& b) {
+    if constexpr (kWarp == 64) {
+      const int step = threadIdx.x % 64 / 16 * 4, own = threadIdx.x / 128 * 64 + threadIdx.x % 16;
+      Quad left[4], right[4];
+#pragma unroll
+      for (int n = 0; n < 16; ++n) {
+        left[n / 4][n % 4] = a[step + n % 4][own + n / 4 * 16];
+        right[n / 4][n % 4] = b[step + n % 4][column(0, n / 4)];
+      }
+#pragma unroll
+      for (int n = 0; n < 16; ++n) {
+        multiply_on_matrix_cores<T>(values[n / 4][n % 4], left[n / 4], right[n % 4]);
+      }
+    } else {
+#pragma unroll 4
+      for (int p = 0; p < kDepth; ++p) {
+#pragma unroll
+        for (int n = 0; n < 64; ++n) {
+          const int u = n / 16, v = n / 4 % 4, i = n % 4;
+          values[u][v][i] += a[p][row(u, i)] * b[p][column(u, v)];
+        }
+      }
+    }
+  }
+};
+
+BACKSPOOL_DEVICE void put_result(const kernel::Matmul& k, int64_t row, int64_t column, float sum) {
+  write(k.c, row * k.n + column, k.bias ? sum + load(k.bias, column) : sum);
+}
+
+/// With `partial`, blockIdx.y takes a part of the depth, and leaves its sums there.
+template <class T>
+__global__ void __launch_bounds__(kThreads) multiply_tiles(kernel::Matmul k, float* partial) {
+  __shared__ __align__(16) Panel left, right;
+  wait_for_inputs();
+  const Operand a{k.a, k.m, k.k, !k.a_transposed}, b{k.b, k.n, k.k, k.b_transposed};
+  const int64_t across = ceil_div(k.n, kSide), span = round_up(ceil_div(k.k, gridDim.y), kDepth);
+  const int64_t top = blockIdx.x / across * kSide, side = blockIdx.x % across * kSide;
+  const int64_t begin = blockIdx.y * span, end = begin + span < k.k ? begin + span : k.k;
+  Sums sums;
+  Fetched next_a, next_b;
+  next_a.read(a, top, begin, end), next_b.read(b, side, begin, end);
+  for (int64_t step = begin; step < end; step += kDepth) {
+    __syncthreads();
+    next_a.put(a, left), next_b.put(b, right);
+    __syncthreads();
+    next_a.read(a, top, step + kDepth, end), next_b.read(b, side, step + kDepth, end);
+    sums.add<T>(left, right);
+  }
+#pragma unroll
+  for (int n = 0; n < 64; ++n) {
+    const int u = n / 16, v = n % 4, i = n / 4 % 4;
+    const int64_t row = top + Sums::row(u, i), column = side + Sums::column(u, v);
+    if (row >= k.m || column >= k.n) continue;
+    if (partial == nullptr) {
+      put_result(k, row, column, sums.values[u][v][i]);
+    } else {
+      partial[(blockIdx.y * k.m + row) * k.n + column] = sums.values[u][v][i];
+    }
+  }
+}
+
+__global__ void add_parts(kernel::Matmul k, const float* partial, int parts) {
+  wait_for_inputs();
+  const int64_t i = thread_index();
+  if (i >= k.m * k.n) return;
+  float sum = 0;
+  for (int part = 0; part < parts; ++part) sum += partial[part * k.m * k.n + i];
+  put_result(k, i / k.n, i % k.n, sum);
+}
+
+/// For decoding: a warp reads one row of the weights, once.
+__global__ void multiply_dots(kernel::Matmul k) {
+  wait_for_inputs();
+  const int64_t column = thread_index() / kWarp;
+  if (column >= k.n) return;
+  float sums[kMostDotRows] = {};
+#pragma unroll 4
+  for (int64_t p = threadIdx.x % kWarp; p < k.k; p += kWarp) {
+    const float weight = load(k.b, column * k.k + p);
+#pragma unroll
+    for (int r = 0; r < kMostDotRows; ++r) sums[r] += r < k.m ? load(k.a, r * k.k + p) * weight : 0;
+  }
+#pragma unroll
+  for (int r = 0; r < kMostDotRows; ++r) {
+    const float sum = warp_reduce(sums[r]);
+    if (r < k.m && threadIdx.x % kWarp == 0) put_result(k, r, column, sum);
+  }
+}
+
+}  // namespace
+
+void run(Gpu& gpu, const kernel::Matmul& k) {
+  if (gpu.vendor->run(gpu, k)) return;
+  if (k.m <= kMostDotRows && k.b_transposed)
+    return start(gpu, multiply_dots, grid_for(k.n * kWarp), k);
+  // A weight's gradient has few tiles and a great depth, so that is shared out too.
+  const int64_t tiles = ceil_div(k.m, kSide) * ceil_div(k.n, kSide);
+  const int parts = std::clamp<int64_t>(2 * gpu.processors / tiles, 1, ceil_div(k.k, 256));
+  const Scratch<float> partial(gpu, parts > 1 ? parts * k.m * k.n : 0);
+  with_type(k.a.dtype, [&]<class T>(T) {
+    start(gpu, multiply_tiles<T>, {dim3(tiles, parts), kThreads}, k,
+          parts > 1 ? partial.data() : nullptr);
+  });
+  if (parts > 1) start(gpu, add_parts, grid_for(k.m * k.n), k, partial.data(), parts);
+}
+
+}  // namespace backspool::gpu

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "framework/backends/gpu/gpu.h"
+
+namespace backspool::gpu {
+
+struct AttentionProblem;
+struct AttentionGradients;
+
+/// What only one maker's cards and libraries can do. Each function may return false, having done
+/// nothing, and then a portable kernel does the work. This base class always does.
+class Vendor {
+ public:
+  virtual ~Vendor() = default;
+
+  virtual bool run(Gpu& /*gpu*/, const kernel::Matmul& /*k*/) { return false; }
+  virtual bool run(Gpu& /*gpu*/, const kernel::MlpUp& /*k*/) { return false; }
+  virtual bool run(Gpu& /*gpu*/, const kernel::MlpDownBackward& /*k*/) { return false; }
+  virtual bool attend(Gpu& /*gpu*/, const AttentionProblem& /*p*/) { return false; }
+  /// If it also rotates the gradients back, it sets `frequencies` to null.
+  virtual bool differentiate(Gpu& /*gpu*/, const AttentionProblem& /*p*/,
+                             const AttentionGradients& /*d*/, const float*& /*frequencies*/) {
+    return false;
+  }
+  /// Sorts `keys` into `sorted` by bits 32 to `32 + bits`, keeping the order of equals.
+  virtual bool sort(Gpu& /*gpu*/, const uint64_t* /*keys*/, uint64_t* /*sorted*/, int /*count*/,
+                    int /*bits*/) {
+    return false;
+  }
+  /// As `Device::capture`. Without graphs, replaying is running the work again.
+  virtual std::function<void()> capture(Gpu& /*gpu*/, const std::function<void()>& work) {
+    return work;
+  }
+};
+
+/// For the current device. The plug-in for NVIDIA's cards has it, and no other.
+std::unique_ptr<Vendor> make_nvidia_vendor(Gpu& gpu);
+
+}  // namespace backspool::gpu

@@ -1,0 +1,96 @@
+// Tensors between NVIDIA cards, through NCCL, on the device's own stream.
+#include <cuda_runtime.h>
+#include <nccl.h>
+
+#include <algorithm>
+#include <map>
+
+#include "framework/core/error.h"
+#include "framework/distributed/transport.h"
+
+namespace backspool {
+namespace {
+
+void check(ncclResult_t status) {
+  if (status != ncclSuccess) fail("NCCL failed: {}", ncclGetErrorString(status));
+}
+void check(cudaError_t status) {
+  if (status != cudaSuccess) fail("cuda failed for NCCL: {}", cudaGetErrorString(status));
+}
+
+class Nccl final : public Transport {
+ public:
+  Nccl(Device& device, int rank, NcclPlugin::HostSum sum_on_host)
+      : rank_(rank),
+        sum_on_host_(std::move(sum_on_host)),
+        stream_(static_cast<cudaStream_t>(device.native_stream())) {
+    check(cudaSetDevice(std::stoi(device.info().id.substr(device.info().id.find(':') + 1))));
+    check(cudaStreamCreateWithFlags(&background_, cudaStreamNonBlocking));
+    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
+  }
+
+  void sum(const Ranks& ranks, const Tensor& x, bool in_background) override {
+    const ncclDataType_t type = x.dtype() == DType::int32      ? ncclInt32
+                                : x.dtype() == DType::bfloat16 ? ncclBfloat16
+                                                               : ncclFloat32;
+    if (in_background) follow(stream_, background_);
+    check(ncclAllReduce(x.data(), x.data(), x.count(), type, ncclSum, communicator(ranks),
+                        in_background ? background_ : stream_));
+  }
+
+  void finish_sums() override { follow(background_, stream_); }
+
+  void broadcast(const Ranks& ranks, const Tensor& x, int root) override {
+    check(
+        ncclBroadcast(x.data(), x.data(), x.bytes(), ncclInt8, root, communicator(ranks), stream_));
+  }
+
+  void exchange(int peer, const Tensor& out, const Tensor& in) override {
+    ncclComm_t pair = communicator(
+        peer == rank_ ? Ranks{peer} : Ranks{std::min(rank_, peer), std::max(rank_, peer)});
+    const int other = peer > rank_ ? 1 : 0;
+    check(ncclGroupStart());
+    if (out) check(ncclSend(out.data(), out.bytes(), ncclInt8, other, pair, stream_));
+    if (in) check(ncclRecv(in.data(), in.bytes(), ncclInt8, other, pair, stream_));
+    check(ncclGroupEnd());
+  }
+
+ private:
+  /// Makes `second` wait for what is now in `first`.
+  void follow(cudaStream_t first, cudaStream_t second) const {
+    check(cudaEventRecord(event_, first));
+    check(cudaStreamWaitEvent(second, event_));
+  }
+
+  ncclComm_t communicator(const Ranks& ranks) {
+    const auto [known, is_new] = communicators_.try_emplace(ranks);
+    if (!is_new) return known->second;
+    // The first member makes the id. The others add zeros to it.
+    ncclUniqueId id{};
+    if (ranks[0] == rank_) check(ncclGetUniqueId(&id));
+    std::vector<double> bytes(std::begin(id.internal), std::end(id.internal));
+    sum_on_host_(ranks, bytes);
+    std::ranges::copy(bytes, id.internal);
+    const auto own = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
+    check(ncclCommInitRank(&known->second, static_cast<int>(ranks.size()), id, own));
+    return known->second;
+  }
+
+  int rank_;
+  NcclPlugin::HostSum sum_on_host_;
+  cudaStream_t stream_, background_ = nullptr;
+  cudaEvent_t event_ = nullptr;
+  std::map<Ranks, ncclComm_t> communicators_;
+};
+
+}  // namespace
+
+BACKSPOOL_PLUGIN_ENTRY const void* backspool_plugin() {
+  static const NcclPlugin plugin{
+      [](Device& device, int rank, NcclPlugin::HostSum sum) -> std::unique_ptr<Transport> {
+        return std::make_unique<Nccl>(device, rank, std::move(sum));
+      }};
+  return &plugin;
+}
+
+}  // namespace backspool

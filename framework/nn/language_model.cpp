@@ -1,0 +1,60 @@
+#include "framework/nn/language_model.h"
+
+#include "framework/backends/backend.h"
+#include "framework/distributed/ops.h"
+
+namespace backspool {
+namespace {
+
+ClassShare share_among(const Group& group, Range classes) {
+  return {classes.first, group.rank(), group.size(), [group](const Tensor& x) { group.sum(x); }};
+}
+
+}  // namespace
+
+Tensor LanguageModel::hidden_states(const Tensor& ids, const Pass& pass) const {
+  const Group& stages = mesh().pipeline;
+  const Tensor input = stages.is_first() ? Tensor() : blank_boundary(ids.shape());
+  stages.exchange(stages.rank() - 1, {}, input);
+  Tensor output = run_stage(ids, input, pass);
+  stages.exchange(stages.rank() + 1, output, {});
+  return output;
+}
+
+Tensor LanguageModel::loss(const Tensor& hidden, const Tensor& targets, float scale) const {
+  return linear_cross_entropy(fan_out(hidden, mesh().tensor), head(), classes().count(), targets,
+                              scale, share_among(mesh().tensor, classes()));
+}
+
+// In these two, a rank that lacks a result adds zeros to it.
+
+TokenScores LanguageModel::score(const Tensor& hidden, const Tensor& targets) const {
+  const auto zeros = [&](DType dtype) {
+    return Tensor::full(store_.device(), targets.shape(), 0, dtype);
+  };
+  TokenScores scores = mesh().pipeline.is_last()
+                           ? score_tokens(hidden, head(), classes().count(), targets,
+                                          share_among(mesh().tensor, classes()))
+                           : TokenScores{zeros(DType::float32), zeros(DType::int32)};
+  mesh().pipeline.sum(scores.losses);
+  mesh().pipeline.sum(scores.likeliest);
+  return scores;
+}
+
+Tensor LanguageModel::logits(const Tensor& hidden) const {
+  if (mesh().model.size() == 1) return project_logits(hidden, head());
+  Tensor all = Tensor::full(store_.device(), hidden.shape().with(-1, vocab_size()), 0);
+  if (mesh().pipeline.is_last()) {
+    const Tensor own = project_logits(hidden, head());
+    launch(all.device(), kernel::Copy{own,
+                                      {all.view(classes().first, {classes().count()})},
+                                      all.rows(),
+                                      classes().count(),
+                                      own.columns(),
+                                      all.columns()});
+  }
+  mesh().model.sum(all);
+  return all;
+}
+
+}  // namespace backspool

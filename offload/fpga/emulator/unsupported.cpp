@@ -1,0 +1,43 @@
+// The rest of a driver's calls, which XRT's glue links to and the host code never makes. They are
+// named as the linker sees them.
+#include <cerrno>
+
+#define UNSUPPORTED(name) \
+  extern "C" int name() { return -ENOSYS; }
+
+UNSUPPORTED(xclCopyBO)
+UNSUPPORTED(xclExportBO)
+UNSUPPORTED(xclImportBO)
+UNSUPPORTED(xclP2pEnable)
+UNSUPPORTED(xclReClock2)
+UNSUPPORTED(xclRead)
+UNSUPPORTED(xclRegRead)
+UNSUPPORTED(xclRegWrite)
+UNSUPPORTED(xclUnmgdPread)
+UNSUPPORTED(xclUnmgdPwrite)
+UNSUPPORTED(xclWrite)
+UNSUPPORTED(_Z11xclGMIOWaitPvPKc)
+UNSUPPORTED(_Z11xclGraphEndPvm)
+UNSUPPORTED(_Z11xclGraphRunPvi)
+UNSUPPORTED(_Z12xclCmaEnablePvbm)
+UNSUPPORTED(_Z12xclGraphOpenPvPKhPKcN3xrt5graph11access_modeE)
+UNSUPPORTED(_Z12xclGraphWaitPvm)
+UNSUPPORTED(_Z12xclSyncBOAIEPvRN3xrt2boEPKc18xclBOSyncDirectionmm)
+UNSUPPORTED(_Z13xclGraphClosePv)
+UNSUPPORTED(_Z13xclGraphResetPv)
+UNSUPPORTED(_Z14xclGraphResumePv)
+UNSUPPORTED(_Z14xclSyncBOAIENBPvRN3xrt2boEPKc18xclBOSyncDirectionmm)
+UNSUPPORTED(_Z15xclGraphReadRTPPvPKcPcm)
+UNSUPPORTED(_Z15xclGraphSuspendPv)
+UNSUPPORTED(_Z16xclGraphWaitDonePvi)
+UNSUPPORTED(_Z16xclReadProfilingPvi)
+UNSUPPORTED(_Z16xclResetAIEArrayPv)
+UNSUPPORTED(_Z16xclStopProfilingPvi)
+UNSUPPORTED(_Z17xclAIEOpenContextPvN3xrt3aie11access_modeE)
+UNSUPPORTED(_Z17xclGraphTimeStampPv)
+UNSUPPORTED(_Z17xclGraphUpdateRTPPvPKcS1_m)
+UNSUPPORTED(_Z17xclLoadXclBinMetaPvPK4axlf)
+UNSUPPORTED(_Z17xclStartProfilingPviPKcS1_j)
+UNSUPPORTED(_Z20xclCloseExportHandlei)
+UNSUPPORTED(_Z22xclInternalResetDevicePv12xclResetKind)
+UNSUPPORTED(_Z22xclUpdateSchedulerStatPv)

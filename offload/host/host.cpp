@@ -1,0 +1,65 @@
+#include "offload/host/host.h"
+
+#include <algorithm>
+
+#include "framework/backends/cpu/dispatch.h"
+#include "offload/host/pages.h"
+
+namespace backspool::offload {
+namespace {
+
+class MemoryStore final : public StateStore {
+ public:
+  explicit MemoryStore(const std::vector<Chunk>& chunks) {
+    int64_t floats = 0;
+    for (const Chunk& chunk : chunks)
+      starts_.push_back(std::exchange(floats, floats + chunk.record_floats()));
+    records_ = map_floats(floats);
+    // Touching the pages now, on all cores, is far quicker than meeting them one by one later.
+    cpu::run_kernel(kernel::Fill{{records_.get()}, floats});
+  }
+
+  void visit(const Chunk& chunk, int64_t first, int64_t /*count*/, bool /*changes*/,
+             float* /*buffer*/, const std::function<void(float*)>& use) override {
+    use(records_.get() + starts_[chunk.index] + first);
+  }
+
+ private:
+  std::vector<int64_t> starts_;
+  std::shared_ptr<float> records_;
+};
+
+class HostUpdater final : public Updater {
+ public:
+  float* record_buffer() override { return record_.get(); }
+
+  void run(const Job& job) override {
+    const int64_t count = job.chunk.count, stride = job.chunk.stride();
+    if (job.grads == nullptr) {
+      std::fill_n(dense_.get(), count, 0.0F);
+      for (int64_t i = 0; i < job.entry_count; ++i)
+        dense_.get()[job.entries[i].index] = job.entries[i].value;
+    }
+    const bool is_narrow = job.weights.dtype != DType::float32;
+    cpu::run_kernel(kernel::Update{job.rule, &job.scalars, &job.squared_norm, job.weight_decay,
+                                   job.grads != nullptr ? job.grads : dense_.get(), job.record,
+                                   job.record + stride,
+                                   job.chunk.arrays > 2 ? job.record + 2 * stride : nullptr,
+                                   is_narrow ? job.weights : Out(), count});
+    if (!is_narrow) std::copy_n(job.record, count, job.weights.as<float>());
+  }
+
+ private:
+  std::shared_ptr<float> record_ = map_floats(3 * Chunk::kMostWeights);
+  std::shared_ptr<float> dense_ = map_floats(Chunk::kMostWeights);
+};
+
+}  // namespace
+
+std::unique_ptr<StateStore> keep_in_memory(const std::vector<Chunk>& chunks) {
+  return std::make_unique<MemoryStore>(chunks);
+}
+
+std::unique_ptr<Updater> make_host_updater() { return std::make_unique<HostUpdater>(); }
+
+}  // namespace backspool::offload

@@ -1,0 +1,275 @@
+#include "offload/offload_optimizer.h"
+
+#include <omp.h>
+
+#include <cmath>
+
+#include "framework/backends/backend.h"
+#include "framework/core/error.h"
+#include "offload/fpga/cards.h"
+#include "offload/host/host.h"
+#include "offload/nvme/disk_store.h"
+#include "optimizers/device_optimizer.h"
+
+namespace backspool {
+namespace {
+
+constexpr int kMatrices = ParameterStore::kMatrices, kVectors = ParameterStore::kVectors;
+constexpr int64_t kChunkWeights = offload::Chunk::kMostWeights;
+
+std::vector<offload::Chunk> cut_into_chunks(const GroupRanges& ranges, int64_t arrays) {
+  std::vector<offload::Chunk> chunks;
+  for (const int group : {kVectors, kMatrices}) {
+    for (int64_t i = ceil_div(ranges[group].count(), kChunkWeights) - 1; i >= 0; --i) {
+      const Range own =
+          Range{i, i + 1}.scaled(kChunkWeights).shifted(ranges[group].first).within(ranges[group]);
+      chunks.push_back({std::ssize(chunks), group, own.first, own.count(), arrays});
+    }
+  }
+  return chunks;
+}
+
+offload::Updaters make_updaters(UpdateRule rule, const OffloadSettings& where) {
+  if (!where.xclbin.empty())
+    return offload::Xclbin(where.xclbin).open(offload::kernel_name(rule, where.is_sparse));
+  // Memory needs every core. A drive needs only enough requests at once.
+  offload::Updaters updaters(where.folders.empty()
+                                 ? omp_get_max_threads()
+                                 : std::clamp<size_t>(4 * where.folders.size(), 8, 32));
+  std::ranges::generate(updaters, offload::make_host_updater);
+  return updaters;
+}
+
+}  // namespace
+
+OffloadOptimizer::OffloadOptimizer(ParameterStore& store, const OptimizerSettings& settings,
+                                   const OffloadSettings& where, const GroupRanges& ranges)
+    : store_(store),
+      device_(store.device()),
+      settings_(settings),
+      ranges_(ranges),
+      is_sparse_(where.is_sparse),
+      had_graphs_(device_.graphs_enabled),
+      chunks_(cut_into_chunks(ranges, 1 + std::ssize(state_names(settings.rule)))),
+      norm_(device_.allocate_pinned(sizeof(float))),
+      is_sent_(chunks_.size(), true) {
+  for (auto& updater : make_updaters(settings.rule, where)) {
+    if (!workers_.empty() && workers_.size() >= chunks_.size()) break;
+    workers_.push_back({std::move(updater),
+                        device_.allocate_pinned(kChunkWeights * (is_sparse_ ? 8 : 4)),
+                        device_.allocate_pinned(kChunkWeights * 4), device_.open_lane()});
+  }
+  records_ = where.folders.empty() ? offload::keep_in_memory(chunks_)
+                                   : offload::keep_on_disk(chunks_, where.folders);
+  for (size_t i = 0; i <= state_names(settings.rule).size(); ++i) arrays_.emplace_back(*this, i);
+  if (where.folders.empty() && !is_sparse_ && store.mesh().world.size() == 1) {
+    staged_ = device_.allocate_pinned(4 * ranges[kMatrices].count());
+    staging_lane_ = device_.open_lane();
+  }
+  // A graph would skip the store's hooks.
+  device_.graphs_enabled = false;
+  store.before_use = [this](int64_t first) { wait_for_weights(first); };
+}
+
+OffloadOptimizer::~OffloadOptimizer() {
+  for (const Worker& worker : workers_) {
+    if (worker.ending.valid()) worker.ending.wait();
+  }
+  store_.before_use = nullptr;
+  device_.graphs_enabled = had_graphs_;
+}
+
+void OffloadOptimizer::take_gradients(int64_t end) {
+  if (!staged_ || end <= staging_.end) return;
+  const float* grads = store_.groups()[kMatrices].grads.data<float>();
+  staging_ = {end, staging_lane_->copy(grads + staging_.end,
+                                       static_cast<float*>(staged_.get()) + staging_.end,
+                                       4 * (end - staging_.end), device_.record().get())};
+}
+
+void OffloadOptimizer::compact_gradients() {
+  const auto compact = [&](const Tensor& counts, const Tensor& starts) {
+    // The kernel goes through a group from first to last, so it numbers the chunks the other way.
+    int64_t done = 0;
+    for (const int group : {kMatrices, kVectors}) {
+      const auto own = [&](const Tensor& numbers) {
+        return numbers ? numbers.data<int32_t>() + done : nullptr;
+      };
+      launch(device_,
+             kernel::Compact{store_.groups()[group].grads.data<float>() + ranges_[group].first,
+                             own(counts), own(starts), entries_.data<SparseEntry>(),
+                             ranges_[group].count(), kChunkWeights});
+      done += ceil_div(ranges_[group].count(), kChunkWeights);
+    }
+  };
+  entries_ = {};
+  const Tensor counts = Tensor::empty(device_, {std::ssize(chunks_)}, DType::int32);
+  compact(counts, {});
+  std::vector<int32_t> starts;
+  entries_of_.clear();
+  int64_t total = 0;
+  for (const int32_t count : counts.to_ints()) {
+    starts.push_back(static_cast<int32_t>(total));
+    entries_of_.push_back({total, total + count});
+    total += count;
+  }
+  require(total <= INT32_MAX, "{} gradients are kept, which is past 2^31; lower grad_keep_fraction",
+          total);
+  std::ranges::reverse(entries_of_);
+  entries_ = Tensor::empty(device_, {total, 2});
+  compact({}, Tensor::from_ints(device_, counts.shape(), starts));
+}
+
+void OffloadOptimizer::update(const UpdateScalars& scalars, const Tensor& squared_norm) {
+  finish();
+  if (is_sparse_) compact_gradients();
+  device_.copy(squared_norm.data(), norm_.get(), sizeof(float));
+  ready_ = device_.record();
+  staged_for_update_ = std::exchange(staging_, {});
+  is_sent_.assign(chunks_.size(), false);
+  before_update_ = {.disk_bytes = records_->bytes_moved(), .card_bytes = card_bytes()};
+  for (size_t number = 0; number < workers_.size(); ++number) {
+    workers_[number].ending = std::async(std::launch::async, [=, this] {
+      try {
+        work(number, scalars);
+      } catch (...) {
+        const std::scoped_lock lock(mutex_);
+        has_failed_ = true;
+        progress_.notify_all();
+        throw;
+      }
+      return Clock::now();
+    });
+  }
+}
+
+std::shared_ptr<Event> OffloadOptimizer::fetch(const Worker& worker, offload::Job& job) const {
+  const Chunk& chunk = job.chunk;
+  if (is_sparse_) {
+    const Range own = entries_of_[chunk.index];
+    job.entries = static_cast<const SparseEntry*>(worker.grads.get());
+    job.entry_count = own.count();
+    return worker.lane->copy(entries_.data<SparseEntry>() + own.first, worker.grads.get(),
+                             own.count() * sizeof(SparseEntry));
+  }
+  if (chunk.group == kMatrices && chunk.first + chunk.count <= staged_for_update_.end) {
+    job.grads = static_cast<const float*>(staged_.get()) + chunk.first;
+    return staged_for_update_.arrival;
+  }
+  job.grads = static_cast<const float*>(worker.grads.get());
+  return worker.lane->copy(store_.groups()[chunk.group].grads.data<float>() + chunk.first,
+                           worker.grads.get(), 4 * chunk.count);
+}
+
+void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
+  const Worker& worker = workers_[number];
+  omp_set_num_threads(1);
+  ready_->wait();
+  if (number == 0) started_ = Clock::now();
+  const float squared_norm = *static_cast<const float*>(norm_.get());
+  if (!std::isfinite(squared_norm)) return mark_sent({0, std::ssize(chunks_)});
+  for (size_t i = number; i < chunks_.size(); i += workers_.size()) {
+    const Chunk& chunk = chunks_[i];
+    const Tensor& values = store_.groups()[chunk.group].values;
+    offload::Job job{
+        .rule = settings_.rule,
+        .scalars = scalars,
+        .squared_norm = squared_norm,
+        .weight_decay = chunk.group == kMatrices ? static_cast<float>(settings_.weight_decay) : 0,
+        .chunk = chunk,
+        .weights = {worker.weights.get(), values.dtype()}};
+    const std::shared_ptr<Event> arrival = fetch(worker, job);
+    records_->visit(
+        chunk, 0, chunk.record_floats(), true, worker.updater->record_buffer(), [&](float* record) {
+          job.record = record;
+          arrival->wait();
+          worker.updater->run(job);
+          const int64_t size = size_of(values.dtype());
+          worker.lane
+              ->copy(job.weights.data, values.data<char>() + chunk.first * size, chunk.count * size)
+              ->wait();
+          mark_sent({chunk.index, chunk.index + 1});
+        });
+  }
+}
+
+void OffloadOptimizer::mark_sent(Range chunks) {
+  const std::scoped_lock lock(mutex_);
+  std::fill_n(is_sent_.begin() + chunks.first, chunks.count(), true);
+  progress_.notify_all();
+}
+
+void OffloadOptimizer::wait_for_weights(int64_t first) {
+  const auto later = std::ranges::partition_point(
+      chunks_, [&](const Chunk& c) { return c.group == kVectors || c.first + c.count > first; });
+  const auto end = is_sent_.begin() + (later - chunks_.begin());
+  std::unique_lock lock(mutex_);
+  progress_.wait(lock,
+                 [&] { return has_failed_ || std::find(is_sent_.begin(), end, false) == end; });
+  if (!has_failed_) return;
+  lock.unlock();
+  finish();
+}
+
+void OffloadOptimizer::finish() {
+  if (!workers_[0].ending.valid()) return require(!has_failed_, "an offloaded update has failed");
+  Clock::time_point ended;
+  for (const Worker& worker : workers_) worker.ending.wait();
+  for (Worker& worker : workers_) ended = std::max(ended, worker.ending.get());
+  traffic_.weights += ranges_[kMatrices].count() + ranges_[kVectors].count();
+  traffic_.disk_bytes += records_->bytes_moved() - before_update_.disk_bytes;
+  traffic_.card_bytes += card_bytes() - before_update_.card_bytes;
+  traffic_.seconds += std::chrono::duration<double>(ended - started_).count();
+}
+
+int64_t OffloadOptimizer::card_bytes() const {
+  int64_t total = 0;
+  for (const Worker& worker : workers_) total += worker.updater->bytes_moved();
+  return total;
+}
+
+OffloadOptimizer::Traffic OffloadOptimizer::traffic() {
+  finish();
+  return traffic_;
+}
+
+std::map<std::string, WeightArray*> OffloadOptimizer::state() {
+  std::map<std::string, WeightArray*> named;
+  for (size_t i = 1; i < arrays_.size(); ++i)
+    named[state_names(settings_.rule)[i - 1]] = &arrays_[i];
+  return named;
+}
+
+void OffloadOptimizer::Array::visit(
+    int group, Range range, bool changes,
+    const std::function<void(float*, int64_t, int64_t)>& use) const {
+  owner_.finish();
+  float* buffer = owner_.workers_[0].updater->record_buffer();
+  for (const Chunk& chunk : owner_.chunks_) {
+    const Range own = range.within({chunk.first, chunk.first + chunk.count});
+    if (chunk.group != group || own.count() == 0) continue;
+    owner_.records_->visit(
+        chunk, number_ * chunk.stride() + own.first - chunk.first, own.count(), changes, buffer,
+        [&](float* elements) { use(elements, own.first - range.first, own.count()); });
+  }
+}
+
+void OffloadOptimizer::Array::read(int group, int64_t first, float* to, int64_t count) const {
+  visit(group, {first, first + count}, false,
+        [&](const float* elements, int64_t done, int64_t size) {
+          std::copy_n(elements, size, to + done);
+        });
+}
+
+void OffloadOptimizer::Array::write(int group, int64_t first, In from, int64_t count) {
+  const Worker& worker = owner_.workers_[0];
+  const int64_t each = size_of(from.dtype);
+  visit(group, {first, first + count}, true, [&](float* elements, int64_t done, int64_t size) {
+    owner_.device_.copy(from.as<char>() + done * each, worker.weights.get(), size * each);
+    owner_.device_.synchronize();
+    convert_on_host({worker.weights.get(), from.dtype}, {elements}, size);
+  });
+  if (number_ == 0) TensorArray(owner_.store_).write(group, first, from, count);
+}
+
+}  // namespace backspool

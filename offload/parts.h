@@ -1,0 +1,63 @@
+// Offloading is two choices: where an optimizer's state rests, and where its rule runs.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "framework/core/dtype.h"
+#include "framework/core/update_rules.h"
+
+namespace backspool::offload {
+
+/// A run of one group's weights. Its record is their master copy, and then each array of the
+/// rule's state, `stride` floats apart.
+struct Chunk {
+  static constexpr int64_t kMostWeights = 1 << 20;
+  static constexpr int64_t kPageFloats = 1024;  ///< Direct I/O moves whole pages.
+
+  int64_t index = 0;
+  int group = 0;
+  int64_t first = 0, count = 0;
+  int64_t arrays = 0;
+
+  int64_t stride() const { return round_up(count, kPageFloats); }
+  int64_t record_floats() const { return arrays * stride(); }
+};
+
+/// Keeps the records, which start as zeros. Threads may work on different chunks at once.
+class StateStore {
+ public:
+  virtual ~StateStore() = default;
+  /// Calls `use` with floats `first` to `first + count` of a record, and keeps what it `changes`.
+  /// If they are not in memory, they go through `buffer`, which is page-aligned and fits a record.
+  virtual void visit(const Chunk& chunk, int64_t first, int64_t count, bool changes, float* buffer,
+                     const std::function<void(float*)>& use) = 0;
+  /// To and from a disk, so far.
+  virtual int64_t bytes_moved() const { return 0; }
+};
+
+/// One update of one chunk, all in host memory.
+struct Job {
+  UpdateRule rule = UpdateRule::adamw;
+  UpdateScalars scalars;
+  float squared_norm = 0, weight_decay = 0;
+  Chunk chunk;
+  float* record = nullptr;
+  const float* grads = nullptr;  ///< Null for a sparse gradient, which is `entries`.
+  const SparseEntry* entries = nullptr;
+  int64_t entry_count = 0;
+  Out weights;  ///< Receives the new weights, in float32 or bfloat16.
+};
+
+/// Runs one thread's jobs.
+class Updater {
+ public:
+  virtual ~Updater() = default;
+  /// Where it wants records to be read into.
+  virtual float* record_buffer() = 0;
+  virtual void run(const Job& job) = 0;
+  /// Between the host and a card, so far.
+  virtual int64_t bytes_moved() const { return 0; }
+};
+
+}  // namespace backspool::offload

@@ -1,0 +1,180 @@
+"""Several processes under a real mpirun give what one gives."""
+
+import shutil
+import signal
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+from program import (
+    BACKENDS,
+    MODELS,
+    metrics,
+    mpirun,
+    refused,
+    row,
+    rows,
+    run,
+    start,
+    wait_for,
+    weights,
+)
+
+pytestmark = pytest.mark.skipif(
+    not BACKENDS["mpi"]["available"] or not shutil.which("mpirun"), reason="there is no MPI here"
+)
+
+
+def layout(tensor, pipeline):
+    return {"tensor_parallel": tensor, "pipeline_parallel": pipeline}
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "keys"),
+    [
+        ("gpt2", 2, layout(2, 1)),
+        ("gpt2_low", 4, {}),
+        ("llama3", 2, layout(1, 2)),
+        ("llama_biased", 4, layout(4, 1)),
+        ("qwen2", 4, layout(2, 2)),
+        ("qwen3", 2, {}),
+    ],
+)
+def test_real_families_sample_and_score_the_same(family, ranks, keys, device):
+    model = {"m": MODELS / family, "dtype": "float32", "device": device}
+    greedy = model | {"p": "3 1 4 1 5", "k": 50, "temperature": 0, "num_samples": 2}
+    expected = rows("sample", **greedy)
+    for ours, one in zip(
+        rows("sample", prefix=mpirun(ranks), **greedy, **keys), expected, strict=True
+    ):
+        assert ours["ids"] == one["ids"]
+        assert ours["logprobs"] == pytest.approx(one["logprobs"], abs=2e-4)
+    Path("ids.bin").write_bytes(struct.pack("<300H", *(i * i % 37 for i in range(300))))
+    loss = row("eval", data="ids.bin", prefix=mpirun(ranks), **model, **keys)["loss"]
+    assert loss == pytest.approx(row("eval", data="ids.bin", **model)["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("keys", [layout(3, 1), layout(1, 3)])
+def test_uneven_splits_and_a_long_prompt(tiny, keys):
+    run("train", tiny, n_layer=5, n_embd=40, n_head=5, block_size=256, batch_size=1, max_iters=5)
+    Path("prompt.txt").write_text(Path("text.txt").read_text()[:200])
+    drawn = {"m": "out", "f": "prompt.txt", "k": 20, "seed": 3, "device": "cpu"}
+    result = run("sample", prefix=mpirun(3), **drawn, **keys)
+    assert result.out == run("sample", **drawn).out
+    assert result.err.count("Token generation") == 1
+
+
+# Tied embeddings, clipping, dropout, and updates that the ranks cannot share evenly.
+RUN = {"n_layer": 5, "batch_size": 2, "gradient_accumulation_steps": 5, "grad_clip": 0.5}
+RUN |= {"dropout": 0.1, "learning_rate": 2e-3, "dtype": "float32"}
+GPT2, LLAMA = {"bias": True}, {"model": "llama", "n_kv_head": 2}
+
+
+def assert_same_losses(out_dir, one):
+    for key in ("loss", "grad_norm", "val_loss"):
+        assert metrics(out_dir, key) == pytest.approx(metrics(one, key), abs=1e-4), key
+
+
+@pytest.mark.parametrize(
+    ("ranks", "model", "keys"),
+    [
+        (2, GPT2, {}),
+        (3, LLAMA, {"shard_optimizer": True}),
+        (2, GPT2, layout(2, 1)),
+        (3, GPT2 | {"tie_embeddings": False}, layout(3, 1)),
+        (4, LLAMA, layout(4, 1)),
+        (2, LLAMA | {"dropout": 0}, layout(1, 2)),
+        (3, GPT2, layout(1, 3) | {"recompute": True}),
+        (4, LLAMA, layout(1, 4)),
+        (4, GPT2, layout(2, 2)),
+        (4, GPT2, layout(2, 1) | {"shard_optimizer": True, "offload": "nvme"}),
+        (8, LLAMA, layout(2, 2) | {"shard_optimizer": True, "offload": "host"}),
+    ],
+)
+def test_every_layout_trains_the_same(tiny, ranks, model, keys):
+    run("train", tiny, out_dir="one", **RUN | model)
+    result = run("train", tiny, prefix=mpirun(ranks), **RUN | model | keys)
+    assert max(metrics("one", "grad_norm")) > 0.5
+    assert_same_losses("out", "one")
+    assert result.out == Path("out/log.txt").read_text()
+    ours, one = rows("eval", "-m", "out/last", "-m", "one/last", device="cpu")
+    assert ours["loss"] == pytest.approx(one["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("keys", [{"shard_optimizer": True}, layout(2, 1), layout(1, 2)])
+def test_two_ranks_on_each_device(tiny, device, keys):
+    Path("tune.yaml").write_text(
+        "{dataset: ids.bin, block_size: 16, max_iters: 20, log_interval: 1}"
+    )
+    Path("ids.bin").write_bytes(struct.pack("<900H", *(i * i % 37 for i in range(900))))
+    common = {"init_from": MODELS / "qwen3", "device": device, "dtype": "float32", "eval_iters": 2}
+    run("train", "tune.yaml", out_dir="one", **common)
+    run("train", "tune.yaml", out_dir="two", prefix=mpirun(2), **common, **keys)
+    assert_same_losses("two", "one")
+
+
+def test_top_k_is_chosen_over_all_ranks(tiny):
+    keys = RUN | LLAMA | {"grad_keep_fraction": 0.2, "max_iters": 3, "optimizer": "sgd"}
+    run("train", tiny, out_dir="one", **keys)
+    run("train", tiny, prefix=mpirun(4), **keys, **layout(2, 2))
+    assert_same_losses("out", "one")
+
+
+@pytest.mark.parametrize("model", [GPT2, LLAMA])
+def test_a_checkpoint_resumes_under_any_layout(tiny, model):
+    keys = RUN | model | {"decay_lr": False, "eval_interval": 4}
+    run("train", tiny, out_dir="one", **keys | {"max_iters": 16})
+    turns = [(3, {"shard_optimizer": True}), (4, layout(4, 1)), (1, {}), (4, layout(2, 2))]
+    for turn, (ranks, split) in enumerate(turns, 1):
+        run("train", tiny, prefix=mpirun(ranks), resume="auto", max_iters=4 * turn, **keys, **split)
+    assert_same_losses("out", "one")
+
+
+def test_a_signal_to_one_rank_saves_and_stops_them_all(tiny):
+    keys = {"max_iters": 10**6, "checkpoint_interval": 10**6, "decay_lr": False}
+    launcher = start("train", tiny, prefix=mpirun(2), **keys)
+    wait_for(launcher, Path("out/log.txt"), "iter 5:")
+    subprocess.run(
+        ["pkill", "--signal", signal.SIGTERM.name, "-n", "-P", str(launcher.pid)], check=True
+    )
+    assert launcher.wait(60) == 128 + signal.SIGTERM
+    keys["max_iters"] = len(metrics("out", "iter")) + 2
+    run("train", tiny, "--resume", prefix=mpirun(2), **keys)
+    run("train", tiny, out_dir="whole", prefix=mpirun(2), **keys)
+    assert weights("out") == weights("whole")
+
+
+@pytest.mark.parametrize(
+    ("keys", "word"),
+    [
+        (layout(2, 1), "3 ranks"),
+        (layout(1, 3), "2 layers"),
+        (layout(3, 1) | LLAMA, "key heads"),
+        ({"batch_size": 2}, "batch_size"),
+        ({"dataset": "missing.txt"}, "missing.txt"),
+    ],
+)
+def test_bad_input_gets_one_message(tiny, keys, word):
+    refused(word, "train", tiny, prefix=mpirun(3), **keys)
+    assert not Path("out").exists()
+
+
+def test_the_failure_of_one_rank_ends_them_all(tiny):
+    only_rank_1 = [
+        "sh",
+        "-c",
+        '[ $OMPI_COMM_WORLD_RANK = 1 ] && set -- "$@" --dataset=lost.txt; exec "$@"',
+        "sh",
+    ]
+    refused("lost.txt", "train", tiny, prefix=[*mpirun(3), *only_rank_1])
+
+
+def test_info_shows_each_rank():
+    Path("big.yaml").write_text(
+        "{model: llama, n_layer: 8, n_embd: 2048, n_head: 16, vocab_size: 999,"
+        " batch_size: 1, block_size: 8}"
+    )
+    whole = row("info", "big.yaml", device="cpu")["peak_gib"]
+    each = row("info", "big.yaml", device="cpu", **layout(2, 2))["rank_gib"]
+    assert each == pytest.approx([whole / 4] * 4, rel=0.05)

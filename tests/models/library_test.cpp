@@ -1,0 +1,65 @@
+// What a user of the library builds from its parts.
+#include <gtest/gtest.h>
+
+#include "backspool.h"
+#include "framework/data/safetensors.h"
+#include "framework/distributed/transport.h"
+#include "tests/support/compare.h"
+#include "tests/support/devices.h"
+
+namespace backspool {
+namespace {
+
+class Library : public DeviceTest {};
+TEST_ON_EVERY_DEVICE(Library);
+
+// tests/fixtures/make_perceptron.py has PyTorch's side.
+TEST_P(Library, APerceptronHasPyTorchsGradientsAndSteps) {
+  const SafetensorsReader file("tests/fixtures", "perceptron");
+  const auto stored = [&](const std::string& name) {
+    const std::string_view bytes = file.entries().at(name).bytes;
+    std::vector<float> values(bytes.size() / sizeof(float));
+    bytes.copy(reinterpret_cast<char*>(values.data()), bytes.size());
+    return values;
+  };
+  ParameterStore store;
+  const Module root(store);
+  const Linear first(root, "0", 7, 5), second(root, "1", 5, 3), third(root, "2", 3, 1);
+  store.allocate(device());
+  for (const Parameter& p : store.parameters()) p.value.upload(stored(p.name).data());
+  DeviceOptimizer optimizer(store, {.rule = UpdateRule::sgd, .weight_decay = 0, .grad_clip = 0});
+  const Tensor x = Tensor::from_floats(device(), {6, 7}, stored("x")),
+               y = Tensor::from_floats(device(), {6, 1}, stored("y"));
+  for (int step = 0; step < 3; ++step) {
+    store.begin_gradients();
+    Tape tape;
+    tape.backward(mean_squared_error(sigmoid(third(sigmoid(second(sigmoid(first(x)))))), y));
+    store.end_gradients();
+    for (const Parameter& p : store.parameters()) {
+      EXPECT_TRUE(all_close(store.gradient(p).to_floats(),
+                            stored(fmt::format("{}.grad{}", p.name, step)), 1e-7, 1e-4))
+          << p.name;
+    }
+    optimizer.step(0.5);
+  }
+}
+
+TEST_P(Library, NcclRunsInAGroupOfOne) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "NCCL needs an NVIDIA card";
+  const auto nccl =
+      load_plugin<NcclPlugin>("nccl").connect(device(), 0, [](const Ranks&, std::span<double>) {});
+  const std::vector<float> values = {1, -2, 3.5};
+  for (const DType dtype : {DType::float32, DType::bfloat16}) {
+    const Tensor x = Tensor::from_floats(device(), {3}, values, dtype),
+                 received = Tensor::full(device(), {3}, 0, dtype);
+    nccl->sum({0}, x, false);
+    nccl->sum({0}, x, true);
+    nccl->finish_sums();
+    nccl->broadcast({0}, x, 0);
+    nccl->exchange(0, x, received);
+    EXPECT_EQ(received.to_floats(), values);
+  }
+}
+
+}  // namespace
+}  // namespace backspool
