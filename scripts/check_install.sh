@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Installs build/ and unpacks its .deb. Each must train and sample with nothing from the checkout,
+# and an outside CMake project must build against the first.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+cmake --install build --prefix "$work/first" >/dev/null
+mv "$work/first" "$work/moved"
+(cd build && cpack -B "$work/packages" >/dev/null)
+dpkg-deb --extract "$work"/packages/*.deb "$work/deb"
+depends=$(dpkg-deb --field "$work"/packages/*.deb Depends)
+[[ $depends == *libhwy* && $depends != *mpi* ]] || { echo "Wrong dependencies: $depends" >&2; exit 1; }
+cp -r README.md experiments/backprop "$work"
+checkout=$PWD
+cd "$work"
+
+for prefix in moved deb/usr; do
+  if ldd $prefix/bin/backspool $prefix/lib/backspool/*.so | grep -F "$checkout/"; then exit 1; fi
+  $prefix/bin/backspool info
+  $prefix/bin/backspool train $prefix/share/backspool/configs/demo.yaml --dataset=README.md \
+    --block_size=16 --max_iters=5 --eval_iters=1 --overwrite
+  $prefix/bin/backspool sample -m out/demo -k 20
+done
+
+cmake -S backprop -B backprop/build -G Ninja -DCMAKE_PREFIX_PATH="$work/moved" >/dev/null
+cmake --build backprop/build
+backprop/build/perceptron cpu 16 | python3 -c '
+import json, sys
+figures = json.load(sys.stdin)
+sys.exit(figures["last_loss"] > 0.9 * figures["first_loss"])'
+echo "The install works."
