@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <cmath>
+#include <numeric>
 
 #include "framework/backends/backend.h"
 #include "framework/core/error.h"
@@ -53,7 +54,9 @@ OffloadOptimizer::OffloadOptimizer(ParameterStore& store, const OptimizerSetting
       chunks_(cut_into_chunks(ranges, 1 + std::ssize(state_names(settings.rule)))),
       norm_(device_.allocate_pinned(sizeof(float))),
       is_sent_(chunks_.size(), true) {
-  for (auto& updater : make_updaters(settings.rule, where)) {
+  offload::Updaters updaters = make_updaters(settings.rule, where);
+  next_in_queue_.resize(where.xclbin.empty() ? 1 : updaters.size() / 2);
+  for (auto& updater : updaters) {
     if (!workers_.empty() && workers_.size() >= chunks_.size()) break;
     workers_.push_back({std::move(updater),
                         device_.allocate_pinned(kChunkWeights * (is_sparse_ ? 8 : 4)),
@@ -127,6 +130,7 @@ void OffloadOptimizer::update(const UpdateScalars& scalars, const Tensor& square
   ready_ = device_.record();
   staged_for_update_ = std::exchange(staging_, {});
   is_sent_.assign(chunks_.size(), false);
+  std::iota(next_in_queue_.begin(), next_in_queue_.end(), 0);
   before_update_ = {.disk_bytes = records_->bytes_moved(), .card_bytes = card_bytes()};
   for (size_t number = 0; number < workers_.size(); ++number) {
     workers_[number].ending = std::async(std::launch::async, [=, this] {
@@ -168,7 +172,8 @@ void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
   if (number == 0) started_ = Clock::now();
   const float squared_norm = *static_cast<const float*>(norm_.get());
   if (!std::isfinite(squared_norm)) return mark_sent({0, std::ssize(chunks_)});
-  for (size_t i = number; i < chunks_.size(); i += workers_.size()) {
+  const size_t queues = next_in_queue_.size();
+  for (size_t i = 0; (i = next_in_queue_[number % queues].fetch_add(queues)) < chunks_.size();) {
     const Chunk& chunk = chunks_[i];
     const Tensor& values = store_.groups()[chunk.group].values;
     offload::Job job{

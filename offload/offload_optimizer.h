@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -106,6 +107,8 @@ class OffloadOptimizer final : public Optimizer {
 
   std::mutex mutex_;
   std::condition_variable progress_;
+  /// Each card takes every so-manyth chunk, which lie on its own drive. The host has one queue.
+  std::deque<std::atomic<size_t>> next_in_queue_;
   std::vector<bool> is_sent_;
   bool has_failed_ = false;
   Clock::time_point started_;

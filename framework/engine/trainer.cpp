@@ -87,8 +87,8 @@ void Trainer::add_gradient(const std::vector<Range>& batches, bool is_first, boo
     if (input) pass.dinput = track(input);
     pass.output = model_.run_stage(batch.ids, input, {batch.dropout_keys, batching_.recompute});
     if (stages.is_last()) {
-      pass.output =
-          model_.loss(pass.output, batch.targets, 1 / static_cast<float>(batching_.tokens()));
+      pass.output = model_.loss(std::move(pass.output), batch.targets,
+                                1 / static_cast<float>(batching_.tokens()));
       if (mesh_.tensor.is_first()) device_.convert(pass.output, {totals_, true}, 1);
     }
     pass.tape.stop();

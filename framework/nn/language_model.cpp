@@ -21,9 +21,10 @@ Tensor LanguageModel::hidden_states(const Tensor& ids, const Pass& pass) const {
   return output;
 }
 
-Tensor LanguageModel::loss(const Tensor& hidden, const Tensor& targets, float scale) const {
-  return linear_cross_entropy(fan_out(hidden, mesh().tensor), head(), classes().count(), targets,
-                              scale, share_among(mesh().tensor, classes()));
+Tensor LanguageModel::loss(Tensor hidden, const Tensor& targets, float scale) const {
+  hidden = fan_out(hidden, mesh().tensor);
+  return linear_cross_entropy(std::move(hidden), head(), classes().count(), targets, scale,
+                              share_among(mesh().tensor, classes()));
 }
 
 // In these two, a rank that lacks a result adds zeros to it.

@@ -41,7 +41,7 @@ class LanguageModel {
   /// Runs every stage. On any but the last, the result only stands in for the hidden states.
   Tensor hidden_states(const Tensor& ids, const Pass& pass = {}) const;
   /// As `linear_cross_entropy`. Only the last stage calls it.
-  Tensor loss(const Tensor& hidden, const Tensor& targets, float scale) const;
+  Tensor loss(Tensor hidden, const Tensor& targets, float scale) const;
   /// Every rank gets these two. The logits are float32, and columns from `vocab_size` on are
   /// padding.
   TokenScores score(const Tensor& hidden, const Tensor& targets) const;

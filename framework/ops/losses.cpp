@@ -6,9 +6,12 @@ namespace backspool {
 namespace {
 
 /// How many rows of logits exist at a time. Each chunk passes over the head's gradient once more,
-/// so chunks are as large as memory comfortably allows, and equal.
+/// so a GPU's chunks are at least twice that gradient's size. All chunks are equal.
 int64_t rows_per_chunk(const Tensor& x, int64_t columns, DType dtype) {
-  const int64_t bytes = int64_t{x.device().info().is_gpu ? 1400 : 256} << 20;
+  const int64_t gradient = 4 * columns * x.columns();
+  const int64_t bytes = x.device().info().is_gpu
+                            ? std::clamp(2 * gradient, int64_t{1} << 30, int64_t{2} << 30)
+                            : 1 << 28;
   const int64_t most = std::max<int64_t>(bytes / (columns * size_of(dtype)) / 128, 1) * 128;
   return round_up(ceil_div(x.rows(), ceil_div(x.rows(), most)), 128);
 }
@@ -50,30 +53,28 @@ Tensor total_of(const Tensor& losses, float scale) {
 
 }  // namespace
 
-Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, int64_t classes,
-                            const Tensor& targets, float scale, const ClassShare& share) {
+Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
+                            float scale, const ClassShare& share) {
   constexpr std::string_view kOp = "linear_cross_entropy";
   ops::check_input(kOp, x);
   const bool tracked = needs_grad(x, weight);
   const Tensor losses = Tensor::empty(x.device(), {x.rows()});
-  const Tensor dx = needs_grad(x) ? x.empty_like() : Tensor();
-  for_each_chunk(kOp, x, weight, classes, targets, x.dtype(),
-                 [&](int64_t first, const Tensor& part, const Tensor& logits) {
-                   launch_loss(
-                       x.device(),
-                       {logits, targets.data<int32_t>() + first, losses.data<float>() + first,
-                        nullptr, logits.rows(), logits.columns(), classes, tracked, scale},
-                       share);
-                   if (tracked) ops::add_weight_gradient(Grad(weight), logits, part);
-                   if (!dx) return;
-                   launch(x.device(), kernel::Matmul{logits,
-                                                     weight,
-                                                     {},
-                                                     {dx.view_rows(first, part.rows())},
-                                                     part.rows(),
-                                                     part.columns(),
-                                                     logits.columns()});
-                 });
+  const Tensor dx = !needs_grad(x)  ? Tensor()
+                    : x.is_unique() ? x.view(0, x.shape())
+                                    : x.empty_like();
+  const auto use = [&](int64_t first, const Tensor& part, const Tensor& logits) {
+    const int64_t rows = part.rows(), columns = logits.columns();
+    launch_loss(x.device(),
+                {logits, targets.data<int32_t>() + first, losses.data<float>() + first, nullptr,
+                 rows, columns, classes, tracked, scale},
+                share);
+    if (tracked) ops::add_weight_gradient(Grad(weight), logits, part);
+    if (!dx) return;
+    launch(x.device(),
+           kernel::Matmul{
+               logits, weight, {}, {dx.view_rows(first, rows)}, rows, part.columns(), columns});
+  };
+  for_each_chunk(kOp, x, weight, classes, targets, x.dtype(), use);
   Tensor loss = total_of(losses, scale);
   if (!tracked) return loss;
   if (dx) Grad(x).add(dx);

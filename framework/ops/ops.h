@@ -105,9 +105,10 @@ struct ClassShare {
 /// first `classes` rows of `weight` count, and negative targets are ignored.
 ///
 /// The logits exist only a chunk at a time, so on a tape the gradients are computed here and now.
-/// The result must then be the very tensor that backward starts from; hence `scale`.
-Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, int64_t classes,
-                            const Tensor& targets, float scale, const ClassShare& share = {});
+/// The result must then be the very tensor that backward starts from; hence `scale`. If no other
+/// tensor shares the memory of `x`, its gradient takes that over.
+Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
+                            float scale, const ClassShare& share = {});
 
 struct TokenScores {
   Tensor losses;     ///< float32, in the shape of the targets; 0 where a target is negative.

@@ -14,7 +14,7 @@ const XrtPlugin& xrt() {
   try {
     return load_plugin<XrtPlugin>("xrt");
   } catch (const Error& error) {
-    refuse("XRT is unavailable: {}", error.what());
+    refuse("XRT cannot be loaded: {}", error.what());
   }
 }
 

@@ -114,54 +114,85 @@ Right pack(const T* b, int64_t stride, int64_t k, int64_t n, float* to) {
   return {to, kPanel, k * kPanel};
 }
 
-/// Writes four rows of `count` floats as four columns of a panel.
-HWY_INLINE void transpose_four(const float* const (&rows)[4], int64_t count, float* to) {
-  using Quad = float __attribute__((vector_size(16), aligned(4), may_alias));
-  int64_t p = 0;
-  for (; p + 4 <= count; p += 4) {
-    Quad r[4];
-    for (int i = 0; i < 4; ++i) r[i] = *reinterpret_cast<const Quad*>(rows[i] + p);
-    const Quad low01 = __builtin_shufflevector(r[0], r[1], 0, 4, 1, 5);
-    const Quad low23 = __builtin_shufflevector(r[2], r[3], 0, 4, 1, 5);
-    const Quad high01 = __builtin_shufflevector(r[0], r[1], 2, 6, 3, 7);
-    const Quad high23 = __builtin_shufflevector(r[2], r[3], 2, 6, 3, 7);
-    const auto row = [&](int i) -> Quad& {
-      return *reinterpret_cast<Quad*>(to + (p + i) * kPanel);
-    };
-    row(0) = __builtin_shufflevector(low01, low23, 0, 1, 4, 5);
-    row(1) = __builtin_shufflevector(low01, low23, 2, 3, 6, 7);
-    row(2) = __builtin_shufflevector(high01, high23, 0, 1, 4, 5);
-    row(3) = __builtin_shufflevector(high01, high23, 2, 3, 6, 7);
+#if HWY_TARGET != HWY_SCALAR
+/// A vector whose nth 16 bytes are those at from[n * step].
+template <class D>
+HWY_INLINE hn::Vec<D> load_blocks(D words, const char* from, int64_t step) {
+  if constexpr (hn::MaxLanes(D()) <= 4) {
+    return hn::LoadU(words, reinterpret_cast<const uint32_t*>(from));
+  } else {
+    const hn::Half<D> half;
+    return hn::Combine(words, load_blocks(half, from + step * (hn::MaxLanes(D()) / 8), step),
+                       load_blocks(half, from, step));
   }
+}
+
+/// Writes 16 bytes from each of kLanes rows as columns of a panel. A bfloat16 pair moves as one
+/// word.
+template <class T>
+HWY_INLINE void transpose_blocks(const T* rows, int64_t stride, float* to) {
+  const Words words;
+  const hn::Repartition<uint64_t, Words> pairs;
+  const auto row = [&](int i) {
+    return load_blocks(words, reinterpret_cast<const char*>(rows + i * stride),
+                       4 * stride * sizeof(T));
+  };
+  const auto put = [&](int i, auto four_pairs) {
+    const auto column = hn::BitCast(words, four_pairs);
+    const auto store = [&](auto bits, int p) {
+      hn::StoreU(hn::BitCast(kFloats, bits), kFloats, to + p * kPanel);
+    };
+    if constexpr (sizeof(T) == 4) return store(column, i);
+    store(hn::ShiftLeft<16>(column), 2 * i);
+    store(hn::And(column, hn::Set(words, 0xffff0000U)), 2 * i + 1);
+  };
+  const auto r0 = row(0), r1 = row(1), r2 = row(2), r3 = row(3);
+  const auto low01 = hn::BitCast(pairs, hn::InterleaveLower(words, r0, r1)),
+             low23 = hn::BitCast(pairs, hn::InterleaveLower(words, r2, r3));
+  const auto high01 = hn::BitCast(pairs, hn::InterleaveUpper(words, r0, r1)),
+             high23 = hn::BitCast(pairs, hn::InterleaveUpper(words, r2, r3));
+  put(0, hn::InterleaveLower(pairs, low01, low23));
+  put(1, hn::InterleaveUpper(pairs, low01, low23));
+  put(2, hn::InterleaveLower(pairs, high01, high23));
+  put(3, hn::InterleaveUpper(pairs, high01, high23));
+}
+#else
+template <class T>
+HWY_INLINE void transpose_blocks(const T* rows, int64_t /*stride*/, float* to) {
+  for (size_t p = 0; p < 16 / sizeof(T); ++p) to[p * kPanel] = static_cast<float>(rows[p]);
+}
+#endif
+
+/// Packs `count` elements of each of `rows` rows, at most kLanes, as columns of a panel.
+template <class T>
+HWY_INLINE void transpose_rows(const T* b, int64_t stride, int64_t rows, int64_t count, float* to) {
+  constexpr int64_t kBlock = 16 / sizeof(T);
+  int64_t p = 0;
+  for (; rows == kLanes && p + kBlock <= count; p += kBlock)
+    transpose_blocks(b + p, stride, to + p * kPanel);
   for (; p < count; ++p) {
-    for (int i = 0; i < 4; ++i) to[p * kPanel + i] = rows[i][p];
+    for (int64_t j = 0; j < kLanes; ++j)
+      to[p * kPanel + j] = j < rows ? static_cast<float>(b[j * stride + p]) : 0;
   }
 }
 
 /// The same as `pack`, for b stored as [n, k].
 template <class T>
 Right pack_transposed(const T* b, int64_t stride, int64_t k, int64_t n, float* to) {
-  constexpr int64_t kPiece = 64;  // So much of a panel stays in the first cache while it fills.
-  alignas(64) float wide[4][kPiece];
-  for (int64_t panel = 0; panel < n; panel += kPanel) {
-    const int64_t width = round_up(std::min(kPanel, n - panel), kLanes);
-    for (int64_t p = 0; p < k; p += kPiece) {
-      const int64_t count = std::min(kPiece, k - p);
-      for (int64_t j = 0; j < width; j += 4) {
-        const float* rows[4];
-        for (int i = 0; i < 4; ++i) {  // Columns past the end repeat the last; none is stored.
-          const T* row = b + std::min(panel + j + i, n - 1) * stride + p;
-          const T* next = p + kPiece < k ? row + kPiece : row - p + kPanel * stride;
-          for (size_t at = 0; at < kPiece; at += 64 / sizeof(T))
-            __builtin_prefetch(next + at, 0, 2);
-          if constexpr (std::is_same_v<T, float>) {
-            rows[i] = row;
-          } else {
-            copy_run(row, wide[i], count, false);
-            rows[i] = wide[i];
-          }
-        }
-        transpose_four(rows, count, to + panel * k + p * kPanel + j);
+  constexpr int64_t kLine = 64 / sizeof(T);
+  for (int64_t j = 0; j < n; j += kLanes) {
+    const int64_t rows = std::min(kLanes, n - j);
+    for (int64_t p = 0; p < k; p += kLine) {
+      const T* from = b + j * stride + p;
+      const int64_t count = std::min(kLine, k - p);
+      float* out = to + (j / kPanel * k + p) * kPanel + j % kPanel;
+      for (int64_t r = 0; r < kLanes; ++r) __builtin_prefetch(from + (kLanes + r) * stride, 0, 2);
+      if constexpr (std::is_same_v<T, Float16>) {
+        float wide[kLanes][kLine];
+        for (int64_t r = 0; r < rows; ++r) copy_run(from + r * stride, wide[r], count, false);
+        transpose_rows(wide[0], kLine, rows, count, out);
+      } else {
+        transpose_rows(from, stride, rows, count, out);
       }
     }
   }

@@ -18,28 +18,35 @@ struct Operand {
 };
 
 /// A thread's part of a panel, on its way from memory. Neighbours read neighbours.
+template <class T>
 struct Fetched {
   static constexpr int kEach = kSide * kDepth / kThreads;
-  float values[kEach];
+  T values[kEach];
 
-  template <class Body>
-  BACKSPOOL_DEVICE static void each(const Operand& x, Body body) {
+  int within, ahead;            ///< Of the first value,
+  int within_step, ahead_step;  ///< and from each to the next.
+
+  BACKSPOOL_DEVICE explicit Fetched(const Operand& x)
+      : within(x.runs_along_depth ? threadIdx.x / kDepth : threadIdx.x % kSide),
+        ahead(x.runs_along_depth ? threadIdx.x % kDepth : threadIdx.x / kSide),
+        within_step(x.runs_along_depth ? kThreads / kDepth : 0),
+        ahead_step(x.runs_along_depth ? 0 : kThreads / kSide) {}
+
+  BACKSPOOL_DEVICE void read(const Operand& x, int64_t first, int64_t step, int64_t end) {
+    const int64_t o = first + within, p = step + ahead;
+    const int64_t stride = within_step * x.depth + ahead_step * x.outer;
+    const T* from = x.array.as<T>() + (x.runs_along_depth ? o * x.depth + p : p * x.outer + o);
+    const int rows = x.outer - o < kSide ? x.outer - o : kSide,
+              steps = end - p < kDepth ? end - p : kDepth;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int item = i * kThreads + threadIdx.x;
-      x.runs_along_depth ? body(i, item / kDepth, item % kDepth)
-                         : body(i, item % kSide, item / kSide);
+    for (int i = 0; i < kEach; ++i, from += stride) {
+      values[i] = i * within_step < rows && i * ahead_step < steps ? *from : T(0.0F);
     }
   }
-  BACKSPOOL_DEVICE void read(const Operand& x, int64_t first, int64_t step, int64_t end) {
-    each(x, [&](int i, int within, int ahead) {
-      const int64_t o = first + within, p = step + ahead;
-      const int64_t at = x.runs_along_depth ? o * x.depth + p : p * x.outer + o;
-      values[i] = o < x.outer && p < end ? load(x.array, at) : 0;
-    });
-  }
-  BACKSPOOL_DEVICE void put(const Operand& x, Panel& panel) const {
-    each(x, [&](int i, int within, int ahead) { panel[ahead][within] = values[i]; });
+  BACKSPOOL_DEVICE void put(Panel& panel) const {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      panel[ahead + i * ahead_step][within + i * within_step] = float(values[i]);
   }
 };
 
@@ -90,8 +97,8 @@ BACKSPOOL_DEVICE void put_result(const kernel::Matmul& k, int64_t row, int64_t c
 }
 
 /// With `partial`, blockIdx.y takes a part of the depth, and leaves its sums there.
-template <class T>
-__global__ void __launch_bounds__(kThreads) multiply_tiles(kernel::Matmul k, float* partial) {
+template <class T, class Weight>
+__global__ void __launch_bounds__(kThreads, 2) multiply_tiles(kernel::Matmul k, float* partial) {
   __shared__ __align__(16) Panel left, right;
   wait_for_inputs();
   const Operand a{k.a, k.m, k.k, !k.a_transposed}, b{k.b, k.n, k.k, k.b_transposed};
@@ -99,11 +106,12 @@ __global__ void __launch_bounds__(kThreads) multiply_tiles(kernel::Matmul k, flo
   const int64_t top = blockIdx.x / across * kSide, side = blockIdx.x % across * kSide;
   const int64_t begin = blockIdx.y * span, end = begin + span < k.k ? begin + span : k.k;
   Sums sums;
-  Fetched next_a, next_b;
+  Fetched<T> next_a(a);
+  Fetched<Weight> next_b(b);
   next_a.read(a, top, begin, end), next_b.read(b, side, begin, end);
   for (int64_t step = begin; step < end; step += kDepth) {
     __syncthreads();
-    next_a.put(a, left), next_b.put(b, right);
+    next_a.put(left), next_b.put(right);
     __syncthreads();
     next_a.read(a, top, step + kDepth, end), next_b.read(b, side, step + kDepth, end);
     sums.add<T>(left, right);
@@ -159,10 +167,11 @@ void run(Gpu& gpu, const kernel::Matmul& k) {
   const int64_t tiles = ceil_div(k.m, kSide) * ceil_div(k.n, kSide);
   const int parts = std::clamp<int64_t>(2 * gpu.processors / tiles, 1, ceil_div(k.k, 256));
   const Scratch<float> partial(gpu, parts > 1 ? parts * k.m * k.n : 0);
-  with_type(k.a.dtype, [&]<class T>(T) {
-    start(gpu, multiply_tiles<T>, {dim3(tiles, parts), kThreads}, k,
-          parts > 1 ? partial.data() : nullptr);
-  });
+  const auto kernel = k.a.dtype == DType::bfloat16   ? multiply_tiles<bf16, bf16>
+                      : k.b.dtype == DType::bfloat16 ? multiply_tiles<float, bf16>
+                      : k.b.dtype == DType::float16  ? multiply_tiles<float, __half>
+                                                     : multiply_tiles<float, float>;
+  start(gpu, kernel, {dim3(tiles, parts), kThreads}, k, parts > 1 ? partial.data() : nullptr);
   if (parts > 1) start(gpu, add_parts, grid_for(k.m * k.n), k, partial.data(), parts);
 }
 
