@@ -12,7 +12,8 @@ batch_size: 8
 offload: host
 recompute: true
 
-learning_rate: 1.0e-5
+# AdamW's first step moves every weight by the whole rate, and at this width 1e-5 doubles the loss.
+learning_rate: 5.0e-7
 decay_lr: false
 max_iters: 10
 log_interval: 1

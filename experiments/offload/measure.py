@@ -36,9 +36,9 @@ def host(options: argparse.Namespace) -> list[Figures]:
     ]
 
 
-def disk_rates(folder: Path) -> list[float]:
-    """Bytes/s of direct writes and then of reads: 3 GiB, in eight streams of 12 MiB requests."""
-    size, streams, requests = 12 << 20, 8, 256
+def disk_rate(folder: Path) -> float:
+    """Bytes/s of direct I/O over 3 GiB, with eight streams reading and eight writing at once."""
+    size, streams, requests = 12 << 20, 16, 256
     folder.mkdir(parents=True, exist_ok=True)
     file = os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_DIRECT)
     os.posix_fallocate(file, 0, size * requests)
@@ -50,33 +50,21 @@ def disk_rates(folder: Path) -> list[float]:
         for i in range(number, requests, streams):
             (os.pwritev if writes else os.preadv)(file, [buffers[number]], i * size)
 
-    rates = []
-    for writes in (True, True, False):  # The first pass also allocates.
+    for writers in ([True] * streams, [True, False] * (streams // 2)):  # The first pass allocates.
         began = time.perf_counter()
         with ThreadPoolExecutor(streams) as pool:
-            list(pool.map(stream, range(streams), [writes] * streams))
-        rates.append(size * requests / (time.perf_counter() - began))
+            list(pool.map(stream, range(streams), writers))
+        seconds = time.perf_counter() - began
     os.close(file)
-    return rates[1:]
+    return size * requests / seconds
 
 
 def nvme(options: argparse.Namespace) -> list[Figures]:
-    """GPT-2 124M with its state on a disk, against that disk's rate for as many reads as writes."""
-    write, read = disk_rates(options.disk)
+    """GPT-2 124M with its state on a disk."""
+    ceiling = disk_rate(options.disk)
     ours = bench("train", "gpt2-124m", offload="nvme", offload_dirs=options.disk, rounds=3)
-    rate, ceiling = (
-        ours["disk_bytes_per_weight"] * ours["update_weights_per_s"],
-        2 / (1 / read + 1 / write),
-    )
-    return [
-        {
-            "Tokens/s": ours["tokens_per_s"],
-            "GB/s": rate / 1e9,
-            "Disk's read GB/s": read / 1e9,
-            "Disk's write GB/s": write / 1e9,
-            "Share": rate / ceiling,
-        }
-    ]
+    rate = ours["disk_bytes_per_weight"] * ours["update_weights_per_s"]
+    return [{"Tokens/s": ours["tokens_per_s"], "GB/s": rate / 1e9, "The disk's": ceiling / 1e9}]
 
 
 def large(options: argparse.Namespace) -> list[Figures]:

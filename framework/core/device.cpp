@@ -59,25 +59,7 @@ Memory Device::allocate(int64_t bytes) {
         info_.id, gibibytes(bytes), gibibytes(bytes_in_use()), gibibytes(info_.memory_bytes)));
   }
   peak_bytes_ = std::max(peak_bytes_, bytes_in_use());
-  Memory memory(pointer, [&arena](void* block) { arena.free(block); });
-  if (kept_ != nullptr) kept_->push_back(memory);
-  return memory;
-}
-
-void Device::side_by_side(const std::function<void()>& first, const std::function<void()>& second) {
-  if (!in_replay_ || getenv("SERIAL")) return first(), second();
-  std::vector<Memory> temporaries;  // The first's, which the second must not be given.
-  if (capturing_) branch(Branch::fork);
-  {
-    kept_ = &temporaries;
-    const std::shared_ptr<void> on_exit(nullptr, [this](void*) {
-      kept_ = nullptr;
-      if (capturing_) branch(Branch::leave);
-    });
-    first();
-  }
-  second();
-  if (capturing_) branch(Branch::join);
+  return {pointer, [&arena](void* block) { arena.free(block); }};
 }
 
 void Device::trim() {

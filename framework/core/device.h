@@ -5,7 +5,6 @@
 #include <functional>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "framework/core/arena.h"
 #include "framework/core/dtype.h"
@@ -76,10 +75,6 @@ class Device {
   virtual std::unique_ptr<Event> record() = 0;
   void synchronize() { record()->wait(); }
 
-  /// Enqueues two pieces of work, neither of which writes what the other uses. In a graph they run
-  /// side by side, so that one takes the processors that the other leaves idle. `first` is only
-  /// products and column sums.
-  void side_by_side(const std::function<void()>& first, const std::function<void()>& second);
   virtual std::unique_ptr<CopyLane> open_lane();
   /// A GPU's stream, for libraries that enqueue work of their own.
   virtual void* native_stream() { return nullptr; }
@@ -97,9 +92,6 @@ class Device {
   /// Records what `work` enqueues, without running it, and returns a function that enqueues it.
   /// Only GPUs are asked to.
   virtual std::function<void()> capture(const std::function<void()>& work) { return work; }
-  /// While capturing: work goes to a second queue from `fork` until `leave`, and `join` awaits it.
-  enum class Branch : uint8_t { fork, leave, join };
-  virtual void branch(Branch /*step*/) {}
 
  private:
   friend class Replay;
@@ -113,7 +105,6 @@ class Device {
   Arena replayed_;
   bool in_replay_ = false;
   bool capturing_ = false;
-  std::vector<Memory>* kept_ = nullptr;  ///< If set, it gets a share of each allocation.
   int live_graphs_ = 0;
   int64_t peak_bytes_ = 0;
 };

@@ -10,12 +10,9 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   launch(x.device(), ops::project(x, weight, bias, y));
   if (!needs_grad(x, weight, bias)) return y;
   ops::on_gradient(y, [x, weight, dbias = Grad(bias)](const Tensor& dy) {
-    ops::side_by_side_if_apart(
-        x, weight, [&] { ops::add_weight_gradient(Grad(weight), dy, x); },
-        [&] {
-          ops::add_column_sums(dbias, dy, dy.columns());
-          ops::add_input_gradient(Grad(x), dy, weight);
-        });
+    ops::add_column_sums(dbias, dy, dy.columns());
+    ops::add_weight_gradient(Grad(weight), dy, x);
+    ops::add_input_gradient(Grad(x), dy, weight);
   });
   return y;
 }

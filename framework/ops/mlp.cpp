@@ -30,18 +30,17 @@ Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation) {
     const Grad ddown(weights.down);
     const Float32Gradient dup_bias{Grad(weights.up_bias)};
     ops::add_column_sums(Grad(weights.down_bias), dy, dy.columns());
-    const Tensor rebuilt =
-        ddown && !act ? x.empty_like({x.rows(), weights.down.columns()}) : Tensor();
-    launch(x.device(),
-           kernel::MlpDownBackward{dy, weights.down, pre, rebuilt, dup_bias.target(), x.rows(),
-                                   dy.columns(), weights.down.columns(), activation});
-    dup_bias.finish();
-    const auto of_weights = [&] {
+    {
+      const Tensor rebuilt =
+          ddown && !act ? x.empty_like({x.rows(), weights.down.columns()}) : Tensor();
+      launch(x.device(),
+             kernel::MlpDownBackward{dy, weights.down, pre, rebuilt, dup_bias.target(), x.rows(),
+                                     dy.columns(), weights.down.columns(), activation});
+      dup_bias.finish();
       ops::add_weight_gradient(ddown, dy, act ? act : rebuilt);
-      ops::add_weight_gradient(Grad(weights.up), pre, x);
-    };
-    ops::side_by_side_if_apart(x, weights.up, of_weights,
-                               [&] { ops::add_input_gradient(Grad(x), pre, weights.up); });
+    }
+    ops::add_weight_gradient(Grad(weights.up), pre, x);
+    ops::add_input_gradient(Grad(x), pre, weights.up);
   });
   return y;
 }

@@ -68,13 +68,6 @@ void add_weight_gradient(const Grad& dweight, const Tensor& dy, const Tensor& x)
          kernel::Matmul{dy, x, {}, dweight.target(), dy.columns(), x.columns(), x.rows(), true});
 }
 
-void side_by_side_if_apart(const Tensor& x, const Tensor& weight,
-                           const std::function<void()>& of_weight,
-                           const std::function<void()>& of_input) {
-  if (x.grad_slot == weight.grad_slot) return of_weight(), of_input();
-  x.device().side_by_side(of_weight, of_input);
-}
-
 void add_column_sums(const Grad& grad, const Tensor& dy, int64_t columns) {
   if (!grad) return;
   const Float32Gradient sums(grad);

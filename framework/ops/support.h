@@ -40,10 +40,6 @@ kernel::Matmul project(const Tensor& x, const Tensor& weight, const Tensor& bias
 void add_input_gradient(const Grad& dx, const Tensor& dy, const Tensor& weight);
 /// dweight += dy^T x.
 void add_weight_gradient(const Grad& dweight, const Tensor& dy, const Tensor& x);
-/// Runs the work on a weight's gradient beside that on its input's, unless they are one tensor.
-void side_by_side_if_apart(const Tensor& x, const Tensor& weight,
-                           const std::function<void()>& of_weight,
-                           const std::function<void()>& of_input);
 /// grad += the sum of `dy`'s runs of `columns` elements.
 void add_column_sums(const Grad& grad, const Tensor& dy, int64_t columns);
 

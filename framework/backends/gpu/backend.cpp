@@ -117,7 +117,6 @@ class GpuBackend final : public Backend {
  public:
   explicit GpuBackend(int index) : Backend(describe(index)), index_(index) {
     check(cudaStreamCreateWithFlags(&gpu_.stream, cudaStreamNonBlocking), "creating a stream");
-    check(cudaStreamCreateWithFlags(&other_stream_, cudaStreamNonBlocking), "creating a stream");
     check(cudaDeviceGetAttribute(&gpu_.processors, cudaDevAttrMultiProcessorCount, index), "start");
     check(
         cudaDeviceGetAttribute(&gpu_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
@@ -184,19 +183,7 @@ class GpuBackend final : public Backend {
     return [this, graph = vendor_->capture(gpu_, work)] { select(), graph(); };
   }
 
-  void branch(Branch step) override {
-    if (step != Branch::leave) {
-      const bool forks = step == Branch::fork;
-      const StreamEvent reached(forks ? gpu_.stream : other_stream_);
-      check(cudaStreamWaitEvent(forks ? other_stream_ : gpu_.stream, reached.get(), 0), "a branch");
-    }
-    if (step == Branch::join) return;
-    std::swap(gpu_.stream, other_stream_);
-    gpu_.is_on_branch = step == Branch::fork;
-  }
-
   int index_;
-  cudaStream_t other_stream_ = nullptr;
   std::unique_ptr<Vendor> vendor_ = std::make_unique<Vendor>();
   Gpu gpu_{*this};
 };

@@ -23,8 +23,6 @@ struct Gpu {
   int processors = 0;
   int shared_bytes = 0;    ///< The most shared memory that one block may have.
   bool is_hopper = false;  ///< Whether the loaded code has Hopper's own instructions.
-  bool is_on_branch =
-      false;  ///< Whether `stream` runs beside the main one, and needs its own room.
   /// Counters with which blocks find out which of them finished last. They are 0 between kernels.
   unsigned* tickets = nullptr;
   Vendor* vendor = nullptr;

@@ -117,11 +117,9 @@ class Blas::Plan {
     if (k.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, k.bias.data);
     const float one = 1;
     const float kept = k.c.accumulate ? 1 : 0;
-    return cublasLtMatmul(
-        blas_.handle_, &product_, &one, k.b.data, &b_, k.a.data, &a_, &kept, k.c.data, &c_,
-        k.c.data, &c_, &algorithm,
-        static_cast<char*>(blas_.workspace_) + (gpu.is_on_branch ? kWorkspaceBytes : 0),
-        kWorkspaceBytes, gpu.stream);
+    return cublasLtMatmul(blas_.handle_, &product_, &one, k.b.data, &b_, k.a.data, &a_, &kept,
+                          k.c.data, &c_, k.c.data, &c_, &algorithm, blas_.workspace_,
+                          kWorkspaceBytes, gpu.stream);
   }
 
   const Blas& blas_;
@@ -133,7 +131,7 @@ class Blas::Plan {
 
 Blas::Blas() {
   check_blas(cublasLtCreate(&handle_));
-  check(cudaMalloc(&workspace_, 2 * kWorkspaceBytes), "allocating cuBLASLt's workspace");
+  check(cudaMalloc(&workspace_, kWorkspaceBytes), "allocating cuBLASLt's workspace");
 }
 
 Blas::~Blas() {
