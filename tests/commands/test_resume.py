@@ -1,14 +1,16 @@
 """A run is never lost, and a resumed one ends with the bytes of an uninterrupted one."""
 
+import json
 import os
 import random
 import resource
+import shutil
 import signal
 import time
 from pathlib import Path
 
 import pytest
-from program import metrics, prose, refused, run, start, wait_for, weights
+from program import ROOT, metrics, prose, refused, run, start, wait_for, weights
 
 LONG = {"max_iters": 150, "dropout": 0.1, "checkpoint_interval": 5, "eval_interval": 30}
 
@@ -129,3 +131,10 @@ def test_divergence_never_reaches_a_checkpoint(tiny):
     saved = weights("out")
     values = memoryview(saved[8 + int.from_bytes(saved[:8], "little") :]).cast("f")
     assert all(abs(value) < float("inf") for value in values)
+
+
+def test_version_1_files_resume_as_they_did():
+    shutil.copytree(ROOT / "tests/fixtures/version_1", ".", dirs_exist_ok=True)
+    run("train", "run.yaml", "--resume", out_dir="run", max_iters=10)
+    then = [json.loads(line)["loss"] for line in Path("losses.jsonl").read_text().splitlines()]
+    assert metrics("run", "loss") == pytest.approx(then[5:], abs=1e-5)

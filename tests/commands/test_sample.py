@@ -1,3 +1,4 @@
+import json
 import math
 import re
 from collections import Counter
@@ -103,3 +104,36 @@ def test_every_device_agrees_with_the_cpu_and_every_family_trains(family, device
     run("train", "tune.yaml", init_from=MODELS / family, learning_rate=1e-2, device=device)
     before, after = rows("eval", "-m", MODELS / family, "-m", "out/tune", data="ids.bin")
     assert after["loss"] < before["loss"] - 0.5
+
+
+LLAMA_3 = "<|start_header_id|>{}<|end_header_id|>\n\n"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (
+            "<|im_start|>{{ role }}<|im_end|>",
+            "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n",
+        ),
+        (
+            "<|start_header_id|>{{ role }}<|end_header_id|><|eot_id|>",
+            "<s>" + LLAMA_3.format("user") + "Hi<|eot_id|>" + LLAMA_3.format("assistant"),
+        ),
+        ("{{ bos_token + '[INST] ' + content + ' [/INST]' }}", "<s>[INST] Hi [/INST]"),
+        ("### User: {{ content }}", None),
+    ],
+    ids=["chatml", "llama3", "mistral", "unknown"],
+)
+def test_chat_formats(tiny, template, expected):
+    run("train", tiny, tokenizer="byte", vocab_size=264, block_size=64, max_iters=1)
+    specials = ["<s>", "</s>", *re.findall(r"<\|\w+\|>", template)]
+    file = Path("out/best/tokenizer.json")
+    added = [{"id": 256 + i, "content": text, "special": True} for i, text in enumerate(specials)]
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"added_tokens": added}))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    file.with_name("tokenizer_config.json").write_text(json.dumps(settings))
+    if expected is None:
+        return refused("ChatML", "sample", "--instruct", m="out", p="Hi")
+    ids = row("sample", "--instruct", m="out", p="Hi", k=1)["prompt_ids"]
+    assert row("tokenize", "--decode", m="out", p=" ".join(map(str, ids)))["text"] == expected
