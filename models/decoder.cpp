@@ -53,17 +53,20 @@ class SelfAttention : public Module {
   Delta operator()(const Tensor& x, const Tensor& dropout_keys, const LayerCache* cache) const {
     DropoutSite site = dropout(dropout_, dropout_keys);
     site.first_head = heads_.queries.first;
-    return out_.delta(attention(project(x), shape_, frequencies_, cache, site));
+    if (query_norm_ && key_norm_) {
+      return out_.delta(
+          attention(normed(qkv_(x), *query_norm_, *key_norm_), shape_, frequencies_, cache, site));
+    }
+    return out_.delta(
+        attention(qkv_.with_untracked_bias(x), shape_, frequencies_, cache, site, qkv_.bias()));
   }
 
  private:
-  Tensor project(const Tensor& x) const {
-    Tensor qkv = qkv_(x);
-    if (!query_norm_ || !key_norm_) return qkv;
+  Tensor normed(const Tensor& qkv, const Norm& query_norm, const Norm& key_norm) const {
     const int64_t queries = shape_.query_width();
     const int64_t keys = shape_.kv_width();
-    return concatenate({per_head(*query_norm_, slice(qkv, 0, queries)),
-                        per_head(*key_norm_, slice(qkv, queries, keys)),
+    return concatenate({per_head(query_norm, slice(qkv, 0, queries)),
+                        per_head(key_norm, slice(qkv, queries, keys)),
                         slice(qkv, queries + keys, keys)});
   }
 

@@ -224,6 +224,9 @@ struct AttentionBackward {
   int64_t batch = 0, length = 0;
   AttentionShape shape;
   Dropout dropout;
+  Target dbias;  ///< Optional: the column sums of `dqkv`.
+
+  ColumnSum bias_gradient() const { return {dqkv, dbias, batch * length, shape.qkv_width()}; }
 };
 
 /// losses[r] = -log softmax(logits[r, :classes])[targets[r]]. A negative target is ignored: its
@@ -237,6 +240,31 @@ struct CrossEntropy {
   /// Overwrite the logits with scale * d(loss) / d(logit), and their padding with 0.
   bool write_gradient = false;
   float scale = 1;
+};
+
+/// The loss of the logits x head^T, and its gradients. It is those of `in_steps`, but `loss.logits`
+/// is only room to work in, and is left unspecified.
+struct HeadLoss {
+  CrossEntropy loss;  ///< With `write_gradient` if either gradient is present.
+  In x, head;         ///< [rows, width] and [columns, width]
+  Out dx;             ///< Optional; it may be `x`.
+  Target dhead;       ///< Optional.
+  int64_t width = 0;
+
+  Matmul head_gradient(In inputs) const {
+    return {loss.logits, inputs, {}, dhead, loss.columns, width, loss.rows, true};
+  }
+  Matmul input_gradient() const {
+    return {loss.logits, head, {}, {dx}, loss.rows, width, loss.columns};
+  }
+
+  template <class Run>
+  void in_steps(Run run) const {
+    run(Matmul{x, head, {}, {loss.logits}, loss.rows, loss.columns, width, false, true});
+    run(loss);
+    if (dhead) run(head_gradient(x));
+    if (dx) run(input_gradient());
+  }
 };
 
 /// Where ranks share the classes, each first summarises its own, which start at `first_class`.
@@ -322,7 +350,7 @@ struct Sample {
 using Any =
     std::variant<Fill, FillNormal, Increment, Copy, Map, Sum, ColumnSum, Softmax, SoftmaxBackward,
                  Matmul, MlpUp, MlpDownBackward, Embedding, EmbeddingBackward, AddNorm,
-                 AddNormBackward, Attention, AttentionBackward, CrossEntropy, SummarizeLogits,
-                 SplitCrossEntropy, Histogram, Sparsify, Compact, Update, Sample>;
+                 AddNormBackward, Attention, AttentionBackward, CrossEntropy, HeadLoss,
+                 SummarizeLogits, SplitCrossEntropy, Histogram, Sparsify, Compact, Update, Sample>;
 
 }  // namespace backspool::kernel

@@ -75,6 +75,11 @@ Row work_of(const kernel::CrossEntropy& k) {
   return traffic("cross entropy", k.rows * k.columns,
                  {k.logits, k.write_gradient ? k.logits : In()});
 }
+Row work_of(const kernel::HeadLoss& k) {
+  Row row = product("head loss", k.loss.rows, k.loss.columns, k.width);
+  row.flops *= 1 + (k.dx ? 1 : 0) + (k.dhead ? 1 : 0);
+  return row;
+}
 Row work_of(const kernel::SummarizeLogits& k) {
   return traffic("summarize logits", k.rows * k.columns, {k.logits});
 }

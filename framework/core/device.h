@@ -58,6 +58,8 @@ class Device {
   Memory allocate(int64_t bytes);
   /// Host memory that kernels can address and that `copy` moves without blocking.
   virtual Memory allocate_pinned(int64_t bytes) = 0;
+  /// Pins host memory that already exists, for as long as the result lives. Null if it cannot.
+  virtual Memory pin(void* /*host*/, int64_t /*bytes*/) { return nullptr; }
   /// The high-water mark of allocated device memory since the last reset.
   int64_t peak_bytes() const { return peak_bytes_; }
   void reset_peak() { peak_bytes_ = bytes_in_use(); }

@@ -35,6 +35,11 @@ class Linear : public Module {
 
   Delta delta(const Tensor& x) const { return output(linear(input(x), weight_)); }
 
+  /// The same, for an op that will find the bias's gradient itself.
+  Tensor with_untracked_bias(const Tensor& x) const {
+    return linear(input(x), weight_, bias_ ? bias_.view(0, bias_.shape()) : Tensor());
+  }
+
   // For fused ops, which do the product between these two themselves.
   Tensor input(const Tensor& x) const { return fans_out_ ? fan_out(x, tensor_ranks()) : x; }
   Delta output(Tensor y) const {

@@ -32,9 +32,10 @@ void check_cache(const Tensor& qkv, const AttentionShape& shape, const LayerCach
 }  // namespace
 
 Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies,
-                 const LayerCache* cache, const DropoutSite& dropout) {
+                 const LayerCache* cache, const DropoutSite& dropout, const Tensor& added_bias) {
   check_attention(qkv, shape, frequencies);
-  const bool tracked = cache == nullptr && needs_grad(qkv);
+  ops::check_like("attention", "the bias", added_bias, qkv, {qkv.columns()});
+  const bool tracked = cache == nullptr && needs_grad(qkv, added_bias);
   const Grad dqkv(qkv);
   if ((frequencies || cache != nullptr) && !qkv.is_unique()) qkv = qkv.clone();
 
@@ -61,12 +62,14 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
   launch(out.device(), forward);
   if (!tracked) return out;
 
-  ops::on_gradient(out, [qkv, out, log_sums, frequencies, keys = dropout.keys, forward,
-                         dqkv](const Tensor& dout) {
+  ops::on_gradient(out, [qkv, out, log_sums, frequencies, keys = dropout.keys, forward, dqkv,
+                         added_bias](const Tensor& dout) {
+    const Float32Gradient dbias{Grad(added_bias)};
     const Tensor gradient = qkv.empty_like();
     launch(qkv.device(), kernel::AttentionBackward{qkv, out, forward.log_sums, forward.frequencies,
                                                    dout, gradient, forward.batch, forward.length,
-                                                   forward.shape, forward.dropout});
+                                                   forward.shape, forward.dropout, dbias.target()});
+    dbias.finish();
     dqkv.add(gradient);
   });
   return out;

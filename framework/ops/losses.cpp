@@ -5,18 +5,14 @@
 namespace backspool {
 namespace {
 
-/// How many rows of logits exist at a time. Each chunk passes over the head's gradient once more,
-/// so a GPU's chunks are at least twice that gradient's size. All chunks are equal.
+/// How many rows of logits exist at a time. All chunks are equal.
 int64_t rows_per_chunk(const Tensor& x, int64_t columns, DType dtype) {
-  const int64_t gradient = 4 * columns * x.columns();
-  const int64_t bytes = x.device().info().is_gpu
-                            ? std::clamp(2 * gradient, int64_t{1} << 30, int64_t{2} << 30)
-                            : 1 << 28;
+  const int64_t bytes = x.device().info().is_gpu ? 1 << 30 : 1 << 28;
   const int64_t most = std::max<int64_t>(bytes / (columns * size_of(dtype)) / 128, 1) * 128;
   return round_up(ceil_div(x.rows(), ceil_div(x.rows(), most)), 128);
 }
 
-/// Calls `use(first_row, rows_of_x, their_logits)` for each chunk.
+/// Calls `use(first_row, rows_of_x, room_for_their_logits)` for each chunk.
 template <class Use>
 void for_each_chunk(std::string_view op, const Tensor& x, const Tensor& weight, int64_t classes,
                     const Tensor& targets, DType dtype, Use use) {
@@ -28,9 +24,7 @@ void for_each_chunk(std::string_view op, const Tensor& x, const Tensor& weight, 
   const int64_t step = rows_per_chunk(x, weight.rows(), dtype);
   for (int64_t first = 0; first < x.rows(); first += step) {
     const Tensor part = x.view_rows(first, std::min(step, x.rows() - first));
-    const Tensor logits = Tensor::empty(x.device(), {part.rows(), weight.rows()}, dtype);
-    launch(x.device(), ops::project(part, weight, {}, logits));
-    use(first, part, logits);
+    use(first, part, Tensor::empty(x.device(), {part.rows(), weight.rows()}, dtype));
   }
 }
 
@@ -63,16 +57,22 @@ Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, con
                     : x.is_unique() ? x.view(0, x.shape())
                                     : x.empty_like();
   const auto use = [&](int64_t first, const Tensor& part, const Tensor& logits) {
-    const int64_t rows = part.rows(), columns = logits.columns();
-    launch_loss(x.device(),
-                {logits, targets.data<int32_t>() + first, losses.data<float>() + first, nullptr,
-                 rows, columns, classes, tracked, scale},
-                share);
-    if (tracked) ops::add_weight_gradient(Grad(weight), logits, part);
-    if (!dx) return;
-    launch(x.device(),
-           kernel::Matmul{
-               logits, weight, {}, {dx.view_rows(first, rows)}, rows, part.columns(), columns});
+    const kernel::HeadLoss k{
+        .loss = {logits, targets.data<int32_t>() + first, losses.data<float>() + first, nullptr,
+                 part.rows(), logits.columns(), classes, tracked, scale},
+        .x = part,
+        .head = weight,
+        .dx = dx ? Out(dx.view_rows(first, part.rows())) : Out(),
+        .dhead = tracked ? Grad(weight).target() : Target(),
+        .width = part.columns()};
+    if (share.parts == 1) return launch(x.device(), k);
+    k.in_steps([&]<class Step>(const Step& step) {
+      if constexpr (std::is_same_v<Step, kernel::CrossEntropy>) {
+        launch_loss(x.device(), step, share);
+      } else {
+        launch(x.device(), step);
+      }
+    });
   };
   for_each_chunk(kOp, x, weight, classes, targets, x.dtype(), use);
   Tensor loss = total_of(losses, scale);
@@ -91,7 +91,8 @@ TokenScores score_tokens(const Tensor& x, const Tensor& weight, int64_t classes,
   TokenScores scores{Tensor::empty(targets.device(), targets.shape()), targets.empty_like()};
   for_each_chunk(
       "score_tokens", x, weight, classes, targets, DType::float32,
-      [&](int64_t first, const Tensor& /*part*/, const Tensor& logits) {
+      [&](int64_t first, const Tensor& part, const Tensor& logits) {
+        launch(x.device(), ops::project(part, weight, {}, logits));
         launch_loss(
             x.device(),
             {logits, targets.data<int32_t>() + first, scores.losses.data<float>() + first,

@@ -278,6 +278,7 @@ struct Reference {
     each_head(k, s.heads + s.kv_heads, [&](int64_t b, int64_t t, int64_t h) {
       turn(head_of(k.dqkv, k, b, t, h), size, m.at(k.frequencies), -t);
     });
+    if (k.dbias) (*this)(kernel::ColumnSum{k.dqkv, k.dbias, k.batch * k.length, s.qkv_width()});
   }
 
   void operator()(const kernel::CrossEntropy& k) const {
@@ -294,6 +295,22 @@ struct Reference {
                      : k.scale * (std::exp(row[c] - total) - (c == target ? 1 : 0));
       }
     }
+  }
+
+  void operator()(const kernel::HeadLoss& k) const {
+    const kernel::CrossEntropy& loss = k.loss;
+    double* logits = m.at(loss.logits);
+    (*this)(kernel::Matmul{
+        k.x, k.head, {}, {loss.logits}, loss.rows, loss.columns, k.width, false, true});
+    for (int64_t i = 0; i < loss.rows * loss.columns; ++i)
+      logits[i] = rounded(logits[i], loss.logits.dtype);
+    (*this)(loss);
+    if (k.dhead)
+      (*this)(
+          kernel::Matmul{loss.logits, k.x, {}, k.dhead, loss.columns, k.width, loss.rows, true});
+    if (k.dx)
+      (*this)(kernel::Matmul{loss.logits, k.head, {}, {k.dx}, loss.rows, k.width, loss.columns});
+    std::fill_n(logits, loss.rows * loss.columns, NAN);
   }
 
   void operator()(const kernel::SummarizeLogits& k) const {

@@ -358,11 +358,13 @@ TEST_P(Kernels, AttentionBackward) {
           const kernel::Attention f = c.forward(a);
           a.prepare(f);
           const int64_t rows = f.batch * f.length;
-          a.check(kernel::AttentionBackward{f.qkv, f.out, f.log_sums, f.frequencies,
-                                            a.random(rows * f.shape.query_width()),
-                                            a.blank(rows * f.shape.qkv_width()), f.batch, f.length,
-                                            f.shape, f.dropout},
-                  8);
+          a.check(
+              kernel::AttentionBackward{
+                  f.qkv, f.out, f.log_sums, f.frequencies, a.random(rows * f.shape.query_width()),
+                  a.blank(rows * f.shape.qkv_width()), f.batch, f.length, f.shape, f.dropout,
+                  c.shape.head_size == 24 ? Target()
+                                          : a.gradient(f.shape.qkv_width(), c.length % 2 == 1)},
+              8);
         },
         c.length < 65);
   }
@@ -392,6 +394,36 @@ TEST_P(Kernels, CrossEntropy) {
                                      trains ? nullptr : a.ints(rows, -1, 0), rows, columns, classes,
                                      trains, 0.25F});
       });
+    }
+  }
+}
+
+TEST_P(Kernels, HeadLoss) {
+  for (const auto& size : Triples{{1, 1, 1}, {30, 16, 13}, {520, 256, 256}, {700, 1096, 1083}}) {
+    const int64_t rows = size[0], columns = size[1], classes = size[2], width = 40;
+    // In eighths, every sum of products is exact, so even logits in the hundreds round alike.
+    for (const double spread : {0.5, 32.0}) {
+      row(
+          fmt::format("{} classes, spread {}", classes, spread),
+          [&](Arrays& a) {
+            const auto eighths = [&](int64_t count, double scale) {
+              std::vector<double> values(count);
+              for (int64_t i = 0; i < count; ++i)
+                values[i] = std::round(8 * random_normal(count, i)) / 8 * scale;
+              return a.holding(a.type, values);
+            };
+            const Out x = eighths(rows * width, spread);
+            a.check(kernel::HeadLoss{{a.blank(rows * columns),
+                                      a.ints(rows, classes < 1000 ? -9 : 0, classes),
+                                      a.floats(rows), nullptr, rows, columns, classes, true, 0.25F},
+                                     x,
+                                     eighths(columns * width, 0.5),
+                                     spread > 1 ? x : a.blank(rows * width),
+                                     a.gradient(columns * width, spread > 1),
+                                     width},
+                    4);
+          },
+          rows < 100);
     }
   }
 }

@@ -1,7 +1,7 @@
 // Attention, forward. Scores exist only for a band of queries at a time, against the keys that the
 // band can see, so memory is linear in the length and the masked half is never computed.
 
-constexpr int64_t kQueryBand = 4 * kTileRows;
+constexpr int64_t kQueryBand = 16;
 
 /// The keys that a run of queries sees. For a band, `first` is rounded down to a whole panel.
 struct KeyRange {
@@ -14,11 +14,21 @@ struct KeyRange {
     return {of_query(shape, position).first / kPanel * kPanel, position + queries};
   }
   int64_t count() const { return end - first; }
-  /// Zeroes the part of a band's row of scores that lies outside `seen`, and returns the rest.
-  float* restrict_to(KeyRange seen, float* row) const {
-    std::fill(row, row + (seen.first - first), 0.0F);
-    std::fill(row + (seen.end - first), row + count(), 0.0F);
-    return row + (seen.first - first);
+  /// A band's rows of scores have room for this many.
+  int64_t padded_count() const { return round_up(count(), kLanes); }
+  /// Sets the scores of a band's row that lie outside `seen` to minus infinity.
+  HWY_INLINE void restrict_to(KeyRange seen, float* row) const {
+    const auto hide = [&](int64_t at) {
+      const Words words;
+      const auto offsets =
+          hn::Iota(words, 0) + hn::Set(words, static_cast<uint32_t>(first + at - seen.first));
+      const auto is_seen = offsets < hn::Set(words, static_cast<uint32_t>(seen.count()));
+      hn::StoreU(
+          hn::IfThenElse(hn::RebindMask(kFloats, is_seen), widen(row + at), splat(-kInfinity)),
+          kFloats, row + at);
+    };
+    for (int64_t at = 0; first + at < seen.first; at += kLanes) hide(at);
+    for (int64_t at = (seen.end - first) / kLanes * kLanes; at < count(); at += kLanes) hide(at);
   }
 };
 
@@ -100,20 +110,24 @@ void attend_band(const kernel::Attention& k, int64_t sequence, int64_t head, int
   const float scale = score_scale(shape);
   const float* queries = k.qkv.as<float>() + token * shape.qkv_width() + head * shape.head_size;
   multiply_block({queries, shape.qkv_width()}, columns_from(keys, range.first), {scores, stride},
-                 rows, range.count(), shape.head_size);
-  float totals[kQueryBand];
+                 rows, range.padded_count(), shape.head_size);
+  // A row is one chain of dependent steps. In separate loops, several rows are under way at once.
+  float tops[kQueryBand], totals[kQueryBand];
   for (int64_t r = 0; r < rows; ++r) {
-    const KeyRange seen = KeyRange::of_query(shape, position + r);
-    float* row = range.restrict_to(seen, scores + r * stride);
-    const float top = row_max(row, seen.count());
-    totals[r] = exponentiate(row, seen.count(), top, scale, row);
-    if (k.log_sums != nullptr) {
-      k.log_sums[(sequence * shape.heads + head) * k.length + first + r] =
-          top * scale + std::log(totals[r]);
-    }
+    range.restrict_to(KeyRange::of_query(shape, position + r), scores + r * stride);
+    tops[r] = row_max(scores + r * stride, range.padded_count());
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    float* row = scores + r * stride;
+    totals[r] = exponentiate(row, range.padded_count(), tops[r], scale, row);
     if (!k.dropout) continue;
-    const DropoutStream dropout(k.dropout, sequence, head, (first + r) * k.length + seen.first);
-    each_vector(seen.count(), [&](auto i) { i.store(dropout.apply(i.load(row), i.at), row); });
+    const DropoutStream dropout(k.dropout, sequence, head, (first + r) * k.length + range.first);
+    each_vector(range.padded_count(),
+                [&](auto i) { i.store(dropout.apply(i.load(row), i.at), row); });
+  }
+  for (int64_t r = 0; r < rows && k.log_sums != nullptr; ++r) {
+    k.log_sums[(sequence * shape.heads + head) * k.length + first + r] =
+        tops[r] * scale + std::log(totals[r]);
   }
   float* out = k.out.as<float>() + token * shape.query_width() + head * shape.head_size;
   multiply_block({scores, stride}, rows_from(values, range.first), {out, shape.query_width()}, rows,

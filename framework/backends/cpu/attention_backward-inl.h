@@ -35,7 +35,7 @@ class HeadBackward {
   }
 
  private:
-  static constexpr int64_t kBand = 6 * kTileRows;
+  static constexpr int64_t kBand = 32;
 
   void add_band(int64_t head, int64_t first, int64_t rows) {
     const int64_t qkv_width = k_.shape.qkv_width(), out_width = k_.shape.query_width();
@@ -47,13 +47,12 @@ class HeadBackward {
     const KeyRange range = KeyRange::of_band(k_.shape, first, rows);
     const int64_t keys = range.count();
     multiply_block({queries, qkv_width}, columns_from(keys_transposed_, range.first),
-                   {weights_, stride_}, rows, keys, size_);
+                   {weights_, stride_}, rows, range.padded_count(), size_);
     multiply_block({dout, out_width}, columns_from(values_transposed_, range.first),
-                   {dscores_, stride_}, rows, keys, size_);
+                   {dscores_, stride_}, rows, range.padded_count(), size_);
     for (int64_t r = 0; r < rows; ++r) {
-      const KeyRange seen = KeyRange::of_query(k_.shape, first + r);
-      finish_row(head, first + r, seen, range.restrict_to(seen, weights_ + r * stride_),
-                 range.restrict_to(seen, dscores_ + r * stride_),
+      range.restrict_to(KeyRange::of_query(k_.shape, first + r), weights_ + r * stride_);
+      finish_row(head, first + r, range, weights_ + r * stride_, dscores_ + r * stride_,
                  dot(dout + r * out_width, k_.out.as<float>() + in_out + r * out_width, size_));
     }
     multiply_block({dscores_, stride_}, rows_from(keys_, range.first),
@@ -65,12 +64,12 @@ class HeadBackward {
   }
 
   /// Turns one query's raw scores into weights, and its weights' gradients into the scores'.
-  void finish_row(int64_t head, int64_t query, KeyRange seen, float* scores, float* dweights,
+  void finish_row(int64_t head, int64_t query, KeyRange range, float* scores, float* dweights,
                   float along) const {
     const V scale = splat(score_scale(k_.shape));
     const V shift = splat(-k_.log_sums[(sequence_ * k_.shape.heads + head) * k_.length + query]);
     const auto finish = [&](auto drop) {
-      each_vector(seen.count(), [&](auto i) {
+      each_vector(range.padded_count(), [&](auto i) {
         const V weight = exp(fma(i.load(scores), scale, shift));
         const V kept = drop(weight, i.at);
         i.store(kept, scores);
@@ -78,7 +77,7 @@ class HeadBackward {
       });
     };
     if (!k_.dropout) return finish([](V weight, int64_t /*at*/) { return weight; });
-    const DropoutStream dropout(k_.dropout, sequence_, head, query * k_.length + seen.first);
+    const DropoutStream dropout(k_.dropout, sequence_, head, query * k_.length + range.first);
     finish([&](V weight, int64_t at) { return dropout.apply(weight, at); });
   }
 
@@ -95,4 +94,5 @@ void run(const kernel::AttentionBackward& k) {
   if (k.frequencies != nullptr) {
     rotate(k.dqkv.as<float>(), k.frequencies, k.shape, k.batch, k.length, 0, -1);
   }
+  if (k.dbias) run(k.bias_gradient());
 }

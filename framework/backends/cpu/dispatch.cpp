@@ -6,10 +6,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <numbers>
 #include <string_view>
@@ -18,6 +20,7 @@
 #include "framework/backends/cpu/sampling.h"
 #include "framework/backends/cpu/scratch.h"
 #include "framework/core/half.h"
+#include "framework/core/range.h"
 
 // The kernels need vectors whose width is known when compiling, which SVE's is not.
 #define HWY_DISABLED_TARGETS \
@@ -34,6 +37,9 @@ namespace backspool::cpu::HWY_NAMESPACE {
 // clang-format off
 #include "framework/backends/cpu/vectors-inl.h"
 #include "framework/backends/cpu/elementwise-inl.h"
+#include "framework/backends/cpu/sums-inl.h"
+#include "framework/backends/cpu/embedding-inl.h"
+#include "framework/backends/cpu/update-inl.h"
 #include "framework/backends/cpu/tiles-inl.h"
 #include "framework/backends/cpu/matmul-inl.h"
 #include "framework/backends/cpu/softmax-inl.h"

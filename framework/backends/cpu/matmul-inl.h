@@ -3,7 +3,7 @@
 // in the same order however the result is cut.
 
 constexpr int64_t kMostDepth = 512;  // Of one pass: kTileRows rows of it fill 12 KiB.
-constexpr int64_t kMostThinRows = 16;
+constexpr int64_t kMostThinRows = 16, kBandRows = 4 * kTileRows;
 
 /// How many floats of the right operand are packed at once: half the second-level cache.
 int64_t packed_floats() {
@@ -51,16 +51,49 @@ void multiply_transposed_left(const float* a, int64_t stride, Right b, Result c,
   }
 }
 
+/// Called on runs of the result's rows, by any thread, once they are complete.
+using Epilogue = std::function<void(Range rows)>;
+
 template <class T>
-void multiply(const kernel::Matmul& k, const T* b, Result c) {
+Right pack_right(const kernel::Matmul& k, Range depth, Range columns, float* to) {
+  const T* b = k.b.as<T>();
+  return k.b_transposed
+             ? pack_transposed(b + columns.first * k.k + depth.first, k.k, depth.count(),
+                               columns.count(), to)
+             : pack(b + depth.first * k.n + columns.first, k.n, depth.count(), columns.count(), to);
+}
+
+template <class T>
+void multiply_few_rows(const kernel::Matmul& k, Result c) {
+  constexpr int64_t kStrip = 32;
+  const auto multiply_strip = [&](int64_t strip) {
+    const int64_t j = strip * kStrip;
+    multiply_thin(k.a.as<float>(), k.k, k.b.as<T>() + j * k.k, k.k, c.from(0, j), k.m,
+                  std::min(kStrip, k.n - j), k.k);
+  };
+  parallel_tasks(ceil_div(k.n, kStrip), multiply_strip, k.n * k.k > kLeastShared);
+}
+
+/// For a right operand that each thread can keep packed whole. A band is still in the cache for its
+/// epilogue.
+template <class T>
+void multiply_in_bands(const kernel::Matmul& k, Result c, const Epilogue& epilogue) {
+  std::vector<Right> packed(omp_get_max_threads());
+  parallel_tasks(ceil_div(k.m, kBandRows), [&](int64_t band) {
+    Right& right = packed[omp_get_thread_num()];
+    if (right.data == nullptr) {
+      right = pack_right<T>(k, {0, k.k}, {0, k.n}, thread_buffer(k.k * round_up(k.n, kPanel)));
+    }
+    const Range rows = Range{band, band + 1}.scaled(kBandRows).within({0, k.m});
+    multiply_block({k.a.as<float>() + rows.first * k.k, k.k}, right, c.from(rows.first, 0),
+                   rows.count(), k.n, k.k);
+    if (epilogue) epilogue(rows);
+  });
+}
+
+template <class T>
+void multiply_in_blocks(const kernel::Matmul& k, Result c) {
   const auto* a = k.a.as<float>();
-  if (k.b_transposed && k.m <= kMostThinRows) {
-    constexpr int64_t kStrip = 32;
-    return parallel_for(ceil_div(k.n, kStrip), kStrip * k.k, [&](int64_t strip) {
-      const int64_t j = strip * kStrip;
-      multiply_thin(a, k.k, b + j * k.k, k.k, c.from(0, j), k.m, std::min(kStrip, k.n - j), k.k);
-    });
-  }
   const int64_t depth = round_up(ceil_div(k.k, ceil_div(k.k, kMostDepth)), 16);
   const BlockSize size = choose_blocks(k.m, k.n, depth);
   const int64_t across = ceil_div(k.n, size.columns);
@@ -71,8 +104,7 @@ void multiply(const kernel::Matmul& k, const T* b, Result c) {
     Result out = c.from(i, j);
     for (int64_t p = 0; p < k.k; p += depth, out = Result::added_to(out.data, out.row)) {
       const int64_t count = std::min(depth, k.k - p);
-      const Right right = k.b_transposed ? pack_transposed(b + j * k.k + p, k.k, count, n, panels)
-                                         : pack(b + p * k.n + j, k.n, count, n, panels);
+      const Right right = pack_right<T>(k, {p, p + count}, {j, j + n}, panels);
       if (k.a_transposed) {
         multiply_transposed_left(a + p * k.m + i, k.m, right, out, m, n, count, band);
       } else {
@@ -82,9 +114,16 @@ void multiply(const kernel::Matmul& k, const T* b, Result c) {
   });
 }
 
-void run(const kernel::Matmul& k) {
-  auto* c = k.c.as<float>();
-  const Result result =
-      k.c.accumulate ? Result::added_to(c, k.n) : Result{c, k.n, k.bias.as<float>()};
-  visit_float_type(k.b.dtype, [&]<class T>(T) { multiply(k, k.b.as<T>(), result); });
+void run(const kernel::Matmul& k, const Epilogue& epilogue = {}) {
+  auto* data = k.c.as<float>();
+  const Result c =
+      k.c.accumulate ? Result::added_to(data, k.n) : Result{data, k.n, k.bias.as<float>()};
+  const bool is_banded = !k.a_transposed && k.m >= 4 * kBandRows * omp_get_max_threads() &&
+                         k.k <= kMostDepth && k.k * round_up(k.n, kPanel) <= packed_floats();
+  visit_float_type(k.b.dtype, [&]<class T>(T) {
+    if (is_banded) return multiply_in_bands<T>(k, c, epilogue);
+    k.b_transposed&& k.m <= kMostThinRows ? multiply_few_rows<T>(k, c)
+                                          : multiply_in_blocks<T>(k, c);
+    if (epilogue) parallel_for(k.m, 8 * k.n, [&](int64_t row) { epilogue({row, row + 1}); });
+  });
 }

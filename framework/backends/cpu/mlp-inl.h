@@ -69,29 +69,26 @@ void run(const kernel::MlpUp& k) {
   const bool in_place = !k.pre && wide == k.hidden;
   const SharedFloats temporary(k.pre || in_place ? 0 : k.rows * wide);
   float* pre = k.pre ? k.pre.as<float>() : in_place ? k.out.as<float>() : temporary.data();
-  run(kernel::Matmul{k.x, k.weight, k.bias, {{pre}}, k.rows, wide, k.width, false, true});
-  with_activation(k.activation, [&](auto kind) {
-    parallel_for(k.rows, 8 * wide, [&](int64_t r) {
-      activate_row<kind>(pre + r * wide, k.out.as<float>() + r * k.hidden, k.hidden);
-    });
-  });
+  run(kernel::Matmul{k.x, k.weight, k.bias, {{pre}}, k.rows, wide, k.width, false, true},
+      [&](Range rows) {
+        with_activation(k.activation, [&](auto kind) {
+          for (int64_t r = rows.first; r < rows.end; ++r) {
+            activate_row<kind>(pre + r * wide, k.out.as<float>() + r * k.hidden, k.hidden);
+          }
+        });
+      });
 }
 
 void run(const kernel::MlpDownBackward& k) {
   const int64_t wide = k.hidden * inputs_per_output(k.activation);
   const SharedFloats temporary(k.out ? 0 : k.rows * k.hidden);
   float* out = k.out ? k.out.as<float>() : temporary.data();
-  run(kernel::Matmul{k.dy, k.down_weight, {}, {{out}}, k.rows, k.hidden, k.width});
-  const BandSums dbias(k.rows, wide, k.dbias);
-  with_activation(k.activation, [&](auto kind) {
-    parallel_for(dbias.bands(), 256 * wide, [&](int64_t band) {
-      float* sums = dbias.start(band);
-      for (int64_t r = dbias.first_row(band); r < dbias.first_row(band + 1); ++r) {
-        float* pre = k.pre.as<float>() + r * wide;
-        activate_row_backward<kind>(pre, out + r * k.hidden, k.hidden);
-        if (sums != nullptr) copy_run(pre, sums, wide, true);
+  run(kernel::Matmul{k.dy, k.down_weight, {}, {{out}}, k.rows, k.hidden, k.width}, [&](Range rows) {
+    with_activation(k.activation, [&](auto kind) {
+      for (int64_t r = rows.first; r < rows.end; ++r) {
+        activate_row_backward<kind>(k.pre.as<float>() + r * wide, out + r * k.hidden, k.hidden);
       }
     });
   });
-  dbias.finish();
+  if (k.dbias) run(kernel::ColumnSum{k.pre, k.dbias, k.rows, wide});
 }

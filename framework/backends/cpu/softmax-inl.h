@@ -74,6 +74,10 @@ void run(const kernel::CrossEntropy& k) {
   });
 }
 
+void run(const kernel::HeadLoss& k) {
+  k.in_steps([](const auto& step) { run(step); });
+}
+
 void run(const kernel::SummarizeLogits& k) {
   parallel_for(k.rows, 8 * k.columns, [&](int64_t row) {
     const float* x = k.logits.as<float>() + row * k.columns;

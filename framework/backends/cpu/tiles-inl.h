@@ -39,49 +39,54 @@ HWY_INLINE void with_constant(int64_t count, Body body) {
   if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
 }
 
-template <int kRows, int kVectors>
-HWY_NOINLINE void multiply_tile(const Left& a, const Right& b, const Result& c, int64_t n,
-                                int64_t k) {
-  V sums[kRows][kVectors];
-#pragma GCC unroll 6
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      sums[i][v] = splat(0);
-      __builtin_prefetch(c.data + i * c.row + v * kLanes, 1);
-    }
+/// Calls `body` with each constant below kCount. Unlike a loop, this lets GCC keep the elements of
+/// an array in registers from start to end.
+template <int kCount, class Body>
+HWY_INLINE void unrolled(const Body& body) {
+  if constexpr (kCount > 0) {
+    unrolled<kCount - 1>(body);
+    body(std::integral_constant<int, kCount - 1>());
   }
+}
+
+template <int kRows, int kVectors>
+HWY_NOINLINE HWY_FLATTEN void multiply_tile(const Left& a, const Right& b, const Result& c,
+                                            int64_t n, int64_t k) {
+  V sums[kRows][kVectors];
+  const float* written = c.data;
+  unrolled<kRows>([&](auto i) {
+    unrolled<kVectors>([&](auto v) {
+      sums[i][v] = splat(0);
+      __builtin_prefetch(written + v * kLanes, 1);
+    });
+    written += c.row;
+  });
   const float* left = a.data;
   const float* right = b.data;
   const int64_t left_row = a.row, left_step = a.column, right_step = b.row;
 #pragma GCC unroll 2
-  for (int64_t p = 0; p < k; ++p, left += left_step, right += right_step) {
+  for (const float* end = right + k * right_step; right != end;
+       left += left_step, right += right_step) {
     V columns[kVectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) columns[v] = widen(right + v * kLanes);
-#pragma GCC unroll 6
-    for (int i = 0; i < kRows; ++i) {
+    unrolled<kVectors>([&](auto v) { columns[v] = widen(right + v * kLanes); });
+    unrolled<kRows>([&](auto i) {
       const V factor = splat(left[i * left_row]);
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[i][v] = fma(factor, columns[v], sums[i][v]);
-    }
+      unrolled<kVectors>([&](auto v) { sums[i][v] = fma(factor, columns[v], sums[i][v]); });
+    });
   }
-  const Result out = c;
-#pragma GCC unroll 6
-  for (int i = 0; i < kRows; ++i) {
+  std::atomic_signal_fence(std::memory_order_seq_cst);  // Or addresses are kept, and spilled.
+  Result out = c;
+  unrolled<kRows>([&](auto i) {
     const auto put = [&](auto j, V sum) {
-      if (out.start != nullptr) sum += j.load(out.start + i * out.start_row);
-      j.store(sum, out.data + i * out.row);
+      j.store(out.start != nullptr ? sum + j.load(out.start + i * out.start_row) : sum, out.data);
     };
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      if (v + 1 < kVectors || n == kVectors * kLanes) {
-        put(WholeVector{v * kLanes}, sums[i][v]);
-      } else {
-        put(LastVector{v * kLanes, n - v * kLanes}, sums[i][v]);
-      }
-    }
-  }
+    unrolled<kVectors>([&](auto v) {
+      if (v + 1 < kVectors || n == kVectors * kLanes)
+        return put(WholeVector{v * kLanes}, sums[i][v]);
+      put(LastVector{v * kLanes, n - v * kLanes}, sums[i][v]);
+    });
+    out.data += out.row;
+  });
 }
 
 /// c[m, n] = start + a[m, k] b[k, n]. A few rows of `a` stay in the first cache while all of `b`
@@ -207,7 +212,7 @@ HWY_INLINE void dot_tile(const float* a, int64_t a_row, const T* b, int64_t b_ro
   each_vector(k, [&](auto p) {
 #pragma GCC unroll 8
     for (int j = 0; j < kColumns; ++j) {
-      __builtin_prefetch(b + (j + kColumns) * b_row + p.at, 0, 2);
+      __builtin_prefetch(b + (j + kColumns) * b_row + p.at);
       const V weights = p.load(b + j * b_row);
 #pragma GCC unroll 8
       for (int i = 0; i < kRows; ++i) sums[i][j] = fma(p.load(a + i * a_row), weights, sums[i][j]);

@@ -74,19 +74,32 @@ HWY_INLINE void each_vector(int64_t count, Body body) {
   if (at < count) body(LastVector{at, count - at});
 }
 
+constexpr int64_t kLeastShared = 16384;
+
 /// Calls `body(i)` for each i below `count`, on all threads if that is worth waking them. `cost` is
 /// about how many elements one call touches.
 template <class Body>
 void parallel_for(int64_t count, int64_t cost, Body body) {
-#pragma omp parallel for schedule(static) if (count > 1 && count * cost > 16384)
+#pragma omp parallel for schedule(static) if (count > 1 && count * cost > kLeastShared)
   for (int64_t i = 0; i < count; ++i) body(i);
 }
 
-/// The same for calls of unequal cost, which are handed out in order as threads fall idle.
+/// The same for calls that may take unequal times. Each thread starts on the share that
+/// `parallel_for` would give it, which its cache may still hold, and then helps the others.
 template <class Body>
-void parallel_tasks(int64_t count, Body body) {
-#pragma omp parallel for schedule(dynamic) if (count > 1)
-  for (int64_t i = 0; i < count; ++i) body(i);
+void parallel_tasks(int64_t count, Body body, bool is_worth_sharing = true) {
+  struct alignas(64) Taken {
+    std::atomic<int64_t> count = 0;
+  };
+  const int64_t shares = std::clamp<int64_t>(count, 1, omp_get_max_threads());
+  std::vector<Taken> taken(shares);
+#pragma omp parallel if (count > 1 && is_worth_sharing)
+  for (int64_t turn = 0; turn < shares; ++turn) {
+    const int64_t share = (omp_get_thread_num() + turn) % shares;
+    const int64_t first = count * share / shares, size = count * (share + 1) / shares - first;
+    for (int64_t i = 0; taken[share].count < size && (i = taken[share].count++) < size;)
+      body(first + i);
+  }
 }
 
 constexpr int64_t kRun = 8192;

@@ -142,11 +142,11 @@ void run(Gpu& gpu, const kernel::Attention& k) {
 void run(Gpu& gpu, const kernel::AttentionBackward& k) {
   if (k.batch * k.length == 0) return;
   const AttentionProblem p = problem_of(k);
-  const AttentionGradients d{split(k.dqkv, k.length, k.shape),
-                             heads_of_output(k.dout, k.length, k.shape)};
-  const float* frequencies = k.frequencies;
-  if (!gpu.vendor->differentiate(gpu, p, d, frequencies)) differentiate_generally(gpu, p, d);
-  rotate_in_place(gpu, d, p.batch, frequencies, -1);
+  AttentionGradients d{split(k.dqkv, k.length, k.shape), heads_of_output(k.dout, k.length, k.shape),
+                       k.frequencies, k.dbias};
+  if (!gpu.vendor->differentiate(gpu, p, d)) differentiate_generally(gpu, p, d);
+  rotate_in_place(gpu, d, p.batch, d.frequencies, -1);
+  if (d.bias) run(gpu, k.bias_gradient());
 }
 
 }  // namespace backspool::gpu

@@ -46,6 +46,10 @@ struct AttentionProblem : QueriesKeysValues {
 
 struct AttentionGradients : QueriesKeysValues {
   Heads out;
+  // What follows the gradients: turning them back, and summing their columns. A kernel that does
+  // either on its way clears it.
+  const float* frequencies;
+  Target bias;
 };
 
 /// Stands in for minus infinity as a running maximum, which may be subtracted from itself.

@@ -148,6 +148,12 @@ class GpuBackend final : public Backend {
             }};
   }
 
+  Memory pin(void* host, int64_t bytes) override {
+    select();
+    if (cudaHostRegister(host, bytes, 0) != cudaSuccess) return cudaGetLastError(), nullptr;
+    return {host, [](void* pages) { cudaHostUnregister(pages); }};
+  }
+
   void copy(const void* from, void* to, int64_t bytes) override {
     select();
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, gpu_.stream), "a copy");

@@ -1,6 +1,7 @@
 // The loss and its gradient, a block for each row. The first pass keeps the row in shared memory,
 // as far as it fits, so that the logits are read once and overwritten once.
 #include "framework/backends/gpu/common.cuh"
+#include "framework/backends/gpu/vendor.h"
 
 namespace backspool::gpu {
 namespace {
@@ -88,6 +89,10 @@ void run(Gpu& gpu, const kernel::CrossEntropy& k) {
                start(gpu, cross_entropy<T, n>, {dim3(k.rows), threads, kept * int64_t{sizeof(T)}},
                      k, kept);
              });
+}
+
+void run(Gpu& gpu, const kernel::HeadLoss& k) {
+  if (!gpu.vendor->run(gpu, k)) k.in_steps([&](const auto& step) { run(gpu, step); });
 }
 
 }  // namespace backspool::gpu

@@ -68,6 +68,7 @@ void run(Gpu& gpu, const kernel::AddNormBackward& k);
 void run(Gpu& gpu, const kernel::Attention& k);
 void run(Gpu& gpu, const kernel::AttentionBackward& k);
 void run(Gpu& gpu, const kernel::CrossEntropy& k);
+void run(Gpu& gpu, const kernel::HeadLoss& k);
 void run(Gpu& gpu, const kernel::SummarizeLogits& k);
 void run(Gpu& gpu, const kernel::SplitCrossEntropy& k);
 void run(Gpu& gpu, const kernel::Histogram& k);

@@ -19,10 +19,10 @@ class Vendor {
   virtual bool run(Gpu& /*gpu*/, const kernel::Matmul& /*k*/) { return false; }
   virtual bool run(Gpu& /*gpu*/, const kernel::MlpUp& /*k*/) { return false; }
   virtual bool run(Gpu& /*gpu*/, const kernel::MlpDownBackward& /*k*/) { return false; }
+  virtual bool run(Gpu& /*gpu*/, const kernel::HeadLoss& /*k*/) { return false; }
   virtual bool attend(Gpu& /*gpu*/, const AttentionProblem& /*p*/) { return false; }
-  /// If it also rotates the gradients back, it sets `frequencies` to null.
   virtual bool differentiate(Gpu& /*gpu*/, const AttentionProblem& /*p*/,
-                             const AttentionGradients& /*d*/, const float*& /*frequencies*/) {
+                             AttentionGradients& /*d*/) {
     return false;
   }
   /// Sorts `keys` into `sorted` by bits 32 to `32 + bits`, keeping the order of equals.

@@ -20,12 +20,46 @@ constexpr int kStatisticBytes = kTile * 2 * sizeof(float);
 struct Backward {
   AttentionProblem p;
   AttentionGradients d;
-  const float* frequencies;
   float* statistics;
+  float* column_sums;  ///< Of each warp's rows, for the bias. Optional.
 
   BACKSPOOL_DEVICE float* statistics_of(int sequence, int head, int query) const {
     const int padded = (p.length + kTile - 1) / kTile * kTile;
     return statistics + 2 * ((int64_t{sequence} * p.queries.count + head) * padded + query);
+  }
+
+  template <int D>
+  BACKSPOOL_DEVICE void store(const float (&sums)[D / 2], const Heads& to,
+                              const Assignment& mine) const {
+    Operand<D>::round(sums).store(to, mine);
+    if (column_sums == nullptr || mine.own_first >= p.length) return;
+    float own[D / 4];  // Element j is in the column of sum j / 2 * 4 + j % 2.
+#pragma unroll
+    for (int j = 0; j < D / 4; ++j) own[j] = sums[j / 2 * 4 + j % 2] + sums[j / 2 * 4 + j % 2 + 2];
+    // Eight lanes share each column. At every exchange, a lane gives away half of what it has.
+    int first = 0;
+#pragma unroll
+    for (int turn = 0; turn < 3; ++turn) {
+      const int lanes = 4 << turn, half = D / 8 >> turn;
+      const bool is_upper = threadIdx.x & lanes;
+      if (half == 0) own[0] += __shfl_xor_sync(~0U, own[0], lanes);
+#pragma unroll
+      for (int j = 0; j < half; ++j) {
+        const float given = is_upper ? own[j] : own[j + half];
+        own[j] = (is_upper ? own[j + half] : own[j]) + __shfl_xor_sync(~0U, given, lanes);
+      }
+      first += is_upper ? half : 0;
+    }
+    const int tiles = (p.length + kTile - 1) / kTile;
+    const int64_t band =
+        (int64_t{mine.sequence} * tiles + mine.own_first / kTile) * 4 + row_of(0) / 16;
+    float* head = column_sums + band * to.row_stride +
+                  (to.row<bf16>(0, mine.head, 0) - d.queries.array.as<bf16>());
+#pragma unroll
+    for (int j = 0; j < (D + 31) / 32; ++j) {
+      const int column = column_of((first + j) / 2 * 4 + (first + j) % 2);
+      if (column < to.size) head[column] = own[j];
+    }
   }
 
   /// Scales the gradient of queries or keys, and rotates it back.
@@ -34,13 +68,14 @@ struct Backward {
                                      const Assignment& mine) const {
     const float factor = p.scale * (p.dropout ? p.dropout.scale() : 1);
     for (float& sum : sums) sum *= factor;
-    if (frequencies != nullptr) {
+    if (d.frequencies != nullptr) {
 #pragma unroll
       for (int i = 0; i < D / 4; ++i) {
-        rotate(sums[i], sums[i + D / 4], -(mine.own_first + row_of(i)) * frequencies[column_of(i)]);
+        rotate(sums[i], sums[i + D / 4],
+               -(mine.own_first + row_of(i)) * d.frequencies[column_of(i)]);
       }
     }
-    Operand<D>::round(sums).store(to, mine);
+    store<D>(sums, to, mine);
   }
 };
 
@@ -186,16 +221,18 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
   if (kWanted & kKeys) k.store_turned<D>(dkeys, k.d.keys, mine);
   if (kWanted & kValues) {
     for (float& sum : dvalues) sum *= kDrops ? p.dropout.scale() : 1;
-    Operand<D>::round(dvalues).store(k.d.values, mine);
+    k.store<D>(dvalues, k.d.values, mine);
   }
 }
 
 }  // namespace
 
-void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d,
-                                   const float* frequencies) {
+void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p,
+                                   const AttentionGradients& d) {
   const Scratch<float> statistics(gpu, 2 * round_up(p.length, kTile) * p.batch * p.queries.count);
-  const Backward k{p, d, frequencies, statistics.data()};
+  const int64_t bands = p.batch * ceil_div(p.length, kTile) * 4, width = d.queries.row_stride;
+  const Scratch<float> column_sums(gpu, d.bias ? bands * width : 0);
+  const Backward k{p, d, statistics.data(), d.bias ? column_sums.data() : nullptr};
   with_variant(p, [&](auto size, auto drops) {
     constexpr int D = size;
     constexpr bool kDrops = drops;
@@ -221,6 +258,7 @@ void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p, const At
       keys.template operator()<1, D == 64 ? 3 : 4, 32>();
     }
   });
+  if (d.bias) run(gpu, kernel::ColumnSum{{column_sums.data()}, d.bias, bands, width});
 }
 
 }  // namespace backspool::gpu

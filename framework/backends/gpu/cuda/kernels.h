@@ -11,15 +11,15 @@ namespace backspool::gpu {
 bool try_thin(Gpu& gpu, const kernel::Matmul& k);
 bool try_thin(Gpu& gpu, const kernel::MlpUp& k);
 
-/// Large products whose activation runs beside the tensor cores.
+/// Large products whose activation or softmax runs beside the tensor cores.
 bool try_fused(Gpu& gpu, const kernel::MlpUp& k);
 bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k);
+bool try_fused(Gpu& gpu, const kernel::HeadLoss& k);
 
 /// For bfloat16 heads of a multiple of 8 up to 128.
 void attend_on_tensor_cores(Gpu& gpu, const AttentionProblem& p);
-/// With `frequencies`, it also rotates the gradients back. The head size is then a power of two,
-/// from 16 on.
-void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d,
-                                   const float* frequencies);
+/// With `d.frequencies`, the head size must be a power of two, from 16 on.
+void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p,
+                                   const AttentionGradients& d);
 
 }  // namespace backspool::gpu

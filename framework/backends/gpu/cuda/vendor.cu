@@ -35,16 +35,20 @@ class Nvidia final : public Vendor {
     return try_thin(gpu, k) || try_fused(gpu, k);
   }
   bool run(Gpu& gpu, const kernel::MlpDownBackward& k) override { return try_fused(gpu, k); }
+  bool run(Gpu& gpu, const kernel::HeadLoss& k) override { return try_fused(gpu, k); }
 
   bool attend(Gpu& gpu, const AttentionProblem& p) override {
     if (fits_tensor_cores(p)) attend_on_tensor_cores(gpu, p);
     return fits_tensor_cores(p);
   }
-  bool differentiate(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d,
-                     const float*& frequencies) override {
+  bool differentiate(Gpu& gpu, const AttentionProblem& p, AttentionGradients& d) override {
     if (!fits_tensor_cores(p) || !is_aligned(d.queries.array.data, d.out.array.data)) return false;
-    const bool rotates = p.keys.size >= 16 && std::has_single_bit(unsigned(p.keys.size));
-    differentiate_on_tensor_cores(gpu, p, d, rotates ? std::exchange(frequencies, {}) : nullptr);
+    AttentionGradients own = d;
+    // Rotation pairs a head's halves, which padding would shift. The sums come after it.
+    const bool is_padded = p.keys.size < 16 || !std::has_single_bit(unsigned(p.keys.size));
+    AttentionGradients& skipping = is_padded && d.frequencies != nullptr ? own : d;
+    skipping.frequencies = nullptr, skipping.bias = {};
+    differentiate_on_tensor_cores(gpu, p, own);
     return true;
   }
 

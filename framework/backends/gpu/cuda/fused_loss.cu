@@ -1,0 +1,172 @@
+// Hopper's head and loss, with no pass over the logits between the products.
+//
+// The first product writes each class's odds against the target, exp(logit - the target's logit).
+// With s the sum of a row's other odds, its loss is log(1 + s). Once -s stands in the target's
+// place, the row times scale / (1 + s) is its gradient. That factor goes on x and on dx, which are
+// far narrower than the logits.
+#include "framework/backends/gpu/cuda/fused_product.cuh"
+#include "framework/backends/gpu/cuda/kernels.h"
+
+namespace backspool::gpu {
+namespace fused {
+using Eight = Pack<bf16, 8>;
+
+/// Past this, the products that follow could overflow.
+constexpr float kMostOdds = 1e20F;
+
+struct Odds : kernel::HeadLoss {
+  static constexpr bool kRowsAreDepth = false;
+  float* of_row;   ///< The target's logit, and later the factor.
+  float* partial;  ///< [rows, tiles]: sums of odds.
+  int tiles;
+
+  BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
+    return tile * kColumns + half * (kColumns / 2);
+  }
+  BACKSPOOL_DEVICE void prepare(Place /*place*/, int /*thread*/) const {}
+
+  /// A warp takes whole rows of the tile, and its nth lane keeps the numbers of its nth row.
+  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread) const {
+    const int lane = thread % kWarp, column = place.column * kColumns + lane * 8;
+    const int top = place.row * kRows, height = min(kRows, int(loss.rows) - top);
+    const int own = thread / kWarp + lane * kFinisherWarps, columns = loss.columns,
+              classes = loss.classes;
+    const float own_shift = own < height ? -of_row[top + own] * kLog2e : 0;
+    const int own_target = own < height ? loss.targets[top + own] : 0;
+    bf16* out = loss.logits.as<bf16>() + int64_t{top} * columns + column;
+    float own_sum = 0;
+#pragma unroll 2
+    for (int n = 0, r = thread / kWarp; r < height; ++n, r += kFinisherWarps) {
+      const Eight logits = load_shared(tile.chunk(r, lane * 8));
+      const float shift = shuffle(own_shift, n);
+      const int target = shuffle(own_target, n);
+      float odds[8], sum = 0;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) odds[j] = fast_exp2(fmaf(logits[j], kLog2e, shift));
+      if (column + 8 > classes || unsigned(target - column) < 8) {
+#pragma unroll
+        for (int j = 0; j < 8; ++j)
+          odds[j] = column + j < classes && column + j != target ? odds[j] : 0;
+      }
+      if (column < columns) Eight::of(odds).put(out, r * columns);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sum += odds[j];
+      sum = warp_reduce(sum);
+      if (lane == n) own_sum = sum;
+    }
+    if (own < height) partial[int64_t{top + own} * tiles + place.column] = own_sum;
+  }
+
+  // The rest are for a warp that has a row to itself.
+
+  /// Rounded, as the product's are.
+  BACKSPOOL_DEVICE float logit(int64_t row, int64_t column) const {
+    float sum = 0;
+    for (int i = threadIdx.x * 8; i < width; i += kWarp * 8) {
+      const Eight a = Eight::at(x.data, row * width + i),
+                  b = Eight::at(head.data, column * width + i);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sum += a[j] * b[j];
+    }
+    return float(bf16(warp_reduce(sum)));
+  }
+
+  /// The slow way, for a target that the model all but rules out: odds against the likeliest class.
+  /// Returns its logit, and the sum of the odds of all but the target.
+  BACKSPOOL_DEVICE float2 start_again(int64_t row, int target) const {
+    bf16* odds = loss.logits.as<bf16>() + row * loss.columns;
+    float top = -INFINITY, sum = 0;
+    for (int c = 0; c < loss.classes; ++c) {
+      const float value = logit(row, c);
+      top = fmaxf(top, value);
+      if (c % kWarp == threadIdx.x) odds[c] = bf16(value);
+    }
+    for (int c = threadIdx.x; c < loss.classes; c += kWarp) {
+      const float value = c == target ? 0 : expf(float(odds[c]) - top);
+      odds[c] = bf16(value);
+      sum += value;
+    }
+    __syncwarp();
+    return {top, warp_reduce(sum)};
+  }
+
+  BACKSPOOL_DEVICE void scale_into_dx(In from, int64_t row, float factor) const {
+    for (int i = threadIdx.x * 8; i < width; i += kWarp * 8) {
+      const Eight pack = Eight::at(from.data, row * width + i);
+      float values[8];
+#pragma unroll
+      for (int j = 0; j < 8; ++j) values[j] = pack[j] * factor;
+      Eight::of(values).put(dx.data, row * width + i);
+    }
+  }
+};
+
+struct FindTarget {
+  BACKSPOOL_DEVICE static void run(const Odds& k, int64_t row) {
+    const int target = k.loss.targets[row];
+    // An ignored row's odds are all 0.
+    k.of_row[row] = target < 0 ? INFINITY : target < k.loss.classes ? k.logit(row, target) : NAN;
+  }
+};
+
+struct FinishLoss {
+  BACKSPOOL_DEVICE static void run(const Odds& k, int64_t row) {
+    const int target = k.loss.targets[row];
+    const float target_logit = k.of_row[row];
+    float others = 0, own = 1;
+    for (int i = threadIdx.x; i < k.tiles; i += kWarp) others += k.partial[row * k.tiles + i];
+    others = warp_reduce(others);
+    float loss = log1pf(others);
+    if (others > kMostOdds) {
+      const float2 again = k.start_again(row, target);
+      others = again.y, own = expf(target_logit - again.x);
+      loss = logf(others + own) + (again.x - target_logit);
+    }
+    const float factor = target < 0 ? 0 : k.loss.scale / (others + own);
+    k.scale_into_dx(k.x, row, factor);
+    __syncwarp();
+    if (threadIdx.x != 0) return;
+    k.loss.losses[row] = loss;
+    k.of_row[row] = factor;
+    if (target >= 0 && target < k.loss.classes)
+      k.loss.logits.as<bf16>()[row * k.loss.columns + target] = bf16(-others);
+  }
+};
+
+struct ScaleGradient {
+  BACKSPOOL_DEVICE static void run(const Odds& k, int64_t row) {
+    k.scale_into_dx(k.dx, row, k.of_row[row]);
+  }
+};
+
+template <class Step>
+__global__ void for_each_row(const __grid_constant__ Odds k) {
+  wait_for_inputs();
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (row < k.loss.rows) Step::run(k, row);
+}
+
+}  // namespace fused
+
+using namespace fused;
+
+bool try_fused(Gpu& gpu, const kernel::HeadLoss& k) {
+  const int64_t rows = k.loss.rows, columns = k.loss.columns;
+  if (!k.dx || !k.dhead || !is_worth_fusing(gpu, k.x, k.head, rows, columns, k.width) ||
+      columns < 4 * k.width || !is_aligned(k.loss.logits.data, k.dx.data)) {
+    return false;
+  }
+  const int tiles = ceil_div(columns, kColumns);
+  const Scratch<float> numbers(gpu, rows * (1 + tiles));
+  const Odds odds{k, numbers.data(), numbers.data() + rows, tiles};
+  const Grid warps{dim3(ceil_div(rows, 4)), dim3(kWarp, 4)};
+  start(gpu, for_each_row<FindTarget>, warps, odds);
+  start_product(gpu, odds, k.x, k.head, rows, columns, k.width);
+  start(gpu, for_each_row<FinishLoss>, warps, odds);
+  run(gpu, k.head_gradient(k.dx));
+  run(gpu, k.input_gradient());
+  start(gpu, for_each_row<ScaleGradient>, warps, odds);
+  return true;
+}
+
+}  // namespace backspool::gpu
