@@ -103,10 +103,12 @@ Results bench_training(const Plan& plan, const BenchOptions& options) {
   if (learner.offloaded != nullptr) {
     const OffloadOptimizer::Traffic all = learner.offloaded->traffic();
     const auto weights = static_cast<double>(all.weights);
+    const auto timed = static_cast<double>(all.weights - before.weights);
+    const auto on_gpu = static_cast<double>(all.weights_on_gpu - before.weights_on_gpu);
     results.figures.insert(
         results.figures.end(),
-        {{"update_weights_per_s",
-          static_cast<double>(all.weights - before.weights) / (all.seconds - before.seconds)},
+        {{"update_weights_per_s", timed / (all.seconds - before.seconds)},
+         {"update_share_on_gpu", on_gpu / timed},
          {"disk_bytes_per_weight", static_cast<double>(all.disk_bytes) / weights},
          {"card_bytes_per_weight", static_cast<double>(all.card_bytes) / weights}});
   }

@@ -7,6 +7,7 @@
 
 #include "framework/backends/backend.h"
 #include "framework/core/error.h"
+#include "framework/data/files.h"
 #include "offload/fpga/cards.h"
 #include "offload/host/host.h"
 #include "offload/nvme/disk_store.h"
@@ -69,6 +70,10 @@ OffloadOptimizer::OffloadOptimizer(ParameterStore& store, const OptimizerSetting
     staged_ = device_.allocate_pinned(4 * ranges[kMatrices].count());
     staging_lane_ = device_.open_lane();
   }
+  if (where.xclbin.empty() && environment("BACKSPOOL_GPU_HELPS") != "0" && records_->pin(device_)) {
+    helper_.emplace(store, settings.rule);
+    if (workers_.size() > 1) workers_.pop_back();  // This thread drives it, and needs a core.
+  }
   // A graph would skip the store's hooks.
   device_.graphs_enabled = false;
   store.before_use = [this](int64_t first) { wait_for_weights(first); };
@@ -127,6 +132,7 @@ void OffloadOptimizer::update(const UpdateScalars& scalars, const Tensor& square
   finish();
   if (is_sparse_) compact_gradients();
   device_.copy(squared_norm.data(), norm_.get(), sizeof(float));
+  if (helper_) helper_->begin(scalars, squared_norm);
   ready_ = device_.record();
   staged_for_update_ = std::exchange(staging_, {});
   is_sent_.assign(chunks_.size(), false);
@@ -176,13 +182,12 @@ void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
   for (size_t i = 0; (i = next_in_queue_[number % queues].fetch_add(queues)) < chunks_.size();) {
     const Chunk& chunk = chunks_[i];
     const Tensor& values = store_.groups()[chunk.group].values;
-    offload::Job job{
-        .rule = settings_.rule,
-        .scalars = scalars,
-        .squared_norm = squared_norm,
-        .weight_decay = chunk.group == kMatrices ? static_cast<float>(settings_.weight_decay) : 0,
-        .chunk = chunk,
-        .weights = {worker.weights.get(), values.dtype()}};
+    offload::Job job{.rule = settings_.rule,
+                     .scalars = scalars,
+                     .squared_norm = squared_norm,
+                     .weight_decay = decay_of(chunk),
+                     .chunk = chunk,
+                     .weights = {worker.weights.get(), values.dtype()}};
     const std::shared_ptr<Event> arrival = fetch(worker, job);
     records_->visit(
         chunk, 0, chunk.record_floats(), true, worker.updater->record_buffer(), [&](float* record) {
@@ -198,6 +203,23 @@ void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
   }
 }
 
+float OffloadOptimizer::decay_of(const Chunk& chunk) const {
+  return chunk.group == kMatrices ? static_cast<float>(settings_.weight_decay) : 0;
+}
+
+bool OffloadOptimizer::help() {
+  if (!helper_) return false;
+  helper_->wait_for_room();
+  const size_t index = next_in_queue_[0]++;
+  if (index >= chunks_.size()) return false;
+  const Chunk& chunk = chunks_[index];
+  records_->visit(chunk, 0, chunk.record_floats(), true, nullptr,
+                  [&](float* record) { helper_->run(chunk, record, decay_of(chunk)); });
+  traffic_.weights_on_gpu += chunk.count;
+  mark_sent({chunk.index, chunk.index + 1});
+  return true;
+}
+
 void OffloadOptimizer::mark_sent(Range chunks) {
   const std::scoped_lock lock(mutex_);
   std::fill_n(is_sent_.begin() + chunks.first, chunks.count(), true);
@@ -208,9 +230,15 @@ void OffloadOptimizer::wait_for_weights(int64_t first) {
   const auto later = std::ranges::partition_point(
       chunks_, [&](const Chunk& c) { return c.group == kVectors || c.first + c.count > first; });
   const auto end = is_sent_.begin() + (later - chunks_.begin());
+  const auto is_over = [&] {
+    return has_failed_ || std::find(is_sent_.begin(), end, false) == end;
+  };
   std::unique_lock lock(mutex_);
-  progress_.wait(lock,
-                 [&] { return has_failed_ || std::find(is_sent_.begin(), end, false) == end; });
+  for (bool helps = true; helps && !is_over(); lock.lock()) {
+    lock.unlock();
+    helps = help();
+  }
+  progress_.wait(lock, is_over);
   if (!has_failed_) return;
   lock.unlock();
   finish();
@@ -221,6 +249,7 @@ void OffloadOptimizer::finish() {
   Clock::time_point ended;
   for (const Worker& worker : workers_) worker.ending.wait();
   for (Worker& worker : workers_) ended = std::max(ended, worker.ending.get());
+  if (helper_) helper_->finish();
   traffic_.weights += ranges_[kMatrices].count() + ranges_[kVectors].count();
   traffic_.disk_bytes += records_->bytes_moved() - before_update_.disk_bytes;
   traffic_.card_bytes += card_bytes() - before_update_.card_bytes;

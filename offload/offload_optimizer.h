@@ -7,8 +7,10 @@
 #include <filesystem>
 #include <future>
 #include <mutex>
+#include <optional>
 
 #include "framework/engine/optimizer.h"
+#include "offload/host/gpu_helper.h"
 #include "offload/parts.h"
 #include "optimizers/schedule.h"
 
@@ -25,12 +27,14 @@ struct OffloadSettings {
 /// Several threads each take a chunk through every stage: fetch its gradient, read its record,
 /// update, send its weights, write its record. So the stages overlap with no queues between them.
 /// Chunks go in the order of the next forward pass, which starts at once and waits only for the
-/// weights that it is about to use.
+/// weights that it is about to use. If the records can be pinned, a GPU takes chunks too while it
+/// waits.
 class OffloadOptimizer final : public Optimizer {
  public:
   /// Totals over the updates that have ended.
   struct Traffic {
     int64_t weights = 0, disk_bytes = 0, card_bytes = 0;
+    int64_t weights_on_gpu = 0;  ///< A part of `weights`.
     double seconds = 0;
   };
 
@@ -79,6 +83,9 @@ class OffloadOptimizer final : public Optimizer {
   void work(size_t number, const UpdateScalars& scalars);
   /// Fills in the job's gradient, and returns the end of the copy that brings it.
   std::shared_ptr<Event> fetch(const Worker& worker, offload::Job& job) const;
+  float decay_of(const Chunk& chunk) const;
+  /// Updates the next chunk on the GPU; false if all are taken.
+  bool help();
   void mark_sent(Range chunks);
   void wait_for_weights(int64_t first);
   int64_t card_bytes() const;
@@ -91,6 +98,7 @@ class OffloadOptimizer final : public Optimizer {
   std::vector<Chunk> chunks_;  ///< The vectors', and then the matrices' from last to first.
   std::unique_ptr<offload::StateStore> records_;
   std::deque<Array> arrays_;
+  std::optional<offload::GpuHelper> helper_;
 
   /// With the state in host memory, the matrices' gradients stream to here during backward.
   Memory staged_;

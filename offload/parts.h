@@ -4,7 +4,7 @@
 #include <functional>
 #include <memory>
 
-#include "framework/core/dtype.h"
+#include "framework/core/device.h"
 #include "framework/core/update_rules.h"
 
 namespace backspool::offload {
@@ -33,6 +33,8 @@ class StateStore {
   /// If they are not in memory, they go through `buffer`, which is page-aligned and fits a record.
   virtual void visit(const Chunk& chunk, int64_t first, int64_t count, bool changes, float* buffer,
                      const std::function<void(float*)>& use) = 0;
+  /// Pins the records for that device's copies, if it can.
+  virtual bool pin(Device& /*device*/) { return false; }
   /// To and from a disk, so far.
   virtual int64_t bytes_moved() const { return 0; }
 };

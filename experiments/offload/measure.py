@@ -24,16 +24,22 @@ def train(config: Path, **keys: object) -> list[Figures]:
 
 def host(options: argparse.Namespace) -> list[Figures]:
     """Llama 1B with its state in host memory. AdamW moves 28 bytes for each weight."""
-    ours = bench("train", "llama-1b", offload="host", rounds=3)
     peer = figures_of(sys.executable, ROOT / "experiments/benchmarks/pytorch_peer.py", "adam")
-    return [
-        {
-            "Tokens/s": ours["tokens_per_s"],
-            "Device GiB": ours["peak_gib"],
-            "Update GB/s": 28 * ours["update_weights_per_s"] / 1e9,
-            "PyTorch's GB/s": peer["gb_per_s"],
-        }
-    ]
+    rows = []
+    for helps in (1, 0):
+        ours = bench(
+            "train", "llama-1b", ["env", f"BACKSPOOL_GPU_HELPS={helps}"], offload="host", rounds=3
+        )
+        rows.append(
+            {
+                "Updated on the GPU": f"{ours['update_share_on_gpu']:.0%}",
+                "Tokens/s": ours["tokens_per_s"],
+                "Device GiB": ours["peak_gib"],
+                "Update GB/s": 28 * ours["update_weights_per_s"] / 1e9,
+                "PyTorch's GB/s": peer["gb_per_s"],
+            }
+        )
+    return rows
 
 
 def disk_rate(folder: Path) -> float:

@@ -11,12 +11,11 @@ namespace {
 class MemoryStore final : public StateStore {
  public:
   explicit MemoryStore(const std::vector<Chunk>& chunks) {
-    int64_t floats = 0;
     for (const Chunk& chunk : chunks)
-      starts_.push_back(std::exchange(floats, floats + chunk.record_floats()));
-    records_ = map_floats(floats);
+      starts_.push_back(std::exchange(floats_, floats_ + chunk.record_floats()));
+    records_ = map_floats(floats_);
     // Touching the pages now, on all cores, is far quicker than meeting them one by one later.
-    cpu::run_kernel(kernel::Fill{{records_.get()}, floats});
+    cpu::run_kernel(kernel::Fill{{records_.get()}, floats_});
   }
 
   void visit(const Chunk& chunk, int64_t first, int64_t /*count*/, bool /*changes*/,
@@ -24,9 +23,16 @@ class MemoryStore final : public StateStore {
     use(records_.get() + starts_[chunk.index] + first);
   }
 
+  bool pin(Device& device) override {
+    pinned_ = device.pin(records_.get(), 4 * floats_);
+    return pinned_ != nullptr;
+  }
+
  private:
+  int64_t floats_ = 0;
   std::vector<int64_t> starts_;
   std::shared_ptr<float> records_;
+  Memory pinned_;
 };
 
 class HostUpdater final : public Updater {

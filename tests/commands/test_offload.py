@@ -44,6 +44,22 @@ def test_bfloat16_weights_follow_the_plain_run(tiny, target, device):
     assert device != "cpu" or checkpoint(target) == checkpoint("out")
 
 
+@pytest.mark.parametrize("keys", [{}, {"optimizer": "sgd", "grad_keep_fraction": 0.1}])
+def test_a_gpu_that_helps_the_host_gives_the_same_bits(tiny, device, keys):
+    if device == "cpu":
+        pytest.skip("only a GPU helps")
+    # One thread cannot keep up with 25 chunks.
+    keys = keys | {"device": device, "dtype": "float32", "n_embd": 1024, "threads": 1}
+    assert (
+        row("bench", "train", "char-cpu", offload="host", rounds=1, **keys)["update_share_on_gpu"]
+        > 0
+    )
+    keys = RUN | keys | {"max_iters": 6}
+    run("train", tiny, **keys)
+    run("train", tiny, offload="host", out_dir="host", **keys)
+    assert checkpoint("host") == checkpoint("out")
+
+
 @pytest.mark.parametrize("keep", [1, 0.1])
 def test_a_run_resumes_under_any_other_target(tiny, keep):
     keys = RUN | {"grad_keep_fraction": keep, "decay_lr": False}
