@@ -2,6 +2,10 @@
 
 Both start from the same weights and see the same batches. Exits with 1 if any 20-step mean of the
 losses differs by more than 1%.
+
+The last column is a control: how far Backspool moves from itself when its learning rate changes by
+one part in 10,000. At a rate too high for so small a batch, such as 6e-4, that alone nears 1%, and
+the comparison says nothing about arithmetic.
 """
 
 import argparse
@@ -49,7 +53,9 @@ def main() -> None:
     parser.add_argument(
         "tokens", type=Path, help="GPT-2 tokens, as `backspool prepare` writes them"
     )
-    tokens = parser.parse_args().tokens.resolve()
+    parser.add_argument("--learning-rate", type=float, default=3e-4)
+    options = parser.parse_args()
+    tokens = options.tokens.resolve()
     with tempfile.TemporaryDirectory() as scratch:
         start, config = Path(scratch, "start"), Path(scratch, "run.yaml")
         torch.manual_seed(0)
@@ -59,8 +65,16 @@ def main() -> None:
         keys = {"init_from": str(start), "dataset": str(tokens), "out_dir": f"{scratch}/out"}
         keys |= {"device": "cuda", "val_fraction": "0", "eval_interval": "0", "log_interval": "1"}
         config.write_text(json.dumps(keys | {"max_iters": STEPS, "batch_size": BATCH}))
-        command = [BACKSPOOL, "train", str(config), "--json", "--warmup_iters=100"]
-        ours = list(map(json.loads, subprocess.check_output(command).splitlines()))
+        command = [BACKSPOOL, "train", str(config), "--json", "--warmup_iters=100", "--overwrite"]
+        ours, nudged = (
+            list(
+                map(
+                    json.loads,
+                    subprocess.check_output([*command, f"--learning_rate={rate}"]).splitlines(),
+                )
+            )
+            for rate in (options.learning_rate, options.learning_rate * 1.0001)
+        )
 
     ids = torch.frombuffer(bytearray(tokens.read_bytes()[1024:]), dtype=torch.uint16).long().cuda()
     weights = list(model.cuda().train().parameters())
@@ -90,9 +104,11 @@ def main() -> None:
     for first in range(0, STEPS, 20):
         here = statistics.mean(report["loss"] for report in ours[first : first + 20])
         there = statistics.mean(theirs[first : first + 20])
+        control = statistics.mean(report["loss"] for report in nudged[first : first + 20])
         gaps.append(abs(here / there - 1))
         print(
             f"from step {first:3}: Backspool {here:.4f}, transformers {there:.4f}, {gaps[-1]:.2%}"
+            f", control {abs(control / here - 1):.2%}"
         )
     sys.exit(max(gaps) > 0.01)
 
