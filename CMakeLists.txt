@@ -53,12 +53,16 @@ set_target_properties(backspool PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${
 target_include_directories(backspool PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR};${PROJECT_SOURCE_DIR}/include>")
 target_compile_features(backspool PUBLIC cxx_std_20)
 target_link_libraries(backspool PUBLIC fmt::fmt PRIVATE ${BACKSPOOL_DEPENDENCIES} ${CMAKE_DL_LIBS})
+target_link_options(backspool PRIVATE LINKER:-Bsymbolic-functions)  # Kernels call each other directly.
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "${exact_arithmetic}"
                             SKIP_UNITY_BUILD_INCLUSION ON)
 
 sources_in(cli_sources cli cli/*)
-add_executable(backspool_cli ${cli_sources})
-target_link_libraries(backspool_cli PRIVATE backspool OpenMP::OpenMP_CXX PkgConfig::Yaml)
+list(FILTER cli_sources EXCLUDE REGEX "/cli/main.cpp$")
+add_library(backspool_commands STATIC ${cli_sources})
+target_link_libraries(backspool_commands PUBLIC backspool OpenMP::OpenMP_CXX PkgConfig::Yaml)
+add_executable(backspool_cli cli/main.cpp)
+target_link_libraries(backspool_cli PRIVATE backspool_commands)
 target_compile_definitions(backspool_cli PRIVATE BACKSPOOL_VERSION="${PROJECT_VERSION}")
 set_target_properties(backspool_cli PROPERTIES OUTPUT_NAME backspool)
 

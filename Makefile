@@ -30,6 +30,8 @@ test:
 	$(call build,release)
 	ctest --preset release
 
+asan: BACKSPOOL_CUDA ?= OFF
+asan: BACKSPOOL_HIP ?= OFF
 debug asan:
 	$(call configure,$@)
 	$(call build,$@)
@@ -41,4 +43,4 @@ package: all
 	cd build && cpack
 
 clean:
-	rm -rf build build-debug build-asan build-lint
+	rm -rf build build-debug build-asan build-fuzz build-lint

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs whichever Debian or Ubuntu packages of the named groups are missing.
-# Usage: install_packages.sh [build] [test] [lint] [neon] [plugins]
+# Usage: install_packages.sh [build] [test] [lint] [fuzz] [neon] [plugins]
 set -euo pipefail
 
 declare -A groups=(
@@ -8,6 +8,7 @@ declare -A groups=(
            nlohmann-json3-dev libpcre2-dev libutf8proc-dev libxxhash-dev libcurl4-openssl-dev"
   [test]="libgtest-dev libgmock-dev python3-pytest"
   [lint]="clang-format-14 clang-tidy-14 libomp-14-dev"
+  [fuzz]="clang-14 libclang-rt-14-dev libomp-14-dev"
   [neon]="g++-aarch64-linux-gnu qemu-user"
   [plugins]="libopenmpi-dev openmpi-bin libxrt-dev uuid-dev hipcc libamdhip64-dev dpkg-dev file procps"
 )

@@ -1,9 +1,12 @@
 #include "cli/common/config_file.h"
 
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <set>
+#include <sstream>
+#include <utility>
 
 #include "framework/core/console.h"
 #include "framework/core/error.h"
@@ -22,6 +25,40 @@ void override_with(Settings& settings, Setting setting) {
   *earlier = std::move(setting);
 }
 
+/// yaml-cpp's LoadAll never returns from a stray comma, where it finds one empty document after
+/// another. This reads a text once beforehand, and throws there.
+class ProgressCheck final : public YAML::EventHandler {
+ public:
+  explicit ProgressCheck(const std::string& text) {
+    std::istringstream stream(text);
+    for (YAML::Parser parser(stream); parser.HandleNextDocument(*this);) {
+    }
+  }
+
+ private:
+  using Mark = YAML::Mark;
+  using Anchor = YAML::anchor_t;
+  using Style = YAML::EmitterStyle::value;
+
+  void OnDocumentStart(const Mark& mark) override {
+    if (std::exchange(start_, mark.pos) == mark.pos)
+      throw YAML::ParserException(mark, "a stray character");
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(const Mark& /*mark*/, Anchor /*anchor*/) override {}
+  void OnAlias(const Mark& /*mark*/, Anchor /*anchor*/) override {}
+  void OnScalar(const Mark& /*mark*/, const std::string& /*tag*/, Anchor /*anchor*/,
+                const std::string& /*value*/) override {}
+  void OnSequenceStart(const Mark& /*mark*/, const std::string& /*tag*/, Anchor /*anchor*/,
+                       Style /*style*/) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(const Mark& /*mark*/, const std::string& /*tag*/, Anchor /*anchor*/,
+                  Style /*style*/) override {}
+  void OnMapEnd() override {}
+
+  int start_ = -1;
+};
+
 class Parser {
  public:
   Parser(fs::path file, int depth) : file_(std::move(file)), depth_(depth) {}
@@ -29,6 +66,7 @@ class Parser {
   ConfigFile parse(const std::string& text) {
     std::vector<YAML::Node> documents;
     try {
+      const ProgressCheck check(text);
       documents = YAML::LoadAll(text);
     } catch (const YAML::Exception& error) {
       refuse("{}:{}: this is not valid YAML: {}", file_.string(), error.mark.line + 1,

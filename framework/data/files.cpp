@@ -62,10 +62,12 @@ int64_t File::size() const {
 }
 
 std::string File::read(int64_t bytes) {
-  std::string text(bytes, '\0');
+  std::string text;
   int64_t done = 0;
   while (done < bytes) {
-    const ssize_t got = ::read(descriptor_, text.data() + done, bytes - done);
+    if (done == std::ssize(text))
+      text.resize(std::min(bytes, 16 * done + 4096));  // Most files are small.
+    const ssize_t got = ::read(descriptor_, text.data() + done, text.size() - done);
     if (got == 0) break;
     if (got < 0 && errno != EINTR) refuse_to_read(path_);
     done += std::max<ssize_t>(got, 0);

@@ -12,19 +12,28 @@ namespace {
 
 using Value = nlohmann::json;
 
-constexpr int kDeepest = 100;
+constexpr int64_t kDeepest = 100, kMostValues = 8'000'000, kLargestFile = 256 << 20;
 
 const Value& value_at(const void* pointer) {
   static const Value kNull;
   return pointer != nullptr ? *static_cast<const Value*>(pointer) : kNull;
 }
 
-/// Keeps recursive walks, such as printing, within the stack.
-bool is_shallow(const Value& value, int depth = 0) {
-  if (!value.is_structured()) return true;
-  return depth < kDeepest && std::all_of(value.begin(), value.end(), [&](const Value& item) {
-           return is_shallow(item, depth + 1);
-         });
+/// Runs before parsing, which takes tens of bytes for each value, and whose result is walked
+/// recursively.
+void check_extent(std::string_view text, const std::string& place) {
+  int64_t depth = 0, values = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '"') {
+      while (++at < text.size() && text[at] != '"') at += text[at] == '\\' ? 1 : 0;
+    } else if (c == ']' || c == '}') {
+      --depth;
+    } else if (c == '[' || c == '{' || c == ',') {
+      if (c != ',' && ++depth > kDeepest) refuse("{} is nested more than {} deep", place, kDeepest);
+      if (++values > kMostValues) refuse("{} passes the limit of {} values", place, kMostValues);
+    }
+  }
 }
 
 }  // namespace
@@ -35,6 +44,7 @@ struct Json::Document {  // NOLINT(bugprone-exception-escape): an empty Value ca
 };
 
 Json Json::parse(std::string_view text, std::string place) {
+  check_extent(text, place);
   auto document = std::make_shared<Document>();
   try {
     document->root = Value::parse(text);
@@ -43,7 +53,6 @@ Json Json::parse(std::string_view text, std::string place) {
     what.remove_prefix(what.find("] ") + 2);
     refuse("{} is not valid JSON: {}", place, repaired(what.substr(0, what.find("; last read"))));
   }
-  if (!is_shallow(document->root)) refuse("{} is nested more than {} deep", place, kDeepest);
   document->place = std::move(place);
   Json json;
   json.value_ = &document->root;
@@ -51,7 +60,14 @@ Json Json::parse(std::string_view text, std::string place) {
   return json;
 }
 
-Json Json::read(const fs::path& file) { return parse(read_text(file), file.string()); }
+std::string read_json_text(const fs::path& file) {
+  if (File::open(file).size() > kLargestFile) {
+    refuse("{} is larger than {}, the limit for JSON", file.string(), format_bytes(kLargestFile));
+  }
+  return read_text(file);
+}
+
+Json Json::read(const fs::path& file) { return parse(read_json_text(file), file.string()); }
 
 Json Json::read_if_present(const fs::path& file) { return fs::exists(file) ? read(file) : Json(); }
 
@@ -64,6 +80,7 @@ Json Json::child(const void* value, std::string_view key) const {
   Json json;
   json.document_ = document_;
   json.value_ = value;
+  key = key.substr(0, 100);  // It is only for messages, and each descendant has a copy.
   json.key_ = key_.empty() || key.empty() ? key_ + std::string(key) : key_ + "." + std::string(key);
   return json;
 }
@@ -128,7 +145,7 @@ std::string Json::dump() const { return value_at(value_).dump(); }
 void Json::refuse_value(std::string_view cure) const {
   const std::string shown = !*this ? "missing" : excerpt(is_string() ? string() : dump());
   refuse("{}: {} is {}; {}", document_ ? document_->place : "a file that is missing",
-         key_.empty() ? "the value" : key_, shown, cure);
+         key_.empty() ? "the value" : repaired(key_), shown, cure);
 }
 
 void for_each_json_line(const fs::path& file, const std::function<bool(const Json&)>& use) {

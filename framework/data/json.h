@@ -57,6 +57,9 @@ class Json {
   std::string key_;
 };
 
+/// A JSON file's text. Refuses one that is too large before reading it.
+std::string read_json_text(const fs::path& file);
+
 /// Calls `use` with the value on each line that is not blank, until it returns false.
 void for_each_json_line(const fs::path& file, const std::function<bool(const Json&)>& use);
 

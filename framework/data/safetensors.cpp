@@ -3,13 +3,14 @@
 #include <cstring>
 #include <set>
 
+#include "framework/core/console.h"
 #include "framework/core/error.h"
 #include "framework/data/json.h"
 
 namespace backspool {
 namespace {
 
-constexpr uint64_t kLongestHeader = 100'000'000;
+constexpr uint64_t kLongestHeader = 100'000'000, kMostTensors = 500'000;
 
 std::string_view type_name(DType dtype) {
   return dtype == DType::float32 ? "F32" : dtype == DType::float16 ? "F16" : "BF16";
@@ -56,7 +57,8 @@ std::vector<std::string> safetensors_files(const fs::path& folder, const std::st
 DType SafetensorsReader::Entry::dtype() const {
   const std::optional<DType> known = float_type(type);
   if (!known)
-    refuse("{} holds {} weights; only F32, F16 and BF16 are supported", path.string(), type);
+    refuse("{} holds {} weights; only F32, F16 and BF16 are supported", path.string(),
+           excerpt(type));
   return *known;
 }
 
@@ -78,15 +80,23 @@ void SafetensorsReader::add_file(const fs::path& path) {
   uint64_t length = 0;
   if (bytes.size() <= sizeof(length)) refuse_truncated(path, bytes.size());
   std::memcpy(&length, bytes.data(), sizeof(length));
-  if (length > kLongestHeader || bytes[sizeof(length)] != '{') {
+  if (bytes[sizeof(length)] != '{') {
     refuse("{} is not a safetensors file{}", path.string(),
            bytes.starts_with("GGUF") ? " but GGUF" : "");
+  }
+  if (length > kLongestHeader) {
+    refuse("{} is damaged, or its header passes the limit of {} bytes", path.string(),
+           kLongestHeader);
   }
   if (length > bytes.size() - sizeof(length)) refuse_truncated(path, bytes.size());
   const std::string_view data = bytes.substr(sizeof(length) + length);
   const Json header =
       Json::parse(bytes.substr(sizeof(length), length), "the header of " + path.string());
-  for (const auto& [name, tensor] : header.members()) {
+  const auto tensors = header.members();
+  if (entries_.size() + tensors.size() > kMostTensors) {
+    refuse("{} passes the limit of {} tensors in a model", path.string(), kMostTensors);
+  }
+  for (const auto& [name, tensor] : tensors) {
     if (name == "__metadata__") continue;
     Entry entry{.path = path, .file = &file, .type = tensor["dtype"].string()};
     double count = 1;

@@ -11,7 +11,6 @@ class Sampler {
   /// A window is `length` inputs and one more token, so `tokens` is more than `length`.
   Sampler(int64_t tokens, int64_t length, uint64_t key);
 
-  int64_t windows_per_pass() const { return windows_; }
   /// `sequence` counts from the start of the run.
   int64_t start_of(int64_t sequence) const;
 

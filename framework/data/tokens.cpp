@@ -63,6 +63,10 @@ void TokenStream::append_file(const fs::path& file, int64_t vocab_size, uint64_t
   const int width = header.magic == kWideMagic ? 4 : 2;
   if (header.magic == kNarrowMagic || header.magic == kWideMagic) {
     bytes.remove_prefix(std::min(sizeof(header), bytes.size()));
+    if (header.version != (width == 4 ? kWideVersion : kNarrowVersion)) {
+      refuse("{} is a token file of version {}, which is unknown; run prepare again", file.string(),
+             header.version);
+    }
     if (std::ssize(bytes) != int64_t{header.count} * width) {
       refuse("{} is truncated or damaged: its header counts {} tokens, and it holds {}",
              file.string(), header.count, bytes.size() / width);

@@ -1,6 +1,7 @@
 """Files as people save them work, and the others are refused with their cause."""
 
 import json
+import os
 import shutil
 import struct
 from pathlib import Path
@@ -64,8 +65,10 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(
         ("dataset: " + "[" * 5000, ["c.yaml"]),
         (BOMB, ["c.yaml"]),
         ("#" * 2_000_000, ["c.yaml", "limit"]),
+        (f"a: &a {'x' * 99_000}\ndataset: [{'*a,' * 999}]", ["c.yaml:2", "aliases", "limit"]),
+        ("{n_layer: 2},", ["c.yaml:1", "YAML"]),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_bad_configs(tiny, text, words):
     Path("c.yaml").write_text(text)
@@ -83,6 +86,8 @@ def test_near_misses_in_configs_and_data(tiny):
     refused(["train.bin", "tokenizer"], "train", tiny, dataset="tokens/train.bin", tokenizer="byte")
     Path("cut.bin").write_bytes(Path("tokens/train.bin").read_bytes()[:-50])
     refused(["cut.bin", "truncated"], "train", tiny, dataset="cut.bin", vocab_size=99)
+    Path("new.bin").write_bytes(struct.pack("<3i", 20240520, 2, 0).ljust(1024, b"\0"))
+    refused(["new.bin", "version 2"], "train", tiny, dataset="new.bin", vocab_size=99)
 
 
 @pytest.fixture
@@ -146,9 +151,56 @@ def test_settings_that_would_change_the_output_are_never_ignored(model, change, 
     refused(word, "sample", m=model)
 
 
-def test_deep_json_is_refused(model):
-    (model / "config.json").write_text("[" * 100_000)
-    refused("config.json", "sample", m=model)
+@pytest.mark.parametrize(
+    ("name", "make", "words"),
+    [
+        ("config.json", lambda: b"[" * 100_000, "nested more than 100"),
+        ("config.json", lambda: b"[" + b"0," * 8_000_000, "limit of 8000000 values"),
+        ("model.safetensors", lambda: struct.pack("<Q", 10**8 + 1) + b"{}", "limit"),
+        ("model.safetensors", lambda: with_header(dict.fromkeys(range(500_001))), "500000 tensors"),
+    ],
+    ids=["nesting", "values", "header", "tensors"],
+)
+def test_input_past_a_limit_is_refused(model, name, make, words):
+    (model / name).write_bytes(make())
+    refused([name, words], "sample", m=model)
+
+
+def test_a_huge_json_file_is_refused_unread(model):
+    os.truncate(model / "config.json", 1 << 40)
+    refused(["config.json", "limit"], "sample", m=model)
+
+
+DOUBLE = {"type": "Replace", "pattern": {"String": "a"}, "content": "aa"}
+BACKTRACK = {"type": "Split", "pattern": {"Regex": "(a|aa)+[^a]"}, "behavior": "Isolated"}
+TEMPLATE = {"type": "TemplateProcessing", "special_tokens": {"a": {"ids": [0] * 99}}}
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        ({"normalizer": {"type": "Sequence", "normalizers": [DOUBLE] * 9}}, "256 times"),
+        ({"decoder": {"type": "Sequence", "decoders": [{"type": "Fuse"}] * 17}}, "16 stages"),
+        ({"pre_tokenizer": BACKTRACK}, "match limit"),
+        (
+            {"post_processor": TEMPLATE | {"single": [{"SpecialToken": {"id": "a"}}] * 3}},
+            "256 tokens",
+        ),
+        ({"added_tokens": [{"id": 10**7, "content": "b"}]}, "added_tokens.id"),
+    ],
+)
+def test_a_small_tokenizer_cannot_cost_much(change, word):
+    Path("tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0}}} | change))
+    refused(word, "tokenize", tokenizer="tokenizer.json", input=b"a" * 99)
+
+
+def test_the_longest_added_token_wins():
+    texts = ["<a", "<a>", "<a>b", "<a>bc>", "<b"]
+    added = [{"id": 5 + i, "content": text} for i, text in enumerate(texts)]
+    model = {"vocab": {c: i for i, c in enumerate("<>abc")}}
+    Path("tokenizer.json").write_text(json.dumps({"model": model, "added_tokens": added}))
+    found = row("tokenize", tokenizer="tokenizer.json", input=b"<a>bc<a>c<ab<<a>bc><c")
+    assert found["ids"] == [7, 4, 6, 4, 5, 3, 0, 8, 0, 4]
 
 
 def test_configs_of_transformers_4_mean_the_same():

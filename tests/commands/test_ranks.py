@@ -1,6 +1,5 @@
 """Several processes under a real mpirun give what one gives."""
 
-import shutil
 import signal
 import struct
 import subprocess
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from program import (
-    BACKENDS,
+    HAS_MPI,
     MODELS,
     metrics,
     mpirun,
@@ -21,9 +20,7 @@ from program import (
     weights,
 )
 
-pytestmark = pytest.mark.skipif(
-    not BACKENDS["mpi"]["available"] or not shutil.which("mpirun"), reason="there is no MPI here"
-)
+pytestmark = pytest.mark.skipif(not HAS_MPI, reason="there is no MPI here")
 
 
 def layout(tensor, pipeline):

@@ -1,18 +1,16 @@
 """A run is never lost, and a resumed one ends with the bytes of an uninterrupted one."""
 
 import json
-import os
 import random
 import resource
 import shutil
 import signal
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
-from program import ROOT, metrics, prose, refused, run, start, wait_for, weights
-
-LONG = {"max_iters": 150, "dropout": 0.1, "checkpoint_interval": 5, "eval_interval": 30}
+from program import HAS_MPI, ROOT, metrics, mpirun, prose, refused, run, start, wait_for, weights
 
 
 def assert_same_run(out_dir, whole):
@@ -43,19 +41,50 @@ def test_a_signal_saves_the_current_step(tiny, number):
     assert_same_run("out", "whole")
 
 
-def test_kills_at_random_moments_lose_nothing(tiny):
-    """$KILLS asks for more of them."""
-    run("train", tiny, out_dir="whole", **LONG)
-    moments = random.Random(0)
-    for kill in range(int(os.environ.get("KILLS", "8"))):
-        out_dir = f"out{kill // 8}"
-        process = start("train", tiny, resume="auto", out_dir=out_dir, **LONG)
-        time.sleep(moments.uniform(0.01, 0.2))
-        process.kill()
-        assert process.wait() in (0, -signal.SIGKILL)
-    for out_dir in Path().glob("out*"):
-        run("train", tiny, resume="auto", out_dir=out_dir, **LONG)
-        assert_same_run(out_dir, "whole")
+def saved_step():
+    """Of the checkpoint that a resume would find, or 0."""
+    for file in (Path("out/last/trainer.json"), Path("out/last.old/trainer.json")):
+        if file.exists():
+            return json.loads(file.read_text())["step"]
+    return 0
+
+
+def kill_session(process):
+    """Ranks that were just starting may slip past one round."""
+    alive = ["pkill", "-KILL", "--session", str(process.pid), "--runstates", "D,R,S"]
+    while subprocess.run(alive).returncode == 0:
+        time.sleep(0.005)
+    assert process.wait() == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("kind", ["none", "host", "nvme", "ranks"])
+def test_25_kills_at_random_moments_lose_nothing(tiny, kind):
+    if kind == "ranks" and not HAS_MPI:
+        pytest.skip("this build has no MPI")
+    keys = {"prefix": mpirun(2), "shard_optimizer": True} if kind == "ranks" else {"offload": kind}
+    keys |= {"dropout": 0.1, "checkpoint_interval": 2, "eval_interval": 6, "threads": 1}
+    keys |= {"resume": "auto", "warmup_iters": 5, "lr_decay_iters": 100}
+    moments, step, start_up = random.Random(kind), 0, 0
+    for kill in range(25):
+        began = time.monotonic()
+        process = start("train", tiny, max_iters=10**6, **keys)
+        if kill % 4 == 3:
+            time.sleep(moments.uniform(0, start_up))
+        else:  # Going on from the checkpoint shows that it is whole.
+            wait_for(process, Path("out/log.txt"), f"iter {step + 3}:")
+            start_up = time.monotonic() - began
+            time.sleep(moments.uniform(0, 0.04))
+        kill_session(process)
+        assert saved_step() >= step
+        step = saved_step()
+    assert step > 0
+    run("train", tiny, max_iters=step + 3, **keys)
+    run("train", tiny, max_iters=step + 3, out_dir="whole", **keys)
+    assert_same_run("out", "whole")
+    assert (
+        Path("out/best/model.safetensors").read_bytes()
+        == Path("whole/best/model.safetensors").read_bytes()
+    )
 
 
 def test_a_crash_between_the_renames_is_recovered(tiny):
@@ -82,6 +111,15 @@ def test_a_full_disk_leaves_the_last_checkpoint(tiny):
     assert weights("out") == before
     run("train", tiny, "--resume", max_iters=30)
     assert metrics("out", "iter") == list(range(30))
+
+
+def test_a_disk_too_small_for_the_checkpoints_is_refused_at_the_start(tiny):
+    Path("disk").mkdir()
+    mount = 'mount -t tmpfs -o size=256k none disk && exec "$@"'
+    on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "-"]
+    if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"]).returncode != 0:
+        pytest.skip("this system allows no private mounts")
+    refused(["checkpoints need", "free"], "train", tiny, out_dir="disk/out", prefix=on_small_disk)
 
 
 def test_damage_is_named(tiny):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -118,8 +119,10 @@ def mpirun(ranks):
     """What goes before a command to run it on that many ranks, on however few cores."""
     options = "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
     options += " --mca pml ob1 --mca btl self,vader --mca odls_base_sigkill_timeout 0"
+    options += " -x LSAN_OPTIONS=detect_leaks=0"  # Open MPI has leaks of its own.
     return ["mpirun", "-n", str(ranks), *options.split()]
 
 
 BACKENDS = {backend["backend"]: backend for backend in rows("info")}
 DEVICES = [name for name, backend in BACKENDS.items() if backend["devices"]]
+HAS_MPI = shutil.which("mpirun") and BACKENDS["mpi"]["available"]

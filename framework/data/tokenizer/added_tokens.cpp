@@ -41,20 +41,30 @@ bool is_in_word(std::string_view character) {
 
 void AddedTokens::add(AddedToken token) {
   if (token.text.empty()) return;
-  auto& tokens = by_first_byte_[static_cast<uint8_t>(token.text[0])];
-  const auto shorter = std::ranges::find_if(
-      tokens, [&](const AddedToken& t) { return t.text.size() < token.text.size(); });
-  tokens.insert(shorter, std::move(token));
+  is_first_byte_[static_cast<uint8_t>(token.text[0])] = true;
+  std::string text = token.text;
+  by_text_.emplace(std::move(text), std::move(token));
+}
+
+const AddedToken* AddedTokens::at_start_of(std::string_view text) const {
+  if (!is_first_byte_[static_cast<uint8_t>(text[0])]) return nullptr;
+  // The last token that sorts before the text either starts it, or limits the length of any that
+  // do.
+  for (auto after = by_text_.upper_bound(text); after != by_text_.begin();
+       after = by_text_.upper_bound(text)) {
+    const auto& [nearest, token] = *std::prev(after);
+    if (text.starts_with(nearest)) return &token;
+    text = {text.begin(), std::ranges::mismatch(text, nearest).in1};
+  }
+  return nullptr;
 }
 
 void AddedTokens::split(std::string_view text,
                         const std::function<void(std::string_view, int32_t)>& use) const {
   size_t done = 0;
   for (size_t at = 0; at < text.size(); ++at) {
-    const auto& candidates = by_first_byte_[static_cast<uint8_t>(text[at])];
-    const auto token = std::ranges::find_if(
-        candidates, [&](const AddedToken& t) { return text.substr(at).starts_with(t.text); });
-    if (token == candidates.end()) continue;
+    const AddedToken* token = at_start_of(text.substr(at));
+    if (token == nullptr) continue;
     size_t begin = at, end = at + token->text.size();
     at = end - 1;
     if (token->single_word &&

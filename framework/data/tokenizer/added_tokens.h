@@ -3,9 +3,9 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace backspool {
 
@@ -27,7 +27,11 @@ class AddedTokens {
              const std::function<void(std::string_view, int32_t id)>& use) const;
 
  private:
-  std::array<std::vector<AddedToken>, 256> by_first_byte_;  ///< Each is sorted, longest first.
+  /// The longest that `text` starts with, or null.
+  const AddedToken* at_start_of(std::string_view text) const;
+
+  std::map<std::string, AddedToken, std::less<>> by_text_;
+  std::array<bool, 256> is_first_byte_{};
 };
 
 }  // namespace backspool

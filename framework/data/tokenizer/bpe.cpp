@@ -77,6 +77,12 @@ int fallback_byte(std::string_view token) {
   return std::from_chars(&token[3], &token[5], byte, 16).ptr == &token[5] ? byte : -1;
 }
 
+int32_t Bpe::id_in(const Json& value, size_t count) {
+  constexpr int64_t kMostUnused = 1 << 16;
+  return static_cast<int32_t>(
+      value.integer(0, std::min(static_cast<int64_t>(count) + kMostUnused, kMostTokens) - 1));
+}
+
 Bpe::Bpe(const Json& model, bool is_byte_level)
     : is_byte_level_(is_byte_level),
       ignores_merges_(model["ignore_merges"].boolean(false)),
@@ -87,8 +93,9 @@ Bpe::Bpe(const Json& model, bool is_byte_level)
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!model[key].string("").empty()) model[key].refuse_value("that is not supported");
   }
-  for (const auto& [token, number] : model["vocab"].members()) {
-    const auto id = static_cast<size_t>(number.integer(0, kMostTokens - 1));
+  const auto vocab = model["vocab"].members();
+  for (const auto& [token, number] : vocab) {
+    const size_t id = id_in(number, vocab.size());
     tokens_.resize(std::max(tokens_.size(), id + 1));
     tokens_[id] = is_byte_level ? bytes_of_spelling(token) : std::string(token);
     // Text can reach only those tokens of a byte-level vocabulary that are spelled in bytes.

@@ -32,6 +32,9 @@ int fallback_byte(std::string_view token);
 class Bpe {
  public:
   static constexpr int64_t kMostTokens = 1 << 24;
+  /// Reads the id of one of `count` tokens. Every id up to the largest takes memory, so few may be
+  /// unused.
+  static int32_t id_in(const Json& value, size_t count);
 
   /// If `is_byte_level`, words are bytes, and otherwise characters.
   Bpe(const Json& model, bool is_byte_level);

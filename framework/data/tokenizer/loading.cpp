@@ -99,11 +99,11 @@ std::shared_ptr<const Tokenizer> Tokenizer::load(const fs::path& path) {
     for (const std::string name : kFiles) {
       const bool is_extra =
           name != "tokenizer.json" && name != "vocab.json" && name != "merges.txt";
-      if (is_extra && fs::exists(folder / name)) files[name] = read_text(folder / name);
+      if (is_extra && fs::exists(folder / name)) files[name] = read_json_text(folder / name);
     }
   }
   if (main.filename() != "vocab.json" && (!is_folder || fs::exists(main))) {
-    files["tokenizer.json"] = read_text(main);
+    files["tokenizer.json"] = read_json_text(main);
   } else if (fs::exists(folder / "vocab.json")) {
     files["tokenizer.json"] = from_vocab_and_merges(folder);
   } else {

@@ -32,10 +32,7 @@ std::string translated(const std::string& expression) {
 
 /// A thread's working memory.
 struct Matcher {
-  Matcher() {
-    pcre2_set_match_limit(context, UINT32_MAX);
-    pcre2_jit_stack_assign(context, nullptr, stack);
-  }
+  Matcher() { pcre2_jit_stack_assign(context, nullptr, stack); }
   Matcher(const Matcher&) = delete;
   Matcher& operator=(const Matcher&) = delete;
   ~Matcher() {
@@ -55,10 +52,11 @@ Pattern::Pattern(const std::string& expression, bool is_literal) {
   const std::string text = is_literal ? expression : translated(expression);
   int error = 0;
   PCRE2_SIZE offset = 0;
-  pcre2_code* code =
-      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
-                    PCRE2_UTF | (is_literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_MULTILINE), &error,
-                    &offset, nullptr);
+  pcre2_code* code = pcre2_compile(
+      reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
+      PCRE2_UTF |
+          (is_literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C),
+      &error, &offset, nullptr);
   if (code == nullptr)
     refuse("the tokenizer's pattern {} is bad: {}", excerpt(expression), message_of(error));
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
@@ -69,6 +67,8 @@ void Pattern::split(std::string_view text,
                     const std::function<void(std::string_view, bool)>& use) const {
   thread_local const Matcher matcher;
   const PCRE2_SIZE* span = pcre2_get_ovector_pointer(matcher.data);
+  // Real patterns go back over a text a few times at most.
+  pcre2_set_match_limit(matcher.context, std::min<size_t>(100'000 + 100 * text.size(), UINT32_MAX));
   while (!text.empty()) {
     const std::string_view valid = text.substr(0, valid_length(text));
     for (size_t at = 0; at < valid.size();) {
@@ -76,7 +76,7 @@ void Pattern::split(std::string_view text,
           static_cast<const pcre2_code*>(code_.get()), reinterpret_cast<PCRE2_SPTR>(valid.data()),
           valid.size(), at, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, matcher.data, matcher.context);
       if (found < PCRE2_ERROR_NOMATCH)
-        fail("the tokenizer's pattern failed: {}", message_of(found));
+        refuse("the tokenizer's pattern cannot split this text: {}", message_of(found));
       const size_t begin = found < 0 ? valid.size() : span[0],
                    end = found < 0 ? valid.size() : span[1];
       if (begin > at) use(valid.substr(at, begin - at), false);

@@ -1,5 +1,6 @@
 #include "framework/data/tokenizer/splitter.h"
 
+#include <fmt/format.h>
 #include <utf8proc.h>
 
 #include <algorithm>
@@ -92,11 +93,24 @@ struct Divider {
 }  // namespace
 
 std::vector<Json> stages_of(const Json& stage, std::string_view list_key) {
+  constexpr size_t kMostStages = 16, kMostGrowth = 256;
   if (!stage) return {};
-  if (stage["type"].string() != "Sequence") return {stage};
   std::vector<Json> all;
-  for (const Json& item : stage[list_key].items()) {
+  if (stage["type"].string() != "Sequence") all = {stage};
+  for (const Json& item : all.empty() ? stage[list_key].items() : std::vector<Json>()) {
     std::ranges::copy(stages_of(item, list_key), std::back_inserter(all));
+    if (all.size() > kMostStages)
+      stage[list_key].refuse_value(fmt::format("the limit is {} stages", kMostStages));
+  }
+  // Each stage could put its text in place of every byte that the one before it wrote.
+  size_t growth = 1;
+  for (const Json& part : all) {
+    for (const char* key : {"content", "replacement", "prepend"}) {
+      growth *= std::max<size_t>(part[key].string("").size(), 1);
+      if (growth <= kMostGrowth) continue;
+      part[key].refuse_value(
+          fmt::format("stages may lengthen a text at most {} times", kMostGrowth));
+    }
   }
   return all;
 }

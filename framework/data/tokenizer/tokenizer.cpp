@@ -7,9 +7,7 @@ namespace {
 
 constexpr std::string_view kSpaceMarker = "\u2581";
 
-int32_t id_in(const Json& value) {
-  return static_cast<int32_t>(value.integer(0, Bpe::kMostTokens - 1));
-}
+constexpr size_t kLongestTemplate = 256;
 
 }  // namespace
 
@@ -30,8 +28,10 @@ Tokenizer::Tokenizer(Files files, const Json& description, const std::string& pl
 }
 
 void Tokenizer::read_added_tokens(const Json& list) {
-  for (const Json& entry : list.items()) {
-    AddedToken token{entry["content"].string(), id_in(entry["id"]),
+  const std::vector<Json> entries = list.items();
+  for (const Json& entry : entries) {
+    AddedToken token{entry["content"].string(),
+                     Bpe::id_in(entry["id"], bpe_.tokens().size() + entries.size()),
                      entry["single_word"].boolean(false), entry["lstrip"].boolean(false),
                      entry["rstrip"].boolean(false)};
     pieces_.resize(std::max<size_t>(pieces_.size(), token.id + 1));
@@ -58,6 +58,9 @@ void Tokenizer::read_template(const Json& processor) {
       const Json token = stage["special_tokens"][item["SpecialToken"]["id"].string()];
       for (const Json& id : token["ids"].items())
         side->push_back(static_cast<int32_t>(id.integer(0, size() - 1)));
+      if (side->size() > kLongestTemplate)
+        stage["single"].refuse_value(
+            fmt::format("it may add at most {} tokens on a side", kLongestTemplate));
     }
   }
 }

@@ -1,0 +1,129 @@
+#include "tests/fuzz/readers.h"
+
+#include <cstdlib>
+#include <fstream>
+
+#include "cli/common/config_file.h"
+#include "cli/training/plan.h"
+#include "framework/backends/devices.h"
+#include "framework/core/error.h"
+#include "framework/engine/weights.h"
+#include "models/decoder.h"
+#include "models/hugging_face.h"
+#include "tests/support/files.h"
+
+namespace backspool {
+namespace {
+
+constexpr const char* kCheckpoint = "tests/fixtures/version_1/run/last";
+
+/// Writes a file of a scratch copy of the checkpoint, which is in a folder `last`.
+fs::path put(std::string_view reader, const char* name, std::string_view bytes) {
+  static const TempFolder kScratch;
+  const fs::path folder = kScratch.path() / reader / "last";
+  if (fs::create_directories(folder)) fs::copy(kCheckpoint, folder);
+  std::ofstream(folder / name, std::ios::binary) << bytes;
+  return folder / name;
+}
+
+std::pair<std::string_view, std::string_view> two_files(std::string_view bytes,
+                                                        std::string_view usual_second) {
+  const size_t end = bytes.find('\0');
+  return {bytes.substr(0, end),
+          end == std::string_view::npos ? usual_second : bytes.substr(end + 1)};
+}
+
+void read_safetensors(std::string_view bytes) {
+  if (bytes.starts_with("{\"")) {
+    const SafetensorsReader shards(
+        put("index", "sharded.safetensors.index.json", bytes).parent_path(), "sharded");
+    return;
+  }
+  static const DecoderSpec kSpec =
+      spec_from_config(Json::read(fs::path(kCheckpoint) / "config.json"));
+  const fs::path folder = put("weights", "model.safetensors", bytes).parent_path();
+  load_for_inference(*make_decoder(kSpec), folder, open_device("cpu"), DType::float32);
+}
+
+void read_tokenizer(std::string_view bytes) {
+  const auto [description, settings] = two_files(bytes, "{}");
+  put("tokenizer", "tokenizer_config.json", settings);
+  const auto tokenizer = Tokenizer::load(put("tokenizer", "tokenizer.json", description));
+  for (const std::string_view text :
+       {"a ab", " the <s> b\n\n12345 it's<|x|>  ", "é\u0301ﬁ日 \xff\xc3"}) {
+    const std::vector<int32_t> ids = tokenizer->encode(text, true);
+    for (const int32_t id : ids)
+      require(id >= 0 && id < tokenizer->size(), "id {} has no token", id);
+    tokenizer->decode(ids);
+    tokenizer->can_cut(text, text.size() / 2);
+  }
+}
+
+void read_tokens(std::string_view bytes) {
+  constexpr int32_t kVocab = 70'000;
+  TokenStream stream;
+  const fs::path file = put("tokens", "train.bin", bytes);
+  stream.append_file(file, kVocab);
+  stream.append_file(file, kVocab);
+  stream.fingerprint();
+  std::vector<int32_t> ids(stream.size() / 2);
+  stream.slice(stream.size() / 4, std::ssize(ids)).read(0, ids);
+  for (const int32_t id : ids) require(id >= 0 && id < kVocab, "id {} was let through", id);
+}
+
+/// A model's config.json, or a run's YAML. What we would write of it must read back the same.
+void read_config(std::string_view bytes) {
+  if (bytes.find("model_type") != std::string_view::npos) {
+    const auto rewritten = [](const Json& json) {
+      return config_json(spec_from_config(json), DType::float32);
+    };
+    const std::string first = rewritten(Json::read(put("config", "config.json", bytes)));
+    require(rewritten(Json::parse(first, "ours")) == first, "this changes when read again: {}",
+            first);
+    return;
+  }
+  const fs::path file = put("config", "run.yaml", bytes);
+  cli::TrainConfig config =
+      cli::TrainConfig::from(cli::layered(file, cli::read_config_file(file).settings, {}));
+  const cli::Settings written = config.settings(),
+                      again = cli::parse_config(cli::to_yaml(written), file).settings;
+  require(written.size() == again.size(), "keys are lost when read again");
+  config.shape.vocab_size = config.vocab_size.value_or(1);
+  config.shape.block_size = config.block_size.value_or(1);
+  spec_from_keys(config.shape);
+}
+
+void read_state(std::string_view bytes) {
+  const auto [state, manifest] = two_files(bytes, R"({"format_version": 1})");
+  put("state", "backspool.json", manifest);
+  const fs::path out_dir = put("state", "trainer.json", state).parent_path().parent_path();
+  cli::DataLoader loader;
+  cli::plan_model({{"out_dir", {out_dir}}, {"resume", {"true"}}}, loader, ModelPart::weights);
+}
+
+}  // namespace
+
+bool is_accepted(std::string_view reader, std::string_view bytes) {
+  static const std::map<std::string_view, void (*)(std::string_view)> kByName = {
+      {"safetensors", read_safetensors},
+      {"tokenizer", read_tokenizer},
+      {"tokens", read_tokens},
+      {"config", read_config},
+      {"state", read_state}};
+  setenv("HF_HUB_OFFLINE", "1", 0);  // A mutated name must never be looked up.
+  try {
+    kByName.at(reader)(bytes);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+}  // namespace backspool
+
+/// libFuzzer's entry point. $READER picks the reader.
+extern "C" int LLVMFuzzerTestOneInput(const char* data,
+                                      size_t size) {  // NOLINT(readability-identifier-naming)
+  backspool::is_accepted(backspool::environment("READER"), {data, size});
+  return 0;
+}

@@ -1,0 +1,16 @@
+// Our readers of users' files, as functions of a file's bytes.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace backspool {
+
+/// Each has examples in seeds/<name>.
+inline constexpr std::array kReaders = {"safetensors", "tokenizer", "tokens", "config", "state"};
+
+/// Reads the bytes, and uses what it found. False if they were refused as bad input; any other
+/// failure is a bug. Where a reader takes two files, a zero byte divides them.
+bool is_accepted(std::string_view reader, std::string_view bytes);
+
+}  // namespace backspool

@@ -1,0 +1,1 @@
+../../../../configs/llama_1b.yaml
