@@ -4,6 +4,7 @@ project(backspool VERSION 0.1.0 LANGUAGES CXX
 
 option(BACKSPOOL_TESTS "Build the tests" OFF)
 option(BACKSPOOL_WERROR "Treat warnings as errors" OFF)
+set(BACKSPOOL_KERNEL_FLAGS "" CACHE STRING "More options for the CPU's kernels, which crawl unoptimised")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -54,7 +55,7 @@ target_include_directories(backspool PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_
 target_compile_features(backspool PUBLIC cxx_std_20)
 target_link_libraries(backspool PUBLIC fmt::fmt PRIVATE ${BACKSPOOL_DEPENDENCIES} ${CMAKE_DL_LIBS})
 target_link_options(backspool PRIVATE LINKER:-Bsymbolic-functions)  # Kernels call each other directly.
-set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "${exact_arithmetic}"
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "${exact_arithmetic};${BACKSPOOL_KERNEL_FLAGS}"
                             SKIP_UNITY_BUILD_INCLUSION ON)
 
 sources_in(cli_sources cli cli/*)

@@ -37,9 +37,10 @@ if(NOT python)
   unset(python)
   find_program(python python3 VALIDATOR has_pytest NO_CACHE REQUIRED)
 endif()
-foreach(suite commands oracle)
+file(GLOB python_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.py)
+foreach(suite ${python_tests})
   add_test(NAME ${suite} COMMAND ${python} -m pytest tests/${suite} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  # pytest exits with 5 when it has skipped every file.
+  # pytest exits with 5 when it has skipped the whole file.
   set_tests_properties(${suite} PROPERTIES ENVIRONMENT BACKSPOOL=$<TARGET_FILE:backspool_cli>
                        SKIP_RETURN_CODE 5)
 endforeach()
