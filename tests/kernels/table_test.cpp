@@ -103,7 +103,7 @@ TEST_P(Kernels, Matmul) {
                                   {9, 5000, 8},
                                   {2, 1096, 1032},
                                   {17, 16, 64},
-                                  {97, 131, 531},
+                                  {97, 131, 787},
                                   {128, 320, 72}}) {
     const int64_t m = size[0], n = size[1], k = size[2];
     const std::string name = fmt::format(" {} x {} x {}", m, n, k);

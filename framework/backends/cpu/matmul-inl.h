@@ -2,14 +2,17 @@
 // of the right operand for itself, so there is no barrier before the end. Every element is summed
 // in the same order however the result is cut.
 
-constexpr int64_t kMostDepth = 512;  // Of one pass: kTileRows rows of it fill 12 KiB.
+// AVX2's small tile reads the right operand slowly enough for the third-level cache to keep up, so
+// its blocks can be larger.
+constexpr bool kHasLargeBlocks = HWY_TARGET == HWY_AVX2;
+constexpr int64_t kMostDepth = kHasLargeBlocks ? 768 : 512;  // kTileRows rows fit the first cache.
 constexpr int64_t kMostThinRows = 16, kBandRows = 4 * kTileRows;
 
-/// How many floats of the right operand are packed at once: half the second-level cache.
+/// How many floats of the right operand are packed at once: 2 MiB, or half the second-level cache.
 int64_t packed_floats() {
   static const int64_t count =
       std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20) / 8;
-  return count;
+  return kHasLargeBlocks ? 1 << 19 : count;
 }
 
 struct BlockSize {
@@ -36,7 +39,8 @@ BlockSize choose_blocks(int64_t m, int64_t n, int64_t depth) {
   return best;
 }
 
-/// A transposed left operand is copied a band at a time, as its columns may lie a page apart.
+/// A transposed left operand is copied a band at a time, as its columns may lie a page apart. The
+/// rows of each tile go together, so that they fit in the first cache.
 void multiply_transposed_left(const float* a, int64_t stride, Right b, Result c, int64_t m,
                               int64_t n, int64_t k, float* band) {
   constexpr int64_t kBand = 8 * kTileRows;
@@ -45,9 +49,16 @@ void multiply_transposed_left(const float* a, int64_t stride, Right b, Result c,
     for (int64_t p = 0; p < k; ++p) {
       const float* from = a + p * stride + i;
       for (int64_t at = 0; at < kBand; at += 16) __builtin_prefetch(from + 16 * stride + at);
-      copy_run(from, band + p * kBand, rows, false);
+      float* to = band + p * kTileRows;
+      int64_t at = 0;
+      for (; at + kTileRows <= rows; at += kTileRows)
+        std::memcpy(to + at * k, from + at, kTileRows * sizeof(float));
+      if (at < rows) std::copy(from + at, from + rows, to + at * k);
     }
-    multiply_block({band, 1, kBand}, b, c.from(i, 0), rows, n, k);
+    for (int64_t at = 0; at < rows; at += kTileRows) {
+      multiply_block({band + at * k, 1, kTileRows}, b, c.from(i + at, 0),
+                     std::min<int64_t>(kTileRows, rows - at), n, k);
+    }
   }
 }
 

@@ -90,7 +90,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tile(const Left& a, const Right& b, const
 }
 
 /// c[m, n] = start + a[m, k] b[k, n]. A few rows of `a` stay in the first cache while all of `b`
-/// streams by from the second.
+/// streams by from a larger one.
 void multiply_block(Left a, Right b, Result c, int64_t m, int64_t n, int64_t k) {
   for (int64_t i = 0; i < m; i += kTileRows) {
     const Left rows{a.data + i * a.row, a.row, a.column};
