@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "framework/backends/backend.h"
+#include "framework/core/error.h"
 
 namespace backspool {
 
@@ -17,12 +18,19 @@ DeviceOptimizer::DeviceOptimizer(ParameterStore& store, const OptimizerSettings&
       settings_(settings),
       weights_(store),
       scalars_(Tensor::empty(store.device(), {sizeof(UpdateScalars) / sizeof(float)})) {
+  require(static_cast<bool>(store.groups()[0].grads),
+          "DeviceOptimizer: the store is not allocated for training");
   weights_.held = ranges.value_or(all_of(store));
-  // Float32 weights are their own master copy.
-  for (const int group : {0, 1})
-    weights_.groups[group] = own(group, weights_.groups[group]).to(DType::float32);
+  take_weights();
   for (size_t i = 0; i < state_names(settings.rule).size(); ++i)
     state_.emplace_back(store.device(), weights_.held);
+}
+
+void DeviceOptimizer::take_weights() {
+  // Float32 weights are their own master copy.
+  for (const int group : {0, 1})
+    weights_.groups[group] = own(group, store_.groups()[group].values).to(DType::float32);
+  initializations_ = store_.initializations();
 }
 
 Tensor DeviceOptimizer::own(int group, const Tensor& flat) const {
@@ -37,6 +45,7 @@ void DeviceOptimizer::publish() {
 }
 
 void DeviceOptimizer::step(double learning_rate) {
+  if (store_.initializations() != initializations_) take_weights();
   const Tensor norm = Tensor::full(store_.device(), {}, 0);
   for (const ParameterGroup& group : store_.groups()) {
     launch(store_.device(), kernel::Sum{group.grads, {norm, true}, group.count, true});

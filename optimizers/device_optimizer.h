@@ -27,6 +27,7 @@ class DeviceOptimizer final : public Optimizer {
   std::map<std::string, WeightArray*> state() override;
 
  private:
+  void take_weights();
   /// This optimizer's part of a buffer that is laid out like a group.
   Tensor own(int group, const Tensor& flat) const;
 
@@ -35,7 +36,7 @@ class DeviceOptimizer final : public Optimizer {
   TensorArray weights_;
   std::vector<TensorArray> state_;
   Feeder scalars_;
-  int64_t steps_ = 0;
+  int64_t steps_ = 0, initializations_ = 0;
 };
 
 }  // namespace backspool

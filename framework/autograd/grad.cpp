@@ -54,6 +54,9 @@ void Float32Gradient::finish() const {
 
 Tensor with_grad(Tensor tensor, Tensor buffer) {
   require(tensor.dtype() != DType::int32, "with_grad: an int32 tensor has no gradient");
+  require(!buffer || (buffer.dtype() == DType::float32 && buffer.count() == tensor.count() &&
+                      &buffer.device() == &tensor.device()),
+          "with_grad: the buffer must be float32 {}, on the tensor's device", tensor.shape());
   tensor.grad_slot = std::make_shared<GradSlot>(GradSlot{std::move(buffer), false, true});
   return tensor;
 }

@@ -26,6 +26,8 @@ void Tape::backward(const Tensor& loss) {
   loss.grad_slot->is_root = true;
   Grad(loss).add(Tensor::full(loss.device(), loss.shape(), 1, loss.dtype()));
   unwind();
+  require(loss.grad_slot->is_leaf || !Grad(loss).take(),
+          "backward: the loss was computed on another tape");
 }
 
 void Tape::unwind() {

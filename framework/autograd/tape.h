@@ -8,7 +8,7 @@
 namespace backspool {
 
 /// While a Tape lives, the ops of its thread record their backward passes on it. Without one, the
-/// same code is inference, and keeps nothing.
+/// same code is inference, and keeps nothing. To a tape, the results of other tapes are constants.
 ///
 ///     Tape tape;
 ///     Tensor loss = mean(linear(x, weight));

@@ -60,9 +60,8 @@ class Device {
   virtual Memory allocate_pinned(int64_t bytes) = 0;
   /// Pins host memory that already exists, for as long as the result lives. Null if it cannot.
   virtual Memory pin(void* /*host*/, int64_t /*bytes*/) { return nullptr; }
-  /// The high-water mark of allocated device memory since the last reset.
+  /// The high-water mark of allocated device memory.
   int64_t peak_bytes() const { return peak_bytes_; }
-  void reset_peak() { peak_bytes_ = bytes_in_use(); }
   int64_t bytes_in_use() const { return lasting_.bytes_in_use() + replayed_.bytes_in_use(); }
   /// Waits for the device, and gives unused memory back to the system.
   void trim();

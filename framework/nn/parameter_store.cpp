@@ -83,6 +83,7 @@ void ParameterStore::allocate(Device& device, Precision precision, Use use) {
 
 void ParameterStore::initialize(uint64_t seed) {
   require(device_ != nullptr, "ParameterStore: it is not allocated");
+  ++initializations_;
   for (const Parameter& p : parameters_) {
     p.for_each_patch(Range::everything(), Range::everything(), [&](const Patch& patch) {
       p.fill_initial(seed, patch, groups_[p.group].values.view(patch.offset, {patch.count()}));

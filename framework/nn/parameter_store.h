@@ -54,6 +54,7 @@ class ParameterStore {
   /// Weights are zeros until `initialize`, or until they are loaded.
   void allocate(Device& device, Precision precision = {}, Use use = Use::training);
   void initialize(uint64_t seed);
+  int64_t initializations() const { return initializations_; }
   /// Promises that the weights will not change again, so that kernels may fetch them early.
   void settle();
 
@@ -99,6 +100,7 @@ class ParameterStore {
   std::array<ParameterGroup, 2> groups_;
   Precision precision_;
   Device* device_ = nullptr;
+  int64_t initializations_ = 0;
 };
 
 }  // namespace backspool

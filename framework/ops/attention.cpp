@@ -26,7 +26,7 @@ void check_cache(const Tensor& qkv, const AttentionShape& shape, const LayerCach
     ops::check_like("attention", "the cache", part, qkv,
                     {held[0], shape.kv_heads, held[2], shape.head_size});
   }
-  ops::check_ids("attention", cache.start, 1);
+  ops::check_start("attention", cache.start, qkv.shape()[1], held[2]);
 }
 
 }  // namespace

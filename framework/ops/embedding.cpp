@@ -17,7 +17,7 @@ Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tens
     ops::check_like("embedding", "places", places, table, {places.rows(), width});
     require(length <= places.rows(), "embedding: {} tokens pass {} places", length, places.rows());
   }
-  if (start) ops::check_ids("embedding", start, 1);
+  if (start) ops::check_start("embedding", start, length, places ? places.rows() : INT64_MAX);
   held.end = std::min(held.end, held.first + table.rows());
   launch(y.device(), kernel::Embedding{ids.data<int32_t>(), table, places, start.data<int32_t>(), y,
                                        batch, length, width, held.count(), held.first});

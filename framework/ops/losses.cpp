@@ -122,6 +122,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets) {
 
 Tensor mean_squared_error(const Tensor& prediction, const Tensor& target) {
   ops::check_input("mean_squared_error", prediction, {target});
+  ops::check_input("mean_squared_error", target);
   ops::check_like("mean_squared_error", "the target", target, prediction, prediction.shape());
   const Tensor error = subtract(prediction, target);
   return mean(multiply(error, error));

@@ -35,7 +35,7 @@ Tensor slice(const Tensor& x, int64_t first, int64_t count);
 Tensor concatenate(const std::vector<Tensor>& parts);
 Tensor mean_squared_error(const Tensor& prediction, const Tensor& target);
 /// The mean over rows of -log softmax(logits)[target]. `targets` is int32; a row whose target is
-/// negative counts as 0.
+/// negative counts as 0, and a target past the last column gives NaN.
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets);
 
 // The fused set.
@@ -50,7 +50,7 @@ struct DropoutSite {
 
 /// table[ids] + places[start + t], as [batch, length, width] in `dtype`. `ids` is int32
 /// [batch, length]. `places` and `start`, an int32 scalar, are optional. The table has the `held`
-/// ids, and any other gives zeros.
+/// ids, and any other gives zeros. On a GPU, nothing checks that `start` leaves room.
 Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tensor& places = {},
                  const Tensor& start = {}, Range held = Range::everything());
 
@@ -85,7 +85,7 @@ SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeigh
 /// One layer's part of a KV cache.
 struct LayerCache {
   Tensor keys, values;  ///< [batch or more, kv_heads, capacity, head_size]
-  Tensor start;         ///< int32 scalar: how many positions are filled.
+  Tensor start;         ///< int32 scalar: how many are filled. On a GPU, nothing checks it.
 };
 
 /// Causal self-attention over `qkv`, [batch, length, qkv_width], whose memory it reuses if no other

@@ -23,6 +23,7 @@ void check_like(std::string_view op, std::string_view what, const Tensor& tensor
 }
 
 void check_weight(std::string_view op, const Tensor& x, const Tensor& weight) {
+  require(static_cast<bool>(weight), "{}: the weights are absent; is their store allocated?", op);
   require(weight.shape().rank() == 2 && x.shape().rank() > 0 && weight.count() > 0 &&
               weight.columns() == x.columns(),
           "{}: weights {} do not fit inputs {}", op, weight.shape(), x.shape());
@@ -34,6 +35,13 @@ void check_weight(std::string_view op, const Tensor& x, const Tensor& weight) {
 void check_ids(std::string_view op, const Tensor& ids, int64_t count) {
   require(ids && ids.dtype() == DType::int32 && ids.count() == count,
           "{}: expected {} int32 values, not {} {}", op, count, name_of(ids.dtype()), ids.shape());
+}
+
+void check_start(std::string_view op, const Tensor& start, int64_t length, int64_t room) {
+  check_ids(op, start, 1);
+  const int64_t first = start.device().info().is_gpu ? 0 : start.to_ints()[0];
+  require(first >= 0 && first + length <= room, "{}: {} tokens from position {} pass the {} places",
+          op, length, first, room);
 }
 
 Dropout dropout_of(std::string_view op, const DropoutSite& site, const Tensor& x) {

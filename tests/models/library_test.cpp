@@ -44,6 +44,21 @@ TEST_P(Library, APerceptronHasPyTorchsGradientsAndSteps) {
   }
 }
 
+TEST_P(Library, StepsOutOfOrderThrowOrWork) {
+  ParameterStore frozen, store;
+  const Linear unused(Module(frozen), "layer", 2, 2), layer(Module(store), "layer", 2, 2);
+  EXPECT_THROW(layer(Tensor::full(device(), {1, 2}, 0)), Error);
+  frozen.allocate(device(), {}, ParameterStore::Use::inference);
+  EXPECT_THROW(DeviceOptimizer(frozen, {}), Error);
+  store.allocate(device(), Precision::choose(device().info(), DType::bfloat16));
+  DeviceOptimizer early(store, {});
+  store.initialize(0);
+  const std::vector<float> before = store.groups()[0].values.to_floats();
+  early.step(0);
+  EXPECT_NE(before[0], 0);
+  EXPECT_EQ(store.groups()[0].values.to_floats(), before);
+}
+
 TEST_P(Library, NcclRunsInAGroupOfOne) {
   if (GetParam() != "cuda") GTEST_SKIP() << "NCCL needs an NVIDIA card";
   const auto nccl =

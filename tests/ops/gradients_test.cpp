@@ -146,6 +146,23 @@ TEST_P(Gradients, MisuseNamesTheOp) {
   const Tensor loss = mean(a);
   tape.backward(loss);
   EXPECT_THAT([&] { tape.backward(loss); }, ThrowsMessage<Error>(HasSubstr("backward")));
+  EXPECT_THAT([&] { Tape().backward(loss); }, ThrowsMessage<Error>(HasSubstr("another tape")));
+  EXPECT_THAT([&] { with_grad(a, b); }, ThrowsMessage<Error>(HasSubstr("with_grad:")));
+  EXPECT_THAT([&] { mean_squared_error(a, {}); },
+              ThrowsMessage<Error>(HasSubstr("mean_squared_error:")));
+  if (device().info().is_gpu) return;
+  const Tensor end = ints({}, {2}), held = random({1, 1, 2, 1}, 2);
+  const LayerCache full{held, held, end};
+  EXPECT_THAT(
+      [&] {
+        attention(random({1, 1, 3}, 3), {1, 1, 1}, {}, &full);
+      },
+      ThrowsMessage<Error>(HasSubstr("attention: 1 tokens from position 2")));
+  EXPECT_THAT(
+      [&] {
+        embedding(ints({1, 1}, {0}), b, DType::float32, b, end);
+      },
+      ThrowsMessage<Error>(HasSubstr("embedding: 1 tokens from position 2")));
 }
 
 }  // namespace
