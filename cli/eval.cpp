@@ -35,14 +35,21 @@ TokenStream tokens_to_score(const EvalOptions& options, const ModelSource& sourc
   const bool is_run = fs::exists(source.folder / RunState::kFile);
   if (options.data.empty() && !is_run)
     refuse("{} is not a run with data of its own; give --data", source.folder.string());
-  TrainConfig config =
-      is_run ? TrainConfig::from(RunState::read(source.folder).config) : TrainConfig();
+  const RunState state = is_run ? RunState::read(source.folder) : RunState();
+  TrainConfig config = is_run ? TrainConfig::from(state.config) : TrainConfig();
   if (!options.data.empty()) config.dataset = options.data, config.val_dataset.clear();
   const TrainingData data =
       DataLoader().load(config, source.tokenizer.get(), source.spec.vocab_size);
+  if (options.data.empty() && data.fingerprint() != state.data_fingerprint) {
+    refuse("the dataset {} has changed since {} was saved; restore it, or give --data",
+           config.dataset[0], source.folder.string());
+  }
   if (options.split == "train") return data.train;
-  if (options.split == "val" || (options.split == "auto" && options.data.empty()))
+  if (options.split == "val" || (options.split == "auto" && options.data.empty())) {
+    if (data.validation.size() == 0)
+      refuse("the run in {} has no validation split; give --data", source.folder.string());
     return data.validation;
+  }
   TokenStream all = data.train;
   all.append(data.validation);
   return all;
@@ -60,6 +67,11 @@ int64_t bytes_of(const TokenStream& tokens, const Tokenizer& tokenizer) {
   return bytes;
 }
 
+void check_scored(double figure, const fs::path& model) {
+  require(!std::isnan(figure), "{} gives a loss that is not a number; its weights may be damaged",
+          model.string());
+}
+
 Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, int64_t context) {
   const int64_t stride = options.stride.value_or(context);
   if (stride > context)
@@ -70,8 +82,9 @@ Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, i
   const int64_t predicted = tokens.size() - 1;
   const int64_t bytes =
       source.tokenizer ? bytes_of(tokens.slice(1, predicted), *source.tokenizer) : 0;
-  return [=](const LanguageModel& model) {
+  return [=, folder = source.folder](const LanguageModel& model) {
     const double loss = mean_loss(model, tokens, context, stride);
+    check_scored(loss, folder);
     const auto count = static_cast<double>(predicted);
     Figures figures = {{"loss", loss}, {"perplexity", std::exp(loss)}, {"tokens", count, true}};
     if (bytes > 0)
@@ -85,14 +98,15 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
   if (!source.tokenizer)
     refuse("{} needs a tokenizer, and {} has none", options.task, source.folder.string());
   if (options.data.size() != 1) refuse("{} needs one JSON Lines file in --data", options.task);
-  const std::vector<fs::path> files = find_corpus(options.data).files;
+  const std::vector<fs::path> files = find_data(options.data).files;
   if (files.size() != 1)
     refuse("{} names {} files, and {} needs one", options.data[0], files.size(), options.task);
   const bool is_lambada = options.task == "lambada";
   const std::vector<Question> questions =
       (is_lambada ? read_lambada : read_hellaswag)(files[0], options.limit.value_or(INT64_MAX));
-  return [=, tokenizer = source.tokenizer](const LanguageModel& model) -> Figures {
-    const TaskScores scores = score_questions(model, *tokenizer, questions, context);
+  return [=](const LanguageModel& model) -> Figures {
+    const TaskScores scores = score_questions(model, *source.tokenizer, questions, context);
+    check_scored(scores.perplexity, source.folder);
     const Figure examples{"examples", static_cast<double>(questions.size()), true};
     if (is_lambada)
       return {{"accuracy", scores.greedy_accuracy}, {"perplexity", scores.perplexity}, examples};

@@ -72,8 +72,7 @@ struct Facts {
     for (int rank = 0; rank < ranks; ++rank)
       each[rank] = static_cast<double>(bytes_of(Group::imagined(ranks, rank))) / (1 << 30);
     const double most = std::ranges::max(each);
-    add("peak_gib", most,
-        fmt::format("{} {}", format_bytes(static_cast<int64_t>(most * (1 << 30))), condition));
+    add("peak_gib", most, fmt::format("{:.4g} {}", most, condition));
     if (ranks > 1)
       add("rank_gib", std::vector<float>(each.begin(), each.end()),
           fmt::format("{:.2f}", fmt::join(each, " ")));

@@ -77,6 +77,7 @@ void dispatch(std::vector<std::string> arguments) {
 }
 
 int report(std::string_view message, int status) {
+  std::signal(SIGPIPE, SIG_IGN);  // The status counts even if no one reads the message.
   if (claim_report()) note("backspool: {}", replaced(message, "\n", "\\n"));
   leave_world(status);
   return status;

@@ -5,6 +5,21 @@
 #include "framework/data/corpus.h"
 
 namespace backspool::cli {
+namespace {
+
+/// Token files that stay in the folder would be read with the new tokenizer.
+void check_others(const fs::path& folder, const Tokenizer& tokenizer) {
+  std::error_code missing;
+  for (const fs::path& file : fs::directory_iterator(folder, missing)) {
+    const std::string name = file.stem();
+    if (!is_token_file(file) || name == "train" || name.starts_with("train_0")) continue;
+    const auto earlier = Tokenizer::load(folder);
+    if (earlier && earlier->fingerprint() == tokenizer.fingerprint()) return;
+    refuse("{} may hold another tokenizer's ids; move it, or choose another folder", file.string());
+  }
+}
+
+}  // namespace
 
 void prepare_command(const Invocation& invocation) {
   std::string tokenizer_name, out;
@@ -33,6 +48,7 @@ void prepare_command(const Invocation& invocation) {
   const Stopwatch watch;
   const auto tokenizer = tokenizer_name == "char" ? Tokenizer::of_characters(characters_in(files))
                                                   : find_tokenizer(tokenizer_name);
+  check_others(folder, *tokenizer);
   make_folder(folder);
   TokenFileWriter writer(folder / "train", tokenizer->size(), tokenizer->fingerprint());
   int64_t tokens = 0, bytes = 0;

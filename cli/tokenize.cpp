@@ -27,14 +27,18 @@ void tokenize_command(const Invocation& invocation) {
 
   const auto tokenizer = find_tokenizer(name);
   if (!options.is_given("prompt")) {
-    text = read_text(file.empty() || file == "-" ? "/dev/stdin" : expand_home(file),
-                     {.any_bytes = true, .keep_line_ends = true});
+    text = read_prompt_file(file.empty() ? "-" : file, {.any_bytes = true, .keep_line_ends = true});
   }
   if (!decode) {
     if (valid_length(text) < text.size() && !tokenizer->takes_any_bytes()) {
       note("note: byte {} is not UTF-8; such bytes are encoded one by one", valid_length(text) + 1);
     }
-    const std::vector<int32_t> ids = tokenizer->encode(text, !no_special);
+    std::vector<int32_t> ids;
+    try {
+      ids = tokenizer->encode(text, !no_special);
+    } catch (const UnknownCharacter& error) {
+      refuse_character(text, error);
+    }
     return print_result(json ? JsonObject().add("ids", ids).line()
                              : fmt::format("{}\n", fmt::join(ids, " ")));
   }

@@ -83,6 +83,8 @@ std::string config_json(const DecoderSpec& spec, DType dtype) {
   } else {
     config.add_raw("eos_token_id", id(spec.eos_tokens.empty() ? -1 : spec.eos_tokens[0]));
   }
+  // Without a version, transformers takes a large tokenizer for an old, faulty one of Mistral's.
+  config.add("transformers_version", "5.0.0");
   return config.add("torch_dtype", name_of(dtype)).add("dtype", name_of(dtype)).file();
 }
 

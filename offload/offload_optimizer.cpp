@@ -31,13 +31,16 @@ std::vector<offload::Chunk> cut_into_chunks(const GroupRanges& ranges, int64_t a
   return chunks;
 }
 
+/// Memory needs every core. A drive needs only enough requests at once.
+int64_t host_workers(const OffloadSettings& where) {
+  return where.folders.empty() ? omp_get_max_threads()
+                               : std::clamp<int64_t>(4 * std::ssize(where.folders), 8, 32);
+}
+
 offload::Updaters make_updaters(UpdateRule rule, const OffloadSettings& where) {
   if (!where.xclbin.empty())
     return offload::Xclbin(where.xclbin).open(offload::kernel_name(rule, where.is_sparse));
-  // Memory needs every core. A drive needs only enough requests at once.
-  offload::Updaters updaters(where.folders.empty()
-                                 ? omp_get_max_threads()
-                                 : std::clamp<size_t>(4 * where.folders.size(), 8, 32));
+  offload::Updaters updaters(host_workers(where));
   std::ranges::generate(updaters, offload::make_host_updater);
   return updaters;
 }
@@ -85,6 +88,14 @@ OffloadOptimizer::~OffloadOptimizer() {
   }
   store_.before_use = nullptr;
   device_.graphs_enabled = had_graphs_;
+}
+
+int64_t OffloadOptimizer::host_bytes(int64_t weights, UpdateRule rule,
+                                     const OffloadSettings& where) {
+  const int64_t record = 4 * (1 + std::ssize(state_names(rule)));
+  const int64_t at_once = std::min(weights, host_workers(where) * kChunkWeights);
+  // A record and a gradient, for all weights or for those under way, and the latter's new values.
+  return (record + 4) * (where.folders.empty() ? weights : at_once) + 4 * at_once;
 }
 
 void OffloadOptimizer::take_gradients(int64_t end) {

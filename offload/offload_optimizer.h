@@ -41,6 +41,8 @@ class OffloadOptimizer final : public Optimizer {
   OffloadOptimizer(ParameterStore& store, const OptimizerSettings& settings,
                    const OffloadSettings& where, const GroupRanges& ranges);
   ~OffloadOptimizer() override;
+  /// About how much host memory one for that many weights takes.
+  static int64_t host_bytes(int64_t weights, UpdateRule rule, const OffloadSettings& where);
 
   void take_gradients(int64_t end) override;
   void update(const UpdateScalars& scalars, const Tensor& squared_norm) override;

@@ -13,6 +13,10 @@ fs::path find_model(const std::string& name, ModelPart part) {
   if (!fs::exists(path)) {
     // "out/run" is a mistyped path, not a hub name, if there is a folder "out".
     if (is_hub_name(name) && !fs::is_directory(path.parent_path())) return fetch_model(name, part);
+    if (is_hub_name(name)) {
+      refuse("the model {} does not exist in the folder {}; to get it from the hub, run elsewhere",
+             excerpt(name), path.parent_path().string());
+    }
     refuse(
         "the model {} does not exist; name a model folder, a run's out_dir or a model on the hub",
         excerpt(name));

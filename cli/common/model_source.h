@@ -18,7 +18,7 @@ fs::path find_model(const std::string& name, ModelPart part);
 std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name);
 
 struct ModelSource {
-  /// Verifies the weights' checksums, where there are any and `part` includes them.
+  /// Verifies the checksums, where there are any and `part` includes the weights.
   explicit ModelSource(const std::string& name, ModelPart part = ModelPart::weights);
   ModelSource() = default;
 

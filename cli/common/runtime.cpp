@@ -63,6 +63,11 @@ Mesh Runtime::training_mesh(const Group& world) const {
 Mesh Runtime::inference_mesh(const DecoderSpec& spec, const Group& world) const {
   const int64_t ranks = world.size();
   const auto rest = [&](int64_t part) { return std::max<int64_t>(ranks / part, 1); };
+  if (tensor_parallel && pipeline_parallel && *tensor_parallel * *pipeline_parallel < ranks &&
+      placement().size > 1) {
+    note("note: this layout uses {} of the {} ranks, and the others repeat their work",
+         *tensor_parallel * *pipeline_parallel, ranks);
+  }
   if (tensor_parallel)
     return {world, *tensor_parallel, pipeline_parallel.value_or(rest(*tensor_parallel))};
   if (pipeline_parallel) return {world, rest(*pipeline_parallel), *pipeline_parallel};

@@ -6,7 +6,6 @@
 #include <charconv>
 
 #include "framework/core/console.h"
-#include "framework/data/text.h"
 #include "framework/data/tokenizer/chat.h"
 #include "models/hugging_face.h"
 
@@ -29,8 +28,7 @@ void read_prompt(const SampleOptions& options, const ModelSource& source,
                  GenerationRequest& request) {
   if (!options.prompt.empty() && !options.file.empty())
     refuse("give a prompt with -p or with -f, not both");
-  const std::string text =
-      options.file.empty() ? options.prompt : read_text(expand_home(options.file));
+  const std::string text = options.file.empty() ? options.prompt : read_prompt_file(options.file);
   if (options.instruct && (text.empty() || options.pre_tokenized || !source.tokenizer)) {
     refuse("--instruct needs a prompt in text, and a model with a tokenizer");
   }
@@ -49,10 +47,7 @@ void read_prompt(const SampleOptions& options, const ModelSource& source,
       request.prompt = source.tokenizer->encode(text, true);
     }
   } catch (const UnknownCharacter& error) {
-    const std::string before = text.substr(0, text.find(error.character));
-    refuse("at character {} of the prompt: {}; leave it out",
-           1 + std::ranges::count_if(before, [](char c) { return (c & 0xc0) != 0x80; }),
-           error.what());
+    refuse_character(text, error);
   }
 }
 
@@ -62,7 +57,7 @@ void SampleOptions::add_options(Options& options) {
   options.add("prompt", &prompt, "the text to continue [BOS, or a newline]")
       .alias("p")
       .alias("start");
-  options.add("file", &file, "a file that holds the prompt").alias("f");
+  options.add("file", &file, "a file that holds the prompt; - is standard input").alias("f");
   options.add("max_new_tokens", &max_new_tokens, "tokens to generate").alias("k").at_least(0);
   options.add("temperature", &temperature, "0 is greedy [the model's, or 0.8]")
       .alias("temp")
@@ -107,6 +102,24 @@ GenerationRequest SampleOptions::request_for(const ModelSource& source) const {
   if (ignore_eos) request.stop_tokens.clear();
   request.check(source.spec.vocab_size, source.spec.context);
   return request;
+}
+
+std::string read_prompt_file(const std::string& name, TextRules rules) {
+  const Group world = Group::world();
+  std::string text;
+  if (world.is_first()) text = read_text(name == "-" ? "/dev/stdin" : expand_home(name), rules);
+  if (world.size() == 1) return text;
+  std::vector<double> bytes(text.begin(), text.end());
+  bytes.resize(world.from_first(text.size()));
+  world.sum_on_host(bytes);
+  return {bytes.begin(), bytes.end()};
+}
+
+void refuse_character(const std::string& text, const UnknownCharacter& error) {
+  const std::string before = text.substr(0, text.find(error.character));
+  refuse("at character {} of the prompt: {}; leave it out",
+         1 + std::ranges::count_if(before, [](char c) { return (c & 0xc0) != 0x80; }),
+         error.what());
 }
 
 std::vector<int32_t> parse_ids(std::string_view text) {

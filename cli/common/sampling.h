@@ -7,6 +7,7 @@
 
 #include "cli/common/model_source.h"
 #include "cli/common/options.h"
+#include "framework/data/text.h"
 #include "framework/engine/generator.h"
 
 namespace backspool::cli {
@@ -25,6 +26,13 @@ struct SampleOptions {
   /// Refuses a prompt that the model cannot take.
   GenerationRequest request_for(const ModelSource& source) const;
 };
+
+/// A file's text, or for "-" standard input's. The first rank reads it for all, as only that one
+/// may have the pipe.
+std::string read_prompt_file(const std::string& name, TextRules rules = {});
+
+/// Names the place in `text` of the character that the tokenizer lacks.
+[[noreturn]] void refuse_character(const std::string& text, const UnknownCharacter& error);
 
 /// Ids separated by white space or commas.
 std::vector<int32_t> parse_ids(std::string_view text);

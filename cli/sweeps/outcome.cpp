@@ -10,6 +10,8 @@ Outcome Outcome::read(const fs::path& run_dir) {
                   json["tokens_per_s"].number(RunState::kNone),
                   json["seconds"].number(RunState::kNone)};
   for (const Json& sample : json["samples"].items()) outcome.samples.push_back(sample.string());
+  outcome.data_fingerprint = json["data_fingerprint"].string("");
+  outcome.sampling_fingerprint = json["sampling_fingerprint"].string("");
   return outcome;
 }
 
@@ -21,6 +23,8 @@ void Outcome::write(const fs::path& run_dir) const {
                                   .add("tokens_per_s", tokens_per_s)
                                   .add("seconds", seconds)
                                   .add("samples", samples)
+                                  .add("data_fingerprint", data_fingerprint)
+                                  .add("sampling_fingerprint", sampling_fingerprint)
                                   .file());
 }
 

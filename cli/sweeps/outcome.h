@@ -18,6 +18,7 @@ struct Outcome {
   std::string device;
   double tokens_per_s = RunState::kNone, seconds = RunState::kNone;
   std::vector<std::string> samples;
+  std::string data_fingerprint, sampling_fingerprint;
 
   static Outcome read(const fs::path& run_dir);
   void write(const fs::path& run_dir) const;

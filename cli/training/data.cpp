@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cli/common/model_source.h"
+#include "framework/distributed/world.h"
 
 namespace backspool::cli {
 namespace {
@@ -11,14 +12,23 @@ namespace {
 CorpusFiles files_of(const TrainConfig& config) {
   if (config.dataset.empty())
     refuse("dataset is not set; name a text or token file, as in --dataset=input.txt");
-  CorpusFiles found = find_corpus(config.dataset);
+  CorpusFiles found = find_data(config.dataset);
   if (config.val_dataset.empty()) return found;
-  const CorpusFiles held_out = find_corpus(config.val_dataset);
+  const CorpusFiles held_out = find_data(config.val_dataset);
   found.validation = held_out.validation.empty() ? held_out.files : held_out.validation;
   return found;
 }
 
 }  // namespace
+
+CorpusFiles find_data(const std::vector<std::string>& names) {
+  CorpusFiles found = find_corpus(names);
+  for (const fs::path& file : found.files) {
+    if (placement().size > 1 && !fs::is_regular_file(file))
+      refuse("{} is not a file that every rank can read; save it to one", file.string());
+  }
+  return found;
+}
 
 std::string TrainingData::fingerprint() const {
   return fmt::format("{:016x}-{:016x}", train.fingerprint(), validation.fingerprint());

@@ -16,6 +16,9 @@ struct TrainingData {
   std::string fingerprint() const;
 };
 
+/// `find_corpus` for files that every rank reads, which rules out pipes.
+CorpusFiles find_data(const std::vector<std::string>& names);
+
 /// The first tokens, and the last `fraction` of them.
 TrainingData split_tail(const TokenStream& tokens, double fraction);
 

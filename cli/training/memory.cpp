@@ -8,7 +8,6 @@
 #include "framework/core/console.h"
 #include "framework/core/error.h"
 #include "framework/distributed/world.h"
-#include "optimizers/device_optimizer.h"
 
 namespace backspool::cli {
 namespace {
@@ -28,13 +27,12 @@ Need need_of(TrainConfig config, const DecoderSpec& spec, const DeviceInfo& devi
   Learner learner(config, spec, {stand_in, Group::imagined(ranks, rank), true}, data);
   learner.enqueue(0);
   Need need{stand_in.peak_bytes()};
-  if (config.offload == "host") {
-    // The master weights, the state, and the gradients on their way.
+  if (config.offload != "none") {
     const ParameterStore& store = learner.model->store();
     const int64_t weights = (store.groups()[0].count + store.groups()[1].count) /
                             (config.shard_optimizer ? store.mesh().data.size() : 1);
     (device.is_gpu ? need.host : need.device) +=
-        4 * weights * (2 + std::ssize(state_names(config.update.rule)));
+        OffloadOptimizer::host_bytes(weights, config.update.rule, config.offload_settings());
   }
   return need;
 }

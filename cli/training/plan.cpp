@@ -145,6 +145,8 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
     adopt_shape(plan, {});
     adopt_tokenizer(plan, TrainConfig::from(plan.resumed->config).tokenizer, loader);
   } else if (config.init_from != "scratch") {
+    Plan trial{config, ModelSource(config.init_from, ModelPart::config)};
+    adopt_shape(trial, settings);  // A contradiction is refused before the weights are downloaded.
     plan.model = ModelSource(config.init_from, part);
     adopt_shape(plan, settings);
     if (part >= ModelPart::tokenizer)

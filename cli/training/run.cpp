@@ -26,6 +26,8 @@ class Run {
         learner_(config_, plan.model.spec, {config_.runtime.open()}, plan.data.train,
                  plan.model.folder) {
     if (plan.resumed) load_state();
+    world_.barrier();  // By now, offloaded state has taken its room on the disk.
+    check_disk(plan);
     lock.acquire();
     RunFolder::check(plan);
     world_.barrier();  // Nothing is written until every rank has got this far.
@@ -38,8 +40,11 @@ class Run {
          format_count(learner_.model->store().count()), format_count(plan_.data.train.size()),
          format_count(learner_.batching.tokens()),
          plan_.resumed ? fmt::format(", from step {}", state_.step) : "");
-    if (config_.checkpoint_interval == 0)
-      note("note: checkpoint_interval is 0, so last/ is not saved");
+    if (config_.checkpoint_interval == 0) {
+      const bool saves_best = config_.eval_interval > 0 && plan_.data.validation.size() > 0;
+      note("note: checkpoint_interval is 0, so {} saved",
+           saves_best ? "last/ is not" : "no model will be");
+    }
     Progress progress("training", "updates", config_.max_iters, state_.step);
     if (!plan_.resumed) pause(config_.max_iters == 0);
     for (int64_t iter = state_.step; iter < config_.max_iters && !should_stop();) {
@@ -74,10 +79,12 @@ class Run {
 
   /// A signal to any rank stops them all at the same step.
   bool should_stop() {
-    std::array<double, 2> seen{};
-    if (const int own = DeferredSignals::received()) seen[own == SIGINT ? 0 : 1] = 1;
-    world_.sum_on_host(seen);
-    signal_ = seen[0] > 0 ? SIGINT : seen[1] > 0 ? SIGTERM : 0;
+    std::array<double, NSIG> ranks_that_got{};
+    ranks_that_got[DeferredSignals::received()] = 1;
+    world_.sum_on_host(ranks_that_got);
+    for (const int signal : DeferredSignals::kSignals) {
+      if (signal_ == 0 && ranks_that_got[signal] > 0) signal_ = signal;
+    }
     return signal_ != 0;
   }
 
@@ -113,9 +120,9 @@ class Run {
     const auto loss_on = [&](const TokenStream& split) {
       const double loss = learner_.trainer->estimate_loss(split, config_.eval_iters);
       if (std::isfinite(loss)) return loss;
-      throw Diverged(fmt::format(
-          "training diverged at step {}: the evaluation's loss is not finite; lower learning_rate",
-          state_.step));
+      throw Diverged(
+          fmt::format("training diverged at step {}: the evaluation's loss is not finite{}",
+                      state_.step, learner_.trainer->diagnosis(state_.step)));
     };
     const double train_loss = loss_on(plan_.data.train);
     const double val_loss =
@@ -186,13 +193,16 @@ void check_disk(const Plan& plan) {
   const TrainConfig& config = plan.config;
   const fs::path folder = expand_home(config.out_dir);
   const int64_t weights = make_decoder(plan.model.spec)->store().count();
-  const int64_t last = config.checkpoint_interval > 0
-                           ? 4 * weights *
-                                 ((config.grad_keep_fraction < 1 ? 2 : 1) +
-                                  std::ssize(state_names(config.update.rule)))
+  int64_t small_files = 32 << 10;
+  if (plan.model.tokenizer) {
+    for (const auto& [name, text] : plan.model.tokenizer->files()) small_files += std::ssize(text);
+  }
+  const int64_t arrays =
+      (config.grad_keep_fraction < 1 ? 2 : 1) + std::ssize(state_names(config.update.rule));
+  const int64_t last = config.checkpoint_interval > 0 ? 4 * arrays * weights + small_files : 0;
+  const int64_t best = config.eval_interval > 0
+                           ? size_of(dtype_named(config.save_dtype)) * weights + small_files
                            : 0;
-  const int64_t best =
-      config.eval_interval > 0 ? size_of(dtype_named(config.save_dtype)) * weights : 0;
   // A checkpoint is written beside the one that it replaces.
   const int64_t needed =
       last + best + std::max(last, best) - bytes_in(folder / "last") - bytes_in(folder / "best");

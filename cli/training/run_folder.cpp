@@ -25,9 +25,10 @@ bool holds_run(const fs::path& folder) {
 
 fs::path with_config(const Plan& plan) {
   fs::path folder = expand_home(plan.config.out_dir);
-  if (!plan.resumed) RunFolder::clear(folder);
+  if (!plan.resumed) RunFolder::clear(folder, plan.config.overwrite);
   TrainConfig recorded = plan.config;
   recorded.overwrite = false;  // Running the file again must not destroy the run.
+  recorded.resume = "false";
   write_file(folder / "config.yaml", std::string(kMark) + to_yaml(recorded.settings()));
   return folder;
 }
@@ -39,6 +40,10 @@ File cut_to(const fs::path& path, int64_t bytes) {
 }
 
 }  // namespace
+
+bool FolderLock::has_been_swept() const {
+  return fs::exists(folder_ / kLock) && !holds_run(folder_);
+}
 
 FolderLock::FolderLock(fs::path folder) : folder_(std::move(folder)) {
   if (fs::exists(folder_ / kLock)) acquire();
@@ -97,10 +102,13 @@ void RunFolder::check(const Plan& plan) {
   }
 }
 
-void RunFolder::clear(const fs::path& out_dir) {
+void RunFolder::clear(const fs::path& out_dir, bool overwrite) {
   if (!holds_run(out_dir)) return;
   const bool was_swept = fs::exists(out_dir / "result.json");
-  for (const char* name : kCheckpoints) remove_checkpoint(out_dir / name);
+  for (const char* name : kCheckpoints) {
+    if (overwrite) remove_checkpoint(out_dir / name);
+    set_aside(out_dir / name);
+  }
   for (const std::string_view name : kFiles) {
     if (was_swept || name != "samples.txt") fs::remove(out_dir / name);
   }
@@ -136,10 +144,15 @@ void RunFolder::log_evaluation(int64_t step, double train_loss, double val_loss)
         JsonObject().add("step", step).add("train_loss", train_loss).add("val_loss", val_loss));
 }
 
-void RunFolder::write(const std::string& line, const JsonObject& metrics) const {
+void RunFolder::write(const std::string& line, const JsonObject& metrics) {
   log_.append(line);
   metrics_.append(metrics.line());
-  if (echo_ != Echo::notes) return print_result(echo_ == Echo::json ? metrics.line() : line);
+  try {
+    if (echo_ != Echo::notes) return print_result(echo_ == Echo::json ? metrics.line() : line);
+  } catch (const Error& error) {  // That is no reason to lose the run.
+    note("note: {}; see log.txt", error.what());
+    echo_ = Echo::notes;
+  }
   if (line.starts_with("step")) print_note(line.substr(0, line.size() - 1));
 }
 

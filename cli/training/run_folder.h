@@ -17,6 +17,8 @@ class FolderLock {
   explicit FolderLock(fs::path folder);
   /// Makes the folder if need be, and locks it.
   void acquire();
+  /// Whether the folder has been locked before, and not for a single run.
+  bool has_been_swept() const;
 
  private:
   fs::path folder_;
@@ -37,8 +39,9 @@ class RunFolder {
  public:
   /// Refuses a folder that holds another run, or files of the user's under our names.
   static void check(const Plan& plan);
-  /// Removes the files of the run that is there.
-  static void clear(const fs::path& out_dir);
+  /// Removes the files of the run that is there. Its models are set aside instead, unless
+  /// `overwrite` is set and they are as they were saved.
+  static void clear(const fs::path& out_dir, bool overwrite);
 
   /// Writes config.yaml, and opens the logs: empty, or as they were at the checkpoint.
   RunFolder(const Plan& plan, Echo echo);
@@ -52,7 +55,7 @@ class RunFolder {
   void draw() const;
 
  private:
-  void write(const std::string& line, const JsonObject& metrics) const;
+  void write(const std::string& line, const JsonObject& metrics);
 
   fs::path path_;
   Echo echo_;

@@ -1,6 +1,7 @@
-// Lets long work end at a good moment after Ctrl-C or SIGTERM.
+// Lets long work end at a good moment after Ctrl-C or SIGTERM, or when its terminal or pipe closes.
 #pragma once
 
+#include <array>
 #include <csignal>
 
 #include "framework/core/error.h"
@@ -14,9 +15,12 @@ class Interrupted : public Error {
   int signal;
 };
 
-/// While it lives, these signals are only noted.
+/// While it lives, these signals are only noted. The last two stay ignored if they were, as by
+/// nohup.
 class DeferredSignals {
  public:
+  static constexpr std::array kSignals = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
+
   DeferredSignals();
   DeferredSignals(const DeferredSignals&) = delete;
   DeferredSignals& operator=(const DeferredSignals&) = delete;
@@ -26,8 +30,7 @@ class DeferredSignals {
   static int received();
 
  private:
-  struct sigaction interrupt_ {
-  }, terminate_{};
+  std::array<struct sigaction, kSignals.size()> earlier_{};
 };
 
 }  // namespace backspool

@@ -169,6 +169,10 @@ std::set<char32_t> characters_in(const std::vector<fs::path>& files) {
     return !text.empty();
   };
   for (const fs::path& file : files) {
+    if (fs::is_fifo(file)) {
+      refuse("{} is a pipe, and the char tokenizer reads its text twice; save it to a file",
+             file.string());
+    }
     if (is_json_lines(file)) {
       for_each_json_line(file,
                          [&](const Json& line) { return mark(line["text"].string() + "\n"); });

@@ -135,7 +135,7 @@ std::string read_file(const fs::path& path) {
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {
-  const File file = File::create(path.string() + ".new");
+  const File file = File::create(path.string() + kBeingWritten);
   file.append(bytes);
   file.sync();
   fs::rename(file.path(), path);

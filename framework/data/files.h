@@ -64,6 +64,9 @@ class MappedFile {
   std::string_view bytes_;
 };
 
+/// Ends the name of a file or folder until it is whole. No user would choose it for a backup.
+constexpr const char* kBeingWritten = ".being-written";
+
 std::string read_file(const fs::path& path);
 /// Replaces a file in one step, so that a reader or a crash finds the old one or the new one.
 void write_file(const fs::path& path, std::string_view bytes);

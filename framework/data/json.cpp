@@ -19,6 +19,30 @@ const Value& value_at(const void* pointer) {
   return pointer != nullptr ? *static_cast<const Value*>(pointer) : kNull;
 }
 
+/// Where the string that opens at `quote` closes.
+size_t end_of_string(std::string_view text, size_t quote) {
+  while (++quote < text.size() && text[quote] != '"') quote += text[quote] == '\\' ? 1 : 0;
+  return quote;
+}
+
+/// Python writes these words for numbers that JSON lacks. Each becomes an empty list, which no
+/// reader takes for a number or a text.
+std::string without_python_numbers(std::string line) {
+  if (line.find("NaN") == std::string::npos && line.find("Infinity") == std::string::npos)
+    return line;
+  for (size_t at = 0; at < line.size(); ++at) {
+    if (line[at] == '"') {
+      at = end_of_string(line, at);
+      continue;
+    }
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (line.compare(at, word.size(), word) == 0)
+        line.replace(at, word.size(), fmt::format("{:{}}", "[]", word.size()));
+    }
+  }
+  return line;
+}
+
 /// Runs before parsing, which takes tens of bytes for each value, and whose result is walked
 /// recursively.
 void check_extent(std::string_view text, const std::string& place) {
@@ -26,7 +50,7 @@ void check_extent(std::string_view text, const std::string& place) {
   for (size_t at = 0; at < text.size(); ++at) {
     const char c = text[at];
     if (c == '"') {
-      while (++at < text.size() && text[at] != '"') at += text[at] == '\\' ? 1 : 0;
+      at = end_of_string(text, at);
     } else if (c == ']' || c == '}') {
       --depth;
     } else if (c == '[' || c == '{' || c == ',') {
@@ -70,6 +94,8 @@ std::string read_json_text(const fs::path& file) {
 Json Json::read(const fs::path& file) { return parse(read_json_text(file), file.string()); }
 
 Json Json::read_if_present(const fs::path& file) { return fs::exists(file) ? read(file) : Json(); }
+
+std::string Json::place() const { return document_ ? document_->place : "a file that is missing"; }
 
 Json::operator bool() const { return !value_at(value_).is_null(); }
 bool Json::is_string() const { return value_at(value_).is_string(); }
@@ -144,14 +170,18 @@ std::string Json::dump() const { return value_at(value_).dump(); }
 
 void Json::refuse_value(std::string_view cure) const {
   const std::string shown = !*this ? "missing" : excerpt(is_string() ? string() : dump());
-  refuse("{}: {} is {}; {}", document_ ? document_->place : "a file that is missing",
-         key_.empty() ? "the value" : repaired(key_), shown, cure);
+  refuse("{}: {} is {}; {}", place(), key_.empty() ? "the value" : repaired(key_), shown, cure);
 }
 
 void for_each_json_line(const fs::path& file, const std::function<bool(const Json&)>& use) {
   TextReader reader(file);
-  while (const std::optional<std::string> line = reader.next_line()) {
-    if (!trimmed(*line).empty() && !use(Json::parse(*line, reader.place()))) return;
+  while (std::optional<std::string> line = reader.next_line()) {
+    const std::string_view text = trimmed(*line);
+    if (text.empty()) continue;
+    if (text.starts_with('[') || text == "{") {
+      refuse("{}: this is not JSON Lines; write one whole object on each line", reader.place());
+    }
+    if (!use(Json::parse(without_python_numbers(std::move(*line)), reader.place()))) return;
   }
 }
 

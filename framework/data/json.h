@@ -25,6 +25,9 @@ class Json {
   /// Absent if the file does not exist.
   static Json read_if_present(const fs::path& file);
 
+  /// What messages call the document.
+  std::string place() const;
+
   explicit operator bool() const;
   bool is_string() const;
   bool is_array() const;

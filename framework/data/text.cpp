@@ -106,6 +106,10 @@ TextReader::TextReader(const fs::path& path, TextRules rules)
       raw_.starts_with("PK\3\4")) {
     refuse("{} is compressed; unpack it first", path.string());
   }
+  if (raw_.starts_with(std::string_view("\xff\xfe\0\0", 4)) ||
+      raw_.starts_with(std::string_view("\0\0\xfe\xff", 4))) {
+    refuse("{} is UTF-32; save it as UTF-8", path.string());
+  }
   if (raw_.starts_with("\xff\xfe")) encoding_ = Encoding::utf16_little;
   if (raw_.starts_with("\xfe\xff")) encoding_ = Encoding::utf16_big;
   raw_.erase(0, encoding_ != Encoding::utf8 ? 2 : raw_.starts_with("\xef\xbb\xbf") ? 3 : 0);

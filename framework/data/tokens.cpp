@@ -165,7 +165,7 @@ void TokenFileWriter::append(std::span<const int32_t> ids) {
     const int64_t within = count_ % shard_tokens_,
                   count = std::min(std::ssize(ids), shard_tokens_ - within);
     if (within == 0)
-      shards_.push_back(File::create(name_of_shard(shards_.size()).string() + ".new"));
+      shards_.push_back(File::create(name_of_shard(shards_.size()).string() + kBeingWritten));
     shards_.back().write_at(int64_t{sizeof(Header)} + within * width_,
                             narrowed(ids.first(count), width_).data(), count * width_);
     count_ += count;

@@ -67,9 +67,10 @@ uint32_t Group::from_first(uint32_t value) const {
 Mesh::Mesh(const Group& all, int64_t tensor_parallel, int64_t pipeline_parallel) : world(all) {
   if (all.size() % (tensor_parallel * pipeline_parallel) != 0) {
     refuse(
-        "tensor_parallel x pipeline_parallel is {} x {}, which does not divide the {} ranks; start "
+        "tensor_parallel x pipeline_parallel is {} x {}, which does not divide the {} rank{}; "
+        "start "
         "a multiple with mpirun -n",
-        tensor_parallel, pipeline_parallel, all.size());
+        tensor_parallel, pipeline_parallel, all.size(), all.size() > 1 ? "s" : "");
   }
   const int across = static_cast<int>(tensor_parallel),
             stages = static_cast<int>(pipeline_parallel);

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "framework/core/console.h"
 #include "framework/core/error.h"
 #include "framework/data/json.h"
 #include "framework/distributed/world.h"
@@ -10,9 +11,10 @@ namespace backspool {
 namespace {
 
 constexpr const char* kManifest = "backspool.json";
+constexpr const char* kReplaced = ".being-replaced";
 constexpr int64_t kFormatVersion = 1;
 
-fs::path beside(const fs::path& folder, const char* suffix) {
+fs::path beside(const fs::path& folder, const std::string& suffix) {
   return (folder.has_filename() ? folder : folder.parent_path()).string() + suffix;
 }
 
@@ -51,8 +53,8 @@ void remove_listed(const fs::path& folder) {
 
 /// Finishes or undoes a replacement that was cut short.
 void settle(const fs::path& folder) {
-  const fs::path old = beside(folder, ".old");
-  fs::remove_all(beside(folder, ".new"));
+  const fs::path old = beside(folder, kReplaced);
+  fs::remove_all(beside(folder, kBeingWritten));
   if (!fs::exists(old)) return;
   if (!fs::exists(folder)) return fs::rename(old, folder);
   remove_listed(old);
@@ -66,30 +68,47 @@ void settle(const fs::path& folder) {
 
 void replace_checkpoint(const fs::path& folder, const Group& ranks,
                         const std::function<void(const fs::path&)>& write) {
-  if (ranks.is_first()) settle(folder);
-  const fs::path fresh = beside(folder, ".new");
+  if (ranks.is_first()) {
+    settle(folder);
+    if (!is_checkpoint(folder)) set_aside(folder);
+  }
+  const fs::path fresh = beside(folder, kBeingWritten);
   try {
     if (ranks.is_first()) fs::create_directories(fresh);
     ranks.barrier();
     write(fresh);
     ranks.barrier();
-    if (!ranks.is_first()) return;
-    write_manifest(fresh);
-    sync_folder(fresh);
+    if (ranks.is_first()) {
+      write_manifest(fresh);
+      sync_folder(fresh);
+    }
   } catch (...) {
     std::error_code ignored;
     if (ranks.size() == 1) fs::remove_all(fresh, ignored);  // Other ranks may still be writing.
     throw;
   }
-  if (fs::exists(folder)) fs::rename(folder, beside(folder, ".old"));
-  fs::rename(fresh, folder);
-  sync_folder(folder.parent_path());
+  if (ranks.is_first()) {
+    if (fs::exists(folder)) fs::rename(folder, beside(folder, kReplaced));
+    fs::rename(fresh, folder);
+    sync_folder(folder.parent_path());
+    settle(folder);
+  }
+  ranks.barrier();  // A rank that went on to exit would end the first before it was done.
+}
+
+void set_aside(const fs::path& folder) {
   settle(folder);
+  if (!fs::exists(folder / "config.json")) return;
+  fs::path aside;
+  for (int i = 1; aside.empty() || fs::exists(aside); ++i)
+    aside = beside(folder, fmt::format(".earlier{}", i));
+  fs::rename(folder, aside);
+  note("note: the model that was in {} is now in {}", folder.string(), aside.string());
 }
 
 fs::path current_version(const fs::path& folder) {
-  return !fs::exists(folder) && fs::exists(beside(folder, ".old")) ? beside(folder, ".old")
-                                                                   : folder;
+  return !fs::exists(folder) && fs::exists(beside(folder, kReplaced)) ? beside(folder, kReplaced)
+                                                                      : folder;
 }
 
 bool is_checkpoint(const fs::path& folder) { return fs::exists(folder / kManifest); }
@@ -101,7 +120,9 @@ void verify_checkpoint(const fs::path& folder, bool whole) {
   }
   if (placement().rank > 0) return;  // One rank reads it all for the others.
   for (const auto& [name, entry] : manifest["files"].members()) {
-    if (!whole && !name.starts_with("model")) continue;
+    const bool defines_model =
+        name.starts_with("model") || name == "config.json" || name == "tokenizer.json";
+    if (!whole && !defines_model) continue;
     const fs::path file = folder / fs::path(name).filename();
     const auto bytes = static_cast<uintmax_t>(entry["bytes"].integer(0, INT64_MAX));
     const char* fault = !fs::is_regular_file(file)                  ? "it is missing"
@@ -120,7 +141,7 @@ void remove_checkpoint(const fs::path& folder) {
   settle(folder);
   if (!is_checkpoint(folder)) return;
   // Renamed first, so that a crash cannot leave half of a checkpoint under its own name.
-  const fs::path doomed = beside(folder, ".removed");
+  const fs::path doomed = beside(folder, ".being-removed");
   fs::remove_all(doomed);
   fs::rename(folder, doomed);
   remove_listed(doomed);

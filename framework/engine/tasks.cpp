@@ -14,7 +14,7 @@ std::vector<Question> read_questions(const fs::path& file, int64_t limit,
                                      Question (*parse)(const Json&)) {
   std::vector<Question> questions;
   for_each_json_line(file, [&](const Json& line) {
-    questions.push_back(parse(line));
+    questions.emplace_back(parse(line)).place = line.place();
     return std::ssize(questions) < limit;
   });
   if (questions.empty()) refuse("{} has no examples", file.string());
@@ -67,18 +67,20 @@ Question parse_hellaswag(const Json& line) {
 }
 
 /// The ending's tokens are those that the whole text has beyond the context's own.
-Passage passage_of(const Tokenizer& tokenizer, const std::string& context,
-                   const std::string& ending) {
+Passage passage_of(const Tokenizer& tokenizer, const Question& question,
+                   const std::string& ending) try {
+  const std::string& context = question.context;
   const std::vector<int32_t> whole = tokenizer.encode(context + " " + ending);
   const std::vector<int32_t> start =
       tokenizer.encode(context.substr(0, context.find_last_not_of(" \t\r\n") + 1));
   Passage passage{tokenizer.prefix(), std::ssize(whole) - std::ssize(start)};
   if (start.empty() && passage.ids.empty() && tokenizer.eos() >= 0) passage.ids = {tokenizer.eos()};
   passage.ids.insert(passage.ids.end(), start.begin(), start.end());
-  if (passage.ids.empty() || passage.scored <= 0)
-    refuse("{} has no context or no ending", excerpt(context + " " + ending));
+  if (passage.ids.empty() || passage.scored <= 0) refuse("the example has no context or no ending");
   passage.ids.insert(passage.ids.end(), whole.end() - passage.scored, whole.end());
   return passage;
+} catch (const InputError& error) {
+  refuse("{}: {}; remove the line", question.place, error.what());
 }
 
 double characters_in(std::string_view text) {
@@ -106,8 +108,7 @@ TaskScores score_questions(const LanguageModel& model, const Tokenizer& tokenize
   std::vector<Passage> passages;
   for (const Question& question : questions) {
     for (const std::string& ending : question.endings) {
-      const Passage& passage =
-          passages.emplace_back(passage_of(tokenizer, question.context, ending));
+      const Passage& passage = passages.emplace_back(passage_of(tokenizer, question, ending));
       if (passage.scored > context)
         refuse("the ending {} is longer than the context of {}", excerpt(ending), context);
       if (std::ranges::max(passage.ids) >= model.vocab_size())

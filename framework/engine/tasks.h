@@ -15,6 +15,7 @@ struct Question {
   std::string context;
   std::vector<std::string> endings;
   int64_t answer = 0;
+  std::string place;  ///< For messages.
 };
 
 /// Both read JSON Lines, at most `limit` of them.

@@ -172,14 +172,18 @@ StepReport Trainer::collect() {
   const StepReport report{step.iter, results_of(step.iter)[0], std::sqrt(results_of(step.iter)[1]),
                           seconds};
   if (std::isfinite(report.grad_norm)) return report;
-  throw Diverged(
-      fmt::format("training diverged at iter {}: the loss is {}, and {}; lower learning_rate",
-                  step.iter, std::abs(report.loss), first_fault(step.iter)));
+  throw Diverged(fmt::format("training diverged at iter {}: the loss is {}{}", step.iter,
+                             std::abs(report.loss), diagnosis(step.iter)));
 }
 
-std::string Trainer::first_fault(int64_t iter) {
-  const ParameterStore& store = model_.store();
+std::string Trainer::diagnosis(int64_t iter) {
   enqueue_gradient(iter);
+  return fmt::format(", and {}; {}", first_fault(),
+                     iter > 0 ? "lower learning_rate" : "check the weights that it starts from");
+}
+
+std::string Trainer::first_fault() const {
+  const ParameterStore& store = model_.store();
   for (const Parameter& p : store.parameters()) {
     if (!is_finite(p.value)) return fmt::format("the norm of {} is not finite", p.name);
   }
@@ -187,7 +191,8 @@ std::string Trainer::first_fault(int64_t iter) {
     if (!is_finite(store.gradient(*p)))
       return fmt::format("the gradient of {} is not finite", p->name);
   }
-  return "the gradient's norm is not finite";
+  return is_finite(totals_) ? "the weights and the next gradient are finite"
+                            : "the gradient's norm is not finite";
 }
 
 double Trainer::estimate_loss(const TokenStream& data, int64_t batches) {

@@ -47,6 +47,9 @@ class Trainer {
 
   /// The mean loss without dropout, over the same `batches` of `data` each time.
   double estimate_loss(const TokenStream& data, int64_t batches);
+  /// The end of a message about divergence before update `iter`: the first tensor at fault, and
+  /// the cure. All ranks call it together.
+  std::string diagnosis(int64_t iter);
 
  private:
   static constexpr int64_t kAhead = 1;
@@ -67,7 +70,7 @@ class Trainer {
   void add_gradient(const std::vector<Range>& batches, bool is_first, bool is_last);
   void find_totals();
   float* results_of(int64_t iter) const;
-  std::string first_fault(int64_t iter);
+  std::string first_fault() const;
 
   LanguageModel& model_;
   Optimizer& optimizer_;

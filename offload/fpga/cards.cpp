@@ -50,7 +50,7 @@ std::string why_no_cards() {
 Xclbin::Xclbin(const std::string& name)
     : path_(name == "emulated" ? start_emulator() : expand_home(name)) {
   if (const std::string why = why_no_cards(); !why.empty())
-    refuse("{}; to try without one, set xclbin to emulated", why);
+    refuse("{}; to try without one, name emulated as the xclbin", why);
   if (!fs::is_regular_file(path_))
     refuse("the xclbin {} does not exist; build it with Vitis", path_);
   kernels_ = xrt().kernels_in(path_);

@@ -212,3 +212,41 @@ def test_configs_of_transformers_4_mean_the_same():
     (model / "config.json").write_text(json.dumps(config))
     old, new = (row("sample", m=m, k=30, seed=1) for m in (model, MODELS / "llama3"))
     assert old == new
+
+
+@pytest.mark.parametrize("encoding", ["utf-32-le", "utf-32-be"])
+def test_utf32_is_not_taken_for_utf16(encoding):
+    Path("wide.txt").write_bytes("\ufeffsome text".encode(encoding))
+    refused("UTF-32", "prepare", "wide.txt", tokenizer="char", out_dir="tokens")
+
+
+def test_json_lines_may_hold_pythons_numbers_but_not_be_one_list():
+    lines = [{"a": float(word), "text": f'"{word} NaN'} for word in ("nan", "inf", "-inf")]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    tokens = row("prepare", "a.jsonl", tokenizer="byte", out_dir="tokens")["tokens"]
+    assert tokens == sum(len(line["text"]) + 1 for line in lines)
+    Path("b.jsonl").write_text('{"text": NaN}')
+    refused(["b.jsonl:1", "string"], "prepare", "b.jsonl", tokenizer="byte", out_dir="b")
+    for indent in (None, 2):
+        Path("c.json").write_text(json.dumps(lines, indent=indent))
+        refused("JSON Lines", "prepare", "c.json", tokenizer="byte", out_dir="c")
+
+
+def test_a_pipe_cannot_be_read_twice():
+    keys = {"input": b"some text", "out_dir": "tokens"}
+    refused("pipe", "prepare", "/dev/stdin", tokenizer="char", **keys)
+    assert row("prepare", "/dev/stdin", tokenizer="byte", **keys)["tokens"] == 9
+
+
+def test_prepare_leaves_no_ids_of_another_tokenizer_beside_its_own(tiny):
+    run("prepare", "text.txt", tokenizer="char", out_dir="tokens")
+    shutil.copy("tokens/train.bin", "tokens/val.bin")
+    run("prepare", "text.txt", "--overwrite", tokenizer="char", out_dir="tokens")
+    refused("val.bin", "prepare", "text.txt", "--overwrite", tokenizer="byte", out_dir="tokens")
+
+
+def test_every_command_places_an_unknown_character(tiny):
+    run("train", tiny, max_iters=1)
+    refused("character 5", "tokenize", "-m", "out", "-p", "the Z")
+    Path("tasks.jsonl").write_text('{"text": "the cat"}\n{"text": "the Z"}')
+    refused("tasks.jsonl:2", "eval", "-m", "out", task="lambada", data="tasks.jsonl")

@@ -1,8 +1,11 @@
 """Several processes under a real mpirun give what one gives."""
 
+import contextlib
+import os
 import signal
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -140,6 +143,33 @@ def test_a_signal_to_one_rank_saves_and_stops_them_all(tiny):
     run("train", tiny, "--resume", prefix=mpirun(2), **keys)
     run("train", tiny, out_dir="whole", prefix=mpirun(2), **keys)
     assert weights("out") == weights("whole")
+
+
+def test_no_rank_exits_before_the_first_has_saved(tiny):
+    keys = {"max_iters": 10**6, "checkpoint_interval": 10**6, "eval_interval": 0, "n_embd": 256}
+    launcher = start("train", tiny, prefix=mpirun(2), **keys)
+    wait_for(launcher, Path("out/log.txt"), "iter 0:")
+    first = int(subprocess.check_output(["pgrep", "--oldest", "--parent", str(launcher.pid)]))
+    os.kill(first, signal.SIGTERM)
+    written = Path("out/last.being-written/trainer.json")
+    while not written.exists() and launcher.poll() is None:
+        pass
+    os.kill(first, signal.SIGSTOP)  # As if its disk were slow.
+    time.sleep(1)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(first, signal.SIGCONT)
+    assert launcher.wait(60) == 128 + signal.SIGTERM
+    assert Path("out/last/backspool.json").exists()
+
+
+@pytest.mark.parametrize("keys", [layout(2, 1), layout(1, 2)])
+def test_a_piped_prompt_reaches_every_rank(tiny, keys):
+    run("train", tiny)
+    command = ["sample", "-m", "out", "-f", "-", "-k", 9, "--temperature=0", "--device=cpu"]
+    prompt = "the café".encode()
+    ours = row(*command, input=prompt, prefix=mpirun(2), **keys)
+    assert ours["ids"] == row(*command, input=prompt)["ids"]
+    refused("every rank", "eval", "-m", "out", data="/dev/stdin", input=prompt, prefix=mpirun(2))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,19 @@ import time
 from pathlib import Path
 
 import pytest
-from program import HAS_MPI, ROOT, metrics, mpirun, prose, refused, run, start, wait_for, weights
+from program import (
+    HAS_MPI,
+    ROOT,
+    command_line,
+    metrics,
+    mpirun,
+    prose,
+    refused,
+    run,
+    start,
+    wait_for,
+    weights,
+)
 
 
 def assert_same_run(out_dir, whole):
@@ -28,7 +40,7 @@ def test_a_longer_run_keeps_its_schedule(tiny, optimizer):
     assert_same_run("out", "whole")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_the_current_step(tiny, number):
     endless = {"max_iters": 10**6, "checkpoint_interval": 10**6, "lr_decay_iters": 50}
     process = start("train", tiny, **endless)
@@ -41,9 +53,28 @@ def test_a_signal_saves_the_current_step(tiny, number):
     assert_same_run("out", "whole")
 
 
+def test_a_pipe_that_closes_ends_the_run_with_a_save(tiny):
+    command = command_line(["train", tiny], {"max_iters": 10**6, "checkpoint_interval": 10**6})
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    while not process.stdout.readline().startswith(b"iter 3:"):
+        assert process.poll() is None
+    process.stdout.close()
+    assert process.wait() == 128 + signal.SIGPIPE
+    assert saved_step() == len(metrics("out", "iter"))
+
+
+def test_a_run_outlives_its_terminal_under_nohup_and_output_that_fails(tiny):
+    detached = ["sh", "-c", 'exec nohup "$@" >/dev/full', "-"]
+    process = start("train", tiny, prefix=detached, max_iters=300, eval_interval=300)
+    wait_for(process, Path("out/log.txt"), "iter 0:")
+    process.send_signal(signal.SIGHUP)
+    assert process.wait() == 0
+    assert saved_step() == 300
+
+
 def saved_step():
     """Of the checkpoint that a resume would find, or 0."""
-    for file in (Path("out/last/trainer.json"), Path("out/last.old/trainer.json")):
+    for file in (Path("out/last/trainer.json"), Path("out/last.being-replaced/trainer.json")):
         if file.exists():
             return json.loads(file.read_text())["step"]
     return 0
@@ -90,9 +121,9 @@ def test_25_kills_at_random_moments_lose_nothing(tiny, kind):
 def test_a_crash_between_the_renames_is_recovered(tiny):
     run("train", tiny)
     before = weights("out")
-    Path("out/last").rename("out/last.old")
-    Path("out/last.new").mkdir()
-    Path("out/last.new/model.safetensors").write_bytes(before[:100])
+    Path("out/last").rename("out/last.being-replaced")
+    Path("out/last.being-written").mkdir()
+    Path("out/last.being-written/model.safetensors").write_bytes(before[:100])
     run("train", tiny, "--resume", max_iters=21)
     assert metrics("out", "iter") == list(range(21))
     assert sorted(path.name for path in Path("out").glob("last*")) == ["last"]
@@ -115,11 +146,14 @@ def test_a_full_disk_leaves_the_last_checkpoint(tiny):
 
 def test_a_disk_too_small_for_the_checkpoints_is_refused_at_the_start(tiny):
     Path("disk").mkdir()
-    mount = 'mount -t tmpfs -o size=256k none disk && exec "$@"'
+    mount = 'mount -t tmpfs -o size=1m none disk && exec "$@"'
     on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "-"]
     if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"]).returncode != 0:
         pytest.skip("this system allows no private mounts")
-    refused(["checkpoints need", "free"], "train", tiny, out_dir="disk/out", prefix=on_small_disk)
+    keys = {"out_dir": "disk/out", "prefix": on_small_disk}
+    run("train", tiny, **keys)
+    for more in ({"n_layer": 3}, {"offload": "nvme"}):
+        refused(["checkpoints need", "free"], "train", tiny, **keys, **more)
 
 
 def test_damage_is_named(tiny):
@@ -132,12 +166,42 @@ def test_damage_is_named(tiny):
     refused([file.name, "truncated"], "train", tiny, "--resume")
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_damage_to_a_model_stops_its_use(tiny, name):
+    run("train", tiny)
+    with Path("out/best", name).open("ab") as file:
+        file.write(b" ")
+    for command in ("sample", "eval"):
+        refused([name, "checksum"], command, "-m", "out")
+
+
 def test_a_resume_says_what_changed(tiny):
     run("train", tiny)
     refused(["n_layer was 2", "3"], "train", tiny, "--resume", n_layer=3)
     refused("batch_size", "train", tiny, "--resume", batch_size=8)
     Path("text.txt").write_text(prose(3000, seed=1))
     refused(["text.txt", "changed"], "train", tiny, "--resume")
+    refused(["text.txt", "changed"], "eval", "-m", "out")
+
+
+def test_the_saved_config_repeats_a_resumed_run(tiny):
+    run("train", tiny)
+    run("train", tiny, "--resume", max_iters=25)
+    run("train", "out/config.yaml", out_dir="again")
+    assert weights("again") == weights("out")
+
+
+def test_starting_afresh_keeps_the_models_that_were_there(tiny):
+    run("train", tiny)
+    before = weights("out")
+    best = Path("out/best/model.safetensors").read_bytes()
+    Path("out/last/backspool.json").unlink()
+    assert "best.earlier1" in run("train", tiny, resume="auto", max_iters=1).err
+    assert Path("out/last.earlier1/model.safetensors").read_bytes() == before
+    assert Path("out/best.earlier1/model.safetensors").read_bytes() == best
+    Path("out/best/backspool.json").unlink()  # As someone would who edits the model.
+    run("train", tiny, "--resume", max_iters=20)
+    assert Path("out/best.earlier2/model.safetensors").exists()
 
 
 def test_two_runs_cannot_share_a_folder(tiny):
@@ -153,12 +217,14 @@ def test_two_runs_cannot_share_a_folder(tiny):
 def test_overwrite_removes_only_what_backspool_wrote(tiny):
     run("train", tiny)
     refused(["--resume", "--overwrite"], "train", tiny)
-    notes = [Path("out/notes.txt"), Path("out/last/notes.txt")]
+    names = ["notes.txt", "last/notes.txt", "last.old/notes.txt", "best.new/x", "config.yaml.new"]
+    notes = [Path("out", name) for name in names]
     for file in notes:
+        file.parent.mkdir(exist_ok=True)
         file.write_text("mine")
     run("train", tiny, "--overwrite", max_iters=5)
     assert metrics("out", "iter") == list(range(5))
-    assert [file.read_text() for file in notes] == ["mine", "mine"]
+    assert [file.read_text() for file in notes] == ["mine"] * len(notes)
 
 
 def test_divergence_never_reaches_a_checkpoint(tiny):
@@ -169,6 +235,15 @@ def test_divergence_never_reaches_a_checkpoint(tiny):
     saved = weights("out")
     values = memoryview(saved[8 + int.from_bytes(saved[:8], "little") :]).cast("f")
     assert all(abs(value) < float("inf") for value in values)
+
+
+def test_weights_that_are_not_numbers_are_named(tiny):
+    run("train", tiny)
+    Path("out/last/backspool.json").unlink()
+    Path("out/last/model.safetensors").write_bytes(weights("out")[:-4] + b"\xff" * 4)
+    refused("not a number", "eval", "-m", "out/last", status=1)
+    words = ["at step 0", "the norm of", "starts from"]
+    refused(words, "train", tiny, init_from="out/last", out_dir="next", status=1)
 
 
 def test_version_1_files_resume_as_they_did():

@@ -128,6 +128,7 @@ LLAMA_3 = "<|start_header_id|>{}<|end_header_id|>\n\n"
 def test_chat_formats(tiny, template, expected):
     run("train", tiny, tokenizer="byte", vocab_size=264, block_size=64, max_iters=1)
     specials = ["<s>", "</s>", *re.findall(r"<\|\w+\|>", template)]
+    Path("out/best/backspool.json").unlink()
     file = Path("out/best/tokenizer.json")
     added = [{"id": 256 + i, "content": text, "special": True} for i, text in enumerate(specials)]
     file.write_text(json.dumps(json.loads(file.read_text()) | {"added_tokens": added}))

@@ -38,6 +38,25 @@ def test_a_killed_sweep_goes_on_to_the_same_losses(sweep):
     refused(["learning_rate"], "sweep", sweep, learning_rate=0.5, **keys)
 
 
+def test_a_rerun_notices_other_samples_and_other_data(sweep):
+    run("sweep", sweep)
+    samples = Path("out/n_layer1/samples.txt")
+    longer = samples.read_text()
+    Path(sweep).write_text(Path(sweep).read_text().replace("k: 60", "k: 5"))
+    assert run("sweep", sweep).err.count("skipped") == 3
+    assert len(samples.read_text()) == len(longer) - 2 * 55
+    Path("text.txt").write_text(prose(3000, seed=1))
+    refused(["text.txt", "changed"], "sweep", sweep)
+
+
+@pytest.mark.parametrize("name", ["results.csv", "report.md"])
+def test_a_report_of_the_users_own_is_kept(sweep, name):
+    Path("out").mkdir()
+    Path("out", name).write_text("mine")
+    refused([name, "not written by"], "sweep", sweep, "--overwrite")
+    assert [file.read_text() for file in Path("out").iterdir()] == ["mine"]
+
+
 def test_every_combination_is_checked_first(sweep):
     Path(sweep).write_text("base: tiny.yaml\nsweep:\n  n_head: [4, 5]\n")
     refused("n_head", "sweep", sweep)

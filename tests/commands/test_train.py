@@ -102,6 +102,13 @@ def test_the_memory_estimate_is_what_a_step_takes(device):
     assert estimate == pytest.approx(measured, rel=0.1, abs=0 if device == "cpu" else 0.05)
 
 
+def test_the_memory_estimate_counts_the_buffers_of_offloading():
+    Path("shape.yaml").write_text("{vocab_size: 65, batch_size: 1, block_size: 1, device: cpu}")
+    facts = row("info", "shape.yaml", offload="nvme")
+    buffers = facts["peak_gib"] * 2**30 - 8 * facts["parameters"]
+    assert buffers == pytest.approx(8 * 20e6, rel=0.1)  # What docs/offload.md says.
+
+
 def test_a_run_too_large_for_memory_says_what_would_fit(tiny):
     keys = {"batch_size": 65536, "block_size": 1024, "n_layer": 64, "n_embd": 512}
     refused(["memory", "batch_size: "], "train", tiny, **keys)

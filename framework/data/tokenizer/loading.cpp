@@ -82,6 +82,12 @@ std::shared_ptr<const Tokenizer> make(Tokenizer::Files files, const std::string&
                                                  .add("clean_up_tokenization_spaces", false)
                                                  .file());
   const Json description = Json::parse(files.at("tokenizer.json"), place);
+  if (!description.is_object() || !description["model"].is_object()) {
+    refuse(
+        "{} is not a tokenizer.json; for the older form, name a folder with vocab.json and "
+        "merges.txt",
+        place);
+  }
   return std::make_shared<Tokenizer>(std::move(files), description, place);
 }
 

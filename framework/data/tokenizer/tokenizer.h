@@ -66,6 +66,7 @@ class Tokenizer {
   uint64_t fingerprint() const;
 
   void save(const fs::path& folder) const;
+  const Files& files() const { return files_; }
 
  private:
   void read_added_tokens(const Json& list);
