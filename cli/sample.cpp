@@ -54,6 +54,7 @@ void sample_command(const Invocation& invocation) {
   if (!json) print_result(shown_prompt);
   std::optional<DeferredSignals> signals;  // Ranks would not all stop at the same token.
   if (Group::world().size() == 1) signals.emplace();
+  std::signal(SIGPIPE, SIG_DFL);  // With no reader, there is nothing to finish.
   const Generation generation = Generator(*model, request).run([&](int64_t sample, int32_t token) {
     if (sample == 0 && !json) print_result(text.add(token));
     return DeferredSignals::received() == 0;

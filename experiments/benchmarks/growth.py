@@ -31,7 +31,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         file, model = Path(scratch, "input.txt"), options.model
         jobs = {
-            "`prepare`": (text, 10, ["prepare", file, "--tokenizer", model, "-o", scratch]),
+            "`prepare`": (
+                text,
+                10,
+                ["prepare", file, "--tokenizer", model, "-o", scratch, "--overwrite"],
+            ),
             "`tokenize`, one word": ("ab" * 500, 100, ["tokenize", "-f", file, "-m", model]),
             "`sample`'s prompt": (text[:2000], 1, ["sample", "-f", file, "-m", model, "-k", 1]),
         }

@@ -76,13 +76,14 @@ Right pack_right(const kernel::Matmul& k, Range depth, Range columns, float* to)
 
 template <class T>
 void multiply_few_rows(const kernel::Matmul& k, Result c) {
-  constexpr int64_t kStrip = 32;
+  const int64_t strips = round_up(ceil_div(k.n, 256), omp_get_max_threads());
+  const int64_t width = round_up(ceil_div(k.n, strips), 16);
   const auto multiply_strip = [&](int64_t strip) {
-    const int64_t j = strip * kStrip;
+    const int64_t j = strip * width;
     multiply_thin(k.a.as<float>(), k.k, k.b.as<T>() + j * k.k, k.k, c.from(0, j), k.m,
-                  std::min(kStrip, k.n - j), k.k);
+                  std::min(width, k.n - j), k.k);
   };
-  parallel_tasks(ceil_div(k.n, kStrip), multiply_strip, k.n * k.k > kLeastShared);
+  parallel_tasks(ceil_div(k.n, width), multiply_strip, k.n * k.k > kLeastShared);
 }
 
 /// For a right operand that each thread can keep packed whole. A band is still in the cache for its

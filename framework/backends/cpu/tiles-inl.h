@@ -204,16 +204,18 @@ Right pack_transposed(const T* b, int64_t stride, int64_t k, int64_t n, float* t
   return {to, kPanel, k * kPanel};
 }
 
+/// The tile's columns are `gap` apart.
 template <int kRows, int kColumns, class T>
 HWY_INLINE void dot_tile(const float* a, int64_t a_row, const T* b, int64_t b_row, Result c,
-                         int64_t k) {
+                         int64_t k, int64_t gap) {
   V sums[kRows][kColumns];
   for (auto& row : sums) std::fill_n(row, kColumns, splat(0));
   each_vector(k, [&](auto p) {
 #pragma GCC unroll 8
     for (int j = 0; j < kColumns; ++j) {
-      __builtin_prefetch(b + (j + kColumns) * b_row + p.at);
-      const V weights = p.load(b + j * b_row);
+      // AMD's AVX2 cores follow a stream faster without hints.
+      if (HWY_TARGET != HWY_AVX2) __builtin_prefetch(b + (j * gap + 1) * b_row + p.at);
+      const V weights = p.load(b + j * gap * b_row);
 #pragma GCC unroll 8
       for (int i = 0; i < kRows; ++i) sums[i][j] = fma(p.load(a + i * a_row), weights, sums[i][j]);
     }
@@ -222,26 +224,26 @@ HWY_INLINE void dot_tile(const float* a, int64_t a_row, const T* b, int64_t b_ro
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
     for (int j = 0; j < kColumns; ++j) {
-      const float start = c.start != nullptr ? c.start[i * c.start_row + j] : 0;
-      c.data[i * c.row + j] = start + sum_of(sums[i][j]);
+      const float start = c.start != nullptr ? c.start[i * c.start_row + j * gap] : 0;
+      c.data[i * c.row + j * gap] = start + sum_of(sums[i][j]);
     }
   }
 }
 
 /// c[m, n] = start + a[m, k] b[n, k]^T as dot products. With few rows, reading `b` is all the cost,
-/// and this reads it once, where it lies.
+/// and this reads it once, where it lies, as four long streams.
 template <class T>
 void multiply_thin(const float* a, int64_t a_row, const T* b, int64_t b_row, Result c, int64_t m,
                    int64_t n, int64_t k) {
   constexpr int kColumns = 4, kRows = kTileVectors == 4 ? 4 : 2;
+  const int64_t gap = n / kColumns;
   const auto strip = [&](int64_t j, auto columns) {
     for (int64_t i = 0; i < m; i += kRows) {
       with_constant<kRows>(std::min<int64_t>(kRows, m - i), [&](auto rows) {
-        dot_tile<rows, columns>(a + i * a_row, a_row, b + j * b_row, b_row, c.from(i, j), k);
+        dot_tile<rows, columns>(a + i * a_row, a_row, b + j * b_row, b_row, c.from(i, j), k, gap);
       });
     }
   };
-  int64_t j = 0;
-  for (; j + kColumns <= n; j += kColumns) strip(j, std::integral_constant<int, kColumns>());
-  for (; j < n; ++j) strip(j, std::integral_constant<int, 1>());
+  for (int64_t j = 0; j < gap; ++j) strip(j, std::integral_constant<int, kColumns>());
+  for (int64_t j = kColumns * gap; j < n; ++j) strip(j, std::integral_constant<int, 1>());
 }
