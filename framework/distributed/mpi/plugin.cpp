@@ -1,4 +1,5 @@
 // Ranks through MPI. A GPU's tensors take a detour through the host.
+#include <malloc.h>
 #include <mpi.h>
 #include <sched.h>
 #include <unistd.h>
@@ -21,6 +22,13 @@ void check(int status) {
   int length = 0;
   MPI_Error_string(status, text.data(), &length);
   fail("MPI failed: {}", text.substr(0, length));
+}
+
+/// Open MPI allocates a buffer for each background sum. Keeping freed memory spares each step their
+/// page faults.
+void keep_freed_memory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, INT32_MAX);
 }
 
 /// A tensor in host memory: its own, or a copy.
@@ -77,6 +85,7 @@ class Mpi final : public Cluster {
     host.in_runs(4, [&](void* data, int count) {
       MPI_Datatype type = is_int ? MPI_INT32_T : MPI_FLOAT;
       if (in_background && !x.device().info().is_gpu) {
+        if (sums_.empty()) keep_freed_memory();
         check(MPI_Iallreduce(MPI_IN_PLACE, data, count, type, MPI_SUM, communicator(ranks),
                              &sums_.emplace_back()));
         int are_done = 0;  // Asking is what moves them on.
