@@ -83,6 +83,17 @@ int report(std::string_view message, int status) {
   return status;
 }
 
+/// A path that cannot be used is bad input, unlike a disk that fails.
+int report(const fs::filesystem_error& error) {
+  const std::error_code code = error.code();
+  const bool is_bad_path = code == std::errc::filename_too_long ||
+                           code == std::errc::too_many_symbolic_link_levels ||
+                           code == std::errc::permission_denied;
+  if (!is_bad_path) return report(error.what(), 1);
+  return report(
+      fmt::format("cannot use {}: {}; check the path", error.path1().string(), code.message()), 2);
+}
+
 }  // namespace
 
 }  // namespace backspool::cli
@@ -98,6 +109,8 @@ int main(int argc, char** argv) {
     return cli::report(error.what(), 128 + error.signal);
   } catch (const InputError& error) {
     return cli::report(error.what(), 2);
+  } catch (const fs::filesystem_error& error) {
+    return cli::report(error);
   } catch (const std::bad_alloc&) {
     return cli::report("the host is out of memory", 1);
   } catch (const std::exception& error) {

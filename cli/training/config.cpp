@@ -94,7 +94,8 @@ void add_run_keys(TrainConfig& c, Options& o) {
 std::vector<std::string> anchored(const std::vector<std::string>& names) {
   std::vector<std::string> result;
   for (const std::string& name : names) {
-    const bool is_one = is_url(name) || fs::exists(expand_home(name));
+    std::error_code unusable;  // A list may be longer than any path.
+    const bool is_one = is_url(name) || fs::exists(expand_home(name), unusable);
     for (const std::string& item : is_one ? std::vector{name} : split_list(name)) {
       if (!item.empty())
         result.push_back(is_url(item) ? item : fs::absolute(expand_home(item)).string());

@@ -250,3 +250,14 @@ def test_every_command_places_an_unknown_character(tiny):
     refused("character 5", "tokenize", "-m", "out", "-p", "the Z")
     Path("tasks.jsonl").write_text('{"text": "the cat"}\n{"text": "the Z"}')
     refused("tasks.jsonl:2", "eval", "-m", "out", task="lambada", data="tasks.jsonl")
+
+
+@pytest.mark.parametrize("key", ["dataset", "out_dir", "init_from", "tokenizer"])
+def test_a_path_that_cannot_exist_is_bad_input(tiny, key):
+    Path("loop").symlink_to("loop")
+    refused("too long", "train", tiny, **{key: "./" + "x" * 300})
+    refused("symbolic links", "train", tiny, **{key: "./loop"})
+
+
+def test_a_list_of_datasets_may_be_longer_than_a_path(tiny):
+    run("train", tiny, dataset=",".join(["text.txt"] * 40), max_iters=1)
