@@ -153,6 +153,10 @@ bool Option::is_flag() const {
   return std::holds_alternative<bool*>(field) || std::ranges::count(choices, "true") > 0;
 }
 
+bool Option::takes_any_text() const {
+  return is_list(*this) || (std::holds_alternative<std::string*>(field) && choices.empty());
+}
+
 std::vector<std::string> Option::values() const {
   return std::visit([](const auto* value) { return shown(*value); }, field);
 }

@@ -49,6 +49,8 @@ struct Option {
 
   /// Whether its name alone means true.
   bool is_flag() const;
+  /// Whether it is neither a number, nor a truth, nor one of a few words.
+  bool takes_any_text() const;
   /// The current value as text that reads back the same; none if it is unset.
   std::vector<std::string> values() const;
   void set(const Setting& setting);

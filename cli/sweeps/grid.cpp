@@ -18,12 +18,24 @@ std::string safe_in_a_name(std::string text) {
   return text;
 }
 
+/// Refuses a list for a key that takes one value. It cannot join the sweep: 0,001 may be a number.
+void check_unswept(const Setting& setting) {
+  TrainConfig config;
+  const Options options = config.options();
+  const Option* option = options.find(setting.key);
+  if (option == nullptr || option->takes_any_text() || setting.values.size() != 1) return;
+  if (split_list(setting.values[0]).size() < 2) return;
+  refuse("{} is {}; give it one value with no comma, or add it to the file's `sweep:` map",
+         setting.key, excerpt(setting.values[0]));
+}
+
 /// Moves the overrides of swept keys into `swept`, and returns the others.
 Settings take_lists(const Settings& overrides, Settings& swept) {
   Settings others;
   for (const Setting& setting : overrides) {
     const auto list = std::ranges::find(swept, setting.key, &Setting::key);
     if (list == swept.end()) {
+      check_unswept(setting);
       others.push_back(setting);
     } else {
       *list = {setting.key,

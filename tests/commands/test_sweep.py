@@ -63,6 +63,13 @@ def test_every_combination_is_checked_first(sweep):
     assert not Path("out").exists()
 
 
+def test_a_list_for_a_key_that_is_not_swept_says_how_to_sweep_it(sweep):
+    for key, values in {"seed": "1,2", "bias": "true,false", "model": "gpt2,llama"}.items():
+        refused([key, "`sweep:`"], "sweep", sweep, **{key: values})
+    run("sweep", sweep, n_layer=1, out_dir="a,b", dataset="text.txt,text.txt")
+    assert [r["status"] for r in results("a,b")] == ["ok"]
+
+
 def test_a_diverged_run_does_not_stop_the_others(sweep):
     Path(sweep).write_text("base: tiny.yaml\nsweep:\n  learning_rate: [1e12, 0.1]\n")
     run("sweep", sweep, optimizer="sgd", grad_clip=0)
