@@ -113,9 +113,21 @@ int64_t sampling_bytes(const DecoderSpec& spec, const DeviceInfo& device, Precis
   return stand_in.peak_bytes();
 }
 
+void check_apply_to_sampling(const Settings& overrides) {
+  Runtime runtime;
+  Options options;
+  runtime.add_options(options);
+  for (const Setting& setting : overrides) {
+    if (setting.key == "block_size" || options.find(setting.key) != nullptr) continue;
+    refuse("{} is a key of training; give info a config that has this model as init_from",
+           setting.key);
+  }
+}
+
 Facts describe_model(const std::string& name, const Settings& overrides, int64_t ranks) {
-  const ModelSource source(name, ModelPart::config);
   const TrainConfig config = TrainConfig::from(layered(name, {{"out_dir", {"."}}}, overrides));
+  check_apply_to_sampling(overrides);
+  const ModelSource source(name, ModelPart::config);
   const DeviceInfo& device = config.runtime.find().info();
   const Json file = Json::read(source.folder / "config.json");
   const DType stored = dtype_named(file["dtype"].string(file["torch_dtype"].string("float32")));

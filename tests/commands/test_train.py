@@ -109,6 +109,14 @@ def test_the_memory_estimate_counts_the_buffers_of_offloading():
     assert buffers == pytest.approx(8 * 20e6, rel=0.1)  # What docs/offload.md says.
 
 
+def test_the_estimate_for_a_model_takes_only_the_keys_of_sampling(tiny):
+    run("train", tiny, max_iters=1)
+    short, long = (row("info", "out", block_size=n, n=1)["peak_gib"] for n in (2, 16))
+    assert short < long
+    for key in ("batch_size", "n_layer"):
+        refused([key, "init_from"], "info", "out", **{key: 2})
+
+
 def test_a_run_too_large_for_memory_says_what_would_fit(tiny):
     keys = {"batch_size": 65536, "block_size": 1024, "n_layer": 64, "n_embd": 512}
     refused(["memory", "batch_size: "], "train", tiny, **keys)
