@@ -98,7 +98,22 @@ int64_t OffloadOptimizer::host_bytes(int64_t weights, UpdateRule rule,
   return (record + 4) * (where.folders.empty() ? weights : at_once) + 4 * at_once;
 }
 
+void OffloadOptimizer::fetch_early() {
+  finish();
+  for (bool has_room = true; has_room && helper_->early_chunks() < chunks_.size() / 2;) {
+    const Chunk& chunk = chunks_[helper_->early_chunks()];
+    records_->visit(chunk, 0, chunk.record_floats(), false, nullptr,
+                    [&](const float* record) { has_room = helper_->fetch_early(chunk, record); });
+  }
+}
+
 void OffloadOptimizer::take_gradients(int64_t end) {
+  if (helper_) {
+    fetch_early();
+    // The GPU's own chunks need no gradients on the host.
+    const Chunk& next = chunks_[helper_->early_chunks()];
+    if (next.group == kMatrices) end = std::min(end, next.first + next.count);
+  }
   if (!staged_ || end <= staging_.end) return;
   const float* grads = store_.groups()[kMatrices].grads.data<float>();
   staging_ = {end, staging_lane_->copy(grads + staging_.end,
@@ -147,7 +162,8 @@ void OffloadOptimizer::update(const UpdateScalars& scalars, const Tensor& square
   ready_ = device_.record();
   staged_for_update_ = std::exchange(staging_, {});
   is_sent_.assign(chunks_.size(), false);
-  std::iota(next_in_queue_.begin(), next_in_queue_.end(), 0);
+  const size_t early = helper_ ? helper_->early_chunks() : 0;
+  std::iota(next_in_queue_.begin(), next_in_queue_.end(), early);
   before_update_ = {.disk_bytes = records_->bytes_moved(), .card_bytes = card_bytes()};
   for (size_t number = 0; number < workers_.size(); ++number) {
     workers_[number].ending = std::async(std::launch::async, [=, this] {
@@ -162,6 +178,7 @@ void OffloadOptimizer::update(const UpdateScalars& scalars, const Tensor& square
       return Clock::now();
     });
   }
+  for (size_t i = 0; i < early; ++i) update_on_gpu(chunks_[i]);
 }
 
 std::shared_ptr<Event> OffloadOptimizer::fetch(const Worker& worker, offload::Job& job) const {
@@ -218,17 +235,19 @@ float OffloadOptimizer::decay_of(const Chunk& chunk) const {
   return chunk.group == kMatrices ? static_cast<float>(settings_.weight_decay) : 0;
 }
 
-bool OffloadOptimizer::help() {
-  if (!helper_) return false;
-  helper_->wait_for_room();
-  const size_t index = next_in_queue_[0]++;
-  if (index >= chunks_.size()) return false;
-  const Chunk& chunk = chunks_[index];
+void OffloadOptimizer::update_on_gpu(const Chunk& chunk) {
   records_->visit(chunk, 0, chunk.record_floats(), true, nullptr,
                   [&](float* record) { helper_->run(chunk, record, decay_of(chunk)); });
   traffic_.weights_on_gpu += chunk.count;
   mark_sent({chunk.index, chunk.index + 1});
-  return true;
+}
+
+bool OffloadOptimizer::help() {
+  if (!helper_) return false;
+  helper_->wait_for_room();
+  const size_t index = next_in_queue_[0]++;
+  if (index < chunks_.size()) update_on_gpu(chunks_[index]);
+  return index < chunks_.size();
 }
 
 void OffloadOptimizer::mark_sent(Range chunks) {
@@ -238,6 +257,7 @@ void OffloadOptimizer::mark_sent(Range chunks) {
 }
 
 void OffloadOptimizer::wait_for_weights(int64_t first) {
+  if (helper_) helper_->repay();
   const auto later = std::ranges::partition_point(
       chunks_, [&](const Chunk& c) { return c.group == kVectors || c.first + c.count > first; });
   const auto end = is_sent_.begin() + (later - chunks_.begin());

@@ -27,8 +27,8 @@ struct OffloadSettings {
 /// Several threads each take a chunk through every stage: fetch its gradient, read its record,
 /// update, send its weights, write its record. So the stages overlap with no queues between them.
 /// Chunks go in the order of the next forward pass, which starts at once and waits only for the
-/// weights that it is about to use. If the records can be pinned, a GPU takes chunks too while it
-/// waits.
+/// weights that it is about to use. If the records can be pinned, a GPU takes the first chunks, and
+/// more while it waits.
 class OffloadOptimizer final : public Optimizer {
  public:
   /// Totals over the updates that have ended.
@@ -86,6 +86,9 @@ class OffloadOptimizer final : public Optimizer {
   /// Fills in the job's gradient, and returns the end of the copy that brings it.
   std::shared_ptr<Event> fetch(const Worker& worker, offload::Job& job) const;
   float decay_of(const Chunk& chunk) const;
+  /// Lets the GPU fetch the records of up to half of the chunks, while backward runs.
+  void fetch_early();
+  void update_on_gpu(const Chunk& chunk);
   /// Updates the next chunk on the GPU; false if all are taken.
   bool help();
   void mark_sent(Range chunks);

@@ -30,12 +30,13 @@ def host(options: argparse.Namespace) -> list[Figures]:
         ours = bench(
             "train", "llama-1b", ["env", f"BACKSPOOL_GPU_HELPS={helps}"], offload="host", rounds=3
         )
+        on_gpu = ours["update_share_on_gpu"]
         rows.append(
             {
-                "Updated on the GPU": f"{ours['update_share_on_gpu']:.0%}",
+                "Updated on the GPU": f"{on_gpu:.0%}",
                 "Tokens/s": ours["tokens_per_s"],
                 "Device GiB": ours["peak_gib"],
-                "Update GB/s": 28 * ours["update_weights_per_s"] / 1e9,
+                "The cores' GB/s": 28 * (1 - on_gpu) * ours["update_weights_per_s"] / 1e9,
                 "PyTorch's GB/s": peer["gb_per_s"],
             }
         )

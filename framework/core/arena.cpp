@@ -13,6 +13,10 @@ constexpr int64_t kSmallestSlab = int64_t{16} << 20;
 
 }  // namespace
 
+bool Arena::has_room(int64_t bytes) const {
+  return !free_by_size_.empty() && free_by_size_.rbegin()->first >= bytes;
+}
+
 void* Arena::allocate(int64_t bytes) {
   bytes = round_up(std::max<int64_t>(bytes, 1), kAlignment);
   auto fit = free_by_size_.lower_bound({bytes, nullptr});
@@ -20,6 +24,7 @@ void* Arena::allocate(int64_t bytes) {
     const int64_t slab_bytes = std::max(kSmallestSlab, round_up(bytes, kSlabUnit));
     auto* slab = static_cast<std::byte*>(source_.acquire(slab_bytes));
     if (slab == nullptr) return nullptr;
+    held_ += slab_bytes;
     blocks_[slab] = {slab_bytes, slab, true};
     fit = free_by_size_.emplace(slab_bytes, slab).first;
   }
@@ -65,6 +70,7 @@ void Arena::trim() {
       free_by_size_.erase({bytes, slab});
       blocks_.erase(block);
       source_.release(slab, bytes);
+      held_ -= bytes;
     }
     block = next;
   }

@@ -30,7 +30,10 @@ class Arena {
   /// Gives the slabs that are wholly free back to the source.
   void trim();
 
+  /// Whether `allocate` can do without a new slab.
+  bool has_room(int64_t bytes) const;
   int64_t bytes_in_use() const { return in_use_; }
+  int64_t bytes_free() const { return held_ - in_use_; }
 
  private:
   struct Block {
@@ -42,7 +45,7 @@ class Arena {
   Source source_;
   std::map<std::byte*, Block> blocks_;
   std::set<std::pair<int64_t, std::byte*>> free_by_size_;
-  int64_t in_use_ = 0;
+  int64_t held_ = 0, in_use_ = 0;
 };
 
 }  // namespace backspool

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "framework/core/error.h"
+#include "framework/core/portable.h"
 
 namespace backspool {
 namespace {
@@ -48,6 +49,7 @@ Arena::Source Device::slab_source() {
 
 Memory Device::allocate(int64_t bytes) {
   Arena& arena = in_replay_ ? replayed_ : lasting_;
+  while (in_replay_ && lent_ > 0 && !arena.has_room(bytes)) recall_loan();
   void* pointer = bytes <= info_.memory_bytes ? arena.allocate(bytes) : nullptr;
   if (pointer == nullptr && bytes <= info_.memory_bytes && !capturing_) {
     trim();
@@ -62,7 +64,19 @@ Memory Device::allocate(int64_t bytes) {
   return {pointer, [&arena](void* block) { arena.free(block); }};
 }
 
+Memory Device::borrow(int64_t bytes) {
+  bytes = round_up(bytes, Arena::kAlignment);
+  const bool is_spare = replayed_.has_room(bytes) && lent_ + 2 * bytes <= replayed_.bytes_free();
+  if (!is_spare || graphs_enabled || live_graphs_ > 0) return nullptr;
+  lent_ += bytes;
+  return {replayed_.allocate(bytes), [this, bytes](void* block) {
+            replayed_.free(block);
+            lent_ -= bytes;
+          }};
+}
+
 void Device::trim() {
+  while (lent_ > 0) recall_loan();
   synchronize();
   lasting_.trim();
   if (live_graphs_ == 0) replayed_.trim();

@@ -56,13 +56,20 @@ class Device {
   /// Uninitialised device memory, aligned to 256 bytes. It may be dropped while work that uses it
   /// is still queued, because whatever reuses it is queued later. Throws OutOfMemory.
   Memory allocate(int64_t bytes);
+  /// A block that replays use at other times, so it takes nothing more from the device. Work that
+  /// is already queued may still use it. Null past half of such memory, and whenever graphs are on.
+  Memory borrow(int64_t bytes);
+  /// Whoever borrows sets this. It drops one block, because the room is needed.
+  std::function<void()> recall_loan;
   /// Host memory that kernels can address and that `copy` moves without blocking.
   virtual Memory allocate_pinned(int64_t bytes) = 0;
   /// Pins host memory that already exists, for as long as the result lives. Null if it cannot.
   virtual Memory pin(void* /*host*/, int64_t /*bytes*/) { return nullptr; }
   /// The high-water mark of allocated device memory.
   int64_t peak_bytes() const { return peak_bytes_; }
-  int64_t bytes_in_use() const { return lasting_.bytes_in_use() + replayed_.bytes_in_use(); }
+  int64_t bytes_in_use() const {
+    return lasting_.bytes_in_use() + replayed_.bytes_in_use() - lent_;
+  }
   /// Waits for the device, and gives unused memory back to the system.
   void trim();
 
@@ -101,13 +108,13 @@ class Device {
 
   DeviceInfo info_;
   // A graph remembers the addresses of its temporaries, so those come from an arena of their own,
-  // which all replays share and in which nothing outlives a replay.
+  // which all replays share and in which only loans outlive a replay.
   Arena lasting_;
   Arena replayed_;
   bool in_replay_ = false;
   bool capturing_ = false;
   int live_graphs_ = 0;
-  int64_t peak_bytes_ = 0;
+  int64_t peak_bytes_ = 0, lent_ = 0;
 };
 
 }  // namespace backspool

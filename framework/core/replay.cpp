@@ -42,7 +42,8 @@ void Replay::operator()() {
     }
     graph_();
   }
-  require(device_.replayed_.bytes_in_use() == 0, "Replay: the work kept a tensor that it made");
+  require(device_.replayed_.bytes_in_use() == device_.lent_,
+          "Replay: the work kept a tensor that it made");
 }
 
 }  // namespace backspool

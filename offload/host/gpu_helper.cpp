@@ -12,7 +12,28 @@ GpuHelper::GpuHelper(ParameterStore& store, UpdateRule rule)
       inward_(store.device().open_lane()),
       outward_(store.device().open_lane()) {
   for (Slot& slot : slots_)
-    slot = {Tensor::empty(store.device(), {3 * Chunk::kMostWeights}), store.device().record()};
+    slot = {store.device().allocate(12 * Chunk::kMostWeights), store.device().record()};
+  store.device().recall_loan = [this] { repay_last(); };
+}
+
+GpuHelper::~GpuHelper() { store_.device().recall_loan = nullptr; }
+
+bool GpuHelper::fetch_early(const Chunk& chunk, const float* record) {
+  Device& device = store_.device();
+  const int64_t bytes = 4 * chunk.record_floats();
+  const Memory loan = device.borrow(bytes);
+  if (loan)
+    loans_.push_back({loan, inward_->copy(record, loan.get(), bytes, device.record().get())});
+  return loan != nullptr;
+}
+
+void GpuHelper::repay_last() {
+  loans_.back().copied->wait();
+  loans_.pop_back();
+}
+
+void GpuHelper::repay() {
+  while (!loans_.empty()) repay_last();
 }
 
 void GpuHelper::begin(const UpdateScalars& scalars, const Tensor& squared_norm) {
@@ -20,13 +41,20 @@ void GpuHelper::begin(const UpdateScalars& scalars, const Tensor& squared_norm) 
   squared_norm_.copy_from(squared_norm);
 }
 
-void GpuHelper::wait_for_room() const { slots_[next_].returned->wait(); }
+void GpuHelper::wait_for_room() const { slots_[next_].copied->wait(); }
 
-void GpuHelper::run(const Chunk& chunk, float* record, float weight_decay) {
+GpuHelper::Slot& GpuHelper::fetch(const Chunk& chunk, const float* record) {
+  if (chunk.index < std::ssize(loans_)) return loans_[chunk.index];
   wait_for_room();
   Slot& slot = slots_[std::exchange(next_, (next_ + 1) % slots_.size())];
-  auto* own = slot.record.data<float>();
-  inward_->copy(record, own, 4 * chunk.record_floats())->wait();
+  slot.copied = inward_->copy(record, slot.record.get(), 4 * chunk.record_floats());
+  return slot;
+}
+
+void GpuHelper::run(const Chunk& chunk, float* record, float weight_decay) {
+  Slot& slot = fetch(chunk, record);
+  slot.copied->wait();
+  auto* own = static_cast<float*>(slot.record.get());
   const ParameterGroup& group = store_.groups()[chunk.group];
   const Tensor values = group.values.view(chunk.first, {chunk.count});
   launch(store_.device(), kernel::Update{rule_,
@@ -39,13 +67,14 @@ void GpuHelper::run(const Chunk& chunk, float* record, float weight_decay) {
                                          chunk.arrays > 2 ? own + 2 * chunk.stride() : nullptr,
                                          {},
                                          chunk.count});
-  values.copy_from(slot.record.view(0, {chunk.count}));
-  slot.returned =
+  store_.device().convert({own}, {values}, chunk.count);
+  slot.copied =
       outward_->copy(own, record, 4 * chunk.record_floats(), store_.device().record().get());
 }
 
-void GpuHelper::finish() const {
-  for (const Slot& slot : slots_) slot.returned->wait();
+void GpuHelper::finish() {
+  repay();
+  for (const Slot& slot : slots_) slot.copied->wait();
 }
 
 }  // namespace backspool::offload

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "framework/engine/feeder.h"
 #include "framework/nn/parameter_store.h"
@@ -10,9 +11,20 @@ namespace backspool::offload {
 
 /// Updates chunks on a GPU that would otherwise wait for the host's cores. Records in pinned memory
 /// come over its link and go back, both ways at once, and that adds to the cores' bandwidth.
+/// The first records come early, during backward, into memory that the activations have left.
 class GpuHelper {
  public:
   GpuHelper(ParameterStore& store, UpdateRule rule);
+  GpuHelper(const GpuHelper&) = delete;
+  GpuHelper& operator=(const GpuHelper&) = delete;
+  ~GpuHelper();
+
+  /// Starts to bring the record of chunk number `early_chunks`, if there is memory to borrow.
+  bool fetch_early(const Chunk& chunk, const float* record);
+  /// It falls if the device recalls that memory.
+  size_t early_chunks() const { return loans_.size(); }
+  /// Blocks until the copies of those records have ended, and gives their memory back.
+  void repay();
 
   /// Call before the first chunk of each update.
   void begin(const UpdateScalars& scalars, const Tensor& squared_norm);
@@ -21,13 +33,16 @@ class GpuHelper {
   /// On return, the new weights are in the device's queue, and the record is on its way back.
   void run(const Chunk& chunk, float* record, float weight_decay);
   /// Blocks until all records are back.
-  void finish() const;
+  void finish();
 
  private:
   struct Slot {
-    Tensor record;
-    std::unique_ptr<Event> returned;
+    Memory record;
+    std::unique_ptr<Event> copied;  ///< The latest copy, in either direction.
   };
+
+  void repay_last();
+  Slot& fetch(const Chunk& chunk, const float* record);
 
   ParameterStore& store_;
   UpdateRule rule_;
@@ -35,6 +50,7 @@ class GpuHelper {
   Tensor squared_norm_;
   std::array<Slot, 4> slots_;
   size_t next_ = 0;
+  std::vector<Slot> loans_;
   std::unique_ptr<CopyLane> inward_, outward_;
 };
 

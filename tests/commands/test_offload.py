@@ -44,12 +44,14 @@ def test_bfloat16_weights_follow_the_plain_run(tiny, target, device):
     assert device != "cpu" or checkpoint(target) == checkpoint("out")
 
 
+@pytest.mark.parametrize("block_size", [8, 512])  # Long ones leave memory for early records.
 @pytest.mark.parametrize("keys", [{}, {"optimizer": "sgd", "grad_keep_fraction": 0.1}])
-def test_a_gpu_that_helps_the_host_gives_the_same_bits(tiny, device, keys):
+def test_a_gpu_that_helps_the_host_gives_the_same_bits(tiny, device, keys, block_size):
     if device == "cpu":
         pytest.skip("only a GPU helps")
     # One thread cannot keep up with 25 chunks.
     keys = keys | {"device": device, "dtype": "float32", "n_embd": 1024, "threads": 1}
+    keys |= {"block_size": block_size}
     assert (
         row("bench", "train", "char-cpu", offload="host", rounds=1, **keys)["update_share_on_gpu"]
         > 0
