@@ -10,7 +10,7 @@ namespace backspool::cli {
 
 fs::path find_model(const std::string& name, ModelPart part) {
   fs::path path = current_version(expand_home(name));
-  if (!fs::exists(path)) {
+  if (!is_present(path)) {
     // "out/run" is a mistyped path, not a hub name, if there is a folder "out".
     if (is_hub_name(name) && !fs::is_directory(path.parent_path())) return fetch_model(name, part);
     if (is_hub_name(name)) {
@@ -29,10 +29,10 @@ fs::path find_model(const std::string& name, ModelPart part) {
   }
   for (const fs::path& folder :
        {path, current_version(path / "best"), current_version(path / "last")}) {
-    if (fs::exists(folder / "config.json")) return folder;
+    if (is_present(folder / "config.json")) return folder;
   }
   if (part == ModelPart::tokenizer) return path;
-  if (fs::exists(path / "log.txt")) refuse("the run in {} has no checkpoint yet", name);
+  if (is_present(path / "log.txt")) refuse("the run in {} has no checkpoint yet", name);
   for (const auto& entry : fs::directory_iterator(path)) {
     if (entry.path().extension() == ".gguf" || entry.path().filename() == "ckpt.pt") {
       refuse("{} is a GGUF or PyTorch file; use the model's Hugging Face folder, with safetensors",
@@ -47,7 +47,7 @@ std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name) {
   if (name == "char")
     refuse("the char tokenizer depends on a text; name the run or the prepared folder that has it");
   const fs::path path = expand_home(name);
-  const bool is_file = fs::is_regular_file(path) || path.extension() == ".json";
+  const bool is_file = fs::is_regular_file(status_of(path)) || path.extension() == ".json";
   std::shared_ptr<const Tokenizer> tokenizer =
       Tokenizer::load(is_file ? path : find_model(name, ModelPart::tokenizer));
   if (!tokenizer) refuse("{} has neither tokenizer.json nor vocab.json and merges.txt", name);

@@ -45,7 +45,7 @@ void add_folder(const fs::path& folder, CorpusFiles& found) {
 }
 
 std::vector<fs::path> matches_of(const fs::path& pattern) {
-  if (fs::exists(pattern)) return {pattern};
+  if (is_present(pattern)) return {pattern};
   glob_t found{};
   glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found);
   std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
@@ -143,7 +143,7 @@ CorpusFiles find_corpus(const std::vector<std::string>& names) {
     for (const fs::path& path :
          is_url(name) ? std::vector{fetch_url(name)} : matches_of(expand_home(name))) {
       const fs::path extension = path.extension();
-      if (fs::is_directory(path)) {
+      if (fs::is_directory(status_of(path))) {
         add_folder(path, found);
       } else if (extension == ".parquet" || extension == ".arrow" || extension == ".npy") {
         refuse("{} is not text, JSON Lines or a token file; export it as JSON Lines",

@@ -127,6 +127,14 @@ void MappedFile::release_pages() const {
   madvise(const_cast<char*>(bytes_.data()), bytes_.size(), MADV_DONTNEED);
 }
 
+fs::file_status status_of(const fs::path& path) {
+  std::error_code error;
+  const fs::file_status status = fs::status(path, error);
+  if (!fs::status_known(status))
+    refuse("cannot use {}: {}; check the path", path.string(), error.message());
+  return status;
+}
+
 std::string read_file(const fs::path& path) {
   File file = File::open(path);
   std::string bytes;

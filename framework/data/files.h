@@ -67,6 +67,11 @@ class MappedFile {
 /// Ends the name of a file or folder until it is whole. No user would choose it for a backup.
 constexpr const char* kBeingWritten = ".being-written";
 
+/// Like fs::status, for a path that input may have named. One that cannot be looked up, because a
+/// name is too long or links form a loop, is refused.
+fs::file_status status_of(const fs::path& path);
+inline bool is_present(const fs::path& path) { return fs::exists(status_of(path)); }
+
 std::string read_file(const fs::path& path);
 /// Replaces a file in one step, so that a reader or a crash finds the old one or the new one.
 void write_file(const fs::path& path, std::string_view bytes);

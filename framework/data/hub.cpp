@@ -38,7 +38,7 @@ std::string endpoint() {
 
 Request request_for(std::string url) {
   std::string token = environment("HF_TOKEN");
-  if (token.empty() && fs::exists(home() / "token")) token = read_file(home() / "token");
+  if (token.empty() && is_present(home() / "token")) token = read_file(home() / "token");
   return {std::move(url), std::string(trimmed(token)), endpoint()};
 }
 
@@ -78,10 +78,10 @@ class Repository {
       commit_ = response.header("x-repo-commit");
       if (!is_plain(commit_))
         refuse("{} does not answer like the hub; check HF_ENDPOINT", endpoint());
-      if (fs::exists(ref) && read_file(ref) == commit_) return;
+      if (is_present(ref) && read_file(ref) == commit_) return;
       make_folder(ref.parent_path());
       write_file(ref, commit_);
-    } else if (fs::exists(ref)) {
+    } else if (is_present(ref)) {
       commit_ = trimmed(read_file(ref));
       is_online_ = false;
     } else {
@@ -94,7 +94,7 @@ class Repository {
   /// Whether the model has this file, which is then in the snapshot.
   bool fetch(const std::string& file) const {
     const fs::path link = snapshot() / file, absence = root_ / ".no_exist" / commit_ / file;
-    if (fs::exists(link) || fs::exists(absence) || !is_online_) return fs::exists(link);
+    if (is_present(link) || is_present(absence) || !is_online_) return is_present(link);
     const Response response = fetch_headers(request(file));
     if (response.status == 404) {
       make_folder(absence.parent_path());
@@ -104,14 +104,14 @@ class Repository {
     if (!response.problem.empty()) refuse_access(response);
     const std::string version = version_in(response);
     const fs::path blob = root_ / "blobs" / (is_plain(version) ? version : commit_ + "-" + file);
-    if (!fs::exists(blob)) {
+    if (!is_present(blob)) {
       note("Downloading {} of {}", file, name_);
       check_download(download(request(file), blob, size_in(response), file), request(file).url);
     }
     make_folder(snapshot());
     std::error_code error;
     fs::create_symlink("../../blobs" / blob.filename(), link, error);
-    if (error && !fs::exists(link)) fs::rename(blob, link);  // The file system has no links.
+    if (error && !is_present(link)) fs::rename(blob, link);  // The file system has no links.
     return true;
   }
 
@@ -178,7 +178,7 @@ fs::path fetch_url(const std::string& url) {
   const std::string name = fs::path(url.substr(0, url.find_first_of("?#"))).filename();
   const fs::path folder = home() / "assets/backspool" / fmt::format("{:016x}", checksum(url));
   fs::path file = folder / (is_plain(name) ? name : "data" + fs::path(name).extension().string());
-  if (fs::exists(file)) return file;
+  if (is_present(file)) return file;
   if (is_offline()) refuse("{} is not in the cache, and HF_HUB_OFFLINE is set", url);
   const bool is_on_hub = url.starts_with(std::string(kHub) + "/");
   const Request request = request_for(is_on_hub ? endpoint() + url.substr(kHub.size()) : url);
@@ -193,7 +193,7 @@ fs::path fetch_url(const std::string& url) {
   make_folder(folder);
   const fs::path stamp = folder / ".version";
   const std::string version = version_in(headers) + headers.header("last-modified");
-  if (!fs::exists(stamp) || read_file(stamp) != version) fs::remove(file.string() + ".incomplete");
+  if (!is_present(stamp) || read_file(stamp) != version) fs::remove(file.string() + ".incomplete");
   write_file(stamp, version);
   note("Downloading {}", url);
   const Response response =

@@ -93,7 +93,7 @@ std::string read_json_text(const fs::path& file) {
 
 Json Json::read(const fs::path& file) { return parse(read_json_text(file), file.string()); }
 
-Json Json::read_if_present(const fs::path& file) { return fs::exists(file) ? read(file) : Json(); }
+Json Json::read_if_present(const fs::path& file) { return is_present(file) ? read(file) : Json(); }
 
 std::string Json::place() const { return document_ ? document_->place : "a file that is missing"; }
 

@@ -67,8 +67,8 @@ SafetensorsReader::SafetensorsReader(const fs::path& folder, const std::string& 
   // As in transformers, a single file wins over an index that an earlier save left behind.
   const std::string single = stem + ".safetensors";
   for (const std::string& name :
-       fs::exists(folder / single) ? std::vector{single} : safetensors_files(folder, stem)) {
-    if (!fs::exists(folder / name)) refuse_missing(folder, name);
+       is_present(folder / single) ? std::vector{single} : safetensors_files(folder, stem)) {
+    if (!is_present(folder / name)) refuse_missing(folder, name);
     add_file(folder / name);
   }
 }

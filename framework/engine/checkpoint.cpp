@@ -55,11 +55,11 @@ void remove_listed(const fs::path& folder) {
 void settle(const fs::path& folder) {
   const fs::path old = beside(folder, kReplaced);
   fs::remove_all(beside(folder, kBeingWritten));
-  if (!fs::exists(old)) return;
-  if (!fs::exists(folder)) return fs::rename(old, folder);
+  if (!is_present(old)) return;
+  if (!is_present(folder)) return fs::rename(old, folder);
   remove_listed(old);
   for (const fs::path& file : entries_of(old)) {
-    if (!fs::exists(folder / file.filename())) fs::rename(file, folder / file.filename());
+    if (!is_present(folder / file.filename())) fs::rename(file, folder / file.filename());
   }
   fs::remove_all(old);
 }
@@ -88,7 +88,7 @@ void replace_checkpoint(const fs::path& folder, const Group& ranks,
     throw;
   }
   if (ranks.is_first()) {
-    if (fs::exists(folder)) fs::rename(folder, beside(folder, kReplaced));
+    if (is_present(folder)) fs::rename(folder, beside(folder, kReplaced));
     fs::rename(fresh, folder);
     sync_folder(folder.parent_path());
     settle(folder);
@@ -98,20 +98,20 @@ void replace_checkpoint(const fs::path& folder, const Group& ranks,
 
 void set_aside(const fs::path& folder) {
   settle(folder);
-  if (!fs::exists(folder / "config.json")) return;
+  if (!is_present(folder / "config.json")) return;
   fs::path aside;
-  for (int i = 1; aside.empty() || fs::exists(aside); ++i)
+  for (int i = 1; aside.empty() || is_present(aside); ++i)
     aside = beside(folder, fmt::format(".earlier{}", i));
   fs::rename(folder, aside);
   note("note: the model that was in {} is now in {}", folder.string(), aside.string());
 }
 
 fs::path current_version(const fs::path& folder) {
-  return !fs::exists(folder) && fs::exists(beside(folder, kReplaced)) ? beside(folder, kReplaced)
+  return !is_present(folder) && is_present(beside(folder, kReplaced)) ? beside(folder, kReplaced)
                                                                       : folder;
 }
 
-bool is_checkpoint(const fs::path& folder) { return fs::exists(folder / kManifest); }
+bool is_checkpoint(const fs::path& folder) { return is_present(folder / kManifest); }
 
 void verify_checkpoint(const fs::path& folder, bool whole) {
   const Json manifest = Json::read(folder / kManifest);
@@ -125,7 +125,7 @@ void verify_checkpoint(const fs::path& folder, bool whole) {
     if (!whole && !defines_model) continue;
     const fs::path file = folder / fs::path(name).filename();
     const auto bytes = static_cast<uintmax_t>(entry["bytes"].integer(0, INT64_MAX));
-    const char* fault = !fs::is_regular_file(file)                  ? "it is missing"
+    const char* fault = !fs::is_regular_file(status_of(file))       ? "it is missing"
                         : fs::file_size(file) < bytes               ? "it is truncated"
                         : digest_of(file) != entry["xxh3"].string() ? "its checksum has changed"
                                                                     : nullptr;

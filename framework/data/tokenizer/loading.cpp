@@ -94,7 +94,7 @@ std::shared_ptr<const Tokenizer> make(Tokenizer::Files files, const std::string&
 }  // namespace
 
 std::shared_ptr<const Tokenizer> Tokenizer::load(const fs::path& path) {
-  const bool is_folder = fs::is_directory(path);
+  const bool is_folder = fs::is_directory(status_of(path));
   const fs::path folder = is_folder ? path : path.parent_path();
   const fs::path main = is_folder ? path / "tokenizer.json" : path;
   if (!is_folder && path.extension() == ".model") {
@@ -105,12 +105,12 @@ std::shared_ptr<const Tokenizer> Tokenizer::load(const fs::path& path) {
     for (const std::string name : kFiles) {
       const bool is_extra =
           name != "tokenizer.json" && name != "vocab.json" && name != "merges.txt";
-      if (is_extra && fs::exists(folder / name)) files[name] = read_json_text(folder / name);
+      if (is_extra && is_present(folder / name)) files[name] = read_json_text(folder / name);
     }
   }
-  if (main.filename() != "vocab.json" && (!is_folder || fs::exists(main))) {
+  if (main.filename() != "vocab.json" && (!is_folder || is_present(main))) {
     files["tokenizer.json"] = read_json_text(main);
-  } else if (fs::exists(folder / "vocab.json")) {
+  } else if (is_present(folder / "vocab.json")) {
     files["tokenizer.json"] = from_vocab_and_merges(folder);
   } else {
     return nullptr;
