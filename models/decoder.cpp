@@ -28,6 +28,11 @@ Norm make_norm(const Module& parent, std::string_view name, const DecoderSpec& s
   return {parent, name, width, spec.norm, spec.norm_eps, spec.norm_bias, cut};
 }
 
+Tensor last_position(const Tensor& x) {
+  const int64_t batch = x.shape()[0], each = x.count() / batch, width = x.columns();
+  return slice(x.reshape({batch, each}), each - width, width).reshape({batch, 1, width});
+}
+
 class SelfAttention : public Module {
  public:
   SelfAttention(const Module& parent, const DecoderSpec& spec, int64_t layer,
@@ -50,15 +55,16 @@ class SelfAttention : public Module {
     }
   }
 
-  Delta operator()(const Tensor& x, const Tensor& dropout_keys, const LayerCache* cache) const {
+  Delta operator()(const Tensor& x, const Tensor& dropout_keys, const LayerCache* cache,
+                   bool last_only) const {
     DropoutSite site = dropout(dropout_, dropout_keys);
     site.first_head = heads_.queries.first;
-    if (query_norm_ && key_norm_) {
-      return out_.delta(
-          attention(normed(qkv_(x), *query_norm_, *key_norm_), shape_, frequencies_, cache, site));
-    }
-    return out_.delta(
-        attention(qkv_.with_untracked_bias(x), shape_, frequencies_, cache, site, qkv_.bias()));
+    const Tensor mixed = query_norm_ && key_norm_
+                             ? attention(normed(qkv_(x), *query_norm_, *key_norm_), shape_,
+                                         frequencies_, cache, site)
+                             : attention(qkv_.with_untracked_bias(x), shape_, frequencies_, cache,
+                                         site, qkv_.bias());
+    return out_.delta(last_only ? last_position(mixed) : mixed);
   }
 
  private:
@@ -101,9 +107,12 @@ class Block : public Module {
         mlp_(*this, "mlp", spec.width, spec.hidden, spec.activation, spec.mlp_bias,
              residual_deviation(spec)) {}
 
-  Stream operator()(const Stream& in, const Tensor& keys, const LayerCache* cache) const {
+  /// Positions do not mix after attention, so `last_only` drops the others there.
+  Stream operator()(const Stream& in, const Tensor& keys, const LayerCache* cache,
+                    bool last_only = false) const {
     const auto [x, h] = attention_norm_.add(in.residual, in.delta, dropout_, keys);
-    const auto [y, g] = mlp_norm_.add(x, attention_(h, keys, cache), dropout_, keys);
+    const auto [y, g] = mlp_norm_.add(last_only ? last_position(x) : x,
+                                      attention_(h, keys, cache, last_only), dropout_, keys);
     return {y, mlp_.delta(g)};
   }
 
@@ -145,8 +154,9 @@ class Decoder final : public LanguageModel, Module {
     for (int64_t i = layers_.first; i < layers_.end; ++i) {
       store().reach({marks_[i], marks_[i + 1]});
       const LayerCache* own = cache != nullptr ? &cache->layer(i - layers_.first) : nullptr;
+      const bool last_only = pass.last_only && i + 1 == spec_.layers;
       stream = pass.recompute ? blocks_[i].recomputed(stream, pass.dropout_keys)
-                              : blocks_[i](stream, pass.dropout_keys, own);
+                              : blocks_[i](stream, pass.dropout_keys, own, last_only);
     }
     if (cache != nullptr) cache->advance(ids.shape()[1]);
     if (!mesh().pipeline.is_last()) return packed(stream);

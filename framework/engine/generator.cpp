@@ -89,8 +89,8 @@ void Generator::prefill(std::span<const int32_t> ids, int64_t rows) {
     std::vector<int32_t> chunk(rows * count);
     for (int64_t r = 0; r < rows; ++r)
       std::copy_n(&ids[r * length + first], count, &chunk[r * count]);
-    hidden =
-        model_.hidden_states(Tensor::from_ints(device_, {rows, count}, chunk), {.cache = &cache_});
+    hidden = model_.hidden_states(Tensor::from_ints(device_, {rows, count}, chunk),
+                                  {.cache = &cache_, .last_only = true});
   }
   if (rows == 1) cache_.broadcast_first();
   draw(last_rows(hidden, request_.samples));

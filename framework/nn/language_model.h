@@ -15,6 +15,8 @@ struct Pass {
   Tensor dropout_keys;       ///< int32 [batch]: a random key for each sequence. Absent: no dropout.
   bool recompute = false;    ///< Keep only each block's input, and run the block again in backward.
   KvCache* cache = nullptr;  ///< The tokens follow those in the cache, which then advances.
+  /// Only each sequence's last hidden state will be read, so a model may give [batch, 1, width].
+  bool last_only = false;
 };
 
 /// One tensor of a Hugging Face checkpoint, as a run of rows of a parameter.

@@ -106,6 +106,23 @@ TEST_P(Parity, CachedDecodeEqualsTheFullPass) {
   }
 }
 
+TEST_P(Parity, TheLastPositionAloneEqualsThatOfTheFullPass) {
+  for (const char* name : kFamilies) {
+    for (const DType arithmetic : {DType::float32, DType::bfloat16}) {
+      SCOPED_TRACE(fmt::format("{} in {}", name, name_of(arithmetic)));
+      const Fixture f(name, device());
+      load_for_inference(*f.model, f.folder, device(), arithmetic);
+      const Tensor all = f.model->hidden_states(f.ids());
+      const int64_t width = all.columns(), each = kLength * width;
+      const Tensor last = f.model->hidden_states(f.ids(), {.last_only = true});
+      ASSERT_EQ(last.count(), kBatch * width);
+      EXPECT_LT(relative_error(last.to_floats(),
+                               slice(all.reshape({kBatch, each}), each - width, width).to_floats()),
+                last.dtype() == DType::float32 ? 2e-6 : 2e-2);
+    }
+  }
+}
+
 TEST_P(Parity, EveryGradient) {
   for (const char* name : kFamilies) {
     const Fixture f(name, device());
