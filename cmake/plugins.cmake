@@ -21,7 +21,7 @@ function(add_plugin name)
   add_library(backspool_${name} MODULE ${ARGN})
   target_link_libraries(backspool_${name} PRIVATE backspool)
   set_target_properties(backspool_${name} PROPERTIES UNITY_BUILD OFF CXX_VISIBILITY_PRESET hidden
-                        CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN/..)
+                        CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN;$ORIGIN/..")
   add_dependencies(program backspool_${name})
   install(TARGETS backspool_${name} DESTINATION lib/backspool)
 endfunction()

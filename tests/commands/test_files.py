@@ -261,3 +261,10 @@ def test_a_path_that_cannot_exist_is_bad_input(tiny, key):
 
 def test_a_list_of_datasets_may_be_longer_than_a_path(tiny):
     run("train", tiny, dataset=",".join(["text.txt"] * 40), max_iters=1)
+
+
+def test_libraries_in_the_current_folder_are_not_loaded(tiny):
+    for name in ("libstdc++.so.6", "libm.so.6", "libc.so.6"):
+        Path(name).write_text("not a library")
+    run("train", tiny, max_iters=1)
+    run("info")
