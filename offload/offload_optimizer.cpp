@@ -25,7 +25,11 @@ std::vector<offload::Chunk> cut_into_chunks(const GroupRanges& ranges, int64_t a
     for (int64_t i = ceil_div(ranges[group].count(), kChunkWeights) - 1; i >= 0; --i) {
       const Range own =
           Range{i, i + 1}.scaled(kChunkWeights).shifted(ranges[group].first).within(ranges[group]);
-      chunks.push_back({std::ssize(chunks), group, own.first, own.count(), arrays});
+      chunks.push_back({.index = std::ssize(chunks),
+                        .group = group,
+                        .first = own.first,
+                        .count = own.count(),
+                        .arrays = arrays});
     }
   }
   return chunks;
@@ -130,9 +134,12 @@ void OffloadOptimizer::compact_gradients() {
         return numbers ? numbers.data<int32_t>() + done : nullptr;
       };
       launch(device_,
-             kernel::Compact{store_.groups()[group].grads.data<float>() + ranges_[group].first,
-                             own(counts), own(starts), entries_.data<SparseEntry>(),
-                             ranges_[group].count(), kChunkWeights});
+             kernel::Compact{.x = store_.groups()[group].grads.data<float>() + ranges_[group].first,
+                             .counts = own(counts),
+                             .starts = own(starts),
+                             .entries = entries_.data<SparseEntry>(),
+                             .count = ranges_[group].count(),
+                             .chunk = kChunkWeights});
       done += ceil_div(ranges_[group].count(), kChunkWeights);
     }
   };

@@ -7,7 +7,7 @@ void Backend::convert(In from, Target to, int64_t count) {
 }
 
 void Backend::fill(Out to, int64_t count, float value) {
-  launch(*this, kernel::Fill{to, count, value});
+  launch(*this, kernel::Fill{.out = to, .count = count, .value = value});
 }
 
 void launch(Device& device, const kernel::Any& kernel) {

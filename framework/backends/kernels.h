@@ -143,7 +143,7 @@ struct MlpDownBackward {
 struct Embedding {
   const int32_t* ids = nullptr;
   In table;
-  In places;                       ///< Optional; of the table's type.
+  In positions;                    ///< Optional; of the table's type.
   const int32_t* start = nullptr;  ///< Null is 0.
   Out out;
   int64_t batch = 0, length = 0, width = 0, table_rows = INT32_MAX, first_id = 0;
@@ -205,7 +205,7 @@ struct Attention {
   Out qkv;  ///< [batch, length, qkv_width]
   Out out;  ///< [batch, length, query_width]
   /// [batch, heads, length]: the natural log of each query's sum of exp(score). Optional.
-  float* log_sums = nullptr;
+  float* log_sum_exp = nullptr;
   const float* frequencies = nullptr;  ///< [head_size / 2]. Optional.
   Out key_cache, value_cache;          ///< [batch, kv_heads, capacity, head_size]. Optional.
   const int32_t* start = nullptr;      ///< Present exactly when the cache is.
@@ -217,7 +217,7 @@ struct Attention {
 /// The gradient of attention without a cache, with respect to `qkv` as it was before rotation.
 struct AttentionBackward {
   In qkv, out;  ///< As forward left them.
-  const float* log_sums = nullptr;
+  const float* log_sum_exp = nullptr;
   const float* frequencies = nullptr;
   In dout;
   Out dqkv;
@@ -226,7 +226,9 @@ struct AttentionBackward {
   Dropout dropout;
   Target dbias;  ///< Optional: the column sums of `dqkv`.
 
-  ColumnSum bias_gradient() const { return {dqkv, dbias, batch * length, shape.qkv_width()}; }
+  ColumnSum bias_gradient() const {
+    return {.x = dqkv, .out = dbias, .rows = batch * length, .columns = shape.qkv_width()};
+  }
 };
 
 /// losses[r] = -log softmax(logits[r, :classes])[targets[r]]. A negative target is ignored: its
@@ -235,7 +237,7 @@ struct CrossEntropy {
   Out logits;  ///< [rows, columns]
   const int32_t* targets = nullptr;
   float* losses = nullptr;
-  int32_t* likeliest = nullptr;  ///< Each row's largest logit, the first among equals. Optional.
+  int32_t* argmax = nullptr;  ///< Each row's largest logit, the first among equals. Optional.
   int64_t rows = 0, columns = 0, classes = 0;
   /// Overwrite the logits with scale * d(loss) / d(logit), and their padding with 0.
   bool write_gradient = false;
@@ -252,15 +254,27 @@ struct HeadLoss {
   int64_t width = 0;
 
   Matmul head_gradient(In inputs) const {
-    return {loss.logits, inputs, {}, dhead, loss.columns, width, loss.rows, true};
+    return {.a = loss.logits,
+            .b = inputs,
+            .c = dhead,
+            .m = loss.columns,
+            .n = width,
+            .k = loss.rows,
+            .a_transposed = true};
   }
   Matmul input_gradient() const {
-    return {loss.logits, head, {}, {dx}, loss.rows, width, loss.columns};
+    return {.a = loss.logits, .b = head, .c = {dx}, .m = loss.rows, .n = width, .k = loss.columns};
   }
 
   template <class Run>
   void in_steps(Run run) const {
-    run(Matmul{x, head, {}, {loss.logits}, loss.rows, loss.columns, width, false, true});
+    run(Matmul{.a = x,
+               .b = head,
+               .c = {loss.logits},
+               .m = loss.rows,
+               .n = loss.columns,
+               .k = width,
+               .b_transposed = true});
     run(loss);
     if (dhead) run(head_gradient(x));
     if (dx) run(input_gradient());

@@ -18,15 +18,25 @@ SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeigh
   Tensor sum = adds ? delta.empty_like() : delta.view(0, delta.shape());
   Tensor y = delta.empty_like();
   const Tensor stats = tracked ? Tensor::empty(y.device(), {y.rows(), 2}) : Tensor();
-  launch(y.device(),
-         kernel::AddNorm{residual, delta, weights.gain, weights.bias, adds ? sum : Out(), y,
-                         stats.data<float>(), y.rows(), y.columns(), length, weights.kind,
-                         weights.eps, mask, delta_bias});
+  launch(y.device(), kernel::AddNorm{.residual = residual,
+                                     .delta = delta,
+                                     .gain = weights.gain,
+                                     .bias = weights.bias,
+                                     .sum = adds ? sum : Out(),
+                                     .y = y,
+                                     .stats = stats.data<float>(),
+                                     .rows = y.rows(),
+                                     .width = y.columns(),
+                                     .length = length,
+                                     .kind = weights.kind,
+                                     .eps = weights.eps,
+                                     .dropout = mask,
+                                     .delta_bias = delta_bias});
   if (!tracked) return {sum, y};
 
-  on_backward([sum = sum.view(0, sum.shape()), stats, weights, mask, length, keys = dropout.keys,
-               dsum_slot = track(sum), dy_slot = track(y), dresidual = Grad(residual),
-               ddelta = Grad(delta), delta_bias] {
+  on_backward([sum = sum.view(0, sum.shape()), stats, weights, mask, length,
+               dropout_keys = dropout.keys, dsum_slot = track(sum), dy_slot = track(y),
+               dresidual = Grad(residual), ddelta = Grad(delta), delta_bias] {
     const Tensor dsum = dsum_slot.take();
     Tensor dy = dy_slot.take();
     if (!dy && !dsum) return;
@@ -36,10 +46,21 @@ SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeigh
     const Float32Gradient dgain{Grad(weights.gain)};
     const Float32Gradient dbias{Grad(weights.bias)};
     const Float32Gradient ddelta_bias{Grad(delta_bias)};
-    launch(dy.device(),
-           kernel::AddNormBackward{dy, dsum, sum, weights.gain, stats.data<float>(), dx, dropped,
-                                   dgain.target(), dbias.target(), dy.rows(), dy.columns(), length,
-                                   weights.kind, mask, ddelta_bias.target()});
+    launch(dy.device(), kernel::AddNormBackward{.dy = dy,
+                                                .dsum = dsum,
+                                                .sum = sum,
+                                                .gain = weights.gain,
+                                                .stats = stats.data<float>(),
+                                                .dx = dx,
+                                                .ddelta = dropped,
+                                                .dgain = dgain.target(),
+                                                .dbias = dbias.target(),
+                                                .rows = dy.rows(),
+                                                .width = dy.columns(),
+                                                .length = length,
+                                                .kind = weights.kind,
+                                                .dropout = mask,
+                                                .ddelta_bias = ddelta_bias.target()});
     dgain.finish();
     dbias.finish();
     ddelta_bias.finish();

@@ -55,20 +55,28 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
     forward.start = cache->start.data<int32_t>();
     forward.capacity = cache->keys.shape()[2];
   }
-  const Tensor log_sums =
+  const Tensor log_sum_exp =
       tracked ? Tensor::empty(out.device(), {forward.batch, shape.heads, forward.length})
               : Tensor();
-  forward.log_sums = log_sums.data<float>();
+  forward.log_sum_exp = log_sum_exp.data<float>();
   launch(out.device(), forward);
   if (!tracked) return out;
 
-  ops::on_gradient(out, [qkv, out, log_sums, frequencies, keys = dropout.keys, forward, dqkv,
-                         added_bias](const Tensor& dout) {
+  ops::on_gradient(out, [qkv, out, log_sum_exp, frequencies, dropout_keys = dropout.keys, forward,
+                         dqkv, added_bias](const Tensor& dout) {
     const Float32Gradient dbias{Grad(added_bias)};
     const Tensor gradient = qkv.empty_like();
-    launch(qkv.device(), kernel::AttentionBackward{qkv, out, forward.log_sums, forward.frequencies,
-                                                   dout, gradient, forward.batch, forward.length,
-                                                   forward.shape, forward.dropout, dbias.target()});
+    launch(qkv.device(), kernel::AttentionBackward{.qkv = qkv,
+                                                   .out = out,
+                                                   .log_sum_exp = forward.log_sum_exp,
+                                                   .frequencies = forward.frequencies,
+                                                   .dout = dout,
+                                                   .dqkv = gradient,
+                                                   .batch = forward.batch,
+                                                   .length = forward.length,
+                                                   .shape = forward.shape,
+                                                   .dropout = forward.dropout,
+                                                   .dbias = dbias.target()});
     dbias.finish();
     dqkv.add(gradient);
   });

@@ -16,12 +16,21 @@ Tensor slice(const Tensor& x, int64_t first, int64_t count) {
   require(x.shape().rank() > 0 && first >= 0 && count > 0 && first + count <= x.columns(),
           "slice: {} has no {} columns from {} on", x.shape(), count, first);
   Tensor y = x.empty_like(x.shape().with(-1, count));
-  launch(x.device(),
-         kernel::Copy{from_element(x, first), {y}, x.rows(), count, x.columns(), count});
+  launch(x.device(), kernel::Copy{.from = from_element(x, first),
+                                  .to = {y},
+                                  .rows = x.rows(),
+                                  .columns = count,
+                                  .from_stride = x.columns(),
+                                  .to_stride = count});
   if (!needs_grad(x)) return y;
   ops::on_gradient(y, [dx = Grad(x), first, count, width = x.columns()](const Tensor& dy) {
     const Tensor part = from_element(dx.for_sparse_add(), first);
-    launch(dy.device(), kernel::Copy{dy, {part, true}, dy.rows(), count, count, width});
+    launch(dy.device(), kernel::Copy{.from = dy,
+                                     .to = {part, true},
+                                     .rows = dy.rows(),
+                                     .columns = count,
+                                     .from_stride = count,
+                                     .to_stride = width});
   });
   return y;
 }
@@ -42,7 +51,12 @@ Tensor concatenate(const std::vector<Tensor>& parts) {
   int64_t first = 0;
   for (const Tensor& part : parts) {
     const int64_t count = part.columns();
-    launch(y.device(), kernel::Copy{part, {from_element(y, first)}, y.rows(), count, count, width});
+    launch(y.device(), kernel::Copy{.from = part,
+                                    .to = {from_element(y, first)},
+                                    .rows = y.rows(),
+                                    .columns = count,
+                                    .from_stride = count,
+                                    .to_stride = width});
     grads.emplace_back(Grad(part), count);
     first += count;
   }

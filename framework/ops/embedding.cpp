@@ -19,22 +19,37 @@ Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tens
   }
   if (start) ops::check_start("embedding", start, length, places ? places.rows() : INT64_MAX);
   held.end = std::min(held.end, held.first + table.rows());
-  launch(y.device(), kernel::Embedding{ids.data<int32_t>(), table, places, start.data<int32_t>(), y,
-                                       batch, length, width, held.count(), held.first});
+  launch(y.device(), kernel::Embedding{.ids = ids.data<int32_t>(),
+                                       .table = table,
+                                       .positions = places,
+                                       .start = start.data<int32_t>(),
+                                       .out = y,
+                                       .batch = batch,
+                                       .length = length,
+                                       .width = width,
+                                       .table_rows = held.count(),
+                                       .first_id = held.first});
   if (!needs_grad(table, places)) return y;
 
   require(!start, "embedding: there is no gradient with a start position");
   ops::on_gradient(y, [ids, held, dtable = Grad(table), dplaces = Grad(places)](const Tensor& dy) {
     if (const Tensor sums = dtable.for_sparse_add()) {
       require(sums.dtype() == DType::float32, "embedding: a 16-bit table must be a leaf");
-      launch(dy.device(),
-             kernel::EmbeddingBackward{ids.data<int32_t>(), dy, sums.data<float>(), dy.rows(),
-                                       dy.columns(), held.count(), held.first});
+      launch(dy.device(), kernel::EmbeddingBackward{.ids = ids.data<int32_t>(),
+                                                    .dy = dy,
+                                                    .dtable = sums.data<float>(),
+                                                    .rows = dy.rows(),
+                                                    .width = dy.columns(),
+                                                    .table_rows = held.count(),
+                                                    .first_id = held.first});
     }
     if (const Tensor sums = dplaces.for_sparse_add()) {
       require(sums.dtype() == DType::float32, "embedding: 16-bit places must be a leaf");
       const int64_t sequences = dy.shape()[0];
-      launch(dy.device(), kernel::ColumnSum{dy, {sums, true}, sequences, dy.count() / sequences});
+      launch(
+          dy.device(),
+          kernel::ColumnSum{
+              .x = dy, .out = {sums, true}, .rows = sequences, .columns = dy.count() / sequences});
     }
   });
   return y;

@@ -31,13 +31,20 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
           "matmul: {} cannot be multiplied by {}", a.shape(), b.shape());
   ops::check_like("matmul", "the right side", b, a, {a.columns(), b.columns()});
   Tensor c = a.empty_like(a.shape().with(-1, b.columns()));
-  launch(a.device(), kernel::Matmul{a, b, {}, {c}, a.rows(), b.columns(), a.columns()});
+  launch(
+      a.device(),
+      kernel::Matmul{.a = a, .b = b, .c = {c}, .m = a.rows(), .n = b.columns(), .k = a.columns()});
   if (!needs_grad(a, b)) return c;
   ops::on_gradient(c, [a, b](const Tensor& dc) {
     ops::add_weight_gradient(Grad(b), a, dc);  // a^T dc
     if (const Grad da{a}) {
-      launch(a.device(),
-             kernel::Matmul{dc, b, {}, da.target(), a.rows(), b.rows(), b.columns(), false, true});
+      launch(a.device(), kernel::Matmul{.a = dc,
+                                        .b = b,
+                                        .c = da.target(),
+                                        .m = a.rows(),
+                                        .n = b.rows(),
+                                        .k = b.columns(),
+                                        .b_transposed = true});
     }
   });
   return c;

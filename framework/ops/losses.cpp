@@ -33,15 +33,23 @@ void launch_loss(Device& device, const kernel::CrossEntropy& k, const ClassShare
   const Tensor all =
       Tensor::full(device, {share.parts, k.rows, sizeof(LogitSummary) / sizeof(float)}, 0);
   auto* summaries = all.data<LogitSummary>();
-  launch(device, kernel::SummarizeLogits{k.logits, k.targets, summaries + share.index * k.rows,
-                                         k.rows, k.columns, k.classes, share.first});
+  launch(device, kernel::SummarizeLogits{.logits = k.logits,
+                                         .targets = k.targets,
+                                         .summaries = summaries + share.index * k.rows,
+                                         .rows = k.rows,
+                                         .columns = k.columns,
+                                         .classes = k.classes,
+                                         .first_class = share.first});
   share.sum_over_parts(all);
-  launch(device, kernel::SplitCrossEntropy{k, summaries, share.parts, share.first});
+  launch(device,
+         kernel::SplitCrossEntropy{
+             .own = k, .summaries = summaries, .parts = share.parts, .first_class = share.first});
 }
 
 Tensor total_of(const Tensor& losses, float scale) {
   Tensor total = Tensor::empty(losses.device(), {});
-  launch(losses.device(), kernel::Sum{losses, {total}, losses.count(), false, scale});
+  launch(losses.device(),
+         kernel::Sum{.x = losses, .out = {total}, .count = losses.count(), .scale = scale});
   return total;
 }
 
@@ -57,14 +65,19 @@ Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, con
                     : x.is_unique() ? x.view(0, x.shape())
                                     : x.empty_like();
   const auto use = [&](int64_t first, const Tensor& part, const Tensor& logits) {
-    const kernel::HeadLoss k{
-        .loss = {logits, targets.data<int32_t>() + first, losses.data<float>() + first, nullptr,
-                 part.rows(), logits.columns(), classes, tracked, scale},
-        .x = part,
-        .head = weight,
-        .dx = dx ? Out(dx.view_rows(first, part.rows())) : Out(),
-        .dhead = tracked ? Grad(weight).target() : Target(),
-        .width = part.columns()};
+    const kernel::HeadLoss k{.loss = {.logits = logits,
+                                      .targets = targets.data<int32_t>() + first,
+                                      .losses = losses.data<float>() + first,
+                                      .rows = part.rows(),
+                                      .columns = logits.columns(),
+                                      .classes = classes,
+                                      .write_gradient = tracked,
+                                      .scale = scale},
+                             .x = part,
+                             .head = weight,
+                             .dx = dx ? Out(dx.view_rows(first, part.rows())) : Out(),
+                             .dhead = tracked ? Grad(weight).target() : Target(),
+                             .width = part.columns()};
     if (share.parts == 1) return launch(x.device(), k);
     k.in_steps([&]<class Step>(const Step& step) {
       if constexpr (std::is_same_v<Step, kernel::CrossEntropy>) {
@@ -89,16 +102,19 @@ Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, con
 TokenScores score_tokens(const Tensor& x, const Tensor& weight, int64_t classes,
                          const Tensor& targets, const ClassShare& share) {
   TokenScores scores{Tensor::empty(targets.device(), targets.shape()), targets.empty_like()};
-  for_each_chunk(
-      "score_tokens", x, weight, classes, targets, DType::float32,
-      [&](int64_t first, const Tensor& part, const Tensor& logits) {
-        launch(x.device(), ops::project(part, weight, {}, logits));
-        launch_loss(
-            x.device(),
-            {logits, targets.data<int32_t>() + first, scores.losses.data<float>() + first,
-             scores.likeliest.data<int32_t>() + first, logits.rows(), logits.columns(), classes},
-            share);
-      });
+  for_each_chunk("score_tokens", x, weight, classes, targets, DType::float32,
+                 [&](int64_t first, const Tensor& part, const Tensor& logits) {
+                   launch(x.device(), ops::project(part, weight, {}, logits));
+                   launch_loss(x.device(),
+                               {.logits = logits,
+                                .targets = targets.data<int32_t>() + first,
+                                .losses = scores.losses.data<float>() + first,
+                                .argmax = scores.likeliest.data<int32_t>() + first,
+                                .rows = logits.rows(),
+                                .columns = logits.columns(),
+                                .classes = classes},
+                               share);
+                 });
   return scores;
 }
 
@@ -109,9 +125,14 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets) {
   const float per_row = 1 / static_cast<float>(logits.rows());
   const Tensor losses = Tensor::empty(logits.device(), {logits.rows()});
   const Tensor gradient = tracked ? logits.clone() : logits;
-  launch(logits.device(),
-         kernel::CrossEntropy{gradient, targets.data<int32_t>(), losses.data<float>(), nullptr,
-                              logits.rows(), logits.columns(), logits.columns(), tracked, per_row});
+  launch(logits.device(), kernel::CrossEntropy{.logits = gradient,
+                                               .targets = targets.data<int32_t>(),
+                                               .losses = losses.data<float>(),
+                                               .rows = logits.rows(),
+                                               .columns = logits.columns(),
+                                               .classes = logits.columns(),
+                                               .write_gradient = tracked,
+                                               .scale = per_row});
   Tensor loss = total_of(losses, per_row);
   if (!tracked) return loss;
   ops::on_gradient(loss, [gradient, dlogits = Grad(logits)](const Tensor& dloss) {

@@ -17,8 +17,15 @@ Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation) {
   Tensor pre = tracked ? x.empty_like({rows, up.rows()}) : Tensor();
   Tensor act = x.empty_like({rows, hidden});
   ops::check_weight("mlp", act, down);
-  launch(x.device(),
-         kernel::MlpUp{x, up, up_bias, pre, act, rows, x.columns(), hidden, activation});
+  launch(x.device(), kernel::MlpUp{.x = x,
+                                   .weight = up,
+                                   .bias = up_bias,
+                                   .pre = pre,
+                                   .out = act,
+                                   .rows = rows,
+                                   .width = x.columns(),
+                                   .hidden = hidden,
+                                   .activation = activation});
   Tensor y = x.empty_like(x.shape().with(-1, down.rows()));
   launch(x.device(), ops::project(act, down, down_bias, y));
   if (!tracked) return y;
@@ -33,9 +40,15 @@ Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation) {
     {
       const Tensor rebuilt =
           ddown && !act ? x.empty_like({x.rows(), weights.down.columns()}) : Tensor();
-      launch(x.device(),
-             kernel::MlpDownBackward{dy, weights.down, pre, rebuilt, dup_bias.target(), x.rows(),
-                                     dy.columns(), weights.down.columns(), activation});
+      launch(x.device(), kernel::MlpDownBackward{.dy = dy,
+                                                 .down_weight = weights.down,
+                                                 .pre = pre,
+                                                 .out = rebuilt,
+                                                 .dbias = dup_bias.target(),
+                                                 .rows = x.rows(),
+                                                 .width = dy.columns(),
+                                                 .hidden = weights.down.columns(),
+                                                 .activation = activation});
       dup_bias.finish();
       ops::add_weight_gradient(ddown, dy, act ? act : rebuilt);
     }

@@ -10,7 +10,12 @@ Tensor scaled_sum(std::string_view op, const Tensor& x, float factor) {
   if (!needs_grad(x)) return y;
   ops::on_gradient(y, [dx = Grad(x), count = x.count(), factor](const Tensor& dy) {
     const Tensor each = scale(dy, factor);
-    launch(dy.device(), kernel::Copy{each, dx.target(), count, 1, 0, 1});
+    launch(dy.device(), kernel::Copy{.from = each,
+                                     .to = dx.target(),
+                                     .rows = count,
+                                     .columns = 1,
+                                     .from_stride = 0,
+                                     .to_stride = 1});
   });
   return y;
 }
@@ -24,11 +29,13 @@ Tensor mean(const Tensor& x) { return scaled_sum("mean", x, 1 / static_cast<floa
 Tensor softmax(const Tensor& x) {
   ops::check_input("softmax", x);
   Tensor y = x.empty_like();
-  launch(x.device(), kernel::Softmax{x, y, x.rows(), x.columns()});
+  launch(x.device(), kernel::Softmax{.x = x, .y = y, .rows = x.rows(), .columns = x.columns()});
   if (!needs_grad(x)) return y;
   ops::on_gradient(y, [y, dx = Grad(x)](const Tensor& dy) {
     const Tensor gradient = y.empty_like();
-    launch(y.device(), kernel::SoftmaxBackward{y, dy, gradient, y.rows(), y.columns()});
+    launch(y.device(),
+           kernel::SoftmaxBackward{
+               .y = y, .dy = dy, .dx = gradient, .rows = y.rows(), .columns = y.columns()});
     dx.add(gradient);
   });
   return y;

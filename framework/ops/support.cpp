@@ -51,35 +51,62 @@ Dropout dropout_of(std::string_view op, const DropoutSite& site, const Tensor& x
   require(x.shape().rank() == 3, "{}: dropout needs [batch, length, width], not {}", op, x.shape());
   check_input(op, x, {site.keys});
   check_ids(op, site.keys, x.shape()[0]);
-  return {site.rate, site.keys.data<uint32_t>(), site.site, site.first_head};
+  return {.rate = site.rate,
+          .keys = site.keys.data<uint32_t>(),
+          .site = site.site,
+          .first_head = site.first_head};
 }
 
 Tensor map(kernel::Map::Function function, const Tensor& a, const Tensor& b, float scale) {
   Tensor out = a.empty_like();
-  launch(a.device(), kernel::Map{function, a, b, out, a.count(), b.count(), scale});
+  launch(a.device(), kernel::Map{.function = function,
+                                 .a = a,
+                                 .b = b,
+                                 .out = out,
+                                 .count = a.count(),
+                                 .b_count = b.count(),
+                                 .scale = scale});
   return out;
 }
 
 kernel::Matmul project(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y) {
-  return {x, weight, bias, {y}, x.rows(), weight.rows(), x.columns(), false, true};
+  return {.a = x,
+          .b = weight,
+          .bias = bias,
+          .c = {y},
+          .m = x.rows(),
+          .n = weight.rows(),
+          .k = x.columns(),
+          .b_transposed = true};
 }
 
 void add_input_gradient(const Grad& dx, const Tensor& dy, const Tensor& weight) {
   if (!dx) return;
-  launch(dy.device(),
-         kernel::Matmul{dy, weight, {}, dx.target(), dy.rows(), weight.columns(), dy.columns()});
+  launch(dy.device(), kernel::Matmul{.a = dy,
+                                     .b = weight,
+                                     .c = dx.target(),
+                                     .m = dy.rows(),
+                                     .n = weight.columns(),
+                                     .k = dy.columns()});
 }
 
 void add_weight_gradient(const Grad& dweight, const Tensor& dy, const Tensor& x) {
   if (!dweight) return;
-  launch(dy.device(),
-         kernel::Matmul{dy, x, {}, dweight.target(), dy.columns(), x.columns(), x.rows(), true});
+  launch(dy.device(), kernel::Matmul{.a = dy,
+                                     .b = x,
+                                     .c = dweight.target(),
+                                     .m = dy.columns(),
+                                     .n = x.columns(),
+                                     .k = x.rows(),
+                                     .a_transposed = true});
 }
 
 void add_column_sums(const Grad& grad, const Tensor& dy, int64_t columns) {
   if (!grad) return;
   const Float32Gradient sums(grad);
-  launch(dy.device(), kernel::ColumnSum{dy, sums.target(), dy.count() / columns, columns});
+  launch(dy.device(),
+         kernel::ColumnSum{
+             .x = dy, .out = sums.target(), .rows = dy.count() / columns, .columns = columns});
   sums.finish();
 }
 

@@ -57,16 +57,16 @@ void GpuHelper::run(const Chunk& chunk, float* record, float weight_decay) {
   auto* own = static_cast<float*>(slot.record.get());
   const ParameterGroup& group = store_.groups()[chunk.group];
   const Tensor values = group.values.view(chunk.first, {chunk.count});
-  launch(store_.device(), kernel::Update{rule_,
-                                         scalars_.tensor().data<UpdateScalars>(),
-                                         squared_norm_.data<float>(),
-                                         weight_decay,
-                                         group.grads.data<float>() + chunk.first,
-                                         own,
-                                         own + chunk.stride(),
-                                         chunk.arrays > 2 ? own + 2 * chunk.stride() : nullptr,
-                                         {},
-                                         chunk.count});
+  launch(store_.device(),
+         kernel::Update{.rule = rule_,
+                        .scalars = scalars_.tensor().data<UpdateScalars>(),
+                        .squared_norm = squared_norm_.data<float>(),
+                        .weight_decay = weight_decay,
+                        .grads = group.grads.data<float>() + chunk.first,
+                        .weights = own,
+                        .state1 = own + chunk.stride(),
+                        .state2 = chunk.arrays > 2 ? own + 2 * chunk.stride() : nullptr,
+                        .count = chunk.count});
   store_.device().convert({own}, {values}, chunk.count);
   slot.copied =
       outward_->copy(own, record, 4 * chunk.record_floats(), store_.device().record().get());

@@ -15,7 +15,7 @@ class MemoryStore final : public StateStore {
       starts_.push_back(std::exchange(floats_, floats_ + chunk.record_floats()));
     records_ = map_floats(floats_);
     // Touching the pages now, on all cores, is far quicker than meeting them one by one later.
-    cpu::run_kernel(kernel::Fill{{records_.get()}, floats_});
+    cpu::run_kernel(kernel::Fill{.out = {records_.get()}, .count = floats_});
   }
 
   void visit(const Chunk& chunk, int64_t first, int64_t /*count*/, bool /*changes*/,
@@ -47,11 +47,17 @@ class HostUpdater final : public Updater {
         dense_.get()[job.entries[i].index] = job.entries[i].value;
     }
     const bool is_narrow = job.weights.dtype != DType::float32;
-    cpu::run_kernel(kernel::Update{job.rule, &job.scalars, &job.squared_norm, job.weight_decay,
-                                   job.grads != nullptr ? job.grads : dense_.get(), job.record,
-                                   job.record + stride,
-                                   job.chunk.arrays > 2 ? job.record + 2 * stride : nullptr,
-                                   is_narrow ? job.weights : Out(), count});
+    cpu::run_kernel(
+        kernel::Update{.rule = job.rule,
+                       .scalars = &job.scalars,
+                       .squared_norm = &job.squared_norm,
+                       .weight_decay = job.weight_decay,
+                       .grads = job.grads != nullptr ? job.grads : dense_.get(),
+                       .weights = job.record,
+                       .state1 = job.record + stride,
+                       .state2 = job.chunk.arrays > 2 ? job.record + 2 * stride : nullptr,
+                       .rounded = is_narrow ? job.weights : Out(),
+                       .count = count});
     if (!is_narrow) std::copy_n(job.record, count, job.weights.as<float>());
   }
 

@@ -147,7 +147,7 @@ struct Reference {
       const int64_t row = i / k.width, id = std::lround(m.at(k.ids)[row]) - k.first_id;
       m.at(k.out)[i] =
           (id >= 0 && id < k.table_rows ? m.at(k.table)[id * k.width + i % k.width] : 0) +
-          optional(k.places, (start + row % k.length) * k.width + i % k.width);
+          optional(k.positions, (start + row % k.length) * k.width + i % k.width);
     }
   }
   void operator()(const kernel::EmbeddingBackward& k) const {
@@ -238,7 +238,7 @@ struct Reference {
                          std::sqrt(real(size)));
       }
       const double total = log_sum_exp(scores.data(), std::ssize(scores));
-      if (k.log_sums != nullptr) m.at(k.log_sums)[(b * s.heads + h) * k.length + t] = total;
+      if (k.log_sum_exp != nullptr) m.at(k.log_sum_exp)[(b * s.heads + h) * k.length + t] = total;
       double* out = m.at(k.out) + ((b * k.length + t) * s.heads + h) * size;
       std::fill_n(out, size, 0);
       for (int64_t key = first; key <= start + t; ++key) {
@@ -260,7 +260,7 @@ struct Reference {
       const int64_t at = ((b * k.length + t) * s.heads + h) * size;
       const double *query = head_of(k.qkv, k, b, t, h), *dout = m.at(k.dout) + at;
       const double delta = dot(dout, m.at(k.out) + at, size),
-                   total = m.at(k.log_sums)[(b * s.heads + h) * k.length + t];
+                   total = m.at(k.log_sum_exp)[(b * s.heads + h) * k.length + t];
       for (int64_t u = first_key(s, t); u <= t; ++u) {
         const double* key = head_of(k.qkv, k, b, u, key_head);
         const double weight = std::exp(dot(query, key, size) * scale - total),
@@ -287,8 +287,8 @@ struct Reference {
       const int64_t target = std::lround(m.at(k.targets)[r]);
       const double total = log_sum_exp(row, k.classes);
       m.at(k.losses)[r] = target < 0 ? 0 : total - row[target];
-      if (k.likeliest != nullptr)
-        m.at(k.likeliest)[r] = real(std::max_element(row, row + k.classes) - row);
+      if (k.argmax != nullptr)
+        m.at(k.argmax)[r] = real(std::max_element(row, row + k.classes) - row);
       for (int64_t c = 0; k.write_gradient && c < k.columns; ++c) {
         row[c] = target < 0 || c >= k.classes
                      ? 0
@@ -339,7 +339,7 @@ struct Reference {
       const double total = log_sum_exp(totals.data(), split.parts);
       const int64_t target = std::lround(m.at(k.targets)[r]);
       m.at(k.losses)[r] = target < 0 ? 0 : total - right;
-      m.at(k.likeliest)[r] = std::trunc(best[3]);
+      m.at(k.argmax)[r] = std::trunc(best[3]);
       for (int64_t c = 0; c < k.columns; ++c) {
         double& x = m.at(k.logits)[r * k.columns + c];
         const double error = std::exp(x - total) - (split.first_class + c == target ? 1 : 0);

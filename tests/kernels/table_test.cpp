@@ -306,7 +306,7 @@ struct AttentionCase {
     kernel::Attention k{
         .qkv = a.random(kBatch * length * shape.qkv_width()),
         .out = a.blank(kBatch * length * shape.query_width()),
-        .log_sums = start < 0 ? a.floats(kBatch * shape.heads * length) : nullptr,
+        .log_sum_exp = start < 0 ? a.floats(kBatch * shape.heads * length) : nullptr,
         .frequencies = rotates ? a.holding(kFloat, frequencies).as<float>() : nullptr,
         .batch = kBatch,
         .length = length,
@@ -360,8 +360,9 @@ TEST_P(Kernels, AttentionBackward) {
           const int64_t rows = f.batch * f.length;
           a.check(
               kernel::AttentionBackward{
-                  f.qkv, f.out, f.log_sums, f.frequencies, a.random(rows * f.shape.query_width()),
-                  a.blank(rows * f.shape.qkv_width()), f.batch, f.length, f.shape, f.dropout,
+                  f.qkv, f.out, f.log_sum_exp, f.frequencies,
+                  a.random(rows * f.shape.query_width()), a.blank(rows * f.shape.qkv_width()),
+                  f.batch, f.length, f.shape, f.dropout,
                   c.shape.head_size == 24 ? Target()
                                           : a.gradient(f.shape.qkv_width(), c.length % 2 == 1)},
               8);

@@ -112,32 +112,32 @@ void attend_band(const kernel::Attention& k, int64_t sequence, int64_t head, int
   multiply_block({queries, shape.qkv_width()}, columns_from(keys, range.first), {scores, stride},
                  rows, range.padded_count(), shape.head_size);
   // A row is one chain of dependent steps. In separate loops, several rows are under way at once.
-  float tops[kQueryBand], totals[kQueryBand];
+  float row_maxes[kQueryBand], row_sums[kQueryBand];
   for (int64_t r = 0; r < rows; ++r) {
     range.restrict_to(KeyRange::of_query(shape, position + r), scores + r * stride);
-    tops[r] = row_max(scores + r * stride, range.padded_count());
+    row_maxes[r] = row_max(scores + r * stride, range.padded_count());
   }
   for (int64_t r = 0; r < rows; ++r) {
     float* row = scores + r * stride;
-    totals[r] = exponentiate(row, range.padded_count(), tops[r], scale, row);
+    row_sums[r] = exponentiate(row, range.padded_count(), row_maxes[r], scale, row);
     if (!k.dropout) continue;
     const DropoutStream dropout(k.dropout, sequence, head, (first + r) * k.length + range.first);
     each_vector(range.padded_count(),
                 [&](auto i) { i.store(dropout.apply(i.load(row), i.at), row); });
   }
-  for (int64_t r = 0; r < rows && k.log_sums != nullptr; ++r) {
-    k.log_sums[(sequence * shape.heads + head) * k.length + first + r] =
-        tops[r] * scale + std::log(totals[r]);
+  for (int64_t r = 0; r < rows && k.log_sum_exp != nullptr; ++r) {
+    k.log_sum_exp[(sequence * shape.heads + head) * k.length + first + r] =
+        row_maxes[r] * scale + std::log(row_sums[r]);
   }
   float* out = k.out.as<float>() + token * shape.query_width() + head * shape.head_size;
   multiply_block({scores, stride}, rows_from(values, range.first), {out, shape.query_width()}, rows,
                  shape.head_size, range.count());
   for (int64_t r = 0; r < rows; ++r) {
-    scale_row(out + r * shape.query_width(), shape.head_size, 1 / totals[r]);
+    scale_row(out + r * shape.query_width(), shape.head_size, 1 / row_sums[r]);
   }
 }
 
-void attend_many(const kernel::Attention& k) {
+void banded_attention(const kernel::Attention& k) {
   const AttentionShape& shape = k.shape;
   const int64_t held = (k.start != nullptr ? *k.start : 0) + k.length;
   const int64_t heads = k.batch * shape.kv_heads;
@@ -162,43 +162,47 @@ void attend_many(const kernel::Attention& k) {
 
 /// Decoding: one query for each head, so nothing is worth packing. Threads take runs of positions,
 /// each with a softmax of its own, and the runs are then weighed against each other.
-void attend_one(const kernel::Attention& k) {
+void decode_attention(const kernel::Attention& k) {
   constexpr int64_t kPositions = 256;
   const AttentionShape& shape = k.shape;
-  const int64_t size = shape.head_size, group = shape.group();
+  const int64_t size = shape.head_size, gqa_ratio = shape.group();
   const KeyRange seen = KeyRange::of_query(shape, *k.start);
-  const int64_t runs = ceil_div(seen.count(), kPositions);
+  const int64_t splits = ceil_div(seen.count(), kPositions);
   const int64_t record = size + 2;  // The weighted values, the largest score, the weights' sum.
-  const SharedFloats partial(k.batch * shape.heads * runs * record);
+  const SharedFloats partial(k.batch * shape.heads * splits * record);
   const float scale = score_scale(shape);
-  parallel_for(k.batch * shape.kv_heads * runs, seen.count() / runs * size * 4, [&](int64_t task) {
-    const int64_t sequence = task / runs / shape.kv_heads, kv_head = task / runs % shape.kv_heads;
-    const int64_t first = seen.first + task % runs * kPositions;
-    const int64_t count = std::min(kPositions, seen.end - first);
-    const auto [scores, padded] = thread_floats(group * kPositions, count * round_up(size, kPanel));
-    const auto kv = KeysAndValues::of(k, sequence, kv_head);
-    multiply_thin(k.qkv.as<float>() + sequence * shape.qkv_width() + kv_head * group * size, size,
-                  kv.keys + first * size, size, {scores, kPositions}, group, count, size);
-    float* records = partial.data() + (task / runs * group * runs + task % runs) * record;
-    for (int64_t g = 0; g < group; ++g) {
-      float* row = scores + g * kPositions;
-      float* sums = records + g * runs * record + size;
-      sums[0] = row_max(row, count);
-      sums[1] = exponentiate(row, count, sums[0], scale, row);
-    }
-    const float* values = kv.values + first * size;
-    multiply_block(
-        {scores, kPositions},
-        size % kLanes == 0 ? Right{values, size} : pack(values, size, count, size, padded),
-        {records, runs * record}, group, size, count);
-  });
-  parallel_for(k.batch * shape.heads, runs * size, [&](int64_t head) {
-    const float* records = partial.data() + head * runs * record;
+  parallel_for(
+      k.batch * shape.kv_heads * splits, seen.count() / splits * size * 4, [&](int64_t task) {
+        const int64_t sequence = task / splits / shape.kv_heads,
+                      kv_head = task / splits % shape.kv_heads;
+        const int64_t first = seen.first + task % splits * kPositions;
+        const int64_t count = std::min(kPositions, seen.end - first);
+        const auto [scores, padded] =
+            thread_floats(gqa_ratio * kPositions, count * round_up(size, kPanel));
+        const auto kv = KeysAndValues::of(k, sequence, kv_head);
+        gemv(k.qkv.as<float>() + sequence * shape.qkv_width() + kv_head * gqa_ratio * size, size,
+             kv.keys + first * size, size, {scores, kPositions}, gqa_ratio, count, size);
+        float* records =
+            partial.data() + (task / splits * gqa_ratio * splits + task % splits) * record;
+        for (int64_t g = 0; g < gqa_ratio; ++g) {
+          float* row = scores + g * kPositions;
+          float* sums = records + g * splits * record + size;
+          sums[0] = row_max(row, count);
+          sums[1] = exponentiate(row, count, sums[0], scale, row);
+        }
+        const float* values = kv.values + first * size;
+        multiply_block(
+            {scores, kPositions},
+            size % kLanes == 0 ? Right{values, size} : pack(values, size, count, size, padded),
+            {records, splits * record}, gqa_ratio, size, count);
+      });
+  parallel_for(k.batch * shape.heads, splits * size, [&](int64_t head) {
+    const float* records = partial.data() + head * splits * record;
     float* out = k.out.as<float>() + head * size;
     float top = -kInfinity, total = 0;
-    for (int64_t r = 0; r < runs; ++r) top = std::max(top, records[r * record + size]);
+    for (int64_t r = 0; r < splits; ++r) top = std::max(top, records[r * record + size]);
     std::fill_n(out, size, 0.0F);
-    for (const float* run = records; run < records + runs * record; run += record) {
+    for (const float* run = records; run < records + splits * record; run += record) {
       const float weight = std::exp((run[size] - top) * scale);
       total += weight * run[size + 1];
       each_vector(size,
@@ -214,6 +218,6 @@ void run(const kernel::Attention& k) {
            k.start != nullptr ? *k.start : 0, 1);
   }
   if (k.key_cache) append_to_cache(k);
-  if (k.key_cache && k.length == 1 && k.log_sums == nullptr) return attend_one(k);
-  attend_many(k);
+  if (k.key_cache && k.length == 1 && k.log_sum_exp == nullptr) return decode_attention(k);
+  banded_attention(k);
 }

@@ -45,7 +45,7 @@ class HeadBackward {
     const float* queries = k_.qkv.as<float>() + in_qkv;
     const float* dout = k_.dout.as<float>() + in_out;
     const KeyRange range = KeyRange::of_band(k_.shape, first, rows);
-    const int64_t keys = range.count();
+    const int64_t seen = range.count();
     multiply_block({queries, qkv_width}, columns_from(keys_transposed_, range.first),
                    {weights_, stride_}, rows, range.padded_count(), size_);
     multiply_block({dout, out_width}, columns_from(values_transposed_, range.first),
@@ -56,24 +56,24 @@ class HeadBackward {
                  dot(dout + r * out_width, k_.out.as<float>() + in_out + r * out_width, size_));
     }
     multiply_block({dscores_, stride_}, rows_from(keys_, range.first),
-                   {k_.dqkv.as<float>() + in_qkv, qkv_width}, rows, size_, keys);
+                   {k_.dqkv.as<float>() + in_qkv, qkv_width}, rows, size_, seen);
     multiply_block({dscores_, 1, stride_}, pack(queries, qkv_width, rows, size_, packed_band_),
-                   Result::added_to(dkeys_ + range.first * size_, size_), keys, size_, rows);
+                   Result::added_to(dkeys_ + range.first * size_, size_), seen, size_, rows);
     multiply_block({weights_, 1, stride_}, pack(dout, out_width, rows, size_, packed_band_),
-                   Result::added_to(dvalues_ + range.first * size_, size_), keys, size_, rows);
+                   Result::added_to(dvalues_ + range.first * size_, size_), seen, size_, rows);
   }
 
   /// Turns one query's raw scores into weights, and its weights' gradients into the scores'.
   void finish_row(int64_t head, int64_t query, KeyRange range, float* scores, float* dweights,
-                  float along) const {
+                  float delta) const {
     const V scale = splat(score_scale(k_.shape));
-    const V shift = splat(-k_.log_sums[(sequence_ * k_.shape.heads + head) * k_.length + query]);
+    const V shift = splat(-k_.log_sum_exp[(sequence_ * k_.shape.heads + head) * k_.length + query]);
     const auto finish = [&](auto drop) {
       each_vector(range.padded_count(), [&](auto i) {
         const V weight = exp(fma(i.load(scores), scale, shift));
         const V kept = drop(weight, i.at);
         i.store(kept, scores);
-        i.store((kept * i.load(dweights) - weight * splat(along)) * scale, dweights);
+        i.store((kept * i.load(dweights) - weight * splat(delta)) * scale, dweights);
       });
     };
     if (!k_.dropout) return finish([](V weight, int64_t /*at*/) { return weight; });

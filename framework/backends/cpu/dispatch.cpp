@@ -40,7 +40,7 @@ namespace backspool::cpu::HWY_NAMESPACE {
 #include "framework/backends/cpu/sums-inl.h"
 #include "framework/backends/cpu/embedding-inl.h"
 #include "framework/backends/cpu/update-inl.h"
-#include "framework/backends/cpu/tiles-inl.h"
+#include "framework/backends/cpu/microkernels-inl.h"
 #include "framework/backends/cpu/matmul-inl.h"
 #include "framework/backends/cpu/softmax-inl.h"
 #include "framework/backends/cpu/mlp-inl.h"

@@ -11,8 +11,8 @@ void run(const kernel::Embedding& k) {
       } else {
         std::fill_n(out, k.width, 0.0F);
       }
-      if (k.places) {
-        copy_run(k.places.as<T>() + (start + row % k.length) * k.width, out, k.width, true);
+      if (k.positions) {
+        copy_run(k.positions.as<T>() + (start + row % k.length) * k.width, out, k.width, true);
       }
     });
   });

@@ -2,13 +2,13 @@
 // of the right operand for itself, so there is no barrier before the end. Every element is summed
 // in the same order however the result is cut.
 
-// AVX2's small tile reads the right operand slowly enough for the third-level cache to keep up, so
+// AVX2's small tile reads the right operand slowly enough for the L3 cache to keep up, so
 // its blocks can be larger.
 constexpr bool kHasLargeBlocks = HWY_TARGET == HWY_AVX2;
-constexpr int64_t kMostDepth = kHasLargeBlocks ? 768 : 512;  // kTileRows rows fit the first cache.
-constexpr int64_t kMostThinRows = 16, kBandRows = 4 * kTileRows;
+constexpr int64_t kMostDepth = kHasLargeBlocks ? 768 : 512;  // kTileRows rows fit the L1 cache.
+constexpr int64_t kMostGemvRows = 16, kBandRows = 4 * kTileRows;
 
-/// How many floats of the right operand are packed at once: 2 MiB, or half the second-level cache.
+/// How many floats of the right operand are packed at once: 2 MiB, or half the L2 cache.
 int64_t packed_floats() {
   static const int64_t count =
       std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20) / 8;
@@ -40,7 +40,7 @@ BlockSize choose_blocks(int64_t m, int64_t n, int64_t depth) {
 }
 
 /// A transposed left operand is copied a band at a time, as its columns may lie a page apart. The
-/// rows of each tile go together, so that they fit in the first cache.
+/// rows of each tile go together, so that they fit in the L1 cache.
 void multiply_transposed_left(const float* a, int64_t stride, Right b, Result c, int64_t m,
                               int64_t n, int64_t k, float* band) {
   constexpr int64_t kBand = 8 * kTileRows;
@@ -75,13 +75,13 @@ Right pack_right(const kernel::Matmul& k, Range depth, Range columns, float* to)
 }
 
 template <class T>
-void multiply_few_rows(const kernel::Matmul& k, Result c) {
+void multiply_as_gemv(const kernel::Matmul& k, Result c) {
   const int64_t strips = round_up(ceil_div(k.n, 256), omp_get_max_threads());
   const int64_t width = round_up(ceil_div(k.n, strips), 16);
   const auto multiply_strip = [&](int64_t strip) {
     const int64_t j = strip * width;
-    multiply_thin(k.a.as<float>(), k.k, k.b.as<T>() + j * k.k, k.k, c.from(0, j), k.m,
-                  std::min(width, k.n - j), k.k);
+    gemv(k.a.as<float>(), k.k, k.b.as<T>() + j * k.k, k.k, c.from(0, j), k.m,
+         std::min(width, k.n - j), k.k);
   };
   parallel_tasks(ceil_div(k.n, width), multiply_strip, k.n * k.k > kLeastShared);
 }
@@ -134,8 +134,7 @@ void run(const kernel::Matmul& k, const Epilogue& epilogue = {}) {
                          k.k <= kMostDepth && k.k * round_up(k.n, kPanel) <= packed_floats();
   visit_float_type(k.b.dtype, [&]<class T>(T) {
     if (is_banded) return multiply_in_bands<T>(k, c, epilogue);
-    k.b_transposed&& k.m <= kMostThinRows ? multiply_few_rows<T>(k, c)
-                                          : multiply_in_blocks<T>(k, c);
+    k.b_transposed&& k.m <= kMostGemvRows ? multiply_as_gemv<T>(k, c) : multiply_in_blocks<T>(k, c);
     if (epilogue) parallel_for(k.m, 8 * k.n, [&](int64_t row) { epilogue({row, row + 1}); });
   });
 }

@@ -1,4 +1,4 @@
-// The residual addition and the norm after it. A row stays in the first cache between passes.
+// The residual addition and the norm after it. A row stays in the L1 cache between passes.
 
 template <class Kernel>
 DropoutStream row_dropout(const Kernel& k, int64_t row) {

@@ -77,13 +77,13 @@ int32_t draw_token(const kernel::Sample& k, int64_t row) {
   const float top = scores[winner];
   const float floor = score_floor(
       contenders({scores, scores + k.classes}, sampling.top_k, reordered), top, sampling);
-  const uint64_t key = random_bits(random_bits(sampling.seed, row), k.draws[row]);
-  float best = random_gumbel(key, winner);
+  const uint64_t stream = random_bits(random_bits(sampling.seed, row), k.draws[row]);
+  float best = random_gumbel(stream, winner);
   for (int64_t i = 0; i < k.classes; ++i) {
     if (scores[i] < floor) continue;
     const float behind = (scores[i] - top) / sampling.temperature;
     if (behind + kLargestGumbel < best) continue;
-    if (const float drawn = behind + random_gumbel(key, i); drawn > best) {
+    if (const float drawn = behind + random_gumbel(stream, i); drawn > best) {
       best = drawn;
       winner = i;
     }

@@ -56,8 +56,8 @@ void run(const kernel::CrossEntropy& k) {
     float* x = k.logits.as<float>() + row * k.columns;
     const int32_t target = k.targets[row];
     const float top = row_max(x, k.classes);
-    if (k.likeliest != nullptr) {
-      k.likeliest[row] = static_cast<int32_t>(std::find(x, x + k.classes - 1, top) - x);
+    if (k.argmax != nullptr) {
+      k.argmax[row] = static_cast<int32_t>(std::find(x, x + k.classes - 1, top) - x);
     }
     if (target < 0 || target >= k.classes) {
       k.losses[row] = target < 0 ? 0 : std::numeric_limits<float>::quiet_NaN();
@@ -95,13 +95,13 @@ void run(const kernel::SplitCrossEntropy& split) {
   parallel_for(k.rows, 8 * k.columns, [&](int64_t row) {
     const auto all = LogitSummary::joined(split.summaries + row, split.parts, k.rows);
     const bool counts = k.targets[row] >= 0;
-    k.losses[row] = counts ? std::log(all.total) + (all.top - all.target) : 0;
-    if (k.likeliest != nullptr) k.likeliest[row] = static_cast<int32_t>(all.likeliest);
+    k.losses[row] = counts ? std::log(all.sum_exp) + (all.max - all.target) : 0;
+    if (k.argmax != nullptr) k.argmax[row] = static_cast<int32_t>(all.argmax);
     if (!k.write_gradient) return;
     float* x = k.logits.as<float>() + row * k.columns;
     const int64_t target = k.targets[row] - split.first_class;
-    exponentiate(x, k.classes, all.top, 1, x);
-    scale_row(x, k.classes, k.scale / all.total);
+    exponentiate(x, k.classes, all.max, 1, x);
+    scale_row(x, k.classes, k.scale / all.sum_exp);
     if (target >= 0 && target < k.classes) x[target] -= k.scale;
     std::fill(x + (counts ? k.classes : 0), x + k.columns, 0.0F);
   });

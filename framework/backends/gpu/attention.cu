@@ -10,7 +10,13 @@ constexpr int kLongest = 1 << 29;
 
 Heads heads_in(In rows, int64_t length, int64_t width, int64_t first, int64_t count, int64_t size) {
   char* data = const_cast<char*>(rows.as<char>()) + first * size * size_of(rows.dtype);
-  return {{data, rows.dtype}, length * width, size, width, int(count), int(length), int(size)};
+  return {.array = {data, rows.dtype},
+          .batch_stride = length * width,
+          .head_stride = size,
+          .row_stride = width,
+          .count = int(count),
+          .rows = int(length),
+          .size = int(size)};
 }
 
 QueriesKeysValues split(In qkv, int64_t length, const AttentionShape& s) {
@@ -26,8 +32,13 @@ Heads heads_of_output(In out, int64_t length, const AttentionShape& s) {
 
 Heads heads_of_cache(Out cache, int64_t capacity, const AttentionShape& s) {
   const int64_t each = capacity * s.head_size;
-  return {cache,         s.kv_heads * each, each, s.head_size, int(s.kv_heads),
-          int(capacity), int(s.head_size)};
+  return {.array = cache,
+          .batch_stride = s.kv_heads * each,
+          .head_stride = each,
+          .row_stride = s.head_size,
+          .count = int(s.kv_heads),
+          .rows = int(capacity),
+          .size = int(s.head_size)};
 }
 
 template <class Kernel>
@@ -35,20 +46,20 @@ AttentionProblem problem_of(const Kernel& k) {
   check_limit(k.length, kLongest, "a sequence's length");
   check_limit(k.batch * k.shape.heads * ceil_div(k.length, 32), INT32_MAX, "attention's tiles");
   const bool is_windowed = k.shape.window > 0 && k.shape.window < kLongest;
-  return {split(k.qkv, k.length, k.shape),
-          heads_of_output(k.out, k.length, k.shape),
-          const_cast<float*>(k.log_sums),
-          nullptr,
-          int(k.batch),
-          int(k.length),
-          is_windowed ? int(k.shape.window) : kLongest,
-          k.dropout,
-          int(k.shape.group()),
-          1 / std::sqrt(static_cast<float>(k.shape.head_size))};
+  AttentionProblem p{split(k.qkv, k.length, k.shape)};
+  p.out = heads_of_output(k.out, k.length, k.shape);
+  p.log_sum_exp = const_cast<float*>(k.log_sum_exp);
+  p.batch = k.batch;
+  p.length = k.length;
+  p.window = is_windowed ? k.shape.window : kLongest;
+  p.dropout = k.dropout;
+  p.gqa_ratio = k.shape.group();
+  p.scale = 1 / std::sqrt(static_cast<float>(k.shape.head_size));
+  return p;
 }
 
 /// Moves `heads` heads of each token from `from` to `to`, turning queries and keys on the way.
-struct Placement {
+struct Rope {
   QueriesKeysValues from, to;
   const float* frequencies;
   const int32_t* start;
@@ -59,9 +70,9 @@ struct Placement {
 
 /// A thread takes N elements from each half of a head.
 template <class T, int N>
-__global__ void place_heads(Placement k) {
+__global__ void rope(Rope k) {
   using P = Pack<T, N>;
-  wait_for_inputs();
+  pdl_wait();
   const int size = k.from.keys.size, half = (size + 1) / 2, length = k.from.keys.rows;
   const unsigned across = half / N, item = blockIdx.y * blockDim.x + threadIdx.x;
   const int sequence = blockIdx.x / k.rows, token = blockIdx.x % k.rows;
@@ -97,7 +108,7 @@ __global__ void place_heads(Placement k) {
   if (has_pair) high.put(to.row<T>(sequence, head, row), column + half);
 }
 
-void place(Gpu& gpu, const Placement& k) {
+void launch_rope(Gpu& gpu, const Rope& k) {
   const Heads& keys = k.to.keys;
   const bool is_packable =
       keys.size % 16 == 0 &&
@@ -105,16 +116,21 @@ void place(Gpu& gpu, const Placement& k) {
   with_packs(keys.array.dtype, is_packable, [&]<class T>(T, auto n) {
     const int64_t items = int64_t{k.heads} * ((keys.size + 1) / 2 / n);
     const int64_t threads = std::min<int64_t>(round_up(items, kWarp), 256);
-    start(gpu, place_heads<T, n>, {dim3(k.batch * k.rows, ceil_div(items, threads)), dim3(threads)},
-          k);
+    launch_kernel(gpu, rope<T, n>,
+                  {dim3(k.batch * k.rows, ceil_div(items, threads)), dim3(threads)}, k);
   });
 }
 
 void rotate_in_place(Gpu& gpu, const QueriesKeysValues& qkv, int batch, const float* frequencies,
                      float direction) {
   if (frequencies == nullptr) return;
-  place(gpu, {qkv, qkv, frequencies, nullptr, direction, batch, qkv.queries.count + qkv.keys.count,
-              qkv.keys.rows});
+  launch_rope(gpu, {.from = qkv,
+                    .to = qkv,
+                    .frequencies = frequencies,
+                    .direction = direction,
+                    .batch = batch,
+                    .heads = qkv.queries.count + qkv.keys.count,
+                    .rows = qkv.keys.rows});
 }
 
 }  // namespace
@@ -128,15 +144,21 @@ void run(Gpu& gpu, const kernel::Attention& k) {
     p.keys = heads_of_cache(k.key_cache, k.capacity, k.shape);
     p.values = heads_of_cache(k.value_cache, k.capacity, k.shape);
     p.start = k.start;
-    if (k.length == 1 && is_packable(p) && p.keys.size <= 256 && k.log_sums == nullptr) {
-      return attend_to_cache(gpu, p, fresh, k.frequencies);
+    if (k.length == 1 && is_packable(p) && p.keys.size <= 256 && k.log_sum_exp == nullptr) {
+      return decode_attention(gpu, p, fresh, k.frequencies);
     }
-    place(gpu, {fresh, p, k.frequencies, k.start, 1, p.batch, p.queries.count + 2 * p.keys.count,
-                p.length + kKeyTile - 1});
+    launch_rope(gpu, {.from = fresh,
+                      .to = p,
+                      .frequencies = k.frequencies,
+                      .start = k.start,
+                      .direction = 1,
+                      .batch = p.batch,
+                      .heads = p.queries.count + 2 * p.keys.count,
+                      .rows = p.length + kKeyTile - 1});
   } else {
     rotate_in_place(gpu, p, p.batch, k.frequencies, 1);
   }
-  if (!gpu.vendor->attend(gpu, p)) attend_generally(gpu, p);
+  if (!gpu.vendor->attention(gpu, p)) portable_attention(gpu, p);
 }
 
 void run(Gpu& gpu, const kernel::AttentionBackward& k) {
@@ -144,7 +166,7 @@ void run(Gpu& gpu, const kernel::AttentionBackward& k) {
   const AttentionProblem p = problem_of(k);
   AttentionGradients d{split(k.dqkv, k.length, k.shape), heads_of_output(k.dout, k.length, k.shape),
                        k.frequencies, k.dbias};
-  if (!gpu.vendor->differentiate(gpu, p, d)) differentiate_generally(gpu, p, d);
+  if (!gpu.vendor->attention_backward(gpu, p, d)) portable_attention_backward(gpu, p, d);
   rotate_in_place(gpu, d, p.batch, d.frequencies, -1);
   if (d.bias) run(gpu, k.bias_gradient());
 }

@@ -24,13 +24,13 @@ struct QueriesKeysValues {
 /// One call of attention, forward or backward, after rotation.
 struct AttentionProblem : QueriesKeysValues {
   Heads out;
-  float* log_sums;
+  float* log_sum_exp;
   const int32_t* start;
   int batch, length;
   int window;  ///< At least 1.
   Dropout dropout;
-  int group;    ///< Query heads for each key head.
-  float scale;  ///< Of the scores.
+  int gqa_ratio;  ///< Query heads for each key head.
+  float scale;    ///< Of the scores.
 
   BACKSPOOL_DEVICE int first_position() const { return start != nullptr ? *start : 0; }
   BACKSPOOL_DEVICE bool sees(int query, int key) const {
@@ -38,7 +38,7 @@ struct AttentionProblem : QueriesKeysValues {
   }
   BACKSPOOL_DEVICE int first_key(int query) const { return max(0, query - window + 1); }
   BACKSPOOL_DEVICE int last_query(int key) const { return min(length - 1, key + window - 1); }
-  /// The index of a query in `log_sums`.
+  /// The index of a query in `log_sum_exp`.
   BACKSPOOL_DEVICE int64_t statistic(int sequence, int head, int query) const {
     return (int64_t{sequence} * queries.count + head) * length + query;
   }
@@ -73,12 +73,12 @@ inline bool is_packable(const AttentionProblem& p) {
 }
 
 /// For any type and head size.
-void attend_generally(Gpu& gpu, const AttentionProblem& p);
-void differentiate_generally(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d);
+void portable_attention(Gpu& gpu, const AttentionProblem& p);
+void portable_attention_backward(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d);
 
 /// One new token for each sequence, rotation and cache append included, for heads of a multiple of
 /// 8 up to 256. `fresh` is the projection.
-void attend_to_cache(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValues& fresh,
-                     const float* frequencies);
+void decode_attention(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValues& fresh,
+                      const float* frequencies);
 
 }  // namespace backspool::gpu

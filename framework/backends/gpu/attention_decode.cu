@@ -28,13 +28,13 @@ BACKSPOOL_DEVICE void take_token(const Decode& k, int sequence, int head, int po
   for (int item = threadIdx.x; item < 3 * half; item += kThreads) {
     const int part = item / half, i = item % half;
     const T* from = part == 0   ? k.fresh.queries.row<T>(sequence, head, 0)
-                    : part == 1 ? k.fresh.keys.row<T>(sequence, head / k.group, 0)
-                                : k.fresh.values.row<T>(sequence, head / k.group, 0);
+                    : part == 1 ? k.fresh.keys.row<T>(sequence, head / k.gqa_ratio, 0)
+                                : k.fresh.values.row<T>(sequence, head / k.gqa_ratio, 0);
     float x = from[i], y = from[i + half];
     if (k.frequencies != nullptr && part < 2) rotate(x, y, position * k.frequencies[i]);
     token[part][i] = T(x), token[part][i + half] = T(y);
-    if (part > 0 && blockIdx.y == 0 && head % k.group == 0) {
-      T* to = (part == 1 ? k.keys : k.values).row<T>(sequence, head / k.group, position);
+    if (part > 0 && blockIdx.y == 0 && head % k.gqa_ratio == 0) {
+      T* to = (part == 1 ? k.keys : k.values).row<T>(sequence, head / k.gqa_ratio, position);
       to[i] = T(x), to[i + half] = T(y);
     }
   }
@@ -46,14 +46,14 @@ BACKSPOOL_DEVICE void merge_splits(const Decode& k, int splits, T* out) {
   const int size = k.keys.size, lane = threadIdx.x % kWarp;
   const float* parts = k.partial + int64_t{blockIdx.x} * gridDim.y * (size + 2);
   const float* mine = parts + lane * (size + 2);
-  const float highest = lane < splits ? load_fresh(mine + size) : kLowestScore;
-  const float total = lane < splits ? load_fresh(mine + size + 1) : 0;
-  float share = fast_exp2(highest - warp_reduce(highest, Max()));
-  share /= warp_reduce(share * total);
+  const float row_max = lane < splits ? load_from_l2(mine + size) : kLowestScore;
+  const float row_sum = lane < splits ? load_from_l2(mine + size + 1) : 0;
+  float share = fast_exp2(row_max - warp_reduce(row_max, Max()));
+  share /= warp_reduce(share * row_sum);
   float sum = 0;
 #pragma unroll 8
   for (int s = 0; s < splits; ++s) {
-    const float part = threadIdx.x < size ? load_fresh(parts + s * (size + 2) + threadIdx.x) : 0;
+    const float part = threadIdx.x < size ? load_from_l2(parts + s * (size + 2) + threadIdx.x) : 0;
     sum += shuffle(share, s) * part;
   }
   if (threadIdx.x < size) out[threadIdx.x] = T(sum);
@@ -67,22 +67,22 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ De
   const int sequence = blockIdx.x / k.queries.count, head = blockIdx.x % k.queries.count;
   const int size = k.keys.size, column = threadIdx.x % k.lanes * 8, together = kThreads / k.lanes;
   const int chunk = together * kAhead<T>;
-  const T* keys = k.keys.row<T>(sequence, head / k.group, 0);
-  const T* values = k.values.row<T>(sequence, head / k.group, 0);
-  let_next_start();
+  const T* keys = k.keys.row<T>(sequence, head / k.gqa_ratio, 0);
+  const T* values = k.values.row<T>(sequence, head / k.gqa_ratio, 0);
+  pdl_launch_dependents();
   // The position may still be the previous token's, which is good enough for a prefetch.
   const int guess = min(*static_cast<const volatile int32_t*>(k.start), k.keys.rows - 1);
   const int likely = k.first_key(guess) + blockIdx.y * chunk + threadIdx.x % chunk;
-  if (likely <= guess && head % k.group == 0)
-    prefetch_line((threadIdx.x < chunk ? keys : values) + int64_t{likely} * size);
+  if (likely <= guess && head % k.gqa_ratio == 0)
+    prefetch_to_l2((threadIdx.x < chunk ? keys : values) + int64_t{likely} * size);
   if (k.frequencies != nullptr && threadIdx.x < size / 2)
-    prefetch_line(k.frequencies + threadIdx.x);
-  wait_for_inputs();
+    prefetch_to_l2(k.frequencies + threadIdx.x);
+  pdl_wait();
   const int position = *k.start, oldest = k.first_key(position);
   const int splits = min(gridDim.y, (position - oldest) / chunk + 1);
   if (blockIdx.y >= splits) return;
 
-  float highest = kLowestScore, total = 0, sums[8] = {};
+  float row_max = kLowestScore, row_sum = 0, sums[8] = {};
   const int begin = oldest + blockIdx.y * chunk;
   for (int first = begin; first <= position; first += splits * chunk) {
     const auto index = [&](int a) { return first + a * together + int(threadIdx.x) / k.lanes; };
@@ -108,63 +108,63 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ De
 #pragma unroll
       for (float& score : scores) score += shuffle_xor(score, step);
     }
-    float raised = highest;
+    float new_max = row_max;
 #pragma unroll
     for (int a = 0; a < kAhead<T>; ++a) {
       scores[a] = index(a) <= position ? scores[a] * (k.scale * kLog2e) : -INFINITY;
-      raised = fmaxf(raised, scores[a]);
+      new_max = fmaxf(new_max, scores[a]);
     }
-    raised = warp_reduce(raised, Max());
-    const float fade = fast_exp2(highest - raised);
-    highest = raised, total *= fade;
-    for (float& sum : sums) sum *= fade;
+    new_max = warp_reduce(new_max, Max());
+    const float rescale = fast_exp2(row_max - new_max);
+    row_max = new_max, row_sum *= rescale;
+    for (float& sum : sums) sum *= rescale;
 #pragma unroll
     for (int a = 0; a < kAhead<T>; ++a) {
-      const float weight = fast_exp2(scores[a] - highest);
-      total += weight;
+      const float weight = fast_exp2(scores[a] - row_max);
+      row_sum += weight;
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums[i] += weight * value[a][i];
     }
   }
 
   for (int step = k.lanes; step < kWarp; step *= 2) {
-    total += shuffle_xor(total, step);
+    row_sum += shuffle_xor(row_sum, step);
     for (float& sum : sums) sum += shuffle_xor(sum, step);
   }
   float* mine = of_warp[threadIdx.x / kWarp];
-  if (threadIdx.x % kWarp == 0) mine[kWidest] = highest, mine[kWidest + 1] = total;
+  if (threadIdx.x % kWarp == 0) mine[kWidest] = row_max, mine[kWidest + 1] = row_sum;
   for (int i = 0; i < 8 && threadIdx.x % kWarp < k.lanes; ++i) mine[column + i] = sums[i];
   __syncthreads();
-  for (const auto& warp : of_warp) highest = fmaxf(highest, warp[kWidest]);
-  float sum = total = 0;
+  for (const auto& warp : of_warp) row_max = fmaxf(row_max, warp[kWidest]);
+  float sum = row_sum = 0;
   for (const auto& warp : of_warp) {
-    const float share = fast_exp2(warp[kWidest] - highest);
-    total += share * warp[kWidest + 1];
+    const float share = fast_exp2(warp[kWidest] - row_max);
+    row_sum += share * warp[kWidest + 1];
     if (threadIdx.x < size) sum += share * warp[threadIdx.x];
   }
   T* out = k.out.row<T>(sequence, head, 0);
   if (splits == 1) {
-    if (threadIdx.x < size) out[threadIdx.x] = T(sum / total);
+    if (threadIdx.x < size) out[threadIdx.x] = T(sum / row_sum);
     return;
   }
   float* part = k.partial + (int64_t{blockIdx.x} * gridDim.y + blockIdx.y) * (size + 2);
   if (threadIdx.x < size) part[threadIdx.x] = sum;
-  if (threadIdx.x == 0) part[size] = highest, part[size + 1] = total;
+  if (threadIdx.x == 0) part[size] = row_max, part[size + 1] = row_sum;
   if (is_last_block(k.tickets + blockIdx.x, splits)) merge_splits(k, splits, out);
 }
 
 }  // namespace
 
-void attend_to_cache(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValues& fresh,
-                     const float* frequencies) {
+void decode_attention(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValues& fresh,
+                      const float* frequencies) {
   with_type(p.out.array.dtype, [&]<class T>(T) {
     const int lanes = std::bit_ceil(unsigned(p.keys.size / 8)), heads = p.batch * p.queries.count;
     const int64_t chunks = ceil_div(std::min(p.keys.rows, p.window), kThreads / lanes * kAhead<T>);
-    const int64_t wanted = std::clamp(4 * gpu.processors / heads, 1, kMostSplits);
+    const int64_t wanted = std::clamp(4 * gpu.multiprocessors / heads, 1, kMostSplits);
     const int64_t splits = std::min(chunks, wanted);
     const Scratch<float> partial(gpu, heads * splits * (p.keys.size + 2));
-    start(gpu, decode<T>, {dim3(heads, splits), kThreads},
-          Decode{p, fresh, frequencies, lanes, partial.data(), gpu.tickets});
+    launch_kernel(gpu, decode<T>, {dim3(heads, splits), kThreads},
+                  Decode{p, fresh, frequencies, lanes, partial.data(), gpu.tickets});
   });
 }
 

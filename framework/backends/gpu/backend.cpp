@@ -117,7 +117,8 @@ class GpuBackend final : public Backend {
  public:
   explicit GpuBackend(int index) : Backend(describe(index)), index_(index) {
     check(cudaStreamCreateWithFlags(&gpu_.stream, cudaStreamNonBlocking), "creating a stream");
-    check(cudaDeviceGetAttribute(&gpu_.processors, cudaDevAttrMultiProcessorCount, index), "start");
+    check(cudaDeviceGetAttribute(&gpu_.multiprocessors, cudaDevAttrMultiProcessorCount, index),
+          "start");
     check(
         cudaDeviceGetAttribute(&gpu_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
         "start");

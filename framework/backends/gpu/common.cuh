@@ -19,10 +19,10 @@ struct Grid {
 };
 
 /// On Hopper a kernel may start while those before it still run, so every kernel must call
-/// `wait_for_inputs` before it touches memory.
+/// `pdl_wait` before it touches memory.
 template <class... Parameters, class... Arguments>
-void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid,
-           const Arguments&... arguments) {
+void launch_kernel(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid,
+                   const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
 #ifdef __HIPCC__
   kernel<<<grid.blocks, grid.threads, grid.shared_bytes, gpu.stream>>>(arguments...);
@@ -41,14 +41,14 @@ void start(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid,
 #endif
 }
 
-BACKSPOOL_DEVICE void let_next_start() {
+BACKSPOOL_DEVICE void pdl_launch_dependents() {
 #if BACKSPOOL_HOPPER
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-BACKSPOOL_DEVICE void wait_for_inputs() {
-  let_next_start();
+BACKSPOOL_DEVICE void pdl_wait() {
+  pdl_launch_dependents();
 #if BACKSPOOL_HOPPER
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -184,7 +184,7 @@ BACKSPOOL_DEVICE T row_reduce(T value, Op op = {}) {
 
 /// The sum of `mine` over the block's threads before this one, and in `total`, over all.
 template <class T>
-BACKSPOOL_DEVICE T sum_before(T mine, T& total) {
+BACKSPOOL_DEVICE T exclusive_scan(T mine, T& total) {
   __shared__ T of_warp[1024 / kWarp];
   const int lane = threadIdx.x % kWarp;
   T through = mine;
@@ -221,15 +221,15 @@ BACKSPOOL_DEVICE uint32_t sort_key(float value) {
 }
 
 /// A value and its index in one number, whose maximum is the first of the largest values.
-struct Ranked {
+struct ArgMax {
   unsigned long long bits = 0;
 
-  BACKSPOOL_DEVICE static Ranked of(float value, int64_t index) {
+  BACKSPOOL_DEVICE static ArgMax of(float value, int64_t index) {
     return {static_cast<unsigned long long>(sort_key(value)) << 32 | ~static_cast<uint32_t>(index)};
   }
   BACKSPOOL_DEVICE int32_t index() const { return ~static_cast<uint32_t>(bits); }
-  BACKSPOOL_DEVICE void raise(Ranked other) { bits = Max()(bits, other.bits); }
-  BACKSPOOL_DEVICE Ranked best_of_row() const { return {row_reduce(bits, Max())}; }
+  BACKSPOOL_DEVICE void raise(ArgMax other) { bits = Max()(bits, other.bits); }
+  BACKSPOOL_DEVICE ArgMax best_of_row() const { return {row_reduce(bits, Max())}; }
 };
 
 }  // namespace backspool::gpu

@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
   using P = Pack<T, N>;
   constexpr int kAhead = 4;
   extern __shared__ __align__(16) char row_copy[];
-  wait_for_inputs();
+  pdl_wait();
   T* row = k.logits.as<T>() + blockIdx.x * k.columns;
   const int columns = k.columns, classes = k.classes, step = blockDim.x * N;
   const int target = k.targets[blockIdx.x];
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
   };
 
   // Each thread keeps the sum of exp(x - top) as its top rises.
-  float top = -3e38F, total = 0;
+  float own_max = -3e38F, total = 0;
   for (int first = threadIdx.x * N; first < columns; first += kAhead * step) {
     P packs[kAhead];
 #pragma unroll
@@ -36,27 +36,27 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
       const int column = first + a * step;
       if (column >= columns) break;
       if (column < kept) packs[a].put(row_copy, column);
-      float x[N], higher = top;
+      float x[N], new_max = own_max;
       widen(packs[a], column, x);
 #pragma unroll
-      for (int j = 0; j < N; ++j) higher = fmaxf(higher, x[j]);
-      total *= fast_exp2((top - higher) * kLog2e);
-      top = higher;
+      for (int j = 0; j < N; ++j) new_max = fmaxf(new_max, x[j]);
+      total *= fast_exp2((own_max - new_max) * kLog2e);
+      own_max = new_max;
 #pragma unroll
-      for (int j = 0; j < N; ++j) total += fast_exp2((x[j] - top) * kLog2e);
+      for (int j = 0; j < N; ++j) total += fast_exp2((x[j] - own_max) * kLog2e);
     }
   }
   const float target_logit = target >= 0 && target < classes ? float(row[target]) : NAN;
-  const float row_top = row_reduce(top, Max());
-  total = row_reduce(total * fast_exp2((top - row_top) * kLog2e));
+  const float row_max = row_reduce(own_max, Max());
+  total = row_reduce(total * fast_exp2((own_max - row_max) * kLog2e));
   if (threadIdx.x == 0)
-    k.losses[blockIdx.x] = target < 0 ? 0 : logf(total) + (row_top - target_logit);
+    k.losses[blockIdx.x] = target < 0 ? 0 : logf(total) + (row_max - target_logit);
 
-  if (k.likeliest != nullptr) {
-    Ranked best;
-    for (int c = threadIdx.x; c < classes; c += blockDim.x) best.raise(Ranked::of(row[c], c));
+  if (k.argmax != nullptr) {
+    ArgMax best;
+    for (int c = threadIdx.x; c < classes; c += blockDim.x) best.raise(ArgMax::of(row[c], c));
     best = best.best_of_row();
-    if (threadIdx.x == 0) k.likeliest[blockIdx.x] = best.index();
+    if (threadIdx.x == 0) k.argmax[blockIdx.x] = best.index();
   }
   if (!k.write_gradient) return;
   __syncthreads();
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
     float x[N];
     widen(column < kept ? P::at(row_copy, column) : P::at(row, column), column, x);
 #pragma unroll
-    for (int j = 0; j < N; ++j) x[j] = fast_exp2((x[j] - row_top) * kLog2e) * factor;
+    for (int j = 0; j < N; ++j) x[j] = fast_exp2((x[j] - row_max) * kLog2e) * factor;
     if (target >= column && target < column + N) {
 #pragma unroll
       for (int j = 0; j < N; ++j) x[j] -= column + j == target ? k.scale : 0;
@@ -81,13 +81,13 @@ void run(Gpu& gpu, const kernel::CrossEntropy& k) {
   check_limit(k.columns, 1 << 30, "the classes of a loss");
   with_packs(k.logits.dtype, k.columns % 8 == 0 && is_aligned(k.logits.data),
              [&]<class T>(T, auto n) {
-               // Two blocks on a processor take turns at reading and writing.
+               // Two blocks on a multiprocessor take turns at reading and writing.
                const int64_t room = (gpu.shared_bytes / 2 - 2048) / sizeof(T) / 8 * 8;
                const int kept = k.write_gradient ? std::min(k.columns, room) : 0;
                const unsigned threads =
                    std::min<int64_t>(round_up(ceil_div(k.columns, 4 * n), kWarp), 512);
-               start(gpu, cross_entropy<T, n>, {dim3(k.rows), threads, kept * int64_t{sizeof(T)}},
-                     k, kept);
+               launch_kernel(gpu, cross_entropy<T, n>,
+                             {dim3(k.rows), threads, kept * int64_t{sizeof(T)}}, k, kept);
              });
 }
 

@@ -5,7 +5,7 @@ namespace backspool::gpu {
 namespace {
 
 __global__ void fill(kernel::Fill k) {
-  wait_for_inputs();
+  pdl_wait();
   for (int64_t i = thread_index(); i < k.count; i += int64_t{gridDim.x} * blockDim.x) {
     if (k.out.dtype == DType::int32) {
       k.out.as<int32_t>()[i] = static_cast<int32_t>(k.value);
@@ -16,18 +16,18 @@ __global__ void fill(kernel::Fill k) {
 }
 
 __global__ void fill_normal(kernel::FillNormal k) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t i = thread_index();
   if (i < k.count) store(k.out, i, k.deviation * random_normal(k.key, i));
 }
 
 __global__ void increment(kernel::Increment k) {
-  wait_for_inputs();
+  pdl_wait();
   *k.counter += k.amount;
 }
 
 __global__ void copy(kernel::Copy k) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t row = thread_index() / k.columns, column = thread_index() % k.columns;
   if (row < k.rows)
     write(k.to, row * k.to_stride + column, load(k.from, row * k.from_stride + column));
@@ -61,14 +61,14 @@ __device__ float apply(kernel::Map::Function function, float a, float b) {
 }
 
 __global__ void map(kernel::Map k) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t i = thread_index();
   if (i >= k.count) return;
   store(k.out, i, k.scale * apply(k.function, load(k.a, i), k.b ? load(k.b, i % k.b_count) : 0));
 }
 
 __global__ void softmax(kernel::Softmax k) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t first = blockIdx.x * k.columns + threadIdx.x, end = (blockIdx.x + 1) * k.columns;
   float top = -INFINITY, total = 0;
   for (int64_t i = first; i < end; i += blockDim.x) top = fmaxf(top, load(k.x, i));
@@ -79,7 +79,7 @@ __global__ void softmax(kernel::Softmax k) {
 }
 
 __global__ void softmax_backward(kernel::SoftmaxBackward k) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t first = blockIdx.x * k.columns + threadIdx.x, end = (blockIdx.x + 1) * k.columns;
   float along = 0;
   for (int64_t i = first; i < end; i += blockDim.x) along += load(k.y, i) * load(k.dy, i);
@@ -101,23 +101,27 @@ void run(Gpu& gpu, const kernel::Fill& k) {
     return check(cudaMemsetAsync(k.out.data, 0, k.count * size_of(k.out.dtype), gpu.stream),
                  "fill");
   }
-  start(gpu, fill, grid_for(ceil_div(k.count, 4)), k);
+  launch_kernel(gpu, fill, grid_for(ceil_div(k.count, 4)), k);
 }
 
-void run(Gpu& gpu, const kernel::FillNormal& k) { start(gpu, fill_normal, grid_for(k.count), k); }
+void run(Gpu& gpu, const kernel::FillNormal& k) {
+  launch_kernel(gpu, fill_normal, grid_for(k.count), k);
+}
 
-void run(Gpu& gpu, const kernel::Increment& k) { start(gpu, increment, {1, 1}, k); }
+void run(Gpu& gpu, const kernel::Increment& k) { launch_kernel(gpu, increment, {1, 1}, k); }
 
-void run(Gpu& gpu, const kernel::Copy& k) { start(gpu, copy, grid_for(k.rows * k.columns), k); }
+void run(Gpu& gpu, const kernel::Copy& k) {
+  launch_kernel(gpu, copy, grid_for(k.rows * k.columns), k);
+}
 
-void run(Gpu& gpu, const kernel::Map& k) { start(gpu, map, grid_for(k.count), k); }
+void run(Gpu& gpu, const kernel::Map& k) { launch_kernel(gpu, map, grid_for(k.count), k); }
 
 void run(Gpu& gpu, const kernel::Softmax& k) {
-  start(gpu, softmax, block_per_row(k.rows, k.columns), k);
+  launch_kernel(gpu, softmax, block_per_row(k.rows, k.columns), k);
 }
 
 void run(Gpu& gpu, const kernel::SoftmaxBackward& k) {
-  start(gpu, softmax_backward, block_per_row(k.rows, k.columns), k);
+  launch_kernel(gpu, softmax_backward, block_per_row(k.rows, k.columns), k);
 }
 
 }  // namespace backspool::gpu

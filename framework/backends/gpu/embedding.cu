@@ -10,7 +10,7 @@ namespace {
 
 template <class T, int N>
 __global__ void look_up(kernel::Embedding k) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t row = thread_index() * N / k.width, column = thread_index() * N % k.width;
   if (row >= k.batch * k.length) return;
   const int64_t id = k.ids[row] - k.first_id, token = id * k.width + column;
@@ -18,10 +18,10 @@ __global__ void look_up(kernel::Embedding k) {
   const int64_t place = ((k.start != nullptr ? *k.start : 0) + row % k.length) * k.width + column;
   float sums[N];
   if constexpr (N == 1) {
-    sums[0] = (is_held ? load(k.table, token) : 0) + (k.places ? load(k.places, place) : 0);
+    sums[0] = (is_held ? load(k.table, token) : 0) + (k.positions ? load(k.positions, place) : 0);
   } else {
     const auto a = is_held ? Pack<T, N>::at(k.table.data, token) : Pack<T, N>{};
-    const auto b = k.places ? Pack<T, N>::at(k.places.data, place) : Pack<T, N>{};
+    const auto b = k.positions ? Pack<T, N>::at(k.positions.data, place) : Pack<T, N>{};
 #pragma unroll
     for (int j = 0; j < N; ++j) sums[j] = a[j] + b[j];
   }
@@ -29,29 +29,29 @@ __global__ void look_up(kernel::Embedding k) {
 }
 
 /// A token's row of the table, above its own number. Those outside the table sort last.
-__global__ void make_keys(kernel::EmbeddingBackward k, uint64_t* keys) {
-  wait_for_inputs();
+__global__ void make_sort_keys(kernel::EmbeddingBackward k, uint64_t* sort_keys) {
+  pdl_wait();
   const int64_t i = thread_index();
   if (i >= k.rows) return;
   const int64_t id = k.ids[i] - k.first_id;
-  keys[i] = (id >= 0 && id < k.table_rows ? id : k.table_rows) << 32 | i;
+  sort_keys[i] = (id >= 0 && id < k.table_rows ? id : k.table_rows) << 32 | i;
 }
 
 /// One layer of a bitonic sort, in the form in which the lesser key always goes first, so that
 /// `count` need not be a power of two.
-__global__ void order_pairs(uint64_t* keys, int64_t count, int64_t partner_bits) {
-  wait_for_inputs();
+__global__ void order_pairs(uint64_t* sort_keys, int64_t count, int64_t partner_bits) {
+  pdl_wait();
   const int64_t i = thread_index(), other = i ^ partner_bits;
-  if (other < i || other >= count || keys[i] < keys[other]) return;
-  const uint64_t larger = keys[i];
-  keys[i] = keys[other], keys[other] = larger;
+  if (other < i || other >= count || sort_keys[i] < sort_keys[other]) return;
+  const uint64_t larger = sort_keys[i];
+  sort_keys[i] = sort_keys[other], sort_keys[other] = larger;
 }
 
-void sort_in_place(Gpu& gpu, uint64_t* keys, int64_t count) {
+void sort_in_place(Gpu& gpu, uint64_t* sort_keys, int64_t count) {
   for (int64_t half = 1; half < count; half *= 2) {
-    start(gpu, order_pairs, grid_for(count), keys, count, 2 * half - 1);
+    launch_kernel(gpu, order_pairs, grid_for(count), sort_keys, count, 2 * half - 1);
     for (int64_t step = half / 2; step > 0; step /= 2) {
-      start(gpu, order_pairs, grid_for(count), keys, count, step);
+      launch_kernel(gpu, order_pairs, grid_for(count), sort_keys, count, step);
     }
   }
 }
@@ -59,17 +59,17 @@ void sort_in_place(Gpu& gpu, uint64_t* keys, int64_t count) {
 constexpr int kPiece = 32;
 
 struct Sorted {
-  const uint64_t* keys;
+  const uint64_t* sort_keys;
   float* carried;  ///< [pieces, width]: each piece's part of a run that began in an earlier one.
 
-  BACKSPOOL_DEVICE int32_t id(int64_t i) const { return keys[i] >> 32; }
-  BACKSPOOL_DEVICE int32_t row(int64_t i) const { return static_cast<int32_t>(keys[i]); }
+  BACKSPOOL_DEVICE int32_t id(int64_t i) const { return sort_keys[i] >> 32; }
+  BACKSPOOL_DEVICE int32_t row(int64_t i) const { return static_cast<int32_t>(sort_keys[i]); }
 };
 
 /// A thread walks one column of a piece of the sorted tokens.
 template <class T>
 __global__ void add_pieces(kernel::EmbeddingBackward k, Sorted sorted) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t first = int64_t{blockIdx.x} * kPiece,
                 column = blockIdx.y * blockDim.x + threadIdx.x;
   if (column >= k.width) return;
@@ -100,7 +100,7 @@ __global__ void add_pieces(kernel::EmbeddingBackward k, Sorted sorted) {
 
 /// The first piece that a run carries into adds up all of that run's carried parts.
 __global__ void add_carried(kernel::EmbeddingBackward k, Sorted sorted) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t piece = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
   if (piece == 0) return;
   const int32_t id = sorted.id(piece * kPiece);
@@ -122,26 +122,26 @@ __global__ void add_carried(kernel::EmbeddingBackward k, Sorted sorted) {
 
 void run(Gpu& gpu, const kernel::Embedding& k) {
   const bool is_packable = k.width % 8 == 0 && k.table.dtype == k.out.dtype &&
-                           is_aligned(k.table.data, k.places.data, k.out.data);
+                           is_aligned(k.table.data, k.positions.data, k.out.data);
   with_packs(k.out.dtype, is_packable, [&]<class T>(T, auto n) {
-    start(gpu, look_up<T, n>, grid_for(k.batch * k.length * k.width / n), k);
+    launch_kernel(gpu, look_up<T, n>, grid_for(k.batch * k.length * k.width / n), k);
   });
 }
 
 void run(Gpu& gpu, const kernel::EmbeddingBackward& k) {
   check_limit(k.rows, INT32_MAX, "the tokens of a batch");
   const int64_t pieces = ceil_div(k.rows, kPiece);
-  const Scratch<uint64_t> keys(gpu, k.rows), spare(gpu, k.rows);
+  const Scratch<uint64_t> sort_keys(gpu, k.rows), spare(gpu, k.rows);
   const Scratch<float> carried(gpu, pieces * k.width);
-  start(gpu, make_keys, grid_for(k.rows), k, keys.data());
+  launch_kernel(gpu, make_sort_keys, grid_for(k.rows), k, sort_keys.data());
   const int bits = std::bit_width(static_cast<uint64_t>(k.table_rows));
-  const bool is_in_spare = gpu.vendor->sort(gpu, keys.data(), spare.data(), k.rows, bits);
-  if (!is_in_spare) sort_in_place(gpu, keys.data(), k.rows);
+  const bool is_in_spare = gpu.vendor->sort(gpu, sort_keys.data(), spare.data(), k.rows, bits);
+  if (!is_in_spare) sort_in_place(gpu, sort_keys.data(), k.rows);
 
-  const Sorted sorted{(is_in_spare ? spare : keys).data(), carried.data()};
+  const Sorted sorted{(is_in_spare ? spare : sort_keys).data(), carried.data()};
   const Grid grid{dim3(pieces, ceil_div(k.width, 128)), 128};
-  with_type(k.dy.dtype, [&]<class T>(T) { start(gpu, add_pieces<T>, grid, k, sorted); });
-  start(gpu, add_carried, grid, k, sorted);
+  with_type(k.dy.dtype, [&]<class T>(T) { launch_kernel(gpu, add_pieces<T>, grid, k, sorted); });
+  launch_kernel(gpu, add_carried, grid, k, sorted);
 }
 
 }  // namespace backspool::gpu

@@ -13,14 +13,14 @@ namespace backspool::gpu {
 class Vendor;
 
 /// Up to here, a product's time goes into reading its weights.
-constexpr int kMostDotRows = 4;
+constexpr int kMostGemvRows = 4;
 
 struct Gpu {
   static constexpr int64_t kTickets = 1 << 16;
 
   Device& device;
   cudaStream_t stream = nullptr;
-  int processors = 0;
+  int multiprocessors = 0;
   int shared_bytes = 0;    ///< The most shared memory that one block may have.
   bool is_hopper = false;  ///< Whether the loaded code has Hopper's own instructions.
   /// Counters with which blocks find out which of them finished last. They are 0 between kernels.

@@ -50,9 +50,9 @@ BACKSPOOL_DEVICE uint32_t pack_pair(float low, float high) {
 }
 BACKSPOOL_DEVICE float fast_exp2(float x) { return exp2f(x); }
 BACKSPOOL_DEVICE float fast_tanh(float x) { return tanhf(x); }
-BACKSPOOL_DEVICE void prefetch_line(const void* /*data*/) {}
+BACKSPOOL_DEVICE void prefetch_to_l2(const void* /*data*/) {}
 template <class T>
-BACKSPOOL_DEVICE T load_fresh(const T* from) {
+BACKSPOOL_DEVICE T load_from_l2(const T* from) {
   return *static_cast<const volatile T*>(from);
 }
 template <class T>
@@ -65,7 +65,7 @@ BACKSPOOL_DEVICE T shuffle_xor(T value, int mask) {
 }
 
 template <class T>
-BACKSPOOL_DEVICE void multiply_on_matrix_cores(Quad& sums, const Quad& a, const Quad& b) {
+BACKSPOOL_DEVICE void mfma(Quad& sums, const Quad& a, const Quad& b) {
   using Floats = float __attribute__((ext_vector_type(4)));
   using Halves = short __attribute__((ext_vector_type(4)));
   Floats d = {sums[0], sums[1], sums[2], sums[3]};
@@ -104,14 +104,14 @@ BACKSPOOL_DEVICE float fast_tanh(float x) {
   return y;
 }
 
-/// Starts moving a line into the L2 cache. It is safe before `wait_for_inputs`.
-BACKSPOOL_DEVICE void prefetch_line(const void* data) {
+/// Starts moving a line into the L2 cache. It is safe before `pdl_wait`.
+BACKSPOOL_DEVICE void prefetch_to_l2(const void* data) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
 }
 
 /// Reads what another block of this kernel wrote.
 template <class T>
-BACKSPOOL_DEVICE T load_fresh(const T* from) {
+BACKSPOOL_DEVICE T load_from_l2(const T* from) {
   return __ldcg(from);
 }
 
@@ -148,7 +148,7 @@ BACKSPOOL_DEVICE T shuffle_xor(T value, int mask) {
 /// AMD's MFMA instruction, for 64 lanes. With g = lane / 16 and n = lane % 16, a lane gives
 /// a[n, 4g + i] and b[4g + i, n], and holds sums[4g + i, n].
 template <class T>
-BACKSPOOL_DEVICE void multiply_on_matrix_cores(Quad& sums, const Quad& a, const Quad& b) {
+BACKSPOOL_DEVICE void mfma(Quad& sums, const Quad& a, const Quad& b) {
   const int g = threadIdx.x % kWarp / 16, n = threadIdx.x % 16;
 #pragma unroll 1
   for (int p = 0; p < 16; ++p) {

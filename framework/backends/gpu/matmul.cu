@@ -77,7 +77,7 @@ struct Sums {
       }
 #pragma unroll
       for (int n = 0; n < 16; ++n) {
-        multiply_on_matrix_cores<T>(values[n / 4][n % 4], left[n / 4], right[n % 4]);
+        mfma<T>(values[n / 4][n % 4], left[n / 4], right[n % 4]);
       }
     } else {
 #pragma unroll 4
@@ -98,9 +98,9 @@ BACKSPOOL_DEVICE void put_result(const kernel::Matmul& k, int64_t row, int64_t c
 
 /// With `partial`, blockIdx.y takes a part of the depth, and leaves its sums there.
 template <class T, class Weight>
-__global__ void __launch_bounds__(kThreads, 2) multiply_tiles(kernel::Matmul k, float* partial) {
+__global__ void __launch_bounds__(kThreads, 2) gemm(kernel::Matmul k, float* partial) {
   __shared__ __align__(16) Panel left, right;
-  wait_for_inputs();
+  pdl_wait();
   const Operand a{k.a, k.m, k.k, !k.a_transposed}, b{k.b, k.n, k.k, k.b_transposed};
   const int64_t across = ceil_div(k.n, kSide), span = round_up(ceil_div(k.k, gridDim.y), kDepth);
   const int64_t top = blockIdx.x / across * kSide, side = blockIdx.x % across * kSide;
@@ -129,29 +129,30 @@ __global__ void __launch_bounds__(kThreads, 2) multiply_tiles(kernel::Matmul k, 
   }
 }
 
-__global__ void add_parts(kernel::Matmul k, const float* partial, int parts) {
-  wait_for_inputs();
+__global__ void reduce_split_k(kernel::Matmul k, const float* partial, int splits) {
+  pdl_wait();
   const int64_t i = thread_index();
   if (i >= k.m * k.n) return;
   float sum = 0;
-  for (int part = 0; part < parts; ++part) sum += partial[part * k.m * k.n + i];
+  for (int split = 0; split < splits; ++split) sum += partial[split * k.m * k.n + i];
   put_result(k, i / k.n, i % k.n, sum);
 }
 
 /// For decoding: a warp reads one row of the weights, once.
-__global__ void multiply_dots(kernel::Matmul k) {
-  wait_for_inputs();
+__global__ void gemv(kernel::Matmul k) {
+  pdl_wait();
   const int64_t column = thread_index() / kWarp;
   if (column >= k.n) return;
-  float sums[kMostDotRows] = {};
+  float sums[kMostGemvRows] = {};
 #pragma unroll 4
   for (int64_t p = threadIdx.x % kWarp; p < k.k; p += kWarp) {
     const float weight = load(k.b, column * k.k + p);
 #pragma unroll
-    for (int r = 0; r < kMostDotRows; ++r) sums[r] += r < k.m ? load(k.a, r * k.k + p) * weight : 0;
+    for (int r = 0; r < kMostGemvRows; ++r)
+      sums[r] += r < k.m ? load(k.a, r * k.k + p) * weight : 0;
   }
 #pragma unroll
-  for (int r = 0; r < kMostDotRows; ++r) {
+  for (int r = 0; r < kMostGemvRows; ++r) {
     const float sum = warp_reduce(sums[r]);
     if (r < k.m && threadIdx.x % kWarp == 0) put_result(k, r, column, sum);
   }
@@ -161,18 +162,20 @@ __global__ void multiply_dots(kernel::Matmul k) {
 
 void run(Gpu& gpu, const kernel::Matmul& k) {
   if (gpu.vendor->run(gpu, k)) return;
-  if (k.m <= kMostDotRows && k.b_transposed)
-    return start(gpu, multiply_dots, grid_for(k.n * kWarp), k);
+  if (k.m <= kMostGemvRows && k.b_transposed)
+    return launch_kernel(gpu, gemv, grid_for(k.n * kWarp), k);
   // A weight's gradient has few tiles and a great depth, so that is shared out too.
   const int64_t tiles = ceil_div(k.m, kSide) * ceil_div(k.n, kSide);
-  const int parts = std::clamp<int64_t>(2 * gpu.processors / tiles, 1, ceil_div(k.k, 256));
-  const Scratch<float> partial(gpu, parts > 1 ? parts * k.m * k.n : 0);
-  const auto kernel = k.a.dtype == DType::bfloat16   ? multiply_tiles<bf16, bf16>
-                      : k.b.dtype == DType::bfloat16 ? multiply_tiles<float, bf16>
-                      : k.b.dtype == DType::float16  ? multiply_tiles<float, __half>
-                                                     : multiply_tiles<float, float>;
-  start(gpu, kernel, {dim3(tiles, parts), kThreads}, k, parts > 1 ? partial.data() : nullptr);
-  if (parts > 1) start(gpu, add_parts, grid_for(k.m * k.n), k, partial.data(), parts);
+  const int splits = std::clamp<int64_t>(2 * gpu.multiprocessors / tiles, 1, ceil_div(k.k, 256));
+  const Scratch<float> partial(gpu, splits > 1 ? splits * k.m * k.n : 0);
+  const auto kernel = k.a.dtype == DType::bfloat16   ? gemm<bf16, bf16>
+                      : k.b.dtype == DType::bfloat16 ? gemm<float, bf16>
+                      : k.b.dtype == DType::float16  ? gemm<float, __half>
+                                                     : gemm<float, float>;
+  launch_kernel(gpu, kernel, {dim3(tiles, splits), kThreads}, k,
+                splits > 1 ? partial.data() : nullptr);
+  if (splits > 1)
+    launch_kernel(gpu, reduce_split_k, grid_for(k.m * k.n), k, partial.data(), splits);
 }
 
 }  // namespace backspool::gpu

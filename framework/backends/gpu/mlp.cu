@@ -7,7 +7,7 @@ namespace {
 
 template <Activation kKind, class T, int N>
 __global__ void activation_forward(kernel::MlpUp k) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t row = thread_index() * N / k.hidden, column = thread_index() * N % k.hidden;
   if (row >= k.rows) return;
   const auto inputs = ActivationInputs<kKind, T, N>::at(k.pre.data, row, column, k.hidden);
@@ -18,7 +18,7 @@ __global__ void activation_forward(kernel::MlpUp k) {
 template <Activation kKind, class T, int N>
 __global__ void activation_backward(kernel::MlpDownBackward k, float* partial) {
   using Inputs = ActivationInputs<kKind, T, N>;
-  wait_for_inputs();
+  pdl_wait();
   const int64_t column = thread_index() * N;
   if (column >= k.hidden) return;
   float sums[Inputs::kParts][N] = {};
@@ -42,12 +42,19 @@ void run(Gpu& gpu, const kernel::MlpUp& arguments) {
   const int64_t wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<char> temporary(gpu, k.pre ? 0 : k.rows * wide * size_of(k.out.dtype));
   if (!k.pre) k.pre = {temporary.data(), k.out.dtype};
-  run(gpu, kernel::Matmul{k.x, k.weight, k.bias, {k.pre}, k.rows, wide, k.width, false, true});
+  run(gpu, kernel::Matmul{.a = k.x,
+                          .b = k.weight,
+                          .bias = k.bias,
+                          .c = {k.pre},
+                          .m = k.rows,
+                          .n = wide,
+                          .k = k.width,
+                          .b_transposed = true});
   with_activation(k.activation, [&](auto kind) {
     with_packs(k.out.dtype, k.hidden % 8 == 0 && is_aligned(k.pre.data, k.out.data),
                [&]<class T>(T, auto n) {
-                 start(gpu, activation_forward<decltype(kind)::value, T, n>,
-                       grid_for(k.rows * k.hidden / n), k);
+                 launch_kernel(gpu, activation_forward<decltype(kind)::value, T, n>,
+                               grid_for(k.rows * k.hidden / n), k);
                });
   });
 }
@@ -58,15 +65,18 @@ void run(Gpu& gpu, const kernel::MlpDownBackward& arguments) {
   const int64_t wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<char> temporary(gpu, k.out ? 0 : k.rows * k.hidden * size_of(k.dy.dtype));
   if (!k.out) k.out = {temporary.data(), k.dy.dtype};
-  run(gpu, kernel::Matmul{k.dy, k.down_weight, {}, {k.out}, k.rows, k.hidden, k.width});
+  run(gpu,
+      kernel::Matmul{
+          .a = k.dy, .b = k.down_weight, .c = {k.out}, .m = k.rows, .n = k.hidden, .k = k.width});
   with_activation(k.activation, [&](auto kind) {
     with_packs(k.out.dtype, k.hidden % 8 == 0 && is_aligned(k.pre.data, k.out.data),
                [&]<class T>(T, auto n) {
                  const int64_t across = ceil_div(k.hidden, 64 * n);
-                 const int64_t bands = std::clamp<int64_t>(16 * gpu.processors / across, 1, k.rows);
+                 const int64_t bands =
+                     std::clamp<int64_t>(16 * gpu.multiprocessors / across, 1, k.rows);
                  const Scratch<float> partial(gpu, k.dbias ? bands * wide : 0);
-                 start(gpu, activation_backward<decltype(kind)::value, T, n>,
-                       {dim3(across, bands), 64}, k, partial.data());
+                 launch_kernel(gpu, activation_backward<decltype(kind)::value, T, n>,
+                               {dim3(across, bands), 64}, k, partial.data());
                  if (k.dbias) finish_column_sums(gpu, partial.data(), bands, wide, {k.dbias});
                });
   });

@@ -47,8 +47,8 @@ __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, first = row * k.width;
   const int width = row < k.rows ? k.width : 0;
   if (blockIdx.x == 0)
-    each_pack<N, kPacks>(width, [&](int, int column) { prefetch_line(k.gain.as<T>() + column); });
-  wait_for_inputs();
+    each_pack<N, kPacks>(width, [&](int, int column) { prefetch_to_l2(k.gain.as<T>() + column); });
+  pdl_wait();
   P x[kPacks], residual[kPacks];
   each_pack<N, kPacks>(width, [&](int p, int column) {
     x[p] = P::at(k.delta.data, first + column);
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kMostThreads)
   extern __shared__ __align__(16) float of_row[];
   float* own_row = of_row + threadIdx.y * k.width;
   each_pack<N, kPacks>(k.width, [&](int, int column) { Floats{}.put(own_row, column); });
-  wait_for_inputs();
+  pdl_wait();
   float dgain[kPacks][N] = {}, dbias[kPacks][N] = {};
   for (int64_t base = blockIdx.x * blockDim.y; base < k.rows; base += gridDim.x * blockDim.y) {
     const int64_t row = base + threadIdx.y, first = row * k.width;
@@ -197,11 +197,12 @@ void with_row_layout(DType dtype, int64_t width, bool is_packable, Body body) {
 void run(Gpu& gpu, const kernel::AddNorm& k) {
   const bool aligned = is_aligned(k.residual.data, k.delta.data, k.gain.data, k.bias.data,
                                   k.sum.data, k.y.data, k.delta_bias.data);
-  with_row_layout(
-      k.y.dtype, k.width, aligned, [&]<class T>(T, auto n, auto packs, int64_t threads) {
-        const int64_t rows = ceil_div(128, threads);
-        start(gpu, add_norm<T, n, packs>, {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k);
-      });
+  with_row_layout(k.y.dtype, k.width, aligned,
+                  [&]<class T>(T, auto n, auto packs, int64_t threads) {
+                    const int64_t rows = ceil_div(128, threads);
+                    launch_kernel(gpu, add_norm<T, n, packs>,
+                                  {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k);
+                  });
 }
 
 void run(Gpu& gpu, const kernel::AddNormBackward& k) {
@@ -215,9 +216,11 @@ void run(Gpu& gpu, const kernel::AddNormBackward& k) {
         check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
                   &resident, kernel, threads * rows, std::min<int64_t>(shared_bytes, 32 << 10)),
               "sizing the norm's grid");
-        const int64_t blocks = std::min<int64_t>(ceil_div(k.rows, rows), resident * gpu.processors);
+        const int64_t blocks =
+            std::min<int64_t>(ceil_div(k.rows, rows), resident * gpu.multiprocessors);
         const Scratch<float> partial(gpu, blocks * 3 * k.width);
-        start(gpu, kernel, {dim3(blocks), dim3(threads, rows), shared_bytes}, k, partial.data());
+        launch_kernel(gpu, kernel, {dim3(blocks), dim3(threads, rows), shared_bytes}, k,
+                      partial.data());
         finish_column_sums(gpu, partial.data(), blocks, k.width, {k.dgain, k.dbias, k.ddelta_bias});
       });
 }

@@ -20,7 +20,7 @@ struct Search {
 };
 
 struct Part {
-  Ranked best;
+  ArgMax best;
   float top, total;  ///< Of the unaltered logits: their largest, and the sum of exp(x - top).
 };
 
@@ -64,9 +64,9 @@ BACKSPOOL_DEVICE bool gather(const Work& work, Part& part) {
 }
 
 __global__ void __launch_bounds__(kThreads) find_top(kernel::Sample k, Work work) {
-  wait_for_inputs();
+  pdl_wait();
   Part part{};
-  each_token(k, [&](int token, float score) { part.best.raise(Ranked::of(score, token)); });
+  each_token(k, [&](int token, float score) { part.best.raise(ArgMax::of(score, token)); });
   if (!gather(work, part)) return;
   Search& search = work.searches[blockIdx.y];
   for (int i = threadIdx.x; i < kBins; i += kThreads) search.bins[i] = 0;
@@ -81,15 +81,15 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ unsigned low[kBins], high[kBins];  // 20 bits of a weight in each: no sum overflows.
   for (int i = threadIdx.x; i < kBins; i += kThreads) low[i] = high[i] = 0;
   __syncthreads();
-  wait_for_inputs();
+  pdl_wait();
   Search& search = work.searches[blockIdx.y];
   const uint32_t floor = search.floor, prefix = known == 32 ? 0 : search.prefix;
   const float top = search.top;
   Weight room = known == 32 ? k.sampling.top_k : search.room;
   each_token(k, [&](int /*token*/, float score) {
-    const uint32_t key = sort_key(score);
-    if (key < floor || uint64_t{key ^ prefix} >> known != 0) return;
-    const int bin = (key ^ prefix) >> shift;
+    const uint32_t bits = sort_key(score);
+    if (bits < floor || uint64_t{bits ^ prefix} >> known != 0) return;
+    const int bin = (bits ^ prefix) >> shift;
     const Weight weight =
         by_probability ? Weight(expf((score - top) / k.sampling.temperature) * 0x1p40F) : 1;
     atomicAdd(&low[bin], weight & 0xfffff);
@@ -103,9 +103,9 @@ __global__ void __launch_bounds__(kThreads)
 
   const int highest = kBins - 1 - threadIdx.x * kEach;
   Weight weights[kEach], mine = 0, total = 0;
-  for (int i = 0; i < kEach; ++i) mine += weights[i] = load_fresh(&search.bins[highest - i]);
+  for (int i = 0; i < kEach; ++i) mine += weights[i] = load_from_l2(&search.bins[highest - i]);
   for (int i = 0; i < kEach; ++i) search.bins[highest - i] = 0;
-  Weight above = sum_before(mine, total);
+  Weight above = exclusive_scan(mine, total);
   if (by_probability && known == 32)
     room = Max()(Weight(ceil(double(total) * k.sampling.top_p)), 1ULL);
   for (int i = 0; i < kEach; above += weights[i++]) {
@@ -117,11 +117,11 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 __global__ void __launch_bounds__(kThreads) draw(kernel::Sample k, Work work, bool has_floor) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t row = blockIdx.y;
   const float* logits = k.logits + row * k.columns;
   const int32_t number = k.draws[row];
-  const uint64_t key = random_bits(random_bits(k.sampling.seed, row), number);
+  const uint64_t stream = random_bits(random_bits(k.sampling.seed, row), number);
   const float temperature = k.sampling.temperature;
   const uint32_t floor = has_floor ? work.searches[row].floor : 0;
   const float top = temperature > 0 ? work.searches[row].top : 0;
@@ -129,8 +129,8 @@ __global__ void __launch_bounds__(kThreads) draw(kernel::Sample k, Work work, bo
   each_token(k, [&](int token, float score) {
     part.top = fmaxf(part.top, logits[token]);
     if (sort_key(score) < floor) return;
-    if (temperature > 0) score = (score - top) / temperature + random_gumbel(key, token);
-    part.best.raise(Ranked::of(score, token));
+    if (temperature > 0) score = (score - top) / temperature + random_gumbel(stream, token);
+    part.best.raise(ArgMax::of(score, token));
   });
   part.top = row_reduce(part.top, Max());
   each_token(k, [&](int token, float /*score*/) { part.total += expf(logits[token] - part.top); });
@@ -162,15 +162,15 @@ void run(Gpu& gpu, const kernel::Sample& k) {
   const Scratch<Part> parts(gpu, k.rows * grid.blocks.x);
   const Work work{searches.data(), parts.data(), gpu.tickets};
   const auto find_floor = [&](bool by_probability) {
-    start(gpu, narrow, grid, k, work, by_probability, 32, 21);
-    start(gpu, narrow, grid, k, work, by_probability, 21, 10);
-    start(gpu, narrow, grid, k, work, by_probability, 10, 0);
+    launch_kernel(gpu, narrow, grid, k, work, by_probability, 32, 21);
+    launch_kernel(gpu, narrow, grid, k, work, by_probability, 21, 10);
+    launch_kernel(gpu, narrow, grid, k, work, by_probability, 10, 0);
   };
   const bool is_random = k.sampling.temperature > 0;
-  if (is_random) start(gpu, find_top, grid, k, work);
+  if (is_random) launch_kernel(gpu, find_top, grid, k, work);
   if (is_random && k.sampling.top_k > 0 && k.sampling.top_k < k.classes) find_floor(false);
   if (is_random && k.sampling.top_p < 1) find_floor(true);
-  start(gpu, draw, grid, k, work, is_random);
+  launch_kernel(gpu, draw, grid, k, work, is_random);
 }
 
 }  // namespace backspool::gpu

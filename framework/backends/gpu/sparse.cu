@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(kThreads) histogram(kernel::Histogram k) {
   __shared__ unsigned bins[kernel::Histogram::kBins];
   for (int i = threadIdx.x; i < k.kBins; i += kThreads) bins[i] = 0;
   __syncthreads();
-  wait_for_inputs();
+  pdl_wait();
   for (int64_t i = thread_index(); i < k.count; i += int64_t{gridDim.x} * kThreads) {
     const uint32_t bin = k.bin_of(__float_as_uint(k.x[i]));
     if (bin < k.kBins) atomicAdd(&bins[bin], 1U);
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads) histogram(kernel::Histogram k) {
 }
 
 __global__ void sparsify(kernel::Sparsify k) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t i = thread_index();
   if (i >= k.count) return;
   const float x = k.held[i];
@@ -35,7 +35,7 @@ __global__ void sparsify(kernel::Sparsify k) {
 /// A block walks one chunk.
 __global__ void __launch_bounds__(kThreads) compact(kernel::Compact k) {
   constexpr int kEach = 8;
-  wait_for_inputs();
+  pdl_wait();
   const int64_t first = blockIdx.x * k.chunk,
                 count = k.count - first < k.chunk ? k.count - first : k.chunk;
   int found = 0;
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) compact(kernel::Compact k) {
       values[i] = own + i < count ? k.x[first + own + i] : 0;
       mine += values[i] != 0;
     }
-    int64_t at = found + sum_before(mine, total);
+    int64_t at = found + exclusive_scan(mine, total);
     found += total;
     if (k.entries == nullptr) continue;
     at += k.starts[blockIdx.x];
@@ -63,14 +63,16 @@ __global__ void __launch_bounds__(kThreads) compact(kernel::Compact k) {
 }  // namespace
 
 void run(Gpu& gpu, const kernel::Histogram& k) {
-  const unsigned blocks = std::clamp<int64_t>(k.count / 16384, 1, 4 * gpu.processors);
-  start(gpu, histogram, {blocks, kThreads}, k);
+  const unsigned blocks = std::clamp<int64_t>(k.count / 16384, 1, 4 * gpu.multiprocessors);
+  launch_kernel(gpu, histogram, {blocks, kThreads}, k);
 }
 
-void run(Gpu& gpu, const kernel::Sparsify& k) { start(gpu, sparsify, grid_for(k.count), k); }
+void run(Gpu& gpu, const kernel::Sparsify& k) {
+  launch_kernel(gpu, sparsify, grid_for(k.count), k);
+}
 
 void run(Gpu& gpu, const kernel::Compact& k) {
-  start(gpu, compact, {dim3(ceil_div(k.count, k.chunk)), kThreads}, k);
+  launch_kernel(gpu, compact, {dim3(ceil_div(k.count, k.chunk)), kThreads}, k);
 }
 
 }  // namespace backspool::gpu

@@ -7,10 +7,10 @@ namespace {
 constexpr unsigned kThreads = 512;
 
 __global__ void __launch_bounds__(kThreads) summarize(kernel::SummarizeLogits k) {
-  wait_for_inputs();
+  pdl_wait();
   const auto logit = [&](int64_t c) { return load(k.logits, blockIdx.x * k.columns + c); };
-  Ranked best;
-  for (int c = threadIdx.x; c < k.classes; c += kThreads) best.raise(Ranked::of(logit(c), c));
+  ArgMax best;
+  for (int c = threadIdx.x; c < k.classes; c += kThreads) best.raise(ArgMax::of(logit(c), c));
   best = best.best_of_row();
   const float top = logit(best.index());
   float total = 0;
@@ -23,18 +23,18 @@ __global__ void __launch_bounds__(kThreads) summarize(kernel::SummarizeLogits k)
 }
 
 __global__ void __launch_bounds__(kThreads) finish_loss(kernel::SplitCrossEntropy split) {
-  wait_for_inputs();
+  pdl_wait();
   const kernel::CrossEntropy& k = split.own;
   const auto all = LogitSummary::joined(split.summaries + blockIdx.x, split.parts, k.rows);
   const int target = k.targets[blockIdx.x];
   if (threadIdx.x == 0) {
-    k.losses[blockIdx.x] = target < 0 ? 0 : logf(all.total) + (all.top - all.target);
-    if (k.likeliest != nullptr) k.likeliest[blockIdx.x] = all.likeliest;
+    k.losses[blockIdx.x] = target < 0 ? 0 : logf(all.sum_exp) + (all.max - all.target);
+    if (k.argmax != nullptr) k.argmax[blockIdx.x] = all.argmax;
   }
   for (int c = threadIdx.x; k.write_gradient && c < k.columns; c += kThreads) {
     const int64_t at = blockIdx.x * k.columns + c;
     const float error =
-        expf(load(k.logits, at) - all.top) / all.total - (split.first_class + c == target);
+        expf(load(k.logits, at) - all.max) / all.sum_exp - (split.first_class + c == target);
     store(k.logits, at, target < 0 || c >= k.classes ? 0 : k.scale * error);
   }
 }
@@ -42,11 +42,11 @@ __global__ void __launch_bounds__(kThreads) finish_loss(kernel::SplitCrossEntrop
 }  // namespace
 
 void run(Gpu& gpu, const kernel::SummarizeLogits& k) {
-  start(gpu, summarize, {dim3(k.rows), kThreads}, k);
+  launch_kernel(gpu, summarize, {dim3(k.rows), kThreads}, k);
 }
 
 void run(Gpu& gpu, const kernel::SplitCrossEntropy& k) {
-  start(gpu, finish_loss, {dim3(k.own.rows), kThreads}, k);
+  launch_kernel(gpu, finish_loss, {dim3(k.own.rows), kThreads}, k);
 }
 
 }  // namespace backspool::gpu

@@ -7,7 +7,7 @@ namespace {
 
 template <class T, int N>
 __global__ void __launch_bounds__(512) sum(kernel::Sum k, float* partial, unsigned* ticket) {
-  wait_for_inputs();
+  pdl_wait();
   float total = 0;
 #pragma unroll 4
   for (int64_t i = thread_index() * N; i < k.count; i += int64_t{gridDim.x} * blockDim.x * N) {
@@ -34,7 +34,7 @@ constexpr int kSumRows = 8;
 template <class T, int N>
 __global__ void __launch_bounds__(kWarp* kSumRows) column_sum(kernel::ColumnSum k, float* partial) {
   __shared__ float of_row[kSumRows][kWarp * N];
-  wait_for_inputs();
+  pdl_wait();
   const int64_t first = int64_t{blockIdx.x} * kWarp * N, column = first + threadIdx.x * N;
   float sums[N] = {};
   if (column < k.columns) {
@@ -64,7 +64,7 @@ struct Targets {
 
 __global__ void finish(const float* partial, int64_t bands, int64_t columns, Targets targets) {
   __shared__ float of_band[kFinishBands][kFinishColumns];
-  wait_for_inputs();
+  pdl_wait();
   const Target out = targets.each[blockIdx.y];
   if (!out) return;
   const int64_t column = thread_index();
@@ -88,23 +88,26 @@ void finish_column_sums(Gpu& gpu, const float* partial, int64_t bands, int64_t c
   Targets all;
   std::copy(targets.begin(), targets.end(), all.each);
   const dim3 blocks(ceil_div(columns, kFinishColumns), targets.size());
-  start(gpu, finish, {blocks, dim3(kFinishColumns, kFinishBands)}, partial, bands, columns, all);
+  launch_kernel(gpu, finish, {blocks, dim3(kFinishColumns, kFinishBands)}, partial, bands, columns,
+                all);
 }
 
 void run(Gpu& gpu, const kernel::Sum& k) {
-  const unsigned blocks = std::clamp<int64_t>(k.count / 16384, 1, 4 * gpu.processors);
+  const unsigned blocks = std::clamp<int64_t>(k.count / 16384, 1, 4 * gpu.multiprocessors);
   const Scratch<float> partial(gpu, blocks);
   with_packs(k.x.dtype, k.count % 8 == 0 && is_aligned(k.x.data), [&]<class T>(T, auto n) {
-    start(gpu, sum<T, n>, {blocks, 512}, k, partial.data(), gpu.tickets);
+    launch_kernel(gpu, sum<T, n>, {blocks, 512}, k, partial.data(), gpu.tickets);
   });
 }
 
 void run(Gpu& gpu, const kernel::ColumnSum& k) {
   with_packs(k.x.dtype, k.columns % 8 == 0 && is_aligned(k.x.data), [&]<class T>(T, auto n) {
     const int64_t across = ceil_div(k.columns, kWarp * n);
-    const int64_t bands = std::clamp<int64_t>(4 * gpu.processors / across, 1, ceil_div(k.rows, 64));
+    const int64_t bands =
+        std::clamp<int64_t>(4 * gpu.multiprocessors / across, 1, ceil_div(k.rows, 64));
     const Scratch<float> partial(gpu, bands * k.columns);
-    start(gpu, column_sum<T, n>, {dim3(across, bands), dim3(kWarp, kSumRows)}, k, partial.data());
+    launch_kernel(gpu, column_sum<T, n>, {dim3(across, bands), dim3(kWarp, kSumRows)}, k,
+                  partial.data());
     if (bands > 1) finish_column_sums(gpu, partial.data(), bands, k.columns, {k.out});
   });
 }

@@ -8,7 +8,7 @@ namespace {
 template <class Rule, int N>
 __global__ void update(kernel::Update k) {
   using Floats = Pack<float, N>;
-  wait_for_inputs();
+  pdl_wait();
   const int64_t i = thread_index() * N;
   if (i >= k.count) return;
   const Floats grads = Floats::at(k.grads, i);
@@ -34,9 +34,9 @@ __global__ void update(kernel::Update k) {
 void run(Gpu& gpu, const kernel::Update& k) {
   visit_rule(k.rule, [&]<class Rule>(Rule) {
     if (k.count % 4 == 0 && is_aligned(k.grads, k.weights, k.state1, k.state2, k.rounded.data)) {
-      return start(gpu, update<Rule, 4>, grid_for(k.count / 4, 512), k);
+      return launch_kernel(gpu, update<Rule, 4>, grid_for(k.count / 4, 512), k);
     }
-    start(gpu, update<Rule, 1>, grid_for(k.count), k);
+    launch_kernel(gpu, update<Rule, 1>, grid_for(k.count), k);
   });
 }
 

@@ -20,14 +20,14 @@ class Vendor {
   virtual bool run(Gpu& /*gpu*/, const kernel::MlpUp& /*k*/) { return false; }
   virtual bool run(Gpu& /*gpu*/, const kernel::MlpDownBackward& /*k*/) { return false; }
   virtual bool run(Gpu& /*gpu*/, const kernel::HeadLoss& /*k*/) { return false; }
-  virtual bool attend(Gpu& /*gpu*/, const AttentionProblem& /*p*/) { return false; }
-  virtual bool differentiate(Gpu& /*gpu*/, const AttentionProblem& /*p*/,
-                             AttentionGradients& /*d*/) {
+  virtual bool attention(Gpu& /*gpu*/, const AttentionProblem& /*p*/) { return false; }
+  virtual bool attention_backward(Gpu& /*gpu*/, const AttentionProblem& /*p*/,
+                                  AttentionGradients& /*d*/) {
     return false;
   }
-  /// Sorts `keys` into `sorted` by bits 32 to `32 + bits`, keeping the order of equals.
-  virtual bool sort(Gpu& /*gpu*/, const uint64_t* /*keys*/, uint64_t* /*sorted*/, int /*count*/,
-                    int /*bits*/) {
+  /// Sorts `sort_keys` into `sorted` by bits 32 to `32 + bits`, keeping the order of equals.
+  virtual bool sort(Gpu& /*gpu*/, const uint64_t* /*sort_keys*/, uint64_t* /*sorted*/,
+                    int /*count*/, int /*bits*/) {
     return false;
   }
   /// As `Device::capture`. Without graphs, replaying is running the work again.

@@ -4,11 +4,11 @@
 #pragma once
 
 #include "framework/backends/gpu/attention.cuh"
-#include "framework/backends/gpu/cuda/copy_engine.cuh"
+#include "framework/backends/gpu/cuda/tma.cuh"
 
 namespace backspool::gpu::flash {
 
-constexpr int kTile = kKeyTile, kGroup = 4 * kWarp;
+constexpr int kTile = kKeyTile, kWarpgroup = 4 * kWarp;
 
 template <int D>
 using Tile = SharedTile<kTile, D>;
@@ -28,7 +28,7 @@ void with_variant(const AttentionProblem& p, Body body) {
 
 /// The row, within its warpgroup's 64, and the column of a thread's `i`th sum.
 BACKSPOOL_DEVICE int row_of(int i) {
-  return threadIdx.x % kGroup / kWarp * 16 + threadIdx.x % kWarp / 4 + i / 2 % 2 * 8;
+  return threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4 + i / 2 % 2 * 8;
 }
 BACKSPOOL_DEVICE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
@@ -39,33 +39,33 @@ struct Assignment {
   int first;      ///< The block's first row,
   int own_first;  ///< and this warpgroup's.
 
-  BACKSPOOL_DEVICE Assignment(int heads, int groups, bool last_is_heaviest) {
+  BACKSPOOL_DEVICE Assignment(int heads, int warpgroups, bool last_is_heaviest) {
     const unsigned index = blockIdx.z * gridDim.x + blockIdx.x;
     sequence = index / heads;
     head = index - sequence * heads;
-    first = (last_is_heaviest ? gridDim.y - 1 - blockIdx.y : blockIdx.y) * groups * kTile;
-    own_first = first + __shfl_sync(~0U, threadIdx.x / kGroup, 0) * kTile;
+    first = (last_is_heaviest ? gridDim.y - 1 - blockIdx.y : blockIdx.y) * warpgroups * kTile;
+    own_first = first + __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0) * kTile;
   }
 };
 
 /// The last section may have blocks to spare, whose sequence is past the batch.
-inline Grid grid_over(const AttentionProblem& p, int heads, int groups, int shared_bytes) {
+inline Grid grid_over(const AttentionProblem& p, int heads, int warpgroups, int shared_bytes) {
   const int64_t all = int64_t{p.batch} * heads;
   const int64_t fitting = std::max<int64_t>(1, (int64_t{4} << 20) / p.keys.size / p.length * heads /
                                                    std::min(p.queries.count, 2 * p.keys.count));
   const int64_t sections = std::min<int64_t>(ceil_div(all, fitting), 65535);
   check_limit(p.length, 65535 * kTile, "a sequence's length in bfloat16");
-  return {dim3(ceil_div(all, sections), ceil_div(p.length, groups * kTile), sections),
-          dim3(groups * kGroup), shared_bytes};
+  return {dim3(ceil_div(all, sections), ceil_div(p.length, warpgroups * kTile), sections),
+          dim3(warpgroups * kWarpgroup), shared_bytes};
 }
 
 /// A warpgroup's [64, N] left operand.
 template <int N>
-struct Operand {
+struct Fragment {
   uint32_t words[N / 16][4];
 
-  BACKSPOOL_DEVICE static Operand load(const Heads& from, const Assignment& mine) {
-    Operand a;
+  BACKSPOOL_DEVICE static Fragment load(const Heads& from, const Assignment& mine) {
+    Fragment a;
     const int top = mine.own_first + row_of(0);
     const bf16* at = from.row<bf16>(mine.sequence, mine.head, top) + column_of(0);
 #pragma unroll
@@ -79,11 +79,11 @@ struct Operand {
     }
     return a;
   }
-  BACKSPOOL_DEVICE static Operand round(const float (&sums)[N / 2]) {
-    Operand a;
+  BACKSPOOL_DEVICE static Fragment round(const float (&sums)[N / 2]) {
+    Fragment a;
 #pragma unroll
     for (int i = 0; i < N / 2; i += 2) a.words[i / 8][i / 2 % 4] = pack_pair(sums[i], sums[i + 1]);
-    a.pin();
+    a.fence_registers();
     return a;
   }
   BACKSPOOL_DEVICE float operator[](int i) const {
@@ -108,7 +108,7 @@ struct Operand {
     }
   }
 
-  BACKSPOOL_DEVICE void pin() {
+  BACKSPOOL_DEVICE void fence_registers() {
 #pragma unroll
     for (int i = 0; i < N / 4; ++i) asm volatile("" : "+r"(words[i / 4][i % 4])::"memory");
   }
@@ -116,15 +116,16 @@ struct Operand {
 
 /// Starts dots[64, N] = a b[first : first + N]^T.
 template <int N, int D>
-BACKSPOOL_DEVICE void start_dots(float (&dots)[N / 2], const Operand<D>& a, Tile<D> b, int first) {
+BACKSPOOL_DEVICE void issue_scores(float (&dots)[N / 2], const Fragment<D>& a, Tile<D> b,
+                                   int first) {
 #if BACKSPOOL_HOPPER
-  begin_products();
-  group_multiply<N, false, false>(dots, a.words[0], b.descriptor(first, 0));
+  wgmma_fence();
+  wgmma_rs<N, false, false>(dots, a.words[0], b.descriptor(first, 0));
 #pragma unroll
   for (int k = 1; k < D / 16; ++k) {
-    group_multiply<N, false, true>(dots, a.words[k], b.descriptor(first, 16 * k));
+    wgmma_rs<N, false, true>(dots, a.words[k], b.descriptor(first, 16 * k));
   }
-  commit_products();
+  wgmma_commit();
 #else
   const int lane = threadIdx.x % kWarp;
   for (float& dot : dots) dot = 0;
@@ -133,9 +134,9 @@ BACKSPOOL_DEVICE void start_dots(float (&dots)[N / 2], const Operand<D>& a, Tile
 #pragma unroll
     for (int n = 0; n < N; n += 16) {
       uint32_t m[4];
-      load_matrices(m, b.chunk(first + n + lane / 16 * 8 + lane % 8, 16 * k + (lane & 8)));
-      warp_multiply(dots + n / 2, a.words[k], m[0], m[1]);
-      warp_multiply(dots + n / 2 + 4, a.words[k], m[2], m[3]);
+      ldmatrix(m, b.chunk(first + n + lane / 16 * 8 + lane % 8, 16 * k + (lane & 8)));
+      mma(dots + n / 2, a.words[k], m[0], m[1]);
+      mma(dots + n / 2 + 4, a.words[k], m[2], m[3]);
     }
   }
 #endif
@@ -143,38 +144,37 @@ BACKSPOOL_DEVICE void start_dots(float (&dots)[N / 2], const Operand<D>& a, Tile
 
 /// Starts sums[64, D] += weights b[first : first + N].
 template <int N, int D>
-BACKSPOOL_DEVICE void start_sums(float (&sums)[D / 2], const Operand<N>& weights, Tile<D> b,
-                                 int first) {
-  pin(sums);
-  begin_products();
+BACKSPOOL_DEVICE void issue_accumulate(float (&sums)[D / 2], const Fragment<N>& weights, Tile<D> b,
+                                       int first) {
+  fence_registers(sums);
+  wgmma_fence();
 #pragma unroll
   for (int k = 0; k < N / 16; ++k) {
 #if BACKSPOOL_HOPPER
     constexpr int kPanel = Tile<D>::kPanelWidth;
 #pragma unroll
     for (int n = 0; n < D; n += kPanel) {
-      group_multiply<kPanel, true, true>(sums + n / 2, weights.words[k],
-                                         b.descriptor(first + 16 * k, n));
+      wgmma_rs<kPanel, true, true>(sums + n / 2, weights.words[k], b.descriptor(first + 16 * k, n));
     }
 #else
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
     for (int n = 0; n < D; n += 16) {
       uint32_t m[4];
-      load_matrices<true>(m, b.chunk(first + 16 * k + lane % 16, n + lane / 16 * 8));
-      warp_multiply(sums + n / 2, weights.words[k], m[0], m[1]);
-      warp_multiply(sums + n / 2 + 4, weights.words[k], m[2], m[3]);
+      ldmatrix<true>(m, b.chunk(first + 16 * k + lane % 16, n + lane / 16 * 8));
+      mma(sums + n / 2, weights.words[k], m[0], m[1]);
+      mma(sums + n / 2 + 4, weights.words[k], m[2], m[3]);
     }
 #endif
   }
-  commit_products();
+  wgmma_commit();
 }
 
 /// Waits until `sums`, and all but the last kPending products, are done.
 template <int kPending = 0, int N>
 BACKSPOOL_DEVICE void finish(float (&sums)[N]) {
-  wait_for_products<kPending>();
-  pin(sums);
+  wgmma_wait<kPending>();
+  fence_registers(sums);
 }
 
 /// An array that is streamed.
@@ -184,9 +184,9 @@ struct Source {
 
   static Source of(const Gpu& gpu, const Heads& h, int batch, int padded_size) {
     if (!gpu.is_hopper) return {{}, h};
-    return {describe_array(h.array.data, {h.size, h.rows, h.count, batch},
-                           {h.row_stride, h.head_stride, h.batch_stride}, kTile,
-                           std::min(padded_size, 64)),
+    return {make_tensor_map(h.array.data, {h.size, h.rows, h.count, batch},
+                            {h.row_stride, h.head_stride, h.batch_stride}, kTile,
+                            std::min(padded_size, 64)),
             h};
   }
 };
@@ -220,9 +220,9 @@ class Ring : RingLayout<D, kExtraBytes> {
       : sources_(sources), steps_(steps), locate_(locate) {
 #if BACKSPOOL_HOPPER
     if (threadIdx.x < kStages) {
-      filled(threadIdx.x).initialize(1);
+      full(threadIdx.x).initialize(1);
       *releases(threadIdx.x) = 0;
-      Barrier::publish();
+      Mbarrier::fence_initialization();
       fetch(threadIdx.x, threadIdx.x);
     }
     __syncthreads();
@@ -237,9 +237,9 @@ class Ring : RingLayout<D, kExtraBytes> {
 
   BACKSPOOL_DEVICE void acquire(int step) const {
 #if BACKSPOOL_HOPPER
-    filled(stage_).wait(phase_);
+    full(stage_).wait(phase_);
 #else
-    wait_for_copies<kStages - 2>();
+    cp_async_wait<kStages - 2>();
     __syncthreads();
     fetch(step + kStages - 1, (stage_ + kStages - 1) % kStages);
 #endif
@@ -271,7 +271,7 @@ class Ring : RingLayout<D, kExtraBytes> {
   }
 
 #if BACKSPOOL_HOPPER
-  BACKSPOOL_DEVICE static Barrier filled(int stage) {
+  BACKSPOOL_DEVICE static Mbarrier full(int stage) {
     return {shared_address(extra(kStages)) + 16 * stage};
   }
   BACKSPOOL_DEVICE static unsigned* releases(int stage) {
@@ -281,15 +281,15 @@ class Ring : RingLayout<D, kExtraBytes> {
   BACKSPOOL_DEVICE void fetch(int step, int stage) const {
     if (step >= steps_) return;
     const Origin from = locate_(step);
-    filled(stage).arrive_and_expect(kStageBytes);
+    full(stage).arrive_and_expect(kStageBytes);
 #pragma unroll
     for (int i = 0; i < 2 * Tile<D>::kPanels; ++i) {
-      copy_box(tile(stage, i % 2).address + i / 2 * Tile<D>::kPanelBytes,
-               (i % 2 == 0 ? sources_.first : sources_.second).map, filled(stage), i / 2 * 64,
+      tma_load(tile(stage, i % 2).address + i / 2 * Tile<D>::kPanelBytes,
+               (i % 2 == 0 ? sources_.first : sources_.second).map, full(stage), i / 2 * 64,
                from.row, from.head, from.sequence);
     }
     if (kExtraBytes > 0)
-      copy_bytes(shared_address(extra(stage)), from.extra, kExtraBytes, filled(stage));
+      tma_load_bytes(shared_address(extra(stage)), from.extra, kExtraBytes, full(stage));
   }
 #else
   BACKSPOOL_DEVICE void fetch(int step, int stage) const {
@@ -301,18 +301,18 @@ class Ring : RingLayout<D, kExtraBytes> {
         for (int which = 0; which < 2; ++which) {
           const Heads& h = (which == 0 ? sources_.first : sources_.second).heads;
           const bool exists = from.row + row < h.rows && column < h.size;
-          copy_chunk(tile(stage, which).chunk(row, column),
-                     exists ? h.row<bf16>(from.sequence, from.head, from.row + row) + column
-                            : h.array.data,
-                     exists);
+          cp_async(tile(stage, which).chunk(row, column),
+                   exists ? h.row<bf16>(from.sequence, from.head, from.row + row) + column
+                          : h.array.data,
+                   exists);
         }
       }
       if (int(threadIdx.x) < kExtraBytes / 16) {
-        copy_chunk(shared_address(extra(stage)) + 16 * threadIdx.x, from.extra + 4 * threadIdx.x,
-                   true);
+        cp_async(shared_address(extra(stage)) + 16 * threadIdx.x, from.extra + 4 * threadIdx.x,
+                 true);
       }
     }
-    commit_copies();
+    cp_async_commit();
   }
 #endif
 
@@ -329,10 +329,10 @@ BACKSPOOL_DEVICE Ring<D, kExtraBytes, Locate> make_ring(const Sources& sources, 
 }
 
 /// How a rectangle of scores lies against the causal window.
-struct Overlap {
+struct TileMask {
   bool is_empty, is_partial;
 
-  BACKSPOOL_DEVICE Overlap(const AttentionProblem& p, int query, int queries, int key, int keys) {
+  BACKSPOOL_DEVICE TileMask(const AttentionProblem& p, int query, int queries, int key, int keys) {
     const int nearest = query - (key + keys - 1), farthest = query + queries - 1 - key;
     is_empty = farthest < 0 || nearest >= p.window;
     is_partial = nearest < 0 || farthest >= p.window;
@@ -340,7 +340,7 @@ struct Overlap {
 };
 
 /// One head's dropout mask.
-struct Mask {
+struct DropoutMask {
   uint32_t stream, threshold, length;
 
   BACKSPOOL_DEVICE bool keeps(int query, int key) const {
@@ -349,9 +349,10 @@ struct Mask {
 };
 
 template <bool kDrops>
-BACKSPOOL_DEVICE Mask mask_of(const AttentionProblem& p, int sequence, int head) {
-  return kDrops ? Mask{p.dropout.stream(sequence, head), p.dropout.threshold(), uint32_t(p.length)}
-                : Mask{};
+BACKSPOOL_DEVICE DropoutMask dropout_of(const AttentionProblem& p, int sequence, int head) {
+  return kDrops ? DropoutMask{p.dropout.stream(sequence, head), p.dropout.threshold(),
+                              uint32_t(p.length)}
+                : DropoutMask{};
 }
 
 }  // namespace backspool::gpu::flash

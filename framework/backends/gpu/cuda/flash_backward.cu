@@ -31,7 +31,7 @@ struct Backward {
   template <int D>
   BACKSPOOL_DEVICE void store(const float (&sums)[D / 2], const Heads& to,
                               const Assignment& mine) const {
-    Operand<D>::round(sums).store(to, mine);
+    Fragment<D>::round(sums).store(to, mine);
     if (column_sums == nullptr || mine.own_first >= p.length) return;
     float own[D / 4];  // Element j is in the column of sum j / 2 * 4 + j % 2.
 #pragma unroll
@@ -64,8 +64,8 @@ struct Backward {
 
   /// Scales the gradient of queries or keys, and rotates it back.
   template <int D>
-  BACKSPOOL_DEVICE void store_turned(float (&sums)[D / 2], const Heads& to,
-                                     const Assignment& mine) const {
+  BACKSPOOL_DEVICE void store_unrotated(float (&sums)[D / 2], const Heads& to,
+                                        const Assignment& mine) const {
     const float factor = p.scale * (p.dropout ? p.dropout.scale() : 1);
     for (float& sum : sums) sum *= factor;
     if (d.frequencies != nullptr) {
@@ -80,41 +80,42 @@ struct Backward {
 };
 
 /// Takes kStep keys at a time. Dropout's scale is left to the end, so deltas are divided by it.
-template <int D, bool kDrops, int kGroups, int kBlocks, int kStep>
-__global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
-    flash_queries(const __grid_constant__ Backward k, const __grid_constant__ Sources sources) {
+template <int D, bool kDrops, int kWarpgroups, int kBlocks, int kStep>
+__global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
+    flash_dq(const __grid_constant__ Backward k, const __grid_constant__ Sources sources) {
   const AttentionProblem& p = k.p;
-  const Assignment mine(p.queries.count, kGroups, true);
+  const Assignment mine(p.queries.count, kWarpgroups, true);
   const int top = mine.own_first, oldest = p.first_key(mine.first) / kTile * kTile;
-  const int steps = (min(mine.first + kGroups * kTile, p.length) - 1 - oldest) / kTile + 1;
-  const int kv_head = unsigned(mine.head) / p.group;
-  wait_for_inputs();
+  const int steps = (min(mine.first + kWarpgroups * kTile, p.length) - 1 - oldest) / kTile + 1;
+  const int kv_head = unsigned(mine.head) / p.gqa_ratio;
+  pdl_wait();
   if (mine.sequence >= p.batch) return;
-  Operand<D> queries = Operand<D>::load(p.queries, mine), douts = Operand<D>::load(k.d.out, mine);
-  const Operand<D> outs = Operand<D>::load(p.out, mine);
-  float log_sum[2], delta[2] = {};
+  Fragment<D> queries = Fragment<D>::load(p.queries, mine),
+              douts = Fragment<D>::load(k.d.out, mine);
+  const Fragment<D> outs = Fragment<D>::load(p.out, mine);
+  float lse[2], delta[2] = {};
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int query = top + row_of(2 * r);
-    log_sum[r] =
-        query < p.length ? p.log_sums[p.statistic(mine.sequence, mine.head, query)] : INFINITY;
+    lse[r] =
+        query < p.length ? p.log_sum_exp[p.statistic(mine.sequence, mine.head, query)] : INFINITY;
   }
   auto ring = make_ring<D>(sources, steps, [&](int step) {
     return Origin{mine.sequence, kv_head, oldest + step * kTile};
   });
-  const Mask mask = mask_of<kDrops>(p, mine.sequence, mine.head);
+  const DropoutMask dropout = dropout_of<kDrops>(p, mine.sequence, mine.head);
   const float scale = p.scale * kLog2e;
 #pragma unroll
   for (int i = 0; i < D / 2; ++i) delta[i / 2 % 2] += douts[i] * outs[i];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    log_sum[r] *= kLog2e;
+    lse[r] *= kLog2e;
     delta[r] = warp_reduce(delta[r], Add(), 4) * (1 - p.dropout.rate);
     const int row = row_of(2 * r);
     float* pair = k.statistics_of(mine.sequence, mine.head, top + row / 2 * 2) + row % 2;
-    if (top < p.length && threadIdx.x % 4 == 0) pair[0] = log_sum[r], pair[2] = delta[r];
+    if (top < p.length && threadIdx.x % 4 == 0) pair[0] = lse[r], pair[2] = delta[r];
   }
-  queries.pin(), douts.pin();
+  queries.fence_registers(), douts.fence_registers();
 
   float sums[D / 2] = {};
   for (int step = 0; step < steps; ring.release(step++)) {
@@ -122,17 +123,17 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
 #pragma unroll
     for (int part = 0; part < kTile; part += kStep) {
       const int key = oldest + step * kTile + part;
-      const Overlap overlap(p, top, kTile, key, kStep);
-      if (overlap.is_empty) continue;
+      const TileMask mask(p, top, kTile, key, kStep);
+      if (mask.is_empty) continue;
       float scores[kStep / 2], dweights[kStep / 2];
-      start_dots<kStep>(scores, queries, ring.first(), part);
-      start_dots<kStep>(dweights, douts, ring.second(), part);
+      issue_scores<kStep>(scores, queries, ring.first(), part);
+      issue_scores<kStep>(dweights, douts, ring.second(), part);
       finish<1>(scores);
 #pragma unroll
       for (int i = 0; i < kStep / 2; ++i)
-        scores[i] = fast_exp2(fmaf(scores[i], scale, -log_sum[i / 2 % 2]));
+        scores[i] = fast_exp2(fmaf(scores[i], scale, -lse[i / 2 % 2]));
       finish(dweights);
-      if (overlap.is_partial) {
+      if (mask.is_partial) {
 #pragma unroll
         for (int i = 0; i < kStep / 2; ++i) {
           if (!p.sees(top + row_of(i), key + column_of(i))) scores[i] = 0;
@@ -140,61 +141,61 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
       }
 #pragma unroll
       for (int i = 0; i < kStep / 2; ++i) {
-        const bool is_kept = !kDrops || mask.keeps(top + row_of(i), key + column_of(i));
+        const bool is_kept = !kDrops || dropout.keeps(top + row_of(i), key + column_of(i));
         scores[i] *= (is_kept ? dweights[i] : 0) - delta[i / 2 % 2];
       }
-      start_sums(sums, Operand<kStep>::round(scores), ring.first(), part);
+      issue_accumulate(sums, Fragment<kStep>::round(scores), ring.first(), part);
       finish(sums);
     }
   }
-  k.store_turned<D>(sums, k.d.queries, mine);
+  k.store_unrotated<D>(sums, k.d.queries, mine);
 }
 
 /// The widest heads have too few registers for both gradients, and take them in turn.
-enum Wanted { kKeys = 1, kValues = 2, kBoth = 3 };
+enum Wanted { kDk = 1, kDv = 2, kBoth = 3 };
 
 /// Scores are transposed here: a row is a key. It meets the queries of all heads that share it.
-template <int D, bool kDrops, int kGroups, int kBlocks, int kStep, int kWanted>
-__global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
-    flash_keys(const __grid_constant__ Backward k, const __grid_constant__ Sources sources) {
+template <int D, bool kDrops, int kWarpgroups, int kBlocks, int kStep, int kWanted>
+__global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
+    flash_dkv(const __grid_constant__ Backward k, const __grid_constant__ Sources sources) {
   const AttentionProblem& p = k.p;
-  const Assignment mine(p.keys.count, kGroups, false);
-  const int top = mine.own_first, first_head = mine.head * p.group;
-  const int tiles = (p.last_query(mine.first + kGroups * kTile - 1) - mine.first) / kTile + 1;
-  const int steps = tiles * p.group;
-  wait_for_inputs();
+  const Assignment mine(p.keys.count, kWarpgroups, false);
+  const int top = mine.own_first, first_head = mine.head * p.gqa_ratio;
+  const int tiles = (p.last_query(mine.first + kWarpgroups * kTile - 1) - mine.first) / kTile + 1;
+  const int steps = tiles * p.gqa_ratio;
+  pdl_wait();
   if (mine.sequence >= p.batch) return;
-  Operand<D> keys = Operand<D>::load(p.keys, mine), values = Operand<D>::load(p.values, mine);
+  Fragment<D> keys = Fragment<D>::load(p.keys, mine), values = Fragment<D>::load(p.values, mine);
   auto ring = make_ring<D, kStatisticBytes>(sources, steps, [&](int step) {
     const int head = first_head + step / tiles, query = mine.first + step % tiles * kTile;
     return Origin{mine.sequence, head, query, k.statistics_of(mine.sequence, head, query)};
   });
   const float scale = p.scale * kLog2e;
-  keys.pin();
-  if (kWanted & kKeys) values.pin();
+  keys.fence_registers();
+  if (kWanted & kDk) values.fence_registers();
 
   float dkeys[D / 2] = {}, dvalues[D / 2] = {};
   for (int step = 0, head = first_head; step < steps; ++head) {
-    const Mask mask = mask_of<kDrops>(p, mine.sequence, head);
+    const DropoutMask dropout = dropout_of<kDrops>(p, mine.sequence, head);
     for (int tile = 0; tile < tiles; ++tile, ring.release(step++)) {
       ring.acquire(step);
 #pragma unroll
       for (int part = 0; part < kTile; part += kStep) {
         const int query = mine.first + tile * kTile + part;
-        const Overlap overlap(p, query, kStep, top, kTile);
-        if (overlap.is_empty) continue;
+        const TileMask mask(p, query, kStep, top, kTile);
+        if (mask.is_empty) continue;
         float scores[kStep / 2], dweights[kStep / 2];
-        start_dots<kStep>(scores, keys, ring.first(), part);
-        if (kWanted & kKeys) start_dots<kStep>(dweights, values, ring.second(), part);
-        finish<kWanted & kKeys>(scores);
+        issue_scores<kStep>(scores, keys, ring.first(), part);
+        if (kWanted & kDk) issue_scores<kStep>(dweights, values, ring.second(), part);
+        finish<kWanted & kDk>(scores);
         const float4* statistics = ring.extra() + part / 2 + threadIdx.x % 4;
 #pragma unroll
         for (int i = 0; i < kStep / 2; ++i) {
           const float4& pair = statistics[i / 4 * 4];
           scores[i] = fast_exp2(fmaf(scores[i], scale, i % 2 == 0 ? -pair.x : -pair.y));
         }
-        if (kWanted & kKeys) finish(dweights);
-        if (overlap.is_partial) {
+        if (kWanted & kDk) finish(dweights);
+        if (mask.is_partial) {
 #pragma unroll
           for (int i = 0; i < kStep / 2; ++i) {
             if (!p.sees(query + column_of(i), top + row_of(i))) scores[i] = 0;
@@ -203,23 +204,24 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
 #pragma unroll
         for (int i = 0; i < kStep / 2; ++i) {
           const float4& pair = statistics[i / 4 * 4];
-          const bool is_kept = !kDrops || mask.keeps(query + column_of(i), top + row_of(i));
-          if (kWanted & kKeys) {
+          const bool is_kept = !kDrops || dropout.keeps(query + column_of(i), top + row_of(i));
+          if (kWanted & kDk) {
             dweights[i] =
                 scores[i] * ((is_kept ? dweights[i] : 0) - (i % 2 == 0 ? pair.z : pair.w));
           }
           if (!is_kept) scores[i] = 0;
         }
-        if (kWanted & kValues)
-          start_sums(dvalues, Operand<kStep>::round(scores), ring.second(), part);
-        if (kWanted & kKeys) start_sums(dkeys, Operand<kStep>::round(dweights), ring.first(), part);
-        if (kWanted & kValues) finish(dvalues);
-        if (kWanted & kKeys) finish(dkeys);
+        if (kWanted & kDv)
+          issue_accumulate(dvalues, Fragment<kStep>::round(scores), ring.second(), part);
+        if (kWanted & kDk)
+          issue_accumulate(dkeys, Fragment<kStep>::round(dweights), ring.first(), part);
+        if (kWanted & kDv) finish(dvalues);
+        if (kWanted & kDk) finish(dkeys);
       }
     }
   }
-  if (kWanted & kKeys) k.store_turned<D>(dkeys, k.d.keys, mine);
-  if (kWanted & kValues) {
+  if (kWanted & kDk) k.store_unrotated<D>(dkeys, k.d.keys, mine);
+  if (kWanted & kDv) {
     for (float& sum : dvalues) sum *= kDrops ? p.dropout.scale() : 1;
     k.store<D>(dvalues, k.d.values, mine);
   }
@@ -227,38 +229,42 @@ __global__ void __launch_bounds__(kGroups* kGroup, kBlocks)
 
 }  // namespace
 
-void differentiate_on_tensor_cores(Gpu& gpu, const AttentionProblem& p,
-                                   const AttentionGradients& d) {
+void flash_attention_backward(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d) {
   const Scratch<float> statistics(gpu, 2 * round_up(p.length, kTile) * p.batch * p.queries.count);
   const int64_t bands = p.batch * ceil_div(p.length, kTile) * 4, width = d.queries.row_stride;
   const Scratch<float> column_sums(gpu, d.bias ? bands * width : 0);
-  const Backward k{p, d, statistics.data(), d.bias ? column_sums.data() : nullptr};
+  const Backward k{.p = p,
+                   .d = d,
+                   .statistics = statistics.data(),
+                   .column_sums = d.bias ? column_sums.data() : nullptr};
   with_variant(p, [&](auto size, auto drops) {
     constexpr int D = size;
     constexpr bool kDrops = drops;
     const auto sources = [&](const Heads& first, const Heads& second) {
       return Sources{Source::of(gpu, first, p.batch, D), Source::of(gpu, second, p.batch, D)};
     };
-    const auto queries = [&]<int kGroups, int kBlocks, int kStep>() {
-      start(gpu, flash_queries<D, kDrops, kGroups, kBlocks, kStep>,
-            grid_over(p, p.queries.count, kGroups, RingLayout<D, 0>::kBytes), k,
-            sources(p.keys, p.values));
+    const auto queries = [&]<int kWarpgroups, int kBlocks, int kStep>() {
+      launch_kernel(gpu, flash_dq<D, kDrops, kWarpgroups, kBlocks, kStep>,
+                    grid_over(p, p.queries.count, kWarpgroups, RingLayout<D, 0>::kBytes), k,
+                    sources(p.keys, p.values));
     };
-    const auto keys = [&]<int kGroups, int kBlocks, int kStep, int kWanted = kBoth>() {
-      start(gpu, flash_keys<D, kDrops, kGroups, kBlocks, kStep, kWanted>,
-            grid_over(p, p.keys.count, kGroups, RingLayout<D, kStatisticBytes>::kBytes), k,
-            sources(p.queries, d.out));
+    const auto keys = [&]<int kWarpgroups, int kBlocks, int kStep, int kWanted = kBoth>() {
+      launch_kernel(gpu, flash_dkv<D, kDrops, kWarpgroups, kBlocks, kStep, kWanted>,
+                    grid_over(p, p.keys.count, kWarpgroups, RingLayout<D, kStatisticBytes>::kBytes),
+                    k, sources(p.queries, d.out));
     };
     if constexpr (D == 128) {
       queries.template operator()<2, 1, 64>();
-      keys.template operator()<2, 1, 64, kKeys>();
-      keys.template operator()<2, 1, 64, kValues>();
+      keys.template operator()<2, 1, 64, kDk>();
+      keys.template operator()<2, 1, 64, kDv>();
     } else {
       queries.template operator()<2, 2, D == 64 ? 32 : 64>();
       keys.template operator()<1, D == 64 ? 3 : 4, 32>();
     }
   });
-  if (d.bias) run(gpu, kernel::ColumnSum{{column_sums.data()}, d.bias, bands, width});
+  if (d.bias)
+    run(gpu, kernel::ColumnSum{
+                 .x = {column_sums.data()}, .out = d.bias, .rows = bands, .columns = width});
 }
 
 }  // namespace backspool::gpu

@@ -4,7 +4,7 @@
 // With s the sum of a row's other odds, its loss is log(1 + s). Once -s stands in the target's
 // place, the row times scale / (1 + s) is its gradient. That factor goes on x and on dx, which are
 // far narrower than the logits.
-#include "framework/backends/gpu/cuda/fused_product.cuh"
+#include "framework/backends/gpu/cuda/fused_gemm.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 
 namespace backspool::gpu {
@@ -15,7 +15,7 @@ using Eight = Pack<bf16, 8>;
 constexpr float kMostOdds = 1e20F;
 
 struct Odds : kernel::HeadLoss {
-  static constexpr bool kRowsAreDepth = false;
+  static constexpr bool kNMajor = false;
   float* of_row;   ///< The target's logit, and later the factor.
   float* partial;  ///< [rows, tiles]: sums of odds.
   int tiles;
@@ -23,20 +23,20 @@ struct Odds : kernel::HeadLoss {
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
     return tile * kColumns + half * (kColumns / 2);
   }
-  BACKSPOOL_DEVICE void prepare(Place /*place*/, int /*thread*/) const {}
+  BACKSPOOL_DEVICE void prefetch(TileIndex /*at*/, int /*thread*/) const {}
 
   /// A warp takes whole rows of the tile, and its nth lane keeps the numbers of its nth row.
-  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread) const {
-    const int lane = thread % kWarp, column = place.column * kColumns + lane * 8;
-    const int top = place.row * kRows, height = min(kRows, int(loss.rows) - top);
-    const int own = thread / kWarp + lane * kFinisherWarps, columns = loss.columns,
+  BACKSPOOL_DEVICE void run(TileIndex at, ResultTile tile, int thread) const {
+    const int lane = thread % kWarp, column = at.column * kColumns + lane * 8;
+    const int top = at.row * kRows, height = min(kRows, int(loss.rows) - top);
+    const int own = thread / kWarp + lane * kEpilogueWarps, columns = loss.columns,
               classes = loss.classes;
     const float own_shift = own < height ? -of_row[top + own] * kLog2e : 0;
     const int own_target = own < height ? loss.targets[top + own] : 0;
     bf16* out = loss.logits.as<bf16>() + int64_t{top} * columns + column;
     float own_sum = 0;
 #pragma unroll 2
-    for (int n = 0, r = thread / kWarp; r < height; ++n, r += kFinisherWarps) {
+    for (int n = 0, r = thread / kWarp; r < height; ++n, r += kEpilogueWarps) {
       const Eight logits = load_shared(tile.chunk(r, lane * 8));
       const float shift = shuffle(own_shift, n);
       const int target = shuffle(own_target, n);
@@ -54,7 +54,7 @@ struct Odds : kernel::HeadLoss {
       sum = warp_reduce(sum);
       if (lane == n) own_sum = sum;
     }
-    if (own < height) partial[int64_t{top + own} * tiles + place.column] = own_sum;
+    if (own < height) partial[int64_t{top + own} * tiles + at.column] = own_sum;
   }
 
   // The rest are for a warp that has a row to itself.
@@ -73,21 +73,21 @@ struct Odds : kernel::HeadLoss {
 
   /// The slow way, for a target that the model all but rules out: odds against the likeliest class.
   /// Returns its logit, and the sum of the odds of all but the target.
-  BACKSPOOL_DEVICE float2 start_again(int64_t row, int target) const {
+  BACKSPOOL_DEVICE float2 redo_against_max(int64_t row, int target) const {
     bf16* odds = loss.logits.as<bf16>() + row * loss.columns;
-    float top = -INFINITY, sum = 0;
+    float max_logit = -INFINITY, sum = 0;
     for (int c = 0; c < loss.classes; ++c) {
       const float value = logit(row, c);
-      top = fmaxf(top, value);
+      max_logit = fmaxf(max_logit, value);
       if (c % kWarp == threadIdx.x) odds[c] = bf16(value);
     }
     for (int c = threadIdx.x; c < loss.classes; c += kWarp) {
-      const float value = c == target ? 0 : expf(float(odds[c]) - top);
+      const float value = c == target ? 0 : expf(float(odds[c]) - max_logit);
       odds[c] = bf16(value);
       sum += value;
     }
     __syncwarp();
-    return {top, warp_reduce(sum)};
+    return {max_logit, warp_reduce(sum)};
   }
 
   BACKSPOOL_DEVICE void scale_into_dx(In from, int64_t row, float factor) const {
@@ -118,7 +118,7 @@ struct FinishLoss {
     others = warp_reduce(others);
     float loss = log1pf(others);
     if (others > kMostOdds) {
-      const float2 again = k.start_again(row, target);
+      const float2 again = k.redo_against_max(row, target);
       others = again.y, own = expf(target_logit - again.x);
       loss = logf(others + own) + (again.x - target_logit);
     }
@@ -141,7 +141,7 @@ struct ScaleGradient {
 
 template <class Step>
 __global__ void for_each_row(const __grid_constant__ Odds k) {
-  wait_for_inputs();
+  pdl_wait();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row < k.loss.rows) Step::run(k, row);
 }
@@ -160,12 +160,12 @@ bool try_fused(Gpu& gpu, const kernel::HeadLoss& k) {
   const Scratch<float> numbers(gpu, rows * (1 + tiles));
   const Odds odds{k, numbers.data(), numbers.data() + rows, tiles};
   const Grid warps{dim3(ceil_div(rows, 4)), dim3(kWarp, 4)};
-  start(gpu, for_each_row<FindTarget>, warps, odds);
-  start_product(gpu, odds, k.x, k.head, rows, columns, k.width);
-  start(gpu, for_each_row<FinishLoss>, warps, odds);
+  launch_kernel(gpu, for_each_row<FindTarget>, warps, odds);
+  launch_gemm(gpu, odds, k.x, k.head, rows, columns, k.width);
+  launch_kernel(gpu, for_each_row<FinishLoss>, warps, odds);
   run(gpu, k.head_gradient(k.dx));
   run(gpu, k.input_gradient());
-  start(gpu, for_each_row<ScaleGradient>, warps, odds);
+  launch_kernel(gpu, for_each_row<ScaleGradient>, warps, odds);
   return true;
 }
 

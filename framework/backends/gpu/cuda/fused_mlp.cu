@@ -1,7 +1,7 @@
 // Hopper's MLP products with their activation built in, so that the wide intermediate never makes
 // a round trip through memory.
 #include "framework/backends/gpu/activation.cuh"
-#include "framework/backends/gpu/cuda/fused_product.cuh"
+#include "framework/backends/gpu/cuda/fused_gemm.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 
 namespace backspool::gpu {
@@ -11,21 +11,21 @@ namespace fused {
 template <Activation kKind>
 struct Up : kernel::MlpUp {
   using Inputs = ActivationInputs<kKind, bf16, 8>;
-  static constexpr bool kRowsAreDepth = false;
+  static constexpr bool kNMajor = false;
   static constexpr int kOutputs = kColumns / Inputs::kParts;
 
   /// Where half of a tile's weights start.
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
     return tile * kOutputs + half * (Inputs::kParts == 2 ? hidden : kColumns / 2);
   }
-  BACKSPOOL_DEVICE void prepare(Place /*place*/, int /*thread*/) const {}
+  BACKSPOOL_DEVICE void prefetch(TileIndex /*at*/, int /*thread*/) const {}
 
-  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread) const {
-    constexpr int kAcross = kOutputs / 8, kDown = kFinishers / kAcross;
-    const int within = thread % kAcross * 8, column = place.column * kOutputs + within;
+  BACKSPOOL_DEVICE void run(TileIndex at, ResultTile tile, int thread) const {
+    constexpr int kAcross = kOutputs / 8, kDown = kEpilogueThreads / kAcross;
+    const int within = thread % kAcross * 8, column = at.column * kOutputs + within;
     if (column >= hidden) return;
     const Inputs shift = bias ? Inputs::at(bias.data, 0, column, hidden) : Inputs{};
-    const int top = place.row * kRows, height = min(kRows, int(rows) - top), width = hidden;
+    const int top = at.row * kRows, height = min(kRows, int(rows) - top), width = hidden;
     const auto take = [&](int r) {
       Inputs inputs;
 #pragma unroll
@@ -59,24 +59,24 @@ struct Up : kernel::MlpUp {
 template <Activation kKind>
 struct DownBackward : kernel::MlpDownBackward {
   using Inputs = ActivationInputs<kKind, bf16, 8>;
-  static constexpr bool kRowsAreDepth = true;
+  static constexpr bool kNMajor = true;
   static constexpr int kParts = Inputs::kParts;
   float* partial;
 
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
     return tile * kColumns + half * (kColumns / 2);
   }
-  BACKSPOOL_DEVICE void prepare(Place place, int thread) const {
-    const int column = place.column * kColumns + thread % 4 * 64, top = place.row * kRows * kParts;
+  BACKSPOOL_DEVICE void prefetch(TileIndex at, int thread) const {
+    const int column = at.column * kColumns + thread % 4 * 64, top = at.row * kRows * kParts;
     const int end = column < hidden ? min(top + kRows * kParts, int(rows) * kParts) : 0;
-    for (int r = top + thread / 4; r < end; r += kFinishers / 4)
-      prefetch_line(pre.as<bf16>() + r * hidden + column);
+    for (int r = top + thread / 4; r < end; r += kEpilogueThreads / 4)
+      prefetch_to_l2(pre.as<bf16>() + r * hidden + column);
   }
 
-  BACKSPOOL_DEVICE void finish(Place place, ResultTile tile, int thread) const {
+  BACKSPOOL_DEVICE void run(TileIndex at, ResultTile tile, int thread) const {
     constexpr int kAhead = 5 - kParts;  // Rows that are on their way from memory.
-    const int within = thread % kWarp * 8, column = place.column * kColumns + within;
-    const int top = place.row * kRows, width = hidden;
+    const int within = thread % kWarp * 8, column = at.column * kColumns + within;
+    const int top = at.row * kRows, width = hidden;
     const int height = column < width ? min(kRows, int(rows) - top) : 0;
     bf16* pres = pre.as<bf16>() + int64_t{top} * kParts * hidden + column;
     bf16* outs = out.as<bf16>() + int64_t{top} * hidden + column;
@@ -89,36 +89,36 @@ struct DownBackward : kernel::MlpDownBackward {
       }
     };
 #pragma unroll
-    for (int a = 0; a < kAhead; ++a) fetch(ring[a], thread / kWarp + a * kFinisherWarps);
+    for (int a = 0; a < kAhead; ++a) fetch(ring[a], thread / kWarp + a * kEpilogueWarps);
     for (int r = thread / kWarp; r < height;) {
 #pragma unroll
-      for (int a = 0; a < kAhead; ++a, r += kFinisherWarps) {
+      for (int a = 0; a < kAhead; ++a, r += kEpilogueWarps) {
         if (r >= height) break;
         const auto y = ring[a].differentiate(load_shared(tile.chunk(r, within)), sums);
 #pragma unroll
         for (int i = 0; i < kParts; ++i) ring[a].parts[i].put(pres, (r * kParts + i) * width);
         if (out) y.put(outs, r * width);
-        fetch(ring[a], r + kAhead * kFinisherWarps);
+        fetch(ring[a], r + kAhead * kEpilogueWarps);
       }
     }
-    if (dbias) gather(place, sums, thread);
+    if (dbias) gather(at, sums, thread);
   }
 
   /// Adds up the warps' column sums.
-  BACKSPOOL_DEVICE void gather(Place place, const float (&sums)[kParts][8], int thread) const {
+  BACKSPOOL_DEVICE void gather(TileIndex at, const float (&sums)[kParts][8], int thread) const {
     extern __shared__ __align__(1024) char shared[];
     float* of_warp = reinterpret_cast<float*>(shared + kSumsOffset);
 #pragma unroll
     for (int i = 0; i < kParts; ++i)
-      Pack<float, 8>::of(sums[i]).put(of_warp, i * kFinisherWarps * kColumns + thread * 8);
-    asm volatile("bar.sync 1, %0;" ::"n"(kFinishers) : "memory");
-    for (int i = thread; i < kParts * kColumns && place.row * kRows < rows; i += kFinishers) {
-      const int part = i / kColumns, column = place.column * kColumns + i % kColumns;
+      Pack<float, 8>::of(sums[i]).put(of_warp, i * kEpilogueWarps * kColumns + thread * 8);
+    asm volatile("bar.sync 1, %0;" ::"n"(kEpilogueThreads) : "memory");
+    for (int i = thread; i < kParts * kColumns && at.row * kRows < rows; i += kEpilogueThreads) {
+      const int part = i / kColumns, column = at.column * kColumns + i % kColumns;
       float total = 0;
 #pragma unroll
-      for (int w = 0; w < kFinisherWarps; ++w)
-        total += of_warp[(part * kFinisherWarps + w) * kColumns + i % kColumns];
-      if (column < hidden) partial[(place.row * kParts + part) * hidden + column] = total;
+      for (int w = 0; w < kEpilogueWarps; ++w)
+        total += of_warp[(part * kEpilogueWarps + w) * kColumns + i % kColumns];
+      if (column < hidden) partial[(at.row * kParts + part) * hidden + column] = total;
     }
   }
 };
@@ -135,9 +135,9 @@ using namespace fused;
 
 bool try_fused(Gpu& gpu, const kernel::MlpUp& k) {
   if (!fits(gpu, k, k.x, k.weight) || !is_aligned(k.bias.data)) return false;
-  const auto go = [&](const auto& job) {
-    start_product(gpu, job, k.x, k.weight, k.rows, k.hidden * inputs_per_output(k.activation),
-                  k.width);
+  const auto go = [&](const auto& epilogue) {
+    launch_gemm(gpu, epilogue, k.x, k.weight, k.rows, k.hidden * inputs_per_output(k.activation),
+                k.width);
   };
   k.activation == Activation::swiglu ? go(Up<Activation::swiglu>{k})
                                      : go(Up<Activation::gelu_tanh>{k});
@@ -148,8 +148,8 @@ bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k) {
   if (!fits(gpu, k, k.dy, k.down_weight)) return false;
   const int64_t bands = ceil_div(k.rows, kRows), wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<float> partial(gpu, k.dbias ? bands * wide : 0);
-  const auto go = [&](const auto& job) {
-    start_product(gpu, job, k.dy, k.down_weight, k.rows, k.hidden, k.width);
+  const auto go = [&](const auto& epilogue) {
+    launch_gemm(gpu, epilogue, k.dy, k.down_weight, k.rows, k.hidden, k.width);
   };
   k.activation == Activation::swiglu ? go(DownBackward<Activation::swiglu>{k, partial.data()})
                                      : go(DownBackward<Activation::gelu_tanh>{k, partial.data()});

@@ -51,21 +51,21 @@ BACKSPOOL_DEVICE Pack<bf16, 8> load_shared(uint32_t address) {
 }
 
 /// Starts copying 16 bytes into shared memory, or zeros unless they exist.
-BACKSPOOL_DEVICE void copy_chunk(uint32_t to, const void* from, bool exists) {
+BACKSPOOL_DEVICE void cp_async(uint32_t to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(exists ? 16 : 0)
                : "memory");
 }
-BACKSPOOL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+BACKSPOOL_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 /// Waits until at most kPending of this thread's commits are unfinished.
 template <int kPending>
-BACKSPOOL_DEVICE void wait_for_copies() {
+BACKSPOOL_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 /// Loads four 8 x 8 matrices. Each lane gives the address of one row.
 template <bool kTransposed = false>
-BACKSPOOL_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t address) {
+BACKSPOOL_DEVICE void ldmatrix(uint32_t (&to)[4], uint32_t address) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -79,7 +79,7 @@ BACKSPOOL_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t address) {
 
 /// Stores a warp's 16 x 16 left operand at (row, column) of a tile.
 template <class Tile>
-BACKSPOOL_DEVICE void store_operand(const uint32_t (&from)[4], Tile tile, int row, int column) {
+BACKSPOOL_DEVICE void stmatrix(const uint32_t (&from)[4], Tile tile, int row, int column) {
   const int lane = threadIdx.x % kWarp;
 #if BACKSPOOL_HOPPER
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
@@ -95,7 +95,7 @@ BACKSPOOL_DEVICE void store_operand(const uint32_t (&from)[4], Tile tile, int ro
 }
 
 /// sums[16, 8] += a[16, 16] b[16, 8], for one warp.
-BACKSPOOL_DEVICE void warp_multiply(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+BACKSPOOL_DEVICE void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
       "{%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -106,13 +106,13 @@ BACKSPOOL_DEVICE void warp_multiply(float* sums, const uint32_t (&a)[4], uint32_
 
 // A warpgroup's products run in the background: begin, any number of them, commit, and later wait.
 
-BACKSPOOL_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-BACKSPOOL_DEVICE void commit_products() {
+BACKSPOOL_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+BACKSPOOL_DEVICE void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 /// Waits until at most kPending commits are unfinished.
 template <int kPending>
-BACKSPOOL_DEVICE void wait_for_products() {
+BACKSPOOL_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
@@ -123,12 +123,12 @@ BACKSPOOL_DEVICE void wait_for_products() {
 #define TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, " \
                "%" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
 #define FROM_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}), \
-                       "n"(int{kRowsAreDepth})
+                       "n"(int{kNMajor})
 
-/// d[64, N] (+)= a[64, 16] b, with `a` in registers. The tile `b` is [N, 16], or if kRowsAreDepth,
+/// d[64, N] (+)= a[64, 16] b, with `a` in registers. The tile `b` is [N, 16], or if kNMajor,
 /// [16, N].
-template <int N, bool kRowsAreDepth, bool kAdd>
-BACKSPOOL_DEVICE void group_multiply(float* d, const uint32_t (&a)[4], uint64_t b) {
+template <int N, bool kNMajor, bool kAdd>
+BACKSPOOL_DEVICE void wgmma_rs(float* d, const uint32_t (&a)[4], uint64_t b) {
   if constexpr (N == 16) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 "
                  "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, %13, 1, 1, %14;"
@@ -146,14 +146,14 @@ BACKSPOOL_DEVICE void group_multiply(float* d, const uint32_t (&a)[4], uint64_t 
 }
 
 /// d[64, 128] (+)= a[64, 16] b, with both in shared memory.
-template <bool kRowsAreDepth>
-BACKSPOOL_DEVICE void group_multiply_wide(float* d, uint64_t a, uint64_t b, bool add) {
+template <bool kNMajor>
+BACKSPOOL_DEVICE void wgmma_ss(float* d, uint64_t a, uint64_t b, bool add) {
   asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;"
                "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
                TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
                "%60, %61, %62, %63}, %64, %65, add, 1, 1, 0, %67;}"
                : SUMS32(0), SUMS32(32)
-               : "l"(a), "l"(b), "r"(int{add}), "n"(int{kRowsAreDepth}));
+               : "l"(a), "l"(b), "r"(int{add}), "n"(int{kNMajor}));
 }
 
 #undef SUMS8
@@ -164,17 +164,17 @@ BACKSPOOL_DEVICE void group_multiply_wide(float* d, uint64_t a, uint64_t b, bool
 
 #else
 
-BACKSPOOL_DEVICE void begin_products() {}
-BACKSPOOL_DEVICE void commit_products() {}
+BACKSPOOL_DEVICE void wgmma_fence() {}
+BACKSPOOL_DEVICE void wgmma_commit() {}
 template <int kPending>
-BACKSPOOL_DEVICE void wait_for_products() {}
+BACKSPOOL_DEVICE void wgmma_wait() {}
 
 #endif
 
 /// Keeps the compiler from moving uses of registers across the start or end of a background
 /// product.
 template <int N>
-BACKSPOOL_DEVICE void pin(float (&registers)[N]) {
+BACKSPOOL_DEVICE void fence_registers(float (&registers)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }

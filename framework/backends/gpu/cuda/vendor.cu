@@ -20,10 +20,10 @@ class Nvidia final : public Vendor {
  public:
   bool run(Gpu& gpu, const kernel::Matmul& k) override {
     if (k.a.dtype == k.b.dtype) {
-      if (!try_thin(gpu, k)) blas_.multiply(gpu, k);
+      if (!try_gemv(gpu, k)) blas_.multiply(gpu, k);
       return true;
     }
-    if (k.m <= kMostDotRows) return false;  // The portable kernel widens as it reads.
+    if (k.m <= kMostGemvRows) return false;  // The portable kernel widens as it reads.
     const Scratch<float> wide(gpu, k.n * k.k);
     gpu::run(gpu, kernel::Copy{.from = k.b, .to = {{wide.data()}}, .columns = k.n * k.k});
     kernel::Matmul widened = k;
@@ -32,31 +32,31 @@ class Nvidia final : public Vendor {
     return true;
   }
   bool run(Gpu& gpu, const kernel::MlpUp& k) override {
-    return try_thin(gpu, k) || try_fused(gpu, k);
+    return try_gemv(gpu, k) || try_fused(gpu, k);
   }
   bool run(Gpu& gpu, const kernel::MlpDownBackward& k) override { return try_fused(gpu, k); }
   bool run(Gpu& gpu, const kernel::HeadLoss& k) override { return try_fused(gpu, k); }
 
-  bool attend(Gpu& gpu, const AttentionProblem& p) override {
-    if (fits_tensor_cores(p)) attend_on_tensor_cores(gpu, p);
+  bool attention(Gpu& gpu, const AttentionProblem& p) override {
+    if (fits_tensor_cores(p)) flash_attention(gpu, p);
     return fits_tensor_cores(p);
   }
-  bool differentiate(Gpu& gpu, const AttentionProblem& p, AttentionGradients& d) override {
+  bool attention_backward(Gpu& gpu, const AttentionProblem& p, AttentionGradients& d) override {
     if (!fits_tensor_cores(p) || !is_aligned(d.queries.array.data, d.out.array.data)) return false;
     AttentionGradients own = d;
     // Rotation pairs a head's halves, which padding would shift. The sums come after it.
     const bool is_padded = p.keys.size < 16 || !std::has_single_bit(unsigned(p.keys.size));
     AttentionGradients& skipping = is_padded && d.frequencies != nullptr ? own : d;
     skipping.frequencies = nullptr, skipping.bias = {};
-    differentiate_on_tensor_cores(gpu, p, own);
+    flash_attention_backward(gpu, p, own);
     return true;
   }
 
-  bool sort(Gpu& gpu, const uint64_t* keys, uint64_t* sorted, int count, int bits) override {
+  bool sort(Gpu& gpu, const uint64_t* sort_keys, uint64_t* sorted, int count, int bits) override {
     size_t bytes = 0;
     const auto call = [&](void* workspace) {
-      check(cub::DeviceRadixSort::SortKeys(workspace, bytes, keys, sorted, count, 32, 32 + bits,
-                                           gpu.stream),
+      check(cub::DeviceRadixSort::SortKeys(workspace, bytes, sort_keys, sorted, count, 32,
+                                           32 + bits, gpu.stream),
             "sorting tokens");
     };
     call(nullptr);  // Only asks for the workspace's size.

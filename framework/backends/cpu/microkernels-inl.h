@@ -50,8 +50,8 @@ HWY_INLINE void unrolled(const Body& body) {
 }
 
 template <int kRows, int kVectors>
-HWY_NOINLINE HWY_FLATTEN void multiply_tile(const Left& a, const Right& b, const Result& c,
-                                            int64_t n, int64_t k) {
+HWY_NOINLINE HWY_FLATTEN void microkernel(const Left& a, const Right& b, const Result& c, int64_t n,
+                                          int64_t k) {
   V sums[kRows][kVectors];
   const float* written = c.data;
   unrolled<kRows>([&](auto i) {
@@ -89,7 +89,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tile(const Left& a, const Right& b, const
   });
 }
 
-/// c[m, n] = start + a[m, k] b[k, n]. A few rows of `a` stay in the first cache while all of `b`
+/// c[m, n] = start + a[m, k] b[k, n]. A few rows of `a` stay in the L1 cache while all of `b`
 /// streams by from a larger one.
 void multiply_block(Left a, Right b, Result c, int64_t m, int64_t n, int64_t k) {
   for (int64_t i = 0; i < m; i += kTileRows) {
@@ -99,7 +99,7 @@ void multiply_block(Left a, Right b, Result c, int64_t m, int64_t n, int64_t k) 
       const Right panel{b.data + j / kPanel * b.panel, b.row};
       with_constant<kTileRows>(std::min<int64_t>(kTileRows, m - i), [&](auto height) {
         with_constant<kTileVectors>(ceil_div(width, kLanes), [&](auto vectors) {
-          multiply_tile<height, vectors>(rows, panel, c.from(i, j), width, k);
+          microkernel<height, vectors>(rows, panel, c.from(i, j), width, k);
         });
       });
     }
@@ -206,8 +206,8 @@ Right pack_transposed(const T* b, int64_t stride, int64_t k, int64_t n, float* t
 
 /// The tile's columns are `gap` apart.
 template <int kRows, int kColumns, class T>
-HWY_INLINE void dot_tile(const float* a, int64_t a_row, const T* b, int64_t b_row, Result c,
-                         int64_t k, int64_t gap) {
+HWY_INLINE void gemv_microkernel(const float* a, int64_t a_row, const T* b, int64_t b_row, Result c,
+                                 int64_t k, int64_t gap) {
   V sums[kRows][kColumns];
   for (auto& row : sums) std::fill_n(row, kColumns, splat(0));
   each_vector(k, [&](auto p) {
@@ -233,14 +233,15 @@ HWY_INLINE void dot_tile(const float* a, int64_t a_row, const T* b, int64_t b_ro
 /// c[m, n] = start + a[m, k] b[n, k]^T as dot products. With few rows, reading `b` is all the cost,
 /// and this reads it once, where it lies, as four long streams.
 template <class T>
-void multiply_thin(const float* a, int64_t a_row, const T* b, int64_t b_row, Result c, int64_t m,
-                   int64_t n, int64_t k) {
+void gemv(const float* a, int64_t a_row, const T* b, int64_t b_row, Result c, int64_t m, int64_t n,
+          int64_t k) {
   constexpr int kColumns = 4, kRows = kTileVectors == 4 ? 4 : 2;
   const int64_t gap = n / kColumns;
   const auto strip = [&](int64_t j, auto columns) {
     for (int64_t i = 0; i < m; i += kRows) {
       with_constant<kRows>(std::min<int64_t>(kRows, m - i), [&](auto rows) {
-        dot_tile<rows, columns>(a + i * a_row, a_row, b + j * b_row, b_row, c.from(i, j), k, gap);
+        gemv_microkernel<rows, columns>(a + i * a_row, a_row, b + j * b_row, b_row, c.from(i, j), k,
+                                        gap);
       });
     }
   };

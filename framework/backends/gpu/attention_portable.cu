@@ -97,36 +97,37 @@ BACKSPOOL_DEVICE float kept(const AttentionProblem& p, int sequence, int head, i
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ AttentionProblem p) {
-  wait_for_inputs();
+__global__ void __launch_bounds__(kThreads)
+    attention_forward(const __grid_constant__ AttentionProblem p) {
+  pdl_wait();
   const Rows<T> queries = rows_of_block<T>(p.queries);
   const int top = p.first_position() + queries.first;
   const int end = top + min(kTile, p.length - queries.first);
   Result out;
-  float highest[kMine], total[kMine] = {}, weights[kMine];
-  for (float& score : highest) score = kLowestScore;
+  float row_max[kMine], row_sum[kMine] = {}, weights[kMine];
+  for (float& score : row_max) score = kLowestScore;
   for (int first = p.first_key(top); first < end; first += kTile) {
-    const Rows<T> keys{p.keys, queries.sequence, queries.head / p.group, first, end};
+    const Rows<T> keys{p.keys, queries.sequence, queries.head / p.gqa_ratio, first, end};
     dot_rows(weights, queries, keys);
     for (int i = 0; i < kMine; ++i) {
       const float score =
           p.sees(top + my_row(i), first + lane()) ? weights[i] * p.scale : -INFINITY;
-      const float raised = fmaxf(highest[i], warp_reduce(score, Max(), kTile));
-      const float fade = expf(highest[i] - raised), weight = expf(score - raised);
-      highest[i] = raised;
-      total[i] = total[i] * fade + weight;
-      out.scale(i, fade);
+      const float new_max = fmaxf(row_max[i], warp_reduce(score, Max(), kTile));
+      const float rescale = expf(row_max[i] - new_max), weight = expf(score - new_max);
+      row_max[i] = new_max;
+      row_sum[i] = row_sum[i] * rescale + weight;
+      out.scale(i, rescale);
       weights[i] =
           weight * kept(p, queries.sequence, queries.head, top + my_row(i), first + lane());
     }
     out.add(weights, same_rows(p.values, keys));
   }
   for (int i = 0; i < kMine; ++i) {
-    const float sum = warp_reduce(total[i], Add(), kTile);
+    const float sum = warp_reduce(row_sum[i], Add(), kTile);
     const int query = queries.first + my_row(i);
     out.scale(i, 1 / sum);
-    if (p.log_sums != nullptr && query < p.length && my_column(0) == 0) {
-      p.log_sums[p.statistic(queries.sequence, queries.head, query)] = highest[i] + logf(sum);
+    if (p.log_sum_exp != nullptr && query < p.length && my_column(0) == 0) {
+      p.log_sum_exp[p.statistic(queries.sequence, queries.head, query)] = row_max[i] + logf(sum);
     }
   }
   out.put(p.out, queries);
@@ -135,12 +136,12 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Atten
 /// Also leaves each query's dout . out in `deltas`.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    differentiate_queries(const __grid_constant__ AttentionProblem p,
-                          const __grid_constant__ AttentionGradients d, float* deltas) {
-  wait_for_inputs();
+    attention_dq(const __grid_constant__ AttentionProblem p,
+                 const __grid_constant__ AttentionGradients d, float* deltas) {
+  pdl_wait();
   const Rows<T> queries = rows_of_block<T>(p.queries), douts = same_rows(d.out, queries);
   const int end = min(queries.first + kTile, p.length);
-  float delta[kMine] = {}, log_sum[kMine], scores[kMine], dweights[kMine];
+  float delta[kMine] = {}, lse[kMine], scores[kMine], dweights[kMine];
   for (int i = 0; i < kMine; ++i) {
     for (int c = lane(); c < p.out.size; c += kTile) {
       delta[i] += douts.at(my_row(i), c) * same_rows(p.out, queries).at(my_row(i), c);
@@ -148,17 +149,17 @@ __global__ void __launch_bounds__(kThreads)
     delta[i] = warp_reduce(delta[i], Add(), kTile);
     const int query = queries.first + my_row(i);
     const int64_t at = p.statistic(queries.sequence, queries.head, query);
-    log_sum[i] = query < end ? p.log_sums[at] : INFINITY;
+    lse[i] = query < end ? p.log_sum_exp[at] : INFINITY;
     if (query < end && my_column(0) == 0) deltas[at] = delta[i];
   }
   Result dqueries;
   for (int first = p.first_key(queries.first); first < end; first += kTile) {
-    const Rows<T> keys{p.keys, queries.sequence, queries.head / p.group, first, end};
+    const Rows<T> keys{p.keys, queries.sequence, queries.head / p.gqa_ratio, first, end};
     dot_rows(scores, queries, keys);
     dot_rows(dweights, douts, same_rows(p.values, keys));
     for (int i = 0; i < kMine; ++i) {
       const int query = queries.first + my_row(i), key = first + lane();
-      const float weight = p.sees(query, key) ? expf(scores[i] * p.scale - log_sum[i]) : 0;
+      const float weight = p.sees(query, key) ? expf(scores[i] * p.scale - lse[i]) : 0;
       const float factor = kept(p, queries.sequence, queries.head, query, key);
       scores[i] = weight * (dweights[i] * factor - delta[i]) * p.scale;
     }
@@ -169,14 +170,14 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    differentiate_keys(const __grid_constant__ AttentionProblem p,
-                       const __grid_constant__ AttentionGradients d, const float* deltas) {
-  wait_for_inputs();
+    attention_dkv(const __grid_constant__ AttentionProblem p,
+                  const __grid_constant__ AttentionGradients d, const float* deltas) {
+  pdl_wait();
   const Rows<T> keys = rows_of_block<T>(p.keys);
   const int end = p.last_query(keys.first + kTile - 1) + 1;
   Result dkeys, dvalues;
   float scores[kMine], dweights[kMine];
-  for (int head = keys.head * p.group; head < (keys.head + 1) * p.group; ++head) {
+  for (int head = keys.head * p.gqa_ratio; head < (keys.head + 1) * p.gqa_ratio; ++head) {
     for (int first = keys.first; first < end; first += kTile) {
       const Rows<T> queries{p.queries, keys.sequence, head, first, end};
       dot_rows(scores, keys, queries);
@@ -186,7 +187,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int i = 0; i < kMine; ++i) {
         const int key = keys.first + my_row(i);
         const bool counts = query < end && p.sees(query, key);
-        const float weight = counts ? expf(scores[i] * p.scale - p.log_sums[at]) : 0;
+        const float weight = counts ? expf(scores[i] * p.scale - p.log_sum_exp[at]) : 0;
         const float factor = kept(p, keys.sequence, head, query, key);
         dweights[i] = weight * (dweights[i] * factor - deltas[at]) * p.scale;
         scores[i] = weight * factor;
@@ -207,16 +208,17 @@ Grid grid_over(const AttentionProblem& p, const Heads& heads) {
 
 }  // namespace
 
-void attend_generally(Gpu& gpu, const AttentionProblem& p) {
-  with_type(p.out.array.dtype,
-            [&]<class T>(T) { start(gpu, attend<T>, grid_over(p, p.queries), p); });
+void portable_attention(Gpu& gpu, const AttentionProblem& p) {
+  with_type(p.out.array.dtype, [&]<class T>(T) {
+    launch_kernel(gpu, attention_forward<T>, grid_over(p, p.queries), p);
+  });
 }
 
-void differentiate_generally(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d) {
+void portable_attention_backward(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d) {
   const Scratch<float> deltas(gpu, int64_t{p.batch} * p.queries.count * p.length);
   with_type(p.out.array.dtype, [&]<class T>(T) {
-    start(gpu, differentiate_queries<T>, grid_over(p, p.queries), p, d, deltas.data());
-    start(gpu, differentiate_keys<T>, grid_over(p, p.keys), p, d, deltas.data());
+    launch_kernel(gpu, attention_dq<T>, grid_over(p, p.queries), p, d, deltas.data());
+    launch_kernel(gpu, attention_dkv<T>, grid_over(p, p.keys), p, d, deltas.data());
   });
 }
 

@@ -5,8 +5,8 @@
 // care in which order its terms come, so a lane feeds the tensor cores whichever 16 bytes are
 // easiest to load, and does the same for the inputs.
 //
-// Two blocks fit on a processor. So while one product and the small kernels after it run, the next
-// is already filling its ring, and the memory stays busy from kernel to kernel.
+// Two blocks fit on a multiprocessor. So while one product and the small kernels after it run, the
+// next is already filling its ring, and the memory stays busy from kernel to kernel.
 #include "framework/backends/gpu/activation.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 #include "framework/backends/gpu/cuda/tensor_cores.cuh"
@@ -17,33 +17,33 @@ namespace {
 constexpr int kWarps = 8, kThreads = kWarps * kWarp, kMostRows = 16;
 constexpr int kOwn = 128, kSpan = kWarps * kOwn, kStageBytes = 8 * kSpan * 2;
 /// Octets of weight rows that are summed at one time. A gated product pairs gates with values.
-constexpr int kTogether = 4;
+constexpr int kBatch = 4;
 
-template <int kHalves>
-constexpr int kStages = kHalves == 1 ? 6 : 5;
+template <int kInputTiles>
+constexpr int kStages = kInputTiles == 1 ? 6 : 5;
 
-struct Thin {
+struct Gemv {
   const bf16 *x, *weight, *bias;
   Target out;
   int rows, outputs, depth;
-  int units_each;  ///< A block's share of the octets. Gate and value octets take turns.
+  int tiles_each;  ///< A block's share of the octets. Gate and value octets take turns.
   int is_gated;
-  bool is_activated, is_settled;
+  bool is_activated, has_constant_weights;
   Activation activation;
 
-  BACKSPOOL_DEVICE int first_row(int unit) const {
-    return (unit >> is_gated) * 8 + (unit & is_gated) * outputs;
+  BACKSPOOL_DEVICE int first_row(int tile) const {
+    return (tile >> is_gated) * 8 + (tile & is_gated) * outputs;
   }
 };
 
 /// Walks a block's stages: groups of units, then spans of the depth, then the units of the group.
 struct Cursor {
-  int group, unit, span = 0;
+  int batch, tile, span = 0;
 
-  BACKSPOOL_DEVICE void advance(const Thin& k, int end) {
-    if (++unit < min(group + kTogether, end)) return;
-    if ((span += kSpan) >= k.depth) span = 0, group += kTogether;
-    unit = group;
+  BACKSPOOL_DEVICE void advance(const Gemv& k, int end) {
+    if (++tile < min(batch + kBatch, end)) return;
+    if ((span += kSpan) >= k.depth) span = 0, batch += kBatch;
+    tile = batch;
   }
 };
 
@@ -53,10 +53,10 @@ BACKSPOOL_DEVICE uint32_t chunk_at(uint32_t part, int row, int chunk) {
 }
 
 /// Adds up the warps' sums, and applies the bias and the activation.
-BACKSPOOL_DEVICE void finish_group(const Thin& k, int group, int units, const float* of_warp) {
+BACKSPOOL_DEVICE void epilogue(const Gemv& k, int batch, int tiles, const float* of_warp) {
   const int which = threadIdx.x % kWarp / 8, within = threadIdx.x % 8;
-  const int column = k.first_row(group + which) + within;
-  const float bias = k.bias != nullptr && which < units ? float(k.bias[column]) : 0;
+  const int column = k.first_row(batch + which) + within;
+  const float bias = k.bias != nullptr && which < tiles ? float(k.bias[column]) : 0;
   for (int row = threadIdx.x / kWarp; row < k.rows; row += kWarps) {
     float y = bias;
 #pragma unroll
@@ -67,108 +67,109 @@ BACKSPOOL_DEVICE void finish_group(const Thin& k, int group, int units, const fl
       y = k.activation == Activation::gelu_tanh ? activate<Activation::gelu_tanh, bf16>(y).value
                                                 : activate<Activation::gelu_erf, bf16>(y).value;
     }
-    if (which < units && (which & k.is_gated) == 0)
+    if (which < tiles && (which & k.is_gated) == 0)
       write(k.out, int64_t{row} * k.outputs + column, y);
   }
 }
 
-/// kHalves is how many eights of input rows there are.
-template <int kHalves>
-__global__ void __launch_bounds__(kThreads, kHalves == 1 ? 3 : 2)
-    multiply_thin(const __grid_constant__ Thin k) {
+/// kInputTiles is how many eights of input rows there are.
+template <int kInputTiles>
+__global__ void __launch_bounds__(kThreads, kInputTiles == 1 ? 3 : 2)
+    gemv(const __grid_constant__ Gemv k) {
   using P = Pack<bf16, 8>;
-  constexpr int kRing = kStages<kHalves>;
+  constexpr int kRing = kStages<kInputTiles>;
   extern __shared__ __align__(128) char shared[];
   float* of_warp = reinterpret_cast<float*>(shared + kRing * kStageBytes);
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, g = lane / 4, c = lane % 4;
   const uint32_t ring = shared_address(shared) + warp * kStageBytes / kWarps;
-  const int begin = blockIdx.x * k.units_each,
-            end = min(begin + k.units_each, k.outputs / 8 << k.is_gated);
+  const int begin = blockIdx.x * k.tiles_each,
+            end = min(begin + k.tiles_each, k.outputs / 8 << k.is_gated);
   const int copied = warp * kOwn + lane % 16 * 8;
   const bf16* corner = k.weight + lane / 16 * k.depth + copied;
   const uint32_t to = chunk_at(ring, lane / 16, lane % 16);
 
   Cursor ahead{begin, begin};
   const auto fetch = [&](int stage) {
-    if (ahead.group < end) {
+    if (ahead.batch < end) {
       const bool exists = ahead.span + copied < k.depth;
-      const bf16* from = corner + (int64_t{k.first_row(ahead.unit)} * k.depth + ahead.span);
+      const bf16* from = corner + (int64_t{k.first_row(ahead.tile)} * k.depth + ahead.span);
 #pragma unroll
       for (int row = 0; row < 8; row += 2)
-        copy_chunk(to + stage * kStageBytes + row * 2 * kOwn, from + row * k.depth, exists);
+        cp_async(to + stage * kStageBytes + row * 2 * kOwn, from + row * k.depth, exists);
       ahead.advance(k, end);
     }
-    commit_copies();
+    cp_async_commit();
   };
   struct Inputs {
-    P packs[kOwn / 32][kHalves];
+    P packs[kOwn / 32][kInputTiles];
   };
   const auto load_inputs = [&](int span) {
     Inputs x;
 #pragma unroll
-    for (int i = 0; i < kOwn / 32 * kHalves; ++i) {
-      const int row = i % kHalves * 8 + g, column = span + warp * kOwn + i / kHalves * 32 + c * 8;
-      x.packs[i / kHalves][i % kHalves] =
+    for (int i = 0; i < kOwn / 32 * kInputTiles; ++i) {
+      const int row = i % kInputTiles * 8 + g,
+                column = span + warp * kOwn + i / kInputTiles * 32 + c * 8;
+      x.packs[i / kInputTiles][i % kInputTiles] =
           row < k.rows && column < k.depth ? P::at(k.x, row * k.depth + column) : P{};
     }
     return x;
   };
-  let_next_start();
-  if (!k.is_settled) wait_for_inputs();
+  pdl_launch_dependents();
+  if (!k.has_constant_weights) pdl_wait();
   for (int stage = 0; stage < kRing; ++stage) fetch(stage);
-  wait_for_inputs();
+  pdl_wait();
 
   Inputs next = load_inputs(0);
   int stage = 0;
-  for (int group = begin; group < end; group += kTogether) {
-    const int units = min(kTogether, end - group);
-    float sums[kTogether][2 * kHalves] = {};
+  for (int batch = begin; batch < end; batch += kBatch) {
+    const int tiles = min(kBatch, end - batch);
+    float sums[kBatch][2 * kInputTiles] = {};
     for (int span = 0; span < k.depth; span += kSpan) {
       const Inputs x = next;
       next = load_inputs(span + kSpan < k.depth ? span + kSpan : 0);
 #pragma unroll
-      for (int unit = 0; unit < kTogether; ++unit) {
-        if (unit == units) break;
-        wait_for_copies<kRing - 1>();
+      for (int tile = 0; tile < kBatch; ++tile) {
+        if (tile == tiles) break;
+        cp_async_wait<kRing - 1>();
         __syncwarp();
         // To the tensor cores, words 0 and 2 of a lane's weights are in an upper row, and words 1
         // and 3 in a lower one. Each of two products gets one of those right.
-        float upper[kHalves][4] = {}, lower[kHalves][4] = {};
+        float upper[kInputTiles][4] = {}, lower[kInputTiles][4] = {};
 #pragma unroll
         for (int i = 0; i < kOwn / 32; ++i) {
           const P w = load_shared(chunk_at(ring, g, i * 4 + c) + stage * kStageBytes);
 #pragma unroll
-          for (int h = 0; h < kHalves; ++h) {
-            warp_multiply(upper[h], w.words, x.packs[i][h].words[0], x.packs[i][h].words[2]);
-            warp_multiply(lower[h], w.words, x.packs[i][h].words[1], x.packs[i][h].words[3]);
+          for (int h = 0; h < kInputTiles; ++h) {
+            mma(upper[h], w.words, x.packs[i][h].words[0], x.packs[i][h].words[2]);
+            mma(lower[h], w.words, x.packs[i][h].words[1], x.packs[i][h].words[3]);
           }
         }
         __syncwarp();
         fetch(stage);
         stage = stage + 1 == kRing ? 0 : stage + 1;
 #pragma unroll
-        for (int i = 0; i < 2 * kHalves; ++i)
-          sums[unit][i] += upper[i / 2][i % 2] + lower[i / 2][2 + i % 2];
+        for (int i = 0; i < 2 * kInputTiles; ++i)
+          sums[tile][i] += upper[i / 2][i % 2] + lower[i / 2][2 + i % 2];
       }
     }
-    if (group > begin) __syncthreads();
+    if (batch > begin) __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 2 * kHalves; ++i) {
+    for (int i = 0; i < 2 * kInputTiles; ++i) {
       const int row = i / 2 * 8 + c * 2 + i % 2;
 #pragma unroll
-      for (int unit = 0; unit < kTogether; ++unit) {
-        if (row < k.rows) of_warp[(row * kWarps + warp) * kWarp + unit * 8 + g] = sums[unit][i];
+      for (int tile = 0; tile < kBatch; ++tile) {
+        if (row < k.rows) of_warp[(row * kWarps + warp) * kWarp + tile * 8 + g] = sums[tile][i];
       }
     }
     __syncthreads();
-    finish_group(k, group, units, of_warp);
+    epilogue(k, batch, tiles, of_warp);
   }
 }
 
-bool try_thin(Gpu& gpu, In x, In weight, In bias, Target out, int64_t rows, int64_t outputs,
+bool try_gemv(Gpu& gpu, In x, In weight, In bias, Target out, int64_t rows, int64_t outputs,
               int64_t depth, const Activation* activation) {
   const int64_t shared_bytes =
-      (rows <= 8 ? kStages<1> : kStages<2>)*kStageBytes + rows * kWarps * kTogether * 8 * 4;
+      (rows <= 8 ? kStages<1> : kStages<2>)*kStageBytes + rows * kWarps * kBatch * 8 * 4;
   if (x.dtype != DType::bfloat16 || rows > kMostRows || depth % 8 != 0 || outputs % 8 != 0 ||
       depth > 1 << 26 || outputs > 1 << 29 || !is_aligned(x.data, weight.data) ||
       shared_bytes > gpu.shared_bytes) {
@@ -176,28 +177,34 @@ bool try_thin(Gpu& gpu, In x, In weight, In bias, Target out, int64_t rows, int6
   }
   const bool is_gated = activation != nullptr && *activation == Activation::swiglu;
   // A wide product is long enough to gain more from a second block than from the next one's start.
-  const int64_t blocks = gpu.processors * (outputs >= 8000 ? 2 : 1);
-  const int64_t octets = ceil_div(outputs, 8), each = ceil_div(octets, blocks);
-  const Thin k{x.as<bf16>(),      weight.as<bf16>(),
-               bias.as<bf16>(),   out,
-               int(rows),         int(outputs),
-               int(depth),        int(each << is_gated),
-               is_gated,          activation != nullptr,
-               weight.is_settled, activation != nullptr ? *activation : Activation{}};
-  start(gpu, rows > 8 ? multiply_thin<2> : multiply_thin<1>,
-        {dim3(ceil_div(octets, each)), kThreads, shared_bytes}, k);
+  const int64_t blocks = gpu.multiprocessors * (outputs >= 8000 ? 2 : 1);
+  const int64_t all_tiles = ceil_div(outputs, 8), each = ceil_div(all_tiles, blocks);
+  const Gemv k{.x = x.as<bf16>(),
+               .weight = weight.as<bf16>(),
+               .bias = bias.as<bf16>(),
+               .out = out,
+               .rows = int(rows),
+               .outputs = int(outputs),
+               .depth = int(depth),
+               .tiles_each = int(each << is_gated),
+               .is_gated = is_gated,
+               .is_activated = activation != nullptr,
+               .has_constant_weights = weight.is_settled,
+               .activation = activation != nullptr ? *activation : Activation{}};
+  launch_kernel(gpu, rows > 8 ? gemv<2> : gemv<1>,
+                {dim3(ceil_div(all_tiles, each)), kThreads, shared_bytes}, k);
   return true;
 }
 
 }  // namespace
 
-bool try_thin(Gpu& gpu, const kernel::Matmul& k) {
-  return k.b_transposed && try_thin(gpu, k.a, k.b, k.bias, k.c, k.m, k.n, k.k, nullptr);
+bool try_gemv(Gpu& gpu, const kernel::Matmul& k) {
+  return k.b_transposed && try_gemv(gpu, k.a, k.b, k.bias, k.c, k.m, k.n, k.k, nullptr);
 }
 
-bool try_thin(Gpu& gpu, const kernel::MlpUp& k) {
+bool try_gemv(Gpu& gpu, const kernel::MlpUp& k) {
   return !k.pre &&
-         try_thin(gpu, k.x, k.weight, k.bias, {k.out}, k.rows, k.hidden, k.width, &k.activation);
+         try_gemv(gpu, k.x, k.weight, k.bias, {k.out}, k.rows, k.hidden, k.width, &k.activation);
 }
 
 }  // namespace backspool::gpu

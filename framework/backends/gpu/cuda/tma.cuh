@@ -11,8 +11,8 @@ namespace backspool::gpu {
 
 /// Describes a bfloat16 array of four axes, innermost first, to be copied in boxes of
 /// `rows` x `columns` into a panel of a SharedTile. What lies outside the array arrives as zeros.
-inline CUtensorMap describe_array(const void* data, std::array<int64_t, 4> sizes,
-                                  std::array<int64_t, 3> strides, int rows, int columns) {
+inline CUtensorMap make_tensor_map(const void* data, std::array<int64_t, 4> sizes,
+                                   std::array<int64_t, 3> strides, int rows, int columns) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -40,14 +40,14 @@ inline CUtensorMap describe_array(const void* data, std::array<int64_t, 4> sizes
 #if BACKSPOOL_HOPPER
 
 /// A barrier in shared memory. A phase ends when all have arrived and all expected bytes are in.
-struct Barrier {
+struct Mbarrier {
   uint32_t address;
 
   BACKSPOOL_DEVICE void initialize(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
   }
   /// Shows initialised barriers to the copy engine and to other blocks.
-  BACKSPOOL_DEVICE static void publish() {
+  BACKSPOOL_DEVICE static void fence_initialization() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   BACKSPOOL_DEVICE void arrive() const {
@@ -75,7 +75,7 @@ struct Barrier {
   }
 };
 
-BACKSPOOL_DEVICE void copy_box(uint32_t to, const CUtensorMap& from, Barrier done, int column,
+BACKSPOOL_DEVICE void tma_load(uint32_t to, const CUtensorMap& from, Mbarrier done, int column,
                                int row, int third = 0, int fourth = 0) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -85,8 +85,8 @@ BACKSPOOL_DEVICE void copy_box(uint32_t to, const CUtensorMap& from, Barrier don
 }
 
 /// The same, to both blocks of a cluster of two.
-BACKSPOOL_DEVICE void copy_box_to_pair(uint32_t to, const CUtensorMap& from, Barrier done,
-                                       int column, int row) {
+BACKSPOOL_DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& from, Mbarrier done,
+                                         int column, int row) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%3, %4, %5, %5}], [%2], %6;" ::"r"(to),
@@ -94,7 +94,7 @@ BACKSPOOL_DEVICE void copy_box_to_pair(uint32_t to, const CUtensorMap& from, Bar
       : "memory");
 }
 
-BACKSPOOL_DEVICE void copy_bytes(uint32_t to, const void* from, int bytes, Barrier done) {
+BACKSPOOL_DEVICE void tma_load_bytes(uint32_t to, const void* from, int bytes, Mbarrier done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(to),

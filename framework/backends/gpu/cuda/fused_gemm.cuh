@@ -1,0 +1,247 @@
+// A matrix product on Hopper whose result is worked on before it reaches memory. Each block stays
+// for the whole product, and its warps have roles:
+//
+//   loader --(ring of operand tiles)--> two multiplying warpgroups --(one result tile)--> finishers
+//
+// The finishers work on one 128 x 256 tile while the next is multiplied. Blocks go in pairs on the
+// same columns, and each loads half of the weights for both.
+//
+// A Job says whether the weights' rows are the depth (`kNMajor`), where each half of a tile's
+// weights starts (`first_weight`), and what the finishers do before a tile is ready (`prefetch`)
+// and with it (`finish`).
+#pragma once
+
+#include "framework/backends/gpu/cuda/tma.cuh"
+
+namespace backspool::gpu::fused {
+
+constexpr int kRows = 128, kColumns = 256, kWarpgroup = 4 * kWarp, kEpilogueThreads = 7 * kWarp;
+constexpr int kRingBytes = 144 << 10;
+
+[[maybe_unused]] constexpr int kEpilogueWarps = kEpilogueThreads / kWarp;
+constexpr int kDepth = 32;  // Of a stage. Many thin stages hide latency better than a few thick.
+using ResultTile = SharedTile<kRows, kColumns>;
+constexpr int kSumsOffset = kRingBytes + ResultTile::kBytes + 256;  // After the barriers.
+constexpr int kSharedBytes = kSumsOffset + 2 * kEpilogueThreads * 8 * sizeof(float);
+
+struct Operands {
+  CUtensorMap inputs, weights;
+  int rows, depth;
+  int across;  ///< Tiles in a row of the result.
+};
+
+/// A tile of the result. Pairs go down eight rows of pairs before they move right, so that the
+/// tiles in progress at one time share both operands in the L2 cache.
+struct TileIndex {
+  int row, column;
+
+  BACKSPOOL_PORTABLE static int count(const Operands& o) {
+    return ceil_div(o.rows, 2 * kRows) * o.across;
+  }
+  BACKSPOOL_DEVICE TileIndex(const Operands& o, int index) {
+    constexpr int kBand = 8;
+    const int first = index / (kBand * o.across) * kBand, within = index - first * o.across;
+    const int height = min(kBand, (o.rows + 2 * kRows - 1) / (2 * kRows) - first);
+    row = (first + within % height) * 2 + blockIdx.x % 2;
+    column = within / height;
+  }
+};
+
+#if BACKSPOOL_HOPPER
+
+template <class Epilogue>
+class Pipeline {
+ public:
+  BACKSPOOL_DEVICE Pipeline(const Operands& operands, const Epilogue& epilogue, uint32_t shared)
+      : o_(operands),
+        epilogue_(epilogue),
+        shared_(shared),
+        steps_((operands.depth + kDepth - 1) / kDepth) {}
+
+  BACKSPOOL_DEVICE void initialize() const {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full(stage).initialize(1);
+      empty(stage).initialize(2 * 8);  // The multiplying warps of both blocks.
+    }
+    result_full().initialize(2 * kWarpgroup);
+    result_empty().initialize(kEpilogueThreads);
+    Mbarrier::fence_initialization();
+  }
+
+  BACKSPOOL_DEVICE void produce() const {
+    const int half = blockIdx.x % 2;
+    Cursor ring;
+    each_tile([&](TileIndex at, int /*number*/) {
+      const int weight = epilogue_.first_weight(at.column, half);
+      for (int p = 0; p < o_.depth; p += kDepth, ring.advance()) {
+        empty(ring.stage).wait(ring.phase - 1);
+        const Mbarrier done = full(ring.stage);
+        done.arrive_and_expect(kStageBytes);
+        tma_load(inputs(ring.stage).address, o_.inputs, done, p, at.row * kRows);
+        const uint32_t to = weights(ring.stage).address + half * WeightTile::kBytes / 2;
+        if constexpr (Epilogue::kNMajor) {
+          tma_load_multicast(to, o_.weights, done, weight, p);
+          tma_load_multicast(to + WeightTile::kPanelBytes, o_.weights, done, weight + 64, p);
+        } else {
+          tma_load_multicast(to, o_.weights, done, p, weight);
+        }
+      }
+    });
+  }
+
+  BACKSPOOL_DEVICE void consume(int warpgroup) const {
+    const int lane = threadIdx.x % kWarp;
+    const auto release = [&](int stage) {
+      if (lane < 2) empty(stage).arrive_in(lane);
+    };
+    Cursor ring;
+    float sums[kColumns / 2];
+    each_tile([&](TileIndex /*at*/, int number) {
+      int previous = 0;
+      for (int step = 0; step < steps_; ++step, previous = ring.stage, ring.advance()) {
+        full(ring.stage).wait(ring.phase);
+        wgmma_fence();
+#pragma unroll
+        for (int p = 0; p < kDepth; p += 16) {
+          const WeightTile b = weights(ring.stage);
+#pragma unroll
+          for (int n = 0; n < kColumns; n += 128) {
+            wgmma_ss<Epilogue::kNMajor>(
+                sums + n / 2, inputs(ring.stage).descriptor(warpgroup * 64, p),
+                Epilogue::kNMajor ? b.descriptor(p, n) : b.descriptor(n, p), step > 0 || p > 0);
+          }
+        }
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (step > 0) release(previous);
+      }
+      wgmma_wait<0>();
+      fence_registers(sums);
+      release(previous);
+      result_empty().wait(number - 1);
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; i += 8) {
+        const uint32_t pairs[4] = {
+            pack_pair(sums[i], sums[i + 1]), pack_pair(sums[i + 2], sums[i + 3]),
+            pack_pair(sums[i + 4], sums[i + 5]), pack_pair(sums[i + 6], sums[i + 7])};
+        stmatrix(pairs, result(), warpgroup * 64 + threadIdx.x % kWarpgroup / kWarp * 16, 2 * i);
+      }
+      result_full().arrive();
+    });
+  }
+
+  BACKSPOOL_DEVICE void run_epilogue() const {
+    each_tile([&](TileIndex at, int number) {
+      epilogue_.prefetch(at, threadIdx.x - 2 * kWarpgroup);
+      result_full().wait(number);
+      epilogue_.run(at, result(), threadIdx.x - 2 * kWarpgroup);
+      result_empty().arrive();
+    });
+  }
+
+ private:
+  using InputTile = SharedTile<kRows, kDepth>;
+  using WeightTile = std::conditional_t<Epilogue::kNMajor, SharedTile<kDepth, kColumns>,
+                                        SharedTile<kColumns, kDepth>>;
+  static constexpr int kStageBytes = InputTile::kBytes + WeightTile::kBytes;
+  static constexpr int kStages = kRingBytes / kStageBytes;
+
+  struct Cursor {
+    int stage = 0, phase = 0;
+    BACKSPOOL_DEVICE void advance() {
+      if (++stage < kStages) return;
+      stage = 0;
+      phase ^= 1;
+    }
+  };
+
+  template <class Body>
+  BACKSPOOL_DEVICE void each_tile(Body body) const {
+    const int count = TileIndex::count(o_);
+    for (int index = blockIdx.x / 2, number = 0; index < count; index += gridDim.x / 2, ++number) {
+      body(TileIndex(o_, index), number);
+    }
+  }
+
+  BACKSPOOL_DEVICE InputTile inputs(int stage) const { return {shared_ + stage * kStageBytes}; }
+  BACKSPOOL_DEVICE WeightTile weights(int stage) const {
+    return {inputs(stage).address + InputTile::kBytes};
+  }
+  BACKSPOOL_DEVICE ResultTile result() const { return {shared_ + kRingBytes}; }
+  BACKSPOOL_DEVICE Mbarrier barrier(int i) const {
+    return {result().address + ResultTile::kBytes + 8 * i};
+  }
+  BACKSPOOL_DEVICE Mbarrier result_full() const { return barrier(0); }
+  BACKSPOOL_DEVICE Mbarrier result_empty() const { return barrier(1); }
+  BACKSPOOL_DEVICE Mbarrier full(int stage) const { return barrier(2 + stage); }
+  BACKSPOOL_DEVICE Mbarrier empty(int stage) const { return barrier(2 + kStages + stage); }
+
+  const Operands& o_;
+  const Epilogue& epilogue_;
+  uint32_t shared_;
+  int steps_;
+};
+
+BACKSPOOL_DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+#define BACKSPOOL_CLUSTER_OF_TWO __cluster_dims__(2)
+#elif defined(__CUDA_ARCH__)
+#define BACKSPOOL_CLUSTER_OF_TWO
+#else
+#define BACKSPOOL_CLUSTER_OF_TWO __cluster_dims__(2)
+#endif
+
+template <class Epilogue>
+__global__ void BACKSPOOL_CLUSTER_OF_TWO __launch_bounds__(4 * kWarpgroup, 1)
+    fused_gemm(const __grid_constant__ Operands operands,
+               const __grid_constant__ Epilogue epilogue) {
+#if BACKSPOOL_HOPPER
+  extern __shared__ __align__(1024) char shared[];
+  const Pipeline<Epilogue> pipeline(operands, epilogue, shared_address(shared));
+  if (threadIdx.x == 0) pipeline.initialize();
+  cluster_sync();
+  pdl_wait();
+  const int warpgroup = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
+  if (warpgroup >= 2) {  // Seven warps finish, the last one loads, and all give registers away.
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
+    if (threadIdx.x < 2 * kWarpgroup + kEpilogueThreads) pipeline.run_epilogue();
+    if (threadIdx.x == 2 * kWarpgroup + kEpilogueThreads) pipeline.produce();
+    __syncwarp();
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
+    pipeline.consume(warpgroup);
+  }
+  cluster_sync();  // Neither block may leave while the other can still signal it.
+#endif
+}
+
+/// `inputs` is [rows, depth], and `weights` has `columns` rows or columns of that depth.
+template <class Epilogue>
+void launch_gemm(Gpu& gpu, const Epilogue& epilogue, In inputs, In weights, int64_t rows,
+                 int64_t columns, int64_t depth) {
+  const auto matrix = [](In array, int64_t height, int64_t width, int box_rows, int box_columns) {
+    return make_tensor_map(array.data, {width, height, 1, 1}, {width, width, width}, box_rows,
+                           box_columns);
+  };
+  const Operands operands{.inputs = matrix(inputs, rows, depth, kRows, kDepth),
+                          .weights = Epilogue::kNMajor
+                                         ? matrix(weights, depth, columns, kDepth, 64)
+                                         : matrix(weights, columns, depth, kColumns / 2, kDepth),
+                          .rows = int(rows),
+                          .depth = int(depth),
+                          .across = int(ceil_div(columns, kColumns))};
+  const int64_t clusters = std::min<int64_t>(gpu.multiprocessors / 2, TileIndex::count(operands));
+  launch_kernel(gpu, fused_gemm<Epilogue>, {dim3(2 * clusters), 4 * kWarpgroup, kSharedBytes},
+                operands, epilogue);
+}
+
+inline bool is_worth_fusing(const Gpu& gpu, In inputs, In weights, int64_t rows, int64_t columns,
+                            int64_t depth) {
+  return gpu.is_hopper && inputs.dtype == DType::bfloat16 &&
+         is_aligned(inputs.data, weights.data) && rows >= 4 * kRows && rows < 1 << 24 &&
+         columns >= kColumns && columns < 1 << 20 && columns % 8 == 0 && depth % 8 == 0;
+}
+
+}  // namespace backspool::gpu::fused
