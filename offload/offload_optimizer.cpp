@@ -1,3 +1,24 @@
+// The offload pipeline. An update is elementwise,
+//
+//   (weight, state) = rule(weight, state, gradient * clip),
+//
+// so it can run anywhere, a chunk at a time, and give the same bits. With AdamW, the float32 master
+// weight and its two moments (a chunk's record) are 12 bytes a weight, read and written once a
+// step. Running the rule where they rest keeps those 24 bytes off the device's link, which carries
+// only the gradient out (4) and the new weight in (2, in bfloat16).
+//
+// `clip` depends on the whole gradient's norm, so no chunk can start before backward ends. All that
+// can be hidden is around that point:
+//
+//   device    | backward ............ | norm | next forward, waiting block by block ...
+//   link      |   gradients stream out       | new weights stream in
+//   workers   |                              | chunk, chunk, chunk, in forward's order
+//
+// - `take_gradients` runs during backward, as each block's gradients become final.
+// - `update` starts the workers and returns. Each takes whole chunks through `work`.
+// - `wait_for_weights` runs before forward uses a block. A GPU that would wait there updates chunks
+//   itself (host/gpu_helper.h).
+// - `finish` joins the workers, before the next update or any look at the state.
 #include "offload/offload_optimizer.h"
 
 #include <omp.h>
@@ -19,6 +40,7 @@ namespace {
 constexpr int kMatrices = ParameterStore::kMatrices, kVectors = ParameterStore::kVectors;
 constexpr int64_t kChunkWeights = offload::Chunk::kMostWeights;
 
+/// The store lays matrices out in the order of backward, so forward needs the last ones first.
 std::vector<offload::Chunk> cut_into_chunks(const GroupRanges& ranges, int64_t arrays) {
   std::vector<offload::Chunk> chunks;
   for (const int group : {kVectors, kMatrices}) {
@@ -126,6 +148,7 @@ void OffloadOptimizer::take_gradients(int64_t end) {
 }
 
 void OffloadOptimizer::compact_gradients() {
+  // Two passes: one counts each chunk's entries, and one writes them where those counts put them.
   const auto compact = [&](const Tensor& counts, const Tensor& starts) {
     // The kernel goes through a group from first to last, so it numbers the chunks the other way.
     int64_t done = 0;
@@ -208,6 +231,8 @@ std::shared_ptr<Event> OffloadOptimizer::fetch(const Worker& worker, offload::Jo
 
 void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
   const Worker& worker = workers_[number];
+  // The workers are the parallelism. OpenMP keeps this setting for each thread, and this one is
+  // ours.
   omp_set_num_threads(1);
   ready_->wait();
   if (number == 0) started_ = Clock::now();
@@ -233,6 +258,7 @@ void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
           worker.lane
               ->copy(job.weights.data, values.data<char>() + chunk.first * size, chunk.count * size)
               ->wait();
+          // Forward may go on before the record is written back.
           mark_sent({chunk.index, chunk.index + 1});
         });
   }
@@ -265,6 +291,7 @@ void OffloadOptimizer::mark_sent(Range chunks) {
 
 void OffloadOptimizer::wait_for_weights(int64_t first) {
   if (helper_) helper_->repay();
+  // Every chunk before `later` is needed: the vectors, and the matrices from element `first` on.
   const auto later = std::ranges::partition_point(
       chunks_, [&](const Chunk& c) { return c.group == kVectors || c.first + c.count > first; });
   const auto end = is_sent_.begin() + (later - chunks_.begin());

@@ -9,8 +9,8 @@
 
 namespace backspool::offload {
 
-/// A run of one group's weights. Its record is their master copy, and then each array of the
-/// rule's state, `stride` floats apart.
+/// A run of one parameter group's weights. Its record is their master copy, and then each array of
+/// the rule's state, `stride` floats apart.
 struct Chunk {
   static constexpr int64_t kMostWeights =
       1000 << 10;                               ///< No power of two, so arrays share no cache sets.

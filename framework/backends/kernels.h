@@ -139,7 +139,8 @@ struct MlpDownBackward {
   Activation activation = Activation::gelu_tanh;
 };
 
-/// out[b, t] = table[ids[b, t] - first_id] + places[*start + t]. Rows outside the table are zeros.
+/// out[b, t] = table[ids[b, t] - first_id] + positions[*start + t]. Rows outside the table are
+/// zeros.
 struct Embedding {
   const int32_t* ids = nullptr;
   In table;
@@ -194,17 +195,17 @@ struct AddNormBackward {
 /// Causal self-attention, with scores scaled by 1 / sqrt(head_size). Token t is at position
 /// *start + t.
 ///
-/// With `frequencies`, each query and key head is first rotated: elements i and i + head_size / 2
-/// turn by the float32 product position * frequencies[i]. Without a cache the rotated values
-/// replace those in `qkv`, for backward. With one, the new keys and values are appended to it, the
-/// queries attend to all that it then holds, and `qkv` is left unspecified. The cache's later
-/// positions may hold anything.
+/// With `frequencies`, each query and key head is first rotated (RoPE): elements i and
+/// i + head_size / 2 turn by the float32 product position * frequencies[i]. Without a cache the
+/// rotated values replace those in `qkv`, for backward. With one, the new keys and values are
+/// appended to it, the queries attend to all that it then holds, and `qkv` is left unspecified. The
+/// cache's later positions may hold anything.
 ///
 /// The weight of query t on key s is element t * length + s of the head's dropout stream.
 struct Attention {
   Out qkv;  ///< [batch, length, qkv_width]
   Out out;  ///< [batch, length, query_width]
-  /// [batch, heads, length]: the natural log of each query's sum of exp(score). Optional.
+  /// [batch, heads, length]: each query's log(sum of exp(score)), for backward. Optional.
   float* log_sum_exp = nullptr;
   const float* frequencies = nullptr;  ///< [head_size / 2]. Optional.
   Out key_cache, value_cache;          ///< [batch, kv_heads, capacity, head_size]. Optional.
@@ -281,7 +282,7 @@ struct HeadLoss {
   }
 };
 
-/// Where ranks share the classes, each first summarises its own, which start at `first_class`.
+/// In a vocabulary-parallel loss, each rank first summarises its own classes, from `first_class`.
 struct SummarizeLogits {
   In logits;  ///< [rows, columns]
   const int32_t* targets = nullptr;
@@ -297,7 +298,7 @@ struct SplitCrossEntropy {
 };
 
 /// Adds to counts[bin] how many of x have a magnitude whose bits, less `prefix` and without the
-/// lowest `shift`, are `bin`. Three of these find a kth largest magnitude with no sort.
+/// lowest `shift`, are `bin`. Three of these find a kth largest magnitude: a radix select.
 struct Histogram {
   static constexpr uint32_t kBins = 2048;
   const float* x = nullptr;
@@ -348,7 +349,7 @@ struct Update {
 /// Draws a token for each row. With d = draws[r], the winner among the tokens that `sampling`
 /// keeps is the one with the largest
 ///   logit / temperature + random_gumbel(random_bits(random_bits(seed, r), d), token).
-/// It goes to tokens[r] and history[d, r], and draws[r] goes up by one.
+/// (the Gumbel-max trick). It goes to tokens[r] and history[d, r], and draws[r] goes up by one.
 struct Sample {
   const float* logits = nullptr;  ///< [rows, columns]; columns from `classes` on are padding.
   int32_t* draws = nullptr;

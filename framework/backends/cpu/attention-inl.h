@@ -37,7 +37,7 @@ Right columns_from(Right b, int64_t first) {
 }
 Right rows_from(Right b, int64_t first) { return {b.data + first * b.row, b.row, b.panel}; }
 
-/// Turns each query and key head by `direction` times its position's angles.
+/// RoPE: turns each query and key head by `direction` times its position's angles.
 void rotate(float* qkv, const float* frequencies, const AttentionShape& shape, int64_t batch,
             int64_t length, int64_t start, float direction) {
   const int64_t half = shape.head_size / 2;
@@ -160,8 +160,9 @@ void banded_attention(const kernel::Attention& k) {
   });
 }
 
-/// Decoding: one query for each head, so nothing is worth packing. Threads take runs of positions,
-/// each with a softmax of its own, and the runs are then weighed against each other.
+/// Decoding: one query for each head, so nothing is worth packing. This is split-KV: threads take
+/// runs of positions, each with a softmax of its own, and those are then weighed against each
+/// other.
 void decode_attention(const kernel::Attention& k) {
   constexpr int64_t kPositions = 256;
   const AttentionShape& shape = k.shape;

@@ -1,5 +1,5 @@
 // Attention, backward. A thread takes one key head, whose gradients nobody else adds to, and
-// rebuilds the weights P of each band of queries from the saved log sums:
+// rebuilds the weights P of each band of queries from the saved log-sum-exp:
 //
 //   dV += P^T dO      dS = P * (dO V^T - rowsum(dO * O))      dK += dS^T Q      dQ = dS K
 

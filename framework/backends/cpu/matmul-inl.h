@@ -1,6 +1,20 @@
-// Shares a matrix product among threads. Each takes a block of the result and packs what it needs
-// of the right operand for itself, so there is no barrier before the end. Every element is summed
-// in the same order however the result is cut.
+// The CPU's matrix product, c = a b, in the manner of GotoBLAS and BLIS. A core can multiply far
+// faster than memory can feed it, so every element that is loaded must be used many times, at each
+// level of the hierarchy:
+//
+//   registers   a tile of c, kTileRows x kPanel, for the whole depth of a block (the microkernel)
+//   L1 cache    kTileRows rows of a, which meet every panel of the block
+//   L2 or L3    a block of b, packed into contiguous float32 panels, which meets every row of a
+//
+// Packing also transposes and widens, so one microkernel serves every layout and type. `run` picks
+// one of three ways to share the work:
+//
+// - A few rows, as in decoding, would not repay packing. That is a GEMV, on strips of columns.
+// - If all of b fits one block, each thread packs it once and takes bands of rows.
+// - Otherwise each thread takes a block of c, and packs what it needs of b for itself, so there is
+//   no barrier before the end.
+//
+// Within each way, every element is summed in the same order however the result is cut.
 
 // AVX2's small tile reads the right operand slowly enough for the L3 cache to keep up, so
 // its blocks can be larger.
@@ -114,6 +128,7 @@ void multiply_in_blocks(const kernel::Matmul& k, Result c) {
     const int64_t j = block % across * size.columns, n = std::min(size.columns, k.n - j);
     const auto [panels, band] = thread_floats(depth * size.columns, depth * 8 * kTileRows);
     Result out = c.from(i, j);
+    // The first run of the depth adds to the bias or the old value, and later ones to its result.
     for (int64_t p = 0; p < k.k; p += depth, out = Result::added_to(out.data, out.row)) {
       const int64_t count = std::min(depth, k.k - p);
       const Right right = pack_right<T>(k, {p, p + count}, {j, j + n}, panels);

@@ -1,4 +1,5 @@
-// One thread's share of a matrix product. Matmul and attention are both made of these.
+// One thread's share of a matrix product: the microkernels, and the packing that feeds them. Matmul
+// and attention are both made of these.
 
 // A tile of the result stays in registers: 24 of 32, or 12 of AVX2's 16.
 constexpr int kTileRows = 6;
@@ -49,6 +50,8 @@ HWY_INLINE void unrolled(const Body& body) {
   }
 }
 
+/// One tile of c, as a sum of outer products. Each step of the depth loads kVectors vectors of `b`
+/// and broadcasts kRows elements of `a`, and gets kRows * kVectors multiply-adds from them.
 template <int kRows, int kVectors>
 HWY_NOINLINE HWY_FLATTEN void microkernel(const Left& a, const Right& b, const Result& c, int64_t n,
                                           int64_t k) {

@@ -1,4 +1,4 @@
-// Rotates queries and keys, fills the cache, and picks the attention kernel for the shape.
+// Applies rotary positions (RoPE), fills the cache, and picks the attention kernel for the shape.
 
 #include "framework/backends/gpu/attention.cuh"
 #include "framework/backends/gpu/vendor.h"
@@ -58,7 +58,7 @@ AttentionProblem problem_of(const Kernel& k) {
   return p;
 }
 
-/// Moves `heads` heads of each token from `from` to `to`, turning queries and keys on the way.
+/// Moves `heads` heads of each token from `from` to `to`, rotating queries and keys on the way.
 struct Rope {
   QueriesKeysValues from, to;
   const float* frequencies;

@@ -29,7 +29,7 @@ struct AttentionProblem : QueriesKeysValues {
   int batch, length;
   int window;  ///< At least 1.
   Dropout dropout;
-  int gqa_ratio;  ///< Query heads for each key head.
+  int gqa_ratio;  ///< Query heads for each key head (grouped-query attention).
   float scale;    ///< Of the scores.
 
   BACKSPOOL_DEVICE int first_position() const { return start != nullptr ? *start : 0; }
@@ -46,7 +46,7 @@ struct AttentionProblem : QueriesKeysValues {
 
 struct AttentionGradients : QueriesKeysValues {
   Heads out;
-  // What follows the gradients: turning them back, and summing their columns. A kernel that does
+  // What follows the gradients: undoing RoPE, and summing their columns. A kernel that does
   // either on its way clears it.
   const float* frequencies;
   Target bias;

@@ -1,5 +1,15 @@
-// Attention for one new token. The time goes into waiting for the cache, so each head's positions
-// are split over blocks, each thread has many loads in flight, and the last block merges the parts.
+// Attention for one new token: out = softmax(scale q K^T) V, over the KV cache. A single query uses
+// each cached element once, so the time goes into waiting for memory, and a block for each head
+// would leave most of the GPU idle.
+//
+// So this is split-KV, or flash decoding. A head's positions are dealt out to several blocks. Each
+// runs an online softmax (see cuda/flash_forward.cu) over its own, with many loads in flight, and
+// leaves its maximum m, its sum l and its unnormalised output o. The last to finish merges them:
+//
+//   w = exp(m - the largest m)      out = sum(w o) / sum(w l)
+//
+// RoPE and the cache's append happen here too, so a layer's attention is one launch. The grid is
+// sized for a full cache, because a graph replays it at every position; spare blocks leave at once.
 #include <bit>
 
 #include "framework/backends/gpu/attention.cuh"
@@ -13,7 +23,7 @@ struct Decode : AttentionProblem {
   QueriesKeysValues fresh;
   const float* frequencies;
   int lanes;       ///< How many threads share a position, 8 elements each.
-  float* partial;  ///< [heads, splits, head_size + 2]: unscaled sums, the top score, the total.
+  float* partial;  ///< [heads, splits, head_size + 2]: o, m and l.
   unsigned* tickets;
 };
 
@@ -98,6 +108,7 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ De
     float scores[kAhead<T>] = {};
 #pragma unroll
     for (int a = 0; a < kAhead<T>; ++a) {
+      // Another block may still be appending the new token, so it comes from shared memory.
       if (index(a) == position && column < size) {
         key[a] = P::at(token[1], column), value[a] = P::at(token[2], column);
       }
@@ -127,6 +138,7 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ De
     }
   }
 
+  // The same merge, three times: a warp's positions, the block's warps, and the head's blocks.
   for (int step = k.lanes; step < kWarp; step *= 2) {
     row_sum += shuffle_xor(row_sum, step);
     for (float& sum : sums) sum += shuffle_xor(sum, step);

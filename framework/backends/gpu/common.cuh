@@ -18,8 +18,9 @@ struct Grid {
   int64_t shared_bytes = 0;
 };
 
-/// On Hopper a kernel may start while those before it still run, so every kernel must call
-/// `pdl_wait` before it touches memory.
+/// On Hopper this is a programmatic dependent launch (PDL): the kernel may start while those before
+/// it still run, which hides the cost of launching. So every kernel must call `pdl_wait` before it
+/// touches memory.
 template <class... Parameters, class... Arguments>
 void launch_kernel(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid,
                    const Arguments&... arguments) {
@@ -41,12 +42,14 @@ void launch_kernel(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid,
 #endif
 }
 
+/// Lets the next kernel start, once every block of this one has said so.
 BACKSPOOL_DEVICE void pdl_launch_dependents() {
 #if BACKSPOOL_HOPPER
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
+/// Waits until the kernels before this one have ended, and their writes are visible.
 BACKSPOOL_DEVICE void pdl_wait() {
   pdl_launch_dependents();
 #if BACKSPOOL_HOPPER

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
     for (int j = 0; j < N; ++j) x[j] = column + j < classes ? x[j] : -INFINITY;
   };
 
-  // Each thread keeps the sum of exp(x - top) as its top rises.
+  // An online softmax: each thread rescales its sum of exp(x - max) whenever its maximum rises.
   float own_max = -3e38F, total = 0;
   for (int first = threadIdx.x * N; first < columns; first += kAhead * step) {
     P packs[kAhead];

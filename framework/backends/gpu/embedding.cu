@@ -37,7 +37,7 @@ __global__ void make_sort_keys(kernel::EmbeddingBackward k, uint64_t* sort_keys)
   sort_keys[i] = (id >= 0 && id < k.table_rows ? id : k.table_rows) << 32 | i;
 }
 
-/// One layer of a bitonic sort, in the form in which the lesser key always goes first, so that
+/// One layer of a bitonic sort, in the form in which the lesser always goes first, so that
 /// `count` need not be a power of two.
 __global__ void order_pairs(uint64_t* sort_keys, int64_t count, int64_t partner_bits) {
   pdl_wait();

@@ -12,7 +12,7 @@ namespace backspool::gpu {
 
 class Vendor;
 
-/// Up to here, a product's time goes into reading its weights.
+/// Up to here a product is like a matrix-vector one (GEMV): its time goes into reading the weights.
 constexpr int kMostGemvRows = 4;
 
 struct Gpu {

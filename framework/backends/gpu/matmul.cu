@@ -1,4 +1,4 @@
-// The portable matrix products, for any type and layout.
+// The portable matrix products, for any type and layout: a tiled GEMM with split-K, and a GEMV.
 #include "framework/backends/gpu/common.cuh"
 #include "framework/backends/gpu/vendor.h"
 
@@ -96,7 +96,7 @@ BACKSPOOL_DEVICE void put_result(const kernel::Matmul& k, int64_t row, int64_t c
   write(k.c, row * k.n + column, k.bias ? sum + load(k.bias, column) : sum);
 }
 
-/// With `partial`, blockIdx.y takes a part of the depth, and leaves its sums there.
+/// With `partial` this is split-K: blockIdx.y takes a part of the depth, and leaves its sums there.
 template <class T, class Weight>
 __global__ void __launch_bounds__(kThreads, 2) gemm(kernel::Matmul k, float* partial) {
   __shared__ __align__(16) Panel left, right;
@@ -164,7 +164,7 @@ void run(Gpu& gpu, const kernel::Matmul& k) {
   if (gpu.vendor->run(gpu, k)) return;
   if (k.m <= kMostGemvRows && k.b_transposed)
     return launch_kernel(gpu, gemv, grid_for(k.n * kWarp), k);
-  // A weight's gradient has few tiles and a great depth, so that is shared out too.
+  // A weight's gradient has few tiles and a great depth, so the depth is split too.
   const int64_t tiles = ceil_div(k.m, kSide) * ceil_div(k.n, kSide);
   const int splits = std::clamp<int64_t>(2 * gpu.multiprocessors / tiles, 1, ceil_div(k.k, 256));
   const Scratch<float> partial(gpu, splits > 1 ? splits * k.m * k.n : 0);

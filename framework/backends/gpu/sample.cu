@@ -1,6 +1,7 @@
 // Sampling with no sort. Blocks share each row. A first kernel finds its top; top-k and top-p each
 // find the least score that they keep, eleven bits per kernel, from histograms of counts or of
-// probability; a last kernel draws. Histograms hold integers, so the order of additions is moot.
+// probability (a radix select); a last kernel draws by the Gumbel-max trick. Histograms hold
+// integers, so the order of additions is moot.
 #include "framework/backends/gpu/common.cuh"
 
 namespace backspool::gpu {

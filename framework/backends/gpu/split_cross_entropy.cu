@@ -1,4 +1,4 @@
-// The loss where ranks share the classes. A block takes a row.
+// The vocabulary-parallel loss, where ranks share the classes. A block takes a row.
 #include "framework/backends/gpu/common.cuh"
 
 namespace backspool::gpu {

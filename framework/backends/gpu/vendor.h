@@ -25,7 +25,7 @@ class Vendor {
                                   AttentionGradients& /*d*/) {
     return false;
   }
-  /// Sorts `sort_keys` into `sorted` by bits 32 to `32 + bits`, keeping the order of equals.
+  /// A stable sort of `sort_keys` into `sorted`, by bits 32 to `32 + bits`.
   virtual bool sort(Gpu& /*gpu*/, const uint64_t* /*sort_keys*/, uint64_t* /*sorted*/,
                     int /*count*/, int /*bits*/) {
     return false;

@@ -1,6 +1,7 @@
-// The parts of flash attention on tensor cores. A warpgroup keeps 64 rows of one side in registers,
-// and the block streams the other side through shared memory, 64 rows of two arrays at a time.
-// Heads are padded with zeros to D columns: 16, 32, 64 or 128.
+// The parts that flash attention's kernels share. A warpgroup keeps 64 rows of one side in
+// registers, and the block streams the other side through a ring buffer in shared memory, 64 rows
+// of two arrays at a time: by TMA on Hopper, and by cp.async before it. Heads are padded with zeros
+// to D columns: 16, 32, 64 or 128.
 #pragma once
 
 #include "framework/backends/gpu/attention.cuh"

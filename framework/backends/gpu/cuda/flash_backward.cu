@@ -1,10 +1,15 @@
-// Flash attention, backward. With weights w = exp(score - log_sum), and delta = dout . out,
+// Flash attention, backward. The weights are rebuilt from the saved log-sum-exp, a tile at a time:
 //
-//   dscore = w (dout . value - delta),  dquery = sum dscore key,
-//   dkey = sum dscore query,            dvalue = sum w dout.
+//   P = exp(scale Q K^T - lse)      dP = dO V^T      dS = P * (dP - delta)
+//   dQ = scale dS K                 dK = scale dS^T Q      dV = P^T dO
 //
-// One kernel owns queries and another owns keys. Both rebuild the scores, and in return no two
-// blocks add to the same gradient: there are no atomics, and every run gives the same bits.
+// The softmax's gradient needs delta, each row's sum of P * dP. That equals dO . O, which takes no
+// pass over the keys.
+//
+// dQ sums over keys, and dK and dV over queries. So one kernel owns queries and streams keys, and
+// another owns keys and streams queries. Both rebuild S and dP, which makes seven products where
+// five would do. In return no two blocks add to the same gradient: there are no atomics, and every
+// run gives the same bits. As in forward, nothing of size length^2 reaches memory.
 #include "framework/backends/gpu/cuda/flash.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 
@@ -13,8 +18,8 @@ namespace {
 
 using namespace flash;
 
-/// The first kernel leaves the second, for each pair of queries, both log sums (base 2) and both
-/// deltas, in whole tiles.
+/// The first kernel leaves the second, for each pair of queries, both log-sum-exps (base 2) and
+/// both deltas, in whole tiles.
 constexpr int kStatisticBytes = kTile * 2 * sizeof(float);
 
 struct Backward {

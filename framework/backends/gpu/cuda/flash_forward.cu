@@ -1,5 +1,19 @@
-// Flash attention, forward. Each query keeps its highest score so far and its sums relative to that
-// score, and fades them whenever a new tile of keys raises it.
+// Flash attention, forward. For each head,
+//
+//   S = scale Q K^T, masked      P = softmax(S), row by row      O = P V.
+//
+// S has length^2 elements, and writing it out would take far longer than computing it. The online
+// softmax avoids that. Each query keeps a running maximum m, a sum l and an unnormalised output o,
+// and meets the keys a tile at a time:
+//
+//   m' = max(m, the tile's scores)      p = exp(scores - m')      r = exp(m - m')
+//   l' = r l + sum(p)                   o' = r o + p V
+//
+// At the end O = o / l. Backward needs only the log-sum-exp, m + log l, to rebuild P.
+//
+// A block owns 128 queries of one head, 64 for each warpgroup, and streams the keys and values that
+// they can see. S and P never leave the registers, so device memory sees Q and O once, and K and V
+// once for each block, mostly from the L2 cache.
 #include "framework/backends/gpu/cuda/flash.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 
@@ -24,6 +38,7 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
     return Origin{mine.sequence, kv_head, oldest + step * kTile};
   });
   const DropoutMask dropout = dropout_of<kDrops>(p, mine.sequence, mine.head);
+  // The hardware has 2^x, so log2(e) rides along with the scale.
   const float scale = p.scale * kLog2e;
   queries.fence_registers();
 
@@ -42,6 +57,7 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
         if (!p.sees(top + row_of(i), key + column_of(i))) scores[i] = -INFINITY;
       }
     }
+    // A thread has parts of two rows, and shares each row with its three neighbours.
     float new_max[2] = {row_max[0], row_max[1]}, rescale[2];
 #pragma unroll
     for (int i = 0; i < kTile / 2; ++i) new_max[i / 2 % 2] = fmaxf(new_max[i / 2 % 2], scores[i]);
@@ -56,6 +72,7 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
     for (int i = 0; i < kTile / 2; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], scale, -row_max[i / 2 % 2] * scale));
       row_sum[i / 2 % 2] += scores[i];
+      // Dropout comes after the softmax, so the sum above includes what is dropped.
       if (kDrops && !dropout.keeps(top + row_of(i), key + column_of(i))) scores[i] = 0;
     }
 #pragma unroll

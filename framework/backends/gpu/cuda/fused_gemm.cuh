@@ -1,14 +1,21 @@
-// A matrix product on Hopper whose result is worked on before it reaches memory. Each block stays
-// for the whole product, and its warps have roles:
+// A matrix product on Hopper with a fused epilogue: result = epilogue(inputs weights). An
+// activation or a softmax that ran as its own kernel would read the whole product back from memory.
+// Here it gets each tile in shared memory, and runs while the tensor cores work on the next one.
 //
-//   loader --(ring of operand tiles)--> two multiplying warpgroups --(one result tile)--> finishers
+// The kernel is persistent, with one block on each multiprocessor, and warp-specialised:
 //
-// The finishers work on one 128 x 256 tile while the next is multiplied. Blocks go in pairs on the
-// same columns, and each loads half of the weights for both.
+//   producer --(ring of operand tiles)--> two consumer warpgroups --(result tile)--> epilogue warps
+//     TMA                                   wgmma, 64 x 256 each
 //
-// A Job says whether the weights' rows are the depth (`kNMajor`), where each half of a tile's
-// weights starts (`first_weight`), and what the finishers do before a tile is ready (`prefetch`)
-// and with it (`finish`).
+// Each arrow has two mbarriers for every buffer: `full` tells the reader that it may start, and
+// `empty` tells the writer that it may overwrite.
+//
+// Blocks go in clusters of two, on the same columns and neighbouring rows. Each loads half of the
+// weights' tile and multicasts it to both, which cuts the reads of the L2 cache by a third.
+//
+// An Epilogue says whether the weights are stored as [depth, columns] (`kNMajor`), where each half
+// of a tile's weights starts (`first_weight`), and what its warps do before a tile is ready
+// (`prefetch`) and with it (`run`).
 #pragma once
 
 #include "framework/backends/gpu/cuda/tma.cuh"
@@ -30,8 +37,8 @@ struct Operands {
   int across;  ///< Tiles in a row of the result.
 };
 
-/// A tile of the result. Pairs go down eight rows of pairs before they move right, so that the
-/// tiles in progress at one time share both operands in the L2 cache.
+/// A tile of the result. Clusters go down eight rows of clusters before they move right, so that
+/// the tiles in progress at one time share both operands in the L2 cache.
 struct TileIndex {
   int row, column;
 
@@ -61,7 +68,7 @@ class Pipeline {
   BACKSPOOL_DEVICE void initialize() const {
     for (int stage = 0; stage < kStages; ++stage) {
       full(stage).initialize(1);
-      empty(stage).initialize(2 * 8);  // The multiplying warps of both blocks.
+      empty(stage).initialize(2 * 8);  // The consumer warps of both blocks.
     }
     result_full().initialize(2 * kWarpgroup);
     result_empty().initialize(kEpilogueThreads);
@@ -74,6 +81,7 @@ class Pipeline {
     each_tile([&](TileIndex at, int /*number*/) {
       const int weight = epilogue_.first_weight(at.column, half);
       for (int p = 0; p < o_.depth; p += kDepth, ring.advance()) {
+        // A multicast writes to both blocks, so the consumers of both must have left the stage.
         empty(ring.stage).wait(ring.phase - 1);
         const Mbarrier done = full(ring.stage);
         done.arrive_and_expect(kStageBytes);
@@ -112,6 +120,7 @@ class Pipeline {
           }
         }
         wgmma_commit();
+        // This step's wgmmas stay in flight. The previous step's are done, so its stage is free.
         wgmma_wait<1>();
         if (step > 0) release(previous);
       }
@@ -204,7 +213,7 @@ __global__ void BACKSPOOL_CLUSTER_OF_TWO __launch_bounds__(4 * kWarpgroup, 1)
   cluster_sync();
   pdl_wait();
   const int warpgroup = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
-  if (warpgroup >= 2) {  // Seven warps finish, the last one loads, and all give registers away.
+  if (warpgroup >= 2) {  // Seven epilogue warps and the producer give registers to the consumers.
     asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
     if (threadIdx.x < 2 * kWarpgroup + kEpilogueThreads) pipeline.run_epilogue();
     if (threadIdx.x == 2 * kWarpgroup + kEpilogueThreads) pipeline.produce();

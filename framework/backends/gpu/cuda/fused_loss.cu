@@ -1,9 +1,22 @@
 // Hopper's head and loss, with no pass over the logits between the products.
 //
-// The first product writes each class's odds against the target, exp(logit - the target's logit).
-// With s the sum of a row's other odds, its loss is log(1 + s). Once -s stands in the target's
-// place, the row times scale / (1 + s) is its gradient. That factor goes on x and on dx, which are
-// far narrower than the logits.
+// With logits z = x head^T and target t, a row's loss is log(sum exp(z)) - z[t], and its gradient
+// is softmax(z) - onehot(t). A softmax usually subtracts the row's maximum, which is known only
+// once the whole row exists, so the logits, a step's largest array, would be read and written
+// again.
+//
+// But any shift gives the same softmax, and z[t] is one dot product. So:
+//
+// 1. FindTarget computes z[t], a warp for each row.
+// 2. The product's epilogue (see fused_gemm.cuh) writes each class's odds, exp(z - z[t]), and each
+//    tile's sum of them.
+// 3. FinishLoss adds those up to s, the odds of all other classes. The loss is log(1 + s). Once -s
+//    stands in the target's place, the row times scale / (1 + s) is its gradient.
+// 4. Two plain products give dhead and dx. The row's factor goes on x before the one and on dx
+// after
+//    the other, since both are far narrower than the logits.
+//
+// A row whose odds come near overflow is done again, against its maximum.
 #include "framework/backends/gpu/cuda/fused_gemm.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 

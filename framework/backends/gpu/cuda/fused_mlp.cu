@@ -1,5 +1,13 @@
-// Hopper's MLP products with their activation built in, so that the wide intermediate never makes
-// a round trip through memory.
+// Hopper's MLP products, with the activation f as their epilogue (see fused_gemm.cuh):
+//
+//   forward:   pre = x up^T + bias      out = f(pre)
+//   backward:  dout = dy down           dpre = f'(pre) * dout      out = f(pre), if asked for
+//
+// For SwiGLU, a row of `pre` is gates and then values, and f = silu(gate) * value.
+//
+// These are a block's widest arrays. Forward never reads `pre` back, and without a gradient does
+// not write it either. Backward neither writes nor reads `dout`, and sums the bias's gradient on
+// its way.
 #include "framework/backends/gpu/activation.cuh"
 #include "framework/backends/gpu/cuda/fused_gemm.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"

@@ -1,12 +1,15 @@
-// Products of up to 16 rows with a weight matrix, where reading the weights is all that counts.
+// out = activation(x weight^T + bias) for up to 16 rows of x, as in decoding: a batched GEMV. Each
+// weight is used so few times that reading the matrix is all the cost. So the aim is to read it
+// once, and never to let the memory idle.
 //
-// A block for each processor streams its share of the matrix through shared memory, eight rows of
-// 1024 at a time. Each warp copies and multiplies 128 of those columns by itself. A sum does not
-// care in which order its terms come, so a lane feeds the tensor cores whichever 16 bytes are
-// easiest to load, and does the same for the inputs.
+// The matrix is cut into tiles of eight rows, and a block takes a run of tiles. It streams them
+// through a ring buffer in shared memory, 1024 columns at a time. The depth is split among its
+// warps (split-K): each copies and multiplies 128 of those columns by itself, with no barrier until
+// the epilogue adds up their sums. A sum does not care in which order its terms come, so a lane
+// feeds the tensor cores whichever 16 bytes are easiest to load, and does the same for the inputs.
 //
-// Two blocks fit on a multiprocessor. So while one product and the small kernels after it run, the
-// next is already filling its ring, and the memory stays busy from kernel to kernel.
+// Two blocks fit on a multiprocessor. So with programmatic dependent launch, while one product and
+// the small kernels after it run, the next is already filling its ring.
 #include "framework/backends/gpu/activation.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 #include "framework/backends/gpu/cuda/tensor_cores.cuh"
@@ -16,7 +19,8 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp, kMostRows = 16;
 constexpr int kOwn = 128, kSpan = kWarps * kOwn, kStageBytes = 8 * kSpan * 2;
-/// Octets of weight rows that are summed at one time. A gated product pairs gates with values.
+/// Tiles that are summed at one time, and share their loads of x. A gated product pairs gates with
+/// values.
 constexpr int kBatch = 4;
 
 template <int kInputTiles>
@@ -26,7 +30,7 @@ struct Gemv {
   const bf16 *x, *weight, *bias;
   Target out;
   int rows, outputs, depth;
-  int tiles_each;  ///< A block's share of the octets. Gate and value octets take turns.
+  int tiles_each;  ///< A block's share. Tiles of gates and of values take turns.
   int is_gated;
   bool is_activated, has_constant_weights;
   Activation activation;
@@ -36,7 +40,7 @@ struct Gemv {
   }
 };
 
-/// Walks a block's stages: groups of units, then spans of the depth, then the units of the group.
+/// Walks a block's stages: batches of tiles, then spans of the depth, then the tiles of the batch.
 struct Cursor {
   int batch, tile, span = 0;
 
@@ -72,7 +76,7 @@ BACKSPOOL_DEVICE void epilogue(const Gemv& k, int batch, int tiles, const float*
   }
 }
 
-/// kInputTiles is how many eights of input rows there are.
+/// kInputTiles is how many tiles of eight rows x has.
 template <int kInputTiles>
 __global__ void __launch_bounds__(kThreads, kInputTiles == 1 ? 3 : 2)
     gemv(const __grid_constant__ Gemv k) {
@@ -115,6 +119,7 @@ __global__ void __launch_bounds__(kThreads, kInputTiles == 1 ? 3 : 2)
     return x;
   };
   pdl_launch_dependents();
+  // Weights that no earlier kernel writes can be fetched while those kernels still run.
   if (!k.has_constant_weights) pdl_wait();
   for (int stage = 0; stage < kRing; ++stage) fetch(stage);
   pdl_wait();

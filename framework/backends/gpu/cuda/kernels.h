@@ -7,11 +7,11 @@ namespace backspool::gpu {
 
 // Matrix products for the cases in which they beat cuBLASLt. Each returns false for any other.
 
-/// A few rows against a large matrix: decoding.
+/// A few rows against a large matrix, as in decoding.
 bool try_gemv(Gpu& gpu, const kernel::Matmul& k);
 bool try_gemv(Gpu& gpu, const kernel::MlpUp& k);
 
-/// Large products whose activation or softmax runs beside the tensor cores.
+/// Large products whose activation or softmax runs in the epilogue.
 bool try_fused(Gpu& gpu, const kernel::MlpUp& k);
 bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k);
 bool try_fused(Gpu& gpu, const kernel::HeadLoss& k);

@@ -1,9 +1,10 @@
-// The instructions behind our own tensor-core kernels: Ampere's for one warp, and Hopper's for a
-// warpgroup of four. All multiply bfloat16 and sum in float32.
+// The instructions behind our own tensor-core kernels: Ampere's mma, for one warp, and Hopper's
+// wgmma, for a warpgroup of four. All multiply bfloat16 and sum in float32.
 //
-// A warp holds a 16 x 8 block of sums in four registers a thread. With g = lane / 4 and
-// c = lane % 4 * 2, they are (g, c), (g, c + 1), (g + 8, c) and (g + 8, c + 1). Two such blocks
-// side by side, rounded and paired, are exactly the registers of a 16 x 16 left operand.
+// A matrix that is spread over a warp's registers is a fragment. A 16 x 8 accumulator fragment has
+// four registers a thread. With g = lane / 4 and c = lane % 4 * 2, they are (g, c), (g, c + 1),
+// (g + 8, c) and (g + 8, c + 1). Two of them side by side, rounded and paired, are exactly the
+// fragment of a 16 x 16 left operand, so one product feeds the next without leaving the registers.
 #pragma once
 
 #include "framework/backends/gpu/common.cuh"
@@ -14,9 +15,9 @@ BACKSPOOL_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// Rows of kWidth bfloat16 elements in shared memory, laid out as Hopper's copy engine and tensor
-/// cores expect: in panels of at most 64 columns, with the 16-byte chunks of a row permuted so that
-/// eight rows of a column never share a bank. It starts at a multiple of 1024 bytes.
+/// Rows of kWidth bfloat16 elements in shared memory, laid out as TMA and wgmma expect: in panels
+/// of at most 64 columns, and swizzled. That is, a row's 16-byte chunks are permuted so that eight
+/// rows of a column never share a bank. It starts at a multiple of 1024 bytes.
 template <int kRows, int kWidth>
 struct SharedTile {
   static constexpr int kPanelWidth = kWidth < 64 ? kWidth : 64, kPanels = kWidth / kPanelWidth;
@@ -32,7 +33,7 @@ struct SharedTile {
            (plain ^ (plain >> 7 & (kRowBytes / 16 - 1)) << 4);
   }
 
-  /// Describes the part from (row, column) on to a warpgroup product. Rows go by eights.
+  /// wgmma's matrix descriptor for the part from (row, column) on. Rows go by eights.
   BACKSPOOL_DEVICE uint64_t descriptor(int row, int column) const {
     constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
     constexpr uint64_t kHigh = kSwizzle << 30 | 8 * kRowBytes / 16;
@@ -104,7 +105,8 @@ BACKSPOOL_DEVICE void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint
 
 #if BACKSPOOL_HOPPER
 
-// A warpgroup's products run in the background: begin, any number of them, commit, and later wait.
+// wgmma is asynchronous: fence, issue any number, commit them as one batch, and later wait for it.
+// In rs the left operand is in registers, and in ss in shared memory.
 
 BACKSPOOL_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 BACKSPOOL_DEVICE void wgmma_commit() {
@@ -171,8 +173,7 @@ BACKSPOOL_DEVICE void wgmma_wait() {}
 
 #endif
 
-/// Keeps the compiler from moving uses of registers across the start or end of a background
-/// product.
+/// Keeps the compiler from moving uses of registers across the issue of a wgmma or the wait for it.
 template <int N>
 BACKSPOOL_DEVICE void fence_registers(float (&registers)[N]) {
 #pragma unroll

@@ -1,4 +1,6 @@
-// Hopper's copy engine, which moves tiles into shared memory and reports to a barrier there.
+// Hopper's Tensor Memory Accelerator (TMA). One thread asks for a whole tile, which the TMA unit
+// then copies into shared memory, swizzled, while every thread does other work. It counts the bytes
+// that have arrived on an mbarrier, for which the tile's readers wait.
 #pragma once
 
 #include <cuda.h>
@@ -17,7 +19,7 @@ inline CUtensorMap make_tensor_map(const void* data, std::array<int64_t, 4> size
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
                                            cudaEnableDefault),
-          "finding the copy engine");
+          "finding the TMA driver function");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   cuuint64_t extents[4], stride_bytes[3];
@@ -33,7 +35,7 @@ inline CUtensorMap make_tensor_map(const void* data, std::array<int64_t, 4> size
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 4, const_cast<void*>(data), extents,
              stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing an array");
+  check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "making a tensor map");
   return map;
 }
 
@@ -46,7 +48,7 @@ struct Mbarrier {
   BACKSPOOL_DEVICE void initialize(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
   }
-  /// Shows initialised barriers to the copy engine and to other blocks.
+  /// Shows initialised barriers to TMA and to other blocks.
   BACKSPOOL_DEVICE static void fence_initialization() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
@@ -75,6 +77,7 @@ struct Mbarrier {
   }
 };
 
+/// Starts copying the box at these coordinates.
 BACKSPOOL_DEVICE void tma_load(uint32_t to, const CUtensorMap& from, Mbarrier done, int column,
                                int row, int third = 0, int fourth = 0) {
   asm volatile(
@@ -84,7 +87,7 @@ BACKSPOOL_DEVICE void tma_load(uint32_t to, const CUtensorMap& from, Mbarrier do
       : "memory");
 }
 
-/// The same, to both blocks of a cluster of two.
+/// The same, multicast: one read of the L2 cache fills both blocks of a cluster of two.
 BACKSPOOL_DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& from, Mbarrier done,
                                          int column, int row) {
   asm volatile(
