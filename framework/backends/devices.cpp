@@ -2,6 +2,7 @@
 
 #include <array>
 #include <charconv>
+#include <cstdlib>
 
 #include "framework/backends/cpu/cpu_backend.h"
 #include "framework/backends/plugin.h"
@@ -24,7 +25,15 @@ BackendStatus survey(std::string_view kind) {
 
 }  // namespace
 
+bool wants_portable_kernels() {
+  const char* setting = std::getenv("BACKSPOOL_KERNELS");
+  const std::string_view wanted = setting != nullptr ? setting : "";
+  if (wanted.empty() || wanted == "portable") return !wanted.empty();
+  refuse("BACKSPOOL_KERNELS is '{}'; set it to portable, or unset it", wanted);
+}
+
 Device& open_device(std::string_view name, int local_rank) {
+  wants_portable_kernels();  // A misspelt value is refused on every device.
   if (name == "cpu") return cpu::backend();
   if (name == "auto") {
     for (const std::string_view kind : kGpuKinds) {

@@ -15,4 +15,7 @@ struct GpuPlugin {
   Backend& (*open)(int index);
 };
 
+/// Whether BACKSPOOL_KERNELS is "portable". Throws an InputError if it is set to anything else.
+bool wants_portable_kernels();
+
 }  // namespace backspool

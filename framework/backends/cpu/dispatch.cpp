@@ -11,6 +11,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
+#include <exception>
 #include <functional>
 #include <limits>
 #include <numbers>
@@ -19,6 +20,7 @@
 
 #include "framework/backends/cpu/sampling.h"
 #include "framework/backends/cpu/scratch.h"
+#include "framework/core/error.h"
 #include "framework/core/half.h"
 #include "framework/core/range.h"
 
@@ -67,13 +69,22 @@ namespace backspool::cpu {
 HWY_EXPORT(run_any);
 HWY_EXPORT(target_name);
 
-void run_kernel(const kernel::Any& kernel) { HWY_DYNAMIC_DISPATCH(run_any)(kernel); }
+void run_kernel(const kernel::Any& kernel) {
+  // An offloaded update gets here without opening the CPU as a device.
+  [[maybe_unused]] static const std::string chosen = instruction_set();
+  HWY_DYNAMIC_DISPATCH(run_any)(kernel);
+}
 
 std::string instruction_set() {
   const char* setting = std::getenv("BACKSPOOL_SIMD");
   const std::string_view limit = setting != nullptr ? setting : "";
-  if (limit == "avx2") hwy::DisableTargets(HWY_AVX3);
-  if (limit == "none") hwy::DisableTargets(HWY_AVX3 | HWY_AVX2);
+  if (limit == "avx2") {
+    hwy::DisableTargets(HWY_AVX3);
+  } else if (limit == "none") {
+    hwy::DisableTargets(HWY_AVX3 | HWY_AVX2);
+  } else if (!limit.empty()) {
+    refuse("BACKSPOOL_SIMD is '{}'; set it to avx2 or none, or unset it", limit);
+  }
   return HWY_DYNAMIC_DISPATCH(target_name)();
 }
 

@@ -10,7 +10,7 @@ namespace backspool::cpu {
 /// to "avx2" or "none", narrows the choice.
 void run_kernel(const kernel::Any& kernel);
 
-/// The name of those instructions.
+/// The name of those instructions. Both throw an InputError for any other BACKSPOOL_SIMD.
 std::string instruction_set();
 
 }  // namespace backspool::cpu

@@ -4,7 +4,8 @@
 
 #include <cstdlib>
 #include <memory>
-#include <new>
+
+#include "framework/core/error.h"
 
 namespace backspool::cpu {
 
@@ -14,9 +15,13 @@ float* thread_buffer(int64_t count) {
   thread_local std::unique_ptr<void, decltype(&std::free)> buffer(nullptr, std::free);
   thread_local int64_t capacity = 0;
   if (count * 4 > capacity) {
-    capacity = round_up(count * 4, kHugePage);
-    buffer.reset(std::aligned_alloc(kHugePage, capacity));
-    if (!buffer) throw std::bad_alloc();
+    const int64_t bytes = round_up(count * 4, kHugePage);
+    void* larger = std::aligned_alloc(kHugePage, bytes);
+    if (larger == nullptr)
+      throw OutOfMemory(
+          fmt::format("the host has no room for a kernel's {} bytes of scratch", bytes));
+    buffer.reset(larger);
+    capacity = bytes;
     madvise(buffer.get(), capacity, MADV_HUGEPAGE);
   }
   return static_cast<float*>(buffer.get());

@@ -19,6 +19,8 @@ class SharedFloats {
   Memory memory_;
 };
 
+/// The calling thread's own buffer, grown if need be. Throws OutOfMemory, and then keeps the old
+/// one.
 float* thread_buffer(int64_t count);
 
 /// Cuts the calling thread's own buffer into aligned parts of the given sizes. They last until

@@ -74,14 +74,36 @@ HWY_INLINE void each_vector(int64_t count, Body body) {
   if (at < count) body(LastVector{at, count - at});
 }
 
+/// An exception that left an OpenMP region would end the process. This carries the first one out.
+class FirstFailure {
+ public:
+  template <class Body>
+  HWY_INLINE void guard(Body& body, int64_t i) {
+    try {
+      body(i);
+    } catch (...) {
+      if (!has_failed_.exchange(true)) error_ = std::current_exception();
+    }
+  }
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  std::atomic<bool> has_failed_ = false;
+  std::exception_ptr error_;
+};
+
 constexpr int64_t kLeastShared = 16384;
 
 /// Calls `body(i)` for each i below `count`, on all threads if that is worth waking them. `cost` is
 /// about how many elements one call touches.
 template <class Body>
 void parallel_for(int64_t count, int64_t cost, Body body) {
+  FirstFailure failure;
 #pragma omp parallel for schedule(static) if (count > 1 && count * cost > kLeastShared)
-  for (int64_t i = 0; i < count; ++i) body(i);
+  for (int64_t i = 0; i < count; ++i) failure.guard(body, i);
+  failure.rethrow();
 }
 
 /// The same for calls that may take unequal times. Each thread starts on the share that
@@ -93,13 +115,15 @@ void parallel_tasks(int64_t count, Body body, bool is_worth_sharing = true) {
   };
   const int64_t shares = std::clamp<int64_t>(count, 1, omp_get_max_threads());
   std::vector<Taken> taken(shares);
+  FirstFailure failure;
 #pragma omp parallel if (count > 1 && is_worth_sharing)
   for (int64_t turn = 0; turn < shares; ++turn) {
     const int64_t share = (omp_get_thread_num() + turn) % shares;
     const int64_t first = count * share / shares, size = count * (share + 1) / shares - first;
     for (int64_t i = 0; taken[share].count < size && (i = taken[share].count++) < size;)
-      body(first + i);
+      failure.guard(body, first + i);
   }
+  failure.rethrow();
 }
 
 constexpr int64_t kRun = 8192;

@@ -1,6 +1,7 @@
 // A GPU as a Backend, and the plug-in's entry point.
 #include <array>
 #include <map>
+#include <mutex>
 #include <string_view>
 
 #include "framework/backends/gpu/vendor.h"
@@ -20,6 +21,8 @@ void check(cudaError_t status, const char* what) {
 void check_limit(int64_t value, int64_t limit, const char* what) {
   require(value <= limit, "on a GPU the limit for {} is {}, and this is {}", what, limit, value);
 }
+
+void reject_type(DType dtype) { fail("a GPU kernel cannot take {} here", name_of(dtype)); }
 
 namespace {
 
@@ -125,9 +128,7 @@ class GpuBackend final : public Backend {
     check(cudaMalloc(&gpu_.tickets, Gpu::kTickets * sizeof(unsigned)), "start");
     check(cudaMemsetAsync(gpu_.tickets, 0, Gpu::kTickets * sizeof(unsigned), gpu_.stream), "start");
 #ifdef BACKSPOOL_NVIDIA_KERNELS
-    const char* wanted = std::getenv("BACKSPOOL_KERNELS");
-    if (wanted == nullptr || std::string_view(wanted) != "portable")
-      vendor_ = make_nvidia_vendor(gpu_);
+    if (!wants_portable_kernels()) vendor_ = make_nvidia_vendor(gpu_);
 #endif
     gpu_.vendor = vendor_.get();
   }
@@ -213,6 +214,8 @@ std::vector<DeviceInfo> devices() {
 
 Backend& open(int index) {
   static std::map<int, Backend*> opened;  // Never destroyed: tensors may outlive main.
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
   Backend*& backend = opened[index];
   check(cudaSetDevice(index), "selecting the device");
   if (backend == nullptr) backend = new GpuBackend(index);

@@ -44,6 +44,9 @@ void check(cudaError_t status, const char* what);
 /// Throws an Error: this kernel cannot take `what` above `limit` on a GPU.
 void check_limit(int64_t value, int64_t limit, const char* what);
 
+/// Throws an Error: this kernel does not take that type.
+[[noreturn]] void reject_type(DType dtype);
+
 template <class... Pointers>
 bool is_aligned(const Pointers*... pointers) {
   return ((reinterpret_cast<uintptr_t>(pointers) % 16 == 0) && ...);
