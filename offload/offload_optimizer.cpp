@@ -231,8 +231,7 @@ std::shared_ptr<Event> OffloadOptimizer::fetch(const Worker& worker, offload::Jo
 
 void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
   const Worker& worker = workers_[number];
-  // The workers are the parallelism. OpenMP keeps this setting for each thread, and this one is
-  // ours.
+  // The workers are the parallelism. This setting is only for the calling thread, which is ours.
   omp_set_num_threads(1);
   ready_->wait();
   if (number == 0) started_ = Clock::now();

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "framework/core/device.h"
+#include "framework/core/error.h"
 #include "framework/core/update_rules.h"
 
 namespace backspool::offload {
@@ -50,6 +51,19 @@ struct Job {
   const SparseEntry* entries = nullptr;
   int64_t entry_count = 0;
   Out weights;  ///< Receives the new weights, in float32 or bfloat16.
+
+  bool rounds_weights() const {
+    switch (weights.dtype) {
+      case DType::float32:
+        return false;
+      case DType::bfloat16:
+        return true;
+      case DType::float16:
+      case DType::int32:
+        fail("an offloaded update cannot write {} weights", name_of(weights.dtype));
+    }
+    __builtin_unreachable();
+  }
 };
 
 /// Runs one thread's jobs.

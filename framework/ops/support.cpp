@@ -1,12 +1,40 @@
 #include "framework/ops/support.h"
 
 namespace backspool::ops {
+namespace {
+
+bool computes_in(const DeviceInfo& device, DType dtype) {
+  switch (dtype) {
+    case DType::float32:
+      return true;
+    case DType::bfloat16:
+      return device.is_gpu;
+    case DType::float16:
+    case DType::int32:
+      return false;
+  }
+  __builtin_unreachable();
+}
+
+bool can_multiply(DType weights, DType inputs) {
+  switch (weights) {
+    case DType::float32:
+    case DType::bfloat16:
+    case DType::float16:
+      return inputs == weights || inputs == DType::float32;
+    case DType::int32:
+      return false;
+  }
+  __builtin_unreachable();
+}
+
+}  // namespace
 
 void check_input(std::string_view op, const Tensor& x, std::initializer_list<Tensor> others) {
   require(static_cast<bool>(x), "{}: an input is absent", op);
   const DeviceInfo& device = x.device().info();
-  require(x.dtype() == DType::float32 || (x.dtype() == DType::bfloat16 && device.is_gpu),
-          "{}: {} does not compute in {}", op, device.id, name_of(x.dtype()));
+  require(computes_in(device, x.dtype()), "{}: {} does not compute in {}", op, device.id,
+          name_of(x.dtype()));
   require(x.count() > 0, "{}: the input, {}, is empty", op, x.shape());
   for (const Tensor& other : others) {
     if (other && &other.device() != &x.device()) {
@@ -27,9 +55,8 @@ void check_weight(std::string_view op, const Tensor& x, const Tensor& weight) {
   require(weight.shape().rank() == 2 && x.shape().rank() > 0 && weight.count() > 0 &&
               weight.columns() == x.columns(),
           "{}: weights {} do not fit inputs {}", op, weight.shape(), x.shape());
-  require(weight.dtype() == x.dtype() ||
-              (x.dtype() == DType::float32 && weight.dtype() != DType::int32),
-          "{}: {} weights do not fit {} inputs", op, name_of(weight.dtype()), name_of(x.dtype()));
+  require(can_multiply(weight.dtype(), x.dtype()), "{}: {} weights do not fit {} inputs", op,
+          name_of(weight.dtype()), name_of(x.dtype()));
 }
 
 void check_ids(std::string_view op, const Tensor& ids, int64_t count) {

@@ -33,10 +33,16 @@ fs::path start_emulator() {
 }  // namespace
 
 std::string kernel_name(UpdateRule rule, bool is_sparse) {
-  const char* name = rule == UpdateRule::adamw ? "adam"
-                     : rule == UpdateRule::sgd ? "sgd"
-                                               : "adagrad";
-  return std::string(is_sparse ? "topk_" : "") + name;
+  const std::string prefix = is_sparse ? "topk_" : "";
+  switch (rule) {
+    case UpdateRule::adamw:
+      return prefix + "adam";
+    case UpdateRule::sgd:
+      return prefix + "sgd";
+    case UpdateRule::adagrad:
+      return prefix + "adagrad";
+  }
+  __builtin_unreachable();
 }
 
 std::string why_no_cards() {

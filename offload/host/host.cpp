@@ -46,7 +46,7 @@ class HostUpdater final : public Updater {
       for (int64_t i = 0; i < job.entry_count; ++i)
         dense_.get()[job.entries[i].index] = job.entries[i].value;
     }
-    const bool is_narrow = job.weights.dtype != DType::float32;
+    const bool is_narrow = job.rounds_weights();
     cpu::run_kernel(
         kernel::Update{.rule = job.rule,
                        .scalars = &job.scalars,

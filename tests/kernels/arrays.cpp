@@ -25,7 +25,17 @@ std::vector<double> downloaded(const Tensor& tensor) {
 
 /// One rounding, with room for the order of float32 sums.
 double unit_error(DType dtype) {
-  return dtype == DType::bfloat16 ? 0x1p-8 : dtype == DType::float16 ? 0x1p-11 : 3e-6;
+  switch (dtype) {
+    case DType::float32:
+      return 3e-6;
+    case DType::bfloat16:
+      return 0x1p-8;
+    case DType::float16:
+      return 0x1p-11;
+    case DType::int32:
+      return 0;
+  }
+  __builtin_unreachable();
 }
 
 }  // namespace

@@ -80,9 +80,9 @@ HWY_INLINE V apply(kernel::Map::Function function, V a, V b) {
     case tanh_backward:
       return a * (splat(1) - b * b);
     case relu_backward:
-      break;
+      return hn::IfThenElseZero(b > zero, a);
   }
-  return hn::IfThenElseZero(b > zero, a);
+  __builtin_unreachable();
 }
 
 void run(const kernel::Map& k) {

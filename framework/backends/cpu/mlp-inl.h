@@ -16,6 +16,7 @@ HWY_INLINE Gate gate_of(V x) {
     const V s = sigmoid(x * fma(x * x, splat(kCubic), splat(kLinear)));
     return {s, s * (one - s) * fma(x * x, splat(3 * kCubic), splat(kLinear))};
   } else {
+    static_assert(kKind == Activation::gelu_erf);
     // The normal distribution's tail by Abramowitz and Stegun 26.2.17, within 7.5e-8.
     const V density = splat(0.3989422804F) * exp(splat(-0.5F) * x * x);
     const V t = one / fma(hn::Abs(x), splat(0.2316419F), one);
@@ -30,9 +31,14 @@ HWY_INLINE Gate gate_of(V x) {
 template <class Body>
 void with_activation(Activation kind, Body body) {
   using enum Activation;
-  if (kind == swiglu) return body(std::integral_constant<Activation, swiglu>());
-  if (kind == gelu_tanh) return body(std::integral_constant<Activation, gelu_tanh>());
-  body(std::integral_constant<Activation, gelu_erf>());
+  switch (kind) {
+    case swiglu:
+      return body(std::integral_constant<Activation, swiglu>());
+    case gelu_tanh:
+      return body(std::integral_constant<Activation, gelu_tanh>());
+    case gelu_erf:
+      return body(std::integral_constant<Activation, gelu_erf>());
+  }
 }
 
 template <Activation kKind>

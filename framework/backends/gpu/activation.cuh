@@ -8,9 +8,14 @@ namespace backspool::gpu {
 template <class Body>
 void with_activation(Activation kind, Body body) {
   using A = Activation;
-  if (kind == A::swiglu) return body(std::integral_constant<A, A::swiglu>());
-  if (kind == A::gelu_tanh) return body(std::integral_constant<A, A::gelu_tanh>());
-  body(std::integral_constant<A, A::gelu_erf>());
+  switch (kind) {
+    case A::swiglu:
+      return body(std::integral_constant<A, A::swiglu>());
+    case A::gelu_tanh:
+      return body(std::integral_constant<A, A::gelu_tanh>());
+    case A::gelu_erf:
+      return body(std::integral_constant<A, A::gelu_erf>());
+  }
 }
 
 /// (1 + tanh(u)) / 2.
@@ -37,6 +42,7 @@ BACKSPOOL_DEVICE Activated activate(float x) {
     const float gate = rising<T>(x * (x * x * kCubic + kLinear)), y = x * gate;
     return {y, (y - y * gate) * (x * x * (6 * kCubic) + 2 * kLinear) + gate};
   } else {
+    static_assert(kKind == Activation::gelu_erf);
     const float gate = 0.5F * erfcf(-0.7071067812F * x);
     return {x * gate, x * 0.3989422804F * expf(-0.5F * x * x) + gate};
   }

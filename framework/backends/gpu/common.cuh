@@ -68,8 +68,30 @@ BACKSPOOL_DEVICE int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.
 /// Calls `body` with a value of the activation type.
 template <class Body>
 void with_type(DType dtype, Body body) {
-  if (dtype == DType::bfloat16) return body(bf16{});
-  body(float{});
+  switch (dtype) {
+    case DType::float32:
+      return body(float{});
+    case DType::bfloat16:
+      return body(bf16{});
+    case DType::float16:
+    case DType::int32:
+      reject_type(dtype);
+  }
+}
+
+/// The same for any float type, as a weight matrix may have.
+template <class Body>
+void with_float_type(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::float32:
+      return body(float{});
+    case DType::bfloat16:
+      return body(bf16{});
+    case DType::float16:
+      return body(__half{});
+    case DType::int32:
+      reject_type(dtype);
+  }
 }
 
 template <int kValue>
@@ -86,19 +108,34 @@ void with_packs(DType dtype, bool is_packable, Body body) {
 
 // Elements.
 
+/// These two take any float type, at run time.
 BACKSPOOL_DEVICE float load(In from, int64_t i) {
-  if (from.dtype == DType::bfloat16) return float(from.as<bf16>()[i]);
-  if (from.dtype == DType::float16) return __half2float(from.as<__half>()[i]);
-  return from.as<float>()[i];
+  switch (from.dtype) {
+    case DType::bfloat16:
+      return float(from.as<bf16>()[i]);
+    case DType::float16:
+      return __half2float(from.as<__half>()[i]);
+    case DType::float32:
+      return from.as<float>()[i];
+    case DType::int32:
+      __builtin_unreachable();
+  }
+  __builtin_unreachable();
 }
 
 BACKSPOOL_DEVICE void store(Out to, int64_t i, float value) {
-  if (to.dtype == DType::bfloat16) {
-    to.as<bf16>()[i] = bf16(value);
-  } else if (to.dtype == DType::float16) {
-    to.as<__half>()[i] = __float2half(value);
-  } else {
-    to.as<float>()[i] = value;
+  switch (to.dtype) {
+    case DType::bfloat16:
+      to.as<bf16>()[i] = bf16(value);
+      return;
+    case DType::float16:
+      to.as<__half>()[i] = __float2half(value);
+      return;
+    case DType::float32:
+      to.as<float>()[i] = value;
+      return;
+    case DType::int32:
+      __builtin_unreachable();
   }
 }
 

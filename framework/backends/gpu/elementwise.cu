@@ -55,9 +55,9 @@ __device__ float apply(kernel::Map::Function function, float a, float b) {
     case Function::tanh_backward:
       return a * (1 - b * b);
     case Function::relu_backward:
-      break;
+      return b > 0 ? a : 0;
   }
-  return b > 0 ? a : 0;
+  __builtin_unreachable();
 }
 
 __global__ void map(kernel::Map k) {
@@ -89,6 +89,11 @@ __global__ void softmax_backward(kernel::SoftmaxBackward k) {
   }
 }
 
+/// For the kernels whose types no op has checked.
+void check_float(In array) {
+  with_float_type(array.dtype, [](auto) {});
+}
+
 Grid block_per_row(int64_t rows, int64_t columns) {
   const auto threads = static_cast<int>(std::min<int64_t>(round_up(columns, kWarp), 512));
   return grid_for(rows * threads, threads);
@@ -105,12 +110,14 @@ void run(Gpu& gpu, const kernel::Fill& k) {
 }
 
 void run(Gpu& gpu, const kernel::FillNormal& k) {
+  check_float(k.out);
   launch_kernel(gpu, fill_normal, grid_for(k.count), k);
 }
 
 void run(Gpu& gpu, const kernel::Increment& k) { launch_kernel(gpu, increment, {1, 1}, k); }
 
 void run(Gpu& gpu, const kernel::Copy& k) {
+  check_float(k.from), check_float(k.to);
   launch_kernel(gpu, copy, grid_for(k.rows * k.columns), k);
 }
 

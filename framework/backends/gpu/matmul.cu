@@ -168,12 +168,16 @@ void run(Gpu& gpu, const kernel::Matmul& k) {
   const int64_t tiles = ceil_div(k.m, kSide) * ceil_div(k.n, kSide);
   const int splits = std::clamp<int64_t>(2 * gpu.multiprocessors / tiles, 1, ceil_div(k.k, 256));
   const Scratch<float> partial(gpu, splits > 1 ? splits * k.m * k.n : 0);
-  const auto kernel = k.a.dtype == DType::bfloat16   ? gemm<bf16, bf16>
-                      : k.b.dtype == DType::bfloat16 ? gemm<float, bf16>
-                      : k.b.dtype == DType::float16  ? gemm<float, __half>
-                                                     : gemm<float, float>;
-  launch_kernel(gpu, kernel, {dim3(tiles, splits), kThreads}, k,
-                splits > 1 ? partial.data() : nullptr);
+  with_type(k.a.dtype, [&]<class T>(T) {
+    with_float_type(k.b.dtype, [&]<class Weight>(Weight) {
+      if constexpr (std::is_same_v<T, float> || std::is_same_v<T, Weight>) {
+        launch_kernel(gpu, gemm<T, Weight>, {dim3(tiles, splits), kThreads}, k,
+                      splits > 1 ? partial.data() : nullptr);
+      } else {
+        reject_type(k.b.dtype);
+      }
+    });
+  });
   if (splits > 1)
     launch_kernel(gpu, reduce_split_k, grid_for(k.m * k.n), k, partial.data(), splits);
 }

@@ -5,6 +5,7 @@
 #include <xrt/xrt_kernel.h>
 
 #include <map>
+#include <mutex>
 
 #include "framework/core/error.h"
 #include "framework/core/plugins.h"
@@ -23,6 +24,8 @@ struct Card {
 /// A card is programmed once, and stays so while it has updaters.
 std::shared_ptr<Card> programmed(int index, const std::string& xclbin) {
   static std::map<int, std::weak_ptr<Card>> known;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
   std::shared_ptr<Card> card = known[index].lock();
   if (card) return card;
   card = std::make_shared<Card>(Card{xrt::device(index)});
@@ -59,10 +62,9 @@ class CardUpdater final : public Updater {
     const auto word = [](int64_t number) { return static_cast<uint32_t>(number); };
     const ert_cmd_state state =
         kernel_(grads_, record_, record_, record_, weights_, word(job.chunk.count),
-                word(job.chunk.stride()), word(job.entry_count),
-                word(job.weights.dtype != DType::float32 ? 1 : 0), s.learning_rate, s.beta1,
-                s.beta2, s.eps, s.correction1, s.correction2, job.weight_decay,
-                s.clip_scale(job.squared_norm))
+                word(job.chunk.stride()), word(job.entry_count), word(job.rounds_weights() ? 1 : 0),
+                s.learning_rate, s.beta1, s.beta2, s.eps, s.correction1, s.correction2,
+                job.weight_decay, s.clip_scale(job.squared_norm))
             .wait(std::chrono::seconds(60));
     require(state == ERT_CMD_STATE_COMPLETED, "it ended in state {}", static_cast<int>(state));
     weights_.sync(XCL_BO_SYNC_BO_FROM_DEVICE, returned, 0);

@@ -14,7 +14,18 @@ void check_blas(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt: {}", cublasLtGetStatusString(status));
 }
 
-cudaDataType_t type_of(DType dtype) { return dtype == DType::bfloat16 ? CUDA_R_16BF : CUDA_R_32F; }
+cudaDataType_t type_of(DType dtype) {
+  switch (dtype) {
+    case DType::float32:
+      return CUDA_R_32F;
+    case DType::bfloat16:
+      return CUDA_R_16BF;
+    case DType::float16:
+    case DType::int32:
+      reject_type(dtype);
+  }
+  __builtin_unreachable();
+}
 
 /// The largest power of two, up to 256, that divides all the addresses.
 uint32_t alignment_of(const kernel::Matmul& k) {

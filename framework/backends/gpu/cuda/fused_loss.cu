@@ -12,9 +12,8 @@
 //    tile's sum of them.
 // 3. FinishLoss adds those up to s, the odds of all other classes. The loss is log(1 + s). Once -s
 //    stands in the target's place, the row times scale / (1 + s) is its gradient.
-// 4. Two plain products give dhead and dx. The row's factor goes on x before the one and on dx
-// after
-//    the other, since both are far narrower than the logits.
+// 4. Two plain products give dhead and dx. The row's factor goes on x before the one, and on dx
+//    after the other, since both are far narrower than the logits.
 //
 // A row whose odds come near overflow is done again, against its maximum.
 #include "framework/backends/gpu/cuda/fused_gemm.cuh"

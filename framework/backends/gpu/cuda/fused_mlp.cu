@@ -131,10 +131,14 @@ struct DownBackward : kernel::MlpDownBackward {
   }
 };
 
+constexpr bool is_fusable(Activation kind) {
+  return kind == Activation::swiglu || kind == Activation::gelu_tanh;
+}
+
 template <class Kernel>
 bool fits(const Gpu& gpu, const Kernel& k, In inputs, In weights) {
   return is_worth_fusing(gpu, inputs, weights, k.rows, k.hidden, k.width) &&
-         k.activation != Activation::gelu_erf && is_aligned(k.pre.data, k.out.data);
+         is_fusable(k.activation) && is_aligned(k.pre.data, k.out.data);
 }
 
 }  // namespace fused
@@ -147,8 +151,9 @@ bool try_fused(Gpu& gpu, const kernel::MlpUp& k) {
     launch_gemm(gpu, epilogue, k.x, k.weight, k.rows, k.hidden * inputs_per_output(k.activation),
                 k.width);
   };
-  k.activation == Activation::swiglu ? go(Up<Activation::swiglu>{k})
-                                     : go(Up<Activation::gelu_tanh>{k});
+  with_activation(k.activation, [&](auto kind) {
+    if constexpr (is_fusable(kind)) go(Up<kind>{k});
+  });
   return true;
 }
 
@@ -159,8 +164,9 @@ bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k) {
   const auto go = [&](const auto& epilogue) {
     launch_gemm(gpu, epilogue, k.dy, k.down_weight, k.rows, k.hidden, k.width);
   };
-  k.activation == Activation::swiglu ? go(DownBackward<Activation::swiglu>{k, partial.data()})
-                                     : go(DownBackward<Activation::gelu_tanh>{k, partial.data()});
+  with_activation(k.activation, [&](auto kind) {
+    if constexpr (is_fusable(kind)) go(DownBackward<kind>{k, partial.data()});
+  });
   if (k.dbias) finish_column_sums(gpu, partial.data(), bands, wide, {k.dbias});
   return true;
 }
