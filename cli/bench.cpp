@@ -1,253 +1,36 @@
-// Times the trainer and the generator on random weights and tokens.
-#include <fmt/ranges.h>
-
-#include <algorithm>
-
+#include "runs/bench.h"
 #include "cli/commands.h"
-#include "cli/common/config_file.h"
-#include "cli/training/learner.h"
-#include "cli/training/memory.h"
-#include "cli/training/plan.h"
-#include "framework/backends/profile.h"
-#include "framework/core/console.h"
-#include "framework/engine/generator.h"
-#include "models/decoder.h"
+#include "cli/console.h"
+#include "framework/data/json_writer.h"
 
 namespace backspool::cli {
-namespace {
 
-const std::map<std::string, std::string>& workloads() {
-  static const std::map<std::string, std::string> kAll = {
-      {"gpt2-124m", "{bias: true, vocab_size: 50304, batch_size: 32, block_size: 1024}"},
-      {"gpt2-124m-cpu", "{bias: true, vocab_size: 50304, batch_size: 4, block_size: 256}"},
-      {"llama-1b",
-       "{model: llama, n_layer: 16, n_head: 32, n_kv_head: 8, n_embd: 2048, n_hidden: 8192, "
-       "vocab_size: 128256, batch_size: 8, block_size: 2048}"},
-      {"llama-135m",
-       "{model: llama, n_layer: 30, n_head: 9, n_kv_head: 3, n_embd: 576, n_hidden: 1536, "
-       "vocab_size: 49152, batch_size: 32, block_size: 1024}"},
-      {"sweep",
-       "{n_layer: 6, n_head: 8, n_embd: 256, vocab_size: 228, batch_size: 64, block_size: 256}"},
-      {"char",
-       "{n_layer: 6, n_head: 6, n_embd: 384, vocab_size: 65, batch_size: 64, block_size: 256, "
-       "dropout: 0.2}"},
-      {"char-cpu",
-       "{n_layer: 4, n_head: 4, n_embd: 128, vocab_size: 65, batch_size: 12, block_size: 64}"},
-  };
-  return kAll;
-}
+void bench_command(const Invocation& invocation) {
+  BenchOptions wanted;
+  Options options;
+  wanted.add_options(options);
+  const TrainArguments arguments = invocation.read_train_keys(2, 2, options);
+  const std::string &job = arguments.operands[0], &workload = arguments.operands[1];
+  const BenchResults results = bench(job, workload, arguments.overrides, wanted);
 
-struct BenchOptions {
-  bool profile = false;
-  std::string weights = "bfloat16";
-  std::optional<int64_t> prompt_tokens, context, new_tokens, top_k;
-  int64_t num_samples = 1, rounds = 5;
-  double temperature = 0.8, top_p = 1;
-};
-
-struct Results {
-  std::vector<std::pair<std::string, double>> figures;
-  std::vector<Profile::Row> profile;
-};
-
-std::vector<int32_t> random_ids(int64_t count, int64_t vocab_size) {
-  std::vector<int32_t> ids(count);
-  for (int64_t i = 0; i < count; ++i) ids[i] = static_cast<int32_t>(random_bits(0, i) % vocab_size);
-  return ids;
-}
-
-/// After one round of warm-up.
-double median_of(int64_t rounds, const std::function<double()>& measure) {
-  measure();
-  std::vector<double> values(rounds);
-  std::ranges::generate(values, measure);
-  std::ranges::sort(values);
-  return values[rounds / 2];
-}
-
-Results bench_training(const Plan& plan, const BenchOptions& options) {
-  const Stopwatch startup;
-  Device& device = plan.config.runtime.open();
-  check_memory(plan.config, plan.model.spec, device.info());
-  const int64_t tokens = plan.config.batching().tokens();
-  TokenStream data = plan.data.train;
-  if (data.size() == 0)
-    data.append(random_ids(std::max<int64_t>(4 * tokens, 1 << 20), plan.model.spec.vocab_size));
-  Learner learner(plan.config, plan.model.spec, {device}, data);
-  int64_t iter = 0;
-  const auto seconds_per_step = [&](int64_t steps) {
-    const Stopwatch watch;
-    for (int64_t i = 0; i < steps; ++i) {
-      learner.enqueue(iter++);
-      while (learner.trainer->is_busy()) learner.trainer->collect();
-    }
-    while (!learner.trainer->is_idle()) learner.trainer->collect();
-    device.synchronize();
-    return watch.seconds() / static_cast<double>(steps);
-  };
-  // On a GPU the first step tunes and the second captures.
-  double rough = seconds_per_step(1);
-  if (device.info().is_gpu) rough = seconds_per_step(1);
-  const double startup_seconds = startup.seconds();
-  const int64_t steps = Group::world().from_first(
-      static_cast<uint32_t>(std::clamp((device.info().is_gpu ? 1.5 : 0.5) / rough, 1.0, 20.0)));
-  const auto before =
-      learner.offloaded != nullptr ? learner.offloaded->traffic() : OffloadOptimizer::Traffic();
-  const double seconds = median_of(options.rounds, [&] { return seconds_per_step(steps); });
-  Results results{{{"tokens_per_s", static_cast<double>(tokens) / seconds},
-                   {"step_ms", seconds * 1e3},
-                   {"startup_s", startup_seconds},
-                   {"peak_gib", static_cast<double>(device.peak_bytes()) / (1 << 30)}}};
-  if (learner.utilization(seconds) > 0)
-    results.figures.emplace_back("mfu", learner.utilization(seconds));
-  if (learner.offloaded != nullptr) {
-    const OffloadOptimizer::Traffic all = learner.offloaded->traffic();
-    const auto weights = static_cast<double>(all.weights);
-    const auto timed = static_cast<double>(all.weights - before.weights);
-    const auto on_gpu = static_cast<double>(all.weights_on_gpu - before.weights_on_gpu);
-    results.figures.insert(
-        results.figures.end(),
-        {{"update_weights_per_s", timed / (all.seconds - before.seconds)},
-         {"update_share_on_gpu", on_gpu / timed},
-         {"disk_bytes_per_weight", static_cast<double>(all.disk_bytes) / weights},
-         {"card_bytes_per_weight", static_cast<double>(all.card_bytes) / weights}});
-  }
-  if (!options.profile) return results;
-
-  // With a step already queued, a GPU does not wait for the host between the profiled kernels.
-  learner.enqueue(iter++);
-  if (learner.trainer->is_busy()) learner.trainer->collect();
-  const Profile profile(device);
-  learner.enqueue(iter++);
-  results.profile = profile.rows();
-  return results;
-}
-
-/// The best of several sums over memory far larger than any cache.
-double read_bytes_per_second(const Tensor& weights) {
-  Device& device = weights.device();
-  const Tensor total = Tensor::empty(device, {});
-  double best = 0;
-  for (int round = 0; round < 8; ++round) {
-    const auto begin = device.record();
-    launch(device, kernel::Sum{{weights.data()}, {total}, weights.bytes() / 4});
-    best = std::max(best,
-                    static_cast<double>(weights.bytes()) / device.record()->seconds_since(*begin));
-  }
-  return best;
-}
-
-Results bench_inference(const Plan& plan, const BenchOptions& options) {
-  Device& device = plan.config.runtime.open();
-  const bool is_gpu = device.info().is_gpu;
-  DecoderSpec spec = plan.model.spec;
-  const int64_t prompt =
-      options.prompt_tokens.value_or(std::min<int64_t>(is_gpu ? 1024 : 512, spec.context));
-  const int64_t context = options.context.value_or(32),
-                new_tokens = options.new_tokens.value_or(is_gpu ? 128 : 16);
-  spec.context = std::max({spec.context, prompt, context + new_tokens + 1});
-  const auto model = make_decoder(spec, plan.config.runtime.inference_mesh(spec));
-  ParameterStore& store = model->store();
-  const DType weights = dtype_named(options.weights);
-  const DType arithmetic =
-      weights == DType::float32 ? weights : plan.config.runtime.arithmetic(device.info(), true);
-  store.allocate(device, Precision::choose(device.info(), arithmetic, weights),
-                 ParameterStore::Use::inference);
-  store.initialize(plan.config.seed);
-  store.settle();
-
-  const Sampling sampling{.temperature = static_cast<float>(options.temperature),
-                          .top_k = options.top_k.value_or(200),
-                          .top_p = static_cast<float>(options.top_p)};
-  Generator reader(*model, {random_ids(prompt, spec.vocab_size), 1, 1, sampling});
-  Generator writer(*model, {random_ids(context, spec.vocab_size), new_tokens + 1,
-                            options.num_samples, sampling});
-  const double prefill = median_of(options.rounds, [&] {
-    double seconds = 0;
-    const int repeats = is_gpu ? 10 : 1;
-    for (int i = 0; i < repeats; ++i) seconds += reader.run().prefill_seconds / repeats;
-    return seconds;
-  });
-  const double token = median_of(options.rounds, [&] { return writer.run().decode_seconds; }) /
-                       static_cast<double>(new_tokens);
-  const Tensor& matrices = store.groups()[ParameterStore::kMatrices].values;
-  const Tensor large = matrices.bytes() >= 1 << 29 ? matrices : Tensor::full(device, {1 << 28}, 1);
-  Results results{{{"prefill_tokens_per_s", static_cast<double>(prompt) / prefill},
-                   {"decode_tokens_per_s", static_cast<double>(options.num_samples) / token},
-                   {"decode_gb_per_s", static_cast<double>(matrices.bytes()) / token / 1e9},
-                   {"read_gb_per_s", read_bytes_per_second(large) / 1e9}}};
-  if (!options.profile) return results;
-  const Profile profile(device);
-  reader.run();
-  writer.run();
-  results.profile = profile.rows();
-  return results;
-}
-
-void print_results(const Results& results, const TrainArguments& arguments,
-                   const DeviceInfo& device) {
-  JsonObject object = JsonObject()
-                          .add("job", arguments.operands[0])
-                          .add("workload", arguments.operands[1])
-                          .add("device", device.id);
+  JsonValue object = {{"job", job}, {"workload", workload}, {"device", results.device}};
   std::string text;
   for (const auto& [name, value] : results.figures) {
-    object.add(name, static_cast<float>(value));
+    object[name] = decimal(static_cast<float>(value));
     text += fmt::format("{:<21} {:.3f}\n", name, value);
   }
-  std::vector<JsonObject> rows;
   if (!results.profile.empty())
     text += fmt::format("\n{:<38} {:>6} {:>9}  achieved\n", "kernel", "calls", "ms");
   for (const auto& [kernel, calls, seconds, flops, bytes] : results.profile) {
-    rows.push_back(JsonObject()
-                       .add("kernel", kernel)
-                       .add("calls", calls)
-                       .add("ms", seconds * 1e3)
-                       .add(flops > 0 ? "flops_per_s" : "bytes_per_s", (flops + bytes) / seconds));
+    const double rate = (flops + bytes) / seconds;
+    object["profile"].push_back({{"kernel", kernel},
+                                 {"calls", calls},
+                                 {"ms", seconds * 1e3},
+                                 {flops > 0 ? "flops_per_s" : "bytes_per_s", rate}});
     text += fmt::format("{:<38} {:>6} {:>9.3f} {:>9.1f} {}\n", kernel, calls, seconds * 1e3,
-                        (flops + bytes) / seconds / 1e9, flops > 0 ? "GFLOP/s" : "GB/s");
+                        rate / 1e9, flops > 0 ? "GFLOP/s" : "GB/s");
   }
-  if (!rows.empty()) object.add("profile", rows);
-  print_result(arguments.json ? object.line() : text);
-}
-
-}  // namespace
-
-void bench_command(const Invocation& invocation) {
-  BenchOptions options;
-  const TrainArguments arguments = invocation.read_train_keys(
-      2, 2,
-      {Option{"profile", &options.profile, "time each kernel"},
-       Option{"rounds", &options.rounds, "the median of this many counts"}.between(1, 1000),
-       Option{"weights", &options.weights, "infer: their type"}.one_of(
-           {"float32", "bfloat16", "float16"}),
-       Option{"prompt_tokens", &options.prompt_tokens,
-              "infer: tokens to prefill [1024; on a CPU 512]"}
-           .between(1, 1 << 20),
-       Option{"context", &options.context, "infer: tokens before decoding [32]"}.between(1,
-                                                                                         1 << 20),
-       Option{"new_tokens", &options.new_tokens, "infer: tokens to decode [128; on a CPU 16]"}
-           .between(1, 1 << 20),
-       Option{"num_samples", &options.num_samples, "infer: samples decoded together"}.between(1,
-                                                                                              4096),
-       Option{"temperature", &options.temperature, "infer: as in sample"}.between(0, 1e6),
-       Option{"top_k", &options.top_k, "infer: as in sample [200]"}.at_least(0),
-       Option{"top_p", &options.top_p, "infer: as in sample"}.between(1e-9, 1)});
-  const std::string &job = arguments.operands[0], &name = arguments.operands[1];
-  if (job != "train" && job != "infer") refuse("bench runs train or infer, not {}", excerpt(job));
-  if (!workloads().contains(name)) {
-    std::vector<std::string> names;
-    for (const auto& workload : workloads()) names.push_back(workload.first);
-    refuse("unknown workload {}; choose one of {}", excerpt(name), fmt::join(names, ", "));
-  }
-  const Settings settings =
-      layered(name, parse_config(workloads().at(name), name).settings, arguments.overrides);
-  DataLoader loader;
-  const Plan plan = TrainConfig::from(settings).dataset.empty()
-                        ? plan_model(settings, loader, ModelPart::config)
-                        : plan_run(settings, loader);
-  print_results(job == "train" ? bench_training(plan, options) : bench_inference(plan, options),
-                arguments, plan.config.runtime.find().info());
+  print_result(arguments.json ? json_line(object) : text);
 }
 
 }  // namespace backspool::cli

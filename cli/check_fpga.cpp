@@ -1,65 +1,9 @@
-// Runs each kernel of an xclbin on random numbers, on every card, and compares with the host.
-#include <algorithm>
-#include <cmath>
-
 #include "cli/commands.h"
-#include "framework/core/console.h"
-#include "framework/core/error.h"
-#include "framework/core/random.h"
-#include "framework/data/json.h"
-#include "offload/fpga/cards.h"
-#include "offload/host/host.h"
-#include "optimizers/schedule.h"
+#include "cli/console.h"
+#include "framework/data/json_writer.h"
+#include "offload/fpga/check.h"
 
 namespace backspool::cli {
-namespace {
-
-/// The record and then the weights, after one update.
-std::vector<float> updated_by(offload::Updater& updater, UpdateRule rule, bool is_sparse,
-                              int64_t count, DType dtype) {
-  const offload::Chunk chunk{.count = count, .arrays = rule == UpdateRule::adamw ? 3 : 2};
-  float* record = updater.record_buffer();
-  for (int64_t i = 0; i < chunk.record_floats(); ++i)
-    record[i] = i < count ? random_normal(1, i) : unit_float(random_bits(2, i));
-  std::vector<float> grads(count), weights(count);
-  std::vector<SparseEntry> entries;
-  for (uint32_t i = 0; i < count; ++i) {
-    grads[i] = random_normal(3, i);
-    if (grads[i] > 1) entries.push_back({i, grads[i]});
-  }
-  updater.run({rule,
-               OptimizerSettings().scalars(3, 0.01),
-               9,
-               0.1F,
-               chunk,
-               record,
-               is_sparse ? nullptr : grads.data(),
-               entries.data(),
-               std::ssize(entries),
-               {weights.data(), dtype}});
-  std::vector<float> result(chunk.record_floats() + count);
-  std::copy_n(record, chunk.record_floats(), result.begin());
-  convert_on_host({weights.data(), dtype}, {&result[chunk.record_floats()]}, count);
-  return result;
-}
-
-int64_t count_differences(const offload::Updaters& cards, UpdateRule rule, bool is_sparse) {
-  const auto host = offload::make_host_updater();
-  int64_t differences = 0;
-  for (const int64_t count :
-       {int64_t{1}, int64_t{17}, int64_t{4097}, offload::Chunk::kMostWeights}) {
-    for (const DType dtype : {DType::float32, DType::bfloat16}) {
-      const std::vector<float> expected = updated_by(*host, rule, is_sparse, count, dtype);
-      for (size_t card = 0; card < cards.size() / 2; ++card) {
-        const std::vector<float> got = updated_by(*cards[card], rule, is_sparse, count, dtype);
-        for (size_t i = 0; i < got.size(); ++i) differences += got[i] != expected[i] ? 1 : 0;
-      }
-    }
-  }
-  return differences;
-}
-
-}  // namespace
 
 void check_fpga_command(const Invocation& invocation) {
   bool json = false;
@@ -67,21 +11,16 @@ void check_fpga_command(const Invocation& invocation) {
   options.add("json", &json, "print a JSON object for each kernel");
   const std::vector<std::string> operands = invocation.parse(options, 0, 1);
   const std::string name = operands.empty() ? "~/bins/adam.xclbin" : operands[0];
-  const offload::Xclbin binary(name);
-  int checked = 0, wrong = 0;
-  for (const bool is_sparse : {false, true}) {
-    for (const UpdateRule rule : {UpdateRule::adamw, UpdateRule::sgd, UpdateRule::adagrad}) {
-      const std::string kernel = offload::kernel_name(rule, is_sparse);
-      if (std::ranges::count(binary.kernels(), kernel) == 0) continue;
-      const int64_t differences = count_differences(binary.open(kernel), rule, is_sparse);
-      ++checked, wrong += differences > 0 ? 1 : 0;
-      print_result(
-          json ? JsonObject().add("kernel", kernel).add("differences", differences).line()
-               : fmt::format("{:<13} {} numbers differ from the host's\n", kernel, differences));
-    }
+  const std::vector<offload::KernelCheck> checks = offload::check_kernels(name);
+  int wrong = 0;
+  for (const auto& [kernel, differences] : checks) {
+    wrong += differences > 0 ? 1 : 0;
+    print_result(
+        json ? json_line({{"kernel", kernel}, {"differences", differences}})
+             : fmt::format("{:<13} {} numbers differ from the host's\n", kernel, differences));
   }
-  if (checked == 0) refuse("{} has none of Backspool's kernels", name);
-  require(wrong == 0, "{} of the {} kernels in {} differ from the host", wrong, checked, name);
+  require(wrong == 0, "{} of the {} kernels in {} differ from the host", wrong, checks.size(),
+          name);
 }
 
 }  // namespace backspool::cli

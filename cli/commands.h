@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cli/common/options.h"
+#include "cli/command_line.h"
 
 namespace backspool::cli {
 
@@ -29,9 +29,9 @@ struct Invocation {
   /// The same, applying the settings. Returns the operands.
   std::vector<std::string> parse(Options& options, size_t least_operands = 0,
                                  size_t most_operands = 0) const;
-  /// `extra` are the command's own options, which are applied, like --json.
+  /// `own` are the command's own options, which are applied, like --json.
   TrainArguments read_train_keys(size_t least_operands, size_t most_operands,
-                                 const std::vector<Option>& extra = {}) const;
+                                 const Options& own = {}) const;
 };
 
 void train_command(const Invocation& invocation);

@@ -1,9 +1,10 @@
 #include <algorithm>
 
 #include "cli/commands.h"
-#include "cli/training/config.h"
-#include "framework/core/console.h"
+#include "cli/console.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
+#include "runs/training/config.h"
 
 namespace backspool::cli {
 
@@ -13,10 +14,10 @@ CommandLine Invocation::read(const Options& options, size_t least_operands,
     const bool is_prompt = i > 0 && (arguments[i - 1] == "-p" || arguments[i - 1] == "--prompt" ||
                                      arguments[i - 1] == "--start");
     if (is_prompt || (arguments[i] != "--help" && arguments[i] != "-h")) continue;
-    print_result(introduction + options.help());
+    print_result(introduction + help_for(options));
     throw HelpShown();
   }
-  CommandLine line = options.read(arguments);
+  CommandLine line = split_arguments(options, arguments);
   if (line.operands.size() > most_operands) {
     refuse("{} was not expected; usage: backspool {}", excerpt(line.operands[most_operands]),
            usage);
@@ -34,23 +35,18 @@ std::vector<std::string> Invocation::parse(Options& options, size_t least_operan
 }
 
 TrainArguments Invocation::read_train_keys(size_t least_operands, size_t most_operands,
-                                           const std::vector<Option>& extra) const {
-  constexpr int kOwn = -1;
+                                           const Options& own) const {
   TrainArguments result;
   TrainConfig defaults;
   Options options = defaults.options();
-  options.begin_group(kOwn);
   options.add("json", &result.json, "print JSON objects");
-  for (const Option& option : extra)
-    options.add(option.name, option.field, option.help)
-        .one_of(option.choices)
-        .between(option.least, option.most);
+  for (const Option& option : own.all()) options.add(option);
   const CommandLine line = read(options, least_operands, most_operands);
   result.operands = line.operands;
   for (Setting setting : line.settings) {
     const Option* option = options.find(setting.key);
     if (option != nullptr) setting.key = option->name;
-    if (option != nullptr && option->group == kOwn) {
+    if (setting.key == "json" || own.find(setting.key) != nullptr) {
       options.apply({setting});
     } else {
       result.overrides.push_back(setting);

@@ -4,8 +4,9 @@
 #include <csignal>
 
 #include "cli/commands.h"
-#include "framework/core/console.h"
-#include "framework/core/interrupt.h"
+#include "cli/console.h"
+#include "cli/signals.h"
+#include "framework/core/reporting.h"
 #include "framework/data/text.h"
 #include "framework/distributed/world.h"
 
@@ -78,7 +79,10 @@ void dispatch(std::vector<std::string> arguments) {
 
 int report(std::string_view message, int status) {
   std::signal(SIGPIPE, SIG_IGN);  // The status counts even if no one reads the message.
-  if (claim_report()) note("backspool: {}", replaced(message, "\n", "\\n"));
+  if (claim_report()) {
+    silence_console(false);
+    print_note("backspool: " + replaced(message, "\n", "\\n"));
+  }
   leave_world(status);
   return status;
 }
@@ -101,12 +105,15 @@ int report(const fs::filesystem_error& error) {
 int main(int argc, char** argv) {
   using namespace backspool;
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like a full disk.
+  cli::Console console;
+  const ControlScope scope({&console, cli::stop_by_signal()});
   try {
     join_world();
+    cli::silence_console(placement().rank > 0);
     cli::dispatch({argv + 1, argv + argc});
   } catch (const cli::HelpShown&) {  // That is all that was asked for.
-  } catch (const Interrupted& error) {
-    return cli::report(error.what(), 128 + error.signal);
+  } catch (const Stopped& error) {
+    return cli::report(error.what(), 128 + cli::stopping_signal());
   } catch (const InputError& error) {
     return cli::report(error.what(), 2);
   } catch (const fs::filesystem_error& error) {

@@ -1,17 +1,21 @@
 #include <sys/resource.h>
 
-#include <random>
-
 #include "cli/commands.h"
-#include "cli/common/runtime.h"
-#include "cli/common/sampling.h"
-#include "framework/core/console.h"
-#include "framework/core/interrupt.h"
+#include "cli/console.h"
+#include "framework/data/json_writer.h"
+#include "runs/inference/sampling.h"
 
 namespace backspool::cli {
 namespace {
 
-void print_metrics(int64_t prompt_tokens, const Generation& generation) {
+/// The first sample streams, and the others follow when all are done.
+class FirstSample final : public Console {
+  void on_text(int64_t sample, std::string_view text) override {
+    if (sample == 0) print_result(text);
+  }
+};
+
+void print_metrics(const Completions& generation) {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   note("Max memory used (RSS): {:.2f} GB", static_cast<double>(usage.ru_maxrss) * 1024 / 1e9);
@@ -19,7 +23,8 @@ void print_metrics(int64_t prompt_tokens, const Generation& generation) {
     note("{} {:4} tokens in {:7.3f} s ({:f} token/s)", label, tokens, seconds,
          seconds > 0 ? static_cast<double>(tokens) / seconds : 0);
   };
-  print_rate("Prompt processing (prefill):", prompt_tokens, generation.prefill_seconds);
+  print_rate("Prompt processing (prefill):", std::ssize(generation.prompt_ids),
+             generation.prefill_seconds);
   print_rate("Token generation  (decode): ", generation.decoded_tokens, generation.decode_seconds);
 }
 
@@ -39,43 +44,34 @@ void sample_command(const Invocation& invocation) {
   options.add("json", &json, "print a JSON object for each sample");
   invocation.parse(options);
   if (name.empty()) refuse("name a model with -m");
-  if (!wanted.seed) wanted.seed = Group::world().from_first(std::random_device()());
 
   const ModelSource source(name);
   const GenerationRequest request = wanted.request_for(source);
-  Device& device = runtime.open();
-  const auto model = source.load(device, runtime.arithmetic(device.info(), true),
-                                 runtime.inference_mesh(source.spec));
-  if (!options.is_given("seed")) note("seed: {}", *wanted.seed);
+  const LoadedModel model(source, runtime);
+  if (!options.is_given("seed")) note("seed: {}", request.sampling.seed);
 
-  // The first sample streams, and the others follow.
-  SampleText text(source.tokenizer.get(), request);
-  const std::string shown_prompt = wanted.instruct ? "" : text.prompt();
-  if (!json) print_result(shown_prompt);
-  std::optional<DeferredSignals> signals;  // Ranks would not all stop at the same token.
+  const std::string prompt =
+      wanted.instruct ? "" : prompt_text(source.tokenizer.get(), request.prompt);
+  if (!json) print_result(prompt);
+  std::optional<DeferredSignals> signals;  // Ranks cannot stop early.
   if (Group::world().size() == 1) signals.emplace();
   std::signal(SIGPIPE, SIG_DFL);  // With no reader, there is nothing to finish.
-  const Generation generation = Generator(*model, request).run([&](int64_t sample, int32_t token) {
-    if (sample == 0 && !json) print_result(text.add(token));
-    return DeferredSignals::received() == 0;
-  });
-  for (const Continuation& sample : generation.samples) {
+  FirstSample streamer;
+  const ControlScope scope({json ? nullptr : &streamer});
+  const Completions result = generate(model, request);
+  for (const Completion& sample : result.samples) {
     if (json) {
-      print_result(JsonObject()
-                       .add("prompt_ids", request.prompt)
-                       .add("ids", sample.ids)
-                       .add("text", text.whole(sample.ids))
-                       .add("logprobs", sample.logprobs)
-                       .line());
-    } else if (&sample == generation.samples.data()) {
-      print_result(text.finish());
-    } else {
-      print_result(std::string(kSampleSeparator) + shown_prompt + text.whole(sample.ids));
+      print_result(json_line({{"prompt_ids", request.prompt},
+                              {"ids", sample.ids},
+                              {"text", sample.text},
+                              {"logprobs", decimals(sample.logprobs)}}));
+    } else if (&sample != result.samples.data()) {
+      print_result(std::string(kSampleSeparator) + prompt + sample.text);
     }
   }
   if (!json) print_result("\n");
-  print_metrics(std::ssize(request.prompt), generation);
-  if (const int signal = DeferredSignals::received()) throw Interrupted("interrupted", signal);
+  print_metrics(result);
+  check_stop();
 }
 
 }  // namespace backspool::cli

@@ -1,10 +1,10 @@
 #include <fmt/ranges.h>
 
 #include "cli/commands.h"
-#include "cli/common/runtime.h"
-#include "cli/common/sampling.h"
-#include "framework/core/console.h"
+#include "cli/console.h"
+#include "framework/data/json_writer.h"
 #include "framework/data/text.h"
+#include "runs/inference/sampling.h"
 
 namespace backspool::cli {
 
@@ -33,22 +33,12 @@ void tokenize_command(const Invocation& invocation) {
     if (valid_length(text) < text.size() && !tokenizer->takes_any_bytes()) {
       note("note: byte {} is not UTF-8; such bytes are encoded one by one", valid_length(text) + 1);
     }
-    std::vector<int32_t> ids;
-    try {
-      ids = tokenizer->encode(text, !no_special);
-    } catch (const UnknownCharacter& error) {
-      refuse_character(text, error);
-    }
-    return print_result(json ? JsonObject().add("ids", ids).line()
+    const std::vector<int32_t> ids = encode_prompt(*tokenizer, text, !no_special);
+    return print_result(json ? json_line({{"ids", ids}})
                              : fmt::format("{}\n", fmt::join(ids, " ")));
   }
-  const std::vector<int32_t> ids = parse_ids(text);
-  for (const int32_t id : ids) {
-    if (id >= tokenizer->size())
-      refuse("token id {} is past the vocabulary of {}", id, tokenizer->size());
-  }
-  print_result(json ? JsonObject().add("text", tokenizer->decode(ids)).line()
-                    : tokenizer->decode(ids) + "\n");
+  const std::string decoded = decode_ids(*tokenizer, parse_ids(text));
+  print_result(json ? json_line({{"text", decoded}}) : decoded + "\n");
 }
 
 }  // namespace backspool::cli

@@ -47,6 +47,7 @@ target_link_libraries(backspool_cuda PRIVATE CUDA::cublasLt)
 # On request, and only for tests: the portable kernels as AMD's 64 lanes would run them.
 add_library(lanes64 MODULE EXCLUDE_FROM_ALL ${gpu_sources})
 compile_as_cuda(lanes64 arch=compute_80,code=compute_80)
+target_link_libraries(lanes64 PRIVATE plugin_stamp)
 target_compile_definitions(lanes64 PRIVATE BACKSPOOL_EMULATE_64_LANES)
 set_target_properties(lanes64 PROPERTIES OUTPUT_NAME backspool_cuda EXPORT_COMPILE_COMMANDS OFF
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lanes64)

@@ -10,13 +10,15 @@ install(FILES README.md DESTINATION share/doc/backspool)
 install(FILES include/backspool.h DESTINATION include)
 foreach(header
     framework/core/arena framework/core/device framework/core/dtype framework/core/error
-    framework/core/layer_kinds framework/core/portable framework/core/range framework/core/shape
+    framework/core/layer_kinds framework/core/observer
+    framework/core/portable framework/core/range framework/core/shape
     framework/core/tensor framework/core/update_rules
     framework/autograd/grad framework/autograd/recompute framework/autograd/tape
     framework/ops/ops framework/backends/devices framework/distributed/mesh framework/distributed/ops
     framework/nn/layers framework/nn/module framework/nn/parameter framework/nn/parameter_store
     framework/engine/feeder framework/engine/optimizer framework/engine/weight_array
-    optimizers/device_optimizer optimizers/schedule)
+    optimizers/device_optimizer optimizers/schedule
+    runs/evaluate runs/model runs/settings runs/sweep runs/train)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ${header}.h DESTINATION include/backspool/${folder})
 endforeach()

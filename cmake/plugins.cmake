@@ -17,9 +17,23 @@ macro(give_up_part part why)
   return()
 endmacro()
 
+# A plug-in shares structs and classes with the library, so it loads only if both saw the same headers.
+file(GLOB shared_headers CONFIGURE_DEPENDS framework/core/*.h framework/backends/*.h
+     framework/distributed/transport.h offload/parts.h offload/fpga/cards.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shared_headers})
+set(stamp)
+foreach(header ${shared_headers})
+  file(SHA1 ${header} digest)
+  string(SHA1 stamp "${stamp}${digest}")
+endforeach()
+set_source_files_properties(framework/core/plugins.cpp cmake/plugin_stamp.cpp PROPERTIES
+                            COMPILE_DEFINITIONS BACKSPOOL_PLUGIN_STAMP="backspool-${PROJECT_VERSION}-${stamp}")
+add_library(plugin_stamp OBJECT cmake/plugin_stamp.cpp)
+target_include_directories(plugin_stamp PRIVATE ${PROJECT_SOURCE_DIR})
+
 function(add_plugin name)
   add_library(backspool_${name} MODULE ${ARGN})
-  target_link_libraries(backspool_${name} PRIVATE backspool)
+  target_link_libraries(backspool_${name} PRIVATE backspool plugin_stamp)
   set_target_properties(backspool_${name} PROPERTIES UNITY_BUILD OFF CXX_VISIBILITY_PRESET hidden
                         CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN;$ORIGIN/..")
   add_dependencies(program backspool_${name})

@@ -1,4 +1,4 @@
-// All that a program needs to build and train a network of its own.
+// The stable interface: whole jobs on language models, and the parts for networks of your own.
 #pragma once
 
 #include "framework/autograd/recompute.h"  // IWYU pragma: export
@@ -7,3 +7,7 @@
 #include "framework/core/error.h"          // IWYU pragma: export
 #include "framework/nn/layers.h"           // IWYU pragma: export
 #include "optimizers/device_optimizer.h"   // IWYU pragma: export
+#include "runs/evaluate.h"                 // IWYU pragma: export
+#include "runs/model.h"                    // IWYU pragma: export
+#include "runs/sweep.h"                    // IWYU pragma: export
+#include "runs/train.h"                    // IWYU pragma: export

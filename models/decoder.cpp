@@ -45,7 +45,8 @@ class SelfAttention : public Module {
         qkv_(*this, "qkv", spec.width, spec.attention.qkv_width(), spec.qkv_bias, kDeviation,
              heads_.projection_rows(spec.attention)),
         out_(*this, "out", spec.attention.query_width(), spec.width, spec.out_bias,
-             residual_deviation(spec), Cut::of_columns(heads_.queries.scaled(shape_.head_size))) {
+             residual_deviation(spec),
+             Cut::of_columns(heads_.query_heads.scaled(shape_.head_size))) {
     if (!spec.windowed_layers.empty() && !spec.windowed_layers[layer]) shape_.window = 0;
     if (spec.qk_norm) {
       const Cut shared =
@@ -58,7 +59,7 @@ class SelfAttention : public Module {
   Delta operator()(const Tensor& x, const Tensor& dropout_keys, const LayerCache* cache,
                    bool last_only) const {
     DropoutSite site = dropout(dropout_, dropout_keys);
-    site.first_head = heads_.queries.first;
+    site.first_head = heads_.query_heads.first;
     const Tensor mixed = query_norm_ && key_norm_
                              ? attention(normed(qkv_(x), *query_norm_, *key_norm_), shape_,
                                          frequencies_, cache, site)
@@ -69,11 +70,10 @@ class SelfAttention : public Module {
 
  private:
   Tensor normed(const Tensor& qkv, const Norm& query_norm, const Norm& key_norm) const {
-    const int64_t queries = shape_.query_width();
-    const int64_t keys = shape_.kv_width();
+    const int64_t queries = shape_.query_width(), kv_width = shape_.kv_width();
     return concatenate({per_head(query_norm, slice(qkv, 0, queries)),
-                        per_head(key_norm, slice(qkv, queries, keys)),
-                        slice(qkv, queries + keys, keys)});
+                        per_head(key_norm, slice(qkv, queries, kv_width)),
+                        slice(qkv, queries + kv_width, kv_width)});
   }
 
   Tensor per_head(const Norm& norm, const Tensor& x) const {
@@ -108,17 +108,18 @@ class Block : public Module {
              residual_deviation(spec)) {}
 
   /// Positions do not mix after attention, so `last_only` drops the others there.
-  Stream operator()(const Stream& in, const Tensor& keys, const LayerCache* cache,
+  Stream operator()(const Stream& in, const Tensor& dropout_keys, const LayerCache* cache,
                     bool last_only = false) const {
-    const auto [x, h] = attention_norm_.add(in.residual, in.delta, dropout_, keys);
-    const auto [y, g] = mlp_norm_.add(last_only ? last_position(x) : x,
-                                      attention_(h, keys, cache, last_only), dropout_, keys);
+    const auto [x, h] = attention_norm_.add(in.residual, in.delta, dropout_, dropout_keys);
+    const auto [y, g] =
+        mlp_norm_.add(last_only ? last_position(x) : x,
+                      attention_(h, dropout_keys, cache, last_only), dropout_, dropout_keys);
     return {y, mlp_.delta(g)};
   }
 
-  Stream recomputed(const Stream& in, const Tensor& keys) const {
-    const std::vector<Tensor> out = recompute([this, in, keys] {
-      const auto [residual, delta] = (*this)(in, keys, nullptr);
+  Stream recomputed(const Stream& in, const Tensor& dropout_keys) const {
+    const std::vector<Tensor> out = recompute([this, in, dropout_keys] {
+      const auto [residual, delta] = (*this)(in, dropout_keys, nullptr);
       return std::vector{residual, delta.value};
     });
     return {out[0], {out[1], mlp_.output_bias()}};
@@ -150,6 +151,7 @@ class Decoder final : public LanguageModel, Module {
 
   Tensor run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const override {
     KvCache* cache = pass.cache;
+    require(!pass.recompute || cache == nullptr, "Pass: a pass with a cache cannot be recomputed");
     Stream stream = input ? unpacked(input) : embedded(ids, cache);
     for (int64_t i = layers_.first; i < layers_.end; ++i) {
       store().reach({marks_[i], marks_[i + 1]});

@@ -22,8 +22,8 @@ struct DecoderSpec {
   /// Limits on the number of layers and on every other size, far above any real model.
   static constexpr int64_t kMaxLayers = 4096, kMaxSize = int64_t{1} << 24;
 
-  std::string
-      family;  ///< Hugging Face's `model_type`: "gpt2", "llama", "mistral", "qwen2", "qwen3".
+  /// Hugging Face's `model_type`: "gpt2", "llama", "mistral", "qwen2", "qwen3".
+  std::string family;
   int64_t vocab_size = 0, context = 0;
   int64_t layers = 0, width = 0, hidden = 0;
   AttentionShape attention;

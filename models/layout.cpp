@@ -46,23 +46,23 @@ Range stage_layers(const DecoderSpec& spec, const Group& stages) {
 
 HeadShare::HeadShare(const AttentionShape& whole, const Group& ranks) {
   const int copies = static_cast<int>(std::max<int64_t>(ranks.size() / whole.kv_heads, 1));
-  key_holders = ranks.part(ranks.rank() / copies * copies, copies);
-  keys = Range{0, whole.kv_heads}.share(ranks.rank() / copies, ranks.size() / copies);
-  queries = key_holders.share(keys.scaled(whole.group()));
+  kv_holders = ranks.part(ranks.rank() / copies * copies, copies);
+  kv_heads = Range{0, whole.kv_heads}.share(ranks.rank() / copies, ranks.size() / copies);
+  query_heads = kv_holders.share(kv_heads.scaled(whole.group()));
 }
 
 AttentionShape HeadShare::of(AttentionShape whole) const {
-  whole.heads = queries.count();
-  whole.kv_heads = keys.count();
+  whole.heads = query_heads.count();
+  whole.kv_heads = kv_heads.count();
   return whole;
 }
 
 Cut HeadShare::projection_rows(const AttentionShape& whole) const {
   const auto key_rows = [&](int64_t first_head) {
-    return Piece{keys.shifted(first_head).scaled(whole.head_size), !key_holders.is_first(),
-                 key_holders};
+    return Piece{kv_heads.shifted(first_head).scaled(whole.head_size), !kv_holders.is_first(),
+                 kv_holders};
   };
-  return Cut::of_rows({{queries.scaled(whole.head_size)},
+  return Cut::of_rows({{query_heads.scaled(whole.head_size)},
                        key_rows(whole.heads),
                        key_rows(whole.heads + whole.kv_heads)});
 }

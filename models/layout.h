@@ -17,8 +17,8 @@ Range stage_layers(const DecoderSpec& spec, const Group& stages);
 
 /// This rank's attention heads. Where ranks outnumber the key heads, several hold copies of one.
 struct HeadShare {
-  Range queries, keys;
-  Group key_holders;
+  Range query_heads, kv_heads;
+  Group kv_holders;
 
   HeadShare(const AttentionShape& whole, const Group& ranks);
   AttentionShape of(AttentionShape whole) const;

@@ -74,15 +74,15 @@ std::vector<StoredTensor> gpt2_tensors(const DecoderSpec& spec, const ParameterS
 
 std::vector<StoredTensor> rotary_tensors(const DecoderSpec& spec, const ParameterStore& store) {
   Names names(store, "model.");
-  const int64_t queries = spec.attention.query_width(), keys = spec.attention.kv_width();
+  const int64_t queries = spec.attention.query_width(), kv_width = spec.attention.kv_width();
   names.add_vocabulary("embed_tokens.weight", spec.tie_embeddings);
   for (int64_t i = 0; i < spec.layers; ++i) {
     const std::string theirs = fmt::format("layers.{}.", i), ours = fmt::format("blocks.{}.", i);
     const std::string qkv = ours + "attention.qkv";
     names.add(theirs + "input_layernorm.weight", ours + "attention_norm.gain");
     names.add_linear(theirs + "self_attn.q_proj", qkv, spec.qkv_bias, 0, queries);
-    names.add_linear(theirs + "self_attn.k_proj", qkv, spec.qkv_bias, queries, keys);
-    names.add_linear(theirs + "self_attn.v_proj", qkv, spec.qkv_bias, queries + keys, keys);
+    names.add_linear(theirs + "self_attn.k_proj", qkv, spec.qkv_bias, queries, kv_width);
+    names.add_linear(theirs + "self_attn.v_proj", qkv, spec.qkv_bias, queries + kv_width, kv_width);
     names.add_linear(theirs + "self_attn.o_proj", ours + "attention.out", spec.out_bias);
     if (spec.qk_norm) {
       names.add(theirs + "self_attn.q_norm.weight", ours + "attention.query_norm.gain");

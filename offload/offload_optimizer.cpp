@@ -80,7 +80,7 @@ OffloadOptimizer::OffloadOptimizer(ParameterStore& store, const OptimizerSetting
       settings_(settings),
       ranges_(ranges),
       is_sparse_(where.is_sparse),
-      had_graphs_(device_.graphs_enabled),
+      no_graphs_(device_.suspend_graphs()),
       chunks_(cut_into_chunks(ranges, 1 + std::ssize(state_names(settings.rule)))),
       norm_(device_.allocate_pinned(sizeof(float))),
       is_sent_(chunks_.size(), true) {
@@ -103,8 +103,6 @@ OffloadOptimizer::OffloadOptimizer(ParameterStore& store, const OptimizerSetting
     helper_.emplace(store, settings.rule);
     if (workers_.size() > 1) workers_.pop_back();  // This thread drives it, and needs a core.
   }
-  // A graph would skip the store's hooks.
-  device_.graphs_enabled = false;
   store.before_use = [this](int64_t first) { wait_for_weights(first); };
 }
 
@@ -113,7 +111,6 @@ OffloadOptimizer::~OffloadOptimizer() {
     if (worker.ending.valid()) worker.ending.wait();
   }
   store_.before_use = nullptr;
-  device_.graphs_enabled = had_graphs_;
 }
 
 int64_t OffloadOptimizer::host_bytes(int64_t weights, UpdateRule rule,

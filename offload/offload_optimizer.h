@@ -99,8 +99,9 @@ class OffloadOptimizer final : public Optimizer {
   Device& device_;
   OptimizerSettings settings_;
   GroupRanges ranges_;
-  bool is_sparse_, had_graphs_;
-  std::vector<Chunk> chunks_;  ///< The vectors', and then the matrices' from last to first.
+  bool is_sparse_;
+  std::shared_ptr<void> no_graphs_;  ///< A graph would skip the store's hooks.
+  std::vector<Chunk> chunks_;        ///< The vectors', and then the matrices' from last to first.
   std::unique_ptr<offload::StateStore> records_;
   std::deque<Array> arrays_;
   std::optional<offload::GpuHelper> helper_;

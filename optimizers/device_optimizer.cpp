@@ -8,8 +8,15 @@
 namespace backspool {
 
 std::vector<std::string> state_names(UpdateRule rule) {
-  if (rule == UpdateRule::adamw) return {"exp_avg", "exp_avg_sq"};
-  return {rule == UpdateRule::sgd ? "momentum_buffer" : "sum"};
+  switch (rule) {
+    case UpdateRule::adamw:
+      return {"exp_avg", "exp_avg_sq"};
+    case UpdateRule::sgd:
+      return {"momentum_buffer"};
+    case UpdateRule::adagrad:
+      return {"sum"};
+  }
+  __builtin_unreachable();
 }
 
 DeviceOptimizer::DeviceOptimizer(ParameterStore& store, const OptimizerSettings& settings,
@@ -48,7 +55,9 @@ void DeviceOptimizer::step(double learning_rate) {
   if (store_.initializations() != initializations_) take_weights();
   const Tensor norm = Tensor::full(store_.device(), {}, 0);
   for (const ParameterGroup& group : store_.groups()) {
-    launch(store_.device(), kernel::Sum{group.grads, {norm, true}, group.count, true});
+    launch(
+        store_.device(),
+        kernel::Sum{.x = group.grads, .out = {norm, true}, .count = group.count, .squares = true});
   }
   update(settings_.scalars(steps_++, learning_rate), norm);
 }

@@ -23,8 +23,11 @@ float TopKOptimizer::find_threshold() const {
     for (const int group : {ParameterStore::kMatrices, ParameterStore::kVectors}) {
       for (const Range owned : store_.groups()[group].owned) {
         launch(store_.device(),
-               kernel::Histogram{unsent_.groups[group].data<float>() + owned.first,
-                                 counts.data<uint64_t>(), owned.count(), prefix, shift});
+               kernel::Histogram{.x = unsent_.groups[group].data<float>() + owned.first,
+                                 .counts = counts.data<uint64_t>(),
+                                 .count = owned.count(),
+                                 .prefix = prefix,
+                                 .shift = shift});
       }
     }
     std::vector<uint64_t> own(kBins);
@@ -54,8 +57,10 @@ void TopKOptimizer::update(const UpdateScalars& scalars, const Tensor& squared_n
   const float threshold = find_threshold();
   for (const int group : {ParameterStore::kMatrices, ParameterStore::kVectors}) {
     const Tensor& grads = store_.groups()[group].grads;
-    launch(device, kernel::Sparsify{unsent_.groups[group].data<float>(), grads.data<float>(),
-                                    grads.count(), threshold});
+    launch(device, kernel::Sparsify{.held = unsent_.groups[group].data<float>(),
+                                    .out = grads.data<float>(),
+                                    .count = grads.count(),
+                                    .threshold = threshold});
   }
   UpdateScalars unclipped = scalars;
   unclipped.max_norm = 0;

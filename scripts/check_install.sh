@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs build/ and unpacks its .deb. Each must train and sample with nothing from the checkout,
-# and an outside CMake project must build against the first.
+# and outside CMake projects must build against the first.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
@@ -12,7 +12,7 @@ mv "$work/first" "$work/moved"
 dpkg-deb --extract "$work"/packages/*.deb "$work/deb"
 depends=$(dpkg-deb --field "$work"/packages/*.deb Depends)
 [[ $depends == *libhwy* && $depends != *mpi* ]] || { echo "Wrong dependencies: $depends" >&2; exit 1; }
-cp -r README.md experiments/backprop "$work"
+cp -r README.md experiments/{backprop,finetune} "$work"
 checkout=$PWD
 cd "$work"
 
@@ -24,8 +24,14 @@ for prefix in moved deb/usr; do
   $prefix/bin/backspool sample -m out/demo -k 20
 done
 
-cmake -S backprop -B backprop/build -G Ninja -DCMAKE_PREFIX_PATH="$work/moved" >/dev/null
-cmake --build backprop/build
+for project in backprop finetune; do
+  cmake -S $project -B $project/build -G Ninja -DCMAKE_PREFIX_PATH="$work/moved" >/dev/null
+  cmake --build $project/build
+done
+finetune/build/finetune README.md | python3 -c '
+import re, sys
+before, after = map(float, re.findall(r"\(loss ([\d.]+)\)", sys.stdin.read()))
+sys.exit(after >= before)'
 backprop/build/perceptron cpu 16 | python3 -c '
 import json, sys
 figures = json.load(sys.stdin)

@@ -19,10 +19,9 @@ foreach(suite ${suites})
   add_test(NAME ${suite} COMMAND ${suite}_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
 
-target_link_libraries(fuzz_tests PRIVATE backspool_commands)
 if(CMAKE_CXX_FLAGS_DEBUG MATCHES fuzzer)
   add_executable(fuzz fuzz/readers.cpp)
-  target_link_libraries(fuzz PRIVATE backspool_commands test_support -fsanitize=fuzzer)
+  target_link_libraries(fuzz PRIVATE test_support -fsanitize=fuzzer)
 endif()
 
 # The commands are tested from Python. Tests that compare with transformers skip where it is missing.

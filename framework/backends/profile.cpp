@@ -105,7 +105,7 @@ Row work_of(const kernel::Sample& k) { return traffic("sample", k.rows * k.class
 }  // namespace
 
 Profile::Profile(Device& device)
-    : backend_(Backend::of(device)), had_graphs_(std::exchange(device.graphs_enabled, false)) {
+    : backend_(Backend::of(device)), no_graphs_(device.suspend_graphs()) {
   backend_.interceptor = [this](const kernel::Any& kernel) {
     Call call{std::visit([](const auto& k) { return work_of(k); }, kernel), backend_.record()};
     backend_.run(kernel);
@@ -114,10 +114,7 @@ Profile::Profile(Device& device)
   };
 }
 
-Profile::~Profile() {
-  backend_.interceptor = nullptr;
-  backend_.graphs_enabled = had_graphs_;
-}
+Profile::~Profile() { backend_.interceptor = nullptr; }
 
 std::vector<Row> Profile::rows() const {
   std::vector<Row> rows;

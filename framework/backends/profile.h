@@ -32,7 +32,7 @@ class Profile {
   };
 
   Backend& backend_;
-  bool had_graphs_;
+  std::shared_ptr<void> no_graphs_;
   std::vector<Call> calls_;
 };
 

@@ -47,7 +47,12 @@ Arena::Source Device::slab_source() {
           [this](void* slab, int64_t bytes) { release_slab(slab, bytes); }};
 }
 
+std::unique_lock<std::recursive_mutex> Device::take_turn() {
+  return info_.is_gpu ? std::unique_lock(turn_) : std::unique_lock<std::recursive_mutex>();
+}
+
 Memory Device::allocate(int64_t bytes) {
+  const std::lock_guard lock(arenas_lock_);
   Arena& arena = in_replay_ ? replayed_ : lasting_;
   while (in_replay_ && lent_ > 0 && !arena.has_room(bytes)) recall_loan();
   void* pointer = bytes <= info_.memory_bytes ? arena.allocate(bytes) : nullptr;
@@ -61,13 +66,16 @@ Memory Device::allocate(int64_t bytes) {
         info_.id, gibibytes(bytes), gibibytes(bytes_in_use()), gibibytes(info_.memory_bytes)));
   }
   peak_bytes_ = std::max(peak_bytes_, bytes_in_use());
-  return {pointer, [&arena](void* block) { arena.free(block); }};
+  return {pointer, [this, &arena](void* block) {
+            const std::lock_guard lock(arenas_lock_);
+            arena.free(block);
+          }};
 }
 
 Memory Device::borrow(int64_t bytes) {
   bytes = round_up(bytes, Arena::kAlignment);
   const bool is_spare = replayed_.has_room(bytes) && lent_ + 2 * bytes <= replayed_.bytes_free();
-  if (!is_spare || graphs_enabled || live_graphs_ > 0) return nullptr;
+  if (!is_spare || uses_graphs() || live_graphs_ > 0) return nullptr;
   lent_ += bytes;
   return {replayed_.allocate(bytes), [this, bytes](void* block) {
             replayed_.free(block);
@@ -76,6 +84,7 @@ Memory Device::borrow(int64_t bytes) {
 }
 
 void Device::trim() {
+  const std::lock_guard lock(arenas_lock_);
   while (lent_ > 0) recall_loan();
   synchronize();
   lasting_.trim();

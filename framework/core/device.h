@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "framework/core/arena.h"
@@ -18,8 +19,8 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
   double peak_bfloat16_flops = 0;  ///< Per second, dense; 0 where unknown.
   double peak_float32_flops = 0;
-  std::string
-      address;  ///< A GPU's on the PCI bus, which tells whether two ranks have the same one.
+  /// A GPU's on the PCI bus, which tells whether two ranks have the same one.
+  std::string address;
 };
 
 /// A point in a device's queue of work.
@@ -44,14 +45,16 @@ class CopyLane {
 /// Owns a block of memory.
 using Memory = std::shared_ptr<void>;
 
-/// One host thread drives a device. Devices come from `open_device` and last as long as the
-/// process.
+/// Devices come from `open_device` and last as long as the process. Any number of host threads may
+/// use the CPU at once. A GPU has one queue, so threads take turns at it.
 class Device {
  public:
   explicit Device(DeviceInfo info);
   virtual ~Device() = default;
 
   const DeviceInfo& info() const { return info_; }
+  /// Keeps other threads that ask for a turn away from a GPU, for as long as the result lives.
+  std::unique_lock<std::recursive_mutex> take_turn();
 
   /// Uninitialised device memory, aligned to 256 bytes. It may be dropped while work that uses it
   /// is still queued, because whatever reuses it is queued later. Throws OutOfMemory.
@@ -90,8 +93,11 @@ class Device {
   /// Whether the work being enqueued will repeat, so that tuning it pays.
   bool is_warming_up() const { return in_replay_ && !capturing_; }
 
-  /// Whether `Replay` may capture graphs. On by default, unless BACKSPOOL_GRAPHS is 0.
+  /// The user's choice of whether `Replay` may capture graphs. On, unless BACKSPOOL_GRAPHS is 0.
   bool graphs_enabled;
+  /// Replays run eagerly for as long as the result lives. For work whose host code must run.
+  std::shared_ptr<void> suspend_graphs() const { return suspensions_; }
+  bool uses_graphs() const { return graphs_enabled && suspensions_.use_count() == 1; }
 
  protected:
   /// Returns null when there is no room.
@@ -107,6 +113,8 @@ class Device {
   Arena::Source slab_source();
 
   DeviceInfo info_;
+  std::recursive_mutex turn_, arenas_lock_;
+  std::shared_ptr<void> suspensions_ = std::make_shared<char>();
   // A graph remembers the addresses of its temporaries, so those come from an arena of their own,
   // which all replays share and in which only loans outlive a replay.
   Arena lasting_;

@@ -16,9 +16,9 @@ std::string_view name_of(DType dtype) {
     case DType::float16:
       return "float16";
     case DType::int32:
-      break;
+      return "int32";
   }
-  return "int32";
+  __builtin_unreachable();
 }
 
 void convert_on_host(In from, Out to, int64_t count) {

@@ -11,7 +11,15 @@ namespace backspool {
 enum class DType : uint8_t { float32, bfloat16, float16, int32 };
 
 BACKSPOOL_PORTABLE constexpr int64_t size_of(DType dtype) {
-  return dtype == DType::bfloat16 || dtype == DType::float16 ? 2 : 4;
+  switch (dtype) {
+    case DType::bfloat16:
+    case DType::float16:
+      return 2;
+    case DType::float32:
+    case DType::int32:
+      return 4;
+  }
+  __builtin_unreachable();
 }
 
 /// The name that PyTorch and config files use, such as "bfloat16".

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "framework/core/dtype.h"
+#include "framework/core/error.h"
 
 namespace backspool {
 
@@ -50,9 +51,16 @@ struct Float16 {
 /// Calls `visitor` with a value of the host type that holds `dtype`.
 template <class Visitor>
 void visit_float_type(DType dtype, Visitor&& visitor) {
-  if (dtype == DType::bfloat16) return visitor(BFloat16{});
-  if (dtype == DType::float16) return visitor(Float16{});
-  return visitor(float{});
+  switch (dtype) {
+    case DType::float32:
+      return visitor(float{});
+    case DType::bfloat16:
+      return visitor(BFloat16{});
+    case DType::float16:
+      return visitor(Float16{});
+    case DType::int32:
+      fail("int32 is not a floating-point type");
+  }
 }
 
 }  // namespace backspool

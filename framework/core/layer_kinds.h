@@ -37,8 +37,8 @@ struct Sampling {
   float presence_penalty = 0;  ///< Subtracted from the logit of each token already drawn.
   float temperature = 1;       ///< 0 takes the largest logit, and the lowest id among equals.
   int64_t top_k = 0;           ///< Keeps logits no less than the kth largest; 0 is off.
-  float top_p =
-      1;  ///< Keeps a token if the likelier ones hold less than this share of what is left.
+  /// Keeps a token if the likelier ones hold less than this share of what is left.
+  float top_p = 1;
   uint64_t seed = 0;
 };
 

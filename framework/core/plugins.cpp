@@ -23,10 +23,14 @@ std::filesystem::path find_plugin(std::string_view name) {
 }
 
 const void* open_plugin(std::string_view name) {
+  const std::filesystem::path file = find_plugin(name);
   // Open MPI's own plug-ins look for its symbols in the global scope.
-  void* library = dlopen(find_plugin(name).c_str(), RTLD_NOW | (name == "mpi" ? RTLD_GLOBAL : 0));
+  void* library = dlopen(file.c_str(), RTLD_NOW | (name == "mpi" ? RTLD_GLOBAL : 0));
   void* entry = library != nullptr ? dlsym(library, "backspool_plugin") : nullptr;
   if (entry == nullptr) fail("{}", dlerror());
+  const auto stamp = reinterpret_cast<const char* (*)()>(dlsym(library, "backspool_plugin_stamp"));
+  if (stamp == nullptr || stamp() != std::string_view(BACKSPOOL_PLUGIN_STAMP))
+    fail("{} is from another version of Backspool; build it again", file.string());
   return reinterpret_cast<const void* (*)()>(entry)();
 }
 

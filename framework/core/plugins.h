@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string_view>
 
-/// Marks the one function that a plug-in exports, `backspool_plugin`.
+/// Marks a function that a plug-in exports, such as `backspool_plugin`.
 #define BACKSPOOL_PLUGIN_ENTRY extern "C" __attribute__((visibility("default")))
 
 namespace backspool {
@@ -13,7 +13,8 @@ namespace backspool {
 /// within that. Throws an Error if none has.
 std::filesystem::path find_plugin(std::string_view name);
 
-/// What its `backspool_plugin` returns. Throws an Error that says why it cannot be loaded.
+/// What its `backspool_plugin` returns. Throws an Error that says why it cannot be loaded, as
+/// when it was built against other headers than this library.
 const void* open_plugin(std::string_view name);
 
 template <class Interface>

@@ -32,7 +32,7 @@ void Replay::operator()() {
   require(!device_.in_replay_, "Replay: replays do not nest");
   if (!device_.info().is_gpu) return work_();
   const Raised in_replay(device_.in_replay_);
-  if (!device_.graphs_enabled || !std::exchange(warm_, true)) {
+  if (!device_.uses_graphs() || !std::exchange(warm_, true)) {
     work_();
   } else {
     if (!graph_) {

@@ -71,9 +71,15 @@ enum class UpdateRule : uint8_t { adamw, sgd, adagrad };
 /// Calls `visitor` with the struct that `rule` names.
 template <class Visitor>
 auto visit_rule(UpdateRule rule, Visitor&& visitor) {
-  if (rule == UpdateRule::adamw) return visitor(AdamWRule{});
-  if (rule == UpdateRule::sgd) return visitor(SgdRule{});
-  return visitor(AdagradRule{});
+  switch (rule) {
+    case UpdateRule::adamw:
+      return visitor(AdamWRule{});
+    case UpdateRule::sgd:
+      return visitor(SgdRule{});
+    case UpdateRule::adagrad:
+      return visitor(AdagradRule{});
+  }
+  __builtin_unreachable();
 }
 
 }  // namespace backspool

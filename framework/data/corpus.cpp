@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <exception>
 
-#include "framework/core/console.h"
+#include "framework/core/reporting.h"
 #include "framework/data/download.h"
 #include "framework/data/hub.h"
 #include "framework/data/text.h"
@@ -203,6 +203,7 @@ int64_t encode_file(const fs::path& file, const Tokenizer& tokenizer,
     if (held < batch_bytes) return;
     encode_parts(std::exchange(batch, {}), tokenizer, use);
     held = 0;
+    check_stop();
     progress.update(bytes >> 20);
   });
   encode_parts(batch, tokenizer, use);

@@ -8,8 +8,8 @@
 #include <memory>
 #include <thread>
 
-#include "framework/core/console.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 #include "framework/data/text.h"
 
 namespace backspool {
@@ -98,9 +98,8 @@ class Exchange {
   static size_t take_header(char* data, size_t /*one*/, size_t size, void* self) {
     const std::string_view line(data, size);
     if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
-      std::string name(line.substr(0, colon));
-      std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
-      static_cast<Exchange*>(self)->latest_[name] = trimmed(line.substr(colon + 1));
+      static_cast<Exchange*>(self)->latest_[lowered(line.substr(0, colon))] =
+          trimmed(line.substr(colon + 1));
     }
     return size;
   }
@@ -168,6 +167,7 @@ Response download(const Request& request, const fs::path& file, int64_t size,
                         if (!std::exchange(has_begun, true) && status != 206)
                           partial.resize(done = 0);
                         partial.write_at(done, bytes.data(), std::ssize(bytes));
+                        check_stop();
                         progress.update((done += std::ssize(bytes)) >> 20);
                       }).run();
     if (!result.problem.empty() || size < 0 || done == size) return result;

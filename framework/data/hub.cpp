@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
-#include "framework/core/console.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 #include "framework/data/download.h"
 #include "framework/data/safetensors.h"
 #include "framework/data/text.h"

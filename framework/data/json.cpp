@@ -3,8 +3,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "framework/core/console.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 #include "framework/data/text.h"
 
 namespace backspool {
@@ -183,31 +183,6 @@ void for_each_json_line(const fs::path& file, const std::function<bool(const Jso
     }
     if (!use(Json::parse(without_python_numbers(std::move(*line)), reader.place()))) return;
   }
-}
-
-std::string json_string(std::string_view text) { return Value(repaired(text)).dump(); }
-
-JsonObject& JsonObject::add_raw(std::string_view key, std::string_view json) {
-  members_.push_back(json_string(key) + ": " + std::string(json));
-  return *this;
-}
-
-std::string JsonObject::text() const { return "{" + joined(", ") + "}"; }
-
-std::string JsonObject::file() const { return "{\n  " + joined(",\n  ") + "\n}\n"; }
-
-std::string JsonObject::encode_real(double value, bool is_float) {
-  if (!std::isfinite(value)) return "null";
-  const std::string text =
-      is_float ? fmt::format("{}", static_cast<float>(value)) : fmt::format("{}", value);
-  return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
-}
-
-std::string JsonObject::joined(std::string_view separator) const {
-  std::string text;
-  for (const std::string& member : members_)
-    text.append(text.empty() ? "" : separator).append(member);
-  return text;
 }
 
 }  // namespace backspool

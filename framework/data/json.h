@@ -1,12 +1,10 @@
-// Reads JSON that users bring, so that every mistake in it is refused with its place and key, and
-// writes the flat objects that commands print. It keeps the JSON library out of other files.
+// Reads JSON that users bring, so that every mistake in it is refused with its place and key.
 #pragma once
 
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -65,45 +63,5 @@ std::string read_json_text(const fs::path& file);
 
 /// Calls `use` with the value on each line that is not blank, until it returns false.
 void for_each_json_line(const fs::path& file, const std::function<bool(const Json&)>& use);
-
-/// Invalid UTF-8 becomes U+FFFD.
-std::string json_string(std::string_view text);
-
-/// Builds an object, with its keys in the order given.
-class JsonObject {
- public:
-  template <class T>
-  JsonObject& add(std::string_view key, const T& value) {
-    return add_raw(key, encode(value));
-  }
-  /// `json` is already JSON.
-  JsonObject& add_raw(std::string_view key, std::string_view json);
-
-  std::string text() const;
-  std::string line() const { return text() + "\n"; }
-  /// With a key on each line.
-  std::string file() const;
-
- private:
-  static std::string encode(std::string_view text) { return json_string(text); }
-  static std::string encode(const JsonObject& object) { return object.text(); }
-  static std::string encode_real(double value, bool is_float);
-  template <class T>
-  requires std::is_arithmetic_v<T>
-  static std::string encode(T value) {
-    if constexpr (std::is_same_v<T, bool>) return value ? "true" : "false";
-    if constexpr (std::is_integral_v<T>) return std::to_string(value);
-    return encode_real(value, std::is_same_v<T, float>);
-  }
-  template <class T>
-  static std::string encode(const std::vector<T>& values) {
-    std::string text;
-    for (const T& value : values) text += (text.empty() ? "" : ", ") + encode(value);
-    return "[" + text + "]";
-  }
-  std::string joined(std::string_view separator) const;
-
-  std::vector<std::string> members_;
-};
 
 }  // namespace backspool

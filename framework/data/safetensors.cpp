@@ -3,9 +3,10 @@
 #include <cstring>
 #include <set>
 
-#include "framework/core/console.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 #include "framework/data/json.h"
+#include "framework/data/json_writer.h"
 
 namespace backspool {
 namespace {
@@ -13,7 +14,17 @@ namespace {
 constexpr uint64_t kLongestHeader = 100'000'000, kMostTensors = 500'000;
 
 std::string_view type_name(DType dtype) {
-  return dtype == DType::float32 ? "F32" : dtype == DType::float16 ? "F16" : "BF16";
+  switch (dtype) {
+    case DType::float32:
+      return "F32";
+    case DType::float16:
+      return "F16";
+    case DType::bfloat16:
+      return "BF16";
+    case DType::int32:
+      return "I32";
+  }
+  __builtin_unreachable();
 }
 
 std::optional<DType> float_type(std::string_view name) {
@@ -121,25 +132,23 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& folder, const std::string& 
                                      const std::map<std::string, Shape>& tensors, DType dtype,
                                      int64_t shard_bytes)
     : index_path_(folder / (stem + ".safetensors.index.json")), dtype_(dtype) {
-  std::vector<std::pair<JsonObject, int64_t>> parts;
+  std::vector<std::pair<std::map<std::string, JsonValue>, int64_t>> parts;
   for (const auto& [name, shape] : tensors) {
     const int64_t bytes = shape.count() * size_of(dtype);
     if (parts.empty() || parts.back().second + bytes > shard_bytes) {
-      parts.emplace_back(JsonObject().add("__metadata__", JsonObject().add("format", "pt")), 0);
+      parts.emplace_back().first["__metadata__"] = {{"format", "pt"}};
     }
     auto& [header, used] = parts.back();
     std::vector<int64_t> sizes(shape.rank());
     for (int axis = 0; axis < shape.rank(); ++axis) sizes[axis] = shape[axis];
-    header.add(name, JsonObject()
-                         .add("dtype", type_name(dtype))
-                         .add("shape", sizes)
-                         .add("data_offsets", std::vector{used, used + bytes}));
+    header[name] = {
+        {"dtype", type_name(dtype)}, {"shape", sizes}, {"data_offsets", {used, used + bytes}}};
     places_[name] = {parts.size() - 1, used};
     used += bytes;
   }
   for (const auto& [header, used] : parts) {
     const std::string number = fmt::format("-{:05}-of-{:05}", shards_.size() + 1, parts.size());
-    std::string text = header.text();
+    std::string text = json_text(header);
     const uint64_t length = round_up(std::ssize(text) + 8, 64) - 8;
     text.resize(length, ' ');
     text.insert(0, reinterpret_cast<const char*>(&length), sizeof(length));
@@ -157,13 +166,11 @@ void SafetensorsWriter::write_headers() const {
     total += data_bytes;
   }
   if (shards_.size() == 1) return;
-  JsonObject files;
+  std::map<std::string, std::string> files;
   for (const auto& [name, place] : places_)
-    files.add(name, shards_[place.shard].file.path().filename().string());
-  write_file(index_path_, JsonObject()
-                              .add("metadata", JsonObject().add("total_size", total))
-                              .add("weight_map", files)
-                              .file());
+    files[name] = shards_[place.shard].file.path().filename();
+  write_file(index_path_,
+             json_file({{"metadata", {{"total_size", total}}}, {"weight_map", files}}));
 }
 
 void SafetensorsWriter::write(const std::string& name, int64_t first, const void* elements,

@@ -1,9 +1,12 @@
 #include "framework/data/text.h"
 
+#include <iconv.h>
 #include <utf8proc.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
+#include <memory>
 #include <utility>
 
 #include "framework/core/error.h"
@@ -13,33 +16,24 @@ namespace {
 
 constexpr int64_t kPiece = 1 << 20;
 
-struct Prefix {
-  size_t found, needed;
-};
+/// The length of the character that `text` starts with, or a negative number.
+int64_t decode_first(std::string_view text, int32_t& code) {
+  return utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code);
+}
 
-/// How many bytes fit the character that the first byte of `text` announces.
-Prefix scan(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return {1, 1};
-  if (lead < 0xc2 || lead > 0xf4) return {0, 1};
-  const size_t needed = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
-  // The second byte's range rules out overlong forms, surrogates, and codes past U+10FFFF.
-  int low = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-  int high = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
-  size_t found = 1;
-  for (; found < std::min(needed, text.size()); ++found, low = 0x80, high = 0xbf) {
-    const auto byte = static_cast<unsigned char>(text[found]);
-    if (byte < low || byte > high) break;
-  }
-  return {found, needed};
+/// Whether more bytes could make one character of `start`. A second byte's range always reaches
+/// the lowest or the highest continuation byte.
+bool is_unfinished(std::string_view start) {
+  return std::ranges::any_of(std::array{'\x80', '\xbf'}, [&](char next) {
+    return character_length(std::string(start).append(3, next)) > start.size();
+  });
 }
 
 }  // namespace
 
 size_t character_length(std::string_view text) {
-  if (text.empty()) return 0;
-  const auto [found, needed] = scan(text);
-  return found == needed ? needed : 0;
+  int32_t code = 0;
+  return std::max<int64_t>(decode_first(text, code), 0);
 }
 
 size_t valid_length(std::string_view text) {
@@ -54,16 +48,14 @@ size_t valid_length(std::string_view text) {
 
 size_t unfinished_length(std::string_view text) {
   for (size_t tail = 1; tail <= std::min<size_t>(3, text.size()); ++tail) {
-    const auto [found, needed] = scan(text.substr(text.size() - tail));
-    if (found == tail && needed > tail) return tail;
+    if (is_unfinished(text.substr(text.size() - tail))) return tail;
   }
   return 0;
 }
 
 char32_t code_point(std::string_view character) {
-  if (character.size() == 1) return static_cast<unsigned char>(character[0]);
-  char32_t code = character[0] & (0x7f >> character.size());
-  for (const char byte : character.substr(1)) code = code << 6 | (byte & 0x3f);
+  int32_t code = 0;
+  decode_first(character, code);
   return code;
 }
 
@@ -80,7 +72,10 @@ std::string repaired(std::string_view text) {
     result += text.substr(0, good);
     if (good == text.size()) return result;
     result += "\uFFFD";
-    text.remove_prefix(good + std::max<size_t>(scan(text.substr(good)).found, 1));
+    // As in Python and Rust, all of a character that was cut short counts once.
+    size_t bad = 1;
+    while (good + bad < text.size() && is_unfinished(text.substr(good, bad + 1))) ++bad;
+    text.remove_prefix(good + bad);
   }
 }
 
@@ -91,6 +86,12 @@ std::string replaced(std::string_view text, std::string_view from, std::string_v
     text.remove_prefix(at + from.size());
   }
   return result.append(text);
+}
+
+std::string lowered(std::string_view text) {
+  std::string result(text);
+  std::ranges::transform(result, result.begin(), [](unsigned char c) { return std::tolower(c); });
+  return result;
 }
 
 std::string_view trimmed(std::string_view text) {
@@ -149,23 +150,16 @@ std::string TextReader::take_utf8(bool is_last) {
 }
 
 std::string TextReader::take_utf16(bool is_last) {
-  const auto unit = [&](size_t at) -> char32_t {
-    const size_t high = encoding_ == Encoding::utf16_big ? 0 : 1;
-    return static_cast<unsigned char>(raw_[at + high]) << 8 |
-           static_cast<unsigned char>(raw_[at + 1 - high]);
-  };
-  std::string text;
-  size_t at = 0;
-  for (; at + (is_last ? 1 : 3) < raw_.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >> 10 == 0xd800 >> 10 && at + 3 < raw_.size() && unit(at + 2) >> 10 == 0xdc00 >> 10) {
-      code = 0x10000 + ((code & 0x3ff) << 10 | (unit(at += 2) & 0x3ff));
-    } else if (code >> 11 == 0xd800 >> 11) {
-      refuse_after(text, "the UTF-16 has half a surrogate pair");
-    }
-    text += to_utf8(code);
-  }
-  raw_.erase(0, at);
+  const std::unique_ptr<void, int (*)(iconv_t)> converter(
+      iconv_open("UTF-8", encoding_ == Encoding::utf16_big ? "UTF-16BE" : "UTF-16LE"), iconv_close);
+  std::string text(2 * raw_.size(), '\0');
+  char *from = raw_.data(), *to = text.data();
+  size_t left = raw_.size(), room = text.size();
+  const bool is_bad =
+      iconv(converter.get(), &from, &left, &to, &room) == SIZE_MAX && errno != EINVAL;
+  text.resize(text.size() - room);
+  if (is_bad) refuse_after(text, "the UTF-16 has half a surrogate pair");
+  raw_.erase(0, raw_.size() - left);
   if (is_last && !raw_.empty()) refuse_after(text, "the UTF-16 ends within a character");
   return text;
 }

@@ -9,7 +9,8 @@
 
 namespace backspool {
 
-/// Some ranks, this one among them. All of them make the calls below together, in the same order.
+/// A process group: some ranks, this one among them. All of them make the calls below together, in
+/// the same order.
 class Group {
  public:
   Group() = default;
@@ -29,7 +30,8 @@ class Group {
   /// This rank's even share.
   Range share(Range all) const { return all.share(rank_, size()); }
 
-  /// Replaces `x` with its sum over the members. A background sum lasts until `finish_sums`.
+  /// An all-reduce: replaces `x` with its sum over the members. A background sum lasts until
+  /// `finish_sums`.
   void sum(const Tensor& x, bool in_background = false) const;
   void finish_sums() const;
   void broadcast(const Tensor& x, int root) const;

@@ -1,4 +1,4 @@
-// Tensor parallelism is these two ops, at the two ends of each split layer.
+// Tensor parallelism is these two ops, Megatron's f and g, at the two ends of each split layer.
 #pragma once
 
 #include "framework/distributed/mesh.h"

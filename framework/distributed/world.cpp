@@ -4,10 +4,11 @@
 
 #include <cstdlib>
 #include <set>
+#include <utility>
 
-#include "framework/core/console.h"
 #include "framework/core/error.h"
 #include "framework/core/random.h"
+#include "framework/core/reporting.h"
 #include "framework/distributed/mesh.h"
 
 namespace backspool {
@@ -15,6 +16,7 @@ namespace {
 
 Cluster* cluster = nullptr;
 Transport* transport = nullptr;  // Never destroyed: its device lasts as long as the process.
+bool is_connected = false;
 
 bool was_launched() {
   const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
@@ -49,7 +51,6 @@ void join_world() {
   } catch (const Error& error) {
     refuse("several ranks were started, but MPI is unavailable: {}", error.what());
   }
-  silence_console(placement().rank > 0);
 }
 
 const Placement& placement() {
@@ -58,8 +59,7 @@ const Placement& placement() {
 }
 
 void connect_device(Device& device) {
-  if (placement().size == 1) return;
-  device.graphs_enabled = false;  // Ranks meet on the host, in the middle of a pass.
+  if (placement().size == 1 || std::exchange(is_connected, true)) return;
   if (!suits_nccl(device.info())) return note("{} ranks, through MPI", placement().size);
   const auto sum_on_host = [](const Ranks& ranks, std::span<double> values) {
     cluster->sum_on_host(ranks, values);
@@ -70,10 +70,7 @@ void connect_device(Device& device) {
 }
 
 bool claim_report() {
-  if (cluster == nullptr || cluster->claim_report()) {
-    silence_console(false);
-    return true;
-  }
+  if (cluster == nullptr || cluster->claim_report()) return true;
   sleep(10);  // The rank that reports ends this one sooner.
   return false;
 }

@@ -5,11 +5,10 @@
 
 namespace backspool {
 
-/// Starts MPI if a launcher such as mpirun or srun started this process. Only the first rank then
-/// prints.
+/// Starts MPI if a launcher such as mpirun or srun started this process.
 void join_world();
 const Placement& placement();
-/// Every rank calls it once it has its device. GPUs use NCCL unless some ranks share one.
+/// Every rank calls it when it has its device. GPUs use NCCL unless some ranks share one.
 void connect_device(Device& device);
 /// After a failure: whether this rank should print it. Either way it then calls `leave_world`.
 bool claim_report();

@@ -2,9 +2,10 @@
 
 #include <set>
 
-#include "framework/core/console.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 #include "framework/data/json.h"
+#include "framework/data/json_writer.h"
 #include "framework/distributed/world.h"
 
 namespace backspool {
@@ -28,13 +29,10 @@ std::set<fs::path> entries_of(const fs::path& folder) {
 }
 
 void write_manifest(const fs::path& folder) {
-  JsonObject files;
-  for (const fs::path& file : entries_of(folder)) {
-    files.add(file.filename().string(),
-              JsonObject().add("bytes", fs::file_size(file)).add("xxh3", digest_of(file)));
-  }
-  write_file(folder / kManifest,
-             JsonObject().add("format_version", kFormatVersion).add("files", files).file());
+  JsonValue files = JsonValue::object();
+  for (const fs::path& file : entries_of(folder))
+    files[file.filename().string()] = {{"bytes", fs::file_size(file)}, {"xxh3", digest_of(file)}};
+  write_file(folder / kManifest, json_file({{"format_version", kFormatVersion}, {"files", files}}));
 }
 
 /// Leaves only the user's files.
@@ -52,7 +50,7 @@ void remove_listed(const fs::path& folder) {
 }
 
 /// Finishes or undoes a replacement that was cut short.
-void settle(const fs::path& folder) {
+void recover(const fs::path& folder) {
   const fs::path old = beside(folder, kReplaced);
   fs::remove_all(beside(folder, kBeingWritten));
   if (!is_present(old)) return;
@@ -69,7 +67,7 @@ void settle(const fs::path& folder) {
 void replace_checkpoint(const fs::path& folder, const Group& ranks,
                         const std::function<void(const fs::path&)>& write) {
   if (ranks.is_first()) {
-    settle(folder);
+    recover(folder);
     if (!is_checkpoint(folder)) set_aside(folder);
   }
   const fs::path fresh = beside(folder, kBeingWritten);
@@ -91,13 +89,13 @@ void replace_checkpoint(const fs::path& folder, const Group& ranks,
     if (is_present(folder)) fs::rename(folder, beside(folder, kReplaced));
     fs::rename(fresh, folder);
     sync_folder(folder.parent_path());
-    settle(folder);
+    recover(folder);
   }
   ranks.barrier();  // A rank that went on to exit would end the first before it was done.
 }
 
 void set_aside(const fs::path& folder) {
-  settle(folder);
+  recover(folder);
   if (!is_present(folder / "config.json")) return;
   fs::path aside;
   for (int i = 1; aside.empty() || is_present(aside); ++i)
@@ -138,7 +136,7 @@ void verify_checkpoint(const fs::path& folder, bool whole) {
 }
 
 void remove_checkpoint(const fs::path& folder) {
-  settle(folder);
+  recover(folder);
   if (!is_checkpoint(folder)) return;
   // Renamed first, so that a crash cannot leave half of a checkpoint under its own name.
   const fs::path doomed = beside(folder, ".being-removed");

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "framework/core/console.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 
 namespace backspool {
 namespace {
@@ -62,6 +62,7 @@ std::vector<PassageScore> score_passages(const LanguageModel& model,
     const std::vector<PassageScore> part = score_batch(model, batch, length);
     for (size_t i = 0; i < batch.size(); ++i) scores[batch[i] - passages.data()] = part[i];
     rest = rest.subspan(batch.size());
+    check_stop();
     progress.update(std::ssize(passages) - std::ssize(rest));
   }
   return scores;

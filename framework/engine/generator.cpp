@@ -5,8 +5,8 @@
 #include <deque>
 
 #include "framework/backends/backend.h"
-#include "framework/core/console.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 
 namespace backspool {
 namespace {
@@ -22,12 +22,12 @@ GenerationRequest checked(GenerationRequest request, const LanguageModel& model)
 Tensor last_rows(const Tensor& hidden, int64_t samples) {
   const int64_t width = hidden.columns(), each = hidden.shape()[1] * width;
   Tensor rows = hidden.empty_like({samples, width});
-  launch(hidden.device(), kernel::Copy{hidden.view(each - width, {width}),
-                                       {rows},
-                                       samples,
-                                       width,
-                                       hidden.shape()[0] == 1 ? 0 : each,
-                                       width});
+  launch(hidden.device(), kernel::Copy{.from = hidden.view(each - width, {width}),
+                                       .to = {rows},
+                                       .rows = samples,
+                                       .columns = width,
+                                       .from_stride = hidden.shape()[0] == 1 ? 0 : each,
+                                       .to_stride = width});
   return rows;
 }
 
@@ -67,18 +67,23 @@ Generator::Generator(const LanguageModel& model, GenerationRequest request)
 
 void Generator::draw(const Tensor& hidden) {
   const Tensor logits = model_.logits(hidden);
-  launch(device_,
-         kernel::Sample{logits.data<float>(), draws_.data<int32_t>(), tokens_.data<int32_t>(),
-                        static_cast<int32_t*>(history_.get()), static_cast<float*>(logprobs_.get()),
-                        seen_.data<int32_t>(), request_.samples, logits.columns(),
-                        model_.vocab_size(), request_.sampling});
+  launch(device_, kernel::Sample{.logits = logits.data<float>(),
+                                 .draws = draws_.data<int32_t>(),
+                                 .tokens = tokens_.data<int32_t>(),
+                                 .history = static_cast<int32_t*>(history_.get()),
+                                 .logprobs = static_cast<float*>(logprobs_.get()),
+                                 .seen = seen_.data<int32_t>(),
+                                 .rows = request_.samples,
+                                 .columns = logits.columns(),
+                                 .classes = model_.vocab_size(),
+                                 .sampling = request_.sampling});
 }
 
 void Generator::prefill(std::span<const int32_t> ids, int64_t rows) {
-  // Chunks keep the activations' memory fixed, whatever the prompt's length.
+  // Chunked prefill keeps the activations' memory fixed, whatever the prompt's length.
   const int64_t length = std::ssize(ids) / rows;
   const int64_t most = std::max<int64_t>((device_.info().is_gpu ? 8192 : 512) / rows, 1);
-  // They also keep several of a pipeline's stages busy at once.
+  // Chunks also keep several of a pipeline's stages busy at once.
   const int64_t overlapped =
       std::min<int64_t>(4 * (model_.mesh().pipeline.size() - 1), length / 64);
   const int64_t step = ceil_div(length, std::max(ceil_div(length, most), overlapped));

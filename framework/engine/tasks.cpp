@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "framework/core/console.h"
+#include "framework/core/reporting.h"
 #include "framework/data/text.h"
 #include "framework/engine/evaluator.h"
 

@@ -13,7 +13,8 @@ namespace {
 
 bool is_finite(const Tensor& tensor) {
   const Tensor total = Tensor::empty(tensor.device(), {});
-  launch(tensor.device(), kernel::Sum{tensor, {total}, tensor.count(), true});
+  launch(tensor.device(),
+         kernel::Sum{.x = tensor, .out = {total}, .count = tensor.count(), .squares = true});
   return std::isfinite(total.item());
 }
 
@@ -46,7 +47,7 @@ Trainer::Trainer(LanguageModel& model, Optimizer& optimizer, TokenStream data,
 
 std::vector<Range> Trainer::batches_of(Range sequences) const {
   const Range own = mesh_.data.share(sequences);
-  // With 4 (stages - 1) batches, a stage is idle for a fifth of the time.
+  // With 4 (stages - 1) micro-batches, the pipeline bubble is a fifth of the time.
   const int64_t overlapped = std::min<int64_t>(own.count(), 4 * (mesh_.pipeline.size() - 1));
   std::vector<Range> batches(std::max(ceil_div(own.count(), batching_.batch), overlapped));
   for (int64_t i = 0; i < std::ssize(batches); ++i) batches[i] = own.share(i, std::ssize(batches));
@@ -85,7 +86,8 @@ void Trainer::add_gradient(const std::vector<Range>& batches, bool is_first, boo
     const Batch batch = fed(batches[i].count());
     InFlight& pass = flying.emplace_back();
     if (input) pass.dinput = track(input);
-    pass.output = model_.run_stage(batch.ids, input, {batch.dropout_keys, batching_.recompute});
+    pass.output = model_.run_stage(
+        batch.ids, input, {.dropout_keys = batch.dropout_keys, .recompute = batching_.recompute});
     if (stages.is_last()) {
       pass.output = model_.loss(std::move(pass.output), batch.targets,
                                 1 / static_cast<float>(batching_.tokens()));
@@ -114,7 +116,7 @@ void Trainer::add_gradient(const std::vector<Range>& batches, bool is_first, boo
 
   if (is_first) totals_.view(0, {}).fill(0);
   store.begin_gradients(!is_first);
-  run_pipeline(stages, std::ssize(batches), {blank, forward, backward});
+  run_1f1b(stages, std::ssize(batches), {.blank = blank, .forward = forward, .backward = backward});
   store.end_gradients();
   if (!is_last) return;
   sums.finish();
@@ -126,13 +128,13 @@ void Trainer::find_totals() {
   // The norm starts from 0 times the loss and the previous norm. So if either is not finite,
   // neither is this norm or any later one, and the updates already enqueued do nothing.
   const Tensor norm = totals_.view(1, {});
-  launch(device_, kernel::Sum{totals_, {norm}, 2, false, 0});
+  launch(device_, kernel::Sum{.x = totals_, .out = {norm}, .count = 2, .scale = 0});
   for (const ParameterGroup& group : model_.store().groups()) {
     for (const Range owned : group.owned) {
-      launch(
-          device_,
-          kernel::Sum{
-              group.grads.view(owned.first, {owned.count()}), {norm, true}, owned.count(), true});
+      launch(device_, kernel::Sum{.x = group.grads.view(owned.first, {owned.count()}),
+                                  .out = {norm, true},
+                                  .count = owned.count(),
+                                  .squares = true});
     }
   }
   mesh_.model.sum(norm);
@@ -206,7 +208,8 @@ double Trainer::estimate_loss(const TokenStream& data, int64_t batches) {
       const auto pass = [this, count = own.count()] {
         const Batch batch = fed(count);
         const Tensor losses = model_.score(model_.hidden_states(batch.ids), batch.targets).losses;
-        launch(device_, kernel::Sum{losses, {estimate_, true}, losses.count()});
+        launch(device_,
+               kernel::Sum{.x = losses, .out = {estimate_, true}, .count = losses.count()});
       };
       estimate_passes_.try_emplace(own.count(), device_, pass).first->second();
     }

@@ -53,6 +53,19 @@ std::vector<float> transposed(const std::vector<float>& values, int64_t rows) {
   return result;
 }
 
+float largest_weight(DType dtype) {
+  switch (dtype) {
+    case DType::float16:
+      return 65504;
+    case DType::float32:  // It must still be finite when a later run rounds it to bfloat16.
+    case DType::bfloat16:
+      return 3.38e38F;
+    case DType::int32:
+      break;
+  }
+  fail("save_tensors: weights cannot be {}", name_of(dtype));
+}
+
 /// This rank's patches of a tensor, with their rows and columns as the file has them.
 void for_each_patch(const StoredTensor& tensor, Range elements,
                     const std::function<void(const Patch&)>& body) {
@@ -115,7 +128,7 @@ void save_tensors(const LanguageModel& model, const WeightArray& from, const fs:
   const SafetensorsWriter writer(folder, stem, shapes, dtype);
   if (model.mesh().world.is_first()) writer.write_headers();
 
-  const float limit = dtype == DType::float16 ? 65504 : 3.38e38F;
+  const float limit = largest_weight(dtype);
   std::vector<float> values, narrow;
   for (const StoredTensor& tensor : tensors) {
     if (tensor.parameter == nullptr) continue;

@@ -15,7 +15,8 @@ KvCache::KvCache(Device& device, DType dtype, int64_t layers, const AttentionSha
 }
 
 void KvCache::advance(int64_t tokens) {
-  launch(start_.device(), kernel::Increment{start_.data<int32_t>(), static_cast<int32_t>(tokens)});
+  launch(start_.device(), kernel::Increment{.counter = start_.data<int32_t>(),
+                                            .amount = static_cast<int32_t>(tokens)});
 }
 
 void KvCache::clear() { start_.fill(0); }
@@ -26,8 +27,12 @@ void KvCache::broadcast_first() {
       const int64_t others = held.shape()[0] - 1;
       const int64_t each = held.count() / held.shape()[0];
       if (others == 0) return;
-      launch(held.device(),
-             kernel::Copy{held, {held.view(each, {others, each})}, others, each, 0, each});
+      launch(held.device(), kernel::Copy{.from = held,
+                                         .to = {held.view(each, {others, each})},
+                                         .rows = others,
+                                         .columns = each,
+                                         .from_stride = 0,
+                                         .to_stride = each});
     }
   }
 }

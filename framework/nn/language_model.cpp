@@ -47,12 +47,12 @@ Tensor LanguageModel::logits(const Tensor& hidden) const {
   Tensor all = Tensor::full(store_.device(), hidden.shape().with(-1, vocab_size()), 0);
   if (mesh().pipeline.is_last()) {
     const Tensor own = project_logits(hidden, head());
-    launch(all.device(), kernel::Copy{own,
-                                      {all.view(classes().first, {classes().count()})},
-                                      all.rows(),
-                                      classes().count(),
-                                      own.columns(),
-                                      all.columns()});
+    launch(all.device(), kernel::Copy{.from = own,
+                                      .to = {all.view(classes().first, {classes().count()})},
+                                      .rows = all.rows(),
+                                      .columns = classes().count(),
+                                      .from_stride = own.columns(),
+                                      .to_stride = all.columns()});
   }
   mesh().model.sum(all);
   return all;

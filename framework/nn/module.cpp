@@ -30,8 +30,8 @@ const Tensor& Module::constant(std::vector<float> values) const {
   return values.empty() ? absent() : store_->declare_constant(std::move(values));
 }
 
-DropoutSite Module::dropout(float rate, const Tensor& keys) const {
-  return {rate, keys, static_cast<uint32_t>(random_key(0, name_))};
+DropoutSite Module::dropout(float rate, const Tensor& dropout_keys) const {
+  return {rate, dropout_keys, static_cast<uint32_t>(random_key(0, name_))};
 }
 
 std::string Module::qualified(std::string_view name) const {

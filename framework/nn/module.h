@@ -32,7 +32,7 @@ class Module {
   /// The ranks that share each layer.
   const Group& tensor_ranks() const { return store_->mesh().tensor; }
   /// This module's own dropout.
-  DropoutSite dropout(float rate, const Tensor& keys) const;
+  DropoutSite dropout(float rate, const Tensor& dropout_keys) const;
 
  private:
   std::string qualified(std::string_view name) const;

@@ -40,8 +40,10 @@ void Parameter::fill_initial(uint64_t seed, const Patch& patch, const Tensor& ou
   if (init.deviation == 0) return out.fill(init.value);
   const uint64_t key = random_key(seed, name);
   patch.for_each_run(width(), [&](int64_t at, int64_t index, int64_t count) {
-    launch(out.device(), kernel::FillNormal{out.view(at, {count}), count, init.deviation,
-                                            advanced_key(key, index)});
+    launch(out.device(), kernel::FillNormal{.out = out.view(at, {count}),
+                                            .count = count,
+                                            .deviation = init.deviation,
+                                            .key = advanced_key(key, index)});
   });
 }
 

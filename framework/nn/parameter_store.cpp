@@ -49,6 +49,7 @@ const Tensor& ParameterStore::declare_constant(std::vector<float> values) {
 void ParameterStore::allocate(Device& device, Precision precision, Use use) {
   require(device_ == nullptr, "ParameterStore: it is already allocated");
   device_ = &device;
+  if (mesh_.world.size() > 1) no_graphs_ = device.suspend_graphs();
   precision_ = precision;
   const bool trained = use == Use::training;
   for (auto p = parameters_.rbegin(); p != parameters_.rend(); ++p) {

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <random>
 
-#include "framework/core/console.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 #include "framework/data/files.h"
 
 namespace backspool::offload {

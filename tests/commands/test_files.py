@@ -1,6 +1,7 @@
 """Files as people save them work, and the others are refused with their cause."""
 
 import json
+import random
 import os
 import shutil
 import struct
@@ -268,3 +269,37 @@ def test_libraries_in_the_current_folder_are_not_loaded(tiny):
         Path(name).write_text("not a library")
     run("train", tiny, max_iters=1)
     run("info")
+
+
+def test_invalid_utf8_is_replaced_as_python_replaces_it():
+    edges = [
+        0x41,
+        0x80,
+        0x8F,
+        0x90,
+        0x9F,
+        0xA0,
+        0xBF,
+        0xC0,
+        0xC2,
+        0xE0,
+        0xE1,
+        0xED,
+        0xF0,
+        0xF4,
+        0xF5,
+    ]
+    data = bytes(random.Random(0).choices(edges, k=5000))
+    Path("ids").write_text(" ".join(map(str, data)))
+    Path("ids.yaml").write_text(
+        "{n_layer: 1, n_head: 1, n_embd: 8, block_size: 5000, batch_size: 1}"
+    )
+    Path("bytes").write_bytes(data * 2)
+    keys = {"tokenizer": "byte", "dataset": "bytes", "val_fraction": 0, "eval_interval": 0}
+    run("train", "ids.yaml", max_iters=0, checkpoint_interval=1, **keys)
+    expected = data.decode(errors="replace")
+    assert row("tokenize", "--decode", m="byte", f="ids")["text"] == expected
+    assert (
+        run("sample", "--pre-tokenized", m="out/ids", f="ids", k=0).stdout.decode()
+        == expected + "\n"
+    )

@@ -1,11 +1,12 @@
 import json
 import math
+import re
 import struct
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from program import DEVICES, MODELS, ROOT, metrics, prose, refused, row, rows, run, weights
+from program import DEVICES, MODELS, PROGRAM, ROOT, metrics, prose, refused, row, rows, run, weights
 
 
 @pytest.mark.parametrize("model", ["gpt2", "llama"])
@@ -136,3 +137,16 @@ def test_info_says_why_a_back_end_is_unavailable():
     assert DEVICES[0] == "cpu"
     for backend in rows("info"):
         assert backend["available"] != bool(backend["why_unavailable"]), json.dumps(backend)
+
+
+def test_a_plugin_of_another_version_is_not_loaded():
+    built = PROGRAM.parent / "libbackspool_mpi.so"
+    if not built.exists():
+        pytest.skip("this build has no MPI")
+    other, count = re.subn(rb"(backspool-[\d.]+-)[0-9a-f]", rb"\1x", built.read_bytes())
+    assert count > 0
+    Path(built.name).write_bytes(other)
+    found = {
+        backend["backend"]: backend for backend in rows("info", env={"BACKSPOOL_PLUGINS": "."})
+    }
+    assert "another version" in found["mpi"]["why_unavailable"]

@@ -3,13 +3,13 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "cli/common/config_file.h"
-#include "cli/training/plan.h"
 #include "framework/backends/devices.h"
 #include "framework/core/error.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "models/hugging_face.h"
+#include "runs/settings/config_file.h"
+#include "runs/training/plan.h"
 #include "tests/support/files.h"
 
 namespace backspool {
@@ -72,7 +72,7 @@ void read_tokens(std::string_view bytes) {
 }
 
 /// A model's config.json, or a run's YAML. What we would write of it must read back the same.
-void read_config(std::string_view bytes) {
+void read_any_config(std::string_view bytes) {
   if (bytes.find("model_type") != std::string_view::npos) {
     const auto rewritten = [](const Json& json) {
       return config_json(spec_from_config(json), DType::float32);
@@ -83,22 +83,20 @@ void read_config(std::string_view bytes) {
     return;
   }
   const fs::path file = put("config", "run.yaml", bytes);
-  cli::TrainConfig config =
-      cli::TrainConfig::from(cli::layered(file, cli::read_config_file(file).settings, {}));
-  const cli::Settings written = config.settings(),
-                      again = cli::parse_config(cli::to_yaml(written), file).settings;
+  TrainConfig config = TrainConfig::from(layered(file, read_config_file(file).settings, {}));
+  const Settings written = config.settings(), again = parse_config(to_yaml(written), file).settings;
   require(written.size() == again.size(), "keys are lost when read again");
   config.shape.vocab_size = config.vocab_size.value_or(1);
   config.shape.block_size = config.block_size.value_or(1);
-  spec_from_keys(config.shape);
+  spec_from_shape(config.shape);
 }
 
 void read_state(std::string_view bytes) {
   const auto [state, manifest] = two_files(bytes, R"({"format_version": 1})");
   put("state", "backspool.json", manifest);
   const fs::path out_dir = put("state", "trainer.json", state).parent_path().parent_path();
-  cli::DataLoader loader;
-  cli::plan_model({{"out_dir", {out_dir}}, {"resume", {"true"}}}, loader, ModelPart::weights);
+  DataLoader loader;
+  plan_model({{"out_dir", {out_dir}}, {"resume", {"true"}}}, loader, ModelPart::weights);
 }
 
 }  // namespace
@@ -108,7 +106,7 @@ bool is_accepted(std::string_view reader, std::string_view bytes) {
       {"safetensors", read_safetensors},
       {"tokenizer", read_tokenizer},
       {"tokens", read_tokens},
-      {"config", read_config},
+      {"config", read_any_config},
       {"state", read_state}};
   setenv("HF_HUB_OFFLINE", "1", 0);  // A mutated name must never be looked up.
   try {

@@ -68,6 +68,13 @@ struct Fixture {
 class Parity : public DeviceTest {};
 TEST_ON_EVERY_DEVICE(Parity);
 
+TEST_P(Parity, APassWithACacheCannotBeRecomputed) {
+  const Fixture f("llama", device());
+  f.load_for_training();
+  KvCache cache = f.model->make_cache(kBatch, kLength);
+  EXPECT_THROW(f.model->hidden_states(f.ids(), {.recompute = true, .cache = &cache}), Error);
+}
+
 TEST_P(Parity, LogitsAndGreedyTokens) {
   for (const char* name : kFamilies) {
     SCOPED_TRACE(name);

@@ -6,7 +6,7 @@
 #include "framework/core/random.h"
 #include "framework/engine/trainer.h"
 #include "models/decoder.h"
-#include "models/shape_keys.h"
+#include "models/shape_config.h"
 #include "optimizers/device_optimizer.h"
 #include "tests/support/compare.h"
 #include "tests/support/devices.h"
@@ -30,14 +30,14 @@ class Training : public DeviceTest {
  protected:
   static Outcome train(const Recipe& recipe) {
     device().graphs_enabled = recipe.graphs;
-    const auto model = make_decoder(spec_from_keys({.model = recipe.model,
-                                                    .n_layer = 2,
-                                                    .n_head = 2,
-                                                    .n_embd = 32,
-                                                    .bias = true,
-                                                    .dropout = 0.1,
-                                                    .vocab_size = 50,
-                                                    .block_size = 24}));
+    const auto model = make_decoder(spec_from_shape({.model = recipe.model,
+                                                     .n_layer = 2,
+                                                     .n_head = 2,
+                                                     .n_embd = 32,
+                                                     .bias = true,
+                                                     .dropout = 0.1,
+                                                     .vocab_size = 50,
+                                                     .block_size = 24}));
     ParameterStore& store = model->store();
     store.allocate(device(), Precision::choose(device().info(), recipe.arithmetic),
                    ParameterStore::Use::training);

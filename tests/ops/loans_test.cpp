@@ -5,6 +5,7 @@
 
 #include "framework/backends/devices.h"
 #include "framework/core/replay.h"
+#include "framework/nn/parameter_store.h"
 
 namespace backspool {
 namespace {
@@ -73,6 +74,28 @@ TEST(Loans, AreRefusedWhereAGraphMayUseTheMemory) {
   gpu.graphs_enabled = true;
   gpu.replay_with(8);
   EXPECT_EQ(gpu.borrow_all(), 0);
+}
+
+TEST(Graphs, ComeBackWhenTheLastSuspensionEndsInAnyOrder) {
+  CountingGpu gpu;
+  gpu.graphs_enabled = true;
+  std::shared_ptr<void> first = gpu.suspend_graphs(), second = gpu.suspend_graphs();
+  first.reset();
+  EXPECT_FALSE(gpu.uses_graphs());
+  second.reset();
+  EXPECT_TRUE(gpu.uses_graphs());
+}
+
+TEST(Graphs, AreSuspendedOnlyWhileAModelOfSeveralRanksLives) {
+  CountingGpu gpu;
+  gpu.graphs_enabled = true;
+  {
+    ParameterStore store(Mesh(Group::imagined(2, 0), 2, 1));
+    store.allocate(gpu);
+    EXPECT_FALSE(gpu.uses_graphs());
+    EXPECT_TRUE(gpu.graphs_enabled);
+  }
+  EXPECT_TRUE(gpu.uses_graphs());
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include <charconv>
 #include <cstring>
 
-#include "framework/core/console.h"
+#include "framework/core/reporting.h"
 #include "framework/data/text.h"
 
 namespace backspool {

@@ -1,4 +1,5 @@
 // Every way to get a Tokenizer comes down to a tokenizer.json.
+#include "framework/data/json_writer.h"
 #include "framework/data/text.h"
 #include "framework/data/tokenizer/tokenizer.h"
 
@@ -8,40 +9,37 @@ namespace {
 constexpr std::string_view kQwen2Words =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
-JsonObject stage(std::string_view type) { return JsonObject().add("type", type); }
-
-JsonObject byte_level(bool use_regex, bool add_prefix_space = false) {
-  return stage("ByteLevel")
-      .add("add_prefix_space", add_prefix_space)
-      .add("trim_offsets", true)
-      .add("use_regex", use_regex);
+JsonValue byte_level(bool use_regex, bool add_prefix_space = false) {
+  return {{"type", "ByteLevel"},
+          {"add_prefix_space", add_prefix_space},
+          {"trim_offsets", true},
+          {"use_regex", use_regex}};
 }
 
 struct Description {
-  std::string vocab;
+  JsonValue vocab;
   std::vector<std::string> merges;
-  std::vector<JsonObject> added_tokens;
-  std::string normalizer = "null", pre_tokenizer = "null";
-  JsonObject decoder = byte_level(false);
+  std::vector<JsonValue> added_tokens;
+  JsonValue normalizer, pre_tokenizer;
+  JsonValue decoder = byte_level(false);
 
   std::string text() const {
-    return JsonObject()
-        .add("version", "1.0")
-        .add("added_tokens", added_tokens)
-        .add_raw("normalizer", normalizer)
-        .add_raw("pre_tokenizer", pre_tokenizer)
-        .add_raw("post_processor", "null")
-        .add("decoder", decoder)
-        .add("model", stage("BPE").add_raw("vocab", vocab).add("merges", merges))
-        .file();
+    return json_file({{"version", "1.0"},
+                      {"added_tokens", added_tokens},
+                      {"normalizer", normalizer},
+                      {"pre_tokenizer", pre_tokenizer},
+                      {"post_processor", nullptr},
+                      {"decoder", decoder},
+                      {"model", {{"type", "BPE"}, {"vocab", vocab}, {"merges", merges}}}});
   }
 };
 
-JsonObject added_token(int64_t id, const std::string& content, const Json& flags) {
-  JsonObject token = JsonObject().add("id", id).add("content", content);
+JsonValue added_token(int64_t id, const std::string& content, const Json& flags) {
+  JsonValue token = {{"id", id}, {"content", content}};
   for (const char* key : {"single_word", "lstrip", "rstrip", "normalized"})
-    token.add(key, flags[key].boolean(false));
-  return token.add("special", flags["special"].boolean(true));
+    token[key] = flags[key].boolean(false);
+  token["special"] = flags["special"].boolean(true);
+  return token;
 }
 
 /// The older form of GPT-2's and Qwen2's tokenizers.
@@ -49,8 +47,8 @@ std::string from_vocab_and_merges(const fs::path& folder) {
   const Json vocab = Json::read(folder / "vocab.json");
   const Json config = Json::read_if_present(folder / "tokenizer_config.json");
   Description description{
-      .vocab = vocab.dump(),
-      .pre_tokenizer = byte_level(true, config["add_prefix_space"].boolean(false)).text()};
+      .vocab = nlohmann::json::parse(vocab.dump()),
+      .pre_tokenizer = byte_level(true, config["add_prefix_space"].boolean(false))};
   TextReader merges(folder / "merges.txt");
   while (const std::optional<std::string> line = merges.next_line()) {
     if (!line->empty() && !line->starts_with("#version")) description.merges.push_back(*line);
@@ -64,23 +62,22 @@ std::string from_vocab_and_merges(const fs::path& folder) {
     description.added_tokens.push_back(added_token(end.integer(0, INT32_MAX), "<|endoftext|>", {}));
   }
   if (config["tokenizer_class"].string("").starts_with("Qwen2")) {
-    const JsonObject words = stage("Split")
-                                 .add("pattern", JsonObject().add("Regex", kQwen2Words))
-                                 .add("behavior", "Isolated")
-                                 .add("invert", false);
-    description.normalizer = stage("NFC").text();
-    description.pre_tokenizer =
-        stage("Sequence").add("pretokenizers", std::vector{words, byte_level(false)}).text();
+    const JsonValue words = {{"type", "Split"},
+                             {"pattern", {{"Regex", kQwen2Words}}},
+                             {"behavior", "Isolated"},
+                             {"invert", false}};
+    description.normalizer = {{"type", "NFC"}};
+    description.pre_tokenizer = {{"type", "Sequence"},
+                                 {"pretokenizers", {words, byte_level(false)}}};
   }
   return description.text();
 }
 
 /// Without a config, transformers would guess the class from the model, and with it the pipeline.
 std::shared_ptr<const Tokenizer> make(Tokenizer::Files files, const std::string& place) {
-  files.try_emplace("tokenizer_config.json", JsonObject()
-                                                 .add("tokenizer_class", "PreTrainedTokenizerFast")
-                                                 .add("clean_up_tokenization_spaces", false)
-                                                 .file());
+  files.try_emplace("tokenizer_config.json",
+                    json_file({{"tokenizer_class", "PreTrainedTokenizerFast"},
+                               {"clean_up_tokenization_spaces", false}}));
   const Json description = Json::parse(files.at("tokenizer.json"), place);
   if (!description.is_object() || !description["model"].is_object()) {
     refuse(
@@ -120,18 +117,17 @@ std::shared_ptr<const Tokenizer> Tokenizer::load(const fs::path& path) {
 
 std::shared_ptr<const Tokenizer> Tokenizer::of_characters(const std::set<char32_t>& characters) {
   if (characters.empty()) refuse("the dataset has no text");
-  JsonObject vocab;
+  std::map<std::string, int32_t> vocab;
   int32_t id = 0;
-  for (const char32_t character : characters) vocab.add(to_utf8(character), id++);
-  return make(
-      {{"tokenizer.json", Description{.vocab = vocab.text(), .decoder = stage("Fuse")}.text()}},
-      "char");
+  for (const char32_t character : characters) vocab[to_utf8(character)] = id++;
+  const Description description{.vocab = vocab, .decoder = {{"type", "Fuse"}}};
+  return make({{"tokenizer.json", description.text()}}, "char");
 }
 
 std::shared_ptr<const Tokenizer> Tokenizer::of_bytes() {
-  JsonObject vocab;
-  for (int byte = 0; byte < 256; ++byte) vocab.add(spell_byte(byte), byte);
-  const Description description{.vocab = vocab.text(), .pre_tokenizer = byte_level(false).text()};
+  JsonValue vocab;
+  for (int byte = 0; byte < 256; ++byte) vocab[spell_byte(byte)] = byte;
+  const Description description{.vocab = vocab, .pre_tokenizer = byte_level(false)};
   return make({{"tokenizer.json", description.text()}}, "byte");
 }
 

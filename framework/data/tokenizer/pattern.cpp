@@ -5,8 +5,8 @@
 
 #include <array>
 
-#include "framework/core/console.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 #include "framework/data/text.h"
 
 namespace backspool {

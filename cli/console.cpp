@@ -1,0 +1,90 @@
+#include "cli/console.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <utility>
+
+namespace backspool::cli {
+namespace {
+
+bool is_silent = false;
+bool has_bar = false;
+
+void write_error(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); }
+
+void erase_bar() {
+  if (std::exchange(has_bar, false)) write_error("\r\033[K");
+}
+
+size_t terminal_width() {
+  winsize size{};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+std::string figures_of(const ProgressReport& p) {
+  if (p.total <= 0 || p.rate <= 0) return fmt::format("{} {}, {:.1f}/s", p.done, p.unit, p.rate);
+  const auto left = static_cast<int64_t>(static_cast<double>(p.total - p.done) / p.rate);
+  return fmt::format("{}/{} {}, {:.1f}/s, {}:{:02}:{:02} left", p.done, p.total, p.unit, p.rate,
+                     left / 3600, left / 60 % 60, left % 60);
+}
+
+}  // namespace
+
+void print_note(std::string_view line) {
+  if (is_silent) return;
+  erase_bar();
+  write_error(std::string(line) + "\n");
+}
+
+void print_result(std::string_view text) {
+  if (is_silent) return;
+  erase_bar();
+  if (std::fwrite(text.data(), 1, text.size(), stdout) < text.size() || std::fflush(stdout) != 0) {
+    fail("cannot write to standard output: {}", std::strerror(errno));
+  }
+}
+
+void silence_console(bool silent) { is_silent = silent; }
+
+void Console::on_progress(const ProgressReport& progress) {
+  constexpr int64_t kWidth = 20;
+  constexpr double kSecondsBetweenLines = 30;
+  static const bool is_terminal = isatty(STDERR_FILENO) != 0;
+  if (is_silent || progress.has_ended) return erase_bar();
+  if (!is_terminal) {
+    if (std::min(progress.seconds, since_shown_.seconds()) < kSecondsBetweenLines) return;
+    since_shown_ = {};
+    return print_note(fmt::format("{}: {}", progress.label, figures_of(progress)));
+  }
+  const int64_t filled =
+      progress.total > 0 ? std::clamp<int64_t>(kWidth * progress.done / progress.total, 0, kWidth)
+                         : 0;
+  const std::string bar = fmt::format("{} [{:{}}] {}", progress.label, std::string(filled, '='),
+                                      kWidth, figures_of(progress));
+  write_error("\r" + bar.substr(0, terminal_width() - 1) + "\033[K");
+  has_bar = true;
+}
+
+bool Console::echo(const LogEntry& entry) {
+  try {
+    if (echo_ != Echo::notes) print_result(echo_ == Echo::json ? entry.json : entry.text);
+  } catch (const Error& error) {  // That is no reason to lose the run.
+    note("note: {}; see log.txt", error.what());
+    echo_ = Echo::notes;
+  }
+  return echo_ != Echo::notes;
+}
+
+void Console::on_step(const StepMetrics& metrics) { echo(LogEntry(metrics)); }
+
+void Console::on_evaluation(const EvaluationMetrics& metrics) {
+  const LogEntry entry(metrics);
+  if (!echo(entry)) print_note(entry.text.substr(0, entry.text.size() - 1));
+}
+
+}  // namespace backspool::cli

@@ -1,0 +1,31 @@
+// A decoder as a training config describes it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "models/decoder_spec.h"
+
+namespace backspool {
+
+/// The config keys that shape a model, with their defaults.
+struct ShapeConfig {
+  std::string model = "gpt2";  ///< Or "llama".
+  int64_t n_layer = 12, n_head = 12, n_embd = 768;
+  std::optional<int64_t> n_kv_head;  ///< Otherwise `n_head`.
+  std::optional<int64_t> n_hidden;   ///< Otherwise 4 x `n_embd`; for Llama 8/3 x, rounded up to 64.
+  bool bias = false;
+  double dropout = 0;
+  double rope_theta = 10000;
+  bool tie_embeddings = true;
+  int64_t vocab_size = 0, block_size = 1024;
+};
+
+/// A new GPT-2 or Llama. Refuses a shape that cannot be built, naming the key.
+DecoderSpec spec_from_shape(const ShapeConfig& shape);
+
+/// The keys that describe `spec`, all of them set. Every rotary family counts as "llama".
+ShapeConfig shape_of(const DecoderSpec& spec);
+
+}  // namespace backspool

@@ -1,0 +1,113 @@
+#include "runs/describe.h"
+
+#include "framework/backends/devices.h"
+#include "framework/backends/dry_run.h"
+#include "framework/core/reporting.h"
+#include "framework/distributed/world.h"
+#include "framework/engine/generator.h"
+#include "models/decoder.h"
+#include "offload/fpga/cards.h"
+#include "runs/settings/config_file.h"
+#include "runs/training/memory.h"
+#include "runs/training/plan.h"
+
+namespace backspool {
+namespace {
+
+constexpr int64_t kUsualContext = 2048;
+
+int ranks_of(const Runtime& runtime, int64_t asked) {
+  const int64_t least = runtime.tensor_parallel.value_or(1) * runtime.pipeline_parallel.value_or(1);
+  return static_cast<int>(asked > 1 ? asked : placement().size > 1 ? placement().size : least);
+}
+
+Footprint footprint_of(const DecoderSpec& spec, int ranks,
+                       const std::function<int64_t(const Group&)>& bytes_of) {
+  Footprint footprint{spec, make_decoder(spec)->store().count()};
+  for (int rank = 0; rank < ranks; ++rank)
+    footprint.rank_bytes.push_back(bytes_of(Group::imagined(ranks, rank)));
+  return footprint;
+}
+
+int64_t sampling_bytes(const DecoderSpec& spec, const DeviceInfo& device, Precision precision,
+                       int64_t tokens, const Mesh& mesh) {
+  DryRun stand_in(device);
+  const auto model = make_decoder(spec, mesh);
+  model->store().allocate(stand_in, precision, ParameterStore::Use::inference);
+  Generator(*model, {.prompt = std::vector<int32_t>(tokens), .max_new_tokens = 1}).run();
+  return stand_in.peak_bytes();
+}
+
+void check_apply_to_sampling(const Settings& overrides) {
+  Runtime runtime;
+  Options options;
+  runtime.add_options(options);
+  for (const Setting& setting : overrides) {
+    if (setting.key == "block_size" || options.find(setting.key) != nullptr) continue;
+    refuse("{} is a key of training; give info a config that has this model as init_from",
+           setting.key);
+  }
+}
+
+Footprint describe_model(const std::string& name, const Settings& overrides, int64_t ranks) {
+  const TrainConfig config = TrainConfig::from(layered(name, {{"out_dir", {"."}}}, overrides));
+  check_apply_to_sampling(overrides);
+  const ModelSource source(name, ModelPart::config);
+  const DeviceInfo& device = config.runtime.find().info();
+  const Json file = Json::read(source.folder / "config.json");
+  const std::string claimed = file["dtype"].string(file["torch_dtype"].string(""));
+  const DType stored =
+      claimed == "bfloat16" || claimed == "float16" ? dtype_named(claimed) : DType::float32;
+  const Precision precision =
+      Precision::choose(device, config.runtime.arithmetic(device, true), stored);
+  const int64_t tokens = std::min(config.block_size.value_or(kUsualContext), source.spec.context);
+  const auto bytes_of = [&](const Group& world) {
+    return sampling_bytes(source.spec, device, precision, tokens,
+                          config.runtime.inference_mesh(source.spec, world));
+  };
+  Footprint footprint = footprint_of(source.spec, ranks_of(config.runtime, ranks), bytes_of);
+  footprint.purpose = fmt::format("to sample {} tokens on {}, with {} weights", tokens, device.id,
+                                  name_of(precision.matrices));
+  return footprint;
+}
+
+Footprint describe_run(const fs::path& file, const Settings& overrides, int64_t ranks) {
+  DataLoader loader;
+  const Plan plan = plan_model(layered(file, read_config_file(file).settings, overrides), loader,
+                               ModelPart::config);
+  const DeviceInfo& device = plan.config.runtime.find().info();
+  const auto bytes_of = [&](const Group& world) {
+    return training_bytes(plan.config, plan.model.spec, device, world.size(), world.rank());
+  };
+  Footprint footprint =
+      footprint_of(plan.model.spec, ranks_of(plan.config.runtime, ranks), bytes_of);
+  footprint.tokens_per_update = plan.config.batching().tokens();
+  footprint.purpose =
+      fmt::format("to train on {}, which has {}", device.id, format_bytes(device.memory_bytes));
+  return footprint;
+}
+
+}  // namespace
+
+std::vector<BackendStatus> survey_machine() {
+  std::vector<BackendStatus> all = survey_backends();
+  for (const char* name : {"mpi", "nccl"}) {
+    all.push_back({name});
+    try {
+      open_plugin(name);
+    } catch (const Error& error) {
+      all.back().why_unavailable = error.what();
+    }
+  }
+  all.push_back({"xrt", {}, offload::why_no_cards()});
+  return all;
+}
+
+Footprint describe(const std::string& name, const Settings& overrides, int64_t ranks) {
+  const fs::path path = expand_home(name);
+  const bool is_config =
+      path.extension() == ".yaml" || path.extension() == ".yml" || path.extension() == ".py";
+  return is_config ? describe_run(path, overrides, ranks) : describe_model(name, overrides, ranks);
+}
+
+}  // namespace backspool

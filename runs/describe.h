@@ -1,0 +1,29 @@
+// What a model or a run is, and how much memory it needs, found without loading or running it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "framework/backends/devices.h"
+#include "models/decoder_spec.h"
+#include "runs/settings.h"
+
+namespace backspool {
+
+/// Every back end and plug-in, each with its devices or with why it cannot be used here.
+std::vector<BackendStatus> survey_machine();
+
+struct Footprint {
+  DecoderSpec spec;
+  int64_t parameters = 0;
+  std::optional<int64_t> tokens_per_update;  ///< Of a run.
+  std::vector<int64_t> rank_bytes;           ///< Each rank's peak.
+  std::string purpose;                       ///< Such as "to train on cpu".
+};
+
+/// `name` is a MODEL to sample from, or a config to train. With `ranks` of 1, there are as many as
+/// this job has, or as the settings need.
+Footprint describe(const std::string& name, const Settings& overrides, int64_t ranks);
+
+}  // namespace backspool

@@ -1,0 +1,46 @@
+// What a MODEL argument names: a model folder, a run's out_dir, or a name on the hub.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "framework/data/hub.h"
+#include "framework/data/tokenizer/tokenizer.h"
+#include "framework/nn/language_model.h"
+#include "models/decoder_spec.h"
+#include "runs/settings/runtime.h"
+
+namespace backspool {
+
+/// The folder with the model's files, of which only `part` need be there.
+fs::path find_model(const std::string& name, ModelPart part);
+
+/// "char" is not among these: it depends on the text. Refuses a model that has no tokenizer.
+std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name);
+
+struct ModelSource {
+  /// Verifies the checksums, where there are any and `part` includes the weights.
+  explicit ModelSource(std::string given, ModelPart part = ModelPart::weights);
+  ModelSource() = default;
+
+  std::string name;  ///< As it was given.
+  fs::path folder;
+  DecoderSpec spec;
+  std::shared_ptr<const Tokenizer> tokenizer;  ///< Null if the model works on ids.
+};
+
+/// A model on its device, ready for inference.
+struct LoadedModel {
+  /// With `prefers_speed`, a dtype of auto is bfloat16 on a GPU.
+  LoadedModel(ModelSource from, Runtime where, bool prefers_speed = true);
+  LoadedModel(const LoadedModel&) = delete;
+  LoadedModel& operator=(const LoadedModel&) = delete;
+  /// Gives its memory back to the system.
+  ~LoadedModel();
+
+  ModelSource source;
+  Runtime runtime;
+  std::unique_ptr<LanguageModel> network;
+};
+
+}  // namespace backspool

@@ -1,0 +1,26 @@
+// Tokenizing a corpus once, into token files.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runs/settings/runtime.h"
+
+namespace backspool {
+
+struct PrepareOptions {
+  std::string tokenizer, out_dir;
+  bool overwrite = false;
+
+  void add_options(Options& options);
+};
+
+struct Prepared {
+  int64_t tokens = 0, bytes = 0;
+  double seconds = 0;
+};
+
+Prepared prepare(const std::vector<std::string>& inputs, const PrepareOptions& options,
+                 const Runtime& runtime);
+
+}  // namespace backspool

@@ -1,0 +1,28 @@
+// YAML config files.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "framework/data/files.h"
+#include "runs/settings/options.h"
+
+namespace backspool {
+
+struct ConfigFile {
+  /// Those of its bases first.
+  Settings settings;
+  /// The maps within it, `sweep` and `sample`, merged key by key with those of its bases.
+  std::map<std::string, Settings> sections;
+};
+
+ConfigFile read_config_file(const fs::path& file);
+/// `file` is for messages, and is where `base` starts from.
+ConfigFile parse_config(const std::string& text, const fs::path& file);
+
+/// The items of a list on the command line: "2,4" or "[2, 4]".
+std::vector<std::string> split_list(const std::string& text);
+
+std::string to_yaml(const Settings& settings);
+
+}  // namespace backspool

@@ -1,0 +1,135 @@
+#include "runs/sweep.h"
+
+#include <fmt/ranges.h>
+
+#include "framework/core/reporting.h"
+#include "offload/fpga/cards.h"
+#include "runs/sweeps/results.h"
+#include "runs/training/memory.h"
+#include "runs/training/run.h"
+
+namespace backspool {
+namespace {
+
+/// Refuses a folder whose run had another config or other data. Where a run ran, and with how much
+/// memory, may change.
+void check_folder(const SweepRun& run) {
+  Plan plan = run.plan;
+  plan.config.resume = "auto";
+  plan.config.runtime.find();
+  if (plan.config.offload == "fpga")
+    const offload::Xclbin found(plan.config.offload_settings().xclbin);
+  RunFolder::check(plan);
+  const fs::path saved = fs::path(plan.config.out_dir) / "config.yaml";
+  if (plan.config.overwrite || !fs::exists(saved)) return;
+  check_unchanged(
+      read_config_file(saved).settings, plan.config,
+      [](const Option& key) { return key.on_resume != OnResume::local; },
+      "restore it, choose another out_dir, or add --overwrite");
+  const std::string earlier = Outcome::read(plan.config.out_dir).data_fingerprint;
+  if (earlier.empty() || earlier == plan.data.fingerprint()) return;
+  refuse(
+      "the dataset {} has changed since the run in {}; restore it, choose another out_dir, or add "
+      "--overwrite",
+      plan.config.dataset[0], plan.config.out_dir);
+}
+
+void check_report(const fs::path& out_dir) {
+  for (const char* name : {"results.csv", "report.md", "report.html", "curves.svg"}) {
+    if (!fs::exists(out_dir / name)) continue;
+    refuse("{} was not written by Backspool; move it, or choose another out_dir",
+           (out_dir / name).string());
+  }
+}
+
+std::string fingerprint_of(const GenerationRequest& request) {
+  const auto& [penalty, temperature, top_k, top_p, seed] = request.sampling;
+  const auto all = std::tie(request.prompt, request.max_new_tokens, request.samples,
+                            request.stop_tokens, penalty, temperature, top_k, top_p, seed);
+  return fmt::format("{:016x}", checksum(fmt::format("{}", all)));
+}
+
+void stop_sweep_if_asked() {
+  if (stop_requested()) throw Stopped("interrupted; run the sweep again to go on");
+}
+
+void write_samples(const SweepRun& run, Outcome& outcome) {
+  const TrainConfig& config = run.plan.config;
+  outcome.sampling_fingerprint = fingerprint_of(run.sampling);
+  const fs::path folder = config.out_dir;
+  if (!fs::exists(folder / "best") && !fs::exists(folder / "last")) return;
+  const LoadedModel model(ModelSource(config.out_dir), config.runtime);
+  const std::string prompt = prompt_text(model.source.tokenizer.get(), run.sampling.prompt);
+  const Completions drawn = generate(model, run.sampling);
+  stop_sweep_if_asked();  // The samples may be cut short.
+  outcome.samples.clear();
+  for (const Completion& sample : drawn.samples) outcome.samples.push_back(prompt + sample.text);
+  write_file(folder / "samples.txt",
+             fmt::format("{}\n", fmt::join(outcome.samples, kSampleSeparator)));
+}
+
+void carry_out(const SweepRun& run, DataLoader& loader) {
+  const TrainConfig& config = run.plan.config;
+  FolderLock lock(config.out_dir);
+  lock.acquire();
+  if (config.overwrite) RunFolder::clear(config.out_dir, true);
+  Outcome earlier = Outcome::read(config.out_dir);
+  if (earlier.status == Outcome::kFinished &&
+      earlier.sampling_fingerprint != fingerprint_of(run.sampling)) {
+    write_samples(run, earlier);
+    earlier.write(config.out_dir);
+  }
+  if (earlier.status == Outcome::kFinished || earlier.status == Outcome::kDiverged)
+    return note("skipped: it has ended before ({})", earlier.status);
+
+  const ComputeScope compute(config.runtime);
+  Device& device = compute.announced();
+  Settings settings = run.settings;
+  settings.push_back({"resume", {"auto"}});
+  const Plan plan = plan_run(settings, loader);
+  Outcome outcome{.status = Outcome::kFinished, .device = device.info().model};
+  try {
+    check_memory(config, plan.model.spec, device.info());
+    check_disk(plan);
+    const RunState state = run_training(plan, lock);
+    const Stopwatch watch;
+    write_samples(run, outcome);
+    outcome.tokens_per_s = static_cast<double>(state.step) *
+                           static_cast<double>(config.batching().tokens()) / state.step_seconds;
+    outcome.seconds = state.seconds + watch.seconds();
+  } catch (const Diverged& error) {
+    outcome = {Outcome::kDiverged, error.what(), outcome.device};
+  } catch (const OutOfMemory& error) {
+    outcome = {Outcome::kOutOfMemory, error.what(), outcome.device};
+  }
+  if (!outcome.message.empty()) note("{}", outcome.message);
+  outcome.data_fingerprint = plan.data.fingerprint();
+  outcome.write(config.out_dir);
+  device.trim();
+  stop_sweep_if_asked();
+}
+
+}  // namespace
+
+SweepResults sweep(const fs::path& file, const Settings& overrides, const Control& control) {
+  const ControlScope scope(control);
+  DataLoader loader;
+  const Sweep grid(expand_home(file.string()), overrides, loader);
+  FolderLock lock(grid.out_dir);
+  if (!lock.has_been_swept()) check_report(grid.out_dir);
+  for (const SweepRun& run : grid.runs) check_folder(run);
+  lock.acquire();
+
+  SweepResults summary{grid.out_dir, grid.axes};
+  std::vector<RunResult> results;
+  for (const SweepRun& run : grid.runs) {
+    note("run {} of {}: {}", results.size() + 1, grid.runs.size(), run.name);
+    carry_out(run, loader);
+    summary.rows.push_back(results.emplace_back(run).row());
+    write_file(grid.out_dir / "results.csv", to_csv(results_table(summary)));
+  }
+  report_on(grid, results).write(grid.out_dir);
+  return summary;
+}
+
+}  // namespace backspool

@@ -1,0 +1,100 @@
+#include "runs/sweeps/grid.h"
+
+#include <algorithm>
+#include <set>
+
+#include "framework/core/reporting.h"
+
+namespace backspool {
+namespace {
+
+constexpr size_t kMostRuns = 1000, kLongestName = 200;
+
+std::string safe_in_a_name(std::string text) {
+  std::ranges::replace_if(
+      text,
+      [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '-' && c != '+'; },
+      '_');
+  return text;
+}
+
+/// Refuses a list for a key that takes one value. It cannot join the sweep: 0,001 may be a number.
+void check_unswept(const Setting& setting) {
+  TrainConfig config;
+  const Options options = config.options();
+  const Option* option = options.find(setting.key);
+  if (option == nullptr || option->takes_any_text() || setting.values.size() != 1) return;
+  if (split_list(setting.values[0]).size() < 2) return;
+  refuse("{} is {}; give it one value with no comma, or add it to the file's `sweep:` map",
+         setting.key, excerpt(setting.values[0]));
+}
+
+/// Moves the overrides of swept keys into `swept`, and returns the others.
+Settings take_lists(const Settings& overrides, Settings& swept) {
+  Settings others;
+  for (const Setting& setting : overrides) {
+    const auto list = std::ranges::find(swept, setting.key, &Setting::key);
+    if (list == swept.end()) {
+      check_unswept(setting);
+      others.push_back(setting);
+    } else {
+      *list = {setting.key,
+               setting.values.size() == 1 ? split_list(setting.values[0]) : setting.values};
+    }
+  }
+  return others;
+}
+
+size_t count_runs(const Settings& swept) {
+  size_t count = 1;
+  for (const auto& [key, values, place] : swept) {
+    if (values.empty()) refuse("{}the sweep over {} has no values", place, key);
+    if (key == "out_dir" || key == "resume" || key == "overwrite")
+      refuse("{}{} cannot be swept", place, key);
+    if ((count *= values.size()) > kMostRuns)
+      refuse("{}the sweep passes the limit of {} runs", place, kMostRuns);
+  }
+  return count;
+}
+
+}  // namespace
+
+Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader)
+    : name(file.stem()) {
+  ConfigFile contents = read_config_file(file);
+  Settings& swept = contents.sections["sweep"];
+  if (swept.empty())
+    refuse("{} has no `sweep:` map; add one, or run it with `backspool train`", file.string());
+  const Settings shared = layered(file, contents.settings, take_lists(overrides, swept));
+  const TrainConfig base = TrainConfig::from(shared);
+  const ThreadScope threads(base.runtime);
+  out_dir = expand_home(base.out_dir);
+  for (const Setting& list : swept) axes.push_back(list.key);
+  const auto sample = options_from<SampleOptions>(contents.sections["sample"]);
+
+  const size_t count = count_runs(swept);
+  std::set<std::string> names;
+  for (size_t index = 0; index < count; ++index) {
+    SweepRun& run = runs.emplace_back(SweepRun{.settings = shared});
+    size_t stride = count;
+    for (const auto& [key, values, place] : swept) {
+      stride /= values.size();
+      const std::string& value = run.values.emplace_back(values[index / stride % values.size()]);
+      run.settings.push_back({key, {value}, place});
+      run.name += (run.name.empty() ? "" : ",") + safe_in_a_name(key + value);
+    }
+    if (run.name.size() > kLongestName)
+      run.name =
+          fmt::format("{}_{:016x}", run.name.substr(0, kLongestName - 17), checksum(run.name));
+    if (!names.insert(run.name).second)
+      refuse("two runs of the sweep would both be called {}; remove a value", run.name);
+    run.settings.push_back({"out_dir", {out_dir / run.name}});
+    run.settings.push_back({"resume", {"false"}});
+    run.plan = plan_run(run.settings, loader);
+    SampleOptions own = sample;
+    own.seed = sample.seed.value_or(run.plan.config.seed);
+    run.sampling = own.request_for(run.plan.model);
+  }
+}
+
+}  // namespace backspool

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runs/training/run_state.h"
+
+namespace backspool {
+
+/// How a sweep's run ended. It is the run's result.json, the last file written.
+struct Outcome {
+  static constexpr const char* kFile = "result.json";
+  static constexpr const char *kFinished = "ok", *kDiverged = "diverged",
+                              *kOutOfMemory = "out_of_memory";
+
+  std::string status;   ///< Empty if the run has not ended.
+  std::string message;  ///< Why it failed.
+  std::string device;
+  double tokens_per_s = RunState::kNone, seconds = RunState::kNone;
+  std::vector<std::string> samples;
+  std::string data_fingerprint, sampling_fingerprint;
+
+  static Outcome read(const fs::path& run_dir);
+  void write(const fs::path& run_dir) const;
+};
+
+}  // namespace backspool

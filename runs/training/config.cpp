@@ -1,0 +1,179 @@
+#include "runs/training/config.h"
+
+#include <algorithm>
+
+#include "framework/core/error.h"
+#include "framework/data/download.h"
+#include "runs/settings/config_file.h"
+
+namespace backspool {
+namespace {
+
+constexpr double kMostIters = 1e12, kMostSequences = 1 << 20;
+
+void add_model_keys(TrainConfig& c, Options& o) {
+  o.on_resume(OnResume::fixed);
+  o.add("model", &c.shape.model, "the family").one_of({"gpt2", "llama"});
+  o.add("n_layer", &c.shape.n_layer, "blocks");
+  o.add("n_head", &c.shape.n_head, "attention heads");
+  o.add("n_kv_head", &c.shape.n_kv_head, "key and value heads [n_head]");
+  o.add("n_embd", &c.shape.n_embd, "the width");
+  o.add("n_hidden", &c.shape.n_hidden, "the MLP's width [4 x n_embd; for Llama 8/3 x]");
+  o.add("bias", &c.shape.bias, "give layers biases");
+  o.add("dropout", &c.shape.dropout, "the share that training drops").at_least(0).below(1);
+  o.add("rope_theta", &c.shape.rope_theta, "the base of Llama's rotary positions")
+      .between(0, 1e20)
+      .above(0);
+  o.add("tie_embeddings", &c.shape.tie_embeddings, "share the embedding with the head [true]");
+  o.add("vocab_size", &c.vocab_size, "for token files with no tokenizer")
+      .between(1, DecoderSpec::kMaxSize);
+  o.add("block_size", &c.block_size, "tokens in a sequence [1024, or the model's context if less]")
+      .between(1, DecoderSpec::kMaxSize);
+  o.add("seed", &c.seed, "of the weights, the batches and dropout");
+}
+
+void add_data_keys(TrainConfig& c, Options& o) {
+  o.add("val_fraction", &c.val_fraction, "the tail of dataset that validates, without val_dataset")
+      .at_least(0)
+      .below(1);
+  o.on_resume(OnResume::inherited);
+  o.add("dataset", &c.dataset, "paths, globs or URLs of text, JSON Lines or token files");
+  o.add("val_dataset", &c.val_dataset, "the same, for validation");
+  o.add("tokenizer", &c.tokenizer, "char, byte, a tokenizer.json or a model [char]");
+  o.add("batch_size", &c.batch_size, "sequences at a time").between(1, kMostSequences);
+  o.add("gradient_accumulation_steps", &c.gradient_accumulation_steps, "batches in an update")
+      .between(1, kMostSequences);
+}
+
+void add_optimizer_keys(TrainConfig& c, Options& o) {
+  o.on_resume(OnResume::fixed);
+  o.add("optimizer", &c.optimizer, "the update rule").one_of({"adamw", "sgd", "adagrad"});
+  o.add("learning_rate", &c.learning_rate, "the peak rate").at_least(0);
+  o.add("beta1", &c.update.beta1, "also SGD's momentum").at_least(0).below(1);
+  o.add("beta2", &c.update.beta2, "the memory of AdamW's second moment").between(0, 0.9999999);
+  o.add("eps", &c.update.eps, "keeps divisions finite").at_least(1e-37);
+  o.add("weight_decay", &c.update.weight_decay, "of matrices and embeddings").at_least(0);
+  o.add("grad_clip", &c.update.grad_clip, "the largest gradient norm; 0 is off").at_least(0);
+  o.on_resume(OnResume::inherited);
+  o.add("max_iters", &c.max_iters, "updates").between(0, kMostIters);
+  o.add("decay_lr", &c.decay_lr, "warm up, then follow a cosine; false is a constant rate [true]");
+  o.add("warmup_iters", &c.warmup_iters, "updates of warm-up [100, or max_iters / 10 if less]")
+      .between(0, kMostIters);
+  o.add("lr_decay_iters", &c.lr_decay_iters, "where the cosine ends [max_iters]")
+      .between(0, kMostIters);
+  o.add("min_lr", &c.min_lr, "the rate from there on [learning_rate / 10]").at_least(0);
+}
+
+void add_run_keys(TrainConfig& c, Options& o) {
+  o.add("grad_keep_fraction", &c.grad_keep_fraction, "the share of gradients that top-k keeps")
+      .between(0, 1)
+      .above(0);
+  o.add("init_from", &c.init_from, "scratch, or a model to start from");
+  o.on_resume(OnResume::free);
+  o.add("log_interval", &c.log_interval, "updates between log lines; 0 is off").at_least(0);
+  o.add("eval_interval", &c.eval_interval, "updates between evaluations; 0 is off").at_least(0);
+  o.add("eval_iters", &c.eval_iters, "batches in an evaluation").between(1, 1e9);
+  o.add("checkpoint_interval", &c.checkpoint_interval,
+        "updates between saves of last/; 0 is off [eval_interval]")
+      .at_least(0);
+  o.add("save_dtype", &c.save_dtype, "of best/").one_of({"float32", "bfloat16", "float16"});
+  o.on_resume(OnResume::local);
+  o.add("out_dir", &c.out_dir, "for logs and checkpoints [out/<config name>]");
+  o.add("resume", &c.resume, "continue from out_dir").one_of({"false", "true", "auto"});
+  o.add("overwrite", &c.overwrite, "replace the run in out_dir");
+  o.add("recompute", &c.recompute, "run each block again in backward, to save memory");
+  o.add("offload", &c.offload, "where the optimizer runs").one_of({"none", "host", "nvme", "fpga"});
+  o.add("offload_dirs", &c.offload_dirs, "for its state, one on each drive [out_dir]");
+  o.add("xclbin", &c.xclbin,
+        "the FPGA binary, or emulated [~/bins/adam.xclbin or topk_adam.xclbin]");
+  o.add("shard_optimizer", &c.shard_optimizer, "split its state over the data-parallel ranks");
+  c.runtime.add_options(o);
+}
+
+/// Absolute, so that a checkpoint finds its data from any folder.
+std::vector<std::string> anchored(const std::vector<std::string>& names) {
+  std::vector<std::string> result;
+  for (const std::string& name : names) {
+    std::error_code unusable;  // A list may be longer than any path.
+    const bool is_one = is_url(name) || fs::exists(expand_home(name), unusable);
+    for (const std::string& item : is_one ? std::vector{name} : split_list(name)) {
+      if (!item.empty())
+        result.push_back(is_url(item) ? item : fs::absolute(expand_home(item)).string());
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+TrainConfig TrainConfig::from(const Settings& settings) {
+  TrainConfig config;
+  config.options().apply(settings);
+  config.resolve();
+  return config;
+}
+
+Options TrainConfig::options() {
+  Options table;
+  add_model_keys(*this, table);
+  add_data_keys(*this, table);
+  add_optimizer_keys(*this, table);
+  add_run_keys(*this, table);
+  for (const char* key : {"compile", "backend", "always_save_checkpoint", "wandb_*"})
+    table.ignore(key);
+  return table;
+}
+
+void TrainConfig::resolve() {
+  if (init_from == "resume") resume = "true", init_from = "scratch";
+  if (out_dir.empty()) refuse("out_dir is empty; name a folder");
+  static const std::map<std::string, UpdateRule> kRules = {
+      {"adamw", UpdateRule::adamw}, {"sgd", UpdateRule::sgd}, {"adagrad", UpdateRule::adagrad}};
+  update.rule = kRules.at(optimizer);
+  warmup_iters = warmup_iters.value_or(std::min<int64_t>(100, max_iters / 10));
+  lr_decay_iters = lr_decay_iters.value_or(max_iters);
+  // Through text, so that a tenth of 6e-4 is 6e-5 to the last digit.
+  min_lr = std::min(
+      min_lr.value_or(std::strtod(fmt::format("{:.15g}", learning_rate / 10).c_str(), nullptr)),
+      learning_rate);
+  checkpoint_interval = checkpoint_interval.value_or(eval_interval);
+  dataset = anchored(dataset);
+  val_dataset = anchored(val_dataset);
+}
+
+Settings TrainConfig::settings() const {
+  TrainConfig copy = *this;
+  const Options table = copy.options();
+  Settings all;
+  for (const Option& option : table.all()) all.push_back({option.name, option.values()});
+  return all;
+}
+
+Batching TrainConfig::batching() const {
+  return {shape.block_size, batch_size, gradient_accumulation_steps, static_cast<uint64_t>(seed),
+          recompute};
+}
+
+Schedule TrainConfig::schedule() const {
+  return {learning_rate, min_lr.value_or(0), warmup_iters.value_or(0), lr_decay_iters.value_or(0),
+          decay_lr};
+}
+
+OffloadSettings TrainConfig::offload_settings() const {
+  OffloadSettings where{.is_sparse = grad_keep_fraction < 1};
+  if (offload == "host") return where;
+  for (const std::string& folder : anchored(offload_dirs)) where.folders.emplace_back(folder);
+  if (where.folders.empty()) where.folders = {expand_home(out_dir)};
+  const char* usual = where.is_sparse ? "~/bins/topk_adam.xclbin" : "~/bins/adam.xclbin";
+  if (offload == "fpga") where.xclbin = xclbin.empty() ? usual : xclbin;
+  return where;
+}
+
+Settings layered(const fs::path& file, const Settings& from_file, const Settings& overrides) {
+  Settings all = {{"out_dir", {"out" / file.stem()}}};
+  all.insert(all.end(), from_file.begin(), from_file.end());
+  all.insert(all.end(), overrides.begin(), overrides.end());
+  return all;
+}
+
+}  // namespace backspool

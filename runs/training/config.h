@@ -1,0 +1,65 @@
+// Every key of a training config.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "framework/engine/trainer.h"
+#include "models/shape_config.h"
+#include "offload/offload_optimizer.h"
+#include "optimizers/schedule.h"
+#include "runs/settings/options.h"
+#include "runs/settings/runtime.h"
+
+namespace backspool {
+
+/// The keys whose defaults depend on others are optional until `resolve`.
+struct TrainConfig {
+  ShapeConfig shape;
+  std::optional<int64_t> vocab_size, block_size;
+  std::string init_from = "scratch", resume = "false", out_dir;
+  int64_t seed = 1337;
+  bool overwrite = false;
+
+  std::vector<std::string> dataset, val_dataset;
+  double val_fraction = 0.1;
+  std::string tokenizer;
+  int64_t batch_size = 12, gradient_accumulation_steps = 1;
+
+  std::string optimizer = "adamw";
+  OptimizerSettings update;
+  double learning_rate = 6e-4;
+  int64_t max_iters = 5000;
+  bool decay_lr = true;
+  std::optional<int64_t> warmup_iters, lr_decay_iters;
+  std::optional<double> min_lr;
+
+  int64_t log_interval = 10, eval_interval = 250, eval_iters = 50;
+  std::optional<int64_t> checkpoint_interval;
+  std::string save_dtype = "float32";
+
+  bool recompute = false, shard_optimizer = false;
+  std::string offload = "none", xclbin;
+  std::vector<std::string> offload_dirs;
+  double grad_keep_fraction = 1;
+  Runtime runtime;
+
+  /// Resolved.
+  static TrainConfig from(const Settings& settings);
+  /// The table of keys. It points into this config.
+  Options options();
+  /// Fills in the defaults that depend on other keys, but not on the model or the data.
+  void resolve();
+  /// Every key with its value.
+  Settings settings() const;
+
+  Batching batching() const;
+  Schedule schedule() const;
+  OffloadSettings offload_settings() const;
+};
+
+/// A config file's settings, then those of the command line, with `out_dir`'s default first.
+Settings layered(const fs::path& file, const Settings& from_file, const Settings& overrides);
+
+}  // namespace backspool

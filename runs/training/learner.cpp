@@ -1,0 +1,61 @@
+#include "runs/training/learner.h"
+
+#include "framework/engine/weights.h"
+#include "models/decoder.h"
+#include "optimizers/device_optimizer.h"
+#include "optimizers/sharded.h"
+#include "optimizers/top_k.h"
+
+namespace backspool {
+
+Learner::Learner(const TrainConfig& config, const DecoderSpec& spec, const Site& site,
+                 const TokenStream& data, const fs::path& weights)
+    : batching(config.batching()),
+      schedule(config.schedule()),
+      settings(config.update),
+      model(make_decoder(spec, config.runtime.training_mesh(site.world))) {
+  ParameterStore& store = model->store();
+  const DeviceInfo& device = site.device.info();
+  store.allocate(site.device, Precision::choose(device, config.runtime.arithmetic(device, true)));
+
+  const bool is_sharded = config.shard_optimizer && store.mesh().data.size() > 1;
+  const GroupRanges ranges =
+      is_sharded ? GroupRanges{store.share_of(0), store.share_of(1)} : all_of(store);
+  if (config.offload == "none" || site.is_dry) {
+    optimizer = std::make_unique<DeviceOptimizer>(
+        store, settings, config.offload == "none" ? ranges : GroupRanges());
+  } else {
+    auto remote =
+        std::make_unique<OffloadOptimizer>(store, settings, config.offload_settings(), ranges);
+    offloaded = remote.get();
+    optimizer = std::move(remote);
+  }
+  if (is_sharded) optimizer = std::make_unique<ShardedOptimizer>(store, std::move(optimizer));
+  if (config.grad_keep_fraction < 1)
+    optimizer =
+        std::make_unique<TopKOptimizer>(store, std::move(optimizer), config.grad_keep_fraction);
+
+  if (!weights.empty()) {
+    load_tensors(*model, SafetensorsReader(weights, "model"), optimizer->weights());
+  } else if (!site.is_dry) {
+    initialize_weights(store, batching.seed, optimizer->weights());
+  }
+  optimizer->publish();
+  trainer = std::make_unique<Trainer>(*model, *optimizer, data, batching);
+}
+
+void Learner::enqueue(int64_t iter) {
+  trainer->enqueue(iter, settings.scalars(iter, schedule.rate_at(iter)));
+}
+
+double Learner::utilization(double step_seconds) const {
+  const DeviceInfo& info = model->store().device().info();
+  const double peak = model->store().precision().activations == DType::float32
+                          ? info.peak_float32_flops
+                          : info.peak_bfloat16_flops;
+  const double flops =
+      model->training_flops_per_token(batching.length) * static_cast<double>(batching.tokens());
+  return peak > 0 ? flops / step_seconds / peak / model->mesh().world.size() : 0;
+}
+
+}  // namespace backspool

@@ -1,0 +1,105 @@
+#include "runs/training/memory.h"
+
+#include <fmt/ranges.h>
+
+#include "framework/backends/devices.h"
+#include "framework/backends/dry_run.h"
+#include "framework/core/error.h"
+#include "framework/core/reporting.h"
+#include "framework/distributed/world.h"
+#include "runs/training/learner.h"
+
+namespace backspool {
+namespace {
+
+struct Need {
+  int64_t device = 0, host = 0;
+};
+
+Need need_of(TrainConfig config, const DecoderSpec& spec, const DeviceInfo& device, int ranks,
+             int rank) {
+  DryRun stand_in(device);
+  // More batches than these need no more memory.
+  config.gradient_accumulation_steps =
+      std::min<int64_t>(config.gradient_accumulation_steps, 4 * ranks - 3);
+  TokenStream data;
+  data.append(std::vector<int32_t>(config.shape.block_size + 1));
+  Learner learner(config, spec, {stand_in, Group::imagined(ranks, rank), true}, data);
+  learner.enqueue(0);
+  Need need{stand_in.peak_bytes()};
+  if (config.offload != "none") {
+    const ParameterStore& store = learner.model->store();
+    const int64_t weights = (store.groups()[0].count + store.groups()[1].count) /
+                            (config.shard_optimizer ? store.mesh().data.size() : 1);
+    (device.is_gpu ? need.host : need.device) +=
+        OffloadOptimizer::host_bytes(weights, config.update.rule, config.offload_settings());
+  }
+  return need;
+}
+
+/// The rest is for the driver or the system, and for gaps between tensors.
+int64_t room_on(const DeviceInfo& device) {
+  return device.memory_bytes / 100 * 96 / (device.is_gpu ? 1 : placement().local_size);
+}
+
+/// The largest smaller batch that `fits` and keeps the update's size; 0 if there is none.
+int64_t smaller_batch(TrainConfig config, const std::function<bool(const TrainConfig&)>& fits) {
+  const int64_t sequences = config.batching().sequences();
+  while ((config.batch_size /= 2) > 0) {
+    while (sequences % config.batch_size != 0) --config.batch_size;
+    config.gradient_accumulation_steps = sequences / config.batch_size;
+    if (fits(config)) break;
+  }
+  return config.batch_size;
+}
+
+}  // namespace
+
+int64_t training_bytes(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device,
+                       int ranks, int rank) {
+  return need_of(config, spec, device, ranks, rank).device;
+}
+
+void check_memory(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device) {
+  const DeviceInfo& host = open_device("cpu").info();
+  const auto need = [&](const TrainConfig& c) {
+    return need_of(c, spec, device, placement().size, placement().rank);
+  };
+  const auto fits = [&](const TrainConfig& c) {
+    const Need bytes = need(c);
+    return bytes.device <= room_on(device) && bytes.host <= room_on(host);
+  };
+  if (fits(config)) return;
+
+  // For each place of the optimizer, from the fastest on, until something fits.
+  std::vector<std::string> cures;
+  for (const std::string& offload : {config.offload, std::string("host"), std::string("nvme")}) {
+    if (!cures.empty()) break;
+    for (const bool recompute : {config.recompute, true}) {
+      TrainConfig changed = config;
+      changed.offload = offload, changed.recompute = recompute;
+      std::vector<std::string> changes;
+      if (offload != config.offload) changes.push_back("offload: " + offload);
+      if (recompute != config.recompute) changes.emplace_back("recompute: true");
+      if (!fits(changed)) {
+        const int64_t batch = smaller_batch(changed, fits);
+        if (batch == 0) continue;
+        changes.push_back(fmt::format("batch_size: {} and gradient_accumulation_steps: {}", batch,
+                                      config.batching().sequences() / batch));
+      }
+      cures.push_back(fmt::to_string(fmt::join(changes, " and ")));
+      if (recompute) break;
+    }
+  }
+  const Need bytes = need(config);
+  const bool is_device = bytes.device > room_on(device);
+  throw OutOfMemory(fmt::format(
+      "the run needs {} of memory, and {} has room for {}; {}",
+      format_bytes(is_device ? bytes.device : bytes.host), is_device ? device.id : "the host",
+      format_bytes(room_on(is_device ? device : host)),
+      cures.empty() ? "no batch_size, recompute or offload makes it fit, so choose a smaller model "
+                      "or more ranks"
+                    : fmt::format("it fits with {}", fmt::join(cures, ", or with "))));
+}
+
+}  // namespace backspool

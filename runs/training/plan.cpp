@@ -1,0 +1,190 @@
+#include "runs/training/plan.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "framework/engine/checkpoint.h"
+#include "framework/engine/weights.h"
+#include "models/decoder.h"
+
+namespace backspool {
+namespace {
+
+constexpr int64_t kDefaultBlock = 1024, kMostTokensAtOnce = 1 << 26;
+
+/// The saved keys, under the ones that are set now.
+TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
+  TrainConfig config;
+  Options options = config.options();
+  Settings inherited = saved.config;
+  std::erase_if(inherited, [&](const Setting& s) {
+    return options.at(s.key, s.place).on_resume >= OnResume::free;
+  });
+  options.apply(inherited);
+  const TrainConfig before = config;
+  options.apply(settings);
+  config.resolve();
+  config.init_from = before.init_from;
+  if (config.batch_size * config.gradient_accumulation_steps !=
+      before.batch_size * before.gradient_accumulation_steps) {
+    refuse(
+        "batch_size x gradient_accumulation_steps was {} x {} in the run being resumed and is {} x "
+        "{} now; keep their product",
+        before.batch_size, before.gradient_accumulation_steps, config.batch_size,
+        config.gradient_accumulation_steps);
+  }
+  if (config.max_iters < saved.step)
+    refuse("max_iters is {}, but the run has already made {} updates", config.max_iters,
+           saved.step);
+  check_unchanged(
+      saved.config, config, [](const Option& o) { return o.on_resume == OnResume::fixed; },
+      "restore it, or start a new run with init_from");
+  return config;
+}
+
+void adopt_shape(Plan& plan, const Settings& settings) {
+  TrainConfig& config = plan.config;
+  const TrainConfig asked = config;
+  const DecoderSpec& spec = plan.model.spec;
+  config.shape = shape_of(spec);
+  config.vocab_size = spec.vocab_size;
+  config.shape.dropout = asked.shape.dropout;
+  plan.model.spec.dropout = static_cast<float>(asked.shape.dropout);
+  config.shape.block_size = asked.block_size.value_or(std::min(kDefaultBlock, spec.context));
+  if (config.shape.block_size > spec.context) {
+    refuse("block_size is {}, but the context of {} is {}", config.shape.block_size,
+           config.init_from, spec.context);
+  }
+  const Settings own = config.settings(), wanted = asked.settings();
+  for (size_t i = 0; i < own.size(); ++i) {
+    const bool is_set = std::ranges::any_of(
+        settings, [&](const Setting& s) { return canonical_key(s.key) == own[i].key; });
+    if (is_set && !wanted[i].values.empty() && own[i].values != wanted[i].values) {
+      refuse("{} is {}, but {} has {}; remove the key", own[i].key, wanted[i].values[0],
+             config.init_from, own[i].values[0]);
+    }
+  }
+}
+
+void adopt_tokenizer(Plan& plan, const std::string& accepted, DataLoader& loader) {
+  TrainConfig& config = plan.config;
+  std::shared_ptr<const Tokenizer>& own = plan.model.tokenizer;
+  if (config.tokenizer.empty()) config.tokenizer = accepted;
+  if (!own) {
+    own = plan.resumed ? nullptr : loader.tokenizer_for(config);
+  } else if (config.tokenizer != accepted &&
+             (config.tokenizer == "char"
+                  ? !own->is_of_characters()
+                  : find_tokenizer(config.tokenizer)->fingerprint() != own->fingerprint())) {
+    refuse("tokenizer is {}, but {} has another; remove the key", config.tokenizer,
+           plan.model.folder.string());
+  }
+}
+
+void build_from_shape(Plan& plan, DataLoader& loader) {
+  TrainConfig& config = plan.config;
+  config.shape.block_size = config.block_size.value_or(kDefaultBlock);
+  config.shape.vocab_size = 1;
+  spec_from_shape(config.shape);  // A bad shape is refused before any data is read.
+  const bool has_no_data = config.dataset.empty() && config.vocab_size;
+  const Tokenizer* tokenizer =
+      (plan.model.tokenizer = has_no_data ? nullptr : loader.tokenizer_for(config)).get();
+  if (tokenizer == nullptr && !config.vocab_size)
+    refuse("the token files come with no tokenizer; set vocab_size, or tokenizer");
+  config.shape.vocab_size = config.vocab_size ? *config.vocab_size : tokenizer->size();
+  if (tokenizer != nullptr && config.shape.vocab_size < tokenizer->size()) {
+    refuse("vocab_size is {}, but the tokenizer has {} tokens; remove the key",
+           config.shape.vocab_size, tokenizer->size());
+  }
+  DecoderSpec& spec = plan.model.spec = spec_from_shape(config.shape);
+  config.vocab_size = spec.vocab_size;
+  config.shape.n_kv_head = spec.attention.kv_heads;
+  config.shape.n_hidden = spec.hidden;
+  if (tokenizer != nullptr) spec.bos_token = tokenizer->bos();
+  if (tokenizer != nullptr && tokenizer->eos() >= 0) spec.eos_tokens = {tokenizer->eos()};
+}
+
+void check_split(const Plan& plan, const TokenStream& split, std::string_view name,
+                 std::string_view cure) {
+  const TrainConfig& config = plan.config;
+  if (split.size() > config.shape.block_size) return;
+  refuse(
+      "the dataset {} is too short: its {} split has {} tokens, and block_size {} needs {}; {}",
+      name == "training" || config.val_dataset.empty() ? config.dataset[0] : config.val_dataset[0],
+      name, split.size(), config.shape.block_size, config.shape.block_size + 1, cure);
+}
+
+}  // namespace
+
+void check_unchanged(const Settings& saved, const TrainConfig& config,
+                     const std::function<bool(const Option&)>& matters, std::string_view cure) {
+  TrainConfig before;
+  Options options = before.options();
+  options.apply(saved);
+  for (const Setting& now : config.settings()) {
+    const Option& then = options.at(now.key);
+    if (!matters(then) || then.values() == now.values) continue;
+    refuse("{} was {} in the run in {}, and is {} now; {}", now.key, fmt::join(then.values(), ","),
+           config.out_dir, fmt::join(now.values, ","), cure);
+  }
+}
+
+Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
+  Plan plan{TrainConfig::from(settings)};
+  TrainConfig& config = plan.config;
+  const fs::path last = current_version(expand_home(config.out_dir) / "last");
+  if (config.resume == "true" && !is_checkpoint(last)) {
+    refuse("there is no checkpoint to resume in {}; set resume to auto to start one",
+           last.string());
+  }
+  if (config.resume != "false" && is_checkpoint(last)) {
+    verify_checkpoint(last, true);
+    plan.resumed = RunState::read(last);
+    config = resumed_config(settings, *plan.resumed);
+    plan.model = ModelSource(last, ModelPart::tokenizer);
+    adopt_shape(plan, {});
+    adopt_tokenizer(plan, TrainConfig::from(plan.resumed->config).tokenizer, loader);
+  } else if (config.init_from != "scratch") {
+    Plan trial{config, ModelSource(config.init_from, ModelPart::config)};
+    adopt_shape(trial, settings);  // A contradiction is refused before the weights are downloaded.
+    plan.model = ModelSource(config.init_from, part);
+    adopt_shape(plan, settings);
+    if (part >= ModelPart::tokenizer)
+      adopt_tokenizer(plan, plan.model.tokenizer ? config.init_from : "", loader);
+  } else {
+    build_from_shape(plan, loader);
+  }
+  config.block_size = config.shape.block_size;
+  if (config.batch_size * config.shape.block_size > kMostTokensAtOnce) {
+    refuse(
+        "batch_size x block_size is past the limit of {} tokens at a time; lower batch_size, and "
+        "raise gradient_accumulation_steps",
+        kMostTokensAtOnce);
+  }
+  return plan;
+}
+
+Plan plan_run(const Settings& settings, DataLoader& loader) {
+  Plan plan = plan_model(settings, loader, ModelPart::weights);
+  const TrainConfig& config = plan.config;
+  if (!plan.model.folder.empty())
+    check_tensors(*make_decoder(plan.model.spec), SafetensorsReader(plan.model.folder, "model"));
+  plan.data = loader.load(config, plan.model.tokenizer.get(), plan.model.spec.vocab_size);
+  check_split(plan, plan.data.train, "training", "use more text, or lower block_size");
+  const bool has_no_validation =
+      config.val_fraction == 0 && config.val_dataset.empty() && plan.data.validation.size() == 0;
+  if (config.eval_interval > 0 && !has_no_validation) {
+    check_split(plan, plan.data.validation, "validation",
+                "use more text, lower block_size, or raise val_fraction");
+  }
+  if (plan.resumed && plan.resumed->data_fingerprint != plan.data.fingerprint()) {
+    refuse(
+        "the dataset {} has changed since the run in {} was saved; restore it, or start a new run "
+        "with init_from",
+        config.dataset[0], config.out_dir);
+  }
+  return plan;
+}
+
+}  // namespace backspool

@@ -1,0 +1,219 @@
+#include "runs/training/run.h"
+
+#include <cmath>
+
+#include "framework/core/reporting.h"
+#include "framework/engine/checkpoint.h"
+#include "framework/engine/weights.h"
+#include "models/decoder.h"
+#include "optimizers/device_optimizer.h"
+#include "optimizers/top_k.h"
+#include "runs/training/learner.h"
+
+namespace backspool {
+namespace {
+
+std::string stem_of(const std::string& state_name) { return "optimizer_" + state_name; }
+
+/// Tells the observer when there are updates to lose.
+struct TrainingSpan {
+  TrainingSpan() { observer().on_train_begin(); }
+  TrainingSpan(const TrainingSpan&) = delete;
+  TrainingSpan& operator=(const TrainingSpan&) = delete;
+  ~TrainingSpan() { observer().on_train_end(); }
+};
+
+class Run {
+ public:
+  Run(const Plan& plan, FolderLock& lock)
+      : plan_(plan),
+        config_(plan.config),
+        state_(plan.resumed.value_or(RunState{.data_fingerprint = plan.data.fingerprint()})),
+        earlier_seconds_(state_.seconds),
+        compute_(config_.runtime),
+        learner_(config_, plan.model.spec, {compute_.announced()}, plan.data.train,
+                 plan.model.folder) {
+    if (plan.resumed) load_state();
+    world_.barrier();  // By now, offloaded state has taken its room on the disk.
+    check_disk(plan);
+    lock.acquire();
+    RunFolder::check(plan);
+    world_.barrier();  // Nothing is written until every rank has got this far.
+    if (world_.is_first()) folder_.emplace(plan);
+    state_.config = config_.settings();
+  }
+
+  RunState train() {
+    note("training {} parameters on {} tokens, {} in each update{}",
+         format_count(learner_.model->store().count()), format_count(plan_.data.train.size()),
+         format_count(learner_.batching.tokens()),
+         plan_.resumed ? fmt::format(", from step {}", state_.step) : "");
+    if (config_.checkpoint_interval == 0) {
+      const bool saves_best = config_.eval_interval > 0 && plan_.data.validation.size() > 0;
+      note("note: checkpoint_interval is 0, so {} saved",
+           saves_best ? "last/ is not" : "no model will be");
+    }
+    Progress progress("training", "updates", config_.max_iters, state_.step);
+    if (!plan_.resumed) pause(config_.max_iters == 0);
+    for (int64_t iter = state_.step; iter < config_.max_iters && !should_stop();) {
+      learner_.enqueue(iter++);
+      const bool pauses = is_due(iter, config_.eval_interval) ||
+                          is_due(iter, config_.checkpoint_interval.value_or(0));
+      while (learner_.trainer->is_busy() || (pauses && !learner_.trainer->is_idle())) collect();
+      if (pauses) pause(true);
+      progress.update(state_.step);
+    }
+    while (!learner_.trainer->is_idle()) collect();
+    if (folder_) folder_->draw();
+    state_.seconds = earlier_seconds_ + watch_.seconds();
+    if (state_.step == config_.max_iters) return state_;
+    if (saved_step_ != state_.step) save_last();
+    throw Stopped(fmt::format("interrupted after step {}, which is saved; add --resume to continue",
+                              state_.step));
+  }
+
+ private:
+  void load_state() const {
+    // A run that kept every gradient has no error feedback to restore.
+    const bool was_sparse =
+        TrainConfig::from(plan_.resumed.value_or(state_).config).grad_keep_fraction < 1;
+    for (const auto& [name, array] : learner_.optimizer->state()) {
+      if (name == TopKOptimizer::kStateName && !was_sparse) continue;
+      load_tensors(*learner_.model, SafetensorsReader(plan_.model.folder, stem_of(name)), *array);
+    }
+  }
+
+  /// A request to any rank stops them all at the same step.
+  bool should_stop() const {
+    double requests = stop_requested() ? 1 : 0;
+    world_.sum_on_host({&requests, 1});
+    return requests > 0;
+  }
+
+  bool is_due(int64_t step, int64_t interval) const {
+    return interval > 0 && (step % interval == 0 || step == config_.max_iters);
+  }
+
+  void collect() {
+    const StepReport report = learner_.trainer->collect();
+    state_.step = report.iter + 1;
+    state_.step_seconds += report.seconds;
+    if (!folder_ || config_.log_interval == 0 || report.iter % config_.log_interval != 0) return;
+    folder_->log(StepMetrics{
+        .iter = report.iter,
+        .loss = report.loss,
+        .grad_norm = report.grad_norm,
+        .learning_rate = learner_.schedule.rate_at(report.iter),
+        .seconds = report.seconds,
+        .tokens_per_s = static_cast<double>(learner_.batching.tokens()) / report.seconds,
+        .mfu = learner_.utilization(report.seconds)});
+  }
+
+  /// Evaluates and saves, as far as either is due.
+  void pause(bool may_save) {
+    if (is_due(state_.step, config_.eval_interval)) {
+      const double val_loss = evaluate();
+      // best/ goes first: if a crash comes between the two, resuming saves it again.
+      if (may_save && !std::isnan(val_loss) && !(val_loss >= state_.best_val_loss)) {
+        state_.best_val_loss = val_loss;
+        save("best", dtype_named(config_.save_dtype), false);
+      }
+      if (folder_) folder_->draw();
+    }
+    if (may_save && is_due(state_.step, config_.checkpoint_interval.value_or(0))) save_last();
+  }
+
+  double evaluate() {
+    const auto loss_on = [&](const TokenStream& split) {
+      const double loss = learner_.trainer->estimate_loss(split, config_.eval_iters);
+      if (std::isfinite(loss)) return loss;
+      throw Diverged(
+          fmt::format("training diverged at step {}: the evaluation's loss is not finite{}",
+                      state_.step, learner_.trainer->diagnosis(state_.step)));
+    };
+    const double train_loss = loss_on(plan_.data.train);
+    const double val_loss =
+        plan_.data.validation.size() > 0 ? loss_on(plan_.data.validation) : RunState::kNone;
+    if (folder_) folder_->log(EvaluationMetrics{state_.step, train_loss, val_loss});
+    return val_loss;
+  }
+
+  void save_last() {
+    if (folder_) folder_->sync(state_);
+    save("last", DType::float32, true);
+    saved_step_ = state_.step;
+  }
+
+  void save(const char* name, DType dtype, bool with_optimizer) {
+    state_.seconds = earlier_seconds_ + watch_.seconds();
+    const LanguageModel& model = *learner_.model;
+    replace_checkpoint(expand_home(config_.out_dir) / name, world_, [&](const fs::path& folder) {
+      save_tensors(model, learner_.optimizer->weights(), folder, "model", dtype);
+      for (const auto& [state, array] : learner_.optimizer->state()) {
+        if (with_optimizer) save_tensors(model, *array, folder, stem_of(state), DType::float32);
+      }
+      if (!world_.is_first()) return;
+      write_file(folder / "config.json", model.config_json(dtype));
+      if (plan_.model.tokenizer) plan_.model.tokenizer->save(folder);
+      if (!generation_config_.empty()) write_file(folder / kGenerationConfig, generation_config_);
+      state_.write(folder);
+    });
+  }
+
+  std::string read_generation_config() const {
+    const fs::path file = plan_.model.folder / kGenerationConfig;
+    return !plan_.model.folder.empty() && fs::exists(file) ? read_file(file) : "";
+  }
+
+  static constexpr const char* kGenerationConfig = "generation_config.json";
+
+  Stopwatch watch_;
+  const Plan& plan_;
+  const TrainConfig& config_;
+  std::string generation_config_ = read_generation_config();
+  RunState state_;
+  double earlier_seconds_;
+  int64_t saved_step_ = plan_.resumed ? state_.step : -1;
+  ComputeScope compute_;
+  Learner learner_;
+  TrainingSpan span_;
+  Group world_ = Group::world();
+  std::optional<RunFolder> folder_;  ///< On the first rank.
+};
+
+int64_t bytes_in(const fs::path& folder) {
+  int64_t total = 0;
+  std::error_code missing;
+  for (const auto& entry : fs::directory_iterator(folder, missing)) {
+    if (entry.is_regular_file()) total += static_cast<int64_t>(entry.file_size());
+  }
+  return total;
+}
+
+}  // namespace
+
+RunState run_training(const Plan& plan, FolderLock& lock) { return Run(plan, lock).train(); }
+
+void check_disk(const Plan& plan) {
+  const TrainConfig& config = plan.config;
+  const fs::path folder = expand_home(config.out_dir);
+  const int64_t weights = make_decoder(plan.model.spec)->store().count();
+  int64_t small_files = 32 << 10;
+  if (plan.model.tokenizer) {
+    for (const auto& [name, text] : plan.model.tokenizer->files()) small_files += std::ssize(text);
+  }
+  const int64_t arrays =
+      (config.grad_keep_fraction < 1 ? 2 : 1) + std::ssize(state_names(config.update.rule));
+  const int64_t last = config.checkpoint_interval > 0 ? 4 * arrays * weights + small_files : 0;
+  const int64_t best = config.eval_interval > 0
+                           ? size_of(dtype_named(config.save_dtype)) * weights + small_files
+                           : 0;
+  // A checkpoint is written beside the one that it replaces.
+  const int64_t needed =
+      last + best + std::max(last, best) - bytes_in(folder / "last") - bytes_in(folder / "best");
+  if (needed <= free_disk_bytes(folder)) return;
+  refuse("checkpoints need {} of disk in {}, and {} is free; make room, or choose another out_dir",
+         format_bytes(needed), config.out_dir, format_bytes(free_disk_bytes(folder)));
+}
+
+}  // namespace backspool

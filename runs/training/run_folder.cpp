@@ -1,0 +1,178 @@
+#include "runs/training/run_folder.h"
+
+#include <array>
+#include <cmath>
+
+#include "framework/core/reporting.h"
+#include "framework/data/json_writer.h"
+#include "framework/engine/checkpoint.h"
+#include "runs/settings/config_file.h"
+
+namespace backspool {
+namespace {
+
+constexpr const char* kLock = ".lock";
+constexpr std::string_view kMark = "# Written by Backspool: every key of this run, resolved.\n";
+/// In the order of their removal. config.yaml marks the others as ours, so it goes last.
+constexpr std::array kFiles = {"result.json",   "samples.txt", "loss.svg",
+                               "metrics.jsonl", "log.txt",     "config.yaml"};
+constexpr std::array kCheckpoints = {"last", "best"};
+
+bool holds_run(const fs::path& folder) {
+  return (fs::is_regular_file(folder / "config.yaml") &&
+          File::open(folder / "config.yaml").read(kMark.size()) == kMark) ||
+         is_checkpoint(current_version(folder / "last"));
+}
+
+fs::path with_config(const Plan& plan) {
+  fs::path folder = expand_home(plan.config.out_dir);
+  if (!plan.resumed) RunFolder::clear(folder, plan.config.overwrite);
+  TrainConfig recorded = plan.config;
+  recorded.overwrite = false;  // Running the file again must not destroy the run.
+  recorded.resume = "false";
+  write_file(folder / "config.yaml", std::string(kMark) + to_yaml(recorded.settings()));
+  return folder;
+}
+
+File cut_to(const fs::path& path, int64_t bytes) {
+  File file = File::edit(path);
+  file.resize(std::min(file.size(), bytes));
+  return file;
+}
+
+}  // namespace
+
+bool FolderLock::has_been_swept() const {
+  return fs::exists(folder_ / kLock) && !holds_run(folder_);
+}
+
+FolderLock::FolderLock(fs::path folder) : folder_(std::move(folder)) {
+  if (fs::exists(folder_ / kLock)) acquire();
+}
+
+void FolderLock::acquire() {
+  if (file_ || !Group::world().is_first()) return;
+  make_folder(folder_);
+  file_ = File::edit(folder_ / kLock);
+  if (!file_->try_lock())
+    refuse("{} is in use by another run; wait for it, or choose another out_dir", folder_.string());
+}
+
+History History::read(const fs::path& out_dir) {
+  History history;
+  if (!fs::exists(out_dir / "metrics.jsonl")) return history;
+  try {
+    for_each_json_line(out_dir / "metrics.jsonl", [&](const Json& line) {
+      if (line["iter"]) history.batches.push_back({line["iter"].number(), line["loss"].number()});
+      if (line["train_loss"])
+        history.train.push_back({line["step"].number(), line["train_loss"].number()});
+      if (line["val_loss"])
+        history.validation.push_back({line["step"].number(), line["val_loss"].number()});
+      return true;
+    });
+  } catch (const InputError& error) {  // A plot is no reason to stop a run.
+    note("note: plots end early, because {}", error.what());
+  }
+  return history;
+}
+
+LogEntry::LogEntry(const StepMetrics& m)
+    : text(fmt::format(
+          "iter {}: loss {:.4f}, time {:.2f}ms, {}lr {:.3e}, grad norm {:.4f}, {:.0f} tokens/s\n",
+          m.iter, m.loss, m.seconds * 1e3,
+          m.mfu > 0 ? fmt::format("mfu {:.2f}%, ", m.mfu * 100) : "", m.learning_rate, m.grad_norm,
+          m.tokens_per_s)),
+      json(json_line({{"iter", m.iter},
+                      {"loss", decimal(m.loss)},
+                      {"grad_norm", decimal(m.grad_norm)},
+                      {"lr", m.learning_rate},
+                      {"tokens_per_s", decimal(static_cast<float>(m.tokens_per_s))}})) {}
+
+LogEntry::LogEntry(const EvaluationMetrics& m)
+    : text(fmt::format("step {}: train loss {:.4f}{}\n", m.step, m.train_loss,
+                       std::isnan(m.val_loss) ? "" : fmt::format(", val loss {:.4f}", m.val_loss))),
+      json(json_line({{"step", m.step}, {"train_loss", m.train_loss}, {"val_loss", m.val_loss}})) {}
+
+void RunFolder::check(const Plan& plan) {
+  const TrainConfig& config = plan.config;
+  const fs::path folder = expand_home(config.out_dir);
+  if (fs::exists(folder) && !fs::is_directory(folder))
+    refuse("out_dir {} is a file, not a folder", config.out_dir);
+  if (plan.resumed) return;
+  if (!holds_run(folder)) {
+    for (const char* name :
+         {"config.yaml", "log.txt", "metrics.jsonl", "loss.svg", "best", "last"}) {
+      if (fs::is_regular_file(folder / name) || fs::exists(folder / name / "config.json")) {
+        refuse("{} was not written by Backspool; move it, or choose another out_dir",
+               (folder / name).string());
+      }
+    }
+    return;
+  }
+  if (!config.overwrite && config.resume != "auto") {
+    refuse(
+        "out_dir {} already holds a run; add --resume to continue it, or --overwrite to replace it",
+        config.out_dir);
+  }
+  if (!plan.model.folder.empty() && fs::equivalent(plan.model.folder / "..", folder)) {
+    refuse("init_from is inside out_dir {}, which would be replaced; choose another out_dir",
+           config.out_dir);
+  }
+}
+
+void RunFolder::clear(const fs::path& out_dir, bool overwrite) {
+  if (!holds_run(out_dir)) return;
+  const bool was_swept = fs::exists(out_dir / "result.json");
+  for (const char* name : kCheckpoints) {
+    if (overwrite) remove_checkpoint(out_dir / name);
+    set_aside(out_dir / name);
+  }
+  for (const std::string_view name : kFiles) {
+    if (was_swept || name != "samples.txt") fs::remove(out_dir / name);
+  }
+}
+
+RunFolder::RunFolder(const Plan& plan)
+    : path_(with_config(plan)),
+      log_(cut_to(path_ / "log.txt", plan.resumed ? plan.resumed->log_bytes : 0)),
+      metrics_(cut_to(path_ / "metrics.jsonl", plan.resumed ? plan.resumed->metrics_bytes : 0)),
+      history_(History::read(path_)) {}
+
+void RunFolder::log(const StepMetrics& metrics) {
+  history_.batches.push_back({static_cast<double>(metrics.iter), metrics.loss});
+  write(LogEntry(metrics));
+  observer().on_step(metrics);
+}
+
+void RunFolder::log(const EvaluationMetrics& metrics) {
+  const auto step = static_cast<double>(metrics.step);
+  history_.train.push_back({step, metrics.train_loss});
+  if (!std::isnan(metrics.val_loss)) history_.validation.push_back({step, metrics.val_loss});
+  write(LogEntry(metrics));
+  observer().on_evaluation(metrics);
+}
+
+void RunFolder::write(const LogEntry& entry) {
+  log_.append(entry.text);
+  metrics_.append(entry.json);
+}
+
+void RunFolder::sync(RunState& state) const {
+  log_.sync();
+  metrics_.sync();
+  state.log_bytes = log_.size();
+  state.metrics_bytes = metrics_.size();
+}
+
+void RunFolder::draw() const {
+  const Plot plot{
+      .title = "Loss",
+      .x_label = "Updates",
+      .y_label = "Cross-entropy (nats a token)",
+      .series = {{.name = "each batch", .points = history_.batches, .style = Series::Style::faint},
+                 {.name = "training", .points = history_.train, .color = 0},
+                 {.name = "validation", .points = history_.validation, .color = 1}}};
+  write_file(path_ / "loss.svg", plot.svg());
+}
+
+}  // namespace backspool

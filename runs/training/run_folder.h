@@ -1,0 +1,71 @@
+// A run's out_dir: who may write there, and its logs.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "framework/core/observer.h"
+#include "runs/report/plot.h"
+#include "runs/training/plan.h"
+
+namespace backspool {
+
+/// Keeps other processes out of a folder while it lives. The first rank holds it for all.
+class FolderLock {
+ public:
+  /// Locks the folder if a run has used it, and writes nothing.
+  explicit FolderLock(fs::path folder);
+  /// Makes the folder if need be, and locks it.
+  void acquire();
+  /// Whether the folder has been locked before, and not for a single run.
+  bool has_been_swept() const;
+
+ private:
+  fs::path folder_;
+  std::optional<File> file_;
+};
+
+/// The losses in a run's metrics.jsonl.
+struct History {
+  std::vector<Point> batches, train, validation;
+
+  static History read(const fs::path& out_dir);
+};
+
+/// An event as log.txt has it, and as metrics.jsonl has it. Each is one whole line.
+struct LogEntry {
+  explicit LogEntry(const StepMetrics& metrics);
+  explicit LogEntry(const EvaluationMetrics& metrics);
+
+  std::string text, json;
+};
+
+class RunFolder {
+ public:
+  /// Refuses a folder that holds another run, or files of the user's under our names.
+  static void check(const Plan& plan);
+  /// Removes the files of the run that is there. Its models are set aside instead, unless
+  /// `overwrite` is set and they are as they were saved.
+  static void clear(const fs::path& out_dir, bool overwrite);
+
+  /// Writes config.yaml, and opens the logs: empty, or as they were at the checkpoint.
+  explicit RunFolder(const Plan& plan);
+
+  const fs::path& path() const { return path_; }
+  /// Both also tell the observer.
+  void log(const StepMetrics& metrics);
+  void log(const EvaluationMetrics& metrics);
+  /// Makes the logs durable, and notes their lengths.
+  void sync(RunState& state) const;
+  void draw() const;
+
+ private:
+  void write(const LogEntry& entry);
+
+  fs::path path_;
+  File log_, metrics_;
+  History history_;
+};
+
+}  // namespace backspool

@@ -1,0 +1,38 @@
+#include "runs/training/run_state.h"
+
+#include "framework/data/json.h"
+#include "framework/data/json_writer.h"
+
+namespace backspool {
+
+RunState RunState::read(const fs::path& checkpoint) {
+  const Json json = Json::read(checkpoint / kFile);
+  RunState state{json["step"].integer(0, INT64_MAX),
+                 json["best_val_loss"].number(kNone),
+                 json["seconds"].number(),
+                 json["step_seconds"].number(),
+                 json["log_bytes"].integer(0, INT64_MAX),
+                 json["metrics_bytes"].integer(0, INT64_MAX),
+                 json["data_fingerprint"].string()};
+  for (const auto& [key, values] : json["config"].members()) {
+    Setting& setting = state.config.emplace_back(
+        Setting{std::string(key), {}, (checkpoint / kFile).string() + ": "});
+    for (const Json& value : values.items()) setting.values.push_back(value.string());
+  }
+  return state;
+}
+
+void RunState::write(const fs::path& checkpoint) const {
+  JsonValue settings = JsonValue::object();
+  for (const Setting& setting : config) settings[setting.key] = setting.values;
+  write_file(checkpoint / kFile, json_file({{"step", step},
+                                            {"best_val_loss", best_val_loss},
+                                            {"seconds", seconds},
+                                            {"step_seconds", step_seconds},
+                                            {"log_bytes", log_bytes},
+                                            {"metrics_bytes", metrics_bytes},
+                                            {"data_fingerprint", data_fingerprint},
+                                            {"config", settings}}));
+}
+
+}  // namespace backspool

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "framework/data/files.h"
+#include "runs/settings.h"
+
+namespace backspool {
+
+/// A checkpoint's trainer.json. Batches and dropout follow from the seed and the step, so there is
+/// no random state.
+struct RunState {
+  static constexpr const char* kFile = "trainer.json";
+  static constexpr double kNone = std::numeric_limits<double>::quiet_NaN();
+
+  int64_t step = 0;
+  double best_val_loss = kNone;
+  double seconds = 0;       ///< Of the whole run so far,
+  double step_seconds = 0;  ///< and of its updates alone.
+  /// How long the logs were. A resumed run cuts them back to that.
+  int64_t log_bytes = 0, metrics_bytes = 0;
+  std::string data_fingerprint;
+  Settings config;
+
+  static RunState read(const fs::path& checkpoint);
+  void write(const fs::path& checkpoint) const;
+};
+
+}  // namespace backspool

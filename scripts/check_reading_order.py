@@ -1,0 +1,30 @@
+"""Checks that docs/architecture.md's reading order names real files, and gives their true length."""
+
+import re
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+MOST_LINES = 5500
+
+
+def main() -> None:
+    page = (ROOT / "docs/architecture.md").read_text()
+    stops = re.findall(r"^\| (\d+) \|.*\| (`.*`) \| ([\d,]+) \|$", page, re.MULTILINE)
+    total = 0
+    for stop, names, stated in stops:
+        lines = 0
+        for pattern in re.findall(r"`([^`]+)`", names):
+            files = [*ROOT.glob(pattern), *ROOT.glob(f"framework/{pattern}")]
+            if not files:
+                sys.exit(f"Stop {stop} of the reading order: there is no {pattern}")
+            lines += sum(file.read_text().count("\n") for file in files)
+        if abs(lines - int(stated.replace(",", ""))) > lines / 10:
+            sys.exit(f"Stop {stop} of the reading order has {lines} lines, not {stated}")
+        total += lines
+    if not 0 < total <= MOST_LINES:
+        sys.exit(f"The reading order has {total} lines; keep it under {MOST_LINES}")
+
+
+if __name__ == "__main__":
+    main()
