@@ -18,6 +18,8 @@ dependencies:
   - xxhash
   - libcurl
   - zlib
+  - libarchive
+  - libparquet
   - gtest
   - gmock
   - pytest

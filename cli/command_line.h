@@ -13,8 +13,10 @@ struct CommandLine {
   std::vector<std::string> operands;
 };
 
-/// Splits them without applying them. A list that is named twice gets both values.
-CommandLine split_arguments(const Options& options, const std::vector<std::string>& arguments);
+/// Splits them without applying them. A list that is named twice gets both values. It also gets the
+/// words after its value, as a shell's pattern leaves them, unless they are needed as operands.
+CommandLine split_arguments(const Options& options, const std::vector<std::string>& arguments,
+                            size_t least_operands, size_t most_operands);
 
 std::string help_for(const Options& options);
 

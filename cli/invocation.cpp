@@ -17,7 +17,7 @@ CommandLine Invocation::read(const Options& options, size_t least_operands,
     print_result(introduction + help_for(options));
     throw HelpShown();
   }
-  CommandLine line = split_arguments(options, arguments);
+  CommandLine line = split_arguments(options, arguments, least_operands, most_operands);
   if (line.operands.size() > most_operands) {
     refuse("{} was not expected; usage: backspool {}", excerpt(line.operands[most_operands]),
            usage);

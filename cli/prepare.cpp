@@ -14,10 +14,14 @@ void prepare_command(const Invocation& invocation) {
   options.add("json", &json, "print a JSON object");
   runtime.add_thread_option(options);
   const std::vector<std::string> inputs = invocation.parse(options, 1, SIZE_MAX);
-  const auto [tokens, bytes, seconds] = prepare(inputs, wanted, runtime);
-  print_result(json ? json_line({{"tokens", tokens}, {"bytes", bytes}, {"seconds", seconds}})
+  const Prepared done = prepare(inputs, wanted, runtime);
+  print_result(json ? json_line({{"tokens", done.tokens},
+                                 {"bytes", done.bytes},
+                                 {"seconds", done.seconds},
+                                 {"files", done.files},
+                                 {"documents", done.documents}})
                     : fmt::format("{} tokens from {} of text in {:.2f} s, in {}\n",
-                                  format_count(tokens), format_bytes(bytes), seconds,
+                                  format_count(done.tokens), format_bytes(done.bytes), done.seconds,
                                   wanted.out_dir));
 }
 

@@ -2,21 +2,44 @@
 
 #include "framework/core/reporting.h"
 #include "framework/data/corpus.h"
+#include "framework/data/dataset/documents.h"
+#include "framework/data/dataset/listing.h"
+#include "framework/data/token_file.h"
 #include "runs/inference/model_source.h"
+#include "runs/settings/data_keys.h"
 
 namespace backspool {
 namespace {
 
+void check_free(const fs::path& folder, const PrepareOptions& options) {
+  const std::string& out = options.out_dir;
+  if (is_present(folder / "config.json")) refuse("{} holds a model; choose another folder", out);
+  for (const char* name : {"train.bin", "tokenizer.json"}) {
+    if (!options.overwrite && fs::exists(folder / name))
+      refuse("{} already has {}; choose another folder, or add --overwrite", out, name);
+  }
+}
+
 /// Token files that stay in the folder would be read with the new tokenizer.
 void check_others(const fs::path& folder, const Tokenizer& tokenizer) {
-  std::error_code missing;
-  for (const fs::path& file : fs::directory_iterator(folder, missing)) {
+  for (const fs::path& file : fs::directory_iterator(folder)) {
     const std::string name = file.stem();
-    if (!is_token_file(file) || name == "train" || name.starts_with("train_0")) continue;
+    if (!DataFile::named(file).holds_tokens() || name == "train" || name.starts_with("train_0"))
+      continue;
     const auto earlier = Tokenizer::load(folder);
     if (earlier && earlier->fingerprint() == tokenizer.fingerprint()) return;
     refuse("{} may hold another tokenizer's ids; move it, or choose another folder", file.string());
   }
+}
+
+/// An earlier tokenizer's settings would be read as this one's.
+void replace_tokenizer(const fs::path& folder, const Tokenizer& tokenizer) {
+  const bool has_earlier = fs::exists(folder / "tokenizer.json");
+  for (const std::string name : Tokenizer::kFiles) {
+    const bool is_read = name != "vocab.json" && name != "merges.txt";
+    if (has_earlier && is_read && !tokenizer.files().contains(name)) fs::remove(folder / name);
+  }
+  tokenizer.save(folder);
 }
 
 }  // namespace
@@ -25,41 +48,44 @@ void PrepareOptions::add_options(Options& options) {
   options.add("tokenizer", &tokenizer, "char, byte, a tokenizer.json or a model");
   options.add("out_dir", &out_dir, "gets train.bin and the tokenizer").alias("o").alias("output");
   options.add("overwrite", &overwrite, "replace token files that are there");
+  add_data_options(data_rules, options);
 }
 
 Prepared prepare(const std::vector<std::string>& inputs, const PrepareOptions& options,
                  const Runtime& runtime) {
-  const std::string &tokenizer_name = options.tokenizer, &out = options.out_dir;
-  if (tokenizer_name.empty() || out.empty()) refuse("prepare needs --tokenizer and -o");
-  const fs::path folder = expand_home(out);
-  if (fs::exists(folder / "config.json")) refuse("{} holds a model; choose another folder", out);
-  for (const char* name : {"train.bin", "tokenizer.json"}) {
-    if (!options.overwrite && fs::exists(folder / name))
-      refuse("{} already has {}; choose another folder, or add --overwrite", out, name);
-  }
+  const std::string& tokenizer_name = options.tokenizer;
+  if (tokenizer_name.empty() || options.out_dir.empty()) refuse("prepare needs --tokenizer and -o");
+  const fs::path folder = expand_home(options.out_dir);
+  check_free(folder, options);
   const ThreadScope threads(runtime);
 
-  const std::vector<fs::path> files = find_corpus(inputs).files;
-  for (const fs::path& file : files) {
-    if (is_token_file(file)) refuse("{} already holds tokens", file.string());
+  const DataRules& rules = options.data_rules;
+  const std::vector<DataFile> files = files_in(find_dataset(inputs, rules));
+  for (const DataFile& file : files) {
+    if (file.holds_tokens()) refuse("{} already holds tokens", file.path.string());
   }
   const Stopwatch watch;
-  const auto tokenizer = tokenizer_name == "char" ? Tokenizer::of_characters(characters_in(files))
-                                                  : find_tokenizer(tokenizer_name);
-  check_others(folder, *tokenizer);
+  const auto tokenizer = tokenizer_name == "char"
+                             ? Tokenizer::of_characters(characters_in(files, rules))
+                             : find_tokenizer(tokenizer_name);
   make_folder(folder);
+  const File lock = File::edit(folder / ".prepare.lock");
+  if (!lock.try_lock())
+    refuse("{} is in use by another prepare; wait for it, or choose another folder",
+           options.out_dir);
+  check_free(folder, options);  // Another may have finished since.
+  check_others(folder, *tokenizer);
+
   TokenFileWriter writer(folder / "train", tokenizer->size(), tokenizer->fingerprint());
-  int64_t tokens = 0, bytes = 0;
-  for (const fs::path& file : files) {
-    bytes += encode_file(file, *tokenizer, [&](std::span<const int32_t> ids) {
-      writer.append(ids);
-      tokens += std::ssize(ids);
-    });
-  }
+  int64_t tokens = 0;
+  const TextCount text = encode_files(files, *tokenizer, rules, [&](std::span<const int32_t> ids) {
+    writer.append(ids);
+    tokens += std::ssize(ids);
+  });
   if (tokens == 0) refuse("{} has no text", inputs[0]);
   writer.finish();
-  tokenizer->save(folder);
-  return {tokens, bytes, watch.seconds()};
+  replace_tokenizer(folder, *tokenizer);
+  return {tokens, text.bytes, std::ssize(files), text.documents, watch.seconds()};
 }
 
 }  // namespace backspool

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "framework/data/dataset/rules.h"
 #include "runs/settings/runtime.h"
 
 namespace backspool {
@@ -11,12 +12,13 @@ namespace backspool {
 struct PrepareOptions {
   std::string tokenizer, out_dir;
   bool overwrite = false;
+  DataRules data_rules;
 
   void add_options(Options& options);
 };
 
 struct Prepared {
-  int64_t tokens = 0, bytes = 0;
+  int64_t tokens = 0, bytes = 0, files = 0, documents = 0;
   double seconds = 0;
 };
 

@@ -27,7 +27,7 @@ void check_folder(const SweepRun& run) {
       [](const Option& key) { return key.on_resume != OnResume::local; },
       "restore it, choose another out_dir, or add --overwrite");
   const std::string earlier = Outcome::read(plan.config.out_dir).data_fingerprint;
-  if (earlier.empty() || earlier == plan.data.fingerprint()) return;
+  if (earlier.empty() || plan.data.has_fingerprint(earlier)) return;
   refuse(
       "the dataset {} has changed since the run in {}; restore it, choose another out_dir, or add "
       "--overwrite",

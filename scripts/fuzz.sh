@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 scripts/install_packages.sh build test fuzz
 cmake --preset fuzz >/dev/null
-cmake --build build-fuzz --target fuzz
+cmake --build build-fuzz --target fuzz program
 
 readers=("${@:2}")
 ((${#readers[@]})) || mapfile -t readers < <(ls tests/fuzz/seeds)

@@ -1,69 +1,22 @@
 #include "framework/data/corpus.h"
 
-#include <glob.h>
 #include <omp.h>
 
 #include <algorithm>
 #include <exception>
 
 #include "framework/core/reporting.h"
-#include "framework/data/download.h"
-#include "framework/data/hub.h"
-#include "framework/data/text.h"
+#include "framework/data/dataset/documents.h"
+#include "framework/data/token_file.h"
 
 namespace backspool {
 namespace {
 
 constexpr size_t kPartBytes = 256 << 10;
-/// Text with no safe place to cut is cut anyway at this length.
-constexpr size_t kLongestPart = 64 << 20;
 
-bool is_json_lines(const fs::path& file) {
-  const fs::path extension = file.extension();
-  return extension == ".jsonl" || extension == ".ndjson" || extension == ".json" ||
-         extension == ".JSONL";
-}
-
-void add_folder(const fs::path& folder, CorpusFiles& found) {
-  std::set<fs::path> shards;
-  for (const fs::path& file : fs::directory_iterator(folder)) {
-    if (is_token_file(file)) shards.insert(file);
-  }
-  const size_t before = found.files.size();
-  for (const fs::path& shard : shards) {
-    const std::string name = "_" + shard.stem().string() + "_";
-    const bool is_validation = name.find("_val_") != std::string::npos;
-    if (is_validation || name.find("_train_") != std::string::npos) {
-      (is_validation ? found.validation : found.files).push_back(shard);
-    }
-  }
-  if (found.files.size() == before) {
-    refuse("the folder {} has no train.bin; to use text files, name them, as in '{}'",
-           folder.string(), (folder / "*.txt").string());
-  }
-  found.tokenizer_folder = folder;
-}
-
-std::vector<fs::path> matches_of(const fs::path& pattern) {
-  if (is_present(pattern)) return {pattern};
-  glob_t found{};
-  glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found);
-  std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  globfree(&found);
-  std::ranges::sort(paths);
-  if (paths.empty()) refuse("the dataset {} does not exist; check the path", pattern.string());
-  return paths;
-}
-
-/// Text that is encoded by itself.
-struct Part {
-  std::string text;
-  Origin origin = Origin::start;
-  bool ends_document = false;
-};
-
-/// The first safe place to cut `text`, from `first` on; its size if there is none.
-size_t find_cut(std::string_view text, size_t first, const Tokenizer& tokenizer) {
+/// The first safe place to cut `text`, from `first` on; its size if there is none. From `longest`
+/// on, places within words are tried too.
+size_t find_cut(std::string_view text, size_t first, size_t longest, const Tokenizer& tokenizer) {
   constexpr std::string_view kSpace = " \t\r\n";
   constexpr size_t kMargin = 1024;
   const auto is_space = [&](size_t at) { return kSpace.find(text[at]) != std::string_view::npos; };
@@ -71,167 +24,178 @@ size_t find_cut(std::string_view text, size_t first, const Tokenizer& tokenizer)
     // Before or after a lone white space, no pattern looks far.
     const bool is_likely = is_space(at) ? !is_space(at - 1) && !is_space(at + 1)
                                         : text[at - 1] == '\n' && !is_space(at - 2);
-    if (!is_likely && at < kLongestPart) continue;
+    if (!is_likely && at < longest) continue;
     if (++tries; tokenizer.can_cut(text, at)) return at;
   }
   return text.size();
 }
 
-void for_each_part(const fs::path& file, const Tokenizer& tokenizer,
-                   const std::function<void(Part)>& use) {
-  if (is_json_lines(file)) {
-    return for_each_json_line(file, [&](const Json& line) {
-      use({line["text"].string(), Origin::start, true});
-      return true;
+/// Cuts documents into parts that can be encoded apart, and encodes a batch of them at a time.
+class CorpusEncoder {
+ public:
+  CorpusEncoder(const Tokenizer& tokenizer, const DataRules& rules, int64_t expected_bytes,
+                const std::function<void(std::span<const int32_t>)>& use)
+      : tokenizer_(tokenizer),
+        rules_(rules),
+        use_(use),
+        start_(document_start(tokenizer, rules)),
+        progress_("tokenizing", "MiB", expected_bytes >> 20) {}
+
+  void add(const DataFile& file) {
+    const bool has_ends = has_document_ends(file, rules_, tokenizer_.eos() >= 0);
+    const size_t longest = rules_.rule > 1 ? 4 << 20 : 64 << 20;
+    const bool may_cut = rules_.rule > 1 || !file.holds_records();
+    DocumentPiece held;
+    for_each_piece(file, rules_, tokenizer_.takes_any_bytes(), [&](DocumentPiece piece) {
+      count_.bytes += std::ssize(piece.text);
+      count_.documents += piece.is_first ? 1 : 0;
+      const bool is_last = piece.is_last;
+      size_t first = kPartBytes;
+      if (piece.is_first) {
+        held = std::move(piece);
+      } else {
+        first = std::max(first, held.text.size());
+        held.text += piece.text;
+      }
+      std::string_view rest = held.text;
+      for (size_t cut = 0;
+           may_cut && (cut = find_cut(rest, first, longest, tokenizer_)) < rest.size();
+           first = kPartBytes, rest.remove_prefix(cut)) {
+        const std::string_view text = rest.substr(0, cut);
+        push(
+            {std::string(text), std::exchange(held.is_first, false), false, held.place, held.line});
+        if (held.line > 0) held.line += std::ranges::count(text, '\n');
+      }
+      held.text.erase(0, held.text.size() - rest.size());
+      held.is_last = has_ends;
+      if (is_last) push(std::exchange(held, {}));
     });
   }
-  TextReader reader(file, {tokenizer.takes_any_bytes(), tokenizer.takes_any_bytes()});
-  Part part;
-  for (std::string piece; !(piece = reader.next()).empty();) {
-    size_t first = std::max(part.text.size(), kPartBytes);
-    part.text += piece;
-    for (size_t cut = 0; (cut = find_cut(part.text, first, tokenizer)) < part.text.size();
-         first = kPartBytes) {
-      use({part.text.substr(0, cut), std::exchange(part.origin, Origin::continued)});
-      part.text.erase(0, cut);
-    }
-  }
-  use(std::move(part));
-}
 
-void encode_parts(const std::vector<Part>& parts, const Tokenizer& tokenizer,
-                  const std::function<void(std::span<const int32_t>)>& use) {
-  std::vector<std::vector<int32_t>> results(parts.size());
-  std::vector<std::exception_ptr> failures(parts.size());
+  TextCount finish() {
+    encode_batch();
+    return count_;
+  }
+
+ private:
+  /// Here `is_last` says that the end of a document is to be marked.
+  void push(DocumentPiece part) {
+    batch_bytes_ += part.text.size() + part.place.size() + sizeof(part);
+    batch_.push_back(std::move(part));
+    if (batch_bytes_ >= 8 * kPartBytes * omp_get_max_threads()) encode_batch();
+  }
+
+  std::vector<int32_t> encode(const DocumentPiece& part) const try {
+    std::vector<int32_t> ids;
+    tokenizer_.encode_part(part.text, part.is_first ? Origin::start : Origin::continued, ids);
+    const bool has_end = rules_.rule > 1 && !ids.empty() && ids.back() == tokenizer_.eos();
+    if (part.is_first && std::ranges::mismatch(start_, ids).in1 != start_.end())
+      ids.insert(ids.begin(), start_.begin(), start_.end());
+    if (!part.is_last || has_end) return ids;
+    if (tokenizer_.eos() >= 0) {
+      ids.push_back(tokenizer_.eos());
+    } else {
+      tokenizer_.encode_part("\n", Origin::continued, ids);
+    }
+    return ids;
+  } catch (const UnknownCharacter& error) {
+    const size_t at = part.text.find(error.character);
+    if (at == std::string::npos && error.character == "\n") {
+      refuse("{}: the tokenizer has neither EOS nor a newline to end a document with; use one file",
+             part.place);
+    }
+    const int64_t line = part.line + std::ranges::count(part.text.substr(0, at), '\n');
+    refuse("{}{}: {}; remove it, or use another tokenizer", part.place,
+           part.line > 0 && at != std::string::npos ? fmt::format(":{}", line) : "", error.what());
+  }
+
+  void encode_batch() {
+    std::vector<std::vector<int32_t>> results(batch_.size());
+    std::vector<std::exception_ptr> failures(batch_.size());
 #pragma omp parallel for schedule(dynamic)
-  for (size_t i = 0; i < parts.size(); ++i) {
-    try {
-      std::vector<int32_t> ids;
-      tokenizer.encode_part(parts[i].text, parts[i].origin, ids);
-      if (parts[i].ends_document && tokenizer.eos() >= 0) {
-        ids.push_back(tokenizer.eos());
-      } else if (parts[i].ends_document) {
-        tokenizer.encode_part("\n", Origin::continued, ids);
+    for (size_t i = 0; i < batch_.size(); ++i) {
+      try {
+        results[i] = encode(batch_[i]);
+      } catch (...) {
+        failures[i] = std::current_exception();
       }
-      results[i] = std::move(ids);
-    } catch (...) {
-      failures[i] = std::current_exception();
     }
+    std::vector<int32_t> all;
+    for (size_t i = 0; i < batch_.size(); ++i) {
+      if (failures[i]) std::rethrow_exception(failures[i]);
+      all.insert(all.end(), results[i].begin(), results[i].end());
+    }
+    use_(all);
+    batch_.clear();
+    batch_bytes_ = 0;
+    check_stop();
+    progress_.update(count_.bytes >> 20);
   }
-  std::vector<int32_t> all;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    if (failures[i]) std::rethrow_exception(failures[i]);
-    all.insert(all.end(), results[i].begin(), results[i].end());
-  }
-  use(all);
-}
 
-/// "path:line" of the first line that holds `character`.
-std::string place_of(const fs::path& file, const std::string& character) {
-  TextReader reader(file, {.any_bytes = true});
-  while (const std::optional<std::string> line = reader.next_line()) {
-    if (line->find(character) != std::string::npos) return reader.place();
+  const Tokenizer& tokenizer_;
+  const DataRules& rules_;
+  const std::function<void(std::span<const int32_t>)>& use_;
+  std::vector<int32_t> start_;
+  Progress progress_;
+  TextCount count_;
+  std::vector<DocumentPiece> batch_;
+  size_t batch_bytes_ = 0;
+};
+
+/// About how much text the files hold; 0 if their sizes do not tell.
+int64_t expected_bytes(std::span<const DataFile> files) {
+  int64_t total = 0;
+  for (const DataFile& file : files) {
+    std::error_code unknown;
+    total += static_cast<int64_t>(fs::file_size(file.path, unknown));
+    if (unknown || file.format == DataFormat::parquet || has_packed_name(file.path)) return 0;
   }
-  return file.string();
+  return total;
 }
 
 }  // namespace
 
-CorpusFiles find_corpus(const std::vector<std::string>& names) {
-  CorpusFiles found;
-  for (const std::string& name : names) {
-    for (const fs::path& path :
-         is_url(name) ? std::vector{fetch_url(name)} : matches_of(expand_home(name))) {
-      const fs::path extension = path.extension();
-      if (fs::is_directory(status_of(path))) {
-        add_folder(path, found);
-      } else if (extension == ".parquet" || extension == ".arrow" || extension == ".npy") {
-        refuse("{} is not text, JSON Lines or a token file; export it as JSON Lines",
-               path.string());
-      } else {
-        found.files.push_back(path);
-        if (is_token_file(path)) found.tokenizer_folder = fs::absolute(path).parent_path();
-      }
-    }
-  }
-  return found;
+std::vector<int32_t> document_start(const Tokenizer& tokenizer, const DataRules& rules) {
+  if (rules.add_bos == "false" || (rules.add_bos == "auto" && rules.rule == 1)) return {};
+  if (rules.add_bos == "auto" || !tokenizer.prefix().empty()) return tokenizer.prefix();
+  // GPT-2's one special token is both.
+  const int32_t bos = tokenizer.bos() >= 0 ? tokenizer.bos() : tokenizer.eos();
+  if (bos < 0) refuse("add_bos is true, but the tokenizer has no BOS; set it to false");
+  return {bos};
 }
 
-bool is_token_file(const fs::path& file) { return file.extension() == ".bin"; }
-
-std::set<char32_t> characters_in(const std::vector<fs::path>& files) {
-  std::vector<uint8_t> seen(0x110000);
-  const auto mark = [&](std::string_view text) {
-    for (size_t at = 0, length = 1; at < text.size(); at += length) {
-      length = (text[at] & 0x80) == 0 ? 1 : character_length(text.substr(at));
-      seen[length == 1 ? text[at] : code_point(text.substr(at, length))] = 1;
-    }
-    return !text.empty();
-  };
-  for (const fs::path& file : files) {
-    if (fs::is_fifo(file)) {
-      refuse("{} is a pipe, and the char tokenizer reads its text twice; save it to a file",
-             file.string());
-    }
-    if (is_json_lines(file)) {
-      for_each_json_line(file,
-                         [&](const Json& line) { return mark(line["text"].string() + "\n"); });
-    } else if (!is_token_file(file)) {
-      for (TextReader reader(file); mark(reader.next());) {
-      }
-    }
-  }
-  std::set<char32_t> characters;
-  for (char32_t code = 0; code < seen.size(); ++code) {
-    if (seen[code] != 0) characters.insert(code);
-  }
-  return characters;
+TextCount encode_files(std::span<const DataFile> files, const Tokenizer& tokenizer,
+                       const DataRules& rules,
+                       const std::function<void(std::span<const int32_t>)>& use) {
+  CorpusEncoder encoder(tokenizer, rules, expected_bytes(files), use);
+  for (const DataFile& file : files) encoder.add(file);
+  return encoder.finish();
 }
 
-int64_t encode_file(const fs::path& file, const Tokenizer& tokenizer,
-                    const std::function<void(std::span<const int32_t>)>& use) try {
-  std::error_code unknown;
-  const auto size = static_cast<int64_t>(fs::file_size(file, unknown));
-  Progress progress("tokenizing", "MiB", unknown ? 0 : size >> 20);
-  const auto batch_bytes = static_cast<int64_t>(8 * kPartBytes * omp_get_max_threads());
-  std::vector<Part> batch;
-  int64_t bytes = 0, held = 0;
-  for_each_part(file, tokenizer, [&](Part part) {
-    bytes += std::ssize(part.text);
-    held += std::ssize(part.text) + int64_t{sizeof(Part)};
-    batch.push_back(std::move(part));
-    if (held < batch_bytes) return;
-    encode_parts(std::exchange(batch, {}), tokenizer, use);
-    held = 0;
-    check_stop();
-    progress.update(bytes >> 20);
-  });
-  encode_parts(batch, tokenizer, use);
-  return bytes;
-} catch (const UnknownCharacter& error) {
-  refuse("{}: {}; remove it, or use another tokenizer", place_of(file, error.character),
-         error.what());
-}
-
-TokenStream load_corpus(const std::vector<fs::path>& files, const Tokenizer* tokenizer,
-                        int64_t vocab_size) {
-  TokenStream tokens;
-  for (const fs::path& file : files) {
-    if (is_token_file(file)) {
-      tokens.append_file(file, vocab_size, tokenizer != nullptr ? tokenizer->fingerprint() : 0);
-      continue;
-    }
-    if (tokenizer == nullptr)
-      refuse("{} is text, but the model has no tokenizer; use token files", file.string());
-    encode_file(file, *tokenizer, [&](std::span<const int32_t> ids) {
+Corpus load_corpus(std::span<const DataFile> files, const Tokenizer* tokenizer,
+                   const DataRules& rules, int64_t vocab_size) {
+  Corpus corpus;
+  while (!files.empty()) {
+    const std::string name = files[0].path.string();
+    const size_t texts = std::ranges::find_if(files, &DataFile::holds_tokens) - files.begin();
+    const auto append = [&](std::span<const int32_t> ids) {
       if (!ids.empty() && std::ranges::max(ids) >= vocab_size) {
-        refuse("{} gives token id {}, past the model's vocabulary of {}", file.string(),
-               std::ranges::max(ids), vocab_size);
+        refuse("{}{} gives token id {}, past the model's vocabulary of {}", name,
+               texts > 1 ? " or a file after it" : "", std::ranges::max(ids), vocab_size);
       }
-      tokens.append(ids);
-    });
+      corpus.tokens.append(ids);
+    };
+    if (texts == 0) {
+      corpus.tokens.append_file(std::make_shared<const TokenFile>(
+          files[0], vocab_size, tokenizer != nullptr ? tokenizer->fingerprint() : 0));
+    } else if (tokenizer == nullptr) {
+      refuse("{} is text, but the model has no tokenizer; use token files", name);
+    } else {
+      corpus.documents += encode_files(files.first(texts), *tokenizer, rules, append).documents;
+    }
+    files = files.subspan(std::max<size_t>(texts, 1));
   }
-  return tokens;
+  return corpus;
 }
 
 }  // namespace backspool

@@ -42,6 +42,15 @@ File File::edit(const fs::path& path, int extra_flags) {
 
 File File::create(const fs::path& path) { return edit(path, O_TRUNC); }
 
+File File::temporary() {
+  std::string name = fs::temp_directory_path() / "backspool-XXXXXX";
+  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
+  File file(name, descriptor);
+  file.check_written(descriptor >= 0);
+  fs::remove(name);
+  return file;
+}
+
 File::File(File&& other) noexcept
     : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
 

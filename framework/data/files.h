@@ -18,6 +18,8 @@ class File {
   static File edit(const fs::path& path, int extra_flags = 0);
   /// The same, emptied.
   static File create(const fs::path& path);
+  /// In the system's folder for them. It has no name there, and is gone once it is closed.
+  static File temporary();
 
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;

@@ -19,30 +19,6 @@ const Value& value_at(const void* pointer) {
   return pointer != nullptr ? *static_cast<const Value*>(pointer) : kNull;
 }
 
-/// Where the string that opens at `quote` closes.
-size_t end_of_string(std::string_view text, size_t quote) {
-  while (++quote < text.size() && text[quote] != '"') quote += text[quote] == '\\' ? 1 : 0;
-  return quote;
-}
-
-/// Python writes these words for numbers that JSON lacks. Each becomes an empty list, which no
-/// reader takes for a number or a text.
-std::string without_python_numbers(std::string line) {
-  if (line.find("NaN") == std::string::npos && line.find("Infinity") == std::string::npos)
-    return line;
-  for (size_t at = 0; at < line.size(); ++at) {
-    if (line[at] == '"') {
-      at = end_of_string(line, at);
-      continue;
-    }
-    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-      if (line.compare(at, word.size(), word) == 0)
-        line.replace(at, word.size(), fmt::format("{:{}}", "[]", word.size()));
-    }
-  }
-  return line;
-}
-
 /// Runs before parsing, which takes tens of bytes for each value, and whose result is walked
 /// recursively.
 void check_extent(std::string_view text, const std::string& place) {
@@ -50,7 +26,7 @@ void check_extent(std::string_view text, const std::string& place) {
   for (size_t at = 0; at < text.size(); ++at) {
     const char c = text[at];
     if (c == '"') {
-      at = end_of_string(text, at);
+      at = end_of_json_string(text, at);
     } else if (c == ']' || c == '}') {
       --depth;
     } else if (c == '[' || c == '{' || c == ',') {
@@ -69,14 +45,20 @@ struct Json::Document {  // NOLINT(bugprone-exception-escape): an empty Value ca
 
 Json Json::parse(std::string_view text, std::string place) {
   check_extent(text, place);
-  auto document = std::make_shared<Document>();
+  Value root;
   try {
-    document->root = Value::parse(text);
+    root = Value::parse(text);
   } catch (const Value::exception& error) {
     std::string_view what = error.what();
     what.remove_prefix(what.find("] ") + 2);
     refuse("{} is not valid JSON: {}", place, repaired(what.substr(0, what.find("; last read"))));
   }
+  return of(std::move(root), std::move(place));
+}
+
+Json Json::of(Value&& value, std::string place) {
+  auto document = std::make_shared<Document>();
+  document->root = std::move(value);
   document->place = std::move(place);
   Json json;
   json.value_ = &document->root;
@@ -173,16 +155,9 @@ void Json::refuse_value(std::string_view cure) const {
   refuse("{}: {} is {}; {}", place(), key_.empty() ? "the value" : repaired(key_), shown, cure);
 }
 
-void for_each_json_line(const fs::path& file, const std::function<bool(const Json&)>& use) {
-  TextReader reader(file);
-  while (std::optional<std::string> line = reader.next_line()) {
-    const std::string_view text = trimmed(*line);
-    if (text.empty()) continue;
-    if (text.starts_with('[') || text == "{") {
-      refuse("{}: this is not JSON Lines; write one whole object on each line", reader.place());
-    }
-    if (!use(Json::parse(without_python_numbers(std::move(*line)), reader.place()))) return;
-  }
+size_t end_of_json_string(std::string_view text, size_t quote) {
+  while (++quote < text.size() && text[quote] != '"') quote += text[quote] == '\\' ? 1 : 0;
+  return quote;
 }
 
 }  // namespace backspool

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -19,6 +20,8 @@ class Json {
   Json() = default;
   /// `place` is what messages call the text.
   static Json parse(std::string_view text, std::string place);
+  /// Its strings must be valid UTF-8.
+  static Json of(nlohmann::json&& value, std::string place);
   static Json read(const fs::path& file);
   /// Absent if the file does not exist.
   static Json read_if_present(const fs::path& file);
@@ -60,6 +63,9 @@ class Json {
 
 /// A JSON file's text. Refuses one that is too large before reading it.
 std::string read_json_text(const fs::path& file);
+
+/// Where the string that opens at `quote` closes.
+size_t end_of_json_string(std::string_view text, size_t quote);
 
 /// Calls `use` with the value on each line that is not blank, until it returns false.
 void for_each_json_line(const fs::path& file, const std::function<bool(const Json&)>& use);

@@ -9,7 +9,7 @@
 #include <memory>
 #include <utility>
 
-#include "framework/core/error.h"
+#include "framework/core/reporting.h"
 
 namespace backspool {
 namespace {
@@ -100,8 +100,9 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
-TextReader::TextReader(const fs::path& path, TextRules rules)
-    : file_(File::open(path)), rules_(rules), raw_(file_.read(64)) {
+TextReader::TextReader(ByteReader bytes, TextRules rules)
+    : file_(std::move(bytes)), rules_(rules), raw_(file_.read(64)) {
+  const fs::path& path = file_.path();
   refuse_lfs_pointer(path, raw_);
   if (raw_.starts_with("\x1f\x8b") || raw_.starts_with("\x28\xb5\x2f\xfd") ||
       raw_.starts_with("PK\3\4")) {
@@ -178,6 +179,10 @@ std::optional<std::string> TextReader::next_line() {
     if (more.empty() && lines_.empty()) return std::nullopt;
     lines_ += more.empty() ? "\n" : more;
     end = lines_.find('\n', searched);
+    if (static_cast<int64_t>(std::min(end, lines_.size())) > rules_.longest_line) {
+      refuse("{}:{}: the line passes the limit of {}; split it", path().string(),
+             lines_returned_ + 1, format_bytes(rules_.longest_line));
+    }
   }
   ++lines_returned_;
   const size_t start = std::exchange(line_start_, end + 1);

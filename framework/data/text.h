@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "framework/data/files.h"
+#include "framework/data/byte_reader.h"
 
 namespace backspool {
 
@@ -29,12 +29,19 @@ std::string_view trimmed(std::string_view text);
 struct TextRules {
   bool any_bytes = false;       ///< Otherwise what is not Unicode text is refused, naming its line.
   bool keep_line_ends = false;  ///< Otherwise CRLF becomes LF.
+  int64_t longest_line = INT64_MAX;  ///< For `next_line`, which refuses a longer one.
 };
 
 /// Reads a file a piece at a time as UTF-8. A byte-order mark is dropped, and UTF-16 is converted.
 class TextReader {
  public:
-  explicit TextReader(const fs::path& path, TextRules rules = {});
+  explicit TextReader(ByteReader bytes, TextRules rules = {});
+  explicit TextReader(const fs::path& path, TextRules rules = {})
+      : TextReader(ByteReader(path, false), rules) {}
+
+  const fs::path& path() const { return file_.path(); }
+  /// How many line ends `next` has returned.
+  int64_t lines_decoded() const { return lines_decoded_; }
 
   /// About a megabyte of whole characters; empty at the end.
   std::string next();
@@ -50,7 +57,7 @@ class TextReader {
   std::string take_utf16(bool is_last);
   [[noreturn]] void refuse_after(std::string_view good, std::string_view problem) const;
 
-  File file_;
+  ByteReader file_;
   TextRules rules_;
   Encoding encoding_ = Encoding::utf8;
   std::string raw_;  ///< Read but not yet decoded.

@@ -3,13 +3,17 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "framework/data/files.h"
+#include "framework/data/token_digest.h"
 
 namespace backspool {
+
+class TokenFile;
 
 /// The tokens of any number of sources, end to end. Copies share the sources.
 class TokenStream {
@@ -17,52 +21,30 @@ class TokenStream {
   /// Appends a copy of `ids`, in the narrowest type that holds them.
   void append(std::span<const int32_t> ids);
   void append(const TokenStream& other);
-  /// Appends a mapped token file, with llm.c's header or none. Refuses an id from `vocab_size` on,
-  /// and a file that names a tokenizer other than the one with this fingerprint; 0 accepts any.
-  void append_file(const fs::path& file, int64_t vocab_size, uint64_t fingerprint = 0);
+  void append_file(std::shared_ptr<const TokenFile> file);
 
   int64_t size() const { return size_; }
   TokenStream slice(int64_t first, int64_t count) const;
   void read(int64_t first, std::span<int32_t> to) const;
   /// Of the length and of up to a million tokens, evenly spread.
   uint64_t fingerprint() const;
+  /// Of every token.
+  uint64_t digest() const;
 
  private:
   struct Part {
-    std::shared_ptr<const void> owner;
-    const char* data;
-    int width;             ///< Bytes for each token.
-    int64_t start, count;  ///< Within the stream.
-    std::string file;
-    int64_t vocab_size = INT32_MAX;
+    std::shared_ptr<const TokenFile> file;
+    std::shared_ptr<const std::string> bytes;  ///< If there is no file,
+    int width = 0;                             ///< with this many for each token.
+    int64_t skipped = 0;                       ///< Tokens of the source before this part.
+    int64_t start = 0, count = 0;              ///< Within the stream.
+    std::optional<TokenDigest> digest;
   };
+
+  void append_part(Part part);
 
   std::vector<Part> parts_;
   int64_t size_ = 0;
-};
-
-/// Writes `<stem>.bin`, then `<stem>_000001.bin` and so on, as llm.c's shards. They get their names
-/// only in `finish`.
-class TokenFileWriter {
- public:
-  static constexpr int64_t kShardTokens = 1 << 30;
-
-  TokenFileWriter(fs::path stem, int64_t vocab_size, uint64_t fingerprint,
-                  int64_t shard_tokens = kShardTokens);
-  TokenFileWriter(const TokenFileWriter&) = delete;
-  TokenFileWriter& operator=(const TokenFileWriter&) = delete;
-  ~TokenFileWriter();
-
-  void append(std::span<const int32_t> ids);
-  void finish();
-
- private:
-  fs::path name_of_shard(size_t index) const;
-
-  fs::path stem_;
-  int64_t width_, shard_tokens_, count_ = 0;
-  uint64_t fingerprint_;
-  std::vector<File> shards_;
 };
 
 }  // namespace backspool

@@ -6,6 +6,7 @@
 #include "framework/core/reporting.h"
 #include "framework/engine/evaluator.h"
 #include "framework/engine/tasks.h"
+#include "runs/settings/data_keys.h"
 #include "runs/training/data.h"
 #include "runs/training/run_state.h"
 
@@ -20,10 +21,15 @@ TokenStream tokens_to_score(const EvalOptions& options, const ModelSource& sourc
     refuse("{} is not a run with data of its own; give --data", source.folder.string());
   const RunState state = is_run ? RunState::read(source.folder) : RunState();
   TrainConfig config = is_run ? TrainConfig::from(state.config) : TrainConfig();
-  if (!options.data.empty()) config.dataset = options.data, config.val_dataset.clear();
+  if (!options.data.empty()) {
+    config.dataset = options.data;
+    config.val_dataset.clear();
+    config.data_rules = options.data_rules;
+    config.data_rules.ends_lone_text = options.split == "train" || options.split == "val";
+  }
   const TrainingData data =
       DataLoader().load(config, source.tokenizer.get(), source.spec.vocab_size);
-  if (options.data.empty() && data.fingerprint() != state.data_fingerprint) {
+  if (options.data.empty() && !data.has_fingerprint(state.data_fingerprint)) {
     refuse("the dataset {} has changed since {} was saved; restore it, or give --data",
            config.dataset[0], source.folder.string());
   }
@@ -81,12 +87,12 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
   if (!source.tokenizer)
     refuse("{} needs a tokenizer, and {} has none", options.task, source.folder.string());
   if (options.data.size() != 1) refuse("{} needs one JSON Lines file in --data", options.task);
-  const std::vector<fs::path> files = find_data(options.data).files;
+  const std::vector<DataFile> files = files_in(find_data(options.data, options.data_rules));
   if (files.size() != 1)
     refuse("{} names {} files, and {} needs one", options.data[0], files.size(), options.task);
   const bool is_lambada = options.task == "lambada";
-  const std::vector<Question> questions =
-      (is_lambada ? read_lambada : read_hellaswag)(files[0], options.limit.value_or(INT64_MAX));
+  const std::vector<Question> questions = (is_lambada ? read_lambada : read_hellaswag)(
+      files[0].path, options.limit.value_or(INT64_MAX));
   return [=](const LanguageModel& model) -> Scores {
     const TaskScores scores = score_questions(model, *source.tokenizer, questions, context);
     check_scored(scores.perplexity, source.folder);
@@ -101,6 +107,7 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
 
 void EvalOptions::add_options(Options& options) {
   options.add("data", &data, "what to score [a run's own data]").alias("dataset");
+  add_data_options(data_rules, options);
   options.add("task", &task, "how to score").one_of({"loss", "lambada", "hellaswag"});
   options.add("split", &split, "for loss; auto is all of --data, or a run's val")
       .one_of({"auto", "all", "train", "val"});

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "framework/data/dataset/rules.h"
 #include "runs/evaluate.h"
 #include "runs/inference/model_source.h"
 
@@ -13,6 +14,7 @@ namespace backspool {
 
 struct EvalOptions {
   std::vector<std::string> data;
+  DataRules data_rules;
   std::string task = "loss", split = "auto";
   std::optional<int64_t> limit, context, stride;
 

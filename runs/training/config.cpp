@@ -5,6 +5,7 @@
 #include "framework/core/error.h"
 #include "framework/data/download.h"
 #include "runs/settings/config_file.h"
+#include "runs/settings/data_keys.h"
 
 namespace backspool {
 namespace {
@@ -33,12 +34,16 @@ void add_model_keys(TrainConfig& c, Options& o) {
 }
 
 void add_data_keys(TrainConfig& c, Options& o) {
-  o.add("val_fraction", &c.val_fraction, "the tail of dataset that validates, without val_dataset")
+  o.add("val_fraction", &c.val_fraction,
+        "the tail of each entry that validates, without val_dataset")
       .at_least(0)
       .below(1);
+  o.add("data_rule", &c.data_rules.rule, "how text becomes tokens and splits; 1 repeats old runs")
+      .between(1, DataRules::kLatest);
   o.on_resume(OnResume::inherited);
-  o.add("dataset", &c.dataset, "paths, globs or URLs of text, JSON Lines or token files");
+  o.add("dataset", &c.dataset, "files, folders, patterns or URLs of text, records or tokens");
   o.add("val_dataset", &c.val_dataset, "the same, for validation");
+  add_data_options(c.data_rules, o);
   o.add("tokenizer", &c.tokenizer, "char, byte, a tokenizer.json or a model [char]");
   o.add("batch_size", &c.batch_size, "sequences at a time").between(1, kMostSequences);
   o.add("gradient_accumulation_steps", &c.gradient_accumulation_steps, "batches in an update")

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "framework/data/dataset/rules.h"
 #include "framework/engine/trainer.h"
 #include "models/shape_config.h"
 #include "offload/offload_optimizer.h"
@@ -23,6 +24,7 @@ struct TrainConfig {
   bool overwrite = false;
 
   std::vector<std::string> dataset, val_dataset;
+  DataRules data_rules;
   double val_fraction = 0.1;
   std::string tokenizer;
   int64_t batch_size = 12, gradient_accumulation_steps = 1;

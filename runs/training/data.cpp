@@ -1,79 +1,147 @@
 #include "runs/training/data.h"
 
 #include <algorithm>
-#include <cmath>
 
+#include "framework/core/reporting.h"
+#include "framework/data/dataset/documents.h"
 #include "framework/distributed/world.h"
 #include "runs/inference/model_source.h"
 
 namespace backspool {
 namespace {
 
-CorpusFiles files_of(const TrainConfig& config) {
-  if (config.dataset.empty())
-    refuse("dataset is not set; name a text or token file, as in --dataset=input.txt");
-  CorpusFiles found = find_data(config.dataset);
-  if (config.val_dataset.empty()) return found;
-  const CorpusFiles held_out = find_data(config.val_dataset);
-  found.validation = held_out.validation.empty() ? held_out.files : held_out.validation;
-  return found;
+/// Tokenizers with the same ids may still cut a text or end a document differently.
+uint64_t identity_of(const Tokenizer* tokenizer) {
+  if (tokenizer == nullptr) return 0;
+  uint64_t hash = tokenizer->eos();
+  for (const auto& [name, contents] : tokenizer->files()) hash = checksum(contents, hash);
+  return hash;
+}
+
+int64_t kept_of(int64_t tokens, double val_fraction) {
+  return static_cast<int64_t>(static_cast<double>(tokens) * (1 - val_fraction));
+}
+
+std::string counted(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
+}
+
+std::string summary_of(const TrainingData& data, const std::vector<DataFile>& files,
+                       int64_t documents, const std::string& tokenizer) {
+  std::vector<std::string> names;
+  names.reserve(files.size());
+  for (const DataFile& file : files) names.push_back(file.path.filename());
+  const bool has_text = !std::ranges::all_of(files, &DataFile::holds_tokens);
+  return fmt::format("read {} ({}){}: {} training tokens and {} validation tokens, {}",
+                     counted(std::ssize(files), "file"), some_of(names),
+                     has_text ? " with " + counted(documents, "document") : "",
+                     format_count(data.train.size()), format_count(data.validation.size()),
+                     tokenizer.empty() ? "with no tokenizer" : "by the tokenizer " + tokenizer);
 }
 
 }  // namespace
 
-CorpusFiles find_data(const std::vector<std::string>& names) {
-  CorpusFiles found = find_corpus(names);
-  for (const fs::path& file : found.files) {
-    if (placement().size > 1 && !fs::is_regular_file(file))
-      refuse("{} is not a file that every rank can read; save it to one", file.string());
+std::vector<DatasetEntry> find_data(const std::vector<std::string>& names, const DataRules& rules) {
+  std::vector<DatasetEntry> entries = find_dataset(names, rules);
+  for (const DataFile& file : files_in(entries)) {
+    if (placement().size > 1 && !fs::is_regular_file(file.path))
+      refuse("{} is not a file that every rank can read; save it to one", file.path.string());
   }
-  return found;
+  return entries;
+}
+
+RunFiles::RunFiles(const TrainConfig& config) {
+  if (config.dataset.empty())
+    refuse("dataset is not set; name a text or token file, as in --dataset=input.txt");
+  entries = find_data(config.dataset, config.data_rules);
+  const std::vector<DatasetEntry> others = find_data(config.val_dataset, config.data_rules);
+  const auto has_own = [](const DatasetEntry& entry) { return !entry.validation.empty(); };
+  const bool takes_only_own = config.data_rules.rule == 1 && std::ranges::any_of(others, has_own);
+  for (const DatasetEntry& entry : others) {
+    const auto& files = has_own(entry) || takes_only_own ? entry.validation : entry.files;
+    held_out.insert(held_out.end(), files.begin(), files.end());
+  }
+  for (DatasetEntry& entry : entries) {
+    if (!held_out.empty()) entry.validation.clear();
+  }
+}
+
+std::vector<DataFile> RunFiles::all() const {
+  std::vector<DataFile> files = files_in(entries);
+  for (const DatasetEntry& entry : entries)
+    files.insert(files.end(), entry.validation.begin(), entry.validation.end());
+  files.insert(files.end(), held_out.begin(), held_out.end());
+  return files;
 }
 
 std::string TrainingData::fingerprint() const {
-  return fmt::format("{:016x}-{:016x}", train.fingerprint(), validation.fingerprint());
+  return fmt::format("{:016x}-{:016x}-{:016x}-{:016x}", train.fingerprint(),
+                     validation.fingerprint(), train.digest(), validation.digest());
 }
 
-TrainingData split_tail(const TokenStream& tokens, double fraction) {
-  const auto kept = static_cast<int64_t>(static_cast<double>(tokens.size()) * (1 - fraction));
-  return {tokens.slice(0, kept), tokens.slice(kept, tokens.size() - kept)};
+bool TrainingData::has_fingerprint(std::string_view saved) const {
+  const std::string own = fingerprint();
+  return saved == own || saved == own.substr(0, own.size() / 2);
 }
 
 std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) {
-  std::vector<fs::path> files;
+  std::vector<DataFile> files;
   if (config.tokenizer.empty() || config.tokenizer == "char") {
-    const CorpusFiles found = files_of(config);
-    files = found.files;
-    files.insert(files.end(), found.validation.begin(), found.validation.end());
-    if (!found.tokenizer_folder.empty() && fs::exists(found.tokenizer_folder / "tokenizer.json")) {
-      config.tokenizer = found.tokenizer_folder;
-    } else {
-      config.tokenizer = std::ranges::any_of(files, is_token_file) ? "" : "char";
+    const RunFiles found(config);
+    files = found.all();
+    config.tokenizer = std::ranges::any_of(files, &DataFile::holds_tokens) ? "" : "char";
+    for (const DatasetEntry& entry : found.entries) {
+      const fs::path& folder = entry.tokenizer_folder;
+      if (!folder.empty() && fs::exists(folder / "tokenizer.json")) config.tokenizer = folder;
     }
   }
   if (config.tokenizer.empty()) return nullptr;
-  auto& known = tokenizers_[{config.tokenizer, files}];
+  auto& known = tokenizers_[{config.tokenizer, files, config.data_rules}];
   if (known) return known;
   if (config.tokenizer != "char") return known = find_tokenizer(config.tokenizer);
-  const std::set<char32_t> characters = characters_in(files);
+  const std::set<char32_t> characters = characters_in(files, config.data_rules);
   if (characters.empty()) refuse("the dataset {} is empty", config.dataset[0]);
   return known = Tokenizer::of_characters(characters);
 }
 
-TokenStream DataLoader::tokens_of(const std::vector<fs::path>& files, const Tokenizer* tokenizer,
-                                  int64_t vocab_size) {
-  TokenStream& known =
-      streams_[{files, tokenizer != nullptr ? tokenizer->fingerprint() : 0, vocab_size}];
-  if (known.size() == 0) known = load_corpus(files, tokenizer, vocab_size);
-  return known;
-}
-
 TrainingData DataLoader::load(const TrainConfig& config, const Tokenizer* tokenizer,
                               int64_t vocab_size) {
-  const CorpusFiles found = files_of(config);
-  const TokenStream tokens = tokens_of(found.files, tokenizer, vocab_size);
-  if (found.validation.empty()) return split_tail(tokens, config.val_fraction);
-  return {tokens, tokens_of(found.validation, tokenizer, vocab_size)};
+  const DataRules& rules = config.data_rules;
+  const RunFiles found(config);
+  const uint64_t identity = identity_of(tokenizer);
+  int64_t documents = 0;
+  const auto tokens_of = [&](const std::vector<DataFile>& files) {
+    Corpus& known = corpora_[{files, rules, identity, vocab_size}];
+    if (known.tokens.size() == 0) known = load_corpus(files, tokenizer, rules, vocab_size);
+    documents += known.documents;
+    return known.tokens;
+  };
+
+  TrainingData data;
+  int64_t total = 0;
+  bool has_own_split = !found.held_out.empty();
+  for (const DatasetEntry& entry : found.entries) {
+    const int64_t size = data.entries.emplace_back(tokens_of(entry.files)).size();
+    if (size == 0) note_once(fmt::format("note: the dataset {} is empty", entry.name));
+    total += size;
+    has_own_split = has_own_split || !entry.validation.empty();
+  }
+  // Rule 1 holds out the tail of all the entries together, and rule 2 that of each.
+  const int64_t kept_in_all = has_own_split ? total : kept_of(total, config.val_fraction);
+  for (size_t i = 0; i < found.entries.size(); ++i) {
+    TokenStream& tokens = data.entries[i];
+    const std::vector<DataFile>& own = found.entries[i].validation;
+    const double fraction = own.empty() && found.held_out.empty() ? config.val_fraction : 0;
+    const int64_t kept = rules.rule == 1 ? std::min(tokens.size(), kept_in_all - data.train.size())
+                                         : kept_of(tokens.size(), fraction);
+    data.validation.append(tokens.slice(kept, tokens.size() - kept));
+    if (!own.empty()) data.validation.append(tokens_of(own));
+    tokens = tokens.slice(0, kept);
+    data.train.append(tokens);
+  }
+  if (!found.held_out.empty()) data.validation = tokens_of(found.held_out);
+  data.summary = summary_of(data, found.all(), documents, config.tokenizer);
+  return data;
 }
 
 }  // namespace backspool

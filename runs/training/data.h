@@ -6,21 +6,33 @@
 #include <string>
 
 #include "framework/data/corpus.h"
+#include "framework/data/dataset/listing.h"
 #include "runs/training/config.h"
 
 namespace backspool {
 
 struct TrainingData {
   TokenStream train, validation;
+  /// The training tokens of each entry of `dataset`. End to end, they are `train`.
+  std::vector<TokenStream> entries;
+  std::string summary;  ///< A line that says what was read.
 
   std::string fingerprint() const;
+  /// Whether `saved` is this data's fingerprint, or the shorter one of release 0.1.
+  bool has_fingerprint(std::string_view saved) const;
 };
 
-/// `find_corpus` for files that every rank reads, which rules out pipes.
-CorpusFiles find_data(const std::vector<std::string>& names);
+/// `find_dataset` for files that every rank reads, which rules out pipes.
+std::vector<DatasetEntry> find_data(const std::vector<std::string>& names, const DataRules& rules);
 
-/// The first tokens, and the last `fraction` of them.
-TrainingData split_tail(const TokenStream& tokens, double fraction);
+/// The entries of `dataset`, and the files of `val_dataset`, which replace the entries' own.
+struct RunFiles {
+  explicit RunFiles(const TrainConfig& config);
+  std::vector<DataFile> all() const;
+
+  std::vector<DatasetEntry> entries;
+  std::vector<DataFile> held_out;
+};
 
 /// Remembers what it loads, so that a sweep tokenizes its data once.
 class DataLoader {
@@ -30,12 +42,10 @@ class DataLoader {
   TrainingData load(const TrainConfig& config, const Tokenizer* tokenizer, int64_t vocab_size);
 
  private:
-  TokenStream tokens_of(const std::vector<fs::path>& files, const Tokenizer* tokenizer,
-                        int64_t vocab_size);
-
-  std::map<std::pair<std::string, std::vector<fs::path>>, std::shared_ptr<const Tokenizer>>
+  std::map<std::tuple<std::string, std::vector<DataFile>, DataRules>,
+           std::shared_ptr<const Tokenizer>>
       tokenizers_;
-  std::map<std::tuple<std::vector<fs::path>, uint64_t, int64_t>, TokenStream> streams_;
+  std::map<std::tuple<std::vector<DataFile>, DataRules, uint64_t, int64_t>, Corpus> corpora_;
 };
 
 }  // namespace backspool

@@ -7,6 +7,7 @@
 #include "framework/engine/checkpoint.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
+#include "runs/settings/data_keys.h"
 
 namespace backspool {
 namespace {
@@ -121,7 +122,7 @@ void check_unchanged(const Settings& saved, const TrainConfig& config,
                      const std::function<bool(const Option&)>& matters, std::string_view cure) {
   TrainConfig before;
   Options options = before.options();
-  options.apply(saved);
+  options.apply(with_data_rule(saved));
   for (const Setting& now : config.settings()) {
     const Option& then = options.at(now.key);
     if (!matters(then) || then.values() == now.values) continue;
@@ -178,12 +179,13 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
     check_split(plan, plan.data.validation, "validation",
                 "use more text, lower block_size, or raise val_fraction");
   }
-  if (plan.resumed && plan.resumed->data_fingerprint != plan.data.fingerprint()) {
+  if (plan.resumed && !plan.data.has_fingerprint(plan.resumed->data_fingerprint)) {
     refuse(
-        "the dataset {} has changed since the run in {} was saved; restore it, or start a new run "
-        "with init_from",
+        "the dataset {} has changed since the run in {} was saved, or the keys that read it have; "
+        "restore it, or start a new run with init_from",
         config.dataset[0], config.out_dir);
   }
+  if (plan.resumed) plan.resumed->data_fingerprint = plan.data.fingerprint();
   return plan;
 }
 

@@ -2,6 +2,7 @@
 
 #include "framework/data/json.h"
 #include "framework/data/json_writer.h"
+#include "runs/settings/data_keys.h"
 
 namespace backspool {
 
@@ -19,6 +20,7 @@ RunState RunState::read(const fs::path& checkpoint) {
         Setting{std::string(key), {}, (checkpoint / kFile).string() + ": "});
     for (const Json& value : values.items()) setting.values.push_back(value.string());
   }
+  state.config = with_data_rule(std::move(state.config));
   return state;
 }
 

@@ -1,8 +1,8 @@
 """Files as people save them work, and the others are refused with their cause."""
 
 import json
-import random
 import os
+import random
 import shutil
 import struct
 from pathlib import Path
@@ -229,8 +229,8 @@ def test_json_lines_may_hold_pythons_numbers_but_not_be_one_list():
     Path("b.jsonl").write_text('{"text": NaN}')
     refused(["b.jsonl:1", "string"], "prepare", "b.jsonl", tokenizer="byte", out_dir="b")
     for indent in (None, 2):
-        Path("c.json").write_text(json.dumps(lines, indent=indent))
-        refused("JSON Lines", "prepare", "c.json", tokenizer="byte", out_dir="c")
+        Path("c.jsonl").write_text(json.dumps(lines, indent=indent))
+        refused("JSON Lines", "prepare", "c.jsonl", tokenizer="byte", out_dir="c")
 
 
 def test_a_pipe_cannot_be_read_twice():

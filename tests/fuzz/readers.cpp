@@ -5,6 +5,8 @@
 
 #include "framework/backends/devices.h"
 #include "framework/core/error.h"
+#include "framework/data/dataset/records.h"
+#include "framework/data/token_file.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "models/hugging_face.h"
@@ -16,6 +18,8 @@ namespace backspool {
 namespace {
 
 constexpr const char* kCheckpoint = "tests/fixtures/version_1/run/last";
+/// A few bytes may rightly expand to far more, which takes too long under the sanitizers.
+constexpr int64_t kEnoughText = 1 << 16;
 
 /// Writes a file of a scratch copy of the checkpoint, which is in a folder `last`.
 fs::path put(std::string_view reader, const char* name, std::string_view bytes) {
@@ -62,13 +66,32 @@ void read_tokenizer(std::string_view bytes) {
 void read_tokens(std::string_view bytes) {
   constexpr int32_t kVocab = 70'000;
   TokenStream stream;
-  const fs::path file = put("tokens", "train.bin", bytes);
-  stream.append_file(file, kVocab);
-  stream.append_file(file, kVocab);
+  const auto file =
+      std::make_shared<const TokenFile>(DataFile::named(put("tokens", "train.bin", bytes)), kVocab);
+  stream.append_file(file);
+  stream.append_file(file);
   stream.fingerprint();
   std::vector<int32_t> ids(stream.size() / 2);
-  stream.slice(stream.size() / 4, std::ssize(ids)).read(0, ids);
+  const TokenStream middle = stream.slice(stream.size() / 4, std::ssize(ids));
+  middle.read(0, ids);
+  require(middle.digest() == TokenDigest::of(ids).value, "the digest is not that of the ids");
   for (const int32_t id : ids) require(id >= 0 && id < kVocab, "id {} was let through", id);
+}
+
+/// Every field of every record, and then the documents' tokens.
+void read_data(const char* name, std::string_view bytes) {
+  static const auto kTokenizer = Tokenizer::of_bytes();
+  const DataFile file = DataFile::named(put("data", name, bytes));
+  int64_t total = 0;
+  const auto check = [&](const Json& record) {
+    const std::string text = record.dump();  // It throws on a string that is not UTF-8.
+    require(record.place().starts_with(file.path.string()), "{} has no place", text);
+    return (total += std::ssize(text)) < kEnoughText;
+  };
+  if (file.holds_records()) for_each_record(file, check);
+  if (total < kEnoughText &&
+      std::ssize(ByteReader(file.path, true).read(kEnoughText)) < kEnoughText)
+    load_corpus({&file, 1}, kTokenizer.get(), {}, kTokenizer->size());
 }
 
 /// A model's config.json, or a run's YAML. What we would write of it must read back the same.
@@ -107,7 +130,14 @@ bool is_accepted(std::string_view reader, std::string_view bytes) {
       {"tokenizer", read_tokenizer},
       {"tokens", read_tokens},
       {"config", read_any_config},
-      {"state", read_state}};
+      {"state", read_state},
+      {"text", [](std::string_view bytes) { read_data("unnamed", bytes); }},
+      {"compressed", [](std::string_view bytes) { read_data("data.txt", bytes); }},
+      {"jsonl", [](std::string_view bytes) { read_data("data.jsonl", bytes); }},
+      {"json", [](std::string_view bytes) { read_data("data.json", bytes); }},
+      {"csv", [](std::string_view bytes) { read_data("data.csv", bytes); }},
+      {"tsv", [](std::string_view bytes) { read_data("data.tsv", bytes); }},
+      {"parquet", [](std::string_view bytes) { read_data("data.parquet", bytes); }}};
   setenv("HF_HUB_OFFLINE", "1", 0);  // A mutated name must never be looked up.
   try {
     kByName.at(reader)(bytes);

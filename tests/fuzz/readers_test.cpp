@@ -4,7 +4,8 @@
 
 #include <random>
 
-#include "framework/data/files.h"
+#include "framework/core/error.h"
+#include "framework/data/dataset/records.h"
 
 namespace backspool {
 namespace {
@@ -24,9 +25,20 @@ std::string mutated(std::string bytes, std::mt19937& random) {
   }
 }
 
+/// Some formats need a library that a build may lack.
+bool is_left_out(std::string_view reader) try {
+  if (reader != "csv" && reader != "tsv" && reader != "parquet") return false;
+  const fs::path seed = fmt::format("tests/fuzz/seeds/{0}/plain.{0}", reader);
+  for_each_record(DataFile::named(seed), [](const Json&) { return false; });
+  return false;
+} catch (const InputError& error) {
+  return std::string_view(error.what()).find("this build has no") != std::string_view::npos;
+}
+
 class Readers : public testing::TestWithParam<const char*> {};
 
 TEST_P(Readers, AcceptOrRefuseWhateverTheDamage) {
+  if (is_left_out(GetParam())) GTEST_SKIP() << "this build cannot read the format";
   int refused = 0;
   for (const fs::path& seed : fs::directory_iterator(fs::path("tests/fuzz/seeds") / GetParam())) {
     SCOPED_TRACE(seed.string());

@@ -130,7 +130,7 @@ def test_prepare_cuts_a_long_text_without_changing_a_token(vocabulary):
     text = shared("text/wikitext2_valid.txt")
     Path("two.jsonl").write_text('{"text": "One."}\n{"text": " Two"}')
     run("prepare", text, "two.jsonl", tokenizer=folder, o="tokens")
-    parts = [text.read_text(), "One." + END, " Two" + END]
+    parts = [text.read_text() + END, "One." + END, " Two" + END]
     expected = [t for part in parts for t in tokenizer.encode(part, add_special_tokens=False).ids]
     assert tokens_in("tokens/train.bin") == expected
 

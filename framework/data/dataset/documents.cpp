@@ -1,0 +1,78 @@
+#include "framework/data/dataset/documents.h"
+
+#include <algorithm>
+
+#include "framework/core/reporting.h"
+#include "framework/data/dataset/listing.h"
+#include "framework/data/dataset/records.h"
+
+namespace backspool {
+namespace {
+
+std::string text_of(const Json& record, const std::string& field) {
+  if (record.is_string()) return record.string();
+  if (record.is_object() && !record.has(field)) {
+    std::vector<std::string> names;
+    for (const auto& [name, value] : record.members()) names.push_back(excerpt(name));
+    refuse("{}: the record has no field {}; set text_field to one that it has: {}", record.place(),
+           excerpt(field), names.empty() ? "none" : some_of(names));
+  }
+  return record[field].string();
+}
+
+}  // namespace
+
+void for_each_piece(const DataFile& file, const DataRules& rules, bool any_bytes,
+                    const std::function<void(DocumentPiece)>& use) {
+  if (file.holds_records()) {
+    const auto take = [&](const Json& record) {
+      use({.text = text_of(record, rules.text_field), .place = record.place()});
+      return true;
+    };
+    return for_each_record(file, take, {rules.text_field});
+  }
+  ByteReader bytes(file.path, !file.is_under_rule_1);
+  check_not_binary(file, bytes.peek(1024));
+  TextReader reader(std::move(bytes), {any_bytes, any_bytes});
+  std::string text = reader.next();
+  check_prose(file, text, rules.text_field);
+  int64_t line = 1;
+  for (bool is_first = true; !text.empty(); is_first = false) {
+    const int64_t next_line = reader.lines_decoded() + 1;
+    std::string next = reader.next();
+    use({std::move(text), is_first, next.empty(), file.path, std::exchange(line, next_line)});
+    text = std::move(next);
+  }
+}
+
+bool has_document_ends(const DataFile& file, const DataRules& rules, bool has_eos) {
+  if (file.holds_records()) return true;
+  return rules.rule > 1 && (!file.is_alone || (has_eos && rules.ends_lone_text));
+}
+
+std::set<char32_t> characters_in(std::span<const DataFile> files, const DataRules& rules) {
+  std::vector<uint8_t> seen(0x110000);
+  for (const DataFile& file : files) {
+    if (file.holds_tokens()) continue;
+    if (fs::is_fifo(file.path)) {
+      refuse("{} is a pipe, and the char tokenizer reads its text twice; save it to a file",
+             file.path.string());
+    }
+    for_each_piece(file, rules, false, [&](const DocumentPiece& piece) {
+      const std::string_view text = piece.text;
+      for (size_t at = 0, length = 1; at < text.size(); at += length) {
+        length = (text[at] & 0x80) == 0 ? 1 : character_length(text.substr(at));
+        seen[length == 1 ? text[at] : code_point(text.substr(at, length))] = 1;
+      }
+      if (has_document_ends(file, rules, false)) seen['\n'] = 1;
+      check_stop();
+    });
+  }
+  std::set<char32_t> characters;
+  for (char32_t code = 0; code < seen.size(); ++code) {
+    if (seen[code] != 0) characters.insert(code);
+  }
+  return characters;
+}
+
+}  // namespace backspool

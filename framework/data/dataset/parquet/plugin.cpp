@@ -1,0 +1,169 @@
+#include "framework/data/dataset/parquet/plugin.h"
+
+#include <arrow/array.h>
+#include <arrow/extension_type.h>
+#include <arrow/io/file.h>
+#include <arrow/memory_pool.h>
+#include <arrow/record_batch.h>
+#include <arrow/scalar.h>
+#include <parquet/arrow/reader.h>
+#include <parquet/arrow/schema.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "framework/core/plugins.h"
+#include "framework/core/reporting.h"
+
+namespace backspool {
+namespace {
+
+/// A row may be a whole book, so few are decoded at a time.
+constexpr int64_t kRowsAtOnce = 32, kMostDecoderBytes = int64_t{2} << 30;
+/// What a value counts for in a record's size, besides its text.
+constexpr int64_t kBytesOfValue = 16;
+constexpr int kDeepestColumn = 100;
+
+/// Turns one row's cells into JSON, within a record's limits.
+struct RowConverter {
+  std::string place;
+  int64_t bytes = 0;
+
+  nlohmann::json value(const arrow::Array& array, int64_t row, int depth = 0) {
+    if (depth > kDeepestColumn) refuse("{} is nested more than {} deep", place, kDeepestColumn);
+    check_record_size(bytes += kBytesOfValue, place);
+    if (array.IsNull(row)) return nullptr;
+    switch (array.type_id()) {
+      case arrow::Type::STRING:
+      case arrow::Type::BINARY:
+        return text(static_cast<const arrow::BinaryArray&>(array).GetView(row));
+      case arrow::Type::LARGE_STRING:
+      case arrow::Type::LARGE_BINARY:
+        return text(static_cast<const arrow::LargeBinaryArray&>(array).GetView(row));
+      case arrow::Type::STRING_VIEW:
+      case arrow::Type::BINARY_VIEW:
+        return text(static_cast<const arrow::BinaryViewArray&>(array).GetView(row));
+      case arrow::Type::LIST:
+      case arrow::Type::MAP:
+        return list(static_cast<const arrow::ListArray&>(array), row, depth);
+      case arrow::Type::LARGE_LIST:
+        return list(static_cast<const arrow::LargeListArray&>(array), row, depth);
+      case arrow::Type::FIXED_SIZE_LIST:
+        return list(static_cast<const arrow::FixedSizeListArray&>(array), row, depth);
+      case arrow::Type::STRUCT: {
+        const auto& members = static_cast<const arrow::StructArray&>(array);
+        nlohmann::json object = nlohmann::json::object();
+        for (int i = 0; i < members.num_fields(); ++i)
+          object[repaired(array.type()->field(i)->name())] =
+              value(*members.field(i), row, depth + 1);
+        return object;
+      }
+      case arrow::Type::DICTIONARY: {
+        const auto& indices = static_cast<const arrow::DictionaryArray&>(array);
+        return value(*indices.dictionary(), indices.GetValueIndex(row), depth + 1);
+      }
+      case arrow::Type::EXTENSION:
+        return value(*static_cast<const arrow::ExtensionArray&>(array).storage(), row, depth + 1);
+      case arrow::Type::BOOL:
+        return static_cast<const arrow::BooleanArray&>(array).Value(row);
+      default: {  // A number, or something such as a date, as its text.
+        const auto scalar = array.GetScalar(row);
+        const std::string shown = scalar.ok() ? (*scalar)->ToString() : "";
+        if (!arrow::is_numeric(array.type_id())) return text(shown);
+        return nlohmann::json::accept(shown) ? nlohmann::json::parse(shown) : nlohmann::json();
+      }
+    }
+  }
+
+  /// Bytes that are not text, such as an image's, are absent.
+  nlohmann::json text(std::string_view cell) {
+    check_record_size(bytes += std::ssize(cell), place);
+    return valid_length(cell) == cell.size() ? nlohmann::json(cell) : nlohmann::json();
+  }
+
+  template <class List>
+  nlohmann::json list(const List& lists, int64_t row, int depth) {
+    nlohmann::json items = nlohmann::json::array();
+    for (int64_t i = 0; i < lists.value_length(row); ++i)
+      items.push_back(value(*lists.values(), lists.value_offset(row) + i, depth + 1));
+    return items;
+  }
+};
+
+void add_leaves(const parquet::arrow::SchemaField& field, std::vector<int>& leaves) {
+  if (field.is_leaf()) leaves.push_back(field.column_index);
+  for (const parquet::arrow::SchemaField& child : field.children) add_leaves(child, leaves);
+}
+
+/// Parquet stores a column for each leaf of a field. If no field is one of `wanted`, all are read.
+std::vector<int> columns_for(const parquet::arrow::FileReader& reader,
+                             const std::vector<std::string>& wanted) {
+  std::vector<int> chosen, all;
+  for (const parquet::arrow::SchemaField& field : reader.manifest().schema_fields) {
+    add_leaves(field, all);
+    if (std::ranges::count(wanted, field.field->name()) > 0) add_leaves(field, chosen);
+  }
+  return chosen.empty() ? all : chosen;
+}
+
+void read_rows(const File& file, const fs::path& name, const std::vector<std::string>& fields,
+               const RecordSink& use) {
+  const auto check = [&](const arrow::Status& status) {
+    if (status.ok()) return;
+    if (status.IsOutOfMemory()) {
+      refuse(
+          "{} passes the limit of {} for decoding, or the memory that there is; split its records",
+          name.string(), format_bytes(kMostDecoderBytes));
+    }
+    refuse("{} is not a whole Parquet file ({}); is it cut short or damaged?", name.string(),
+           repaired(trimmed(status.message().substr(0, status.message().find('\n')))));
+  };
+  const auto checked = [&](auto result) {
+    check(result.status());
+    return std::move(result).ValueUnsafe();
+  };
+  arrow::CappedMemoryPool pool(arrow::system_memory_pool(), kMostDecoderBytes);
+  parquet::ReaderProperties pages(&pool);
+  pages.enable_buffered_stream();  // Otherwise a row group is read whole.
+  pages.set_page_checksum_verification(true);
+  parquet::ArrowReaderProperties batches(false);
+  batches.set_batch_size(kRowsAtOnce);
+  batches.set_pre_buffer(false);
+  parquet::arrow::FileReaderBuilder builder;
+  check(builder.Open(checked(arrow::io::ReadableFile::Open(dup(file.descriptor()), &pool)), pages));
+  const auto reader = checked(builder.memory_pool(&pool)->properties(batches)->Build());
+  std::vector<int> groups(reader->num_row_groups());
+  std::iota(groups.begin(), groups.end(), 0);
+  const auto stream = checked(reader->GetRecordBatchReader(groups, columns_for(*reader, fields)));
+
+  const int64_t stored = file.size();
+  int64_t rows = 0, bytes = 0;
+  while (const std::shared_ptr<arrow::RecordBatch> batch = checked(stream->Next())) {
+    check(batch->ValidateFull());
+    for (int64_t row = 0; row < batch->num_rows(); ++row) {
+      RowConverter converter{fmt::format("{}, row {}", name.string(), ++rows), kBytesOfValue};
+      nlohmann::json record = nlohmann::json::object();
+      for (int i = 0; i < batch->num_columns(); ++i)
+        record[repaired(batch->column_name(i))] = converter.value(*batch->column(i), row);
+      check_expansion(name, stored, bytes += converter.bytes);
+      if (!use(Json::of(std::move(record), std::move(converter.place)))) return;
+    }
+  }
+}
+
+void read_or_refuse(const File& file, const fs::path& name, const std::vector<std::string>& fields,
+                    const RecordSink& use) try {
+  read_rows(file, name, fields, use);
+} catch (const parquet::ParquetException& error) {  // Some damage is thrown, not returned.
+  refuse("{} is not a whole Parquet file ({}); is it cut short or damaged?", name.string(),
+         excerpt(repaired(error.what())));
+}
+
+constexpr ParquetPlugin kParquetPlugin{read_or_refuse};
+
+}  // namespace
+}  // namespace backspool
+
+BACKSPOOL_PLUGIN_ENTRY const void* backspool_plugin() { return &backspool::kParquetPlugin; }

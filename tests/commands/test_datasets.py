@@ -1,0 +1,309 @@
+"""Which files a dataset stands for, how they become documents and splits, and that they stay so."""
+
+import http.server
+import json
+import os
+import random
+import re
+import resource
+import shutil
+import signal
+import struct
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+from corpora import WITH_BOS, ids_of, prepared, read_back, stored_ids, write
+from program import (
+    ROOT,
+    command_line,
+    metrics,
+    prose,
+    refused,
+    row,
+    rows,
+    run,
+    start,
+    wait_for,
+    weights,
+)
+
+
+def splits_of(result):
+    counts = re.search(r"([\d,]+) training tokens and ([\d,]+) validation tokens", result.err)
+    return tuple(int(count.replace(",", "")) for count in counts.groups())
+
+
+def test_documents_begin_with_bos_and_end_with_eos():
+    a, b = ids_of("ab")
+    files = [write("a.txt", "a"), write("empty.txt", ""), write("b.txt", "b")]
+    records = write("ab.jsonl", '{"text": "a"}\n{"text": "b"}')
+    typed = write("typed.jsonl", '{"text": "<s>a"}\n{"text": "<s>b</s>"}')
+    for inputs in (files, [records], [typed]):
+        assert prepared(*inputs, tokenizer=WITH_BOS) == [1, a, 2, 1, b, 2]
+    assert prepared("a.txt", tokenizer=WITH_BOS) == [1, a, 2]
+    assert prepared(records, tokenizer=WITH_BOS, add_bos=False) == [a, 2, b, 2]
+
+
+def test_add_bos_overrides_a_tokenizer_that_adds_none():
+    description = json.loads((WITH_BOS / "tokenizer.json").read_text())
+    write("plain/tokenizer.json", json.dumps(description | {"post_processor": None}))
+    write("plain/tokenizer_config.json", '{"bos_token": "<s>"}')
+    text = "a b " * 400_000  # It is encoded in many parts.
+    write("a.txt", text)
+    assert prepared("a.txt", tokenizer="plain") == [*ids_of(text), 2]
+    assert prepared("a.txt", "--add-bos", tokenizer="plain") == [1, *ids_of(text), 2]
+    refused(["add_bos", "no BOS"], "prepare", "a.txt", add_bos=True, tokenizer="byte", o="b")
+
+
+def test_files_do_not_run_into_each_other():
+    files = [write("a.txt", "end"), write("b.txt", "start")]
+    assert read_back(*files) == "end\nstart\n"
+    assert len(prepared(*files, tokenizer="char")) == len("end\nstart\n")
+    assert read_back("a.txt") == "end"
+
+
+def test_an_unknown_character_is_placed_in_any_format():
+    keys = {"tokenizer": WITH_BOS, "o": "tokens"}
+    write("long.txt", "a line of text\n" * 99_999 + "Z")
+    refused("long.txt:100000:", "prepare", write("a.txt", "a"), "long.txt", **keys)
+    refused("a.json:2:", "prepare", write("a.json", '["a",\n"\\u00e9"]'), **keys)
+
+
+def test_the_tail_of_each_entry_is_held_out(tiny):
+    a, b = "ab" * 950, "cd" * 50
+    write("a.txt", a[:-1]), write("b.txt", b[:-1])
+    keys = {"tokenizer": "byte", "max_iters": 3}
+    assert splits_of(run("train", tiny, dataset="a.txt,b.txt", **keys)) == (1800, 200)
+    write("train.txt", a[:1710] + b[:90]), write("val.txt", f"{a[1710:-1]}\n{b[90:-1]}\n")
+    run("train", tiny, dataset="train.txt", val_dataset="val.txt", out_dir="split", **keys)
+    assert weights("out") == weights("split")
+    assert metrics("out", "val_loss") == metrics("split", "val_loss")
+
+
+def test_an_entry_with_its_own_split_leaves_the_others_theirs(tiny):
+    write("own/train.bin", struct.pack("<500H", *range(1, 101), *[7] * 400))
+    write("own/val.bin", struct.pack("<30H", *[9] * 30))
+    write("b.txt", "b" * 199)
+    keys = {"tokenizer": "byte", "max_iters": 0}
+    assert splits_of(run("train", tiny, dataset="own,b.txt", **keys)) == (680, 50)
+    keys |= {"dataset": "text.txt", "val_dataset": "own,b.txt", "out_dir": "both"}
+    assert splits_of(run("train", tiny, **keys))[1] == 230
+
+
+@pytest.fixture
+def tree():
+    for name in ("c/top.txt", "c/a/one.txt", "c/a/b/two.txt", "c/.git/no.txt", "far/linked.txt"):
+        write(name, Path(name).stem)
+    Path("c/link").symlink_to("../far")
+    Path("c/a/loop").symlink_to("..")
+
+
+def test_patterns_reach_any_depth(tree):
+    for pattern in ("c/**/*.txt", "c/**.txt", "c/**", "c/**/*", "c", "c/"):
+        assert read_back(pattern) == "two\none\nlinked\ntop\n", pattern
+    assert read_back("c/*/*.txt") == "one\nlinked\n"
+    assert read_back("**/t??.txt") == "two\ntop\n"
+    shutil.copytree("far", "copy [1]")
+    assert read_back("copy [1]/*.txt") == "linked"
+    refused("c/**/*.csv", "prepare", "c/**/*.csv", tokenizer="byte", o="none")
+
+
+def test_a_folder_names_the_files_that_it_skips():
+    for name in ("d/a.txt", "d/README.md", "d/cover.png", "d/more/part-0", "d/_SUCCESS"):
+        write(name, '{"text": "' + Path(name).stem + '"}')
+    write("d/more/b.JSONL", '{"text": "b"}')
+    result = run("prepare", "d", tokenizer="byte", o="tokens")
+    assert "README.md, _SUCCESS, cover.png, more/part-0" in result.err
+    assert bytes(stored_ids("tokens/train.bin")) == b'{"text": "a"}\nb\n'
+    assert read_back("d", data_format="jsonl") == "b\npart-0\n"
+    os.remove("d/more/b.JSONL")
+    refused(["d/more", "data_format"], "prepare", "d/more", tokenizer="byte", o="none")
+
+
+def test_a_folder_of_tokens_names_the_files_that_it_skips(tiny):
+    run("prepare", "text.txt", tokenizer="char", o="tokens")
+    assert "skipped" not in run("train", tiny, dataset="tokens", max_iters=0).err
+    shutil.copy("tokens/train.bin", "tokens/extra.bin")
+    assert "extra.bin" in run("train", tiny, "--overwrite", dataset="tokens", max_iters=0).err
+
+
+def test_a_list_that_the_shell_expanded(tiny):
+    files = [write(f"{i}.txt", prose(300, i)) for i in range(3)]
+    run("train", tiny, dataset=",".join(files), max_iters=2)
+    orders = [
+        [tiny, "--dataset", *files],
+        ["--dataset", *files, tiny],
+        [tiny, f"--dataset={files[0]}", *files[1:]],
+        ["--dataset=" + ",".join(files), shutil.copy(tiny, "config")],
+    ]
+    for i, order in enumerate(orders):
+        run("train", *order, max_iters=2, out_dir=f"out{i}")
+        assert weights(f"out{i}") == weights("out")
+    scores = rows("eval", "-m", "out0", "out1", "--data", *files)
+    assert [score["tokens"] for score in scores] == [
+        sum(len(prose(300, i)) + 1 for i in range(3)) - 1
+    ] * 2
+
+
+def test_every_verb_takes_the_data_keys(tiny):
+    texts = [prose(99, i) for i in range(9)]
+    write("a.jsonl", "\n".join(json.dumps({"text": text}) for text in texts))
+    write("rows", json.dumps([{"body": text} for text in texts]))
+    keys = {"data_format": "json", "text_field": "body"}
+    result = run("train", tiny, dataset="rows", max_iters=2, **keys)
+    assert "read 1 file (rows) with 9 documents" in result.err
+    assert "tokenizer char" in result.err
+    assert sum(splits_of(result)) == sum(len(text) + 1 for text in texts)
+    write("sweep.yaml", "base: tiny.yaml\nsweep: {seed: [1337]}\nsample: {max_new_tokens: 1}")
+    run("sweep", "sweep.yaml", dataset="rows", max_iters=2, out_dir="swept", **keys)
+    run("train", tiny, dataset="a.jsonl", max_iters=2, out_dir="plain")
+    assert weights("out") == weights("plain") == weights("swept/seed1337")
+    assert row("eval", m="out", data="rows", **keys) == row("eval", m="out", data="a.jsonl")
+    assert row("eval", m="out")["loss"] == row("eval", m="plain")["loss"]
+
+
+def test_a_web_page_is_not_taken_for_the_file_that_a_url_names(tiny):
+    answers = [b"<html><body>Please sign in</body></html>" * 99]
+
+    class Host(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(answers[-1])
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Host) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/input.txt"
+        env = {"HF_HOME": str(Path("cache").absolute()), "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        refused([url, "HTML", "data_format"], "train", tiny, dataset=url, env=env)
+        answers.append(b"the file itself")
+        assert read_back(url, env=env) == "the file itself"
+        server.shutdown()
+
+
+@pytest.fixture
+def old():
+    """Files of release 0.1. Its runs name the folder where they were made."""
+    shutil.copytree(ROOT / "tests/fixtures/rule_1", ".", dirs_exist_ok=True)
+    config = Path("swept/seed1/config.yaml")
+    config.write_text(config.read_text().replace("/tmp/rule_1", os.getcwd()))
+    whole = [json.loads(line) for line in Path("whole.jsonl").read_text().splitlines()]
+    return {key: [line[key] for line in whole if key in line] for key in ("loss", "val_loss")}
+
+
+def test_a_run_of_rule_1_resumes_on_its_own_tokens(old):
+    for steps in (7, 10):  # What it saves now keeps the rule.
+        run("train", "run.yaml", "--resume", out_dir="run", max_iters=steps)
+    assert metrics("run", "loss")[-5:] == pytest.approx(old["loss"][5:], abs=1e-5)
+    assert metrics("run", "val_loss")[-1] == pytest.approx(old["val_loss"][-1], abs=1e-5)
+    assert row("eval", m="run/last")["tokens"] > 0
+    refused("data_rule", "train", "run.yaml", "--resume", out_dir="run", max_iters=11, data_rule=2)
+
+
+def test_rule_1_and_its_token_file_repeat_the_old_run(old):
+    refused(["part-00000", "data_format"], "train", "run.yaml")
+    run("train", "run.yaml", max_iters=10, out_dir="text", data_rule=1)
+    run("train", "run.yaml", max_iters=10, out_dir="ids", dataset="tokens")
+    for out_dir, rule in (("text", "1"), ("ids", "2")):
+        assert metrics(out_dir, "loss") == pytest.approx(old["loss"], abs=1e-5)
+        assert json.loads(Path(out_dir, "last/trainer.json").read_text())["config"][
+            "data_rule"
+        ] == [rule]
+
+
+def test_a_sweep_of_rule_1_goes_on_under_it(old):
+    result = run("sweep", "sweep.yaml", out_dir="swept", checkpoint_interval=0, seed="1,1337")
+    assert "skipped: it has ended" in result.err
+    assert metrics("swept/seed1337", "loss") == pytest.approx(old["loss"][:5], abs=1e-5)
+
+
+@pytest.mark.parametrize("at", [2_345_678, 4_999_999], ids=["training", "validation"])
+def test_resuming_notices_one_changed_token(tiny, at):
+    ids = bytearray(10_000_000)
+    ids[::2] = ids[1::2] = random.Random(0).randbytes(5_000_000).translate(bytes([0, 1] * 128))
+    keys = {"dataset": write("ids.bin", ids), "vocab_size": 300}
+    run("train", tiny, max_iters=1, **keys)
+    ids[2 * at] ^= 1
+    write("ids.bin", ids)
+    refused(["ids.bin", "changed"], "train", tiny, "--resume", max_iters=2, **keys)
+
+
+def test_a_run_resumes_on_the_same_tokens_stored_otherwise(tiny):
+    run("train", tiny, max_iters=1)
+    run("prepare", "text.txt", tokenizer="char", o="tokens")
+    run("train", tiny, "--resume", max_iters=2, dataset="tokens")
+
+
+def cut_short(file):
+    os.truncate(file, 2000)
+
+
+def rewritten(file):
+    """One token, in place, with the size and the times as they were."""
+    before = file.stat()
+    with file.open("r+b") as opened:
+        opened.seek(3000)
+        first = opened.read(1)[0]
+        opened.seek(3000)
+        opened.write(b"\1" if first == 0 else b"\0")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize(("harm", "word"), [(cut_short, "cut short"), (rewritten, "changed")])
+def test_a_token_file_that_changes_stops_the_run(tiny, harm, word):
+    run("prepare", "text.txt", tokenizer="char", o="tokens")
+    file = Path("tokens/train.bin")
+    whole = file.read_bytes()
+    line = command_line(["train", tiny], {"dataset": "tokens", "max_iters": 10**6})
+    with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        wait_for(process, Path("out/log.txt"), "iter 12:")
+        harm(file)
+        error = process.communicate()[1].decode().splitlines()[-1]
+    assert process.returncode == 2
+    assert "train.bin" in error and word in error
+    file.write_bytes(whole)
+    step = json.loads(Path("out/last/trainer.json").read_text())["step"]
+    run("train", tiny, "--resume", dataset="tokens", max_iters=step + 1)
+
+
+def test_a_run_keeps_its_tokens_when_prepare_replaces_them(tiny):
+    run("prepare", "text.txt", tokenizer="byte", o="tokens")
+    run("train", tiny, dataset="tokens", max_iters=60, out_dir="undisturbed")
+    process = start("train", tiny, dataset="tokens", max_iters=60)
+    wait_for(process, Path("out/log.txt"), "iter 0:")
+    process.send_signal(signal.SIGSTOP)
+    run("prepare", write("b.txt", "other"), "--overwrite", tokenizer="byte", o="tokens")
+    process.send_signal(signal.SIGCONT)
+    assert process.wait() == 0
+    assert weights("out") == weights("undisturbed")
+
+
+def test_there_may_be_more_shards_than_descriptors(tiny):
+    for i in range(99):
+        write(f"shards/train_{i:03}.bin", struct.pack("<20H", *range(i + 1, i + 21)))
+    limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))}
+    assert sum(splits_of(run("train", tiny, dataset="shards", vocab_size=120, **limit))) == 1980
+
+
+def test_two_prepares_cannot_share_a_folder():
+    os.mkfifo("pipe")
+    first = start("prepare", "pipe", tokenizer="byte", o="tokens")
+    with open("pipe", "w") as pipe:  # It opens once the first is reading.
+        keys = {"tokenizer": "byte", "o": "tokens"}
+        refused(["tokens", "in use"], "prepare", write("b.txt", "second"), "--overwrite", **keys)
+        pipe.write("first")
+    assert first.wait() == 0
+    assert bytes(stored_ids("tokens/train.bin")) == b"first"
+
+
+def test_prepare_leaves_no_settings_of_an_earlier_tokenizer():
+    shutil.copytree(WITH_BOS, "mine")
+    write("mine/special_tokens_map.json", '{"eos_token": "<unk>"}')
+    assert prepared(write("a.txt", "a"), tokenizer="mine")[-1] == 0
+    assert prepared("a.txt", tokenizer=WITH_BOS)[-1] == 2
+    assert not Path("prepared/special_tokens_map.json").exists()
