@@ -20,7 +20,7 @@ struct Command {
 };
 
 constexpr std::array kCommands = {
-    Command{"train", "Train a model from a config", "train CONFIG.yaml [--key=value ...]",
+    Command{"train", "Train a model from a config", "train [CONFIG.yaml] [--key=value ...]",
             "train configs/shakespeare_char_cpu.yaml --max_iters=500", train_command},
     Command{"sample", "Continue a prompt", "sample -m MODEL [-p TEXT | -f FILE] [options]",
             "sample -m openai-community/gpt2 -p 'Once upon a time' -k 100", sample_command},

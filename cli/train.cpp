@@ -5,9 +5,12 @@
 namespace backspool::cli {
 
 void train_command(const Invocation& invocation) {
-  const TrainArguments request = invocation.read_train_keys(1, 1);
+  const TrainArguments request = invocation.read_train_keys(0, 1);
   Console console(request.json ? Console::Echo::json : Console::Echo::lines);
-  const FinishedRun run = train(read_config(request.operands[0], request.overrides), {&console});
+  const FinishedRun run =
+      train(request.operands.empty() ? request.overrides
+                                     : read_config(request.operands[0], request.overrides),
+            {&console});
   note("finished {} updates in {:.1f} s; the run is in {}", run.step, run.seconds, run.out_dir);
 }
 

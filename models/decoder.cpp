@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
-#include <optional>
 
 #include "framework/autograd/recompute.h"
 #include "framework/core/error.h"
@@ -15,17 +14,28 @@
 namespace backspool {
 namespace {
 
-constexpr float kDeviation = 0.02F;
 constexpr int64_t kVocabMultiple = 64;  // Whole tiles for the head's products.
 
-/// Projections that write to the residual stream start smaller, as their outputs add up.
-float residual_deviation(const DecoderSpec& spec) {
-  return kDeviation / std::sqrt(2 * static_cast<float>(spec.layers));
-}
+/// How the weights start: the deviations of their noise, and the last norm's gain.
+struct Start {
+  float embedding, reader, writer, head;  ///< Readers and writers are of the residual stream.
+  float last_gain;
 
-Norm make_norm(const Module& parent, std::string_view name, const DecoderSpec& spec, int64_t width,
-               const Cut& cut = {}) {
-  return {parent, name, width, spec.norm, spec.norm_eps, spec.norm_bias, cut};
+  static Start of(const DecoderSpec& spec) {
+    switch (spec.init_style) {
+      case InitStyle::nanogpt:  // Writers start smaller, as their outputs add up.
+        return {0.02F, 0.02F, 0.02F / std::sqrt(2 * static_cast<float>(spec.layers)), 0.02F, 1};
+      case InitStyle::modern:  // Logits start at 0. A tied head is not, so the gain before it is.
+        return {1, 1 / std::sqrt(static_cast<float>(spec.width)), 0, 0,
+                spec.tie_embeddings ? 0.0F : 1.0F};
+    }
+    __builtin_unreachable();
+  }
+};
+
+Norm make_norm(const Module& parent, std::string_view name, const DecoderSpec& spec,
+               const Cut& cut = {}, float gain = 1) {
+  return {parent, name, spec.width, spec.norm, spec.norm_eps, spec.norm_bias, cut, gain};
 }
 
 Tensor last_position(const Tensor& x) {
@@ -42,42 +52,32 @@ class SelfAttention : public Module {
         shape_(heads_.of(spec.attention)),
         dropout_(spec.dropout),
         frequencies_(frequencies),
-        qkv_(*this, "qkv", spec.width, spec.attention.qkv_width(), spec.qkv_bias, kDeviation,
-             heads_.projection_rows(spec.attention)),
+        qkv_(*this, "qkv", spec.width, spec.attention.qkv_width(), spec.qkv_bias,
+             Start::of(spec).reader, heads_.projection_rows(spec.attention),
+             {spec.attention.query_width(), spec.attention.kv_width(), spec.attention.kv_width()}),
         out_(*this, "out", spec.attention.query_width(), spec.width, spec.out_bias,
-             residual_deviation(spec),
-             Cut::of_columns(heads_.query_heads.scaled(shape_.head_size))) {
+             Start::of(spec).writer, Cut::of_columns(heads_.query_heads.scaled(shape_.head_size))),
+        query_gain_(head_gain("query_norm.gain", spec)),
+        key_gain_(head_gain("key_norm.gain", spec)),
+        eps_(spec.norm_eps) {
     if (!spec.windowed_layers.empty() && !spec.windowed_layers[layer]) shape_.window = 0;
-    if (spec.qk_norm) {
-      const Cut shared =
-          Cut::of_rows({{.is_copy = !tensor_ranks().is_first(), .sharers = tensor_ranks()}});
-      query_norm_.emplace(make_norm(*this, "query_norm", spec, shape_.head_size, shared));
-      key_norm_.emplace(make_norm(*this, "key_norm", spec, shape_.head_size, shared));
-    }
   }
 
   Delta operator()(const Tensor& x, const Tensor& dropout_keys, const LayerCache* cache,
                    bool last_only) const {
     DropoutSite site = dropout(dropout_, dropout_keys);
     site.first_head = heads_.query_heads.first;
-    const Tensor mixed = query_norm_ && key_norm_
-                             ? attention(normed(qkv_(x), *query_norm_, *key_norm_), shape_,
-                                         frequencies_, cache, site)
-                             : attention(qkv_.with_untracked_bias(x), shape_, frequencies_, cache,
-                                         site, qkv_.bias());
+    const Tensor mixed = attention(qkv_.with_untracked_bias(x), shape_, frequencies_, cache, site,
+                                   qkv_.bias(), {query_gain_, key_gain_, eps_});
     return out_.delta(last_only ? last_position(mixed) : mixed);
   }
 
  private:
-  Tensor normed(const Tensor& qkv, const Norm& query_norm, const Norm& key_norm) const {
-    const int64_t queries = shape_.query_width(), kv_width = shape_.kv_width();
-    return concatenate({per_head(query_norm, slice(qkv, 0, queries)),
-                        per_head(key_norm, slice(qkv, queries, kv_width)),
-                        slice(qkv, queries + kv_width, kv_width)});
-  }
-
-  Tensor per_head(const Norm& norm, const Tensor& x) const {
-    return norm(x.reshape({x.count() / shape_.head_size, shape_.head_size})).reshape(x.shape());
+  /// Of QK-norm. Every rank has it, and finds its own heads' part of the gradient.
+  const Tensor& head_gain(std::string_view name, const DecoderSpec& spec) const {
+    const Piece shared{.is_copy = !tensor_ranks().is_first(), .sharers = tensor_ranks()};
+    return parameter_if(spec.qk_norm, name, {shape_.head_size}, {.value = 1},
+                        Cut::of_rows({shared}));
   }
 
   HeadShare heads_;
@@ -85,7 +85,9 @@ class SelfAttention : public Module {
   float dropout_;
   const Tensor& frequencies_;
   Linear qkv_, out_;
-  std::optional<Norm> query_norm_, key_norm_;
+  const Tensor& query_gain_;
+  const Tensor& key_gain_;
+  float eps_;
 };
 
 /// The residual stream and what is still to be added to it. Leaving that addition to the next
@@ -101,11 +103,11 @@ class Block : public Module {
         bool is_held)
       : Module(parent, fmt::format("blocks.{}", layer), is_held),
         dropout_(spec.dropout),
-        attention_norm_(make_norm(*this, "attention_norm", spec, spec.width)),
+        attention_norm_(make_norm(*this, "attention_norm", spec)),
         attention_(*this, spec, layer, frequencies),
-        mlp_norm_(make_norm(*this, "mlp_norm", spec, spec.width)),
+        mlp_norm_(make_norm(*this, "mlp_norm", spec)),
         mlp_(*this, "mlp", spec.width, spec.hidden, spec.activation, spec.mlp_bias,
-             residual_deviation(spec)) {}
+             Start::of(spec).writer, Start::of(spec).reader) {}
 
   /// Positions do not mix after attention, so `last_only` drops the others there.
   Stream operator()(const Stream& in, const Tensor& dropout_keys, const LayerCache* cache,
@@ -142,11 +144,11 @@ class Decoder final : public LanguageModel, Module {
         layers_(stage_layers(spec, ranks.pipeline)),
         tokens_(vocabulary_matrix("tokens", true, spec.tie_embeddings)),
         places_(parameter_if(spec.learned_positions, "places", {spec.context, spec.width},
-                             {.deviation = kDeviation},
-                             ranks.model.is_first() ? Cut() : Cut::nothing())),
+                             {.deviation = Start::of(spec).embedding},
+                             ranks.model.is_first() ? Cut() : Cut::nothing(), {Role::embedding})),
         blocks_(make_blocks()),
-        norm_(make_norm(*this, "norm", spec, spec.width,
-                        ranks.pipeline.is_last() ? Cut() : Cut::nothing())),
+        norm_(make_norm(*this, "norm", spec, ranks.pipeline.is_last() ? Cut() : Cut::nothing(),
+                        Start::of(spec).last_gain)),
         head_(spec.tie_embeddings ? tokens_ : vocabulary_matrix("head", false, true)) {}
 
   Tensor run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const override {
@@ -229,9 +231,11 @@ class Decoder final : public LanguageModel, Module {
     const bool is_twice = is_held && embeds && projects && stages.size() > 1;
     const Piece piece{classes(), is_twice && stages.is_last(),
                       is_twice ? stages.part(0, 2, stages.size() - 1) : Group()};
-    return parameter(name, {spec_.vocab_size, spec_.width}, {.deviation = kDeviation},
+    return parameter(name, {spec_.vocab_size, spec_.width},
+                     {.deviation = embeds ? Start::of(spec_).embedding : Start::of(spec_).head},
                      is_held ? Cut::of_rows({piece}) : Cut::nothing(),
-                     round_up(ceil_div(spec_.vocab_size, tensor_ranks().size()), kVocabMultiple));
+                     round_up(ceil_div(spec_.vocab_size, tensor_ranks().size()), kVocabMultiple),
+                     {embeds ? Role::embedding : Role::head});
   }
 
   std::deque<Block> make_blocks() {

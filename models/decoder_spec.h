@@ -17,6 +17,9 @@ struct RopeScaling {
   int64_t original_context = 0;
 };
 
+/// How new weights are drawn.
+enum class InitStyle : uint8_t { nanogpt, modern };
+
 /// Everything that tells one decoder from another.
 struct DecoderSpec {
   /// Limits on the number of layers and on every other size, far above any real model.
@@ -40,6 +43,7 @@ struct DecoderSpec {
   bool qkv_bias = false, out_bias = false, mlp_bias = false, norm_bias = false;
   bool tie_embeddings = true;
   float dropout = 0;
+  InitStyle init_style = InitStyle::nanogpt;
 
   /// For config.json; they do not change the network.
   std::vector<int32_t> eos_tokens;

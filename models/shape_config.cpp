@@ -13,8 +13,9 @@ void check_size(std::string_view key, int64_t value, int64_t limit = DecoderSpec
 }
 
 void check_shape(const ShapeConfig& shape) {
-  if (shape.model != "gpt2" && shape.model != "llama") {
-    refuse("model is '{}'; choose gpt2 or llama, or name a checkpoint in init_from", shape.model);
+  if (shape.model != "gpt2" && shape.model != "llama" && shape.model != "qwen3") {
+    refuse("model is '{}'; choose gpt2, llama or qwen3, or name a checkpoint in init_from",
+           shape.model);
   }
   const int64_t kv_heads = shape.n_kv_head.value_or(shape.n_head);
   check_size("n_layer", shape.n_layer, DecoderSpec::kMaxLayers);
@@ -22,9 +23,11 @@ void check_shape(const ShapeConfig& shape) {
   check_size("n_kv_head", kv_heads);
   check_size("n_embd", shape.n_embd);
   check_size("n_hidden", shape.n_hidden.value_or(1));
+  check_size("head_dim", shape.head_dim.value_or(1), DecoderSpec::kMaxSize / shape.n_head);
   check_size("vocab_size", shape.vocab_size);
   check_size("block_size", shape.block_size);
-  if (shape.n_embd % shape.n_head != 0) {
+  // transformers asks this of Llama too, whatever its head_dim.
+  if (shape.n_embd % shape.n_head != 0 && !(shape.model == "qwen3" && shape.head_dim)) {
     refuse("n_embd ({}) must be a multiple of n_head ({})", shape.n_embd, shape.n_head);
   }
   if (shape.n_head % kv_heads != 0) {
@@ -40,14 +43,18 @@ void make_gpt2(const ShapeConfig& shape, DecoderSpec& spec) {
     refuse("n_kv_head ({}) must equal n_head ({}) in GPT-2; set model to llama to group queries",
            spec.attention.kv_heads, spec.attention.heads);
   }
+  if (spec.attention.query_width() != spec.width) {
+    refuse("head_dim is {}, but in GPT-2 it is n_embd / n_head; remove it, or set model to llama",
+           spec.attention.head_size);
+  }
   spec.hidden = shape.n_hidden.value_or(4 * shape.n_embd);
   spec.norm_bias = shape.bias;
 }
 
 void make_llama(const ShapeConfig& shape, DecoderSpec& spec) {
   if (spec.attention.head_size % 2 != 0) {
-    refuse("n_embd / n_head is {}, but Llama's rotary positions need an even head size",
-           spec.attention.head_size);
+    refuse("{} is {}, but Llama's rotary positions need an even head size",
+           shape.head_dim ? "head_dim" : "n_embd / n_head", spec.attention.head_size);
   }
   if (!(shape.rope_theta > 0 && std::isfinite(shape.rope_theta))) {
     refuse("rope_theta is {}; it must be a positive number", shape.rope_theta);
@@ -57,6 +64,10 @@ void make_llama(const ShapeConfig& shape, DecoderSpec& spec) {
   spec.activation = Activation::swiglu;
   spec.learned_positions = false;
   spec.rope_theta = shape.rope_theta;
+  if (shape.model != "qwen3") return;
+  spec.qk_norm = true;
+  spec.norm_eps = 1e-6F;
+  spec.mlp_bias = false;
 }
 
 }  // namespace
@@ -71,12 +82,13 @@ DecoderSpec spec_from_shape(const ShapeConfig& shape) {
       .width = shape.n_embd,
       .attention = {.heads = shape.n_head,
                     .kv_heads = shape.n_kv_head.value_or(shape.n_head),
-                    .head_size = shape.n_embd / shape.n_head},
+                    .head_size = shape.head_dim.value_or(shape.n_embd / shape.n_head)},
       .qkv_bias = shape.bias,
       .out_bias = shape.bias,
       .mlp_bias = shape.bias,
       .tie_embeddings = shape.tie_embeddings,
       .dropout = static_cast<float>(shape.dropout),
+      .init_style = shape.init_style == "modern" ? InitStyle::modern : InitStyle::nanogpt,
   };
   if (shape.model == "gpt2") {
     make_gpt2(shape, spec);
@@ -88,12 +100,15 @@ DecoderSpec spec_from_shape(const ShapeConfig& shape) {
 
 ShapeConfig shape_of(const DecoderSpec& spec) {
   return {
-      .model = spec.learned_positions ? "gpt2" : "llama",
+      .model = spec.learned_positions ? "gpt2"
+               : spec.qk_norm         ? "qwen3"
+                                      : "llama",
       .n_layer = spec.layers,
       .n_head = spec.attention.heads,
       .n_embd = spec.width,
       .n_kv_head = spec.attention.kv_heads,
       .n_hidden = spec.hidden,
+      .head_dim = spec.attention.head_size,
       .bias = spec.qkv_bias || spec.mlp_bias,
       .dropout = spec.dropout,
       .rope_theta = spec.rope_theta,

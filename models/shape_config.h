@@ -11,10 +11,12 @@ namespace backspool {
 
 /// The config keys that shape a model, with their defaults.
 struct ShapeConfig {
-  std::string model = "gpt2";  ///< Or "llama".
+  std::string model = "gpt2";  ///< Or "llama" or "qwen3".
   int64_t n_layer = 12, n_head = 12, n_embd = 768;
   std::optional<int64_t> n_kv_head;  ///< Otherwise `n_head`.
   std::optional<int64_t> n_hidden;   ///< Otherwise 4 x `n_embd`; for Llama 8/3 x, rounded up to 64.
+  std::optional<int64_t> head_dim;   ///< Otherwise `n_embd` / `n_head`.
+  std::string init_style = "nanogpt";  ///< Or "modern".
   bool bias = false;
   double dropout = 0;
   double rope_theta = 10000;
@@ -22,10 +24,11 @@ struct ShapeConfig {
   int64_t vocab_size = 0, block_size = 1024;
 };
 
-/// A new GPT-2 or Llama. Refuses a shape that cannot be built, naming the key.
+/// A new GPT-2, Llama or Qwen3. Refuses a shape that cannot be built, naming the key.
 DecoderSpec spec_from_shape(const ShapeConfig& shape);
 
-/// The keys that describe `spec`, all of them set. Every rotary family counts as "llama".
+/// The keys that describe `spec`, all of them set. A rotary family counts as "qwen3" if it has
+/// QK-norm, and otherwise as "llama".
 ShapeConfig shape_of(const DecoderSpec& spec);
 
 }  // namespace backspool

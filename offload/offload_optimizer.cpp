@@ -41,17 +41,19 @@ constexpr int kMatrices = ParameterStore::kMatrices, kVectors = ParameterStore::
 constexpr int64_t kChunkWeights = offload::Chunk::kMostWeights;
 
 /// The store lays matrices out in the order of backward, so forward needs the last ones first.
-std::vector<offload::Chunk> cut_into_chunks(const GroupRanges& ranges, int64_t arrays) {
+std::vector<offload::Chunk> cut_into_chunks(const std::vector<Span>& spans, int64_t arrays) {
   std::vector<offload::Chunk> chunks;
-  for (const int group : {kVectors, kMatrices}) {
-    for (int64_t i = ceil_div(ranges[group].count(), kChunkWeights) - 1; i >= 0; --i) {
-      const Range own =
-          Range{i, i + 1}.scaled(kChunkWeights).shifted(ranges[group].first).within(ranges[group]);
+  for (auto span = spans.rbegin(); span != spans.rend(); ++span) {
+    const Range all = span->elements;
+    for (int64_t i = ceil_div(all.count(), kChunkWeights) - 1; i >= 0; --i) {
+      const Range own = Range{i, i + 1}.scaled(kChunkWeights).shifted(all.first).within(all);
       chunks.push_back({.index = std::ssize(chunks),
-                        .group = group,
+                        .group = span->group,
                         .first = own.first,
                         .count = own.count(),
-                        .arrays = arrays});
+                        .arrays = arrays,
+                        .rate_factor = span->treatment.rate_factor,
+                        .weight_decay = span->treatment.weight_decay});
     }
   }
   return chunks;
@@ -81,7 +83,8 @@ OffloadOptimizer::OffloadOptimizer(ParameterStore& store, const OptimizerSetting
       ranges_(ranges),
       is_sparse_(where.is_sparse),
       no_graphs_(device_.suspend_graphs()),
-      chunks_(cut_into_chunks(ranges, 1 + std::ssize(state_names(settings.rule)))),
+      chunks_(cut_into_chunks(spans_of(store, settings, ranges),
+                              1 + std::ssize(state_names(settings.rule)))),
       norm_(device_.allocate_pinned(sizeof(float))),
       is_sent_(chunks_.size(), true) {
   offload::Updaters updaters = make_updaters(settings.rule, where);
@@ -147,20 +150,20 @@ void OffloadOptimizer::take_gradients(int64_t end) {
 void OffloadOptimizer::compact_gradients() {
   // Two passes: one counts each chunk's entries, and one writes them where those counts put them.
   const auto compact = [&](const Tensor& counts, const Tensor& starts) {
-    // The kernel goes through a group from first to last, so it numbers the chunks the other way.
+    // The kernel goes through a span from first to last, so it numbers the chunks the other way.
     int64_t done = 0;
-    for (const int group : {kMatrices, kVectors}) {
+    for (const Span& span : spans_of(store_, settings_, ranges_)) {
       const auto own = [&](const Tensor& numbers) {
         return numbers ? numbers.data<int32_t>() + done : nullptr;
       };
-      launch(device_,
-             kernel::Compact{.x = store_.groups()[group].grads.data<float>() + ranges_[group].first,
-                             .counts = own(counts),
-                             .starts = own(starts),
-                             .entries = entries_.data<SparseEntry>(),
-                             .count = ranges_[group].count(),
-                             .chunk = kChunkWeights});
-      done += ceil_div(ranges_[group].count(), kChunkWeights);
+      launch(device_, kernel::Compact{.x = store_.groups()[span.group].grads.data<float>() +
+                                           span.elements.first,
+                                      .counts = own(counts),
+                                      .starts = own(starts),
+                                      .entries = entries_.data<SparseEntry>(),
+                                      .count = span.elements.count(),
+                                      .chunk = kChunkWeights});
+      done += ceil_div(span.elements.count(), kChunkWeights);
     }
   };
   entries_ = {};
@@ -241,9 +244,10 @@ void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
     offload::Job job{.rule = settings_.rule,
                      .scalars = scalars,
                      .squared_norm = squared_norm,
-                     .weight_decay = decay_of(chunk),
+                     .weight_decay = chunk.weight_decay,
                      .chunk = chunk,
                      .weights = {worker.weights.get(), values.dtype()}};
+    job.scalars.learning_rate *= chunk.rate_factor;
     const std::shared_ptr<Event> arrival = fetch(worker, job);
     records_->visit(
         chunk, 0, chunk.record_floats(), true, worker.updater->record_buffer(), [&](float* record) {
@@ -260,13 +264,9 @@ void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
   }
 }
 
-float OffloadOptimizer::decay_of(const Chunk& chunk) const {
-  return chunk.group == kMatrices ? static_cast<float>(settings_.weight_decay) : 0;
-}
-
 void OffloadOptimizer::update_on_gpu(const Chunk& chunk) {
   records_->visit(chunk, 0, chunk.record_floats(), true, nullptr,
-                  [&](float* record) { helper_->run(chunk, record, decay_of(chunk)); });
+                  [&](float* record) { helper_->run(chunk, record); });
   traffic_.weights_on_gpu += chunk.count;
   mark_sent({chunk.index, chunk.index + 1});
 }

@@ -85,7 +85,6 @@ class OffloadOptimizer final : public Optimizer {
   void work(size_t number, const UpdateScalars& scalars);
   /// Fills in the job's gradient, and returns the end of the copy that brings it.
   std::shared_ptr<Event> fetch(const Worker& worker, offload::Job& job) const;
-  float decay_of(const Chunk& chunk) const;
   /// Lets the GPU fetch the records of up to half of the chunks, while backward runs.
   void fetch_early();
   void update_on_gpu(const Chunk& chunk);

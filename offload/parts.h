@@ -10,8 +10,8 @@
 
 namespace backspool::offload {
 
-/// A run of one parameter group's weights. Its record is their master copy, and then each array of
-/// the rule's state, `stride` floats apart.
+/// A run of weights that an update treats alike. Its record is their master copy, and then each
+/// array of the rule's state, `stride` floats apart.
 struct Chunk {
   static constexpr int64_t kMostWeights =
       1000 << 10;                               ///< No power of two, so arrays share no cache sets.
@@ -21,6 +21,7 @@ struct Chunk {
   int group = 0;
   int64_t first = 0, count = 0;
   int64_t arrays = 0;
+  float rate_factor = 1, weight_decay = 0;
 
   int64_t stride() const { return round_up(count, kPageFloats); }
   int64_t record_floats() const { return arrays * stride(); }

@@ -28,9 +28,10 @@ DeviceOptimizer::DeviceOptimizer(ParameterStore& store, const OptimizerSettings&
   require(static_cast<bool>(store.groups()[0].grads),
           "DeviceOptimizer: the store is not allocated for training");
   weights_.held = ranges.value_or(all_of(store));
+  spans_ = spans_of(store, settings, weights_.held);
   take_weights();
   for (size_t i = 0; i < state_names(settings.rule).size(); ++i)
-    state_.emplace_back(store.device(), weights_.held);
+    state_.emplace_back(store, settings, weights_.held);
 }
 
 void DeviceOptimizer::take_weights() {
@@ -64,23 +65,24 @@ void DeviceOptimizer::step(double learning_rate) {
 
 void DeviceOptimizer::update(const UpdateScalars& scalars, const Tensor& squared_norm) {
   scalars_.send([&](void* host) { std::memcpy(host, &scalars, sizeof(scalars)); });
-  for (const int index : {ParameterStore::kMatrices, ParameterStore::kVectors}) {
+  for (const auto& [index, elements, treatment] : spans_) {
     const ParameterGroup& group = store_.groups()[index];
+    const Tensor values = group.values.view(elements.first, {elements.count()});
     launch(
         store_.device(),
         kernel::Update{
             .rule = settings_.rule,
             .scalars = scalars_.tensor().data<UpdateScalars>(),
             .squared_norm = squared_norm.data<float>(),
-            .weight_decay =
-                index == ParameterStore::kMatrices ? static_cast<float>(settings_.weight_decay) : 0,
-            .grads = own(index, group.grads).data<float>(),
-            .weights = weights_.groups[index].data<float>(),
-            .state1 = state_[0].groups[index].data<float>(),
-            .state2 = state_.size() > 1 ? state_[1].groups[index].data<float>() : nullptr,
-            .rounded =
-                group.values.dtype() != DType::float32 ? Out(own(index, group.values)) : Out(),
-            .count = weights_.held[index].count()});
+            .weight_decay = treatment.weight_decay,
+            .grads = group.grads.data<float>() + elements.first,
+            .weights =
+                weights_.groups[index].data<float>() + elements.first - weights_.held[index].first,
+            .state1 = state_[0].view(index, elements).data<float>(),
+            .state2 = state_.size() > 1 ? state_[1].view(index, elements).data<float>() : nullptr,
+            .rounded = values.dtype() != DType::float32 ? Out(values) : Out(),
+            .count = elements.count(),
+            .rate_factor = treatment.rate_factor});
   }
 }
 

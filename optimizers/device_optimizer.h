@@ -4,14 +4,14 @@
 
 #include "framework/engine/feeder.h"
 #include "framework/engine/optimizer.h"
-#include "optimizers/schedule.h"
+#include "optimizers/spans.h"
 
 namespace backspool {
 
 /// What PyTorch calls the arrays of a rule's state.
 std::vector<std::string> state_names(UpdateRule rule);
 
-/// Keeps its state beside the weights, and updates each group with one kernel.
+/// Keeps its state beside the weights, and updates each span with one kernel.
 class DeviceOptimizer final : public Optimizer {
  public:
   /// It starts from the store's weights, and updates those in `ranges`, by default all.
@@ -22,7 +22,7 @@ class DeviceOptimizer final : public Optimizer {
   void step(double learning_rate);
 
   void update(const UpdateScalars& scalars, const Tensor& squared_norm) override;
-  WeightArray& weights() override { return weights_; }
+  TensorArray& weights() override { return weights_; }
   void publish() override;
   std::map<std::string, WeightArray*> state() override;
 
@@ -34,7 +34,8 @@ class DeviceOptimizer final : public Optimizer {
   ParameterStore& store_;
   OptimizerSettings settings_;
   TensorArray weights_;
-  std::vector<TensorArray> state_;
+  std::vector<Span> spans_;
+  std::vector<SpanArray> state_;
   Feeder scalars_;
   int64_t steps_ = 0, initializations_ = 0;
 };

@@ -12,7 +12,34 @@ double Schedule::rate_at(int64_t iter) const {
   if (iter >= decay_iters) return floor;
   const double done =
       static_cast<double>(iter - warmup_iters) / static_cast<double>(decay_iters - warmup_iters);
-  return floor + (peak - floor) * (1 + std::cos(std::numbers::pi * done)) / 2;
+  switch (curve) {
+    case Curve::cosine:
+      return floor + (peak - floor) * (1 + std::cos(std::numbers::pi * done)) / 2;
+    case Curve::linear:
+      return floor + (peak - floor) * (1 - done);
+    case Curve::wsd:
+      const double left = 1 - static_cast<double>(iter) / static_cast<double>(decay_iters);
+      return floor + (peak - floor) * std::min(left / cooldown_fraction, 1.0);
+  }
+  __builtin_unreachable();
+}
+
+Treatment OptimizerSettings::treatment_of(Role role) const {
+  const auto treated = [&](double factor, bool decays, bool by_muon = false) {
+    return Treatment{by_muon, static_cast<float>(factor),
+                     decays ? static_cast<float>(weight_decay) : 0};
+  };
+  switch (role) {
+    case Role::embedding:
+      return treated(embedding_factor, !uses_muon);
+    case Role::head:
+      return treated(other_factor, !uses_muon);
+    case Role::matrix:
+      return treated(uses_muon ? muon_factor : other_factor, true, uses_muon);
+    case Role::vector:
+      return treated(other_factor, false);
+  }
+  __builtin_unreachable();
 }
 
 UpdateScalars OptimizerSettings::scalars(int64_t iter, double rate) const {

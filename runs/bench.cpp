@@ -60,17 +60,12 @@ BenchResults bench_training(const Plan& plan, const BenchOptions& options) {
   TokenStream data = plan.data.train;
   if (data.size() == 0)
     data.append(random_ids(std::max<int64_t>(4 * tokens, 1 << 20), plan.model.spec.vocab_size));
-  Learner learner(plan.config, plan.model.spec, {device}, data);
+  Learner learner(plan.config, plan.model.spec, {device},
+                  std::make_shared<Windows>(data, plan.config.shape.block_size,
+                                            random_key(plan.config.seed, "batches")));
   int64_t iter = 0;
   const auto seconds_per_step = [&](int64_t steps) {
-    const Stopwatch watch;
-    for (int64_t i = 0; i < steps; ++i) {
-      learner.enqueue(iter++);
-      while (learner.trainer->is_busy()) learner.trainer->collect();
-    }
-    while (!learner.trainer->is_idle()) learner.trainer->collect();
-    device.synchronize();
-    return watch.seconds() / static_cast<double>(steps);
+    return learner.seconds_per_update({std::exchange(iter, iter + steps), iter});
   };
   // On a GPU the first step tunes and the second captures.
   double rough = seconds_per_step(1);

@@ -28,7 +28,7 @@ for project in backprop finetune; do
   cmake -S $project -B $project/build -G Ninja -DCMAKE_PREFIX_PATH="$work/moved" >/dev/null
   cmake --build $project/build
 done
-finetune/build/finetune README.md | python3 -c '
+finetune/build/finetune moved/share/doc/backspool/docs/training.md | python3 -c '
 import re, sys
 before, after = map(float, re.findall(r"\(loss ([\d.]+)\)", sys.stdin.read()))
 sys.exit(after >= before)'

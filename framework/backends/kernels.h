@@ -116,6 +116,31 @@ struct Matmul {
   bool b_transposed = false;  ///< `b` is stored as [n, k].
 };
 
+/// c[i] = scale * a[i] b[i] + addend_scale * addend[i], for `count` products of one shape whose
+/// matrices lie end to end. All have the activations' type.
+struct BatchedMatmul {
+  Matmul first;  ///< It has no bias, and overwrites `c`.
+  int64_t count = 1;
+  float scale = 1;
+  In addend;  ///< Optional, and not `c`.
+  float addend_scale = 0;
+
+  template <class Run>
+  void in_steps(Run run) const {
+    const int64_t all = count * first.m * first.n, size = size_of(first.a.dtype);
+    if (addend) run(Map{.a = addend, .out = first.c, .count = all, .scale = addend_scale / scale});
+    for (int64_t i = 0; i < count; ++i) {
+      Matmul one = first;
+      one.a.data = first.a.as<char>() + i * one.m * one.k * size;
+      one.b.data = first.b.as<char>() + i * one.k * one.n * size;
+      one.c.data = first.c.as<char>() + i * one.m * one.n * size;
+      one.c.accumulate = static_cast<bool>(addend);
+      run(one);
+    }
+    if (scale != 1) run(Map{.a = first.c, .out = first.c, .count = all, .scale = scale});
+  }
+};
+
 /// The first half of an MLP: pre = x weight^T + bias, and out = activation(pre).
 struct MlpUp {
   In x;       ///< [rows, width]
@@ -192,14 +217,24 @@ struct AddNormBackward {
   Target ddelta_bias;  ///< Optional: the column sums of delta's gradient.
 };
 
+/// An RMS norm of each query head and each key head (QK-norm). Absent without gains.
+struct HeadNorm {
+  In query_gain, key_gain;  ///< [head_size]; on a GPU, at most 256.
+  float eps = 0;
+  /// [batch, length, query_width + kv_width]: the heads as they came, for backward. Optional.
+  Out inputs;
+
+  BACKSPOOL_PORTABLE explicit operator bool() const { return query_gain.data != nullptr; }
+};
+
 /// Causal self-attention, with scores scaled by 1 / sqrt(head_size). Token t is at position
 /// *start + t.
 ///
-/// With `frequencies`, each query and key head is first rotated (RoPE): elements i and
-/// i + head_size / 2 turn by the float32 product position * frequencies[i]. Without a cache the
-/// rotated values replace those in `qkv`, for backward. With one, the new keys and values are
-/// appended to it, the queries attend to all that it then holds, and `qkv` is left unspecified. The
-/// cache's later positions may hold anything.
+/// Each query and key head first goes through `norm`, if there is one. With `frequencies` it is
+/// then rotated (RoPE): elements i and i + head_size / 2 turn by the float32 product position *
+/// frequencies[i]. Without a cache the results replace the heads in `qkv`, for backward. With one,
+/// the new keys and values are appended to it, the queries attend to all that it then holds, and
+/// `qkv` is left unspecified. The cache's later positions may hold anything.
 ///
 /// The weight of query t on key s is element t * length + s of the head's dropout stream.
 struct Attention {
@@ -213,9 +248,11 @@ struct Attention {
   int64_t batch = 0, length = 0, capacity = 0;
   AttentionShape shape;
   Dropout dropout;  ///< Never with a cache.
+  HeadNorm norm;    ///< With a cache, it keeps no inputs.
 };
 
-/// The gradient of attention without a cache, with respect to `qkv` as it was before rotation.
+/// The gradient of attention without a cache, with respect to `qkv` as it was between the norm
+/// and the rotation.
 struct AttentionBackward {
   In qkv, out;  ///< As forward left them.
   const float* log_sum_exp = nullptr;
@@ -230,6 +267,15 @@ struct AttentionBackward {
   ColumnSum bias_gradient() const {
     return {.x = dqkv, .out = dbias, .rows = batch * length, .columns = shape.qkv_width()};
   }
+};
+
+/// Takes the queries' and keys' part of `dqkv` back through their norm, in place.
+struct HeadNormBackward {
+  HeadNorm norm;                  ///< As forward left it.
+  Out dqkv;                       ///< [rows, qkv_width]
+  Target dquery_gain, dkey_gain;  ///< Optional.
+  int64_t rows = 0;
+  AttentionShape shape;
 };
 
 /// losses[r] = -log softmax(logits[r, :classes])[targets[r]]. A negative target is ignored: its
@@ -344,6 +390,41 @@ struct Update {
   float* state2 = nullptr;  ///< Null for a rule with one state.
   Out rounded;              ///< Optional: receives the new weights in bfloat16.
   int64_t count = 0;
+  float rate_factor = 1;  ///< Multiplies scalars->learning_rate.
+};
+
+/// A dense rectangle of weights, and where it lies in a matrix of Muon's directions. As in
+/// `Update`, nothing but `direction` changes if the norm is not finite.
+struct MuonPatch {
+  const UpdateScalars* scalars = nullptr;
+  const float* squared_norm = nullptr;
+  Out direction;  ///< Of the activations' type, with rows `stride` apart.
+  int64_t rows = 0, columns = 0, stride = 0;
+};
+
+/// Nesterov's momentum. With g the clipped gradient, momentum += (1 - beta) (g - momentum), and
+/// direction = g + beta (momentum - g). The direction is 0 if the norm is not finite.
+struct MuonMomentum {
+  MuonPatch patch;
+  const float* grads = nullptr;
+  float* momentum = nullptr;
+  float beta = 0;
+};
+
+/// weights = (1 - rate * weight_decay) weights - rate * step_factor * direction, where
+/// rate = rate_factor * scalars->learning_rate.
+struct MuonStep {
+  MuonPatch patch;
+  float* weights = nullptr;
+  Out rounded;  ///< Optional: receives the new weights in bfloat16.
+  float rate_factor = 1, step_factor = 1, weight_decay = 0;
+};
+
+/// Divides each row of the activations `x` by its Euclidean norm, or by `least` if that is more.
+struct NormalizeRows {
+  Out x;
+  int64_t rows = 0, columns = 0;
+  float least = 0;
 };
 
 /// Draws a token for each row. With d = draws[r], the winner among the tokens that `sampling`
@@ -364,8 +445,9 @@ struct Sample {
 
 using Any =
     std::variant<Fill, FillNormal, Increment, Copy, Map, Sum, ColumnSum, Softmax, SoftmaxBackward,
-                 Matmul, MlpUp, MlpDownBackward, Embedding, EmbeddingBackward, AddNorm,
-                 AddNormBackward, Attention, AttentionBackward, CrossEntropy, HeadLoss,
-                 SummarizeLogits, SplitCrossEntropy, Histogram, Sparsify, Compact, Update, Sample>;
+                 Matmul, BatchedMatmul, MlpUp, MlpDownBackward, Embedding, EmbeddingBackward,
+                 AddNorm, AddNormBackward, Attention, AttentionBackward, HeadNormBackward,
+                 CrossEntropy, HeadLoss, SummarizeLogits, SplitCrossEntropy, Histogram, Sparsify,
+                 Compact, Update, MuonMomentum, MuonStep, NormalizeRows, Sample>;
 
 }  // namespace backspool::kernel

@@ -51,6 +51,11 @@ Row work_of(const kernel::Matmul& k) {
                                   : "input gradient",
                  k.m, k.n, k.k);
 }
+Row work_of(const kernel::BatchedMatmul& k) {
+  Row row = product(fmt::format("{} products", k.count), k.first.m, k.first.n, k.first.k);
+  row.flops *= static_cast<double>(k.count);
+  return row;
+}
 Row work_of(const kernel::MlpUp& k) {
   return product("mlp up", k.rows, k.hidden * inputs_per_output(k.activation), k.width);
 }
@@ -71,6 +76,10 @@ Row work_of(const kernel::AddNormBackward& k) {
 }
 Row work_of(const kernel::Attention& k) { return attention("attention", k, 2); }
 Row work_of(const kernel::AttentionBackward& k) { return attention("attention backward", k, 5); }
+Row work_of(const kernel::HeadNormBackward& k) {
+  return traffic("head norm backward", k.rows * (k.shape.query_width() + k.shape.kv_width()),
+                 {k.norm.inputs, k.dqkv, k.dqkv});
+}
 Row work_of(const kernel::CrossEntropy& k) {
   return traffic("cross entropy", k.rows * k.columns,
                  {k.logits, k.write_gradient ? k.logits : In()});
@@ -99,6 +108,17 @@ Row work_of(const kernel::Update& k) {
                   {k.state2},
                   {k.state2},
                   k.rounded});
+}
+Row work_of(const kernel::MuonMomentum& k) {
+  return traffic("muon momentum", k.patch.rows * k.patch.columns,
+                 {{k.grads}, {k.momentum}, {k.momentum}, k.patch.direction});
+}
+Row work_of(const kernel::MuonStep& k) {
+  return traffic("muon step", k.patch.rows * k.patch.columns,
+                 {k.patch.direction, {k.weights}, {k.weights}, k.rounded});
+}
+Row work_of(const kernel::NormalizeRows& k) {
+  return traffic("normalize rows", k.rows * k.columns, {k.x, k.x, k.x});
 }
 Row work_of(const kernel::Sample& k) { return traffic("sample", k.rows * k.classes, {{k.logits}}); }
 

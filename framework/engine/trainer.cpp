@@ -27,15 +27,14 @@ struct InFlight {
 
 }  // namespace
 
-Trainer::Trainer(LanguageModel& model, Optimizer& optimizer, TokenStream data,
-                 const Batching& batching)
+Trainer::Trainer(LanguageModel& model, Optimizer& optimizer,
+                 std::shared_ptr<const BatchSource> data, const Batching& batching)
     : model_(model),
       optimizer_(optimizer),
       device_(model.store().device()),
       mesh_(model.mesh()),
       data_(std::move(data)),
       batching_(batching),
-      sampler_(data_.size(), batching.length, random_key(batching.seed, "batches")),
       feeder_(Tensor::empty(device_, {batching.batch * (2 * batching.length + 1)}, DType::int32)),
       totals_(Tensor::full(device_, {2}, 0)),
       estimate_(Tensor::empty(device_, {})),
@@ -54,14 +53,13 @@ std::vector<Range> Trainer::batches_of(Range sequences) const {
   return batches;
 }
 
-void Trainer::feed(const TokenStream& data, const Sampler& sampler, Range sequences) {
+void Trainer::feed(const BatchSource& data, Range sequences) {
   const int64_t batch = sequences.count(), length = batching_.length;
   feeder_.send([&](void* host) {
     const std::span words(static_cast<int32_t*>(host), feeder_.tensor().count());
     for (int64_t i = 0; i < batch; ++i) {
-      const int64_t start = sampler.start_of(sequences.first + i);
-      data.read(start, words.subspan(i * length, length));
-      data.read(start + 1, words.subspan((batch + i) * length, length));
+      data.read(sequences.first + i, words.subspan(i * length, length),
+                words.subspan((batch + i) * length, length));
       words[2 * batch * length + i] = static_cast<int32_t>(
           random_bits(random_key(batching_.seed, "dropout"), sequences.first + i));
     }
@@ -82,7 +80,7 @@ void Trainer::add_gradient(const std::vector<Range>& batches, bool is_first, boo
   GradientSums sums(store);
   std::deque<InFlight> flying;
   const auto forward = [&](int64_t i, Tensor input) {
-    if (stages.size() > 1) feed(data_, sampler_, batches[i]);
+    if (stages.size() > 1) feed(*data_, batches[i]);
     const Batch batch = fed(batches[i].count());
     InFlight& pass = flying.emplace_back();
     if (input) pass.dinput = track(input);
@@ -147,7 +145,7 @@ void Trainer::enqueue_gradient(int64_t iter) {
     return Replay(device_, [&] { add_gradient(batches, true, true); })();
   // Otherwise each batch is fed first, so that the rest repeats and can be a graph.
   for (const Range& batch : batches) {
-    feed(data_, sampler_, batch);
+    feed(*data_, batch);
     const bool is_first = &batch == &batches.front(), is_last = &batch == &batches.back();
     const auto pass = [=, this] { add_gradient({batch}, is_first, is_last); };
     passes_.try_emplace({batch.count(), is_first, is_last}, device_, pass).first->second();
@@ -197,14 +195,13 @@ std::string Trainer::first_fault() const {
                             : "the gradient's norm is not finite";
 }
 
-double Trainer::estimate_loss(const TokenStream& data, int64_t batches) {
-  const Sampler sampler(data.size(), batching_.length, random_key(batching_.seed, "evaluation"));
+double Trainer::estimate_loss(const BatchSource& data, int64_t batches) {
   estimate_.fill(0);
   const int64_t sequences = batches * batching_.batch;
   for (int64_t first = 0; first < sequences; first += batching_.sequences()) {
     for (const Range own :
          batches_of({first, std::min(sequences, first + batching_.sequences())})) {
-      feed(data, sampler, own);
+      feed(data, own);
       const auto pass = [this, count = own.count()] {
         const Batch batch = fed(count);
         const Tensor losses = model_.score(model_.hidden_states(batch.ids), batch.targets).losses;

@@ -6,8 +6,7 @@
 #include <string>
 
 #include "framework/core/replay.h"
-#include "framework/data/sampler.h"
-#include "framework/data/tokens.h"
+#include "framework/engine/batch_source.h"
 #include "framework/engine/feeder.h"
 #include "framework/engine/optimizer.h"
 #include "framework/nn/language_model.h"
@@ -34,7 +33,8 @@ struct StepReport {
 /// Runs training steps. A GPU works ahead of the reports, so that it never waits for the host.
 class Trainer {
  public:
-  Trainer(LanguageModel& model, Optimizer& optimizer, TokenStream data, const Batching& batching);
+  Trainer(LanguageModel& model, Optimizer& optimizer, std::shared_ptr<const BatchSource> data,
+          const Batching& batching);
 
   /// Enqueues update number `iter`, counted from 0.
   void enqueue(int64_t iter, const UpdateScalars& scalars);
@@ -45,8 +45,8 @@ class Trainer {
   /// nor any step after it has then changed the weights.
   StepReport collect();
 
-  /// The mean loss without dropout, over the same `batches` of `data` each time.
-  double estimate_loss(const TokenStream& data, int64_t batches);
+  /// The mean loss without dropout, over the first `batches` of `data`.
+  double estimate_loss(const BatchSource& data, int64_t batches);
   /// The end of a message about divergence before update `iter`: the first tensor at fault, and
   /// the cure. All ranks call it together.
   std::string diagnosis(int64_t iter);
@@ -64,7 +64,7 @@ class Trainer {
 
   /// This rank's share of some sequences, in batches.
   std::vector<Range> batches_of(Range sequences) const;
-  void feed(const TokenStream& data, const Sampler& sampler, Range sequences);
+  void feed(const BatchSource& data, Range sequences);
   Batch fed(int64_t sequences) const;
   void enqueue_gradient(int64_t iter);
   void add_gradient(const std::vector<Range>& batches, bool is_first, bool is_last);
@@ -76,9 +76,8 @@ class Trainer {
   Optimizer& optimizer_;
   Device& device_;
   const Mesh& mesh_;
-  TokenStream data_;
+  std::shared_ptr<const BatchSource> data_;
   Batching batching_;
-  Sampler sampler_;
   Feeder feeder_;
   Tensor totals_;  ///< The loss and the gradient's squared norm.
   Tensor estimate_;

@@ -15,9 +15,12 @@ void TensorArray::read(int group, int64_t first, float* to, int64_t count) const
 }
 
 void TensorArray::write(int group, int64_t first, In from, int64_t count) {
-  const Tensor to = groups[group].view(first - held[group].first, {count});
+  upload_converted(from, groups[group].view(first - held[group].first, {count}));
+}
+
+void upload_converted(In from, const Tensor& to) {
   const Tensor staged =
-      to.dtype() == from.dtype ? to : Tensor::empty(to.device(), {count}, from.dtype);
+      to.dtype() == from.dtype ? to : Tensor::empty(to.device(), to.shape(), from.dtype);
   staged.upload(from.data);
   if (to.dtype() != from.dtype) to.copy_from(staged);
 }

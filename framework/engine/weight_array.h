@@ -20,6 +20,8 @@ class WeightArray {
   explicit WeightArray(const GroupRanges& ranges) : held(ranges) {}
   virtual ~WeightArray() = default;
 
+  /// Whether it has numbers for that parameter, on any rank.
+  virtual bool covers(const Parameter& /*p*/) const { return true; }
   /// Both move `count` elements of a group, from `first` on. `to` is in host memory, and `from`
   /// there or on the store's device.
   virtual void read(int group, int64_t first, float* to, int64_t count) const = 0;
@@ -41,6 +43,9 @@ class TensorArray final : public WeightArray {
 
   std::array<Tensor, 2> groups;
 };
+
+/// Fills `to` from host memory or its own device's, converting the type.
+void upload_converted(In from, const Tensor& to);
 
 /// Writes a store's starting weights, at full precision.
 void initialize_weights(const ParameterStore& store, uint64_t seed, WeightArray& to);

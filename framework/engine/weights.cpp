@@ -96,7 +96,7 @@ DType check_tensors(const LanguageModel& model, const SafetensorsReader& files) 
 void load_tensors(const LanguageModel& model, const SafetensorsReader& files, WeightArray& to) {
   std::vector<float> gathered, values;
   for (const StoredTensor& tensor : model.stored_tensors()) {
-    if (tensor.parameter == nullptr) continue;
+    if (tensor.parameter == nullptr || !to.covers(*tensor.parameter)) continue;
     const Entry& entry = entry_of(tensor, files);
     const int group = tensor.parameter->group;
     const int64_t size = size_of(entry.dtype());
@@ -122,7 +122,10 @@ void load_tensors(const LanguageModel& model, const SafetensorsReader& files, We
 
 void save_tensors(const LanguageModel& model, const WeightArray& from, const fs::path& folder,
                   const std::string& stem, DType dtype) {
-  const std::vector<StoredTensor> tensors = model.stored_tensors();
+  std::vector<StoredTensor> tensors = model.stored_tensors();
+  std::erase_if(tensors, [&](const StoredTensor& tensor) {
+    return tensor.parameter != nullptr && !from.covers(*tensor.parameter);
+  });
   std::map<std::string, Shape> shapes;
   for (const StoredTensor& tensor : tensors) shapes[tensor.name] = tensor.shape;
   const SafetensorsWriter writer(folder, stem, shapes, dtype);

@@ -20,11 +20,14 @@ struct Delta {
 class Linear : public Module {
  public:
   /// The weights start as normal noise of that deviation, and the bias as zeros. With a `cut`,
-  /// this rank makes some of the outputs, or takes some of the inputs.
+  /// this rank makes some of the outputs, or takes some of the inputs. Several projections of
+  /// one input may be fused into one, whose outputs are theirs in turn: `fused` has their sizes.
   Linear(const Module& parent, std::string_view name, int64_t inputs, int64_t outputs,
-         bool has_bias = true, float deviation = 0.02F, const Cut& cut = {})
+         bool has_bias = true, float deviation = 0.02F, const Cut& cut = {},
+         const std::vector<int64_t>& fused = {})
       : Module(parent, name),
-        weight_(parameter("weight", {outputs, inputs}, {.deviation = deviation}, cut)),
+        weight_(parameter("weight", {outputs, inputs}, {.deviation = deviation}, cut, 1,
+                          {.heights = fused})),
         bias_(parameter_if(has_bias, "bias", {outputs}, {}, cuts_inputs(cut) ? Cut() : cut)),
         sums_parts_(cuts_inputs(cut)),
         fans_out_(cut.pieces && !sums_parts_) {}
@@ -59,11 +62,11 @@ class Linear : public Module {
 class Norm : public Module {
  public:
   Norm(const Module& parent, std::string_view name, int64_t width, NormKind kind, float eps,
-       bool has_bias, const Cut& cut = {})
+       bool has_bias, const Cut& cut = {}, float first_gain = 1)
       : Module(parent, name),
         kind_(kind),
         eps_(eps),
-        gain_(parameter("gain", {width}, {.value = 1}, cut)),
+        gain_(parameter("gain", {width}, {.value = first_gain}, cut)),
         bias_(parameter_if(has_bias, "bias", {width}, {}, cut)) {}
 
   Tensor operator()(const Tensor& x) const { return add({}, {x}).normed; }
@@ -85,11 +88,12 @@ class Norm : public Module {
 class Mlp : public Module {
  public:
   Mlp(const Module& parent, std::string_view name, int64_t width, int64_t hidden,
-      Activation activation, bool has_bias, float down_deviation = 0.02F)
+      Activation activation, bool has_bias, float down_deviation = 0.02F,
+      float up_deviation = 0.02F)
       : Module(parent, name),
         activation_(activation),
-        up_(*this, "up", width, hidden * inputs_per_output(activation), has_bias, 0.02F,
-            up_rows(hidden)),
+        up_(*this, "up", width, hidden * inputs_per_output(activation), has_bias, up_deviation,
+            up_rows(hidden), std::vector(inputs_per_output(activation), hidden)),
         down_(*this, "down", hidden, width, has_bias, down_deviation,
               Cut::of_columns(own_part(hidden))) {}
 

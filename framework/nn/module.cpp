@@ -15,15 +15,17 @@ const Tensor& absent() {
 }  // namespace
 
 const Tensor& Module::parameter(std::string_view name, const Shape& shape, Init init,
-                                const Cut& cut, int64_t row_multiple) const {
+                                const Cut& cut, int64_t row_multiple,
+                                const Purpose& purpose) const {
   return store_
-      ->declare(qualified(name), shape, init, is_held_ ? cut : Cut::nothing(), row_multiple)
+      ->declare(qualified(name), shape, init, is_held_ ? cut : Cut::nothing(), row_multiple,
+                purpose)
       .value;
 }
 
 const Tensor& Module::parameter_if(bool wanted, std::string_view name, const Shape& shape,
-                                   Init init, const Cut& cut) const {
-  return wanted ? parameter(name, shape, init, cut) : absent();
+                                   Init init, const Cut& cut, const Purpose& purpose) const {
+  return wanted ? parameter(name, shape, init, cut, 1, purpose) : absent();
 }
 
 const Tensor& Module::constant(std::vector<float> values) const {

@@ -23,10 +23,10 @@ class Module {
 
  protected:
   const Tensor& parameter(std::string_view name, const Shape& shape, Init init, const Cut& cut = {},
-                          int64_t row_multiple = 1) const;
+                          int64_t row_multiple = 1, const Purpose& purpose = {}) const;
   /// An absent tensor unless `wanted`.
   const Tensor& parameter_if(bool wanted, std::string_view name, const Shape& shape, Init init = {},
-                             const Cut& cut = {}) const;
+                             const Cut& cut = {}, const Purpose& purpose = {}) const;
   /// An absent tensor if there are no values.
   const Tensor& constant(std::vector<float> values) const;
   /// The ranks that share each layer.

@@ -16,6 +16,16 @@ struct Init {
   float value = 0;
 };
 
+/// What a parameter is to its network. An optimizer may treat each role in its own way.
+enum class Role : uint8_t { embedding, head, matrix, vector };
+
+/// What a module says of a parameter's purpose.
+struct Purpose {
+  std::optional<Role> role;  ///< By default `matrix` or `vector`, as its shape is.
+  /// If it is several matrices one above another, as Q, K and V are: their heights.
+  std::vector<int64_t> heights;
+};
+
 /// A run of a parameter's rows. A vector's rows are its elements.
 struct Piece {
   Range rows = Range::everything();
@@ -58,6 +68,8 @@ struct Parameter {
   int group = 0;       ///< Which of the store's groups holds it,
   int64_t offset = 0;  ///< and from which element on.
   Tensor value;        ///< What ops read, in `padded_shape`. Absent until the store is allocated.
+  Role role = Role::matrix;
+  std::vector<Range> parts;  ///< The rows of each matrix that is fused into it, or of the only one.
 
   /// Of the whole, as a matrix.
   int64_t width() const { return shape.count() / shape[0]; }

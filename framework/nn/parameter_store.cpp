@@ -24,7 +24,8 @@ Precision Precision::choose(const DeviceInfo& device, DType arithmetic, DType st
 }
 
 const Parameter& ParameterStore::declare(std::string name, const Shape& shape, Init init,
-                                         const Cut& cut, int64_t row_multiple) {
+                                         const Cut& cut, int64_t row_multiple,
+                                         const Purpose& purpose) {
   require(device_ == nullptr, "ParameterStore: {} is declared after allocation", name);
   require(shape.rank() > 0 && shape.count() > 0, "ParameterStore: {} is {}", name, shape);
   Parameter& p = parameters_.emplace_back(Parameter{std::move(name), shape, init});
@@ -38,6 +39,11 @@ const Parameter& ParameterStore::declare(std::string name, const Shape& shape, I
   p.padded_shape = shape.with(0, round_up(rows, row_multiple));
   if (shape.rank() == 2) p.padded_shape = p.padded_shape.with(1, p.columns.count());
   p.group = shape.rank() >= 2 ? kMatrices : kVectors;
+  p.role = purpose.role.value_or(p.group == kMatrices ? Role::matrix : Role::vector);
+  int64_t end = 0;
+  for (const int64_t height : purpose.heights.empty() ? std::vector{shape[0]} : purpose.heights)
+    p.parts.push_back({std::exchange(end, end + height), end});
+  require(end == shape[0], "ParameterStore: the parts of {} have {} rows in all", p.name, end);
   require(by_name_.emplace(p.name, &p).second, "ParameterStore: {} is declared twice", p.name);
   return p;
 }

@@ -29,24 +29,55 @@ void check_cache(const Tensor& qkv, const AttentionShape& shape, const LayerCach
   ops::check_start("attention", cache.start, qkv.shape()[1], held[2]);
 }
 
+void take_through_norm(const kernel::Attention& forward, const QueryKeyNorm& norm,
+                       const Tensor& gradient, Target dbias) {
+  const Float32Gradient dquery_gain{Grad(norm.query_gain)}, dkey_gain{Grad(norm.key_gain)};
+  Device& device = gradient.device();
+  launch(device, kernel::HeadNormBackward{.norm = forward.norm,
+                                          .dqkv = gradient,
+                                          .dquery_gain = dquery_gain.target(),
+                                          .dkey_gain = dkey_gain.target(),
+                                          .rows = gradient.rows(),
+                                          .shape = forward.shape});
+  dquery_gain.finish(), dkey_gain.finish();
+  if (!dbias) return;
+  launch(device,
+         kernel::ColumnSum{
+             .x = gradient, .out = dbias, .rows = gradient.rows(), .columns = gradient.columns()});
+}
+
 }  // namespace
 
 Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies,
-                 const LayerCache* cache, const DropoutSite& dropout, const Tensor& added_bias) {
+                 const LayerCache* cache, const DropoutSite& dropout, const Tensor& added_bias,
+                 const QueryKeyNorm& norm) {
   check_attention(qkv, shape, frequencies);
   ops::check_like("attention", "the bias", added_bias, qkv, {qkv.columns()});
-  const bool tracked = cache == nullptr && needs_grad(qkv, added_bias);
+  for (const Tensor& gain : {norm.query_gain, norm.key_gain}) {
+    ops::check_like("attention", "a gain", gain, qkv, {shape.head_size});
+    require(!gain == !norm.query_gain, "attention: queries and keys are normalised together");
+  }
+  const bool tracked =
+      cache == nullptr && needs_grad(qkv, added_bias, norm.query_gain, norm.key_gain);
   const Grad dqkv(qkv);
-  if ((frequencies || cache != nullptr) && !qkv.is_unique()) qkv = qkv.clone();
+  if ((frequencies || norm.query_gain || cache != nullptr) && !qkv.is_unique()) qkv = qkv.clone();
 
   Tensor out = qkv.empty_like(qkv.shape().with(-1, shape.query_width()));
+  const Tensor unnormed =
+      tracked && norm.query_gain
+          ? qkv.empty_like(qkv.shape().with(-1, shape.query_width() + shape.kv_width()))
+          : Tensor();
   kernel::Attention forward{.qkv = qkv,
                             .out = out,
                             .frequencies = frequencies.data<float>(),
                             .batch = qkv.shape()[0],
                             .length = qkv.shape()[1],
                             .shape = shape,
-                            .dropout = ops::dropout_of("attention", dropout, qkv)};
+                            .dropout = ops::dropout_of("attention", dropout, qkv),
+                            .norm = {.query_gain = norm.query_gain,
+                                     .key_gain = norm.key_gain,
+                                     .eps = norm.eps,
+                                     .inputs = unnormed}};
   if (cache != nullptr) {
     check_cache(qkv, shape, *cache);
     require(!forward.dropout, "attention: there is no dropout with a cache");
@@ -63,7 +94,7 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
   if (!tracked) return out;
 
   ops::on_gradient(out, [qkv, out, log_sum_exp, frequencies, dropout_keys = dropout.keys, forward,
-                         dqkv, added_bias](const Tensor& dout) {
+                         dqkv, added_bias, norm, unnormed](const Tensor& dout) {
     const Float32Gradient dbias{Grad(added_bias)};
     const Tensor gradient = qkv.empty_like();
     launch(qkv.device(), kernel::AttentionBackward{.qkv = qkv,
@@ -76,7 +107,8 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
                                                    .length = forward.length,
                                                    .shape = forward.shape,
                                                    .dropout = forward.dropout,
-                                                   .dbias = dbias.target()});
+                                                   .dbias = unnormed ? Target() : dbias.target()});
+    if (unnormed) take_through_norm(forward, norm, gradient, dbias.target());
     dbias.finish();
     dqkv.add(gradient);
   });

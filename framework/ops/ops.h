@@ -88,13 +88,19 @@ struct LayerCache {
   Tensor start;         ///< int32 scalar: how many are filled. On a GPU, nothing checks it.
 };
 
+/// An RMS norm of each query head and each key head, before the rotation. Absent without gains.
+struct QueryKeyNorm {
+  Tensor query_gain, key_gain;  ///< [head_size]
+  float eps = 1e-6F;
+};
+
 /// Causal self-attention over `qkv`, [batch, length, qkv_width], whose memory it reuses if no other
 /// tensor shares it. `frequencies`, float32 [head_size / 2], turns on rotary positions. With a
 /// `cache` there is no gradient, and the tokens follow those in it and are appended to it.
 /// `added_bias` is one that `qkv` already includes, but gives no gradient: it gets that here.
 Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies = {},
                  const LayerCache* cache = nullptr, const DropoutSite& dropout = {},
-                 const Tensor& added_bias = {});
+                 const Tensor& added_bias = {}, const QueryKeyNorm& norm = {});
 
 /// Where ranks share the rows of a head, each padded to the same number: this one's part.
 struct ClassShare {

@@ -51,7 +51,7 @@ GpuHelper::Slot& GpuHelper::fetch(const Chunk& chunk, const float* record) {
   return slot;
 }
 
-void GpuHelper::run(const Chunk& chunk, float* record, float weight_decay) {
+void GpuHelper::run(const Chunk& chunk, float* record) {
   Slot& slot = fetch(chunk, record);
   slot.copied->wait();
   auto* own = static_cast<float*>(slot.record.get());
@@ -61,12 +61,13 @@ void GpuHelper::run(const Chunk& chunk, float* record, float weight_decay) {
          kernel::Update{.rule = rule_,
                         .scalars = scalars_.tensor().data<UpdateScalars>(),
                         .squared_norm = squared_norm_.data<float>(),
-                        .weight_decay = weight_decay,
+                        .weight_decay = chunk.weight_decay,
                         .grads = group.grads.data<float>() + chunk.first,
                         .weights = own,
                         .state1 = own + chunk.stride(),
                         .state2 = chunk.arrays > 2 ? own + 2 * chunk.stride() : nullptr,
-                        .count = chunk.count});
+                        .count = chunk.count,
+                        .rate_factor = chunk.rate_factor});
   store_.device().convert({own}, {values}, chunk.count);
   slot.copied =
       outward_->copy(own, record, 4 * chunk.record_floats(), store_.device().record().get());

@@ -31,7 +31,7 @@ class GpuHelper {
   /// Blocks until `run` could start at once.
   void wait_for_room() const;
   /// On return, the new weights are in the device's queue, and the record is on its way back.
-  void run(const Chunk& chunk, float* record, float weight_decay);
+  void run(const Chunk& chunk, float* record);
   /// Blocks until all records are back.
   void finish();
 

@@ -131,7 +131,7 @@ class Report {
     const Plan& plan = sweep_.runs[0].plan;
     std::string text = fmt::format("{} runs", results_.size());
     if (!shared("max_iters").empty())
-      text += fmt::format(" of {} updates", format_count(plan.config.max_iters));
+      text += fmt::format(" of {} updates", format_count(plan.config.max_iters.value_or(0)));
     if (!shared("dataset").empty()) text += " on " + shared("dataset");
     if (!shared("dataset").empty() && !shared("tokenizer").empty())
       text += fmt::format(" ({} training tokens)", format_count(plan.data.train.size()));

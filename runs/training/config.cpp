@@ -6,6 +6,7 @@
 #include "framework/data/download.h"
 #include "runs/settings/config_file.h"
 #include "runs/settings/data_keys.h"
+#include "runs/training/length.h"
 
 namespace backspool {
 namespace {
@@ -14,12 +15,15 @@ constexpr double kMostIters = 1e12, kMostSequences = 1 << 20;
 
 void add_model_keys(TrainConfig& c, Options& o) {
   o.on_resume(OnResume::fixed);
-  o.add("model", &c.shape.model, "the family").one_of({"gpt2", "llama"});
+  o.add("model", &c.shape.model, "the family").one_of({"gpt2", "llama", "qwen3"});
   o.add("n_layer", &c.shape.n_layer, "blocks");
   o.add("n_head", &c.shape.n_head, "attention heads");
   o.add("n_kv_head", &c.shape.n_kv_head, "key and value heads [n_head]");
   o.add("n_embd", &c.shape.n_embd, "the width");
   o.add("n_hidden", &c.shape.n_hidden, "the MLP's width [4 x n_embd; for Llama 8/3 x]");
+  o.add("head_dim", &c.shape.head_dim, "the size of a head [n_embd / n_head]");
+  o.add("init_style", &c.shape.init_style, "how new weights are drawn")
+      .one_of({"nanogpt", "modern"});
   o.add("bias", &c.shape.bias, "give layers biases");
   o.add("dropout", &c.shape.dropout, "the share that training drops").at_least(0).below(1);
   o.add("rope_theta", &c.shape.rope_theta, "the base of Llama's rotary positions")
@@ -40,6 +44,8 @@ void add_data_keys(TrainConfig& c, Options& o) {
       .below(1);
   o.add("data_rule", &c.data_rules.rule, "how text becomes tokens and splits; 1 repeats old runs")
       .between(1, DataRules::kLatest);
+  o.add("dataset_weights", &c.dataset_weights,
+        "each entry's share of the sequences [its share of the data]");
   o.on_resume(OnResume::inherited);
   o.add("dataset", &c.dataset, "files, folders, patterns or URLs of text, records or tokens");
   o.add("val_dataset", &c.val_dataset, "the same, for validation");
@@ -52,19 +58,31 @@ void add_data_keys(TrainConfig& c, Options& o) {
 
 void add_optimizer_keys(TrainConfig& c, Options& o) {
   o.on_resume(OnResume::fixed);
-  o.add("optimizer", &c.optimizer, "the update rule").one_of({"adamw", "sgd", "adagrad"});
-  o.add("learning_rate", &c.learning_rate, "the peak rate").at_least(0);
+  o.add("optimizer", &c.optimizer, "the update rule").one_of({"adamw", "sgd", "adagrad", "muon"});
+  o.add("muon_momentum", &c.update.muon_momentum, "of Muon's matrices").at_least(0).below(1);
   o.add("beta1", &c.update.beta1, "also SGD's momentum").at_least(0).below(1);
   o.add("beta2", &c.update.beta2, "the memory of AdamW's second moment").between(0, 0.9999999);
   o.add("eps", &c.update.eps, "keeps divisions finite").at_least(1e-37);
-  o.add("weight_decay", &c.update.weight_decay, "of matrices and embeddings").at_least(0);
+  o.add("weight_decay", &c.update.weight_decay, "of matrices, and without Muon of embeddings")
+      .at_least(0);
   o.add("grad_clip", &c.update.grad_clip, "the largest gradient norm; 0 is off").at_least(0);
   o.on_resume(OnResume::inherited);
-  o.add("max_iters", &c.max_iters, "updates").between(0, kMostIters);
-  o.add("decay_lr", &c.decay_lr, "warm up, then follow a cosine; false is a constant rate [true]");
+  o.add("learning_rate", &c.learning_rate, "the peak rate").at_least(0);
+  o.add("embedding_lr", &c.embedding_lr, "the embeddings' peak rate [learning_rate]").at_least(0);
+  o.add("muon_lr", &c.muon_lr, "the peak rate of Muon's matrices").at_least(0);
+  o.add("epochs", &c.epochs, "passes over the data, in place of max_iters").above(0);
+  o.add("max_tokens", &c.max_tokens, "tokens to train on, in place of max_iters").above(0);
+  o.add("max_minutes", &c.max_minutes, "the time to train for, in place of max_iters").above(0);
+  o.add("max_iters", &c.max_iters, "updates [5000]").between(0, kMostIters);
+  o.add("decay_lr", &c.decay_lr, "follow lr_schedule; false is a constant rate [true]");
+  o.add("lr_schedule", &c.lr_schedule, "how every rate falls after the warm-up")
+      .one_of({"cosine", "linear", "wsd"});
+  o.add("cooldown_fraction", &c.cooldown_fraction, "the last share of the run, in which wsd falls")
+      .between(0, 1)
+      .above(0);
   o.add("warmup_iters", &c.warmup_iters, "updates of warm-up [100, or max_iters / 10 if less]")
       .between(0, kMostIters);
-  o.add("lr_decay_iters", &c.lr_decay_iters, "where the cosine ends [max_iters]")
+  o.add("lr_decay_iters", &c.lr_decay_iters, "where the fall ends [max_iters]")
       .between(0, kMostIters);
   o.add("min_lr", &c.min_lr, "the rate from there on [learning_rate / 10]").at_least(0);
 }
@@ -81,7 +99,14 @@ void add_run_keys(TrainConfig& c, Options& o) {
   o.add("checkpoint_interval", &c.checkpoint_interval,
         "updates between saves of last/; 0 is off [eval_interval]")
       .at_least(0);
-  o.add("save_dtype", &c.save_dtype, "of best/").one_of({"float32", "bfloat16", "float16"});
+  o.add("keep_interval", &c.keep_interval,
+        "updates between models that are kept, as step_<N>/; 0 is off")
+      .at_least(0);
+  o.add("sample_interval", &c.sample_interval, "updates between samples in samples.txt; 0 is off")
+      .at_least(0);
+  o.add("sample_prompt", &c.sample_prompt, "the text that they continue [BOS, or a newline]");
+  o.add("save_dtype", &c.save_dtype, "of best/ and step_<N>/")
+      .one_of({"float32", "bfloat16", "float16"});
   o.on_resume(OnResume::local);
   o.add("out_dir", &c.out_dir, "for logs and checkpoints [out/<config name>]");
   o.add("resume", &c.resume, "continue from out_dir").one_of({"false", "true", "auto"});
@@ -114,6 +139,7 @@ std::vector<std::string> anchored(const std::vector<std::string>& names) {
 TrainConfig TrainConfig::from(const Settings& settings) {
   TrainConfig config;
   config.options().apply(settings);
+  keep_last_length(config, settings);
   config.resolve();
   return config;
 }
@@ -132,11 +158,22 @@ Options TrainConfig::options() {
 void TrainConfig::resolve() {
   if (init_from == "resume") resume = "true", init_from = "scratch";
   if (out_dir.empty()) refuse("out_dir is empty; name a folder");
-  static const std::map<std::string, UpdateRule> kRules = {
-      {"adamw", UpdateRule::adamw}, {"sgd", UpdateRule::sgd}, {"adagrad", UpdateRule::adagrad}};
+  static const std::map<std::string, UpdateRule> kRules = {{"adamw", UpdateRule::adamw},
+                                                           {"sgd", UpdateRule::sgd},
+                                                           {"adagrad", UpdateRule::adagrad},
+                                                           {"muon", UpdateRule::adamw}};
   update.rule = kRules.at(optimizer);
-  warmup_iters = warmup_iters.value_or(std::min<int64_t>(100, max_iters / 10));
-  lr_decay_iters = lr_decay_iters.value_or(max_iters);
+  update.uses_muon = optimizer == "muon";
+  if (update.uses_muon && offload != "none")
+    refuse(
+        "optimizer muon cannot be used with offload {}, as its matrix products need the device; "
+        "set offload to none, or optimizer to adamw",
+        offload);
+  const double peak = schedule().peak;
+  update.embedding_factor = embedding_lr.value_or(learning_rate) / peak;
+  update.muon_factor = muon_lr / peak;
+  update.other_factor = learning_rate / peak;
+  if (max_iters || !(epochs || max_tokens || max_minutes)) set_length(max_iters.value_or(5000));
   // Through text, so that a tenth of 6e-4 is 6e-5 to the last digit.
   min_lr = std::min(
       min_lr.value_or(std::strtod(fmt::format("{:.15g}", learning_rate / 10).c_str(), nullptr)),
@@ -144,6 +181,15 @@ void TrainConfig::resolve() {
   checkpoint_interval = checkpoint_interval.value_or(eval_interval);
   dataset = anchored(dataset);
   val_dataset = anchored(val_dataset);
+  if (!dataset.empty()) entry_weights();
+}
+
+void TrainConfig::set_length(int64_t updates) {
+  if (static_cast<double>(updates) > kMostIters)
+    refuse("the run would pass the limit of {:g} updates", kMostIters);
+  max_iters = updates;
+  warmup_iters = warmup_iters.value_or(std::min<int64_t>(100, updates / 10));
+  lr_decay_iters = lr_decay_iters.value_or(updates);
 }
 
 Settings TrainConfig::settings() const {
@@ -159,9 +205,34 @@ Batching TrainConfig::batching() const {
           recompute};
 }
 
+std::vector<double> TrainConfig::entry_weights() const {
+  std::vector<double> weights;
+  for (const std::string& list : dataset_weights) {
+    for (const std::string& number : split_list(list)) {
+      Option{.name = "dataset_weights", .field = &weights.emplace_back(), .least = 0, .most = 1e15}
+          .set({"dataset_weights", {number}});
+    }
+  }
+  if (!weights.empty() && weights.size() != dataset.size()) {
+    refuse("dataset_weights has {} numbers, and dataset has {} entries; give one for each",
+           weights.size(), dataset.size());
+  }
+  if (!weights.empty() && std::ranges::max(weights) == 0)
+    refuse("dataset_weights are all 0; raise one");
+  return weights;
+}
+
 Schedule TrainConfig::schedule() const {
-  return {learning_rate, min_lr.value_or(0), warmup_iters.value_or(0), lr_decay_iters.value_or(0),
-          decay_lr};
+  using enum Schedule::Curve;
+  return {.peak = learning_rate > 0 ? learning_rate : 1,
+          .floor = learning_rate > 0 ? min_lr.value_or(0) : 0,
+          .warmup_iters = warmup_iters.value_or(0),
+          .decay_iters = lr_decay_iters.value_or(0),
+          .decays = decay_lr,
+          .curve = lr_schedule == "wsd"      ? wsd
+                   : lr_schedule == "linear" ? linear
+                                             : cosine,
+          .cooldown_fraction = cooldown_fraction};
 }
 
 OffloadSettings TrainConfig::offload_settings() const {

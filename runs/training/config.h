@@ -25,21 +25,28 @@ struct TrainConfig {
 
   std::vector<std::string> dataset, val_dataset;
   DataRules data_rules;
+  std::vector<std::string> dataset_weights;
   double val_fraction = 0.1;
   std::string tokenizer;
   int64_t batch_size = 12, gradient_accumulation_steps = 1;
 
   std::string optimizer = "adamw";
   OptimizerSettings update;
-  double learning_rate = 6e-4;
-  int64_t max_iters = 5000;
+  double learning_rate = 6e-4, muon_lr = 0.02;
+  std::optional<double> embedding_lr;
+  /// Of these four, the one that was set last counts, and becomes `max_iters`.
+  std::optional<double> epochs, max_tokens, max_minutes;
+  std::optional<int64_t> max_iters;
   bool decay_lr = true;
+  std::string lr_schedule = "cosine";
+  double cooldown_fraction = 0.6;
   std::optional<int64_t> warmup_iters, lr_decay_iters;
   std::optional<double> min_lr;
 
   int64_t log_interval = 10, eval_interval = 250, eval_iters = 50;
   std::optional<int64_t> checkpoint_interval;
-  std::string save_dtype = "float32";
+  int64_t keep_interval = 0, sample_interval = 0;
+  std::string save_dtype = "float32", sample_prompt;
 
   bool recompute = false, shard_optimizer = false;
   std::string offload = "none", xclbin;
@@ -53,10 +60,15 @@ struct TrainConfig {
   Options options();
   /// Fills in the defaults that depend on other keys, but not on the model or the data.
   void resolve();
+  /// Sets `max_iters`, and the defaults that follow from it.
+  void set_length(int64_t updates);
   /// Every key with its value.
   Settings settings() const;
 
   Batching batching() const;
+  /// `dataset_weights` as numbers; none if it is not set.
+  std::vector<double> entry_weights() const;
+  /// Of `learning_rate`, unless that is 0. The other rates are multiples of it.
   Schedule schedule() const;
   OffloadSettings offload_settings() const;
 };

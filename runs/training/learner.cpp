@@ -1,15 +1,17 @@
 #include "runs/training/learner.h"
 
+#include "framework/core/reporting.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "optimizers/device_optimizer.h"
+#include "optimizers/muon.h"
 #include "optimizers/sharded.h"
 #include "optimizers/top_k.h"
 
 namespace backspool {
 
 Learner::Learner(const TrainConfig& config, const DecoderSpec& spec, const Site& site,
-                 const TokenStream& data, const fs::path& weights)
+                 std::shared_ptr<const BatchSource> data, const fs::path& weights)
     : batching(config.batching()),
       schedule(config.schedule()),
       settings(config.update),
@@ -21,7 +23,9 @@ Learner::Learner(const TrainConfig& config, const DecoderSpec& spec, const Site&
   const bool is_sharded = config.shard_optimizer && store.mesh().data.size() > 1;
   const GroupRanges ranges =
       is_sharded ? GroupRanges{store.share_of(0), store.share_of(1)} : all_of(store);
-  if (config.offload == "none" || site.is_dry) {
+  if (settings.uses_muon) {
+    optimizer = std::make_unique<MuonOptimizer>(store, settings, ranges);
+  } else if (config.offload == "none" || site.is_dry) {
     optimizer = std::make_unique<DeviceOptimizer>(
         store, settings, config.offload == "none" ? ranges : GroupRanges());
   } else {
@@ -41,11 +45,22 @@ Learner::Learner(const TrainConfig& config, const DecoderSpec& spec, const Site&
     initialize_weights(store, batching.seed, optimizer->weights());
   }
   optimizer->publish();
-  trainer = std::make_unique<Trainer>(*model, *optimizer, data, batching);
+  trainer = std::make_unique<Trainer>(*model, *optimizer, std::move(data), batching);
 }
 
 void Learner::enqueue(int64_t iter) {
   trainer->enqueue(iter, settings.scalars(iter, schedule.rate_at(iter)));
+}
+
+double Learner::seconds_per_update(Range iters) {
+  const Stopwatch watch;
+  for (int64_t iter = iters.first; iter < iters.end; ++iter) {
+    enqueue(iter);
+    while (trainer->is_busy()) trainer->collect();
+  }
+  while (!trainer->is_idle()) trainer->collect();
+  model->store().device().synchronize();
+  return watch.seconds() / static_cast<double>(iters.count());
 }
 
 double Learner::utilization(double step_seconds) const {

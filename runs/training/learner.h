@@ -18,10 +18,12 @@ struct Site {
 struct Learner {
   /// The weights start as random ones, or as those in `weights`.
   Learner(const TrainConfig& config, const DecoderSpec& spec, const Site& site,
-          const TokenStream& data, const fs::path& weights = {});
+          std::shared_ptr<const BatchSource> data, const fs::path& weights = {});
 
   /// Enqueues update number `iter`.
   void enqueue(int64_t iter);
+  /// Makes those updates, and waits for them.
+  double seconds_per_update(Range iters);
   /// The share of the device's peak that a step of this length uses; 0 if the peak is unknown.
   double utilization(double step_seconds) const;
 

@@ -24,7 +24,8 @@ Need need_of(TrainConfig config, const DecoderSpec& spec, const DeviceInfo& devi
       std::min<int64_t>(config.gradient_accumulation_steps, 4 * ranks - 3);
   TokenStream data;
   data.append(std::vector<int32_t>(config.shape.block_size + 1));
-  Learner learner(config, spec, {stand_in, Group::imagined(ranks, rank), true}, data);
+  Learner learner(config, spec, {stand_in, Group::imagined(ranks, rank), true},
+                  std::make_shared<Windows>(data, config.shape.block_size, 0));
   learner.enqueue(0);
   Need need{stand_in.peak_bytes()};
   if (config.offload != "none") {
@@ -74,7 +75,7 @@ void check_memory(const TrainConfig& config, const DecoderSpec& spec, const Devi
   // For each place of the optimizer, from the fastest on, until something fits.
   std::vector<std::string> cures;
   for (const std::string& offload : {config.offload, std::string("host"), std::string("nvme")}) {
-    if (!cures.empty()) break;
+    if (!cures.empty() || (config.update.uses_muon && offload != "none")) break;
     for (const bool recompute : {config.recompute, true}) {
       TrainConfig changed = config;
       changed.offload = offload, changed.recompute = recompute;

@@ -4,10 +4,13 @@
 
 #include <algorithm>
 
+#include "framework/core/reporting.h"
 #include "framework/engine/checkpoint.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "runs/settings/data_keys.h"
+#include "runs/training/length.h"
+#include "runs/training/samples.h"
 
 namespace backspool {
 namespace {
@@ -24,7 +27,15 @@ TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
   });
   options.apply(inherited);
   const TrainConfig before = config;
+  config.min_lr.reset();
   options.apply(settings);
+  // Unless it is set, the floor keeps its proportion to the peak.
+  if (!config.min_lr && before.min_lr && before.learning_rate > 0) {
+    config.min_lr = config.learning_rate == before.learning_rate
+                        ? *before.min_lr
+                        : *before.min_lr / before.learning_rate * config.learning_rate;
+  }
+  keep_last_length(config, settings, &before);
   config.resolve();
   config.init_from = before.init_from;
   if (config.batch_size * config.gradient_accumulation_steps !=
@@ -35,9 +46,6 @@ TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
         before.batch_size, before.gradient_accumulation_steps, config.batch_size,
         config.gradient_accumulation_steps);
   }
-  if (config.max_iters < saved.step)
-    refuse("max_iters is {}, but the run has already made {} updates", config.max_iters,
-           saved.step);
   check_unchanged(
       saved.config, config, [](const Option& o) { return o.on_resume == OnResume::fixed; },
       "restore it, or start a new run with init_from");
@@ -49,6 +57,10 @@ void adopt_shape(Plan& plan, const Settings& settings) {
   const TrainConfig asked = config;
   const DecoderSpec& spec = plan.model.spec;
   config.shape = shape_of(spec);
+  // "llama" names every rotary family, and head_dim is recorded only where it was asked for.
+  if (config.shape.model == "qwen3" && asked.shape.model != "qwen3") config.shape.model = "llama";
+  if (!asked.shape.head_dim) config.shape.head_dim.reset();
+  config.shape.init_style = asked.shape.init_style;
   config.vocab_size = spec.vocab_size;
   config.shape.dropout = asked.shape.dropout;
   plan.model.spec.dropout = static_cast<float>(asked.shape.dropout);
@@ -107,13 +119,13 @@ void build_from_shape(Plan& plan, DataLoader& loader) {
 }
 
 void check_split(const Plan& plan, const TokenStream& split, std::string_view name,
-                 std::string_view cure) {
+                 std::string_view cure, size_t entry = 0) {
   const TrainConfig& config = plan.config;
   if (split.size() > config.shape.block_size) return;
-  refuse(
-      "the dataset {} is too short: its {} split has {} tokens, and block_size {} needs {}; {}",
-      name == "training" || config.val_dataset.empty() ? config.dataset[0] : config.val_dataset[0],
-      name, split.size(), config.shape.block_size, config.shape.block_size + 1, cure);
+  refuse("the dataset {} is too short: its {} split has {} tokens, and block_size {} needs {}; {}",
+         name == "training" || config.val_dataset.empty() ? config.dataset[entry]
+                                                          : config.val_dataset[0],
+         name, split.size(), config.shape.block_size, config.shape.block_size + 1, cure);
 }
 
 }  // namespace
@@ -151,6 +163,10 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
     adopt_shape(trial, settings);  // A contradiction is refused before the weights are downloaded.
     plan.model = ModelSource(config.init_from, part);
     adopt_shape(plan, settings);
+    const fs::path taken = plan.model.folder;
+    if (part == ModelPart::weights &&
+        taken.parent_path() / "" == expand_home(config.init_from) / "")
+      note("starting from {}/ of the run in {}", taken.filename().string(), config.init_from);
     if (part >= ModelPart::tokenizer)
       adopt_tokenizer(plan, plan.model.tokenizer ? config.init_from : "", loader);
   } else {
@@ -173,6 +189,11 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
     check_tensors(*make_decoder(plan.model.spec), SafetensorsReader(plan.model.folder, "model"));
   plan.data = loader.load(config, plan.model.tokenizer.get(), plan.model.spec.vocab_size);
   check_split(plan, plan.data.train, "training", "use more text, or lower block_size");
+  const std::vector<double> weights = config.entry_weights();
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i] > 0)
+      check_split(plan, plan.data.entries[i], "training", "give it a weight of 0", i);
+  }
   const bool has_no_validation =
       config.val_fraction == 0 && config.val_dataset.empty() && plan.data.validation.size() == 0;
   if (config.eval_interval > 0 && !has_no_validation) {
@@ -186,6 +207,12 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
         config.dataset[0], config.out_dir);
   }
   if (plan.resumed) plan.resumed->data_fingerprint = plan.data.fingerprint();
+  count_length(plan);
+  if (plan.resumed && config.max_iters && *config.max_iters < plan.resumed->step) {
+    refuse("max_iters is {}, but the run has already made {} updates", *config.max_iters,
+           plan.resumed->step);
+  }
+  if (config.sample_interval > 0) sample_request(plan);
   return plan;
 }
 

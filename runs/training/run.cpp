@@ -8,7 +8,10 @@
 #include "models/decoder.h"
 #include "optimizers/device_optimizer.h"
 #include "optimizers/top_k.h"
+#include "runs/training/batches.h"
 #include "runs/training/learner.h"
+#include "runs/training/length.h"
+#include "runs/training/samples.h"
 
 namespace backspool {
 namespace {
@@ -31,7 +34,7 @@ class Run {
         state_(plan.resumed.value_or(RunState{.data_fingerprint = plan.data.fingerprint()})),
         earlier_seconds_(state_.seconds),
         compute_(config_.runtime),
-        learner_(config_, plan.model.spec, {compute_.announced()}, plan.data.train,
+        learner_(config_, plan.model.spec, {compute_.announced()}, training_batches(plan),
                  plan.model.folder) {
     if (plan.resumed) load_state();
     world_.barrier();  // By now, offloaded state has taken its room on the disk.
@@ -40,6 +43,7 @@ class Run {
     RunFolder::check(plan);
     world_.barrier();  // Nothing is written until every rank has got this far.
     if (world_.is_first()) folder_.emplace(plan);
+    if (folder_ && plan.resumed) log_changed_rates();
     state_.config = config_.settings();
   }
 
@@ -54,11 +58,14 @@ class Run {
       note("note: checkpoint_interval is 0, so {} saved",
            saves_best ? "last/ is not" : "no model will be");
     }
-    Progress progress("training", "updates", config_.max_iters, state_.step);
-    if (!plan_.resumed) pause(config_.max_iters == 0);
-    for (int64_t iter = state_.step; iter < config_.max_iters && !should_stop();) {
+    if (state_.step < max_iters_ && learner_.schedule.rate_at(state_.step) == 0)
+      note("note: the schedule has ended at a rate of 0, so raise lr_decay_iters or min_lr");
+    Progress progress("training", "updates", max_iters_, state_.step);
+    if (!plan_.resumed) pause(max_iters_ == 0);
+    for (int64_t iter = state_.step; iter < max_iters_ && !should_stop();) {
       learner_.enqueue(iter++);
       const bool pauses = is_due(iter, config_.eval_interval) ||
+                          is_due(iter, config_.sample_interval) || keeps(iter) ||
                           is_due(iter, config_.checkpoint_interval.value_or(0));
       while (learner_.trainer->is_busy() || (pauses && !learner_.trainer->is_idle())) collect();
       if (pauses) pause(true);
@@ -67,7 +74,7 @@ class Run {
     while (!learner_.trainer->is_idle()) collect();
     if (folder_) folder_->draw();
     state_.seconds = earlier_seconds_ + watch_.seconds();
-    if (state_.step == config_.max_iters) return state_;
+    if (state_.step == max_iters_) return state_;
     if (saved_step_ != state_.step) save_last();
     throw Stopped(fmt::format("interrupted after step {}, which is saved; add --resume to continue",
                               state_.step));
@@ -84,6 +91,19 @@ class Run {
     }
   }
 
+  void log_changed_rates() {
+    const Settings before = TrainConfig::from(state_.config).settings(), now = config_.settings();
+    for (size_t i = 0; i < now.size(); ++i) {
+      const bool is_rate = now[i].key == "learning_rate" || now[i].key.ends_with("_lr");
+      if (!is_rate || now[i].values == before[i].values) continue;
+      const auto text = [](const Setting& s) {
+        return s.values.empty() ? "the default" : s.values[0];
+      };
+      folder_->log(fmt::format("step {}: {} changes from {} to {}", state_.step, now[i].key,
+                               text(before[i]), text(now[i])));
+    }
+  }
+
   /// A request to any rank stops them all at the same step.
   bool should_stop() const {
     double requests = stop_requested() ? 1 : 0;
@@ -92,7 +112,11 @@ class Run {
   }
 
   bool is_due(int64_t step, int64_t interval) const {
-    return interval > 0 && (step % interval == 0 || step == config_.max_iters);
+    return interval > 0 && (step % interval == 0 || step == max_iters_);
+  }
+
+  bool keeps(int64_t step) const {
+    return config_.keep_interval > 0 && step % config_.keep_interval == 0;
   }
 
   void collect() {
@@ -104,13 +128,13 @@ class Run {
         .iter = report.iter,
         .loss = report.loss,
         .grad_norm = report.grad_norm,
-        .learning_rate = learner_.schedule.rate_at(report.iter),
+        .learning_rate = learner_.schedule.rate_at(report.iter) * config_.update.other_factor,
         .seconds = report.seconds,
         .tokens_per_s = static_cast<double>(learner_.batching.tokens()) / report.seconds,
         .mfu = learner_.utilization(report.seconds)});
   }
 
-  /// Evaluates and saves, as far as either is due.
+  /// Evaluates, samples and saves, as far as each is due.
   void pause(bool may_save) {
     if (is_due(state_.step, config_.eval_interval)) {
       const double val_loss = evaluate();
@@ -121,20 +145,26 @@ class Run {
       }
       if (folder_) folder_->draw();
     }
+    if (state_.step > 0 && is_due(state_.step, config_.sample_interval)) {
+      const std::string sample = draw_sample(plan_, *learner_.model, state_.step);
+      if (folder_) folder_->add_sample(sample);
+    }
+    if (state_.step > 0 && keeps(state_.step))
+      save(fmt::format("step_{}", state_.step).c_str(), dtype_named(config_.save_dtype), false);
     if (may_save && is_due(state_.step, config_.checkpoint_interval.value_or(0))) save_last();
   }
 
   double evaluate() {
-    const auto loss_on = [&](const TokenStream& split) {
+    const auto loss_on = [&](const BatchSource& split) {
       const double loss = learner_.trainer->estimate_loss(split, config_.eval_iters);
       if (std::isfinite(loss)) return loss;
       throw Diverged(
           fmt::format("training diverged at step {}: the evaluation's loss is not finite{}",
                       state_.step, learner_.trainer->diagnosis(state_.step)));
     };
-    const double train_loss = loss_on(plan_.data.train);
+    const double train_loss = loss_on(*training_batches(plan_, "evaluation"));
     const double val_loss =
-        plan_.data.validation.size() > 0 ? loss_on(plan_.data.validation) : RunState::kNone;
+        plan_.data.validation.size() > 0 ? loss_on(*validation_batches(plan_)) : RunState::kNone;
     if (folder_) folder_->log(EvaluationMetrics{state_.step, train_loss, val_loss});
     return val_loss;
   }
@@ -171,6 +201,7 @@ class Run {
   Stopwatch watch_;
   const Plan& plan_;
   const TrainConfig& config_;
+  int64_t max_iters_ = config_.max_iters.value_or(0);
   std::string generation_config_ = read_generation_config();
   RunState state_;
   double earlier_seconds_;
@@ -193,25 +224,36 @@ int64_t bytes_in(const fs::path& folder) {
 
 }  // namespace
 
-RunState run_training(const Plan& plan, FolderLock& lock) { return Run(plan, lock).train(); }
+RunState run_training(const Plan& plan, FolderLock& lock) {
+  Plan timed = plan;
+  time_length(timed);
+  return Run(timed, lock).train();
+}
 
 void check_disk(const Plan& plan) {
   const TrainConfig& config = plan.config;
   const fs::path folder = expand_home(config.out_dir);
-  const int64_t weights = make_decoder(plan.model.spec)->store().count();
+  const std::unique_ptr<LanguageModel> decoder = make_decoder(plan.model.spec);
+  const int64_t weights = decoder->store().count();
   int64_t small_files = 32 << 10;
   if (plan.model.tokenizer) {
     for (const auto& [name, text] : plan.model.tokenizer->files()) small_files += std::ssize(text);
   }
-  const int64_t arrays =
-      (config.grad_keep_fraction < 1 ? 2 : 1) + std::ssize(state_names(config.update.rule));
-  const int64_t last = config.checkpoint_interval > 0 ? 4 * arrays * weights + small_files : 0;
-  const int64_t best = config.eval_interval > 0
-                           ? size_of(dtype_named(config.save_dtype)) * weights + small_files
-                           : 0;
+  int64_t floats = (config.grad_keep_fraction < 1 ? 2 : 1) * weights;
+  for (const Parameter& p : decoder->store().parameters()) {
+    const bool uses_muon = config.update.treatment_of(p.role).uses_muon;
+    floats += p.shape.count() * (uses_muon ? 1 : std::ssize(state_names(config.update.rule)));
+  }
+  const int64_t last = config.checkpoint_interval > 0 ? 4 * floats + small_files : 0;
+  const int64_t model = size_of(dtype_named(config.save_dtype)) * weights + small_files;
+  const int64_t to_go = config.max_iters.value_or(0) - (plan.resumed ? plan.resumed->step : 0);
+  const int64_t kept = config.keep_interval > 0 ? std::clamp<int64_t>(to_go / config.keep_interval,
+                                                                      0, INT64_MAX / 4 / model)
+                                                : 0;
+  const int64_t best = config.eval_interval > 0 ? model : 0;
   // A checkpoint is written beside the one that it replaces.
-  const int64_t needed =
-      last + best + std::max(last, best) - bytes_in(folder / "last") - bytes_in(folder / "best");
+  const int64_t needed = last + best + kept * model + std::max(last, best) -
+                         bytes_in(folder / "last") - bytes_in(folder / "best");
   if (needed <= free_disk_bytes(folder)) return;
   refuse("checkpoints need {} of disk in {}, and {} is free; make room, or choose another out_dir",
          format_bytes(needed), config.out_dir, format_bytes(free_disk_bytes(folder)));

@@ -7,6 +7,7 @@
 #include "framework/data/json_writer.h"
 #include "framework/engine/checkpoint.h"
 #include "runs/settings/config_file.h"
+#include "runs/training/samples.h"
 
 namespace backspool {
 namespace {
@@ -16,7 +17,24 @@ constexpr std::string_view kMark = "# Written by Backspool: every key of this ru
 /// In the order of their removal. config.yaml marks the others as ours, so it goes last.
 constexpr std::array kFiles = {"result.json",   "samples.txt", "loss.svg",
                                "metrics.jsonl", "log.txt",     "config.yaml"};
-constexpr std::array kCheckpoints = {"last", "best"};
+
+std::vector<fs::path> checkpoints_in(const fs::path& out_dir) {
+  std::vector<fs::path> folders = {out_dir / "last", out_dir / "best"};
+  for (const fs::path& folder : fs::directory_iterator(out_dir)) {
+    const std::string name = folder.filename();
+    if (name.starts_with("step_") && name.find_first_not_of("0123456789", 5) == std::string::npos &&
+        is_checkpoint(folder))
+      folders.push_back(folder);
+  }
+  return folders;
+}
+
+bool has_own_samples(const fs::path& out_dir) {
+  const fs::path file = out_dir / "samples.txt";
+  return fs::exists(out_dir / "result.json") ||
+         (fs::is_regular_file(file) &&
+          File::open(file).read(kSampleHeading.size()) == kSampleHeading);
+}
 
 bool holds_run(const fs::path& folder) {
   return (fs::is_regular_file(folder / "config.yaml") &&
@@ -122,13 +140,13 @@ void RunFolder::check(const Plan& plan) {
 
 void RunFolder::clear(const fs::path& out_dir, bool overwrite) {
   if (!holds_run(out_dir)) return;
-  const bool was_swept = fs::exists(out_dir / "result.json");
-  for (const char* name : kCheckpoints) {
-    if (overwrite) remove_checkpoint(out_dir / name);
-    set_aside(out_dir / name);
+  const bool has_samples = has_own_samples(out_dir);
+  for (const fs::path& folder : checkpoints_in(out_dir)) {
+    if (overwrite) remove_checkpoint(folder);
+    set_aside(folder);
   }
   for (const std::string_view name : kFiles) {
-    if (was_swept || name != "samples.txt") fs::remove(out_dir / name);
+    if (has_samples || name != "samples.txt") fs::remove(out_dir / name);
   }
 }
 
@@ -150,6 +168,17 @@ void RunFolder::log(const EvaluationMetrics& metrics) {
   if (!std::isnan(metrics.val_loss)) history_.validation.push_back({step, metrics.val_loss});
   write(LogEntry(metrics));
   observer().on_evaluation(metrics);
+}
+
+void RunFolder::log(const std::string& remark) {
+  log_.append(remark + "\n");
+  note("{}", remark);
+}
+
+void RunFolder::add_sample(const std::string& sample) const {
+  File file = File::edit(path_ / "samples.txt");
+  const std::string heading = sample.substr(0, sample.find('\n'));
+  if (read_file(path_ / "samples.txt").find(heading) == std::string::npos) file.append(sample);
 }
 
 void RunFolder::write(const LogEntry& entry) {

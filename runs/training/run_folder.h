@@ -56,6 +56,10 @@ class RunFolder {
   /// Both also tell the observer.
   void log(const StepMetrics& metrics);
   void log(const EvaluationMetrics& metrics);
+  /// A line for log.txt, which is also a note.
+  void log(const std::string& remark);
+  /// Appends to samples.txt, unless the run got as far before it was resumed.
+  void add_sample(const std::string& sample) const;
   /// Makes the logs durable, and notes their lengths.
   void sync(RunState& state) const;
   void draw() const;

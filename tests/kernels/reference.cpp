@@ -105,8 +105,8 @@ struct Reference {
     }
   }
 
-  Doubles product(const kernel::Matmul& k) const {
-    const double *a = m.at(k.a), *b = m.at(k.b);
+  Doubles product(const kernel::Matmul& k, int64_t index = 0) const {
+    const double *a = m.at(k.a) + index * k.m * k.k, *b = m.at(k.b) + index * k.k * k.n;
     Doubles c(k.m * k.n), left(k.k), right(k.k * k.n);
     for (int64_t i = 0; i < k.k * k.n; ++i)
       right[i] = k.b_transposed ? b[i] : b[i % k.k * k.n + i / k.k];
@@ -118,6 +118,14 @@ struct Reference {
     return c;
   }
   void operator()(const kernel::Matmul& k) const { put(k.c, product(k)); }
+  void operator()(const kernel::BatchedMatmul& batch) const {
+    const kernel::Matmul& k = batch.first;
+    for (int64_t i = 0; i < batch.count; ++i) {
+      const Doubles c = product(k, i);
+      for (int64_t j = 0, at = i * k.m * k.n; j < k.m * k.n; ++j, ++at)
+        m.at(k.c)[at] = batch.scale * c[j] + batch.addend_scale * optional(batch.addend, at);
+    }
+  }
   void operator()(const kernel::MlpUp& k) const {
     const int64_t wide = k.hidden * inputs_per_output(k.activation);
     const Doubles pre = product({k.x, k.weight, k.bias, {}, k.rows, wide, k.width, false, true});
@@ -226,6 +234,13 @@ struct Reference {
     };
     each_head(k, s.heads + 2 * s.kv_heads, [&](int64_t b, int64_t t, int64_t h) {
       double* head = head_of(k.qkv, k, b, t, h);
+      if (k.norm && h < s.heads + s.kv_heads) {
+        const int64_t kept_at = ((b * k.length + t) * (s.heads + s.kv_heads) + h) * size;
+        if (k.norm.inputs) std::copy_n(head, size, m.at(k.norm.inputs) + kept_at);
+        const double rms = std::sqrt(dot(head, head, size) / real(size) + k.norm.eps);
+        for (int64_t i = 0; i < size; ++i)
+          head[i] *= m.at(h < s.heads ? k.norm.query_gain : k.norm.key_gain)[i] / rms;
+      }
       if (h < s.heads + s.kv_heads) turn(head, size, m.at(k.frequencies), start + t);
       for (int64_t i = 0; i < size; ++i) head[i] = rounded(head[i], k.qkv.dtype);
       if (k.key_cache && h >= s.heads) std::copy_n(head, size, held(b, start + t, h - s.heads));
@@ -279,6 +294,23 @@ struct Reference {
       turn(head_of(k.dqkv, k, b, t, h), size, m.at(k.frequencies), -t);
     });
     if (k.dbias) (*this)(kernel::ColumnSum{k.dqkv, k.dbias, k.batch * k.length, s.qkv_width()});
+  }
+
+  void operator()(const kernel::HeadNormBackward& k) const {
+    const int64_t size = k.shape.head_size, heads = k.shape.heads + k.shape.kv_heads;
+    std::array dgains = {Doubles(size), Doubles(size)};
+    for (int64_t h = 0; h < k.rows * heads; ++h) {
+      const bool is_key = h % heads >= k.shape.heads;
+      const double *x = m.at(k.norm.inputs) + h * size,
+                   *gain = m.at(is_key ? k.norm.key_gain : k.norm.query_gain);
+      double* d = m.at(k.dqkv) + h / heads * k.shape.qkv_width() + h % heads * size;
+      const double rms = std::sqrt(dot(x, x, size) / real(size) + k.norm.eps);
+      for (int64_t i = 0; i < size; ++i)
+        dgains[is_key ? 1 : 0][i] += d[i] * x[i] / rms, d[i] *= gain[i];
+      const double along = dot(d, x, size) / real(size) / (rms * rms);
+      for (int64_t i = 0; i < size; ++i) d[i] = (d[i] - x[i] * along) / rms;
+    }
+    put(k.dquery_gain, dgains[0]), put(k.dkey_gain, dgains[1]);
   }
 
   void operator()(const kernel::CrossEntropy& k) const {
@@ -374,7 +406,7 @@ struct Reference {
 
   void operator()(const kernel::Update& k) const {
     const double* s = m.at(k.scalars);
-    const double rate = s[0], beta1 = s[1], beta2 = s[2], eps = s[3],
+    const double rate = s[0] * k.rate_factor, beta1 = s[1], beta2 = s[2], eps = s[3],
                  norm = std::sqrt(*m.at(k.squared_norm));
     for (int64_t i = 0; i < k.count && std::isfinite(norm); ++i) {
       double &weight = m.at(k.weights)[i], &first = m.at(k.state1)[i];
@@ -392,6 +424,36 @@ struct Reference {
         weight -= rate * decayed / (std::sqrt(first += decayed * decayed) + eps);
       }
       if (k.rounded) m.at(k.rounded)[i] = weight;
+    }
+  }
+
+  double& direction(const kernel::MuonPatch& patch, int64_t i) const {
+    return m.at(patch.direction)[i / patch.columns * patch.stride + i % patch.columns];
+  }
+  void operator()(const kernel::MuonMomentum& k) const {
+    const double norm = std::sqrt(*m.at(k.patch.squared_norm)), most = m.at(k.patch.scalars)[6];
+    for (int64_t i = 0; i < k.patch.rows * k.patch.columns; ++i) {
+      direction(k.patch, i) = 0;
+      if (!std::isfinite(norm)) continue;
+      const double grad = m.at(k.grads)[i] * std::min(1.0, most / (norm + 1e-6));
+      double& mean = m.at(k.momentum)[i];
+      mean = k.beta * mean + (1 - k.beta) * grad;
+      direction(k.patch, i) = k.beta * mean + (1 - k.beta) * grad;
+    }
+  }
+  void operator()(const kernel::MuonStep& k) const {
+    if (!std::isfinite(*m.at(k.patch.squared_norm))) return;
+    const double rate = m.at(k.patch.scalars)[0] * k.rate_factor;
+    for (int64_t i = 0; i < k.patch.rows * k.patch.columns; ++i) {
+      double& weight = m.at(k.weights)[i];
+      weight -= rate * (k.weight_decay * weight + k.step_factor * direction(k.patch, i));
+      if (k.rounded) m.at(k.rounded)[i] = weight;
+    }
+  }
+  void operator()(const kernel::NormalizeRows& k) const {
+    for (double* row = m.at(k.x); row < m.at(k.x) + k.rows * k.columns; row += k.columns) {
+      const double norm = std::max<double>(std::sqrt(dot(row, row, k.columns)), k.least);
+      for (int64_t i = 0; i < k.columns; ++i) row[i] /= norm;
     }
   }
 

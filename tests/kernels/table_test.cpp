@@ -286,17 +286,23 @@ TEST_P(Kernels, AddNorm) {
   }
 }
 
+kernel::HeadNorm random_norm(Arrays& a, const AttentionShape& shape) {
+  return {a.random(shape.head_size, 0.2, 1), a.random(shape.head_size, 0.2, 1), 0.01F};
+}
+
 struct AttentionCase {
   int64_t length;
   AttentionShape shape;
   bool rotates = false;
   float dropout = 0;
   int64_t start = -1;  ///< How many positions a cache holds; -1 for no cache.
+  bool norms = false;
 
   std::string name() const {
-    return fmt::format("length {}, heads {}/{} of {}, window {}, rotates {}, dropout {}, start {}",
-                       length, shape.heads, shape.kv_heads, shape.head_size, shape.window, rotates,
-                       dropout, start);
+    return fmt::format(
+        "length {}, heads {}/{} of {}, window {}, rotates {}, dropout {}, start {}, norms {}",
+        length, shape.heads, shape.kv_heads, shape.head_size, shape.window, rotates, dropout, start,
+        norms);
   }
 
   kernel::Attention forward(Arrays& a) const {
@@ -312,6 +318,9 @@ struct AttentionCase {
         .length = length,
         .shape = shape,
         .dropout = a.dropout(dropout, kBatch)};
+    if (norms) k.norm = random_norm(a, shape);
+    if (norms && start < 0)
+      k.norm.inputs = a.blank(kBatch * length * (shape.query_width() + shape.kv_width()));
     if (start < 0) return k;
     k.capacity = start + length + start % 2 * 70;
     k.start = a.ints(1, start, start + 1);
@@ -380,6 +389,25 @@ TEST_P(Kernels, AttentionWithACache) {
                             start};
       row(
           c.name(), [&](Arrays& a) { a.check(c.forward(a), 4); }, start < 100);
+    }
+  }
+}
+
+TEST_P(Kernels, HeadNorm) {
+  for (const AttentionShape& shape : std::vector<AttentionShape>{
+           {4, 2, 64}, {3, 1, 128}, {2, 2, 24}, {1, 1, 48}, {2, 1, 5}, {1, 1, 256}, {1, 1, 202}}) {
+    for (const auto& [length, start] : Sizes{{70, -1}, {1, 300}, {9, 3}}) {
+      const AttentionCase c{length, shape, shape.head_size != 5, 0, start, true};
+      row(c.name(), [&](Arrays& a) { a.check(c.forward(a), 4); });
+    }
+    for (const int64_t rows : {1, 333}) {
+      row(fmt::format("backward, {} rows of heads of {}", rows, shape.head_size), [&](Arrays& a) {
+        kernel::HeadNorm norm = random_norm(a, shape);
+        norm.inputs = a.random(rows * (shape.query_width() + shape.kv_width()), 2);
+        a.check(kernel::HeadNormBackward{norm, a.random(rows * shape.qkv_width()),
+                                         a.gradient(shape.head_size, true),
+                                         a.gradient(shape.head_size, false), rows, shape});
+      });
     }
   }
 }
@@ -484,8 +512,59 @@ TEST_P(Kernels, Update) {
                 rule, a.holding(kFloat, {0.1, 0.9, 0.95, 1e-8, 3, 2, 1}).as<UpdateScalars>(),
                 a.holding(kFloat, {norm}).as<float>(), 0.1F, floats(1, 0), floats(1, 0),
                 floats(0.1, 1), rule == UpdateRule::adamw ? floats(0.1, 1) : nullptr,
-                n > 1 ? a.random(DType::bfloat16, n) : Out(), n});
+                n > 1 ? a.random(DType::bfloat16, n) : Out(), n, 0.75F});
           });
+    }
+  }
+}
+
+TEST_P(Kernels, BatchedMatmul) {
+  for (const auto& size : Triples{{1, 1, 1}, {5, 33, 17}, {64, 64, 200}, {136, 72, 72}}) {
+    const int64_t m = size[0], n = size[1], k = size[2], count = 3;
+    for (const int form : {0, 1, 2}) {
+      row(fmt::format("form {} of {} x {} x {}", form, m, n, k), [&](Arrays& a) {
+        const kernel::Matmul first{.a = a.random(count * m * k),
+                                   .b = a.random(count * k * n, 1 / root(k)),
+                                   .c = {a.blank(count * m * n)},
+                                   .m = m,
+                                   .n = n,
+                                   .k = k,
+                                   .a_transposed = form == 1,
+                                   .b_transposed = form == 2};
+        a.check(form == 0
+                    ? kernel::BatchedMatmul{first, count, 2.03F, a.random(count * m * n), -1.5F}
+                    : kernel::BatchedMatmul{first, count},
+                form == 0 ? 3 : 1);
+      });
+    }
+  }
+}
+
+TEST_P(Kernels, Muon) {
+  for (const auto& size : Triples{{1, 1, 1}, {7, 5, 9}, {40, 64, 64}, {3, 8200, 8208}}) {
+    const int64_t rows = size[0], columns = size[1], stride = size[2], n = rows * columns;
+    for (const double norm : {9.0, double{INFINITY}}) {
+      const auto patch = [&](Arrays& a) {
+        return kernel::MuonPatch{a.holding(kFloat, {0.1, 0, 0, 0, 1, 1, 1}).as<UpdateScalars>(),
+                                 a.holding(kFloat, {norm}).as<float>(),
+                                 a.random(rows * stride),
+                                 rows,
+                                 columns,
+                                 stride};
+      };
+      row(fmt::format("momentum of {}", n), [&](Arrays& a) {
+        a.check(kernel::MuonMomentum{patch(a), a.random(kFloat, n).as<float>(),
+                                     a.random(kFloat, n).as<float>(), 0.9F});
+      });
+      row(fmt::format("step of {}", n), [&](Arrays& a) {
+        a.check(kernel::MuonStep{patch(a), a.random(kFloat, n).as<float>(),
+                                 n > 1 ? a.random(DType::bfloat16, n) : Out(), 3, 1.5F, 0.1F});
+      });
+    }
+    for (const double deviation : {3.0, 0.0}) {
+      row(fmt::format("rows of {}", n), [&](Arrays& a) {
+        a.check(kernel::NormalizeRows{a.random(3 * n, deviation), 3, n, 1e-7F});
+      });
     }
   }
 }

@@ -49,7 +49,10 @@ class Training : public DeviceTest {
     data.append(ids);
     const OptimizerSettings settings{.rule = UpdateRule::sgd};
     DeviceOptimizer optimizer(store, settings);
-    Trainer trainer(*model, optimizer, data, recipe.batching);
+    Trainer trainer(*model, optimizer,
+                    std::make_shared<Windows>(data, recipe.batching.length,
+                                              random_key(recipe.batching.seed, "batches")),
+                    recipe.batching);
     Outcome outcome;
     for (int64_t iter = 0; iter < 6; ++iter) {
       trainer.enqueue(iter, settings.scalars(iter, recipe.rate));

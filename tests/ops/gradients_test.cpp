@@ -124,6 +124,9 @@ TEST_P(Gradients, OfTheFusedOps) {
   check("rotary attention", {{1, 6, 32}}, [](const Tensors& t) {
     return attention(t[0], {2, 1, 8, 4}, random({4}, 7));
   });
+  check("attention with QK-norm", {{1, 6, 32}, {8}, {8}}, [](const Tensors& t) {
+    return attention(t[0], {2, 1, 8}, random({4}, 7), nullptr, {}, {}, {t[1], t[2], 0.01F});
+  });
   check("linear_cross_entropy", {{2, 2, 4}, {8, 4}}, [](const Tensors& t) {
     return linear_cross_entropy(t[0], t[1], 6, ints({2, 2}, {5, -1, 0, 2}), 0.5F);
   });

@@ -214,6 +214,7 @@ void decode_attention(const kernel::Attention& k) {
 }
 
 void run(const kernel::Attention& k) {
+  if (k.norm) normalize_heads(k);
   if (k.frequencies != nullptr) {
     rotate(k.qkv.as<float>(), k.frequencies, k.shape, k.batch, k.length,
            k.start != nullptr ? *k.start : 0, 1);

@@ -47,9 +47,11 @@ namespace backspool::cpu::HWY_NAMESPACE {
 #include "framework/backends/cpu/softmax-inl.h"
 #include "framework/backends/cpu/mlp-inl.h"
 #include "framework/backends/cpu/norm-inl.h"
+#include "framework/backends/cpu/head_norm-inl.h"
 #include "framework/backends/cpu/attention-inl.h"
 #include "framework/backends/cpu/attention_backward-inl.h"
 #include "framework/backends/cpu/sparse-inl.h"
+#include "framework/backends/cpu/muon-inl.h"
 // clang-format on
 
 void run_any(const kernel::Any& kernel) {

@@ -153,3 +153,7 @@ void run(const kernel::Matmul& k, const Epilogue& epilogue = {}) {
     if (epilogue) parallel_for(k.m, 8 * k.n, [&](int64_t row) { epilogue({row, row + 1}); });
   });
 }
+
+void run(const kernel::BatchedMatmul& k) {
+  k.in_steps([](const auto& step) { run(step); });
+}

@@ -2,7 +2,8 @@
 
 template <class Rule>
 void update_run(const kernel::Update& k, int64_t first, int64_t count) {
-  const UpdateScalars scalars = *k.scalars;
+  UpdateScalars scalars = *k.scalars;
+  scalars.learning_rate *= k.rate_factor;
   const float clip = scalars.clip_scale(*k.squared_norm);
   const float decay = k.weight_decay;
   const float* grads = k.grads + first;

@@ -1,4 +1,6 @@
-// Applies rotary positions (RoPE), fills the cache, and picks the attention kernel for the shape.
+// Applies QK-norm and rotary positions (RoPE) in one pass, which also fills the cache, and picks
+// the attention kernel for the shape.
+#include <bit>
 
 #include "framework/backends/gpu/attention.cuh"
 #include "framework/backends/gpu/vendor.h"
@@ -58,75 +60,101 @@ AttentionProblem problem_of(const Kernel& k) {
   return p;
 }
 
-/// Moves `heads` heads of each token from `from` to `to`, rotating queries and keys on the way.
+/// Moves `heads` heads of each token from `from` to `to`, normalising and rotating queries and keys
+/// on the way.
 struct Rope {
   QueriesKeysValues from, to;
   const float* frequencies;
+  kernel::HeadNorm norm;
   const int32_t* start;
   float direction;
   int batch, heads;
   int rows;  ///< The tokens, and with a cache, the rows after them whose values may need clearing.
 };
 
-/// A thread takes N elements from each half of a head.
+/// `lanes` neighbours share a head. Each takes N elements at a time from each of its halves.
 template <class T, int N>
-__global__ void rope(Rope k) {
+__global__ void rope(Rope k, int lanes) {
   using P = Pack<T, N>;
   pdl_wait();
   const int size = k.from.keys.size, half = (size + 1) / 2, length = k.from.keys.rows;
-  const unsigned across = half / N, item = blockIdx.y * blockDim.x + threadIdx.x;
+  const unsigned item = blockIdx.y * blockDim.x + threadIdx.x;
   const int sequence = blockIdx.x / k.rows, token = blockIdx.x % k.rows;
-  const int column = item % across * N, first = k.start != nullptr ? *k.start : 0;
-  int head = item / across;
-  if (head >= k.heads) return;
-  const bool is_query = head < k.from.queries.count;
-  if (!is_query) head -= k.from.queries.count;
-  const bool is_value = !is_query && head >= k.from.keys.count;
-  if (is_value) head -= k.from.keys.count;
+  const int begin = item % lanes * N, first = k.start != nullptr ? *k.start : 0;
+  const int queries = k.from.queries.count, keys = k.from.keys.count, index = item / lanes;
+  const bool is_query = index < queries, is_value = index >= queries + keys;
+  const int head = index - (is_query ? 0 : queries) - (is_value ? keys : 0);
   const Heads from = is_query ? k.from.queries : is_value ? k.from.values : k.from.keys;
   const Heads to = is_query ? k.to.queries : is_value ? k.to.values : k.to.keys;
   const int row = is_query ? token : first + token;
-  const bool has_pair = column + half < size;
+  const auto read = [&](int column) {
+    const bool is_held = index < k.heads && token < length && column < size;
+    return is_held ? P::at(from.row<T>(sequence, head, token), column) : P{};
+  };
 
-  P low{}, high{};
-  if (token < length) {
-    low = P::at(from.row<T>(sequence, head, token), column);
-    if (has_pair) high = P::at(from.row<T>(sequence, head, token), column + half);
-  } else if (!is_value || row >= to.rows || row >= round_up(first + length, kKeyTile)) {
-    return;
-  }
-  if (k.frequencies != nullptr && !is_value) {
-    float x[N], y[N];
+  float scale = 0;
+  if (k.norm) {
+    for (int column = begin; column < half; column += lanes * N) {
+      const P low = read(column), high = read(column + half);
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      x[i] = low[i], y[i] = high[i];
-      rotate(x[i], y[i], k.direction * (first + token) * k.frequencies[column + i]);
+      for (int i = 0; i < N; ++i) scale += low[i] * low[i] + high[i] * high[i];
     }
-    low = P::of(x), high = P::of(y);
+    scale = rsqrtf(warp_reduce(scale, Add(), lanes) / size + k.norm.eps);
   }
-  low.put(to.row<T>(sequence, head, row), column);
-  if (has_pair) high.put(to.row<T>(sequence, head, row), column + half);
+  const bool clears = is_value && row < to.rows && row < round_up(first + length, kKeyTile);
+  if (index >= k.heads || (token >= length && !clears)) return;
+  for (int column = begin; column < half; column += lanes * N) {
+    const bool has_pair = column + half < size;
+    P low = read(column), high = read(column + half);
+    if (k.norm.inputs) {
+      T* kept = k.norm.inputs.as<T>() + (int64_t{blockIdx.x} * k.heads + index) * size;
+      low.put(kept, column);
+      if (has_pair) high.put(kept, column + half);
+    }
+    if (!is_value) {
+      float x[N], y[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) x[i] = low[i], y[i] = high[i];
+      if (k.norm) {
+        const void* gain = is_query ? k.norm.query_gain.data : k.norm.key_gain.data;
+        low = P::at(gain, column), high = has_pair ? P::at(gain, column + half) : P{};
+#pragma unroll
+        for (int i = 0; i < N; ++i) x[i] *= scale * low[i], y[i] *= scale * high[i];
+      }
+      if (k.frequencies != nullptr) {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+          rotate(x[i], y[i], k.direction * (first + token) * k.frequencies[column + i]);
+      }
+      low = P::of(x), high = P::of(y);
+    }
+    low.put(to.row<T>(sequence, head, row), column);
+    if (has_pair) high.put(to.row<T>(sequence, head, row), column + half);
+  }
 }
 
 void launch_rope(Gpu& gpu, const Rope& k) {
   const Heads& keys = k.to.keys;
   const bool is_packable =
       keys.size % 16 == 0 &&
-      is_aligned(k.from.queries.array.data, keys.array.data, k.to.values.array.data);
+      is_aligned(k.from.queries.array.data, keys.array.data, k.to.values.array.data,
+                 k.norm.query_gain.data, k.norm.key_gain.data, k.norm.inputs.data);
   with_packs(keys.array.dtype, is_packable, [&]<class T>(T, auto n) {
-    const int64_t items = int64_t{k.heads} * ((keys.size + 1) / 2 / n);
+    const int lanes = std::min<int>(std::bit_ceil(unsigned((keys.size + 1) / 2 / n)), kWarp);
+    const int64_t items = int64_t{k.heads} * lanes;
     const int64_t threads = std::min<int64_t>(round_up(items, kWarp), 256);
     launch_kernel(gpu, rope<T, n>,
-                  {dim3(k.batch * k.rows, ceil_div(items, threads)), dim3(threads)}, k);
+                  {dim3(k.batch * k.rows, ceil_div(items, threads)), dim3(threads)}, k, lanes);
   });
 }
 
 void rotate_in_place(Gpu& gpu, const QueriesKeysValues& qkv, int batch, const float* frequencies,
-                     float direction) {
-  if (frequencies == nullptr) return;
+                     float direction, const kernel::HeadNorm& norm = {}) {
+  if (frequencies == nullptr && !norm) return;
   launch_rope(gpu, {.from = qkv,
                     .to = qkv,
                     .frequencies = frequencies,
+                    .norm = norm,
                     .direction = direction,
                     .batch = batch,
                     .heads = qkv.queries.count + qkv.keys.count,
@@ -145,18 +173,19 @@ void run(Gpu& gpu, const kernel::Attention& k) {
     p.values = heads_of_cache(k.value_cache, k.capacity, k.shape);
     p.start = k.start;
     if (k.length == 1 && is_packable(p) && p.keys.size <= 256 && k.log_sum_exp == nullptr) {
-      return decode_attention(gpu, p, fresh, k.frequencies);
+      return decode_attention(gpu, p, fresh, k.frequencies, k.norm);
     }
     launch_rope(gpu, {.from = fresh,
                       .to = p,
                       .frequencies = k.frequencies,
+                      .norm = k.norm,
                       .start = k.start,
                       .direction = 1,
                       .batch = p.batch,
                       .heads = p.queries.count + 2 * p.keys.count,
                       .rows = p.length + kKeyTile - 1});
   } else {
-    rotate_in_place(gpu, p, p.batch, k.frequencies, 1);
+    rotate_in_place(gpu, p, p.batch, k.frequencies, 1, k.norm);
   }
   if (!gpu.vendor->attention(gpu, p)) portable_attention(gpu, p);
 }

@@ -76,9 +76,9 @@ inline bool is_packable(const AttentionProblem& p) {
 void portable_attention(Gpu& gpu, const AttentionProblem& p);
 void portable_attention_backward(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d);
 
-/// One new token for each sequence, rotation and cache append included, for heads of a multiple of
-/// 8 up to 256. `fresh` is the projection.
+/// One new token for each sequence, norm, rotation and cache append included, for heads of a
+/// multiple of 8 up to 256. `fresh` is the projection.
 void decode_attention(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValues& fresh,
-                      const float* frequencies);
+                      const float* frequencies, const kernel::HeadNorm& norm);
 
 }  // namespace backspool::gpu

@@ -8,8 +8,9 @@
 //
 //   w = exp(m - the largest m)      out = sum(w o) / sum(w l)
 //
-// RoPE and the cache's append happen here too, so a layer's attention is one launch. The grid is
-// sized for a full cache, because a graph replays it at every position; spare blocks leave at once.
+// QK-norm, RoPE and the cache's append happen here too, so a layer's attention is one launch. The
+// grid is sized for a full cache, because a graph replays it at every position; spare blocks leave
+// at once.
 #include <bit>
 
 #include "framework/backends/gpu/attention.cuh"
@@ -22,6 +23,7 @@ constexpr int kThreads = 256, kWarps = kThreads / kWarp, kWidest = 256, kMostSpl
 struct Decode : AttentionProblem {
   QueriesKeysValues fresh;
   const float* frequencies;
+  kernel::HeadNorm norm;
   int lanes;       ///< How many threads share a position, 8 elements each.
   float* partial;  ///< [heads, splits, head_size + 2]: o, m and l.
   unsigned* tickets;
@@ -30,22 +32,38 @@ struct Decode : AttentionProblem {
 template <class T>
 constexpr int kAhead = 8 / sizeof(T);
 
-/// Rotates the new query and key into shared memory, beside the new value.
+/// Normalises and rotates the new query and key into shared memory, beside the new value. A warp
+/// takes each of the three.
 template <class T>
 BACKSPOOL_DEVICE void take_token(const Decode& k, int sequence, int head, int position,
                                  T (&token)[3][kWidest]) {
-  const int half = k.keys.size / 2;
-  for (int item = threadIdx.x; item < 3 * half; item += kThreads) {
-    const int part = item / half, i = item % half;
+  constexpr int kEach = kWidest / 2 / kWarp;
+  const int half = k.keys.size / 2, part = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  if (part < 3) {
     const T* from = part == 0   ? k.fresh.queries.row<T>(sequence, head, 0)
                     : part == 1 ? k.fresh.keys.row<T>(sequence, head / k.gqa_ratio, 0)
                                 : k.fresh.values.row<T>(sequence, head / k.gqa_ratio, 0);
-    float x = from[i], y = from[i + half];
-    if (k.frequencies != nullptr && part < 2) rotate(x, y, position * k.frequencies[i]);
-    token[part][i] = T(x), token[part][i + half] = T(y);
-    if (part > 0 && blockIdx.y == 0 && head % k.gqa_ratio == 0) {
-      T* to = (part == 1 ? k.keys : k.values).row<T>(sequence, head / k.gqa_ratio, position);
-      to[i] = T(x), to[i + half] = T(y);
+    const T* gain = (part == 0 ? k.norm.query_gain : k.norm.key_gain).template as<T>();
+    const bool is_normed = k.norm && part < 2;
+    float x[kEach] = {}, y[kEach] = {}, squares = 0;
+#pragma unroll
+    for (int n = 0, i = lane; n < kEach; ++n, i += kWarp) {
+      if (i >= half) continue;
+      x[n] = from[i], y[n] = from[i + half];
+      squares += x[n] * x[n] + y[n] * y[n];
+      if (is_normed) x[n] *= float(gain[i]), y[n] *= float(gain[i + half]);
+    }
+    const float scale = is_normed ? rsqrtf(warp_reduce(squares) / k.keys.size + k.norm.eps) : 1;
+#pragma unroll
+    for (int n = 0, i = lane; n < kEach; ++n, i += kWarp) {
+      if (i >= half) continue;
+      x[n] *= scale, y[n] *= scale;
+      if (k.frequencies != nullptr && part < 2) rotate(x[n], y[n], position * k.frequencies[i]);
+      token[part][i] = T(x[n]), token[part][i + half] = T(y[n]);
+      if (part > 0 && blockIdx.y == 0 && head % k.gqa_ratio == 0) {
+        T* to = (part == 1 ? k.keys : k.values).row<T>(sequence, head / k.gqa_ratio, position);
+        to[i] = T(x[n]), to[i + half] = T(y[n]);
+      }
     }
   }
   __syncthreads();
@@ -87,6 +105,10 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ De
     prefetch_to_l2((threadIdx.x < chunk ? keys : values) + int64_t{likely} * size);
   if (k.frequencies != nullptr && threadIdx.x < size / 2)
     prefetch_to_l2(k.frequencies + threadIdx.x);
+  if (k.norm && threadIdx.x < size) {
+    prefetch_to_l2(k.norm.query_gain.as<T>() + threadIdx.x);
+    prefetch_to_l2(k.norm.key_gain.as<T>() + threadIdx.x);
+  }
   pdl_wait();
   const int position = *k.start, oldest = k.first_key(position);
   const int splits = min(gridDim.y, (position - oldest) / chunk + 1);
@@ -168,7 +190,7 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const __grid_constant__ De
 }  // namespace
 
 void decode_attention(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValues& fresh,
-                      const float* frequencies) {
+                      const float* frequencies, const kernel::HeadNorm& norm) {
   with_type(p.out.array.dtype, [&]<class T>(T) {
     const int lanes = std::bit_ceil(unsigned(p.keys.size / 8)), heads = p.batch * p.queries.count;
     const int64_t chunks = ceil_div(std::min(p.keys.rows, p.window), kThreads / lanes * kAhead<T>);
@@ -176,7 +198,7 @@ void decode_attention(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValu
     const int64_t splits = std::min(chunks, wanted);
     const Scratch<float> partial(gpu, heads * splits * (p.keys.size + 2));
     launch_kernel(gpu, decode<T>, {dim3(heads, splits), kThreads},
-                  Decode{p, fresh, frequencies, lanes, partial.data(), gpu.tickets});
+                  Decode{p, fresh, frequencies, norm, lanes, partial.data(), gpu.tickets});
   });
 }
 

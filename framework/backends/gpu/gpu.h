@@ -62,6 +62,7 @@ void run(Gpu& gpu, const kernel::ColumnSum& k);
 void run(Gpu& gpu, const kernel::Softmax& k);
 void run(Gpu& gpu, const kernel::SoftmaxBackward& k);
 void run(Gpu& gpu, const kernel::Matmul& k);
+void run(Gpu& gpu, const kernel::BatchedMatmul& k);
 void run(Gpu& gpu, const kernel::MlpUp& k);
 void run(Gpu& gpu, const kernel::MlpDownBackward& k);
 void run(Gpu& gpu, const kernel::Embedding& k);
@@ -70,6 +71,7 @@ void run(Gpu& gpu, const kernel::AddNorm& k);
 void run(Gpu& gpu, const kernel::AddNormBackward& k);
 void run(Gpu& gpu, const kernel::Attention& k);
 void run(Gpu& gpu, const kernel::AttentionBackward& k);
+void run(Gpu& gpu, const kernel::HeadNormBackward& k);
 void run(Gpu& gpu, const kernel::CrossEntropy& k);
 void run(Gpu& gpu, const kernel::HeadLoss& k);
 void run(Gpu& gpu, const kernel::SummarizeLogits& k);
@@ -78,6 +80,9 @@ void run(Gpu& gpu, const kernel::Histogram& k);
 void run(Gpu& gpu, const kernel::Sparsify& k);
 void run(Gpu& gpu, const kernel::Compact& k);
 void run(Gpu& gpu, const kernel::Update& k);
+void run(Gpu& gpu, const kernel::MuonMomentum& k);
+void run(Gpu& gpu, const kernel::MuonStep& k);
+void run(Gpu& gpu, const kernel::NormalizeRows& k);
 void run(Gpu& gpu, const kernel::Sample& k);
 
 /// Adds up [bands, targets, columns] partial sums into at most three targets. An absent one is

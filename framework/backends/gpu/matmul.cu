@@ -182,4 +182,8 @@ void run(Gpu& gpu, const kernel::Matmul& k) {
     launch_kernel(gpu, reduce_split_k, grid_for(k.m * k.n), k, partial.data(), splits);
 }
 
+void run(Gpu& gpu, const kernel::BatchedMatmul& k) {
+  if (!gpu.vendor->run(gpu, k)) k.in_steps([&](const auto& step) { run(gpu, step); });
+}
+
 }  // namespace backspool::gpu

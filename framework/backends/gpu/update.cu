@@ -16,7 +16,8 @@ __global__ void update(kernel::Update k) {
   Floats state1 = Floats::at(k.state1, i);
   Floats state2 = Rule::kStates == 2 ? Floats::at(k.state2, i) : Floats{};
   if (!isfinite(*k.squared_norm)) return;
-  const UpdateScalars scalars = *k.scalars;
+  UpdateScalars scalars = *k.scalars;
+  scalars.learning_rate *= k.rate_factor;
   const float clip = scalars.clip_scale(*k.squared_norm);
 #pragma unroll
   for (int j = 0; j < N; ++j) {

@@ -28,11 +28,13 @@ cudaDataType_t type_of(DType dtype) {
 }
 
 /// The largest power of two, up to 256, that divides all the addresses.
-uint32_t alignment_of(const kernel::Matmul& k) {
+uint32_t alignment_of(const kernel::BatchedMatmul& batch) {
+  const kernel::Matmul& k = batch.first;
   uintptr_t bits = 256;
-  for (const In operand : {k.a, k.b, k.bias, In(k.c)}) {
+  for (const In operand : {k.a, k.b, k.bias, In(k.c), batch.addend}) {
     bits |= reinterpret_cast<uintptr_t>(operand.data);
   }
+  if (batch.count > 1) bits |= (k.m * k.k | k.k * k.n | k.m * k.n) * size_of(k.a.dtype);
   return bits & -bits;
 }
 
@@ -41,36 +43,46 @@ uint32_t alignment_of(const kernel::Matmul& k) {
 /// cuBLASLt is column-major, so it is given c^T = b^T a^T: our right operand is its left.
 class Blas::Plan {
  public:
-  Plan(const Blas& blas, const kernel::Matmul& k) : blas_(blas) {
+  Plan(const Blas& blas, const kernel::BatchedMatmul& batch) : blas_(blas) {
+    const kernel::Matmul& k = batch.first;
     check_blas(cublasLtMatmulDescInit(&product_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     set(CUBLASLT_MATMUL_DESC_TRANSA, k.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, k.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (k.bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     if (k.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, k.bias.data);
-    const auto describe = [](cublasLtMatrixLayout_t layout, DType dtype, int64_t rows,
-                             int64_t columns, bool transposed) {
+    const auto describe = [&](cublasLtMatrixLayout_t layout, DType dtype, int64_t rows,
+                              int64_t columns, bool transposed) {
       if (transposed) std::swap(rows, columns);
       check_blas(cublasLtMatrixLayoutInit(layout, type_of(dtype), columns, rows, columns));
+      if (batch.count == 1) return;
+      const auto add = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+        check_blas(cublasLtMatrixLayoutSetAttribute(layout, attribute, &value, sizeof(value)));
+      };
+      add(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch.count));
+      add(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, rows * columns);
     };
     describe(&a_, k.a.dtype, k.m, k.k, k.a_transposed);
     describe(&b_, k.b.dtype, k.k, k.n, k.b_transposed);
     describe(&c_, k.c.dtype, k.m, k.n, false);
-    algorithm_ = candidates(k, 1)[0].algo;
+    algorithm_ = candidates(batch, 1)[0].algo;
   }
 
-  void run(const Gpu& gpu, const kernel::Matmul& k) { check_blas(enqueue(gpu, k, algorithm_)); }
+  void run(const Gpu& gpu, const kernel::BatchedMatmul& batch) {
+    check_blas(enqueue(gpu, batch, algorithm_));
+  }
 
   /// Candidates take turns, so that all see the same clocks, and the least median time wins.
   /// A product that adds to its result cannot be repeated, and uses the choice of one that does
   /// not.
-  void tune(Gpu& gpu, const kernel::Matmul& k) {
+  void tune(Gpu& gpu, const kernel::BatchedMatmul& batch) {
+    const kernel::Matmul& k = batch.first;
     if (k.c.accumulate || std::exchange(is_tuned_, true)) return;
-    auto choices = candidates(k, 8);
+    auto choices = candidates(batch, 8);
     std::erase_if(choices, [&](const auto& choice) {
-      return enqueue(gpu, k, choice.algo) != CUBLAS_STATUS_SUCCESS;
+      return enqueue(gpu, batch, choice.algo) != CUBLAS_STATUS_SUCCESS;
     });
     if (choices.size() < 2) return;
-    const int repeats = k.m * k.n * k.k < int64_t{1} << 35 ? 8 : 2;
+    const int repeats = batch.count * k.m * k.n * k.k < int64_t{1} << 35 ? 8 : 2;
     std::vector<std::vector<double>> seconds(choices.size());
     for (int round = 0; round < 3; ++round) {
       std::vector<std::unique_ptr<Event>> marks;
@@ -80,7 +92,7 @@ class Blas::Plan {
       }
       marks.push_back(gpu.device.record());
       for (const auto& choice : choices) {
-        for (int i = 0; i < repeats; ++i) check_blas(enqueue(gpu, k, choice.algo));
+        for (int i = 0; i < repeats; ++i) check_blas(enqueue(gpu, batch, choice.algo));
         marks.push_back(gpu.device.record());
       }
       for (size_t i = 0; i < choices.size(); ++i) {
@@ -98,7 +110,9 @@ class Blas::Plan {
     check_blas(cublasLtMatmulDescSetAttribute(&product_, attribute, &value, sizeof(T)));
   }
 
-  std::vector<cublasLtMatmulHeuristicResult_t> candidates(const kernel::Matmul& k, int most) {
+  std::vector<cublasLtMatmulHeuristicResult_t> candidates(const kernel::BatchedMatmul& batch,
+                                                          int most) {
+    const kernel::Matmul& k = batch.first;
     cublasLtMatmulPreferenceOpaque_t wishes;
     check_blas(cublasLtMatmulPreferenceInit(&wishes));
     const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -112,7 +126,7 @@ class Blas::Plan {
     for (const auto operand :
          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
           CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
-      wish(operand, alignment_of(k));
+      wish(operand, alignment_of(batch));
     }
     std::vector<cublasLtMatmulHeuristicResult_t> found(most);
     int count = 0;
@@ -123,14 +137,14 @@ class Blas::Plan {
     return found;
   }
 
-  cublasStatus_t enqueue(const Gpu& gpu, const kernel::Matmul& k,
+  cublasStatus_t enqueue(const Gpu& gpu, const kernel::BatchedMatmul& batch,
                          const cublasLtMatmulAlgo_t& algorithm) {
+    const kernel::Matmul& k = batch.first;
     if (k.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, k.bias.data);
-    const float one = 1;
-    const float kept = k.c.accumulate ? 1 : 0;
-    return cublasLtMatmul(blas_.handle_, &product_, &one, k.b.data, &b_, k.a.data, &a_, &kept,
-                          k.c.data, &c_, k.c.data, &c_, &algorithm, blas_.workspace_,
-                          kWorkspaceBytes, gpu.stream);
+    const float kept = batch.addend ? batch.addend_scale : k.c.accumulate ? 1 : 0;
+    return cublasLtMatmul(blas_.handle_, &product_, &batch.scale, k.b.data, &b_, k.a.data, &a_,
+                          &kept, batch.addend ? batch.addend.data : k.c.data, &c_, k.c.data, &c_,
+                          &algorithm, blas_.workspace_, kWorkspaceBytes, gpu.stream);
   }
 
   const Blas& blas_;
@@ -150,13 +164,15 @@ Blas::~Blas() {
   cublasLtDestroy(handle_);
 }
 
-void Blas::multiply(Gpu& gpu, const kernel::Matmul& k) {
+void Blas::multiply(Gpu& gpu, const kernel::BatchedMatmul& batch) {
+  const kernel::Matmul& k = batch.first;
   const int64_t transposed = k.a_transposed ? 1 : k.b_transposed ? 2 : 0;
-  std::unique_ptr<Plan>& plan = plans_[{k.m, k.n, k.k, transposed, size_of(k.a.dtype),
-                                        size_of(k.c.dtype), k.bias ? 1 : 0, alignment_of(k)}];
-  if (!plan) plan = std::make_unique<Plan>(*this, k);
-  if (gpu.device.is_warming_up() && k.a.dtype == DType::bfloat16) plan->tune(gpu, k);
-  plan->run(gpu, k);
+  std::unique_ptr<Plan>& plan =
+      plans_[{k.m, k.n, k.k, transposed, size_of(k.a.dtype), size_of(k.c.dtype), k.bias ? 1 : 0,
+              alignment_of(batch), batch.count}];
+  if (!plan) plan = std::make_unique<Plan>(*this, batch);
+  if (gpu.device.is_warming_up() && k.a.dtype == DType::bfloat16) plan->tune(gpu, batch);
+  plan->run(gpu, batch);
 }
 
 }  // namespace backspool::gpu

@@ -16,15 +16,15 @@ class Blas {
   Blas();
   ~Blas();
 
-  /// Both operands have one type.
-  void multiply(Gpu& gpu, const kernel::Matmul& k);
+  /// Both operands have one type. A batch of one may be any Matmul.
+  void multiply(Gpu& gpu, const kernel::BatchedMatmul& batch);
 
  private:
   class Plan;
 
   cublasLtHandle_t handle_ = nullptr;
   void* workspace_ = nullptr;
-  std::map<std::array<int64_t, 8>, std::unique_ptr<Plan>> plans_;
+  std::map<std::array<int64_t, 9>, std::unique_ptr<Plan>> plans_;
 };
 
 }  // namespace backspool::gpu

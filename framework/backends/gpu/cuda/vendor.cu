@@ -20,7 +20,7 @@ class Nvidia final : public Vendor {
  public:
   bool run(Gpu& gpu, const kernel::Matmul& k) override {
     if (k.a.dtype == k.b.dtype) {
-      if (!try_gemv(gpu, k)) blas_.multiply(gpu, k);
+      if (!try_gemv(gpu, k)) blas_.multiply(gpu, {k});
       return true;
     }
     if (k.m <= kMostGemvRows) return false;  // The portable kernel widens as it reads.
@@ -28,7 +28,11 @@ class Nvidia final : public Vendor {
     gpu::run(gpu, kernel::Copy{.from = k.b, .to = {{wide.data()}}, .columns = k.n * k.k});
     kernel::Matmul widened = k;
     widened.b = {wide.data()};
-    blas_.multiply(gpu, widened);
+    blas_.multiply(gpu, {widened});
+    return true;
+  }
+  bool run(Gpu& gpu, const kernel::BatchedMatmul& k) override {
+    blas_.multiply(gpu, k);
     return true;
   }
   bool run(Gpu& gpu, const kernel::MlpUp& k) override {

@@ -1,0 +1,92 @@
+// QK-norm, backward. Forward rides with RoPE, in attention.cu and attention_decode.cu. With
+// n = x / rms(x) for one head,
+//
+//   dgain = the sum of dy * n      dx = (gain * dy - n * mean(gain * dy * n)) / rms(x)
+//
+// A few neighbouring lanes hold a head in registers, so x and dy are read once and dx replaces dy.
+#include <bit>
+
+#include "framework/backends/gpu/common.cuh"
+
+namespace backspool::gpu {
+namespace {
+
+constexpr int kThreads = 256, kEach = 8;
+
+/// blockIdx.y is 0 for the queries and 1 for the keys. A thread has kEach elements, in packs of N.
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads)
+    head_norm_backward(kernel::HeadNormBackward k, int lanes, float* partial) {
+  using P = Pack<T, N>;
+  __shared__ float of_thread[kThreads * kEach];
+  pdl_wait();
+  const int size = k.shape.head_size, together = kThreads / lanes;
+  const bool is_key = blockIdx.y == 1;
+  const unsigned heads = is_key ? k.shape.kv_heads : k.shape.heads, items = k.rows * heads;
+  const int64_t queries = k.shape.query_width(), width = queries + k.shape.kv_width();
+  const auto column = [&](int j) { return (j / N * lanes + int(threadIdx.x) % lanes) * N + j % N; };
+  float gain[kEach], dgain[kEach] = {};
+#pragma unroll
+  for (int j = 0; j < kEach; ++j)
+    gain[j] = column(j) < size ? load(is_key ? k.norm.key_gain : k.norm.query_gain, column(j)) : 0;
+
+  for (unsigned first = blockIdx.x * together; first < items; first += gridDim.x * together) {
+    const unsigned item = first + threadIdx.x / lanes;
+    const int64_t row = item / heads, at = (is_key ? queries : 0) + item % heads * size;
+    T* gradient = k.dqkv.as<T>() + row * k.shape.qkv_width() + at;
+    P x[kEach / N], dy[kEach / N];
+#pragma unroll
+    for (int p = 0; p < kEach / N; ++p) {
+      const bool is_held = item < items && column(p * N) < size;
+      x[p] = is_held ? P::at(k.norm.inputs.data, row * width + at + column(p * N)) : P{};
+      dy[p] = is_held ? P::at(gradient, column(p * N)) : P{};
+    }
+    float squares = 0, along = 0;
+#pragma unroll
+    for (int j = 0; j < kEach; ++j) {
+      squares += x[j / N][j % N] * x[j / N][j % N];
+      along += x[j / N][j % N] * dy[j / N][j % N] * gain[j];
+    }
+    const float scale = rsqrtf(warp_reduce(squares, Add(), lanes) / size + k.norm.eps);
+    along = warp_reduce(along, Add(), lanes) * scale * scale / size;
+#pragma unroll
+    for (int p = 0; p < kEach / N; ++p) {
+      if (item >= items || column(p * N) >= size) continue;
+      float dx[N];
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        dgain[p * N + j] += dy[p][j] * x[p][j] * scale;
+        dx[j] = (dy[p][j] * gain[p * N + j] - x[p][j] * along) * scale;
+      }
+      P::of(dx).put(gradient, column(p * N));
+    }
+  }
+
+#pragma unroll
+  for (int j = 0; j < kEach; ++j)
+    of_thread[threadIdx.x / lanes * lanes * kEach + column(j)] = dgain[j];
+  __syncthreads();
+  if (threadIdx.x >= size) return;
+  float sum = 0;
+  for (int i = 0; i < together; ++i) sum += of_thread[i * lanes * kEach + threadIdx.x];
+  partial[(blockIdx.x * 2 + blockIdx.y) * size + threadIdx.x] = sum;
+}
+
+}  // namespace
+
+void run(Gpu& gpu, const kernel::HeadNormBackward& k) {
+  const int64_t size = k.shape.head_size, items = k.rows * k.shape.heads;
+  check_limit(size, kThreads, "the size of a normalised head");
+  check_limit(items, INT32_MAX, "a batch's normalised heads");
+  const int lanes = std::bit_ceil(unsigned(ceil_div(size, kEach)));
+  const int64_t bands = std::clamp<int64_t>(items * lanes / kThreads, 1, 8 * gpu.multiprocessors);
+  const Scratch<float> partial(gpu, bands * 2 * size);
+  const bool is_packable = size % kEach == 0 && is_aligned(k.dqkv.data, k.norm.inputs.data);
+  with_packs(k.dqkv.dtype, is_packable, [&]<class T>(T, auto n) {
+    launch_kernel(gpu, head_norm_backward<T, n>, {dim3(bands, 2), kThreads}, k, lanes,
+                  partial.data());
+  });
+  finish_column_sums(gpu, partial.data(), bands, size, {k.dquery_gain, k.dkey_gain});
+}
+
+}  // namespace backspool::gpu

@@ -1,0 +1,18 @@
+// The samples that a run draws as it goes.
+#pragma once
+
+#include "framework/engine/generator.h"
+#include "runs/training/plan.h"
+
+namespace backspool {
+
+/// How each of them begins in samples.txt, before its step.
+constexpr std::string_view kSampleHeading = "=== step ";
+
+/// Refuses a `sample_prompt` that the model cannot take.
+GenerationRequest sample_request(const Plan& plan);
+
+/// Draws from the model as it is after `step` updates. All ranks call it together.
+std::string draw_sample(const Plan& plan, const LanguageModel& model, int64_t step);
+
+}  // namespace backspool
