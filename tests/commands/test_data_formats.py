@@ -180,6 +180,9 @@ def test_tables_as_people_type_them(has_tables):
     text = 'id\t text \n\n1\t a 5" nail, "bent" \t\n\t\n2\tlast'
     assert read_back(write("a.tsv", text)) == ' a 5" nail, "bent" \nlast\n'
     assert read_back(write("mac.csv", "id,text\r1,a\r2,b\r")) == "a\nb\n"
+    assert read_back(write("typed.csv", 'ID, Text, x\n1, "a, b", 3\n2, c, 4')) == "a, b\nc\n"
+    assert read_back(write("joined.csv", "id,text\n1,a\nid,text\n2,b\n")) == "a\nb\n"
+    assert read_back(write("misnamed.tsv", "id;text\n1;a, b\n")) == "a, b\n"
 
 
 @pytest.mark.parametrize(

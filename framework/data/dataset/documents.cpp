@@ -9,15 +9,19 @@
 namespace backspool {
 namespace {
 
-std::string text_of(const Json& record, const std::string& field) {
+/// The field's name may be in another letter case.
+std::string text_of(const Json& record, const std::string& field, DataFormat format) {
   if (record.is_string()) return record.string();
-  if (record.is_object() && !record.has(field)) {
-    std::vector<std::string> names;
-    for (const auto& [name, value] : record.members()) names.push_back(excerpt(name));
-    refuse("{}: the record has no field {}; set text_field to one that it has: {}", record.place(),
-           excerpt(field), names.empty() ? "none" : some_of(names));
+  if (!record.is_object() || record.has(field)) return record[field].string();
+  std::vector<std::string> names;
+  for (const auto& [name, value] : record.members()) {
+    if (lowered(name) == lowered(field)) return value.string();
+    names.push_back(excerpt(name));
   }
-  return record[field].string();
+  const bool has_header = format == DataFormat::csv || format == DataFormat::tsv;
+  refuse("{}: the record has no field {}; {}set text_field to one that it has: {}", record.place(),
+         excerpt(field), has_header ? "put the columns' names in the first row, or " : "",
+         names.empty() ? "none" : some_of(names));
 }
 
 }  // namespace
@@ -26,7 +30,7 @@ void for_each_piece(const DataFile& file, const DataRules& rules, bool any_bytes
                     const std::function<void(DocumentPiece)>& use) {
   if (file.holds_records()) {
     const auto take = [&](const Json& record) {
-      use({.text = text_of(record, rules.text_field), .place = record.place()});
+      use({.text = text_of(record, rules.text_field, file.format), .place = record.place()});
       return true;
     };
     return for_each_record(file, take, {rules.text_field});

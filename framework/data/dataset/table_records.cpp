@@ -17,25 +17,33 @@ constexpr unsigned char kStrictCsv = CSV_STRICT | CSV_STRICT_FINI;
 
 bool is_line_end(char c) { return c == '\n' || c == '\r'; }
 
-/// Spreadsheets write semicolons where numbers have decimal commas.
-char separator_in(std::string_view start) {
+struct Dialect {
+  char separator;
+  bool is_padded = false;  ///< Spaces around a field are not part of it.
+};
+
+/// As the header shows it. Spreadsheets write semicolons where numbers have decimal commas, and
+/// people type a space after each comma.
+Dialect dialect_of(std::string_view start, DataFormat format) {
   std::string unquoted;
   bool is_quoted = false;
-  for (const char c : trimmed(start)) {
+  for (const char c : start.substr(std::min(start.find_first_not_of("\r\n"), start.size()))) {
     if (c == '"') is_quoted = !is_quoted;
     if (!is_quoted && is_line_end(c)) break;
     if (!is_quoted) unquoted += c;
   }
-  return std::ranges::max({',', ';', '\t'}, {},
-                          [&](char c) { return std::ranges::count(unquoted, c); });
+  const auto count = [&](char c) { return std::ranges::count(unquoted, c); };
+  const char likeliest = std::ranges::max({',', ';', '\t'}, {}, count);
+  if (format == DataFormat::tsv && (count('\t') > 0 || count(likeliest) == 0)) return {'\t'};
+  return {likeliest, unquoted.find(std::string{likeliest, ' '}) != std::string::npos};
 }
 
 class TableReader {
  public:
-  TableReader(std::string name, char separator) : name_(std::move(name)) {
+  TableReader(std::string name, Dialect dialect) : name_(std::move(name)) {
     csv_init(&parser_, kStrictCsv);
-    csv_set_delim(&parser_, separator);
-    csv_set_space_func(&parser_, [](unsigned char) { return 0; });  // Spaces are part of a text.
+    csv_set_delim(&parser_, dialect.separator);
+    if (!dialect.is_padded) csv_set_space_func(&parser_, [](unsigned char) { return 0; });
     csv_set_blk_size(&parser_, 1 << 20);
   }
   TableReader(const TableReader&) = delete;
@@ -93,6 +101,7 @@ class TableReader {
         return {};
       if (names_.empty()) return name_columns(fields), Json();
       while (fields.size() > names_.size() && fields.back().empty()) fields.pop_back();
+      if (fields == names_) return {};  // Files were joined, each with its header.
     }
     if (fields.size() != names_.size()) {
       refuse(
@@ -130,11 +139,10 @@ void read_table(TextReader& reader, DataFormat format, const RecordSink& use) {
   std::string piece = reader.next();
   // Excel's own way to state the separator.
   const bool is_stated = piece.starts_with("sep=") && piece.size() > 5 && is_line_end(piece[5]);
-  const char separator = is_stated                   ? piece[4]
-                         : format == DataFormat::tsv ? '\t'
-                                                     : separator_in(piece);
-  if ((separator & 0x80) != 0) refuse("{}:1: the separator must be ASCII", reader.path().string());
-  TableReader table(reader.path().string(), separator);
+  if (is_stated && (piece[4] & 0x80) != 0)
+    refuse("{}:1: the separator must be ASCII", reader.path().string());
+  TableReader table(reader.path().string(),
+                    is_stated ? Dialect{piece[4]} : dialect_of(piece, format));
   for (piece.erase(0, is_stated ? 5 : 0); !piece.empty(); piece = reader.next()) {
     for (std::string_view rest = piece; !rest.empty();) {
       const size_t length = std::ranges::find_if(rest, is_line_end) - rest.begin() + 1;
