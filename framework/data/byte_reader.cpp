@@ -139,9 +139,11 @@ std::unique_ptr<ByteReader::Decompressor> decompressor_for(ByteReader::Source& s
   const auto has = [&](size_t at, std::string_view magic) {
     return start.substr(std::min(at, start.size())).starts_with(magic);
   };
-  if (has(0, "\x1f\x8b")) return std::make_unique<Gunzip>(source);
+  // Two bytes are also the token id 35615, so gzip's method and its reserved flags must fit too.
+  if (has(0, "\x1f\x8b\x08") && (start.size() < 4 || (start[3] & 0xe0) == 0))
+    return std::make_unique<Gunzip>(source);
   // zstd may begin with a skippable frame, and an empty bzip2 has only its last block.
-  if (has(0, "\x28\xb5\x2f\xfd") || has(1, "\x2a\x4d\x18"))
+  if (has(0, "\x28\xb5\x2f\xfd") || (has(1, "\x2a\x4d\x18") && (start[0] & 0xf0) == 0x50))
     return std::make_unique<Unarchive>(source, ARCHIVE_FILTER_ZSTD);
   if (has(0, "\xfd\x37zXZ")) return std::make_unique<Unarchive>(source, ARCHIVE_FILTER_XZ);
   if (has(0, "BZh") && (has(4, "1AY&SY") || has(4, "\x17rE8P\x90")))

@@ -7,6 +7,7 @@
 
 #include "framework/core/reporting.h"
 #include "framework/data/dataset/documents.h"
+#include "framework/data/text.h"
 #include "framework/data/token_file.h"
 
 namespace backspool {
@@ -52,6 +53,7 @@ class CorpusEncoder {
       const bool is_last = piece.is_last;
       size_t first = kPartBytes;
       if (piece.is_first) {
+        if (tokenizer_.takes_any_bytes() && !file.holds_records()) note_raw_bytes(piece);
         held = std::move(piece);
       } else {
         first = std::max(first, held.text.size());
@@ -78,6 +80,17 @@ class CorpusEncoder {
   }
 
  private:
+  /// Other tokenizers would give the same tokens however such a file was saved, or refuse it.
+  void note_raw_bytes(const DocumentPiece& start) {
+    if (has_noted_bytes_) return;
+    const std::string& text = start.text;
+    const bool is_utf8 = valid_length(text) == text.size() && text.find('\0') == std::string::npos;
+    has_noted_bytes_ = !is_utf8 || text.find("\r\n") != std::string::npos;
+    if (!has_noted_bytes_) return;
+    note_once(fmt::format("note: {} {}, and the byte tokenizer takes its bytes as they are",
+                          start.place, is_utf8 ? "has CRLF line ends" : "is not UTF-8 text"));
+  }
+
   /// Here `is_last` says that the end of a document is to be marked.
   void push(DocumentPiece part) {
     batch_bytes_ += part.text.size() + part.place.size() + sizeof(part);
@@ -140,6 +153,7 @@ class CorpusEncoder {
   TextCount count_;
   std::vector<DocumentPiece> batch_;
   size_t batch_bytes_ = 0;
+  bool has_noted_bytes_ = false;
 };
 
 /// About how much text the files hold; 0 if their sizes do not tell.

@@ -8,6 +8,7 @@
 
 #include "framework/core/reporting.h"
 #include "framework/data/byte_reader.h"
+#include "framework/data/dataset/sniffing.h"
 
 namespace backspool {
 namespace {
@@ -89,7 +90,7 @@ void TokenFile::read_header(const File& file, const DataFile& named, uint64_t fi
   file.read_at(0, &header, std::ssize(start));
   refuse_lfs_pointer(path_, start);
   if (header.magic != kNarrowMagic && header.magic != kWideMagic) {
-    if (!named.is_under_rule_1 && !named.is_stated) refuse_foreign_format(named, start);
+    check_not_text(named, start);
     width_ = named.format == DataFormat::uint32 ? 4 : 2;
     size_ = bytes / width_;
     if (bytes % width_ == 0) return;

@@ -1,6 +1,7 @@
 #include "runs/training/data.h"
 
 #include <algorithm>
+#include <set>
 
 #include "framework/core/reporting.h"
 #include "framework/data/dataset/documents.h"
@@ -20,6 +21,20 @@ uint64_t identity_of(const Tokenizer* tokenizer) {
 
 int64_t kept_of(int64_t tokens, double val_fraction) {
   return static_cast<int64_t>(static_cast<double>(tokens) * (1 - val_fraction));
+}
+
+void note_overlap(const std::vector<DataFile>& training, const std::vector<DataFile>& held_out) {
+  std::error_code unknown;  // A pipe has no such name.
+  std::set<fs::path> trained;
+  for (const DataFile& file : training) trained.insert(fs::canonical(file.path, unknown));
+  std::vector<std::string> both;
+  for (const DataFile& file : held_out) {
+    if (trained.contains(fs::canonical(file.path, unknown)) && !unknown)
+      both.push_back(file.path.filename());
+  }
+  if (!both.empty())
+    note_once(
+        fmt::format("note: in both dataset and val_dataset, so trained on: {}", some_of(both)));
 }
 
 std::string counted(int64_t count, std::string_view noun) {
@@ -61,9 +76,9 @@ RunFiles::RunFiles(const TrainConfig& config) {
     const auto& files = has_own(entry) || takes_only_own ? entry.validation : entry.files;
     held_out.insert(held_out.end(), files.begin(), files.end());
   }
-  for (DatasetEntry& entry : entries) {
-    if (!held_out.empty()) entry.validation.clear();
-  }
+  if (held_out.empty()) return;
+  for (DatasetEntry& entry : entries) entry.validation.clear();
+  note_overlap(files_in(entries), held_out);
 }
 
 std::vector<DataFile> RunFiles::all() const {

@@ -182,6 +182,8 @@ def test_tables_as_people_type_them(has_tables):
     assert read_back(write("mac.csv", "id,text\r1,a\r2,b\r")) == "a\nb\n"
     assert read_back(write("typed.csv", 'ID, Text, x\n1, "a, b", 3\n2, c, 4')) == "a, b\nc\n"
     assert read_back(write("joined.csv", "id,text\n1,a\nid,text\n2,b\n")) == "a\nb\n"
+    marked = '"id","text"\r\n1,a\r\n'.encode("utf-8-sig")
+    assert read_back(write("marked.csv", marked * 2)) == "a\na\n"
     assert read_back(write("misnamed.tsv", "id;text\n1;a, b\n")) == "a, b\n"
 
 
@@ -205,9 +207,10 @@ def test_tables_as_people_type_them(has_tables):
         ("a.json", '{"text": "a\n{"text": "b"}\n', ["a.json:1", "not valid JSON"]),
         ("a.json", '{"data": [{"text": "a"}]}', ["a.json:1", "text_field", "data"]),
         ("a.jsonl", '[{"text": "a"}]', ["a.jsonl:1", "data_format to json"]),
+        ("a.jsonl", '{"a": -Infinity, "text": "NaN"}\n{"text": NaN}', ["a.jsonl:2", "missing"]),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n\n{"text": null}'), ["a.jsonl.gz:3"]),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_bad_record_names_its_line(name, content, words, has_tables):
     refused(words, "prepare", write(name, content), **INTO)
@@ -242,6 +245,14 @@ def test_what_is_plainly_not_prose_is_refused():
         "ids.dat": struct.pack("<99H", *range(99)),
         "ids.npy": b"\x93NUMPY\1\0",
         "table": "name,body\na,b\nc,d\n",
+        "typed": "ID, Text\n1, a\n2, b\n",
+        "chinese": "编号,内容\n1,甲\n2,乙\n",
+        "excel": "sep=|\nid|text\n",
+        "no_header": '"3","A title","A story, ""told"" at length."\n' * 5,
+        "messages": 'ham\tA 5" nail, bent!\n' * 5,
+        "redirect": '<meta http-equiv="refresh" content="0">',
+        "twice.txt.gz": gzip.compress(lzma.compress(b"text")),
+        "a.txt.lz4": b"\x04\x22\x4d\x18text",
     }
     for name, content in files.items():
         refused([name, "data_format"], "prepare", write(name, content), **INTO)
@@ -250,6 +261,9 @@ def test_what_is_plainly_not_prose_is_refused():
 def test_prose_and_code_are_not_mistaken_for_records():
     texts = [
         "Hello, world\nGoodbye, world\nWell, then\n",
+        "Roses are red, my love\n" * 9,
+        '"Well," he said, "no."\n' * 9,
+        "\tx = 1;\n" * 9,
         "[1] A note.\n",
         '["Quoted" words]\n',
         "{a} is a set\n",
@@ -277,6 +291,25 @@ def test_bare_ids_of_32_bits_are_not_read_as_16(tiny):
     for name in ("wide.bin", "wide.BIN.xz"):
         run("train", tiny, dataset=name, data_format="uint32", out_dir=f"out_{name}", **keys)
         assert weights(f"out_{name}") == weights("out")
+
+
+def test_a_bin_is_not_misjudged_by_its_start(tiny):
+    keys = {"vocab_size": 50_257, "max_iters": 0, "eval_interval": 0, "n_embd": 8}
+    for name, text in {"page.bin": "<html>" + "Not found " * 200, "text.bin": "é a" * 500}.items():
+        refused(
+            [name, "not token ids", "data_format"], "train", tiny, dataset=write(name, text), **keys
+        )
+    # The first id has the two bytes that gzip begins with.
+    write("ids.bin", struct.pack("<1000H", 0x8B1F, *range(999)))
+    assert "900 training tokens" in run("train", tiny, dataset="ids.bin", **keys).err
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [("a\r\nb", "CRLF"), ("café".encode("cp1252"), "not UTF-8"), ("<html>", "HTML")],
+)
+def test_a_text_that_is_taken_as_it_is_gets_a_note(content, words):
+    assert words in run("prepare", write("a.txt", content), **INTO).err
 
 
 def under_a_memory_cap():

@@ -129,6 +129,24 @@ def test_a_folder_of_tokens_names_the_files_that_it_skips(tiny):
     assert "extra.bin" in run("train", tiny, "--overwrite", dataset="tokens", max_iters=0).err
 
 
+def test_a_run_within_its_dataset_is_not_part_of_it(tiny):
+    for i, dataset in enumerate((".", "**/*.txt")):
+        keys = {"dataset": dataset, "out_dir": f"out/{i}"}
+        first = run("train", tiny, max_iters=1, **keys)
+        again = run("train", tiny, "--resume", max_iters=2, **keys)
+        assert splits_of(first) == splits_of(again)
+        assert f"out/{i}, which is a run's folder" in again.err
+
+
+def test_training_on_what_is_meant_to_be_held_out_gets_a_note(tiny):
+    for name in ("train-00.txt", "Test.txt", "validation/0.txt", "latest.txt"):
+        write(f"d/{name}", prose(300))
+    keys = {"dataset": "d", "max_iters": 0}
+    notes = run("train", tiny, val_dataset="d/../d/latest.txt", **keys).err
+    assert "with its training files: Test.txt, 0.txt\n" in notes
+    assert "val_dataset, so trained on: latest.txt\n" in notes
+
+
 def test_a_list_that_the_shell_expanded(tiny):
     files = [write(f"{i}.txt", prose(300, i)) for i in range(3)]
     run("train", tiny, dataset=",".join(files), max_iters=2)

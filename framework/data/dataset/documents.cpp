@@ -5,6 +5,7 @@
 #include "framework/core/reporting.h"
 #include "framework/data/dataset/listing.h"
 #include "framework/data/dataset/records.h"
+#include "framework/data/dataset/sniffing.h"
 
 namespace backspool {
 namespace {

@@ -1,9 +1,8 @@
-// Which format a data file has. Its name or `data_format` decides, and its content can only object.
+// Which format a data file has, by its name or by `data_format`.
 #pragma once
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "framework/data/dataset/rules.h"
@@ -44,15 +43,5 @@ std::vector<std::string> data_format_names();
 bool has_packed_name(const fs::path& path);
 /// In lower case, and from under any compression: ".jsonl" for "A.JSONL.gz".
 std::string data_extension(const fs::path& path);
-
-/// Refuses a file that starts like a well-known format that is not the one it is read as.
-void refuse_foreign_format(const DataFile& file, std::string_view start);
-
-/// The checks for a file that is read as text, on its first bytes and on its first text. If its
-/// name settled that it is text, a doubt is only noted.
-void check_not_binary(const DataFile& file, std::string_view start);
-void check_prose(const DataFile& file, std::string_view start, std::string_view text_field);
-
-bool is_web_page(std::string_view start);
 
 }  // namespace backspool

@@ -7,22 +7,25 @@
 namespace backspool {
 namespace {
 
-/// Python writes these words for numbers that JSON lacks. Each becomes an empty list, which no
-/// reader takes for a number or a text.
+/// Python writes these words for numbers that JSON lacks, and pandas has NaN for any missing value.
+/// Each becomes null.
 std::string without_python_numbers(std::string line) {
   if (line.find("NaN") == std::string::npos && line.find("Infinity") == std::string::npos)
     return line;
+  std::string result;
+  size_t copied = 0;
   for (size_t at = 0; at < line.size(); ++at) {
     if (line[at] == '"') {
       at = end_of_json_string(line, at);
       continue;
     }
     for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-      if (line.compare(at, word.size(), word) == 0)
-        line.replace(at, word.size(), fmt::format("{:{}}", "[]", word.size()));
+      if (at < copied || line.compare(at, word.size(), word) != 0) continue;
+      result.append(line, copied, at - copied).append("null");
+      copied = at + word.size();
     }
   }
-  return line;
+  return result.append(line, copied);
 }
 
 /// Walks over the values at the top of a file, or within a list there.

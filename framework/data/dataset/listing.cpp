@@ -8,6 +8,7 @@
 #include <span>
 
 #include "framework/core/reporting.h"
+#include "framework/data/dataset/sniffing.h"
 #include "framework/data/download.h"
 #include "framework/data/hub.h"
 #include "framework/data/text.h"
@@ -34,14 +35,19 @@ PathSet children_of(const fs::path& folder) {
 }
 
 /// `top` and the folders below it that are not hidden, each once however many links lead to it.
+/// A run's folder is left out, or its log would be in its data by the time that it resumed.
 std::vector<fs::path> folders_from(const fs::path& top) {
   if (!top.empty() && !leads_to_folder(top)) return {};
   std::vector<fs::path> folders = {top};
   PathSet seen = {fs::canonical(top.empty() ? "." : top)};
   for (size_t i = 0; i < folders.size(); ++i) {
     for (const fs::path& child : children_of(folders[i])) {
-      if (!is_hidden(child) && leads_to_folder(child) && seen.insert(fs::canonical(child)).second)
+      if (is_hidden(child) || !leads_to_folder(child)) continue;
+      if (is_present(child / ".lock")) {
+        note_once(fmt::format("note: skipped {}, which is a run's folder", child.string()));
+      } else if (seen.insert(fs::canonical(child)).second) {
         folders.push_back(child);
+      }
     }
   }
   return folders;
@@ -174,6 +180,31 @@ void add_folder(const fs::path& top, const DataRules& rules, DatasetEntry& entry
   note_once(fmt::format("note: skipped in {}: {}", top.string(), some_of(skipped)));
 }
 
+/// A public dataset's folder often holds all of its splits.
+void note_mixed_splits(const DatasetEntry& entry) {
+  const auto is_named = [](const fs::path& path, std::initializer_list<const char*> splits) {
+    std::string words = lowered((path.parent_path().filename() / path.filename()).string());
+    std::ranges::replace_if(
+        words, [](char c) { return c < 'a' || c > 'z'; }, ' ');
+    words = " " + words + " ";
+    return std::ranges::any_of(splits, [&](const char* split) {
+      return words.find(fmt::format(" {} ", split)) != std::string::npos;
+    });
+  };
+  bool has_training = false;
+  std::vector<std::string> others;
+  for (const DataFile& file : entry.files) {
+    if (is_named(file.path, {"train", "training"})) {
+      has_training = true;
+    } else if (is_named(file.path, {"val", "valid", "validation", "dev", "test"})) {
+      others.push_back(file.path.filename());
+    }
+  }
+  if (!has_training || others.empty()) return;
+  note_once(fmt::format("note: {} has other splits, which are read with its training files: {}",
+                        entry.name, some_of(others)));
+}
+
 /// Servers answer with a page, and call it a success, where a login or a click is wanted.
 fs::path downloaded(const std::string& url, const DataRules& rules) {
   fs::path path = fetch_url(url);
@@ -195,6 +226,7 @@ std::vector<DatasetEntry> find_dataset(const std::vector<std::string>& names,
          is_url(name) ? PathSet{downloaded(name, rules)} : matches_of(expand_home(name), rules)) {
       (fs::is_directory(status_of(path)) ? add_folder : add_file)(path, rules, entry);
     }
+    note_mixed_splits(entry);
     if (!entry.files.empty()) continue;
     refuse(
         "the folder {} has no train.bin, and no file whose name says that it is data; set "

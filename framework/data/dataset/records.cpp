@@ -3,6 +3,7 @@
 #include "framework/core/plugins.h"
 #include "framework/core/reporting.h"
 #include "framework/data/dataset/parquet/plugin.h"
+#include "framework/data/dataset/sniffing.h"
 
 namespace backspool {
 namespace {

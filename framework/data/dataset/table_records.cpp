@@ -1,6 +1,7 @@
 // CSV and TSV, through libcsv. The first row names the columns.
 #include "framework/core/reporting.h"
 #include "framework/data/dataset/records.h"
+#include "framework/data/dataset/sniffing.h"
 
 #ifdef BACKSPOOL_HAS_LIBCSV
 #include <csv.h>
@@ -54,7 +55,9 @@ class TableReader {
   Json feed(std::string_view text) {
     if (row_bytes_ == 0) place_ = fmt::format("{}:{}", name_, line_);
     line_ += is_line_end(text.back()) ? 1 : 0;
-    if (row_bytes_ == 0 && is_line_end(text[0])) return {};
+    // Files that were joined each bring their byte-order mark, and their header.
+    if (row_bytes_ == 0 && text.starts_with("\uFEFF")) text.remove_prefix(3);
+    if (row_bytes_ == 0 && (text.empty() || is_line_end(text[0]))) return {};
     check_record_size(row_bytes_ += std::ssize(text), place_);
     while (true) {
       text.remove_prefix(parse(text));
@@ -101,7 +104,7 @@ class TableReader {
         return {};
       if (names_.empty()) return name_columns(fields), Json();
       while (fields.size() > names_.size() && fields.back().empty()) fields.pop_back();
-      if (fields == names_) return {};  // Files were joined, each with its header.
+      if (std::ranges::equal(fields, names_, {}, trimmed)) return {};
     }
     if (fields.size() != names_.size()) {
       refuse(
@@ -137,8 +140,7 @@ class TableReader {
 
 void read_table(TextReader& reader, DataFormat format, const RecordSink& use) {
   std::string piece = reader.next();
-  // Excel's own way to state the separator.
-  const bool is_stated = piece.starts_with("sep=") && piece.size() > 5 && is_line_end(piece[5]);
+  const bool is_stated = has_stated_separator(piece);
   if (is_stated && (piece[4] & 0x80) != 0)
     refuse("{}:1: the separator must be ASCII", reader.path().string());
   TableReader table(reader.path().string(),
