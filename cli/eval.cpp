@@ -27,7 +27,8 @@ void eval_command(const Invocation& invocation) {
     for (const auto& [name, value, is_count] : scores.all) {
       object[name] = is_count ? JsonValue(static_cast<int64_t>(value)) : JsonValue(value);
       heading += fmt::format("  {:>13}", name);
-      row += fmt::format("  {:>13.{}f}", value, is_count ? 0 : 4);
+      row +=
+          fmt::format("  {:>{}.{}f}", value, std::max<size_t>(name.size(), 13), is_count ? 0 : 4);
     }
     print_result(json ? json_line(object) : (index == 0 ? heading + "\n" : "") + row + "\n");
   });

@@ -15,7 +15,8 @@ Scores evaluate(const Model& model, const Settings& settings, const Control& con
   const ControlScope scope(control);
   const LoadedModel& loaded = model.loaded();
   const ComputeScope compute(loaded.runtime);
-  return prepare_evaluation(options_from<EvalOptions>(settings), loaded.source)(*loaded.network);
+  return prepare_evaluation(options_from<EvalOptions>(settings), loaded.source)
+      .score(*loaded.network);
 }
 
 Scores evaluate(const std::string& name, const Settings& settings, const Control& control) {

@@ -16,7 +16,8 @@ int64_t tokens_at_once(const LanguageModel& model) {
 /// Shorter rows are padded at their end, where causal attention never looks. Only the scored rows
 /// reach the head.
 std::vector<PassageScore> score_batch(const LanguageModel& model,
-                                      std::span<const Passage* const> batch, int64_t length) {
+                                      std::span<const Passage* const> batch, int64_t length,
+                                      int32_t bos) {
   Device& device = model.store().device();
   std::vector<int32_t> ids(batch.size() * length), rows, targets;
   for (int64_t i = 0; i < std::ssize(batch); ++i) {
@@ -25,6 +26,7 @@ std::vector<PassageScore> score_batch(const LanguageModel& model,
     require(scored > 0 && scored <= inputs, "score_passages: {} inputs cannot predict {} tokens",
             inputs, scored);
     std::copy(tokens.end() - 1 - inputs, tokens.end() - 1, &ids[i * length]);
+    if (bos >= 0 && tokens[tokens.size() - inputs] != bos) ids[i * length] = bos;
     targets.insert(targets.end(), tokens.end() - scored, tokens.end());
     for (int64_t t = inputs - scored; t < inputs; ++t)
       rows.push_back(static_cast<int32_t>(i * length + t));
@@ -49,7 +51,8 @@ std::vector<PassageScore> score_batch(const LanguageModel& model,
 }  // namespace
 
 std::vector<PassageScore> score_passages(const LanguageModel& model,
-                                         std::span<const Passage> passages, int64_t context) {
+                                         std::span<const Passage> passages, int64_t context,
+                                         int32_t bos) {
   std::vector<const Passage*> order;
   for (const Passage& passage : passages) order.push_back(&passage);
   std::ranges::stable_sort(order, std::greater(), [](const Passage* p) { return p->ids.size(); });
@@ -59,7 +62,7 @@ std::vector<PassageScore> score_passages(const LanguageModel& model,
     const int64_t length = std::min(context, std::ssize(rest[0]->ids) - 1);
     const auto batch =
         rest.first(std::clamp<int64_t>(tokens_at_once(model) / length, 1, std::ssize(rest)));
-    const std::vector<PassageScore> part = score_batch(model, batch, length);
+    const std::vector<PassageScore> part = score_batch(model, batch, length, bos);
     for (size_t i = 0; i < batch.size(); ++i) scores[batch[i] - passages.data()] = part[i];
     rest = rest.subspan(batch.size());
     check_stop();
@@ -69,7 +72,7 @@ std::vector<PassageScore> score_passages(const LanguageModel& model,
 }
 
 double mean_loss(const LanguageModel& model, const TokenStream& tokens, int64_t context,
-                 int64_t stride) {
+                 int64_t stride, int32_t bos) {
   const int64_t targets = tokens.size() - 1;
   Progress progress("scoring", "tokens", targets);
   double total = 0;
@@ -82,7 +85,8 @@ double mean_loss(const LanguageModel& model, const TokenStream& tokens, int64_t 
       done = start + inputs;
       start += stride;
     } while (done < targets && (std::ssize(windows) + 1) * context <= tokens_at_once(model));
-    for (const PassageScore& score : score_passages(model, windows, context)) total += score.loss;
+    for (const PassageScore& score : score_passages(model, windows, context, bos))
+      total += score.loss;
     progress.update(done);
   }
   return total / static_cast<double>(targets);

@@ -22,12 +22,14 @@ struct PassageScore {
 };
 
 /// Passages of like length are batched. One that is too long for `context` inputs loses its start.
+/// Unless `bos` is -1, it takes the place of each passage's first input, or already follows it.
 std::vector<PassageScore> score_passages(const LanguageModel& model,
-                                         std::span<const Passage> passages, int64_t context);
+                                         std::span<const Passage> passages, int64_t context,
+                                         int32_t bos = -1);
 
 /// The mean loss of every token after the first, each predicted once, in windows of `context`
 /// inputs that start `stride` apart.
 double mean_loss(const LanguageModel& model, const TokenStream& tokens, int64_t context,
-                 int64_t stride);
+                 int64_t stride, int32_t bos = -1);
 
 }  // namespace backspool

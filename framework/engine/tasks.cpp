@@ -44,36 +44,51 @@ std::string capitalized(std::string text) {
   return text;
 }
 
+std::vector<std::string> endings_in(const Json& list) {
+  std::vector<std::string> endings;
+  for (const Json& ending : list.items()) endings.push_back(ending.string());
+  if (endings.empty()) list.refuse_value("it must list the endings");
+  return endings;
+}
+
+int64_t answer_in(const Json& value, int64_t endings) {
+  if (!value.is_string()) return value.integer(0, endings - 1);
+  for (int64_t i = 0; i < endings; ++i) {
+    if (value.string() == std::to_string(i)) return i;
+  }
+  value.refuse_value("it must be the number of an ending, from 0");
+}
+
+Question parse_query(const Json& line) {
+  Question question{line["query"].string(), endings_in(line["choices"])};
+  question.answer = answer_in(line["gold"], std::ssize(question.endings));
+  return question;
+}
+
 Question parse_hellaswag(const Json& line) {
-  const bool is_original = line.has("endings");
-  Question question;
-  question.context = is_original ? without_markers(line["activity_label"].string() + ": " +
-                                                   line["ctx_a"].string() + " " +
-                                                   capitalized(line["ctx_b"].string()))
-                                 : line["query"].string();
-  const Json endings = line[is_original ? "endings" : "choices"];
-  for (const Json& ending : endings.items()) {
-    question.endings.push_back(is_original ? without_markers(ending.string()) : ending.string());
-  }
-  if (question.endings.empty()) endings.refuse_value("it must list the endings");
-  const Json answer = line[is_original ? "label" : "gold"];
-  const int64_t last = std::ssize(question.endings) - 1;
-  question.answer = answer.is_string() ? -1 : answer.integer(0, last);
-  for (int64_t i = 0; i <= last && answer.is_string(); ++i) {
-    if (answer.string() == std::to_string(i)) question.answer = i;
-  }
-  if (question.answer < 0) answer.refuse_value("it must be the number of an ending");
+  if (!line.has("endings")) return parse_query(line);
+  Question question{
+      without_markers(line["activity_label"].string() + ": " + line["ctx_a"].string() + " " +
+                      capitalized(line["ctx_b"].string())),
+      endings_in(line["endings"])};
+  for (std::string& ending : question.endings) ending = without_markers(ending);
+  question.answer = answer_in(line["label"], std::ssize(question.endings));
   return question;
 }
 
 /// The ending's tokens are those that the whole text has beyond the context's own.
-Passage passage_of(const Tokenizer& tokenizer, const Question& question,
-                   const std::string& ending) try {
+Passage passage_of(const Tokenizer& tokenizer, const Question& question, const std::string& ending,
+                   int32_t bos) try {
+  constexpr std::string_view kSpace = " \t\r\n";
   const std::string& context = question.context;
-  const std::vector<int32_t> whole = tokenizer.encode(context + " " + ending);
-  const std::vector<int32_t> start =
-      tokenizer.encode(context.substr(0, context.find_last_not_of(" \t\r\n") + 1));
-  Passage passage{tokenizer.prefix(), std::ssize(whole) - std::ssize(start)};
+  const size_t end = context.find_last_not_of(kSpace) + 1;
+  const bool is_spaced = question.may_bring_space &&
+                         (end == 0 || end < context.size() || ending.find_first_of(kSpace) == 0);
+  const std::vector<int32_t> whole = tokenizer.encode(context + (is_spaced ? "" : " ") + ending);
+  const std::vector<int32_t> start = tokenizer.encode(context.substr(0, end));
+  Passage passage{.scored = std::ssize(whole) - std::ssize(start)};
+  if (bos >= 0 && (start.empty() || start[0] != bos))
+    passage.ids = tokenizer.prefix().empty() ? std::vector{bos} : tokenizer.prefix();
   if (start.empty() && passage.ids.empty() && tokenizer.eos() >= 0) passage.ids = {tokenizer.eos()};
   passage.ids.insert(passage.ids.end(), start.begin(), start.end());
   if (passage.ids.empty() || passage.scored <= 0) refuse("the example has no context or no ending");
@@ -103,19 +118,29 @@ std::vector<Question> read_hellaswag(const fs::path& file, int64_t limit) {
   return read_questions(file, limit, parse_hellaswag);
 }
 
+std::vector<Question> read_choices(const fs::path& file, int64_t limit) {
+  return read_questions(file, limit, [](const Json& line) {
+    Question question = parse_query(line);
+    if (std::ranges::count(question.endings, "") > 0)
+      line["choices"].refuse_value("none may be empty");
+    question.may_bring_space = true;
+    return question;
+  });
+}
+
 TaskScores score_questions(const LanguageModel& model, const Tokenizer& tokenizer,
-                           const std::vector<Question>& questions, int64_t context) {
+                           const std::vector<Question>& questions, int64_t context, int32_t bos) {
   std::vector<Passage> passages;
   for (const Question& question : questions) {
     for (const std::string& ending : question.endings) {
-      const Passage& passage = passages.emplace_back(passage_of(tokenizer, question, ending));
+      const Passage& passage = passages.emplace_back(passage_of(tokenizer, question, ending, bos));
       if (passage.scored > context)
         refuse("the ending {} is longer than the context of {}", excerpt(ending), context);
       if (std::ranges::max(passage.ids) >= model.vocab_size())
         refuse("{} has a token past the vocabulary", excerpt(question.context));
     }
   }
-  const std::vector<PassageScore> scores = score_passages(model, passages, context);
+  const std::vector<PassageScore> scores = score_passages(model, passages, context, bos);
   TaskScores sums;
   const PassageScore* own = scores.data();
   for (const Question& question : questions) {
@@ -136,6 +161,11 @@ TaskScores score_questions(const LanguageModel& model, const Tokenizer& tokenize
   const auto count = static_cast<double>(questions.size());
   return {sums.greedy_accuracy / count, std::exp(sums.perplexity / count), sums.accuracy / count,
           sums.accuracy_norm / count};
+}
+
+double standard_error(double accuracy, int64_t examples) {
+  return examples > 1 ? std::sqrt(accuracy * (1 - accuracy) / static_cast<double>(examples - 1))
+                      : NAN;
 }
 
 }  // namespace backspool

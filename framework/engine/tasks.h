@@ -1,4 +1,4 @@
-// LAMBADA and HellaSwag, scored as lm-evaluation-harness scores them.
+// LAMBADA, HellaSwag and other multiple choices, scored as lm-evaluation-harness scores them.
 #pragma once
 
 #include <cstdint>
@@ -10,17 +10,20 @@
 
 namespace backspool {
 
-/// A context and its possible endings, each of which is joined to it by a space.
+/// A context and its possible endings.
 struct Question {
   std::string context;
   std::vector<std::string> endings;
   int64_t answer = 0;
   std::string place;  ///< For messages.
+  /// A space joins each ending to the context. With this, only where neither has white space there.
+  bool may_bring_space = false;
 };
 
-/// Both read JSON Lines, at most `limit` of them.
+/// All read JSON Lines, at most `limit` of them.
 std::vector<Question> read_lambada(const fs::path& file, int64_t limit);
 std::vector<Question> read_hellaswag(const fs::path& file, int64_t limit);
+std::vector<Question> read_choices(const fs::path& file, int64_t limit);
 
 struct TaskScores {
   double greedy_accuracy = 0;  ///< Greedy decoding gives the right ending.
@@ -29,7 +32,11 @@ struct TaskScores {
   double accuracy_norm = 0;    ///< It is the likeliest for each of its characters.
 };
 
+/// Each example begins with `bos`, unless that is -1.
 TaskScores score_questions(const LanguageModel& model, const Tokenizer& tokenizer,
-                           const std::vector<Question>& questions, int64_t context);
+                           const std::vector<Question>& questions, int64_t context, int32_t bos);
+
+/// Of an accuracy: the examples' sample deviation over the root of their number. NaN for just one.
+double standard_error(double accuracy, int64_t examples);
 
 }  // namespace backspool

@@ -1,11 +1,11 @@
 #include "runs/inference/evaluation.h"
 
 #include <cmath>
-#include <numbers>
 
 #include "framework/core/reporting.h"
 #include "framework/engine/evaluator.h"
 #include "framework/engine/tasks.h"
+#include "runs/inference/scored_text.h"
 #include "runs/settings/data_keys.h"
 #include "runs/training/data.h"
 #include "runs/training/run_state.h"
@@ -15,7 +15,8 @@ namespace {
 
 constexpr int64_t kDefaultContext = 2048;
 
-TokenStream tokens_to_score(const EvalOptions& options, const ModelSource& source) {
+/// With the rules under which they were read.
+std::pair<TokenStream, DataRules> tokens_to_score(const EvalOptions& options, const ModelSource& source) {
   const bool is_run = fs::exists(source.folder / RunState::kFile);
   if (options.data.empty() && !is_run)
     refuse("{} is not a run with data of its own; give --data", source.folder.string());
@@ -33,27 +34,38 @@ TokenStream tokens_to_score(const EvalOptions& options, const ModelSource& sourc
     refuse("the dataset {} has changed since {} was saved; restore it, or give --data",
            config.dataset[0], source.folder.string());
   }
-  if (options.split == "train") return data.train;
+  if (options.split == "train") return {data.train, config.data_rules};
   if (options.split == "val" || (options.split == "auto" && options.data.empty())) {
     if (data.validation.size() == 0)
       refuse("the run in {} has no validation split; give --data", source.folder.string());
-    return data.validation;
+    return {data.validation, config.data_rules};
   }
   TokenStream all = data.train;
   all.append(data.validation);
-  return all;
+  return {all, config.data_rules};
 }
 
-/// The length of the text that the tokens stand for.
-int64_t bytes_of(const TokenStream& tokens, const Tokenizer& tokenizer) {
-  int64_t bytes = 0;
-  std::vector<int32_t> ids;
-  for (int64_t first = 0; first < tokens.size(); first += std::ssize(ids)) {
-    ids.resize(std::min<int64_t>(tokens.size() - first, 1 << 16));
-    tokens.read(first, ids);
-    for (const int32_t id : ids) bytes += std::ssize(tokenizer.bytes_of(id));
+/// What each window or example begins with, as each document does; -1 for nothing.
+int32_t opening_token(const DataRules& rules, const ModelSource& source) {
+  if (source.tokenizer) {
+    const std::vector<int32_t> start = document_start(*source.tokenizer, rules);
+    return start.empty() ? -1 : start[0];
   }
-  return bytes;
+  if (rules.add_bos != "true") return -1;
+  const int64_t bos = source.spec.bos_token;
+  if (bos < 0 || bos >= source.spec.vocab_size)
+    refuse("add_bos is true, but {} has no BOS; set it to false", source.name);
+  return static_cast<int32_t>(bos);
+}
+
+TokenStream opened_with(int32_t bos, const TokenStream& tokens) {
+  if (bos < 0 || tokens.size() == 0) return tokens;
+  int32_t first = 0;
+  tokens.read(0, {&first, 1});
+  TokenStream all;
+  if (first != bos) all.append({&bos, 1});
+  all.append(tokens);
+  return all;
 }
 
 void check_scored(double figure, const fs::path& model) {
@@ -65,22 +77,22 @@ Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, i
   const int64_t stride = options.stride.value_or(context);
   if (stride > context)
     refuse("stride is {}, which would skip tokens; the context is {}", stride, context);
-  TokenStream tokens = tokens_to_score(options, source);
+  const auto [all, rules] = tokens_to_score(options, source);
+  const int32_t bos =
+      opening_token(options.data_rules.add_bos == "auto" ? rules : options.data_rules, source);
+  TokenStream tokens = opened_with(bos, all);
   if (options.limit && *options.limit < tokens.size()) tokens = tokens.slice(0, *options.limit + 1);
   if (tokens.size() < 2) refuse("the data has {} tokens, and a loss needs 2", tokens.size());
-  const int64_t predicted = tokens.size() - 1;
-  const int64_t bytes =
-      source.tokenizer ? bytes_of(tokens.slice(1, predicted), *source.tokenizer) : 0;
-  return [=, folder = source.folder](const LanguageModel& model) {
-    const double loss = mean_loss(model, tokens, context, stride);
+  const ScoredText predicted(tokens.slice(1, tokens.size() - 1), source.tokenizer.get());
+  const auto score = [=, folder = source.folder](const LanguageModel& model) {
+    const double loss = mean_loss(model, tokens, context, stride, bos);
     check_scored(loss, folder);
-    const auto count = static_cast<double>(predicted);
+    const auto count = static_cast<double>(predicted.tokens);
     Scores scores{{{"loss", loss}, {"perplexity", std::exp(loss)}, {"tokens", count, true}}};
-    if (bytes > 0)
-      scores.all.push_back(
-          {"bits_per_byte", loss * count / std::numbers::ln2 / static_cast<double>(bytes)});
+    if (predicted.bytes > 0) scores.all.push_back({"bits_per_byte", predicted.bits_per_byte(loss)});
     return scores;
   };
+  return {score, options.data.empty() ? ScoredText(all, source.tokenizer.get()).digest : 0};
 }
 
 Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, int64_t context) {
@@ -91,16 +103,25 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
   if (files.size() != 1)
     refuse("{} names {} files, and {} needs one", options.data[0], files.size(), options.task);
   const bool is_lambada = options.task == "lambada";
-  const std::vector<Question> questions = (is_lambada ? read_lambada : read_hellaswag)(
-      files[0].path, options.limit.value_or(INT64_MAX));
-  return [=](const LanguageModel& model) -> Scores {
-    const TaskScores scores = score_questions(model, *source.tokenizer, questions, context);
-    check_scored(scores.perplexity, source.folder);
-    const Score examples{"examples", static_cast<double>(questions.size()), true};
-    if (is_lambada)
-      return {{{"accuracy", scores.greedy_accuracy}, {"perplexity", scores.perplexity}, examples}};
-    return {{{"accuracy", scores.accuracy}, {"accuracy_norm", scores.accuracy_norm}, examples}};
-  };
+  const auto read = is_lambada                  ? read_lambada
+                    : options.task == "choices" ? read_choices
+                                                : read_hellaswag;
+  const std::vector<Question> questions = read(files[0].path, options.limit.value_or(INT64_MAX));
+  const int32_t bos = opening_token(options.data_rules, source);
+  return {[=](const LanguageModel& model) {
+    const TaskScores found = score_questions(model, *source.tokenizer, questions, context, bos);
+    check_scored(found.perplexity, source.folder);
+    const int64_t count = std::ssize(questions);
+    const double accuracy = is_lambada ? found.greedy_accuracy : found.accuracy;
+    Scores scores{{{"accuracy", accuracy},
+                   is_lambada ? Score{"perplexity", found.perplexity}
+                              : Score{"accuracy_norm", found.accuracy_norm},
+                   {"examples", static_cast<double>(count), true},
+                   {"accuracy_stderr", standard_error(accuracy, count)}}};
+    if (!is_lambada)
+      scores.all.push_back({"accuracy_norm_stderr", standard_error(found.accuracy_norm, count)});
+    return scores;
+  }};
 }
 
 }  // namespace
@@ -108,7 +129,7 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
 void EvalOptions::add_options(Options& options) {
   options.add("data", &data, "what to score [a run's own data]").alias("dataset");
   add_data_options(data_rules, options);
-  options.add("task", &task, "how to score").one_of({"loss", "lambada", "hellaswag"});
+  options.add("task", &task, "how to score").one_of({"loss", "lambada", "hellaswag", "choices"});
   options.add("split", &split, "for loss; auto is all of --data, or a run's val")
       .one_of({"auto", "all", "train", "val"});
   options.add("limit", &limit, "at most this many examples, or for loss, tokens").at_least(1);
@@ -130,11 +151,19 @@ void evaluate_each(const std::vector<std::string>& names, const EvalOptions& opt
   for (const std::string& name : names) {
     const ModelSource source(name);
     jobs.emplace_back(source, prepare_evaluation(options, source));
+    const auto& [first, its_evaluation] = jobs.front();
+    if (jobs.back().second.text != its_evaluation.text) {
+      refuse("{} and {} hold out different text, so their losses do not compare; give --data",
+             first.name, name);
+    }
+    if (options.task == "loss" && source.tokenizer && first.tokenizer &&
+        source.tokenizer->fingerprint() != first.tokenizer->fingerprint())
+      note_once("note: the models' tokenizers differ, so compare bits_per_byte, not loss");
   }
   const ComputeScope compute(runtime);
   for (size_t i = 0; i < jobs.size(); ++i) {
     const auto& [source, evaluation] = jobs[i];
-    use(i, evaluation(*LoadedModel(source, runtime, false).network));
+    use(i, evaluation.score(*LoadedModel(source, runtime, false).network));
   }
 }
 

@@ -22,7 +22,10 @@ struct EvalOptions {
 };
 
 /// The inputs are checked and ready, and only the model's weights are still to be loaded.
-using Evaluation = std::function<Scores(const LanguageModel&)>;
+struct Evaluation {
+  std::function<Scores(const LanguageModel&)> score;
+  uint64_t text = 0;  ///< For a loss: equal where the same text is scored.
+};
 Evaluation prepare_evaluation(const EvalOptions& options, const ModelSource& source);
 
 /// Prepares them all, so that bad input is refused first. Then it loads and scores one at a time.
