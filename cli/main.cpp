@@ -9,6 +9,7 @@
 #include "framework/core/reporting.h"
 #include "framework/data/text.h"
 #include "framework/distributed/world.h"
+#include "runs/settings/hints.h"
 
 namespace backspool::cli {
 namespace {

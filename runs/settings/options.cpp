@@ -5,27 +5,14 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <numeric>
 
 #include "framework/core/error.h"
 #include "framework/core/reporting.h"
 #include "framework/data/text.h"
+#include "runs/settings/hints.h"
 
 namespace backspool {
 namespace {
-
-size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char c : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j <= b.size(); ++j) {
-      diagonal = std::exchange(
-          row[j], std::min({row[j] + 1, row[j - 1] + 1, diagonal + (c == b[j - 1] ? 0 : 1)}));
-    }
-  }
-  return row.back();
-}
 
 template <class T>
 std::optional<T> parse_number(std::string_view text) {
@@ -125,15 +112,6 @@ std::optional<bool> parse_boolean(std::string_view text) {
   return std::nullopt;
 }
 
-std::string suggestion(std::string_view word, const std::vector<std::string>& names) {
-  if (word.size() > 100 || names.empty()) return "";
-  const auto distance = [&](const std::string& name) { return edit_distance(lowered(word), name); };
-  const std::string& nearest = *std::ranges::min_element(names, {}, distance);
-  return 2 * distance(nearest) <= std::max(word.size(), nearest.size())
-             ? "; did you mean " + nearest + "?"
-             : "";
-}
-
 bool Option::is_flag() const {
   return std::holds_alternative<bool*>(field) || std::ranges::count(choices, "true") > 0;
 }
@@ -167,7 +145,7 @@ const Option& Options::at(std::string_view key, std::string_view place) const {
   if (const Option* option = find(key)) return *option;
   std::vector<std::string> names;
   for (const Option& option : options_) names.push_back(option.name);
-  const std::string advice = suggestion(canonical_key(key), names);
+  const std::string advice = hint_for_key(canonical_key(key), names);
   refuse("{}unknown key {}{}", place, excerpt(key),
          advice.empty() ? "; --help lists the keys" : advice);
 }

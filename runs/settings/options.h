@@ -18,8 +18,6 @@ namespace backspool {
 std::string canonical_key(std::string_view key);
 /// true, yes, on, 1 and their opposites, in any letter case.
 std::optional<bool> parse_boolean(std::string_view text);
-/// "; did you mean X?", or nothing if no name is near.
-std::string suggestion(std::string_view word, const std::vector<std::string>& names);
 
 /// What a resumed run may do with a key.
 enum class OnResume : uint8_t {
