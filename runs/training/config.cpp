@@ -111,6 +111,7 @@ void add_run_keys(TrainConfig& c, Options& o) {
   o.add("out_dir", &c.out_dir, "for logs and checkpoints [out/<config name>]");
   o.add("resume", &c.resume, "continue from out_dir").one_of({"false", "true", "auto"});
   o.add("overwrite", &c.overwrite, "replace the run in out_dir");
+  o.add("tensorboard", &c.tensorboard, "also write the metrics as TensorBoard's events");
   o.add("recompute", &c.recompute, "run each block again in backward, to save memory");
   o.add("offload", &c.offload, "where the optimizer runs").one_of({"none", "host", "nvme", "fpga"});
   o.add("offload_dirs", &c.offload_dirs, "for its state, one on each drive [out_dir]");

@@ -47,6 +47,7 @@ struct TrainConfig {
   std::optional<int64_t> checkpoint_interval;
   int64_t keep_interval = 0, sample_interval = 0;
   std::string save_dtype = "float32", sample_prompt;
+  bool tensorboard = false;
 
   bool recompute = false, shard_optimizer = false;
   std::string offload = "none", xclbin;

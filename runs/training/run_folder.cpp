@@ -145,6 +145,7 @@ void RunFolder::clear(const fs::path& out_dir, bool overwrite) {
     if (overwrite) remove_checkpoint(folder);
     set_aside(folder);
   }
+  EventWriter::clear(out_dir);
   for (const std::string_view name : kFiles) {
     if (has_samples || name != "samples.txt") fs::remove(out_dir / name);
   }
@@ -154,7 +155,9 @@ RunFolder::RunFolder(const Plan& plan)
     : path_(with_config(plan)),
       log_(cut_to(path_ / "log.txt", plan.resumed ? plan.resumed->log_bytes : 0)),
       metrics_(cut_to(path_ / "metrics.jsonl", plan.resumed ? plan.resumed->metrics_bytes : 0)),
-      history_(History::read(path_)) {}
+      history_(History::read(path_)) {
+  if (plan.config.tensorboard) events_.emplace(path_);
+}
 
 void RunFolder::log(const StepMetrics& metrics) {
   history_.batches.push_back({static_cast<double>(metrics.iter), metrics.loss});
@@ -184,6 +187,7 @@ void RunFolder::add_sample(const std::string& sample) const {
 void RunFolder::write(const LogEntry& entry) {
   log_.append(entry.text);
   metrics_.append(entry.json);
+  if (events_) events_->write(entry.json);
 }
 
 void RunFolder::sync(RunState& state) const {

@@ -7,6 +7,7 @@
 
 #include "framework/core/observer.h"
 #include "runs/report/plot.h"
+#include "runs/report/tensorboard.h"
 #include "runs/training/plan.h"
 
 namespace backspool {
@@ -70,6 +71,7 @@ class RunFolder {
   fs::path path_;
   File log_, metrics_;
   History history_;
+  std::optional<EventWriter> events_;
 };
 
 }  // namespace backspool
