@@ -1,6 +1,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "framework/data/json_writer.h"
+#include "runs/report/escape.h"
 #include "runs/sweeps/results.h"
 
 namespace backspool::cli {
@@ -14,12 +15,12 @@ void sweep_command(const Invocation& invocation) {
     std::string line;
     for (size_t c = 0; c < table[r].size(); ++c) {
       const std::string& cell = table[r][c];
-      const bool is_text = r == 0 || c < results.axes.size() || c + 1 == table[r].size();
+      const bool is_text = r == 0 || c < results.axes.size() || table[0][c] == "status";
       const bool is_number = !is_text && JsonValue::accept(cell);
       object[table[0][c]] = is_text     ? JsonValue(cell)
                             : is_number ? JsonValue::parse(cell)
                                         : JsonValue();
-      line += fmt::format("{:>{}}  ", cell, std::max<size_t>(table[0][c].size(), 9));
+      line += fmt::format("{:>{}}  ", legible(cell), std::max<size_t>(table[0][c].size(), 9));
     }
     print_result(arguments.json ? json_line(object) : line.substr(0, line.size() - 2) + "\n");
   }

@@ -3,36 +3,13 @@
 #include <fmt/ranges.h>
 
 #include "framework/core/reporting.h"
-#include "offload/fpga/cards.h"
+#include "runs/sweeps/earlier_run.h"
 #include "runs/sweeps/results.h"
 #include "runs/training/memory.h"
 #include "runs/training/run.h"
 
 namespace backspool {
 namespace {
-
-/// Refuses a folder whose run had another config or other data. Where a run ran, and with how much
-/// memory, may change.
-void check_folder(const SweepRun& run) {
-  Plan plan = run.plan;
-  plan.config.resume = "auto";
-  plan.config.runtime.find();
-  if (plan.config.offload == "fpga")
-    const offload::Xclbin found(plan.config.offload_settings().xclbin);
-  RunFolder::check(plan);
-  const fs::path saved = fs::path(plan.config.out_dir) / "config.yaml";
-  if (plan.config.overwrite || !fs::exists(saved)) return;
-  check_unchanged(
-      read_config_file(saved).settings, plan.config,
-      [](const Option& key) { return key.on_resume != OnResume::local; },
-      "restore it, choose another out_dir, or add --overwrite");
-  const std::string earlier = Outcome::read(plan.config.out_dir).data_fingerprint;
-  if (earlier.empty() || plan.data.has_fingerprint(earlier)) return;
-  refuse(
-      "the dataset {} has changed since the run in {}; restore it, choose another out_dir, or add "
-      "--overwrite",
-      plan.config.dataset[0], plan.config.out_dir);
-}
 
 void check_report(const fs::path& out_dir) {
   for (const char* name : {"results.csv", "report.md", "report.html", "curves.svg"}) {
@@ -74,6 +51,11 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
   lock.acquire();
   if (config.overwrite) RunFolder::clear(config.out_dir, true);
   Outcome earlier = Outcome::read(config.out_dir);
+  if (earlier.status != Outcome::kDiverged && is_extended(run)) {
+    earlier.status.clear();
+    if (earlier.extended_from == 0) earlier.extended_from = saved_config(config.out_dir).max_iters;
+    earlier.write(config.out_dir);
+  }
   if (earlier.status == Outcome::kFinished &&
       earlier.sampling_fingerprint != fingerprint_of(run.sampling)) {
     write_samples(run, earlier);
@@ -104,6 +86,7 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
   }
   if (!outcome.message.empty()) note("{}", outcome.message);
   outcome.data_fingerprint = plan.data.fingerprint();
+  outcome.extended_from = plan.resumed ? earlier.extended_from : 0;
   outcome.write(config.out_dir);
   device.trim();
   stop_sweep_if_asked();
@@ -117,15 +100,21 @@ SweepResults sweep(const fs::path& file, const Settings& overrides, const Contro
   const Sweep grid(expand_home(file.string()), overrides, loader);
   FolderLock lock(grid.out_dir);
   if (!lock.has_been_swept()) check_report(grid.out_dir);
-  for (const SweepRun& run : grid.runs) check_folder(run);
+  for (const SweepRun& run : grid.runs) check_earlier_run(run);
   lock.acquire();
 
   SweepResults summary{grid.out_dir, grid.axes};
   std::vector<RunResult> results;
+  const bool with_bits = grid.mixes_tokenizers();
+  std::map<std::pair<uint64_t, const Tokenizer*>, ScoredText> held_out;
   for (const SweepRun& run : grid.runs) {
     note("run {} of {}: {}", results.size() + 1, grid.runs.size(), run.name);
     carry_out(run, loader);
-    summary.rows.push_back(results.emplace_back(run).row());
+    const TokenStream& split = run.plan.data.validation;
+    const Tokenizer* tokenizer = run.plan.model.tokenizer.get();
+    const auto text =
+        held_out.try_emplace({split.fingerprint(), tokenizer}, split, tokenizer).first;
+    summary.rows.push_back(results.emplace_back(run, text->second).row(with_bits));
     write_file(grid.out_dir / "results.csv", to_csv(results_table(summary)));
   }
   report_on(grid, results).write(grid.out_dir);

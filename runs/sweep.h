@@ -17,7 +17,10 @@ struct SweepRow {
   std::string out_dir;
   int64_t parameters = 0;
   double val_loss = 0, best_val_loss = 0, tokens_per_s = 0, seconds = 0;
-  std::string status;  ///< "ok", "diverged" or "out_of_memory".
+  std::string status;             ///< "ok", "diverged" or "out_of_memory".
+  int64_t steps = 0, tokens = 0;  ///< That a finished run has trained for.
+  /// The two losses again. They exist only where the runs' tokenizers differ.
+  double bits_per_byte = 0, best_bits_per_byte = 0;
 };
 
 struct SweepResults {
@@ -27,7 +30,8 @@ struct SweepResults {
 };
 
 /// `file` is a config with a `sweep` map, and a list in `overrides` replaces a swept one. A stop
-/// saves the run under way and throws Stopped; the same call then goes on from there.
+/// saves the run under way and throws Stopped; the same call then goes on from there. With
+/// more values or a greater length, it extends a sweep that has ended.
 SweepResults sweep(const std::filesystem::path& file, const Settings& overrides = {},
                    const Control& control = {});
 

@@ -16,7 +16,8 @@ namespace {
 constexpr int64_t kDefaultContext = 2048;
 
 /// With the rules under which they were read.
-std::pair<TokenStream, DataRules> tokens_to_score(const EvalOptions& options, const ModelSource& source) {
+std::pair<TokenStream, DataRules> tokens_to_score(const EvalOptions& options,
+                                                  const ModelSource& source) {
   const bool is_run = fs::exists(source.folder / RunState::kFile);
   if (options.data.empty() && !is_run)
     refuse("{} is not a run with data of its own; give --data", source.folder.string());

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "framework/data/text.h"
+#include "runs/report/escape.h"
 
 namespace backspool {
 namespace {
@@ -23,7 +24,8 @@ pre { font: 12.5px/1.45 ui-monospace, monospace; white-space: pre-wrap; overflow
 summary { cursor: pointer; color: #555; font-size: .85em }
 )";
 
-std::string in_markdown(std::string_view text) {
+std::string in_markdown(std::string_view raw) {
+  const std::string text = legible(raw);
   std::string result;
   for (size_t i = 0; i < text.size(); ++i) {
     const auto is_letter = [&](size_t at) {
@@ -45,15 +47,16 @@ std::string in_markdown(std::string_view text) {
 std::string fenced(const std::string& text) {
   std::string fence = "```";
   while (text.find(fence) != std::string::npos) fence += '`';
-  return fmt::format("{0}text\n{1}\n{0}\n\n", fence, text);
+  return fmt::format("{0}text\n{1}\n{0}\n\n", fence, legible(text));
 }
 
-std::string in_csv(std::string text) {
+std::string in_csv(std::string_view raw) {
+  std::string text = legible(raw);
   char* end = nullptr;
   std::strtod(text.c_str(), &end);
-  if (*end != '\0' && std::string_view("=+-@\t\r").find(text[0]) != std::string_view::npos)
+  if (*end != '\0' && std::string_view("=+-@\t").find(text[0]) != std::string_view::npos)
     text.insert(text.begin(), '\'');
-  return text.find_first_of(",\"\r\n") == std::string::npos
+  return text.find_first_of(",\"\n") == std::string::npos
              ? text
              : fmt::format("\"{}\"", replaced(text, "\"", "\"\""));
 }

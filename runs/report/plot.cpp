@@ -6,16 +6,17 @@
 #include <array>
 #include <cmath>
 
-#include "framework/data/text.h"
+#include "runs/report/escape.h"
 
 namespace backspool {
 namespace {
 
-constexpr double kWidth = 640, kLeft = 64, kRight = 616, kTop = 44, kBottom = 330, kLegendTop = 396;
+constexpr double kWidth = 640, kLeft = 64, kRight = 616, kTop = 44, kBottom = 330, kLegendTop = 396,
+                 kLetter = 6.8;
 constexpr size_t kMostPoints = 600;
 /// Told apart with any kind of colour vision.
-constexpr std::array kColors = {"#0072b2", "#d55e00", "#009e73", "#cc79a7",
-                                "#e69f00", "#56b4e9", "#555555", "#882255"};
+constexpr std::array<const char*, Series::kColors> kPalette = {
+    "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255"};
 
 struct Axis {
   double low = INFINITY, high = -INFINITY;
@@ -26,10 +27,10 @@ struct Axis {
   void include(double value) {
     low = std::min(low, scaled(value)), high = std::max(high, scaled(value));
   }
-  void pad() {
+  void pad(double share) {
     if (low > high) low = 0, high = 1;
     const double margin = high - low > 1e-9 * std::abs(high)
-                              ? (high - low) * 0.04
+                              ? (high - low) * share
                               : std::max(std::abs(high) * 0.04, 0.01);
     low -= margin, high += margin;
   }
@@ -37,8 +38,8 @@ struct Axis {
     return from + (scaled(value) - low) / (high - low) * (to - from);
   }
 
-  std::vector<std::pair<double, std::string>> ticks() const {
-    std::vector<std::pair<double, std::string>> all;
+  std::vector<Tick> ticks() const {
+    std::vector<Tick> all;
     if (is_log && high - low > 0.8) {
       for (int power = static_cast<int>(std::floor(low)); power < high; ++power) {
         for (const double digit : high - low > 3 ? std::vector{1.0} : std::vector{1.0, 2.0, 5.0}) {
@@ -87,13 +88,26 @@ std::string path(std::string_view steps, std::string_view attributes) {
   return fmt::format("<path d=\"{}\" fill=\"none\" {}/>\n", steps, attributes);
 }
 
+const char* color_of(const Series& series) {
+  return series.color == Series::kPale ? "#cccccc" : kPalette[series.color % kPalette.size()];
+}
+
+/// The end of `text`, as much as fits in `width` pixels.
+std::string fitted(const std::string& text, double width) {
+  const auto room = static_cast<size_t>(std::max(width / kLetter, 6.0));
+  if (text.size() <= room) return text;
+  size_t first = text.size() - room + 1;
+  while ((text[first] & 0xc0) == 0x80) ++first;
+  return "…" + text.substr(first);
+}
+
 std::string stroke_of(const Series& series) {
   using Style = Series::Style;
-  return fmt::format(
-      R"(stroke="{}" stroke-linejoin="round" {})", kColors[series.color % kColors.size()],
-      series.style == Style::faint    ? R"(stroke-opacity="0.3")"
-      : series.style == Style::dashed ? R"(stroke-width="1.2" stroke-dasharray="4 3")"
-                                      : R"(stroke-width="2")");
+  return fmt::format(R"(stroke="{}" stroke-linejoin="round" {})", color_of(series),
+                     series.style == Style::faint ? R"(stroke-opacity="0.3")"
+                     : series.style == Style::dashed
+                         ? R"(stroke-width="1.2" stroke-dasharray="4 3")"
+                         : R"(stroke-width="2")");
 }
 
 std::string draw(const Series& series, const Axis& x, const Axis& y) {
@@ -103,14 +117,14 @@ std::string draw(const Series& series, const Axis& x, const Axis& y) {
   for (const Point& p : series.points) {
     steps += fmt::format("{}{:.1f} {:.1f}", steps.empty() ? 'M' : 'L', x.pixel(p.x), y.pixel(p.y));
     if (p.spread > 0) {
-      marks += path(fmt::format("M{:.1f} {:.1f}V{:.1f}", x.pixel(p.x), y.pixel(p.y - p.spread),
-                                y.pixel(p.y + p.spread)),
+      marks += path(fmt::format("M{:.1f} {:.1f}h-3h6h-3V{:.1f}h-3h6", x.pixel(p.x),
+                                y.pixel(p.y - p.spread), y.pixel(p.y + p.spread)),
                     stroke_of(series));
     }
     if (!has_marks) continue;
-    marks += fmt::format("<circle cx=\"{:.1f}\" cy=\"{:.1f}\" r=\"{}\" fill=\"{}\"/>\n",
-                         x.pixel(p.x), y.pixel(p.y), series.style == Series::Style::dots ? 5 : 3,
-                         kColors[series.color % kColors.size()]);
+    marks +=
+        fmt::format("<circle cx=\"{:.1f}\" cy=\"{:.1f}\" r=\"{}\" fill=\"{}\"/>\n", x.pixel(p.x),
+                    y.pixel(p.y), series.style == Series::Style::dots ? 5 : 3, color_of(series));
   }
   return (series.style == Series::Style::dots || steps.empty() ? ""
                                                                : path(steps, stroke_of(series))) +
@@ -123,10 +137,10 @@ std::string legend(const std::vector<Series>& all, double& y) {
   double x = kLeft;
   for (const Series& series : all) {
     if (series.name.empty() || series.points.empty()) continue;
-    const double width = 44 + 6.8 * static_cast<double>(series.name.size());
+    const double width = 44 + kLetter * static_cast<double>(series.name.size());
     if (x > kLeft && x + width > kWidth) x = kLeft, y += 18;
     text += path(fmt::format("M{:.1f} {:.1f}h20", x, y - 4), stroke_of(series)) +
-            label(x + 26, y, series.name, "");
+            label(x + 26, y, fitted(series.name, kWidth - kLeft - 26), "");
     x += width;
   }
   y += text.empty() ? -10 : 14;
@@ -137,21 +151,24 @@ std::string legend(const std::vector<Series>& all, double& y) {
 
 std::string Plot::svg() const {
   std::vector<Series> shown = series;
-  Axis x{.from = kLeft, .to = kRight, .is_log = is_log_x}, y{.from = kBottom, .to = kTop};
+  Axis x{.from = kLeft, .to = kRight, .is_log = is_log_x},
+      y{.from = kBottom, .to = kTop, .is_log = is_log_y};
   for (Series& one : shown) {
     for (const Point& p : one.points = thinned(one.points, is_log_x)) {
       x.include(p.x);
-      y.include(std::min(p.y - p.spread, y_ceiling));
-      y.include(std::min(p.y + p.spread, y_ceiling));
+      y.include(p.y - p.spread);
+      y.include(p.y + p.spread);
     }
   }
   for (const auto& tick : x_ticks) x.include(tick.first);
-  x.pad(), y.pad();
+  const double labels = std::max(static_cast<double>(x_ticks.size()), 2.0);
+  x.pad(x_ticks.empty() ? 0.04 : 0.5 / (labels - 1)), y.pad(0.04);
 
   std::string body = label(kLeft, 26, title, R"(font-size="15" font-weight="600")");
   for (const auto& [value, text] : x_ticks.empty() ? x.ticks() : x_ticks) {
     body += path(fmt::format("M{:.1f} {}V{}", x.pixel(value), kTop, kBottom), R"(stroke="#eee")");
-    body += label(x.pixel(value), kBottom + 18, text, R"(text-anchor="middle")");
+    body += label(x.pixel(value), kBottom + 18, fitted(text, (kRight - kLeft) / labels),
+                  R"(text-anchor="middle")");
   }
   for (const auto& [value, text] : y.ticks()) {
     body += path(fmt::format("M{} {:.1f}H{}", kLeft, y.pixel(value), kRight), R"(stroke="#eee")");
@@ -161,38 +178,18 @@ std::string Plot::svg() const {
   body += label((kLeft + kRight) / 2, kBottom + 40, x_label, R"(text-anchor="middle")");
   body += label(-(kTop + kBottom) / 2, 16, y_label,
                 R"x(text-anchor="middle" transform="rotate(-90)")x");
-  // An inner svg clips what it holds.
-  body += fmt::format(
-      "<svg x=\"{0}\" y=\"{1}\" width=\"{2}\" height=\"{3}\" viewBox=\"{0} {1} {2} {3}\">\n", kLeft,
-      kTop, kRight - kLeft, kBottom - kTop);
-  for (const Series& one : shown) body += draw(one, x, y);
+  for (const bool is_pale : {true, false}) {
+    for (const Series& one : shown)
+      body += (one.color == Series::kPale) == is_pale ? draw(one, x, y) : "";
+  }
   double height = kLegendTop;
-  body += "</svg>\n" + legend(shown, height);
+  body += legend(shown, height);
   return fmt::format(
       "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{0}\" height=\"{1}\" viewBox=\"0 0 {0} "
       "{1}\" role=\"img\" "
       "font-family=\"system-ui, sans-serif\" font-size=\"12\" fill=\"#222\">\n<title>{2}</title>\n"
       "<rect width=\"{0}\" height=\"{1}\" fill=\"#fff\"/>\n{3}</svg>\n",
       kWidth, height, escaped(title), body);
-}
-
-std::string escaped(std::string_view text) {
-  std::string result;
-  for (const char c : repaired(text)) {
-    if (c == '&' || c == '<' || c == '>' || c == '"' || c == '\'') {
-      result += c == '&'   ? "&amp;"
-                : c == '<' ? "&lt;"
-                : c == '>' ? "&gt;"
-                : c == '"' ? "&quot;"
-                           : "&#39;";
-    } else if (static_cast<unsigned char>(c) < 0x20 && c != '\n' && c != '\t') {
-      result +=
-          to_utf8(0x2400 + c);  // XML has no control characters, so they are shown as pictures.
-    } else {
-      result += c;
-    }
-  }
-  return result;
 }
 
 std::string abbreviated(double value) {

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace backspool {
@@ -15,6 +14,8 @@ struct Point {
 
 struct Series {
   enum class Style : uint8_t { marked, line, dashed, faint, dots };
+  /// How many colours there are, and one more: a grey that lies behind them.
+  static constexpr size_t kColors = 8, kPale = SIZE_MAX;
 
   std::string name;  ///< One without a name is not in the legend.
   std::vector<Point> points;
@@ -22,19 +23,17 @@ struct Series {
   Style style = Style::marked;
 };
 
+using Tick = std::pair<double, std::string>;
+
 struct Plot {
   std::string title, x_label, y_label;
   std::vector<Series> series;
-  bool is_log_x = false;
+  bool is_log_x = false, is_log_y = false;
   /// Labels to put on the x axis in place of round numbers.
-  std::vector<std::pair<double, std::string>> x_ticks;
-  double y_ceiling = 1e300;  ///< What lies above is cut off.
+  std::vector<Tick> x_ticks;
 
   std::string svg() const;
 };
-
-/// For HTML and SVG, in text or in an attribute.
-std::string escaped(std::string_view text);
 
 /// Such as "2.5k" and "120M".
 std::string abbreviated(double value);

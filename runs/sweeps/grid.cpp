@@ -5,19 +5,12 @@
 
 #include "framework/core/reporting.h"
 #include "runs/settings/data_keys.h"
+#include "runs/sweeps/folder_names.h"
 
 namespace backspool {
 namespace {
 
-constexpr size_t kMostRuns = 1000, kLongestName = 200;
-
-std::string safe_in_a_name(std::string text) {
-  std::ranges::replace_if(
-      text,
-      [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '-' && c != '+'; },
-      '_');
-  return text;
-}
+constexpr size_t kMostRuns = 1000;
 
 /// Refuses a list for a key that takes one value. It cannot join the sweep: 0,001 may be a number.
 void check_unswept(const Setting& setting) {
@@ -76,28 +69,34 @@ Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader
   const auto sample = options_from<SampleOptions>(contents.sections["sample"]);
 
   const size_t count = count_runs(swept);
-  std::set<std::string> names;
+  FolderNames names(out_dir);
   for (size_t index = 0; index < count; ++index) {
     SweepRun& run = runs.emplace_back(SweepRun{.settings = shared});
+    Settings own_values;
     size_t stride = count;
     for (const auto& [key, values, place] : swept) {
       stride /= values.size();
       const std::string& value = run.values.emplace_back(values[index / stride % values.size()]);
-      run.settings.push_back({key, {value}, place});
-      run.name += (run.name.empty() ? "" : ",") + safe_in_a_name(key + value);
+      run.settings.push_back(own_values.emplace_back(Setting{key, {value}, place}));
     }
-    if (run.name.size() > kLongestName)
-      run.name =
-          fmt::format("{}_{:016x}", run.name.substr(0, kLongestName - 17), checksum(run.name));
-    if (!names.insert(run.name).second)
-      refuse("two runs of the sweep would both be called {}; remove a value", run.name);
-    run.settings.push_back({"out_dir", {out_dir / run.name}});
     run.settings.push_back({"resume", {"false"}});
     run.plan = plan_run(run.settings, loader);
+    run.name = names.take(own_values, run.plan.config);
+    run.plan.config.out_dir = out_dir / run.name;
+    run.settings.push_back({"out_dir", {run.plan.config.out_dir}});
     SampleOptions own = sample;
     own.seed = sample.seed.value_or(run.plan.config.seed);
     run.sampling = own.request_for(run.plan.model);
   }
+}
+
+bool Sweep::mixes_tokenizers() const {
+  std::set<uint64_t> fingerprints;
+  for (const SweepRun& run : runs) {
+    if (!run.plan.model.tokenizer) return false;
+    fingerprints.insert(run.plan.model.tokenizer->fingerprint());
+  }
+  return fingerprints.size() > 1;
 }
 
 }  // namespace backspool

@@ -22,6 +22,9 @@ struct Sweep {
   /// Plans every combination, so that a bad one is refused before the first starts.
   Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader);
 
+  /// If so, its runs compare by the byte and not by the token.
+  bool mixes_tokenizers() const;
+
   std::string name;
   fs::path out_dir;
   std::vector<std::string> axes;  ///< The swept keys.

@@ -1,4 +1,4 @@
-// What a sweep's report says. Runs that differ only in their seed count as one variant.
+// What a sweep's report says.
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -6,53 +6,14 @@
 #include <set>
 
 #include "framework/core/reporting.h"
-#include "runs/sweeps/results.h"
+#include "runs/sweeps/comparison.h"
 
 namespace backspool {
 namespace {
 
 /// A run overfits if its validation loss ends this share above its lowest while training improves.
 constexpr double kOverfitting = 0.01;
-constexpr const char* kLossLabel = "Validation loss (nats a token)";
-
-struct Variant {
-  std::vector<std::string> values;
-  std::string name;
-  std::vector<const RunResult*> runs;
-
-  /// The mean over the finished runs as y, and their sample deviation.
-  Point mean(const std::function<double(const RunResult&)>& figure) const {
-    std::vector<double> all;
-    for (const RunResult* run : runs) {
-      if (run->is_finished()) all.push_back(figure(*run));
-    }
-    const auto count = static_cast<double>(all.size());
-    Point point{.y = all.empty() ? RunState::kNone : 0};
-    for (const double value : all) point.y += value / count;
-    for (const double value : all)
-      point.spread += count > 1 ? (value - point.y) * (value - point.y) / (count - 1) : 0;
-    point.spread = std::sqrt(point.spread);
-    return point;
-  }
-  Point best() const {
-    return mean([](const RunResult& r) { return r.best.y; });
-  }
-  Point last() const { return mean(&RunResult::val_loss); }
-
-  /// The mean over the runs that got as far as the longest.
-  std::vector<Point> curve(std::vector<Point> History::*which, double x_scale = 1) const {
-    std::vector<Point> points;
-    std::vector<double> counts;
-    for (const RunResult* run : runs) {
-      const std::vector<Point>& own = run->history.*which;
-      points.resize(std::max(points.size(), own.size()));
-      counts.resize(points.size());
-      for (size_t i = 0; i < own.size(); ++i)
-        points[i] = {own[i].x * x_scale, points[i].y + (own[i].y - points[i].y) / ++counts[i]};
-    }
-    return points;
-  }
-};
+constexpr size_t kMostRivals = 3;
 
 std::string shown(Point p, int digits) {
   if (std::isnan(p.y)) return "";
@@ -60,45 +21,39 @@ std::string shown(Point p, int digits) {
          (p.spread > 0 ? fmt::format(" ± {:.{}f}", p.spread, digits) : "");
 }
 
+std::string shown_count(double count) {
+  return std::isfinite(count) ? format_count(std::llround(count)) : "";
+}
+
+double tokens_seen(const RunResult& r) {
+  return static_cast<double>(r.steps * r.tokens_per_update);
+}
+
+bool overfits(const RunResult& r) {
+  const auto then = std::ranges::find(r.history.train, r.best.x, &Point::x);
+  return r.val_loss > r.best.y * (1 + kOverfitting) && then != r.history.train.end() &&
+         r.train_loss < then->y;
+}
+
 class Report {
  public:
   Report(const Sweep& sweep, const std::vector<RunResult>& results)
-      : sweep_(sweep), results_(results) {
-    const auto varies = [&](size_t i) { return sweep.axes[i] != "seed" || sweep.axes.size() == 1; };
-    for (size_t i = 0; i < sweep.axes.size(); ++i) {
-      if (varies(i)) axes_.push_back(sweep.axes[i]);
-    }
-    for (const RunResult& result : results) {
-      Variant own;
-      for (size_t i = 0; i < sweep.axes.size(); ++i) {
-        if (!varies(i)) continue;
-        own.values.push_back(result.run->values[i]);
-        own.name +=
-            fmt::format("{}{} {}", own.name.empty() ? "" : ", ", sweep.axes[i], own.values.back());
-      }
-      const auto known = std::ranges::find(variants_, own.values, &Variant::values);
-      (known != variants_.end() ? *known : variants_.emplace_back(own)).runs.push_back(&result);
-    }
-    for (const Variant& v : variants_) {
-      if (!std::isnan(v.best().y) && (winner_ == nullptr || v.best().y < winner_->best().y))
-        winner_ = &v;
-    }
-  }
+      : sweep_(sweep), results_(results), all_(sweep, results) {}
 
   Document write() const {
-    Document document(
-        fmt::format("{}: a sweep over {}", sweep_.name, fmt::join(sweep_.axes, " and ")));
+    Document document(fmt::format("{}: a sweep over {}", sweep_.name,
+                                  fmt::join(sweep_.axes, sweep_.axes.size() > 2 ? ", " : " and ")));
     document.paragraph(introduction());
     document.heading("Results");
-    document.table(table(), winner_ != nullptr ? winner_ - variants_.data() + 1 : 0);
+    const bool has_winner = all_.rankings.size() == 1;
+    document.table(table(), has_winner ? all_.rankings[0][0] - all_.variants.data() + 1 : 0);
     document.list(findings());
     document.heading("Plots");
-    document.plots({{"curves.svg", curves(false)},
-                    {"loss_by_value.svg", by_value()},
-                    {"loss_by_parameters.svg", by_parameters()},
-                    {"loss_by_compute.svg", curves(true)}});
+    if (all_.variants.size() > Series::kColors)
+      document.paragraph("Where colours run out, all but the best are grey.");
+    document.plots(plots_of(all_));
     std::vector<Document::Column> samples;
-    for (const Variant& v : variants_) {
+    for (const Variant& v : all_.variants) {
       const auto run = std::ranges::find_if(v.runs, &RunResult::is_finished);
       if (run != v.runs.end()) samples.push_back({v.name, (*run)->outcome.samples});
     }
@@ -129,14 +84,30 @@ class Report {
 
   std::string introduction() const {
     const Plan& plan = sweep_.runs[0].plan;
-    std::string text = fmt::format("{} runs", results_.size());
-    if (!shared("max_iters").empty())
-      text += fmt::format(" of {} updates", format_count(plan.config.max_iters.value_or(0)));
+    std::set<int64_t> steps, sizes;
+    std::set<double> seen;
+    std::set<std::string> tokenizers;
+    for (const RunResult& r : results_) {
+      const Plan& own = r.run->plan;
+      sizes.insert(own.data.train.size());
+      if (r.is_finished()) steps.insert(r.steps), seen.insert(tokens_seen(r));
+      if (!own.model.tokenizer) continue;
+      tokenizers.insert(fmt::format("{} ({} tokens)", own.config.tokenizer,
+                                    format_count(own.model.tokenizer->size())));
+    }
+    std::string text = fmt::format("{} run{}", results_.size(), results_.size() > 1 ? "s" : "");
+    if (steps.size() == 1) text += fmt::format(" of {} updates", format_count(*steps.begin()));
     if (!shared("dataset").empty()) text += " on " + shared("dataset");
-    if (!shared("dataset").empty() && !shared("tokenizer").empty())
+    if (sizes.size() == 1)
       text += fmt::format(" ({} training tokens)", format_count(plan.data.train.size()));
-    text += ". Losses are cross-entropy in nats a token; lower is better.";
-    if (variants_.size() < results_.size())
+    if (!tokenizers.empty()) {
+      text += fmt::format(", with the tokenizer{} {}", tokenizers.size() > 1 ? "s" : "",
+                          fmt::join(tokenizers, ", "));
+    }
+    if (seen.size() == 1) text += fmt::format(". Each saw {} tokens", shown_count(*seen.begin()));
+    text += fmt::format(". Losses are cross-entropy in {}{}; lower is better.", all_.unit(),
+                        all_.is_per_byte ? ", because the runs' tokens differ" : "");
+    if (all_.variants.size() < results_.size())
       text += " Figures are means over seeds, ± their standard deviation.";
     return text;
   }
@@ -155,140 +126,145 @@ class Report {
     std::set<std::string> devices;
     for (const RunResult& result : results_) devices.insert(result.outcome.device);
     return fmt::format(
-        "All runs share {}. Each run's config.yaml has every key. They ran on {}. Tokens/s counts "
-        "the updates "
-        "alone; the time also has evaluations, checkpoints and samples. Compute is 6 operations "
-        "for each "
-        "weight and token, plus attention.",
+        "All runs share {}. Each run's config.yaml has every key. They ran on {}. Tokens/s and the "
+        "plot against time count the updates alone; the table's time also has evaluations, "
+        "checkpoints and samples. Compute is 6 operations for each weight and token, plus "
+        "attention. A curve with several evaluations begins at the first after an update.",
         fmt::join(fixed, ", "), fmt::join(devices, " and "));
   }
 
   Table table() const {
-    Table rows = {axes_};
-    rows[0].insert(rows[0].end(), {"Parameters", "Training loss", "Validation loss",
-                                   "Best validation loss", "Tokens/s", "Time (s)", "Status"});
-    for (const Variant& v : variants_) {
+    const std::string loss = all_.is_per_byte ? "bits per byte" : "loss";
+    Table rows = {all_.axes};
+    rows[0].insert(rows[0].end(),
+                   {"Parameters", "Tokens seen", "Training " + loss, "Validation " + loss,
+                    "Best validation " + loss, "Tokens/s", "Time (s)", "Status"});
+    for (const Variant& v : all_.variants) {
       std::set<std::string> statuses;
       for (const RunResult* run : v.runs)
         statuses.insert(overfits(*run) ? "overfits" : run->outcome.status);
-      const double speed = v.mean([](const RunResult& r) { return r.outcome.tokens_per_s; }).y;
       auto& row = rows.emplace_back(v.values);
       row.insert(row.end(),
-                 {format_count(v.runs[0]->parameters), shown(v.mean(&RunResult::train_loss), 3),
-                  shown(v.last(), 3), shown(v.best(), 3),
-                  std::isfinite(speed) ? format_count(std::llround(speed)) : "",
+                 {format_count(v.runs[0]->parameters), shown_count(v.mean(tokens_seen).y),
+                  shown(v.mean_loss(&RunResult::train_loss), 3),
+                  shown(v.mean_loss(&RunResult::val_loss), 3), shown(v.best(), 3),
+                  shown_count(v.mean([](const RunResult& r) { return r.outcome.tokens_per_s; }).y),
                   shown({.y = v.mean([](const RunResult& r) { return r.outcome.seconds; }).y}, 1),
                   fmt::to_string(fmt::join(statuses, ", "))});
     }
     return rows;
   }
 
-  static bool overfits(const RunResult& r) {
-    const auto then = std::ranges::find(r.history.train, r.best.x, &Point::x);
-    return r.val_loss > r.best.y * (1 + kOverfitting) && then != r.history.train.end() &&
-           r.train_loss < then->y;
+  /// Whether seeds could account for the winner's lead: two runs differ by the root of the sum of
+  /// their variances.
+  static std::string margin_of(const std::vector<const Variant*>& ranking) {
+    const Point best = ranking[0]->best();
+    std::vector<std::string> close;
+    for (const Variant* rival : std::span(ranking).subspan(1)) {
+      if (rival->best().y - best.y <= std::hypot(best.spread, rival->best().spread))
+        close.push_back(rival->name);
+    }
+    const std::string lead =
+        fmt::format("Its lead over {} is {:.3f}", ranking[1]->name, ranking[1]->best().y - best.y);
+    if (ranking[0]->runs.size() == 1)
+      return lead + ", from one seed each. Sweep seed as well to tell that from chance.";
+    if (close.empty()) return lead + ", which is more than seeds differ by.";
+    if (close.size() > kMostRivals + 1) {
+      close[kMostRivals] = fmt::format("and {} more", close.size() - kMostRivals);
+      close.resize(kMostRivals + 1);
+    }
+    return fmt::format(
+        "It is within the seeds' spread of {}, so the sweep does not tell them apart.",
+        fmt::join(close, "; "));
+  }
+
+  /// Empty if the winner has values on both sides of it, or the key takes none beyond it.
+  std::string edge_of(const std::vector<const Variant*>& ranking, size_t axis) const {
+    const Variant& winner = *ranking[0];
+    const std::optional<double> own = all_.number_of(winner, axis);
+    if (!own) return "";
+    bool has_lower = false, has_higher = false;
+    for (const Variant& rival : all_.variants) {
+      if (!rival.runs[0]->compares_with(*winner.runs[0])) continue;
+      has_lower = has_lower || all_.number_of(rival, axis) < own;
+      has_higher = has_higher || all_.number_of(rival, axis) > own;
+    }
+    TrainConfig defaults;
+    const Options options = defaults.options();
+    const Option& key = options.at(all_.axes[axis]);
+    if (has_lower == has_higher || *own == (has_lower ? key.most : key.least) || key.is_flag())
+      return "";
+    return fmt::format("The best {}, {}, is at the edge of the grid, so a {} one may do better.",
+                       key.name, winner.values[axis], has_lower ? "larger" : "smaller");
+  }
+
+  std::vector<std::string> verdicts() const {
+    std::vector<std::string> said;
+    const bool is_split = all_.rankings.size() > 1;
+    if (is_split) {
+      said.emplace_back(
+          "The runs were validated on different text, so their losses do not compare. Give them "
+          "one val_dataset.");
+    }
+    for (const auto& ranking : all_.rankings) {
+      if (is_split && ranking.size() == 1) continue;
+      said.push_back(fmt::format("{} lowest validation loss, {}{}, comes from {}.",
+                                 is_split ? "On its own text, the" : "The",
+                                 shown(ranking[0]->best(), 3),
+                                 all_.is_per_byte ? " bits per byte" : "", ranking[0]->name));
+      if (ranking.size() > 1 && all_.axes[0] != "seed") said.back() += " " + margin_of(ranking);
+      for (size_t axis = 0; axis < all_.axes.size(); ++axis) said.push_back(edge_of(ranking, axis));
+    }
+    std::erase(said, "");
+    return said;
+  }
+
+  /// A run that was extended keeps its first schedule, which one planned for the whole length
+  /// lacks.
+  std::string extensions() const {
+    std::set<int64_t> lengths;
+    std::vector<std::string> names;
+    for (const RunResult& r : results_) {
+      if (r.outcome.extended_from == 0) continue;
+      lengths.insert(r.outcome.extended_from);
+      names.push_back(r.run->name);
+    }
+    if (names.empty()) return "";
+    const bool is_even = names.size() == results_.size() && lengths.size() == 1;
+    return fmt::format(
+        "{} extended after a schedule for {} updates.{}",
+        is_even ? "All runs were"
+                : fmt::format("{} {}", fmt::join(names, "; "), names.size() > 1 ? "were" : "was"),
+        fmt::join(lengths, " or "),
+        is_even ? "" : " The schedules therefore differ; --overwrite trains all runs alike.");
   }
 
   std::vector<std::string> findings() const {
-    std::vector<std::string> all;
-    if (winner_ != nullptr)
-      all.push_back(fmt::format("The lowest validation loss, {}, comes from {}.",
-                                shown(winner_->best(), 3), winner_->name));
-    if (axes_[0] == "seed" && results_.size() > 1) {
+    std::vector<std::string> said = verdicts();
+    if (all_.axes[0] == "seed" && results_.size() > 1) {
       Variant every;
       for (const RunResult& r : results_) every.runs.push_back(&r);
-      all.push_back(
+      said.push_back(
           fmt::format("Over all seeds, the mean validation loss is {} (standard deviation).",
-                      shown(every.last(), 3)));
+                      shown(every.mean(&RunResult::val_loss), 3)));
     }
+    if (!extensions().empty()) said.push_back(extensions());
     for (const RunResult& r : results_) {
       if (!r.is_finished())
-        all.push_back(fmt::format("{} did not finish: {}.", r.run->name, r.outcome.message));
+        said.push_back(fmt::format("{} did not finish: {}.", r.run->name, r.outcome.message));
       if (!overfits(r)) continue;
-      all.push_back(
-          fmt::format("{} overfits: its validation loss was lowest at step {:.0f}, {:.3f}, and "
-                      "rose to {:.3f} while its "
-                      "training loss fell to {:.3f}.",
-                      r.run->name, r.best.x, r.best.y, r.val_loss, r.train_loss));
+      const double unit = all_.is_per_byte ? r.held_out.bits_per_byte(1) : 1;
+      said.push_back(fmt::format(
+          "{} overfits: its validation loss was lowest at step {:.0f}, {:.3f}, and rose to {:.3f} "
+          "while its training loss fell to {:.3f}.",
+          r.run->name, r.best.x, r.best.y * unit, r.val_loss * unit, r.train_loss * unit));
     }
-    return all;
-  }
-
-  Plot curves(bool by_compute) const {
-    Plot plot{.title = by_compute ? "Loss against compute"
-                                  : "Loss curves: validation, and dashed, training",
-              .x_label = by_compute ? "Training compute (floating-point operations)" : "Updates",
-              .y_label = by_compute ? kLossLabel : "Loss (nats a token)",
-              .is_log_x = by_compute};
-    double highest = 0;
-    for (size_t i = 0; i < variants_.size(); ++i) {
-      const Variant& v = variants_[i];
-      const std::vector<Point> points =
-          v.curve(&History::validation, by_compute ? v.runs[0]->flops_per_update : 1);
-      plot.series.push_back({v.name, points, i, Series::Style::line});
-      if (!by_compute)
-        plot.series.push_back({"", v.curve(&History::train), i, Series::Style::dashed});
-      for (size_t at = 1; at < points.size() && v.runs[0]->is_finished(); ++at)
-        highest = std::max(highest, points[at].y);
-    }
-    if (highest > 0)
-      plot.y_ceiling = highest * 1.1;  // The untrained loss would flatten all the rest.
-    return plot;
-  }
-
-  /// The first key is the axis, and each combination of the others is a line.
-  Plot by_value() const {
-    Plot plot{.title = "Best loss against " + axes_[0], .x_label = axes_[0], .y_label = kLossLabel};
-    bool is_numeric = axes_[0] != "seed";
-    for (const Variant& v : variants_) {
-      char* end = nullptr;
-      const double x = std::strtod(v.values[0].c_str(), &end);
-      is_numeric = is_numeric && *end == '\0' && std::isfinite(x);
-      if (std::ranges::count(plot.x_ticks, v.values[0], &std::pair<double, std::string>::second) ==
-          0)
-        plot.x_ticks.emplace_back(x, v.values[0]);
-    }
-    for (size_t i = 0; i < plot.x_ticks.size() && !is_numeric; ++i)
-      plot.x_ticks[i].first = static_cast<double>(i);
-    const auto [least, most] = std::ranges::minmax(plot.x_ticks);
-    plot.is_log_x = least.first > 0 && most.first >= 8 * least.first;
-    for (const Variant& v : variants_) {
-      const std::string name =
-          v.name.substr(std::min(v.name.size(), axes_[0].size() + v.values[0].size() + 3));
-      auto line = std::ranges::find(plot.series, name, &Series::name);
-      if (line == plot.series.end()) {
-        line = plot.series.insert(line, {name,
-                                         {},
-                                         plot.series.size(),
-                                         is_numeric ? Series::Style::marked : Series::Style::dots});
-      }
-      line->points.push_back(v.best());
-      line->points.back().x =
-          std::ranges::find(plot.x_ticks, v.values[0], &std::pair<double, std::string>::second)
-              ->first;
-      std::ranges::sort(line->points, {}, &Point::x);
-    }
-    return plot;
-  }
-
-  Plot by_parameters() const {
-    Plot plot{.title = "Best loss against size",
-              .x_label = "Parameters",
-              .y_label = kLossLabel,
-              .is_log_x = true};
-    for (const Variant& v : variants_) {
-      Point point = v.best();
-      point.x = static_cast<double>(v.runs[0]->parameters);
-      plot.series.push_back({v.name, {point}, plot.series.size(), Series::Style::dots});
-    }
-    return plot;
+    return said;
   }
 
   const Sweep& sweep_;
   const std::vector<RunResult>& results_;
-  std::vector<std::string> axes_;
-  std::vector<Variant> variants_;
-  const Variant* winner_ = nullptr;
+  Comparison all_;
 };
 
 }  // namespace

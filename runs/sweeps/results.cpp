@@ -2,28 +2,55 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "models/decoder.h"
+#include "runs/sweeps/earlier_run.h"
 
 namespace backspool {
 
-RunResult::RunResult(const SweepRun& of)
+RunResult::RunResult(const SweepRun& of, const ScoredText& validation)
     : run(&of),
       outcome(Outcome::read(of.plan.config.out_dir)),
-      history(History::read(of.plan.config.out_dir)) {
+      history(History::read(of.plan.config.out_dir)),
+      held_out(validation) {
   const auto model = make_decoder(of.plan.model.spec);
   const Batching batching = of.plan.config.batching();
   parameters = model->store().count();
-  flops_per_update =
-      model->training_flops_per_token(batching.length) * static_cast<double>(batching.tokens());
+  tokens_per_update = batching.tokens();
+  flops_per_token = model->training_flops_per_token(batching.length);
+  if (is_finished()) steps = saved_config(of.plan.config.out_dir).max_iters;
   if (!history.validation.empty()) best = std::ranges::min(history.validation, {}, &Point::y);
   if (is_finished() && !history.validation.empty()) val_loss = history.validation.back().y;
   if (is_finished() && !history.train.empty()) train_loss = history.train.back().y;
 }
 
-SweepRow RunResult::row() const {
-  return {run->values, run->plan.config.out_dir, parameters,      val_loss,
-          best.y,      outcome.tokens_per_s,     outcome.seconds, outcome.status};
+SweepRow RunResult::row(bool with_bits) const {
+  const double bits = with_bits ? held_out.bits_per_byte(1) : RunState::kNone;
+  return {.values = run->values,
+          .out_dir = run->plan.config.out_dir,
+          .parameters = parameters,
+          .val_loss = val_loss,
+          .best_val_loss = best.y,
+          .tokens_per_s = outcome.tokens_per_s,
+          .seconds = outcome.seconds,
+          .status = outcome.status,
+          .steps = steps,
+          .tokens = steps * tokens_per_update,
+          .bits_per_byte = val_loss * bits,
+          .best_bits_per_byte = best.y * bits};
+}
+
+bool RunResult::compares_with(const RunResult& other) const {
+  if (held_out.digest == other.held_out.digest) return true;
+  const Plan &own = run->plan, &theirs = other.run->plan;
+  if (!own.model.tokenizer || !theirs.model.tokenizer) return false;
+  const TrainConfig &a = own.config, &b = theirs.config;
+  const bool has_same_source =
+      a.val_dataset == b.val_dataset &&
+      (!a.val_dataset.empty() || (a.dataset == b.dataset && a.val_fraction == b.val_fraction));
+  return has_same_source &&
+         own.model.tokenizer->fingerprint() != theirs.model.tokenizer->fingerprint();
 }
 
 Table results_table(const SweepResults& results) {
@@ -33,11 +60,25 @@ Table results_table(const SweepResults& results) {
   Table table = {results.axes};
   table[0].insert(table[0].end(),
                   {"parameters", "val_loss", "best_val_loss", "tokens_per_s", "seconds", "status"});
+  std::set<std::pair<int64_t, int64_t>> lengths;
+  bool has_bits = false;
+  for (const SweepRow& r : results.rows) {
+    if (r.status == Outcome::kFinished) lengths.emplace(r.steps, r.tokens);
+    has_bits = has_bits || !std::isnan(r.best_bits_per_byte);
+  }
+  if (lengths.size() > 1) table[0].insert(table[0].end(), {"steps", "tokens"});
+  if (has_bits) table[0].insert(table[0].end(), {"bits_per_byte", "best_bits_per_byte"});
   for (const SweepRow& r : results.rows) {
     auto& row = table.emplace_back(r.values);
     row.insert(row.end(),
                {std::to_string(r.parameters), number(r.val_loss, 6), number(r.best_val_loss, 6),
                 number(r.tokens_per_s, 0), number(r.seconds, 2), r.status});
+    for (const int64_t count : {r.steps, r.tokens}) {
+      if (lengths.size() > 1)
+        row.push_back(r.status == Outcome::kFinished ? std::to_string(count) : "");
+    }
+    if (has_bits)
+      row.insert(row.end(), {number(r.bits_per_byte, 6), number(r.best_bits_per_byte, 6)});
   }
   return table;
 }

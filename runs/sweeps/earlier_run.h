@@ -1,0 +1,18 @@
+// What an earlier call of a sweep left in a run's folder.
+#pragma once
+
+#include "runs/sweeps/grid.h"
+
+namespace backspool {
+
+/// The config.yaml of a run that has begun.
+TrainConfig saved_config(const fs::path& run_dir);
+
+/// Whether the run has begun, and is now to be longer than it was planned.
+bool is_extended(const SweepRun& run);
+
+/// Refuses a folder whose run had another config or other data. Where a run ran, and with how much
+/// memory, may change, and its length may grow.
+void check_earlier_run(const SweepRun& run);
+
+}  // namespace backspool

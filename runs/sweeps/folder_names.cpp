@@ -1,0 +1,74 @@
+#include "runs/sweeps/folder_names.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+
+#include "framework/core/reporting.h"
+#include "framework/data/text.h"
+#include "runs/settings/config_file.h"
+
+namespace backspool {
+namespace {
+
+constexpr size_t kLongestName = 200, kHashLength = 17;
+
+bool suits_a_name(std::string_view character, bool only_ascii) {
+  if (character.empty() || (only_ascii && character.size() > 1)) return false;
+  const auto category = utf8proc_category(static_cast<int32_t>(code_point(character)));
+  return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NO) ||
+         character.find_first_of(".-+") == 0;
+}
+
+std::string with_hash(const std::string& name, std::string_view of) {
+  const std::string start = name.substr(0, kLongestName - kHashLength);
+  return fmt::format("{}_{:016x}", start.substr(0, valid_length(start)), checksum(of));
+}
+
+/// Each byte that does not suit a name becomes `_`.
+std::string folder_name(const Settings& swept, bool only_ascii) {
+  std::string name;
+  for (const Setting& setting : swept) {
+    name += (name.empty() ? "" : ",") + setting.key;
+    for (std::string_view rest = setting.values[0]; !rest.empty();) {
+      const std::string_view character = rest.substr(0, character_length(rest));
+      const std::string_view shown = suits_a_name(character, only_ascii) ? character : "_";
+      name += shown;
+      rest.remove_prefix(shown.size());
+    }
+  }
+  return name.size() > kLongestName ? with_hash(name, name) : name;
+}
+
+/// Only free text, such as a path, can be spelled like another value.
+bool has_values_of(const fs::path& saved, const Settings& swept, TrainConfig config) {
+  const Options options = config.options();
+  return std::ranges::all_of(read_config_file(saved).settings, [&](const Setting& then) {
+    if (std::ranges::count(swept, then.key, &Setting::key) == 0) return true;
+    const Option& now = options.at(then.key);
+    return !now.takes_any_text() || now.values() == then.values;
+  });
+}
+
+}  // namespace
+
+std::string FolderNames::take(const Settings& swept, const TrainConfig& config) {
+  const std::string plain = folder_name(swept, false), written = to_yaml(swept);
+  if (!seen_.insert(written).second)
+    refuse("the sweep has the run {} twice; remove a value", plain);
+  // The last is for sweeps that were begun when names were ASCII.
+  const std::array names = {plain, with_hash(plain, written), folder_name(swept, true)};
+  for (const bool has_begun : {true, false}) {
+    for (const std::string& name : names) {
+      const fs::path saved = out_dir_ / name / "config.yaml";
+      if (is_present(saved) != has_begun || (has_begun && !has_values_of(saved, swept, config)))
+        continue;
+      if (taken_.insert(lowered(name)).second) return name;
+    }
+  }
+  refuse("{} holds another run; move it, or choose another out_dir",
+         (out_dir_ / names[1]).string());
+}
+
+}  // namespace backspool
