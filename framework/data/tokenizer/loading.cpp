@@ -131,4 +131,24 @@ std::shared_ptr<const Tokenizer> Tokenizer::of_bytes() {
   return make({{"tokenizer.json", description.text()}}, "byte");
 }
 
+std::shared_ptr<const Tokenizer> Tokenizer::of_merges(
+    std::span<const std::string> tokens, std::span<const std::pair<int32_t, int32_t>> merges,
+    const std::string& eos) {
+  std::vector<std::string> spelled(tokens.size());
+  std::map<std::string, size_t> vocab = {{eos, tokens.size()}};
+  for (size_t id = 0; id < tokens.size(); ++id) {
+    for (const char byte : tokens[id]) spelled[id] += spell_byte(byte);
+    vocab[spelled[id]] = id;
+  }
+  Description description{.vocab = vocab,
+                          .added_tokens = {backspool::added_token(std::ssize(tokens), eos, {})},
+                          .pre_tokenizer = byte_level(true)};
+  for (const auto& [left, right] : merges)
+    description.merges.push_back(spelled[left] + " " + spelled[right]);
+  const std::string config = json_file({{"tokenizer_class", "PreTrainedTokenizerFast"},
+                                        {"clean_up_tokenization_spaces", false},
+                                        {"eos_token", eos}});
+  return make({{"tokenizer.json", description.text()}, {"tokenizer_config.json", config}}, "bpe");
+}
+
 }  // namespace backspool

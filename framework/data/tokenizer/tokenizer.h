@@ -33,6 +33,10 @@ class Tokenizer {
   static std::shared_ptr<const Tokenizer> load(const fs::path& path);
   static std::shared_ptr<const Tokenizer> of_characters(const std::set<char32_t>& characters);
   static std::shared_ptr<const Tokenizer> of_bytes();
+  /// A byte-level BPE over GPT-2's words. `tokens` are bytes, by id, and `eos` comes after them.
+  static std::shared_ptr<const Tokenizer> of_merges(
+      std::span<const std::string> tokens, std::span<const std::pair<int32_t, int32_t>> merges,
+      const std::string& eos);
 
   /// `place` is what messages call the tokenizer.
   Tokenizer(Files files, const Json& description, const std::string& place);
