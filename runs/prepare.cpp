@@ -3,6 +3,7 @@
 #include "framework/core/reporting.h"
 #include "framework/data/corpus.h"
 #include "framework/data/dataset/documents.h"
+#include "framework/data/dataset/learnt_tokenizer.h"
 #include "framework/data/dataset/listing.h"
 #include "framework/data/token_file.h"
 #include "runs/inference/model_source.h"
@@ -18,6 +19,16 @@ void check_free(const fs::path& folder, const PrepareOptions& options) {
     if (!options.overwrite && fs::exists(folder / name))
       refuse("{} already has {}; choose another folder, or add --overwrite", out, name);
   }
+}
+
+std::shared_ptr<const Tokenizer> tokenizer_for(const std::vector<DataFile>& files,
+                                               const PrepareOptions& options) {
+  const std::string& name = options.tokenizer;
+  if (name == "bpe") return learn_bpe({{files}}, options.data_rules, options.vocab_size);
+  if (options.vocab_size)
+    refuse("vocab_size is for the bpe tokenizer, and this is {}; remove it", name);
+  return name == "char" ? Tokenizer::of_characters(characters_in(files, options.data_rules))
+                        : find_tokenizer(name);
 }
 
 /// Token files that stay in the folder would be read with the new tokenizer.
@@ -45,7 +56,9 @@ void replace_tokenizer(const fs::path& folder, const Tokenizer& tokenizer) {
 }  // namespace
 
 void PrepareOptions::add_options(Options& options) {
-  options.add("tokenizer", &tokenizer, "char, byte, a tokenizer.json or a model");
+  options.add("tokenizer", &tokenizer, "char, byte, bpe, a tokenizer.json or a model");
+  options.add("vocab_size", &vocab_size, "the tokens for bpe to learn")
+      .between(1, DecoderSpec::kMaxSize);
   options.add("out_dir", &out_dir, "gets train.bin and the tokenizer").alias("o").alias("output");
   options.add("overwrite", &overwrite, "replace token files that are there");
   add_data_options(data_rules, options);
@@ -53,8 +66,8 @@ void PrepareOptions::add_options(Options& options) {
 
 Prepared prepare(const std::vector<std::string>& inputs, const PrepareOptions& options,
                  const Runtime& runtime) {
-  const std::string& tokenizer_name = options.tokenizer;
-  if (tokenizer_name.empty() || options.out_dir.empty()) refuse("prepare needs --tokenizer and -o");
+  if (options.tokenizer.empty() || options.out_dir.empty())
+    refuse("prepare needs --tokenizer and -o");
   const fs::path folder = expand_home(options.out_dir);
   check_free(folder, options);
   const ThreadScope threads(runtime);
@@ -65,9 +78,7 @@ Prepared prepare(const std::vector<std::string>& inputs, const PrepareOptions& o
     if (file.holds_tokens()) refuse("{} already holds tokens", file.path.string());
   }
   const Stopwatch watch;
-  const auto tokenizer = tokenizer_name == "char"
-                             ? Tokenizer::of_characters(characters_in(files, rules))
-                             : find_tokenizer(tokenizer_name);
+  const auto tokenizer = tokenizer_for(files, options);
   make_folder(folder);
   const File lock = File::edit(folder / ".prepare.lock");
   if (!lock.try_lock())

@@ -1,6 +1,7 @@
 // Tokenizing a corpus once, into token files.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,7 @@ namespace backspool {
 
 struct PrepareOptions {
   std::string tokenizer, out_dir;
+  std::optional<int64_t> vocab_size;
   bool overwrite = false;
   DataRules data_rules;
 

@@ -112,8 +112,9 @@ SweepResults sweep(const fs::path& file, const Settings& overrides, const Contro
     carry_out(run, loader);
     const TokenStream& split = run.plan.data.validation;
     const Tokenizer* tokenizer = run.plan.model.tokenizer.get();
+    const auto ends = ScoredText::added_to(run.plan.data, run.plan.config.data_rules);
     const auto text =
-        held_out.try_emplace({split.fingerprint(), tokenizer}, split, tokenizer).first;
+        held_out.try_emplace({split.digest(), tokenizer}, split, tokenizer, ends).first;
     summary.rows.push_back(results.emplace_back(run, text->second).row(with_bits));
     write_file(grid.out_dir / "results.csv", to_csv(results_table(summary)));
   }

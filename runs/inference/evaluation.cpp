@@ -15,9 +15,13 @@ namespace {
 
 constexpr int64_t kDefaultContext = 2048;
 
-/// With the rules under which they were read.
-std::pair<TokenStream, DataRules> tokens_to_score(const EvalOptions& options,
-                                                  const ModelSource& source) {
+struct TokensToScore {
+  TokenStream tokens;
+  DataRules rules;  ///< By which they were read.
+  ScoredText::AddedEnds added_ends;
+};
+
+TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& source) {
   const bool is_run = fs::exists(source.folder / RunState::kFile);
   if (options.data.empty() && !is_run)
     refuse("{} is not a run with data of its own; give --data", source.folder.string());
@@ -35,15 +39,16 @@ std::pair<TokenStream, DataRules> tokens_to_score(const EvalOptions& options,
     refuse("the dataset {} has changed since {} was saved; restore it, or give --data",
            config.dataset[0], source.folder.string());
   }
-  if (options.split == "train") return {data.train, config.data_rules};
+  const auto ends = ScoredText::added_to(data, config.data_rules);
+  if (options.split == "train") return {data.train, config.data_rules, ends};
   if (options.split == "val" || (options.split == "auto" && options.data.empty())) {
     if (data.validation.size() == 0)
       refuse("the run in {} has no validation split; give --data", source.folder.string());
-    return {data.validation, config.data_rules};
+    return {data.validation, config.data_rules, ends};
   }
   TokenStream all = data.train;
   all.append(data.validation);
-  return {all, config.data_rules};
+  return {all, config.data_rules, ends};
 }
 
 /// What each window or example begins with, as each document does; -1 for nothing.
@@ -78,13 +83,13 @@ Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, i
   const int64_t stride = options.stride.value_or(context);
   if (stride > context)
     refuse("stride is {}, which would skip tokens; the context is {}", stride, context);
-  const auto [all, rules] = tokens_to_score(options, source);
+  const auto [all, rules, ends] = tokens_to_score(options, source);
   const int32_t bos =
       opening_token(options.data_rules.add_bos == "auto" ? rules : options.data_rules, source);
   TokenStream tokens = opened_with(bos, all);
   if (options.limit && *options.limit < tokens.size()) tokens = tokens.slice(0, *options.limit + 1);
   if (tokens.size() < 2) refuse("the data has {} tokens, and a loss needs 2", tokens.size());
-  const ScoredText predicted(tokens.slice(1, tokens.size() - 1), source.tokenizer.get());
+  const ScoredText predicted(tokens.slice(1, tokens.size() - 1), source.tokenizer.get(), ends);
   const auto score = [=, folder = source.folder](const LanguageModel& model) {
     const double loss = mean_loss(model, tokens, context, stride, bos);
     check_scored(loss, folder);
@@ -93,7 +98,7 @@ Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, i
     if (predicted.bytes > 0) scores.all.push_back({"bits_per_byte", predicted.bits_per_byte(loss)});
     return scores;
   };
-  return {score, options.data.empty() ? ScoredText(all, source.tokenizer.get()).digest : 0};
+  return {score, options.data.empty() ? ScoredText(all, source.tokenizer.get(), ends).digest : 0};
 }
 
 Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, int64_t context) {

@@ -44,8 +44,10 @@ fs::path find_model(const std::string& name, ModelPart part) {
 
 std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name) {
   if (name == "byte") return Tokenizer::of_bytes();
-  if (name == "char")
-    refuse("the char tokenizer depends on a text; name the run or the prepared folder that has it");
+  if (name == "char" || name == "bpe") {
+    refuse("the {} tokenizer depends on a text; name the run or the prepared folder that has it",
+           name);
+  }
   const fs::path path = expand_home(name);
   const bool is_file = fs::is_regular_file(status_of(path)) || path.extension() == ".json";
   std::shared_ptr<const Tokenizer> tokenizer =

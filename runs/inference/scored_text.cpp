@@ -5,7 +5,12 @@
 
 namespace backspool {
 
-ScoredText::ScoredText(const TokenStream& stream, const Tokenizer* tokenizer)
+ScoredText::AddedEnds ScoredText::added_to(const TrainingData& data, const DataRules& rules) {
+  if (!data.is_lone_text) return AddedEnds::all;
+  return rules.rule > 1 && rules.ends_lone_text ? AddedEnds::last : AddedEnds::none;
+}
+
+ScoredText::ScoredText(const TokenStream& stream, const Tokenizer* tokenizer, AddedEnds added)
     : tokens(stream.size()), digest(tokenizer != nullptr ? 0 : stream.fingerprint()) {
   constexpr int64_t kAtOnce = 1 << 16;
   std::vector<int32_t> ids;
@@ -13,11 +18,16 @@ ScoredText::ScoredText(const TokenStream& stream, const Tokenizer* tokenizer)
   for (int64_t first = 0; tokenizer != nullptr && first < tokens; first += kAtOnce) {
     ids.resize(std::min(tokens - first, kAtOnce));
     stream.read(first, ids);
-    for (const int32_t id : ids) {
-      const bool is_bos = id == tokenizer->bos() && id != tokenizer->eos();
-      if (!is_bos) text += tokenizer->bytes_of(id);
-    }
     const bool is_last = first + kAtOnce >= tokens;
+    // A lone text gets no newline.
+    if (is_last && added == AddedEnds::last && ids.back() == tokenizer->eos()) ids.pop_back();
+    for (const int32_t id : ids) {
+      if (id == tokenizer->eos()) {
+        text += added == AddedEnds::all ? "\n" : tokenizer->bytes_of(id);
+      } else if (id != tokenizer->bos()) {
+        text += tokenizer->bytes_of(id);
+      }
+    }
     while (std::ssize(text) >= (is_last ? 1 : kAtOnce)) {
       const std::string_view block = std::string_view(text).substr(0, kAtOnce);
       digest = checksum(block, digest);

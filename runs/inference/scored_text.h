@@ -3,15 +3,18 @@
 
 #include <cstdint>
 
-#include "framework/data/tokenizer/tokenizer.h"
-#include "framework/data/tokens.h"
+#include "runs/training/data.h"
 
 namespace backspool {
 
 struct ScoredText {
-  ScoredText() = default;
+  /// Which EOS tokens were put between documents. Each counts as the newline that a tokenizer
+  /// without EOS puts there, however it is spelled. The others were typed, and count as their text.
+  enum class AddedEnds : uint8_t { all, last, none };
+  static AddedEnds added_to(const TrainingData& data, const DataRules& rules);
+
   /// Without a tokenizer, there are no bytes.
-  ScoredText(const TokenStream& stream, const Tokenizer* tokenizer);
+  ScoredText(const TokenStream& stream, const Tokenizer* tokenizer, AddedEnds added);
 
   /// From a mean loss in nats a token.
   double bits_per_byte(double loss) const;

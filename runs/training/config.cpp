@@ -30,7 +30,7 @@ void add_model_keys(TrainConfig& c, Options& o) {
       .between(0, 1e20)
       .above(0);
   o.add("tie_embeddings", &c.shape.tie_embeddings, "share the embedding with the head [true]");
-  o.add("vocab_size", &c.vocab_size, "for token files with no tokenizer")
+  o.add("vocab_size", &c.vocab_size, "for bpe to learn, or for token files with no tokenizer")
       .between(1, DecoderSpec::kMaxSize);
   o.add("block_size", &c.block_size, "tokens in a sequence [1024, or the model's context if less]")
       .between(1, DecoderSpec::kMaxSize);
@@ -50,7 +50,7 @@ void add_data_keys(TrainConfig& c, Options& o) {
   o.add("dataset", &c.dataset, "files, folders, patterns or URLs of text, records or tokens");
   o.add("val_dataset", &c.val_dataset, "the same, for validation");
   add_data_options(c.data_rules, o);
-  o.add("tokenizer", &c.tokenizer, "char, byte, a tokenizer.json or a model [char]");
+  o.add("tokenizer", &c.tokenizer, "char, byte, bpe, a tokenizer.json or a model [char]");
   o.add("batch_size", &c.batch_size, "sequences at a time").between(1, kMostSequences);
   o.add("gradient_accumulation_steps", &c.gradient_accumulation_steps, "batches in an update")
       .between(1, kMostSequences);

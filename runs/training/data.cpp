@@ -100,6 +100,15 @@ bool TrainingData::has_fingerprint(std::string_view saved) const {
 }
 
 std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) {
+  if (config.tokenizer == "bpe") {
+    const RunFiles found(config);
+    std::vector<TrainingText> texts;
+    texts.reserve(found.entries.size());
+    for (const DatasetEntry& entry : found.entries)
+      texts.push_back({entry.files, found.held_out.empty() ? config.val_fraction : 0});
+    auto& known = learnt_[{texts, config.data_rules, config.vocab_size}];
+    return known ? known : known = learn_bpe(texts, config.data_rules, config.vocab_size);
+  }
   std::vector<DataFile> files;
   if (config.tokenizer.empty() || config.tokenizer == "char") {
     const RunFiles found(config);
@@ -155,6 +164,9 @@ TrainingData DataLoader::load(const TrainConfig& config, const Tokenizer* tokeni
     data.train.append(tokens);
   }
   if (!found.held_out.empty()) data.validation = tokens_of(found.held_out);
+  data.is_lone_text = std::ranges::all_of(found.all(), [](const DataFile& file) {
+    return file.is_alone && !file.holds_records() && !file.holds_tokens();
+  });
   data.summary = summary_of(data, found.all(), documents, config.tokenizer);
   return data;
 }

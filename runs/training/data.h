@@ -6,6 +6,7 @@
 #include <string>
 
 #include "framework/data/corpus.h"
+#include "framework/data/dataset/learnt_tokenizer.h"
 #include "framework/data/dataset/listing.h"
 #include "runs/training/config.h"
 
@@ -15,7 +16,8 @@ struct TrainingData {
   TokenStream train, validation;
   /// The training tokens of each entry of `dataset`. End to end, they are `train`.
   std::vector<TokenStream> entries;
-  std::string summary;  ///< A line that says what was read.
+  std::string summary;        ///< A line that says what was read.
+  bool is_lone_text = false;  ///< Each split is from one text file.
 
   std::string fingerprint() const;
   /// Whether `saved` is this data's fingerprint, or the shorter one of release 0.1.
@@ -45,6 +47,9 @@ class DataLoader {
   std::map<std::tuple<std::string, std::vector<DataFile>, DataRules>,
            std::shared_ptr<const Tokenizer>>
       tokenizers_;
+  std::map<std::tuple<std::vector<TrainingText>, DataRules, std::optional<int64_t>>,
+           std::shared_ptr<const Tokenizer>>
+      learnt_;
   std::map<std::tuple<std::vector<DataFile>, DataRules, uint64_t, int64_t>, Corpus> corpora_;
 };
 

@@ -80,29 +80,35 @@ void adopt_shape(Plan& plan, const Settings& settings) {
   }
 }
 
+/// `char` and `bpe` name a kind, so that the config that made a model can also train it further.
+bool is_named(const Tokenizer& tokenizer, const std::string& name) {
+  if (name == "char") return tokenizer.is_of_characters();
+  if (name == "bpe") return !tokenizer.is_of_characters() && !tokenizer.takes_any_bytes();
+  return find_tokenizer(name)->fingerprint() == tokenizer.fingerprint();
+}
+
 void adopt_tokenizer(Plan& plan, const std::string& accepted, DataLoader& loader) {
   TrainConfig& config = plan.config;
   std::shared_ptr<const Tokenizer>& own = plan.model.tokenizer;
   if (config.tokenizer.empty()) config.tokenizer = accepted;
   if (!own) {
     own = plan.resumed ? nullptr : loader.tokenizer_for(config);
-  } else if (config.tokenizer != accepted &&
-             (config.tokenizer == "char"
-                  ? !own->is_of_characters()
-                  : find_tokenizer(config.tokenizer)->fingerprint() != own->fingerprint())) {
+  } else if (config.tokenizer != accepted && !is_named(*own, config.tokenizer)) {
     refuse("tokenizer is {}, but {} has another; remove the key", config.tokenizer,
            plan.model.folder.string());
   }
 }
 
-void build_from_shape(Plan& plan, DataLoader& loader) {
+void build_from_shape(Plan& plan, DataLoader& loader, ModelPart part) {
   TrainConfig& config = plan.config;
   config.shape.block_size = config.block_size.value_or(kDefaultBlock);
   config.shape.vocab_size = 1;
   spec_from_shape(config.shape);  // A bad shape is refused before any data is read.
-  const bool has_no_data = config.dataset.empty() && config.vocab_size;
+  const bool skips_data =
+      config.vocab_size &&
+      (config.dataset.empty() || (part == ModelPart::config && config.tokenizer == "bpe"));
   const Tokenizer* tokenizer =
-      (plan.model.tokenizer = has_no_data ? nullptr : loader.tokenizer_for(config)).get();
+      (plan.model.tokenizer = skips_data ? nullptr : loader.tokenizer_for(config)).get();
   if (tokenizer == nullptr && !config.vocab_size)
     refuse("the token files come with no tokenizer; set vocab_size, or tokenizer");
   config.shape.vocab_size = config.vocab_size ? *config.vocab_size : tokenizer->size();
@@ -170,7 +176,7 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
     if (part >= ModelPart::tokenizer)
       adopt_tokenizer(plan, plan.model.tokenizer ? config.init_from : "", loader);
   } else {
-    build_from_shape(plan, loader);
+    build_from_shape(plan, loader, part);
   }
   config.block_size = config.shape.block_size;
   if (config.batch_size * config.shape.block_size > kMostTokensAtOnce) {
