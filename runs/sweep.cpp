@@ -7,6 +7,7 @@
 #include "runs/sweeps/results.h"
 #include "runs/training/memory.h"
 #include "runs/training/run.h"
+#include "runs/training/samples.h"
 
 namespace backspool {
 namespace {
@@ -30,6 +31,15 @@ void stop_sweep_if_asked() {
   if (stop_requested()) throw Stopped("interrupted; run the sweep again to go on");
 }
 
+constexpr std::string_view kFinalHeading = "=== final ===\n";
+
+/// What `sample_interval` has put in samples.txt.
+std::string samples_of_steps(const fs::path& folder) {
+  const std::string text =
+      is_present(folder / "samples.txt") ? read_file(folder / "samples.txt") : "";
+  return text.starts_with(kSampleHeading) ? text.substr(0, text.find(kFinalHeading)) : "";
+}
+
 void write_samples(const SweepRun& run, Outcome& outcome) {
   const TrainConfig& config = run.plan.config;
   outcome.sampling_fingerprint = fingerprint_of(run.sampling);
@@ -41,8 +51,10 @@ void write_samples(const SweepRun& run, Outcome& outcome) {
   stop_sweep_if_asked();  // The samples may be cut short.
   outcome.samples.clear();
   for (const Completion& sample : drawn.samples) outcome.samples.push_back(prompt + sample.text);
+  const std::string steps = samples_of_steps(folder);
   write_file(folder / "samples.txt",
-             fmt::format("{}\n", fmt::join(outcome.samples, kSampleSeparator)));
+             fmt::format("{}{}{}\n", steps, steps.empty() ? "" : kFinalHeading,
+                         fmt::join(outcome.samples, kSampleSeparator)));
 }
 
 void carry_out(const SweepRun& run, DataLoader& loader) {
@@ -53,7 +65,9 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
   Outcome earlier = Outcome::read(config.out_dir);
   if (earlier.status != Outcome::kDiverged && is_extended(run)) {
     earlier.status.clear();
-    if (earlier.extended_from == 0) earlier.extended_from = saved_config(config.out_dir).max_iters;
+    if (earlier.extended_from == 0)
+      earlier.extended_from = saved_config(config.out_dir).max_iters.value_or(0);
+    write_file(fs::path(config.out_dir) / "samples.txt", samples_of_steps(config.out_dir));
     earlier.write(config.out_dir);
   }
   if (earlier.status == Outcome::kFinished &&
@@ -66,9 +80,7 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
 
   const ComputeScope compute(config.runtime);
   Device& device = compute.announced();
-  Settings settings = run.settings;
-  settings.push_back({"resume", {"auto"}});
-  const Plan plan = plan_run(settings, loader);
+  const Plan plan = plan_run(settings_to_go_on(run, earlier), loader);
   Outcome outcome{.status = Outcome::kFinished, .device = device.info().model};
   try {
     check_memory(config, plan.model.spec, device.info());

@@ -5,14 +5,20 @@
 
 #include "offload/fpga/cards.h"
 #include "runs/settings/data_keys.h"
-#include "runs/sweeps/outcome.h"
 #include "runs/training/run_folder.h"
 
 namespace backspool {
 namespace {
 
+constexpr std::array<std::string_view, 4> kLengthKeys = {"max_iters", "epochs", "max_tokens",
+                                                         "max_minutes"};
 /// Their defaults follow from the length, and an extended run keeps the values that it began with.
 constexpr std::array<std::string_view, 2> kScheduleKeys = {"warmup_iters", "lr_decay_iters"};
+
+bool is_given(const SweepRun& run, std::string_view key) {
+  return std::ranges::any_of(run.settings,
+                             [&](const Setting& s) { return canonical_key(s.key) == key; });
+}
 
 bool has_begun(const TrainConfig& config) {
   return !config.overwrite && fs::exists(fs::path(config.out_dir) / "config.yaml");
@@ -26,7 +32,19 @@ TrainConfig saved_config(const fs::path& run_dir) {
 
 bool is_extended(const SweepRun& run) {
   const TrainConfig& config = run.plan.config;
-  return has_begun(config) && config.max_iters > saved_config(config.out_dir).max_iters;
+  if (!has_begun(config)) return false;
+  const TrainConfig saved = saved_config(config.out_dir);
+  return config.max_iters ? config.max_iters > saved.max_iters
+                          : saved.max_minutes && config.max_minutes > saved.max_minutes;
+}
+
+Settings settings_to_go_on(const SweepRun& run, const Outcome& earlier) {
+  Settings settings = run.settings;
+  settings.push_back({"resume", {"auto"}});
+  // A schedule that has ended at a rate of 0 would teach nothing more, so it is stretched.
+  if (earlier.extended_from > 0 && run.plan.config.min_lr == 0 && !is_given(run, "lr_decay_iters"))
+    settings.push_back({"lr_decay_iters", {}});
+  return settings;
 }
 
 void check_earlier_run(const SweepRun& run) {
@@ -41,12 +59,12 @@ void check_earlier_run(const SweepRun& run) {
 
   const Outcome earlier = Outcome::read(config.out_dir);
   const bool grows = is_extended(run);
+  const bool is_timed = !config.max_iters;
   const auto matters = [&](const Option& key) {
-    if (key.name == "max_iters") return !grows;
+    if (std::ranges::count(kLengthKeys, key.name) > 0)
+      return !grows && key.name == (is_timed ? "max_minutes" : "max_iters");
     if (std::ranges::count(kScheduleKeys, key.name) == 0) return key.on_resume != OnResume::local;
-    const bool is_given = std::ranges::any_of(
-        run.settings, [&](const Setting& s) { return canonical_key(s.key) == key.name; });
-    return !grows && (is_given || earlier.extended_from == 0);
+    return !grows && (is_given(run, key.name) || (earlier.extended_from == 0 && !is_timed));
   };
   check_unchanged(saved_config(config.out_dir).settings(), config, matters, kCure);
   if (earlier.data_fingerprint.empty() || plan.data.has_fingerprint(earlier.data_fingerprint))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runs/sweeps/grid.h"
+#include "runs/sweeps/outcome.h"
 
 namespace backspool {
 
@@ -10,6 +11,9 @@ TrainConfig saved_config(const fs::path& run_dir);
 
 /// Whether the run has begun, and is now to be longer than it was planned.
 bool is_extended(const SweepRun& run);
+
+/// Those that start the run, or resume it.
+Settings settings_to_go_on(const SweepRun& run, const Outcome& earlier);
 
 /// Refuses a folder whose run had another config or other data. Where a run ran, and with how much
 /// memory, may change, and its length may grow.

@@ -41,8 +41,11 @@ class Report {
       : sweep_(sweep), results_(results), all_(sweep, results) {}
 
   Document write() const {
-    Document document(fmt::format("{}: a sweep over {}", sweep_.name,
-                                  fmt::join(sweep_.axes, sweep_.axes.size() > 2 ? ", " : " and ")));
+    Document document(
+        results_.size() == 1
+            ? fmt::format("{}: {}", sweep_.name, all_.variants[0].name)
+            : fmt::format("{}: a sweep over {}", sweep_.name,
+                          fmt::join(sweep_.axes, sweep_.axes.size() > 2 ? ", " : " and ")));
     document.paragraph(introduction());
     document.heading("Results");
     const bool has_winner = all_.rankings.size() == 1;
@@ -97,6 +100,9 @@ class Report {
     }
     std::string text = fmt::format("{} run{}", results_.size(), results_.size() > 1 ? "s" : "");
     if (steps.size() == 1) text += fmt::format(" of {} updates", format_count(*steps.begin()));
+    if (!plan.config.max_iters && !shared("max_minutes").empty())
+      text += fmt::format("{}{} minutes{}", steps.size() == 1 ? " in " : " of ",
+                          shared("max_minutes"), results_.size() > 1 ? " each" : "");
     if (!shared("dataset").empty()) text += " on " + shared("dataset");
     if (sizes.size() == 1)
       text += fmt::format(" ({} training tokens)", format_count(plan.data.train.size()));
@@ -104,7 +110,9 @@ class Report {
       text += fmt::format(", with the tokenizer{} {}", tokenizers.size() > 1 ? "s" : "",
                           fmt::join(tokenizers, ", "));
     }
-    if (seen.size() == 1) text += fmt::format(". Each saw {} tokens", shown_count(*seen.begin()));
+    if (seen.size() == 1)
+      text += fmt::format(". {} saw {} tokens", results_.size() > 1 ? "Each" : "It",
+                          shown_count(*seen.begin()));
     text += fmt::format(". Losses are cross-entropy in {}{}; lower is better.", all_.unit(),
                         all_.is_per_byte ? ", because the runs' tokens differ" : "");
     if (all_.variants.size() < results_.size())
@@ -114,15 +122,17 @@ class Report {
 
   std::string method() const {
     std::vector<std::string> fixed;
-    for (const char* key : {"model",        "n_layer",       "n_head",
-                            "n_embd",       "bias",          "dropout",
-                            "block_size",   "batch_size",    "gradient_accumulation_steps",
-                            "optimizer",    "learning_rate", "min_lr",
-                            "warmup_iters", "beta1",         "beta2",
-                            "weight_decay", "grad_clip",     "eval_interval",
-                            "eval_iters",   "seed"}) {
+    for (const char* key : {"model",         "n_layer",       "n_head",
+                            "n_embd",        "bias",          "dropout",
+                            "block_size",    "batch_size",    "gradient_accumulation_steps",
+                            "optimizer",     "learning_rate", "min_lr",
+                            "lr_schedule",   "warmup_iters",  "beta1",
+                            "beta2",         "weight_decay",  "grad_clip",
+                            "eval_interval", "eval_iters",    "seed"}) {
       if (!shared(key).empty()) fixed.push_back(fmt::format("{} {}", key, shared(key)));
     }
+    if (shared("optimizer") == "muon" && !shared("muon_lr").empty())
+      fixed.push_back("muon_lr " + shared("muon_lr"));
     std::set<std::string> devices;
     for (const RunResult& result : results_) devices.insert(result.outcome.device);
     return fmt::format(
@@ -212,6 +222,10 @@ class Report {
                                  is_split ? "On its own text, the" : "The",
                                  shown(ranking[0]->best(), 3),
                                  all_.is_per_byte ? " bits per byte" : "", ranking[0]->name));
+      const ScoredText& text = ranking[0]->runs[0]->held_out;
+      if (!all_.is_per_byte && text.bytes > 0)
+        said.back() +=
+            fmt::format(" That is {:.3f} bits per byte.", text.bits_per_byte(ranking[0]->best().y));
       if (ranking.size() > 1 && all_.axes[0] != "seed") said.back() += " " + margin_of(ranking);
       for (size_t axis = 0; axis < all_.axes.size(); ++axis) said.push_back(edge_of(ranking, axis));
     }
@@ -222,15 +236,18 @@ class Report {
   /// A run that was extended keeps its first schedule, which one planned for the whole length
   /// lacks.
   std::string extensions() const {
-    std::set<int64_t> lengths;
+    std::set<int64_t> lengths, ends;
     std::vector<std::string> names;
     for (const RunResult& r : results_) {
       if (r.outcome.extended_from == 0) continue;
       lengths.insert(r.outcome.extended_from);
+      ends.insert(r.steps);
       names.push_back(r.run->name);
     }
     if (names.empty()) return "";
-    const bool is_even = names.size() == results_.size() && lengths.size() == 1;
+    const bool is_even =
+        names.size() == results_.size() &&
+        (lengths.size() == 1 || ends.size() > 1 || !sweep_.runs[0].plan.config.max_iters);
     return fmt::format(
         "{} extended after a schedule for {} updates.{}",
         is_even ? "All runs were"

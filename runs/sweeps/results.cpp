@@ -19,7 +19,7 @@ RunResult::RunResult(const SweepRun& of, const ScoredText& validation)
   parameters = model->store().count();
   tokens_per_update = batching.tokens();
   flops_per_token = model->training_flops_per_token(batching.length);
-  if (is_finished()) steps = saved_config(of.plan.config.out_dir).max_iters;
+  if (is_finished()) steps = saved_config(of.plan.config.out_dir).max_iters.value_or(0);
   if (!history.validation.empty()) best = std::ranges::min(history.validation, {}, &Point::y);
   if (is_finished() && !history.validation.empty()) val_loss = history.validation.back().y;
   if (is_finished() && !history.train.empty()) train_loss = history.train.back().y;

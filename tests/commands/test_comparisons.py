@@ -132,7 +132,9 @@ def test_the_report_says_what_the_grid_cannot_tell(tiny):
     report = sweep(swept, max_iters=1)
     assert re.search(r"tokenizer char \(\d+ tokens\). Each saw 64 tokens", report)
     clear = with_losses(swept, [3.0, 3.1, 2.0, 2.1, 3.0, 3.1])
-    assert "from n_layer 2. Its lead over n_layer 1 is 1.000" in clear
+    assert re.search(
+        r"from n_layer 2\. That is [\d.]+ bits per byte. Its lead .* 1 is 1.000", clear
+    )
     assert "within the seeds' spread" not in clear
     assert "edge" not in clear
     close = with_losses(swept, [3.0, 3.1, 2.05, 2.15, 2.0, 2.1])
@@ -178,3 +180,44 @@ def test_a_finished_sweep_takes_more_values_and_more_steps(tiny):
     refused("max_iters", "sweep", "sweep.yaml", max_iters=30)
     refused("warmup_iters", "sweep", "sweep.yaml", max_iters=40, warmup_iters=9)
     refused("beta1", "sweep", "sweep.yaml", max_iters=50, beta1=0.5)
+
+
+def test_shapes_are_compared_at_equal_time(tiny):
+    swept, keys = {"n_embd": [16, 128]}, {"max_minutes": 0.01, "eval_interval": 10**6}
+    assert "0.01 minutes each" in sweep(swept, **keys)
+    steps = [len(metrics(f"out/n_embd{width}", "loss")) for width in swept["n_embd"]]
+    for width, count in zip(swept["n_embd"], steps, strict=True):
+        assert f"lr_decay_iters: {count}\n" in Path(f"out/n_embd{width}/config.yaml").read_text()
+    if steps[0] != steps[1]:
+        assert [(int(r["steps"]), int(r["tokens"])) for r in results()] == [
+            (count, 64 * count) for count in steps
+        ]
+    assert run("sweep", "sweep.yaml", **keys).err.count("skipped") == 2
+    refused("max_minutes", "sweep", "sweep.yaml", **keys | {"max_minutes": 0.005})
+    assert "All runs were extended" in sweep(swept, **keys | {"max_minutes": 0.02})
+    assert run("sweep", "sweep.yaml", **keys | {"max_minutes": 0.02}).err.count("skipped") == 2
+
+
+def test_batch_sizes_are_compared_at_equal_tokens(tiny):
+    swept = {"batch_size": [2, 4]}
+    assert "Each saw 640 tokens" in sweep(swept, max_tokens=640)
+    assert [r["steps"] for r in results()] == ["20", "10"]
+    assert "schedules therefore differ" not in sweep(swept, max_tokens=1280)
+    assert [r["steps"] for r in results()] == ["40", "20"]
+
+
+def test_a_schedule_that_ended_at_zero_is_stretched(tiny):
+    for length in (20, 40):
+        sweep({"seed": [1]}, min_lr=0, lr_schedule="wsd", max_iters=length)
+    run("train", tiny, out_dir="alone", min_lr=0, lr_schedule="wsd", max_iters=40)
+    assert metrics("out/seed1", "lr")[20:] == metrics("alone", "lr")[20:]
+    assert "skipped" in run("sweep", "sweep.yaml", min_lr=0, lr_schedule="wsd", max_iters=40).err
+
+
+def test_the_final_samples_follow_those_of_the_steps(tiny):
+    def headings(**keys):
+        sweep({"seed": [1]}, sample_interval=10, **keys)
+        return re.findall(r"^=== (.*) ===$", Path("out/seed1/samples.txt").read_text(), re.M)
+
+    assert headings() == headings(more=", temp: 2") == ["step 10", "step 20", "final"]
+    assert headings(max_iters=30) == ["step 10", "step 20", "step 30", "final"]
