@@ -106,14 +106,16 @@ std::vector<std::pair<std::string, Plot>> plots_of(const Comparison& comparison)
   const auto flops = [&](const RunResult& r) { return tokens(r) * r.flops_per_token; };
   const auto seconds = [&](const RunResult& r) { return tokens(r) / r.outcome.tokens_per_s; };
   std::vector<std::pair<std::string, Plot>> plots;
-  for (size_t axis = 0; axis < comparison.axes.size(); ++axis) {
-    plots.emplace_back(fmt::format("loss_by_{}.svg", axis == 0 ? "value" : comparison.axes[axis]),
-                       against_key(comparison, axis));
+  if (comparison.variants.size() > 1) {
+    for (size_t axis = 0; axis < comparison.axes.size(); ++axis) {
+      plots.emplace_back(fmt::format("loss_by_{}.svg", axis == 0 ? "value" : comparison.axes[axis]),
+                         against_key(comparison, axis));
+    }
+    plots.emplace_back("loss_by_parameters.svg", against_size(comparison));
   }
   plots.insert(
       plots.end(),
-      {{"loss_by_parameters.svg", against_size(comparison)},
-       {"curves.svg", curves_of(
+      {{"curves.svg", curves_of(
                           comparison, "Loss curves: validation, and dashed, training", "Updates",
                           [](const RunResult&) { return 1.0; }, true)},
        {"loss_by_tokens.svg", curves_of(comparison, "Loss against tokens", "Tokens seen", tokens)},

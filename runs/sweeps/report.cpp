@@ -25,6 +25,10 @@ std::string shown_count(double count) {
   return std::isfinite(count) ? format_count(std::llround(count)) : "";
 }
 
+std::string with_unit(const std::string& number, std::string_view noun) {
+  return fmt::format("{} {}{}", number, noun, number == "1" ? "" : "s");
+}
+
 double tokens_seen(const RunResult& r) {
   return static_cast<double>(r.steps * r.tokens_per_update);
 }
@@ -98,11 +102,12 @@ class Report {
       tokenizers.insert(fmt::format("{} ({} tokens)", own.config.tokenizer,
                                     format_count(own.model.tokenizer->size())));
     }
-    std::string text = fmt::format("{} run{}", results_.size(), results_.size() > 1 ? "s" : "");
-    if (steps.size() == 1) text += fmt::format(" of {} updates", format_count(*steps.begin()));
-    if (!plan.config.max_iters && !shared("max_minutes").empty())
-      text += fmt::format("{}{} minutes{}", steps.size() == 1 ? " in " : " of ",
-                          shared("max_minutes"), results_.size() > 1 ? " each" : "");
+    std::string text = with_unit(std::to_string(results_.size()), "run");
+    if (steps.size() == 1) text += " of " + with_unit(format_count(*steps.begin()), "update");
+    if (!plan.config.max_iters && !shared("max_minutes").empty()) {
+      text += (steps.size() == 1 ? " in " : " of ") + with_unit(shared("max_minutes"), "minute") +
+              (results_.size() > 1 ? " each" : "");
+    }
     if (!shared("dataset").empty()) text += " on " + shared("dataset");
     if (sizes.size() == 1)
       text += fmt::format(" ({} training tokens)", format_count(plan.data.train.size()));
