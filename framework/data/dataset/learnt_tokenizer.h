@@ -15,7 +15,7 @@ struct TrainingText {
   std::vector<DataFile> files;
   double held_out = 0;
 
-  auto operator<=>(const TrainingText&) const = default;
+  auto operator<=>(const TrainingText&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 /// It has fewer than `vocab_size` tokens, with a note, only if the text has no more to merge.
