@@ -1,0 +1,28 @@
+# What from_text.sh trains: a model that a CPU gets somewhere with in minutes.
+model: qwen3
+init_style: modern
+tie_embeddings: false
+optimizer: muon
+muon_lr: 0.03
+embedding_lr: 0.1
+learning_rate: 3e-3
+min_lr: 0
+lr_schedule: wsd
+
+tokenizer: bpe
+vocab_size: 2048
+
+n_layer: 4
+n_head: 2
+n_embd: 128
+block_size: 128
+batch_size: 16
+
+max_minutes: 5
+log_interval: 50
+eval_interval: 100
+eval_iters: 10
+
+sweep:
+  seed: [1]
+sample: {num_samples: 3, max_new_tokens: 120}
