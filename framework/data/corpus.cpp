@@ -53,7 +53,7 @@ class CorpusEncoder {
       const bool is_last = piece.is_last;
       size_t first = kPartBytes;
       if (piece.is_first) {
-        if (tokenizer_.takes_any_bytes() && !file.holds_records()) note_raw_bytes(piece);
+        if (!file.holds_records() && !has_noted_saving_) note_saving(piece);
         held = std::move(piece);
       } else {
         first = std::max(first, held.text.size());
@@ -80,15 +80,18 @@ class CorpusEncoder {
   }
 
  private:
-  /// Other tokenizers would give the same tokens however such a file was saved, or refuse it.
-  void note_raw_bytes(const DocumentPiece& start) {
-    if (has_noted_bytes_) return;
+  /// Names the first text file whose tokens depend on how it was saved.
+  void note_saving(const DocumentPiece& start) {
     const std::string& text = start.text;
-    const bool is_utf8 = valid_length(text) == text.size() && text.find('\0') == std::string::npos;
-    has_noted_bytes_ = !is_utf8 || text.find("\r\n") != std::string::npos;
-    if (!has_noted_bytes_) return;
-    note_once(fmt::format("note: {} {}, and the byte tokenizer takes its bytes as they are",
-                          start.place, is_utf8 ? "has CRLF line ends" : "is not UTF-8 text"));
+    const auto has = [&](std::string_view part) { return text.find(part) != std::string::npos; };
+    std::string_view oddity = has("\r") && !has("\n") ? "ends its lines with CR" : "";
+    if (tokenizer_.takes_any_bytes()) {
+      if (has("\r\n")) oddity = "ends its lines with CRLF";
+      if (valid_length(text) < text.size() || has({"\0", 1})) oddity = "is not UTF-8 text";
+    }
+    has_noted_saving_ = !oddity.empty();
+    if (has_noted_saving_)
+      note_once(fmt::format("note: {} {}, and is tokenized as it is", start.place, oddity));
   }
 
   /// Here `is_last` says that the end of a document is to be marked.
@@ -153,7 +156,7 @@ class CorpusEncoder {
   TextCount count_;
   std::vector<DocumentPiece> batch_;
   size_t batch_bytes_ = 0;
-  bool has_noted_bytes_ = false;
+  bool has_noted_saving_ = false;
 };
 
 /// About how much text the files hold; 0 if their sizes do not tell.
@@ -183,7 +186,12 @@ TextCount encode_files(std::span<const DataFile> files, const Tokenizer& tokeniz
                        const std::function<void(std::span<const int32_t>)>& use) {
   CorpusEncoder encoder(tokenizer, rules, expected_bytes(files), use);
   for (const DataFile& file : files) encoder.add(file);
-  return encoder.finish();
+  const TextCount count = encoder.finish();
+  if (rules.rule > 1 && count.documents > 0 && count.bytes == 0) {
+    refuse("{} has no text: {} is empty in every record; set text_field to another",
+           files[0].path.string(), excerpt(rules.text_field));
+  }
+  return count;
 }
 
 Corpus load_corpus(std::span<const DataFile> files, const Tokenizer* tokenizer,

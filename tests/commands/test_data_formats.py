@@ -17,7 +17,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from corpora import read_back, write
+from corpora import WITH_BOS, read_back, write
 from program import PROGRAM, ROOT, attempt, prose, refused, run, weights
 
 SEEDS = ROOT / "tests/fuzz/seeds"
@@ -42,10 +42,15 @@ def as_lines(rows, **options):
     return "".join(json.dumps(row, **options) + "\n" for row in rows)
 
 
-def as_parquet(rows, schema=None, **options):
+def arrow_and_parquet():
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     if not (PROGRAM.parent / "libbackspool_parquet.so").exists():
         pytest.skip("this build has no Parquet")
+    return arrow, parquet
+
+
+def as_parquet(rows, schema=None, **options):
+    arrow, parquet = arrow_and_parquet()
     file = io.BytesIO()
     parquet.write_table(arrow.Table.from_pylist(rows, schema), file, **options)
     return file.getvalue()
@@ -208,9 +213,11 @@ def test_tables_as_people_type_them(has_tables):
         ("a.json", '{"data": [{"text": "a"}]}', ["a.json:1", "text_field", "data"]),
         ("a.jsonl", '[{"text": "a"}]', ["a.jsonl:1", "data_format to json"]),
         ("a.jsonl", '{"a": -Infinity, "text": "NaN"}\n{"text": NaN}', ["a.jsonl:2", "missing"]),
+        ("a.jsonl", '{"text": "a"}\r{"text": "b"}', ["a.jsonl:1", "data_format to json"]),
+        ("a.csv", "text,body\n,a\n,b\n", ["a.csv", "empty in every record", "text_field"]),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n\n{"text": null}'), ["a.jsonl.gz:3"]),
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_a_bad_record_names_its_line(name, content, words, has_tables):
     refused(words, "prepare", write(name, content), **INTO)
@@ -306,7 +313,12 @@ def test_a_bin_is_not_misjudged_by_its_start(tiny):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [("a\r\nb", "CRLF"), ("café".encode("cp1252"), "not UTF-8"), ("<html>", "HTML")],
+    [
+        ("a\r\nb", "CRLF"),
+        ("a\rb", "CR,"),
+        ("café".encode("cp1252"), "not UTF-8"),
+        ("<html>", "HTML"),
+    ],
 )
 def test_a_text_that_is_taken_as_it_is_gets_a_note(content, words):
     assert words in run("prepare", write("a.txt", content), **INTO).err
@@ -332,6 +344,14 @@ def test_a_file_that_expands_without_end_is_refused(tiny, end):
 def test_parquet_that_expands_without_end_is_refused():
     name = write("huge.parquet", as_parquet([{"text": "a" * (65 << 20)}], compression="zstd"))
     refused(["huge.parquet", "limit"], "prepare", name, **INTO, **under_a_memory_cap())
+
+
+def test_parquet_decodes_few_large_rows_at_once():
+    arrow, parquet = arrow_and_parquet()
+    texts = arrow.DictionaryArray.from_arrays([0] * 99, ["Z " * (8 << 20)])
+    parquet.write_table(arrow.table({"text": texts}), "a.parquet", store_schema=False)
+    keys = {"tokenizer": WITH_BOS, "o": "tokens"} | under_a_memory_cap()
+    refused(["row 1:", "no token for 'Z'"], "prepare", "a.parquet", **keys)
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ void read_json_lines(TextReader& reader, const RecordSink& use) {
   while (std::optional<std::string> line = reader.next_line()) {
     const std::string_view text = trimmed(*line);
     if (text.empty()) continue;
-    if (text.starts_with('[') || text == "{") {
+    if (text.starts_with('[') || text == "{" || text.find("}\r{") != std::string_view::npos) {
       refuse(
           "{}: this is not JSON Lines; write one whole object on each line, or set data_format to "
           "json",

@@ -182,23 +182,24 @@ void add_folder(const fs::path& top, const DataRules& rules, DatasetEntry& entry
 
 /// A public dataset's folder often holds all of its splits.
 void note_mixed_splits(const DatasetEntry& entry) {
-  const auto is_named = [](const fs::path& path, std::initializer_list<const char*> splits) {
-    std::string words = lowered((path.parent_path().filename() / path.filename()).string());
+  enum class Split : uint8_t { unnamed, training, other };
+  const auto split_of = [](const fs::path& path) {
+    std::string words = " " + lowered(path.filename().string()) + " ";
     std::ranges::replace_if(
         words, [](char c) { return c < 'a' || c > 'z'; }, ' ');
-    words = " " + words + " ";
-    return std::ranges::any_of(splits, [&](const char* split) {
-      return words.find(fmt::format(" {} ", split)) != std::string::npos;
-    });
+    if (words.find(" train ") != std::string::npos) return Split::training;
+    for (const char* word : {" val ", " valid ", " validation ", " dev ", " test "}) {
+      if (words.find(word) != std::string::npos) return Split::other;
+    }
+    return Split::unnamed;
   };
   bool has_training = false;
   std::vector<std::string> others;
   for (const DataFile& file : entry.files) {
-    if (is_named(file.path, {"train", "training"})) {
-      has_training = true;
-    } else if (is_named(file.path, {"val", "valid", "validation", "dev", "test"})) {
-      others.push_back(file.path.filename());
-    }
+    Split split = split_of(file.path);
+    if (split == Split::unnamed) split = split_of(file.path.parent_path());
+    has_training = has_training || split == Split::training;
+    if (split == Split::other) others.push_back(file.path.filename());
   }
   if (!has_training || others.empty()) return;
   note_once(fmt::format("note: {} has other splits, which are read with its training files: {}",

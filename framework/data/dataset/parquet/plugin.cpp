@@ -21,7 +21,7 @@ namespace backspool {
 namespace {
 
 /// A row may be a whole book, so few are decoded at a time.
-constexpr int64_t kRowsAtOnce = 32, kMostDecoderBytes = int64_t{2} << 30;
+constexpr int64_t kRowsAtOnce = 4, kMostDecoderBytes = int64_t{2} << 30;
 /// What a value counts for in a record's size, besides its text.
 constexpr int64_t kBytesOfValue = 16;
 constexpr int kDeepestColumn = 100;
