@@ -31,6 +31,17 @@ size_t find_cut(std::string_view text, size_t first, size_t longest, const Token
   return text.size();
 }
 
+[[noreturn]] void refuse_character(const UnknownCharacter& error, const DocumentPiece& part) {
+  const size_t at = part.text.find(error.character);
+  if (at == std::string::npos && error.character == "\n") {
+    refuse("{}: the tokenizer has neither EOS nor a newline to end a document with; use one file",
+           part.place);
+  }
+  const int64_t line = part.line + std::ranges::count(part.text.substr(0, at), '\n');
+  refuse("{}{}: {}; remove it, or use another tokenizer", part.place,
+         part.line > 0 && at != std::string::npos ? fmt::format(":{}", line) : "", error.what());
+}
+
 /// Cuts documents into parts that can be encoded apart, and encodes a batch of them at a time.
 class CorpusEncoder {
  public:
@@ -60,8 +71,7 @@ class CorpusEncoder {
         held.text += piece.text;
       }
       std::string_view rest = held.text;
-      for (size_t cut = 0;
-           may_cut && (cut = find_cut(rest, first, longest, tokenizer_)) < rest.size();
+      for (size_t cut = 0; may_cut && (cut = cut_in(held, rest, first, longest)) < rest.size();
            first = kPartBytes, rest.remove_prefix(cut)) {
         const std::string_view text = rest.substr(0, cut);
         push(
@@ -94,6 +104,14 @@ class CorpusEncoder {
       note_once(fmt::format("note: {} {}, and is tokenized as it is", start.place, oddity));
   }
 
+  /// Trying a cut encodes the text around it. `rest` is what is left of `held`.
+  size_t cut_in(const DocumentPiece& held, std::string_view rest, size_t first,
+                size_t longest) const try {
+    return find_cut(rest, first, longest, tokenizer_);
+  } catch (const UnknownCharacter& error) {
+    refuse_character(error, {.text = std::string(rest), .place = held.place, .line = held.line});
+  }
+
   /// Here `is_last` says that the end of a document is to be marked.
   void push(DocumentPiece part) {
     batch_bytes_ += part.text.size() + part.place.size() + sizeof(part);
@@ -115,14 +133,7 @@ class CorpusEncoder {
     }
     return ids;
   } catch (const UnknownCharacter& error) {
-    const size_t at = part.text.find(error.character);
-    if (at == std::string::npos && error.character == "\n") {
-      refuse("{}: the tokenizer has neither EOS nor a newline to end a document with; use one file",
-             part.place);
-    }
-    const int64_t line = part.line + std::ranges::count(part.text.substr(0, at), '\n');
-    refuse("{}{}: {}; remove it, or use another tokenizer", part.place,
-           part.line > 0 && at != std::string::npos ? fmt::format(":{}", line) : "", error.what());
+    refuse_character(error, part);
   }
 
   void encode_batch() {

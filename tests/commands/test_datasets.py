@@ -68,6 +68,7 @@ def test_an_unknown_character_is_placed_in_any_format():
     keys = {"tokenizer": WITH_BOS, "o": "tokens"}
     write("long.txt", "a line of text\n" * 99_999 + "Z")
     refused("long.txt:100000:", "prepare", write("a.txt", "a"), "long.txt", **keys)
+    refused("all.txt:2:", "prepare", write("all.txt", "a\n" + "Z " * 400_000), **keys)
     refused("a.json:2:", "prepare", write("a.json", '["a",\n"\\u00e9"]'), **keys)
 
 
