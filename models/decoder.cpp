@@ -63,13 +63,13 @@ class SelfAttention : public Module {
     if (!spec.windowed_layers.empty() && !spec.windowed_layers[layer]) shape_.window = 0;
   }
 
-  Delta operator()(const Tensor& x, const Tensor& dropout_keys, const LayerCache* cache,
-                   bool last_only) const {
-    DropoutSite site = dropout(dropout_, dropout_keys);
+  Delta operator()(const Tensor& x, const Pass& pass, const LayerCache* cache) const {
+    DropoutSite site = dropout(dropout_, pass.dropout_keys);
     site.first_head = heads_.query_heads.first;
-    const Tensor mixed = attention(qkv_.with_untracked_bias(x), shape_, frequencies_, cache, site,
-                                   qkv_.bias(), {query_gain_, key_gain_, eps_});
-    return out_.delta(last_only ? last_position(mixed) : mixed);
+    const Tensor mixed =
+        attention(qkv_.with_untracked_bias(x, pass.dropout_keys), shape_, frequencies_, cache, site,
+                  qkv_.bias(), {query_gain_, key_gain_, eps_}, pass.packing);
+    return out_.delta(pass.last_only ? last_position(mixed) : mixed, pass.dropout_keys);
   }
 
  private:
@@ -110,18 +110,16 @@ class Block : public Module {
              Start::of(spec).writer, Start::of(spec).reader) {}
 
   /// Positions do not mix after attention, so `last_only` drops the others there.
-  Stream operator()(const Stream& in, const Tensor& dropout_keys, const LayerCache* cache,
-                    bool last_only = false) const {
-    const auto [x, h] = attention_norm_.add(in.residual, in.delta, dropout_, dropout_keys);
-    const auto [y, g] =
-        mlp_norm_.add(last_only ? last_position(x) : x,
-                      attention_(h, dropout_keys, cache, last_only), dropout_, dropout_keys);
-    return {y, mlp_.delta(g)};
+  Stream operator()(const Stream& in, const Pass& pass, const LayerCache* cache) const {
+    const auto [x, h] = attention_norm_.add(in.residual, in.delta, dropout_, pass.dropout_keys);
+    const auto [y, g] = mlp_norm_.add(pass.last_only ? last_position(x) : x,
+                                      attention_(h, pass, cache), dropout_, pass.dropout_keys);
+    return {y, mlp_.delta(g, pass.dropout_keys)};
   }
 
-  Stream recomputed(const Stream& in, const Tensor& dropout_keys) const {
-    const std::vector<Tensor> out = recompute([this, in, dropout_keys] {
-      const auto [residual, delta] = (*this)(in, dropout_keys, nullptr);
+  Stream recomputed(const Stream& in, const Pass& pass) const {
+    const std::vector<Tensor> out = recompute([this, in, pass] {
+      const auto [residual, delta] = (*this)(in, pass, nullptr);
       return std::vector{residual, delta.value};
     });
     return {out[0], {out[1], mlp_.output_bias()}};
@@ -154,13 +152,13 @@ class Decoder final : public LanguageModel, Module {
   Tensor run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const override {
     KvCache* cache = pass.cache;
     require(!pass.recompute || cache == nullptr, "Pass: a pass with a cache cannot be recomputed");
-    Stream stream = input ? unpacked(input) : embedded(ids, cache);
+    Stream stream = input ? unpacked(input) : embedded(ids, pass);
+    Pass each = pass;
     for (int64_t i = layers_.first; i < layers_.end; ++i) {
       store().reach({marks_[i], marks_[i + 1]});
       const LayerCache* own = cache != nullptr ? &cache->layer(i - layers_.first) : nullptr;
-      const bool last_only = pass.last_only && i + 1 == spec_.layers;
-      stream = pass.recompute ? blocks_[i].recomputed(stream, pass.dropout_keys)
-                              : blocks_[i](stream, pass.dropout_keys, own, last_only);
+      each.last_only = pass.last_only && i + 1 == spec_.layers;
+      stream = pass.recompute ? blocks_[i].recomputed(stream, each) : blocks_[i](stream, each, own);
     }
     if (cache != nullptr) cache->advance(ids.shape()[1]);
     if (!mesh().pipeline.is_last()) return packed(stream);
@@ -205,11 +203,14 @@ class Decoder final : public LanguageModel, Module {
   }
 
  private:
-  Stream embedded(const Tensor& ids, const KvCache* cache) const {
+  Stream embedded(const Tensor& ids, const Pass& pass) const {
     store().reach({0, marks_[0]});
-    Tensor own = embedding(ids, tokens_, store().precision().activations,
-                           tensor_ranks().is_first() ? places_ : Tensor(),
-                           cache != nullptr ? cache->start() : Tensor(), classes());
+    const DType dtype = store().precision().activations;
+    const Tensor places = tensor_ranks().is_first() ? places_ : Tensor();
+    const Tensor& positions = pass.packing.positions;
+    Tensor own = embedding(ids, tokens_, dtype, positions ? Tensor() : places,
+                           pass.cache != nullptr ? pass.cache->start() : Tensor(), classes());
+    if (positions && places) own = add(own, embedding(positions, places, dtype));
     return {.delta = {sum_over(std::move(own), tensor_ranks())}};
   }
 

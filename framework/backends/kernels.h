@@ -20,6 +20,17 @@
 
 namespace backspool::kernel {
 
+/// A number, times one on the device if there is one. That one may change between a graph's
+/// replays.
+struct Scale {
+  float value = 1;
+  const float* factor = nullptr;
+
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Scale(float fixed = 1, const float* varying = nullptr) : value(fixed), factor(varying) {}
+  BACKSPOOL_PORTABLE float get() const { return factor != nullptr ? value * *factor : value; }
+};
+
 /// out[i] = value, in any type.
 struct Fill {
   Out out;
@@ -74,13 +85,22 @@ struct Map {
   float scale = 1;
 };
 
+/// out (+)= dropout(x), where `out` may be `x`. Element c of row r is element
+/// (r % length) * width + first_column + c of dropout stream r / length.
+struct Drop {
+  In x;
+  Target out;
+  int64_t rows = 0, columns = 0, length = 1, first_column = 0, width = 0;
+  Dropout dropout;
+};
+
 /// *out (+)= scale * the sum of x, or of its squares. `out` is float32.
 struct Sum {
   In x;
   Target out;
   int64_t count = 0;
   bool squares = false;
-  float scale = 1;
+  Scale scale;
 };
 
 /// out[c] (+)= the sum over r of x[r, c]. `out` is float32.
@@ -141,7 +161,30 @@ struct BatchedMatmul {
   }
 };
 
-/// The first half of an MLP: pre = x weight^T + bias, and out = activation(pre).
+/// An adapter's term, left right, which a product adds to its own. `right` is laid out as that
+/// product's weights are, with `rank` for their depth. Both have the activations' type.
+struct LowRank {
+  In left, right;  ///< Optional.
+  int64_t rank = 0;
+  Drop drop;  ///< With a dropout, the term goes through it. Its arrays are not read.
+
+  /// Runs the term alone, and returns the product that adds the rest. With a dropout, `product`
+  /// must overwrite its result.
+  template <class Run>
+  Matmul before(Matmul product, Run run) const {
+    if (!left) return product;
+    Matmul term = product;
+    term.a = left, term.b = right, term.k = rank;
+    run(term);
+    Drop in_place = drop;
+    in_place.x = in_place.out = product.c;
+    if (drop.dropout) run(in_place);
+    product.bias = {}, product.c.accumulate = true;
+    return product;
+  }
+};
+
+/// The first half of an MLP: pre = x weight^T + bias + adapter, and out = activation(pre).
 struct MlpUp {
   In x;       ///< [rows, width]
   In weight;  ///< [inputs_per_output * hidden, width]
@@ -150,10 +193,11 @@ struct MlpUp {
   Out out;    ///< [rows, hidden]
   int64_t rows = 0, width = 0, hidden = 0;
   Activation activation = Activation::gelu_tanh;
+  LowRank adapter;
 };
 
 /// Takes a gradient back through an MLP's down projection and its activation:
-/// dpre = activation'(pre) * (dy down_weight).
+/// dpre = activation'(pre) * (dy down_weight + adapter).
 struct MlpDownBackward {
   In dy;           ///< [rows, width]
   In down_weight;  ///< [width, hidden]
@@ -162,6 +206,7 @@ struct MlpDownBackward {
   Target dbias;    ///< Optional: the column sums of `dpre`.
   int64_t rows = 0, width = 0, hidden = 0;
   Activation activation = Activation::gelu_tanh;
+  LowRank adapter;
 };
 
 /// out[b, t] = table[ids[b, t] - first_id] + positions[*start + t]. Rows outside the table are
@@ -227,8 +272,16 @@ struct HeadNorm {
   BACKSPOOL_PORTABLE explicit operator bool() const { return query_gain.data != nullptr; }
 };
 
+/// Rows that each hold several sequences, end to end. Absent: a row is one sequence.
+struct Packing {
+  const int32_t* positions = nullptr;  ///< [batch, length]: each token's, in its own sequence.
+  const int32_t* following = nullptr;  ///< How many tokens of that sequence come after it.
+
+  BACKSPOOL_PORTABLE explicit operator bool() const { return positions != nullptr; }
+};
+
 /// Causal self-attention, with scores scaled by 1 / sqrt(head_size). Token t is at position
-/// *start + t.
+/// *start + t. With `packing` it is at its own position, and sees only its own sequence.
 ///
 /// Each query and key head first goes through `norm`, if there is one. With `frequencies` it is
 /// then rotated (RoPE): elements i and i + head_size / 2 turn by the float32 product position *
@@ -249,6 +302,7 @@ struct Attention {
   AttentionShape shape;
   Dropout dropout;  ///< Never with a cache.
   HeadNorm norm;    ///< With a cache, it keeps no inputs.
+  Packing packing;  ///< Never with a cache.
 };
 
 /// The gradient of attention without a cache, with respect to `qkv` as it was between the norm
@@ -263,6 +317,7 @@ struct AttentionBackward {
   AttentionShape shape;
   Dropout dropout;
   Target dbias;  ///< Optional: the column sums of `dqkv`.
+  Packing packing;
 
   ColumnSum bias_gradient() const {
     return {.x = dqkv, .out = dbias, .rows = batch * length, .columns = shape.qkv_width()};
@@ -288,7 +343,7 @@ struct CrossEntropy {
   int64_t rows = 0, columns = 0, classes = 0;
   /// Overwrite the logits with scale * d(loss) / d(logit), and their padding with 0.
   bool write_gradient = false;
-  float scale = 1;
+  Scale scale;
 };
 
 /// The loss of the logits x head^T, and its gradients. It is those of `in_steps`, but `loss.logits`
@@ -443,11 +498,11 @@ struct Sample {
   Sampling sampling;
 };
 
-using Any =
-    std::variant<Fill, FillNormal, Increment, Copy, Map, Sum, ColumnSum, Softmax, SoftmaxBackward,
-                 Matmul, BatchedMatmul, MlpUp, MlpDownBackward, Embedding, EmbeddingBackward,
-                 AddNorm, AddNormBackward, Attention, AttentionBackward, HeadNormBackward,
-                 CrossEntropy, HeadLoss, SummarizeLogits, SplitCrossEntropy, Histogram, Sparsify,
-                 Compact, Update, MuonMomentum, MuonStep, NormalizeRows, Sample>;
+using Any = std::variant<Fill, FillNormal, Increment, Copy, Map, Drop, Sum, ColumnSum, Softmax,
+                         SoftmaxBackward, Matmul, BatchedMatmul, MlpUp, MlpDownBackward, Embedding,
+                         EmbeddingBackward, AddNorm, AddNormBackward, Attention, AttentionBackward,
+                         HeadNormBackward, CrossEntropy, HeadLoss, SummarizeLogits,
+                         SplitCrossEntropy, Histogram, Sparsify, Compact, Update, MuonMomentum,
+                         MuonStep, NormalizeRows, Sample>;
 
 }  // namespace backspool::kernel

@@ -39,6 +39,7 @@ Row work_of(const kernel::FillNormal& k) { return traffic("fill normal", k.count
 Row work_of(const kernel::Increment& /*k*/) { return {"increment"}; }
 Row work_of(const kernel::Copy& k) { return traffic("copy", k.rows * k.columns, {k.from, k.to}); }
 Row work_of(const kernel::Map& k) { return traffic("map", k.count, {k.a, k.b, k.out}); }
+Row work_of(const kernel::Drop& k) { return traffic("drop", k.rows * k.columns, {k.x, k.out}); }
 Row work_of(const kernel::Sum& k) { return traffic("sum", k.count, {k.x}); }
 Row work_of(const kernel::ColumnSum& k) { return traffic("column sum", k.rows * k.columns, {k.x}); }
 Row work_of(const kernel::Softmax& k) { return traffic("softmax", k.rows * k.columns, {k.x, k.y}); }

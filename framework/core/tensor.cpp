@@ -61,6 +61,14 @@ Tensor Tensor::view(int64_t offset, const Shape& shape) const {
   return part;
 }
 
+Tensor Tensor::bits_as(DType dtype) const {
+  require(size_of(dtype) == size_of(dtype_), "bits_as: {} and {} differ in size", name_of(dtype),
+          name_of(dtype_));
+  Tensor same = view(0, shape_);
+  same.dtype_ = dtype;
+  return same;
+}
+
 Tensor Tensor::view_rows(int64_t first, int64_t count) const {
   return view(first * columns(), {count, columns()});
 }

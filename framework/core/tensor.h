@@ -52,6 +52,8 @@ class Tensor {
 
   /// The elements from `offset` on, seen as `shape`.
   Tensor view(int64_t offset, const Shape& shape) const;
+  /// The same bits, as another type of the same size.
+  Tensor bits_as(DType dtype) const;
   /// Rows `first` to `first + count` as a matrix.
   Tensor view_rows(int64_t first, int64_t count) const;
   /// New, uninitialised memory on the same device.

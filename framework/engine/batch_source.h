@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <memory>
 #include <span>
 #include <vector>
@@ -9,30 +10,45 @@
 
 namespace backspool {
 
+/// Room for one row of a batch.
+struct Row {
+  /// `targets[t]` is the token that should follow `ids[t]`, or -1 if it does not count.
+  std::span<int32_t> ids, targets;
+  /// As in `Packing`. Only a packed source writes these; they start as those of one sequence.
+  std::span<int32_t> positions, following;
+};
+
 /// What a trainer learns from: endless rows of tokens, each a pure function of its number. So a run
 /// resumes anywhere, and any rank can read any row.
 class BatchSource {
  public:
   virtual ~BatchSource() = default;
-  /// `targets[t]` is the token that should follow `ids[t]`.
-  virtual void read(int64_t row, std::span<int32_t> ids, std::span<int32_t> targets) const = 0;
+  virtual void read(int64_t row, const Row& to) const = 0;
+  /// How many of a row's targets count.
+  virtual int64_t counted(int64_t row) const = 0;
+  /// Whether a row may hold several sequences.
+  virtual bool is_packed() const { return false; }
+  /// An estimate of the loss gains nothing by reading more than this many.
+  virtual int64_t distinct_rows() const { return INT64_MAX; }
 };
 
 /// Shuffled windows of one long text.
 class Windows final : public BatchSource {
  public:
   Windows(TokenStream tokens, int64_t length, uint64_t key)
-      : tokens_(std::move(tokens)), sampler_(tokens_.size(), length, key) {}
+      : tokens_(std::move(tokens)), sampler_(tokens_.size(), length, key), length_(length) {}
 
-  void read(int64_t row, std::span<int32_t> ids, std::span<int32_t> targets) const override {
+  void read(int64_t row, const Row& to) const override {
     const int64_t start = sampler_.start_of(row);
-    tokens_.read(start, ids);
-    tokens_.read(start + 1, targets);
+    tokens_.read(start, to.ids);
+    tokens_.read(start + 1, to.targets);
   }
+  int64_t counted(int64_t /*row*/) const override { return length_; }
 
  private:
   TokenStream tokens_;
   Sampler sampler_;
+  int64_t length_;
 };
 
 /// Takes `share` of its rows from one source and the rest from another, evenly interleaved. Each
@@ -43,15 +59,24 @@ class Mixture final : public BatchSource {
           std::shared_ptr<const BatchSource> rest)
       : first_(std::move(first)), rest_(std::move(rest)), share_(share) {}
 
-  void read(int64_t row, std::span<int32_t> ids, std::span<int32_t> targets) const override {
-    const int64_t taken = taken_before(row);
-    taken_before(row + 1) > taken ? first_->read(taken, ids, targets)
-                                  : rest_->read(row - taken, ids, targets);
+  void read(int64_t row, const Row& to) const override {
+    const auto [source, own_row] = locate(row);
+    source->read(own_row, to);
   }
+  int64_t counted(int64_t row) const override {
+    const auto [source, own_row] = locate(row);
+    return source->counted(own_row);
+  }
+  bool is_packed() const override { return first_->is_packed() || rest_->is_packed(); }
 
  private:
   int64_t taken_before(int64_t row) const {
-    return static_cast<int64_t>(static_cast<double>(row) * share_ + 0.5);
+    return std::llround(static_cast<double>(row) * share_);
+  }
+  std::pair<const BatchSource*, int64_t> locate(int64_t row) const {
+    const int64_t taken = taken_before(row);
+    if (taken_before(row + 1) > taken) return {first_.get(), taken};
+    return {rest_.get(), row - taken};
   }
 
   std::shared_ptr<const BatchSource> first_, rest_;

@@ -1,6 +1,9 @@
 #include "framework/engine/trainer.h"
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "framework/autograd/tape.h"
 #include "framework/backends/backend.h"
@@ -16,6 +19,12 @@ bool is_finite(const Tensor& tensor) {
   launch(tensor.device(),
          kernel::Sum{.x = tensor, .out = {total}, .count = tensor.count(), .squares = true});
   return std::isfinite(total.item());
+}
+
+int64_t counted_in(const BatchSource& data, Range rows) {
+  int64_t total = 0;
+  for (int64_t row = rows.first; row < rows.end; ++row) total += data.counted(row);
+  return std::max<int64_t>(total, 1);
 }
 
 /// A batch between its forward pass and its backward.
@@ -35,7 +44,8 @@ Trainer::Trainer(LanguageModel& model, Optimizer& optimizer,
       mesh_(model.mesh()),
       data_(std::move(data)),
       batching_(batching),
-      feeder_(Tensor::empty(device_, {batching.batch * (2 * batching.length + 1)}, DType::int32)),
+      feeder_(
+          Tensor::empty(device_, {batching.batch * (4 * batching.length + 1) + 1}, DType::int32)),
       totals_(Tensor::full(device_, {2}, 0)),
       estimate_(Tensor::empty(device_, {})),
       results_(device_.allocate_pinned((kAhead + 1) * totals_.bytes())) {
@@ -53,25 +63,34 @@ std::vector<Range> Trainer::batches_of(Range sequences) const {
   return batches;
 }
 
+// A batch is one upload: the four arrays of its rows, a dropout key for each row, and the scale.
 void Trainer::feed(const BatchSource& data, Range sequences) {
   const int64_t batch = sequences.count(), length = batching_.length;
   feeder_.send([&](void* host) {
     const std::span words(static_cast<int32_t*>(host), feeder_.tensor().count());
     for (int64_t i = 0; i < batch; ++i) {
-      data.read(sequences.first + i, words.subspan(i * length, length),
-                words.subspan((batch + i) * length, length));
-      words[2 * batch * length + i] = static_cast<int32_t>(
+      const auto array = [&](int n) { return words.subspan((n * batch + i) * length, length); };
+      const Row row{array(0), array(1), array(2), array(3)};
+      std::iota(row.positions.begin(), row.positions.end(), 0);
+      std::iota(row.following.rbegin(), row.following.rend(), 0);
+      data.read(sequences.first + i, row);
+      words[4 * batch * length + i] = static_cast<int32_t>(
           random_bits(random_key(batching_.seed, "dropout"), sequences.first + i));
     }
+    words.back() = std::bit_cast<int32_t>(scale_);
   });
 }
 
-Trainer::Batch Trainer::fed(int64_t sequences) const {
+Trainer::Batch Trainer::fed(int64_t sequences, bool is_packed) const {
   const Shape shape{sequences, batching_.length};
   // A pipeline feeds the next batch before this one's backward.
   const Tensor words = mesh_.pipeline.size() > 1 ? feeder_.tensor().clone() : feeder_.tensor();
-  return {words.view(0, shape), words.view(shape.count(), shape),
-          words.view(2 * shape.count(), {sequences})};
+  const auto array = [&](int n) { return words.view(n * shape.count(), shape); };
+  return {.ids = array(0),
+          .targets = array(1),
+          .dropout_keys = words.view(4 * shape.count(), {sequences}),
+          .scale = words.view(words.count() - 1, {}).bits_as(DType::float32),
+          .packing = is_packed ? Packing{array(2), array(3)} : Packing{}};
 }
 
 void Trainer::add_gradient(const std::vector<Range>& batches, bool is_first, bool is_last) {
@@ -81,14 +100,15 @@ void Trainer::add_gradient(const std::vector<Range>& batches, bool is_first, boo
   std::deque<InFlight> flying;
   const auto forward = [&](int64_t i, Tensor input) {
     if (stages.size() > 1) feed(*data_, batches[i]);
-    const Batch batch = fed(batches[i].count());
+    const Batch batch = fed(batches[i].count(), data_->is_packed());
     InFlight& pass = flying.emplace_back();
     if (input) pass.dinput = track(input);
-    pass.output = model_.run_stage(
-        batch.ids, input, {.dropout_keys = batch.dropout_keys, .recompute = batching_.recompute});
+    pass.output = model_.run_stage(batch.ids, input,
+                                   {.dropout_keys = batch.dropout_keys,
+                                    .recompute = batching_.recompute,
+                                    .packing = batch.packing});
     if (stages.is_last()) {
-      pass.output = model_.loss(std::move(pass.output), batch.targets,
-                                1 / static_cast<float>(batching_.tokens()));
+      pass.output = model_.loss(std::move(pass.output), batch.targets, 1, batch.scale);
       if (mesh_.tensor.is_first()) device_.convert(pass.output, {totals_, true}, 1);
     }
     pass.tape.stop();
@@ -139,8 +159,9 @@ void Trainer::find_totals() {
 }
 
 void Trainer::enqueue_gradient(int64_t iter) {
-  const std::vector<Range> batches =
-      batches_of(Range{iter, iter + 1}.scaled(batching_.sequences()));
+  const Range sequences = Range{iter, iter + 1}.scaled(batching_.sequences());
+  const std::vector<Range> batches = batches_of(sequences);
+  scale_ = 1 / static_cast<float>(counted_in(*data_, sequences));
   if (mesh_.pipeline.size() > 1)
     return Replay(device_, [&] { add_gradient(batches, true, true); })();
   // Otherwise each batch is fed first, so that the rest repeats and can be a graph.
@@ -197,22 +218,23 @@ std::string Trainer::first_fault() const {
 
 double Trainer::estimate_loss(const BatchSource& data, int64_t batches) {
   estimate_.fill(0);
-  const int64_t sequences = batches * batching_.batch;
+  const int64_t sequences = std::min(batches * batching_.batch, data.distinct_rows());
   for (int64_t first = 0; first < sequences; first += batching_.sequences()) {
     for (const Range own :
          batches_of({first, std::min(sequences, first + batching_.sequences())})) {
       feed(data, own);
-      const auto pass = [this, count = own.count()] {
-        const Batch batch = fed(count);
-        const Tensor losses = model_.score(model_.hidden_states(batch.ids), batch.targets).losses;
+      const auto pass = [this, count = own.count(), is_packed = data.is_packed()] {
+        const Batch batch = fed(count, is_packed);
+        const Tensor hidden = model_.hidden_states(batch.ids, {.packing = batch.packing});
+        const Tensor losses = model_.score(hidden, batch.targets).losses;
         launch(device_,
                kernel::Sum{.x = losses, .out = {estimate_, true}, .count = losses.count()});
       };
-      estimate_passes_.try_emplace(own.count(), device_, pass).first->second();
+      estimate_passes_.try_emplace({own.count(), data.is_packed()}, device_, pass).first->second();
     }
   }
   mesh_.data.sum(estimate_);
-  return estimate_.item() / static_cast<double>(sequences * batching_.length);
+  return estimate_.item() / static_cast<double>(counted_in(data, {0, sequences}));
 }
 
 }  // namespace backspool

@@ -45,7 +45,7 @@ class Trainer {
   /// nor any step after it has then changed the weights.
   StepReport collect();
 
-  /// The mean loss without dropout, over the first `batches` of `data`.
+  /// The mean loss without dropout, over the first `batches` of `data`, or all if it has fewer.
   double estimate_loss(const BatchSource& data, int64_t batches);
   /// The end of a message about divergence before update `iter`: the first tensor at fault, and
   /// the cure. All ranks call it together.
@@ -59,13 +59,14 @@ class Trainer {
     std::shared_ptr<Event> begin, end;
   };
   struct Batch {
-    Tensor ids, targets, dropout_keys;
+    Tensor ids, targets, dropout_keys, scale;
+    Packing packing;
   };
 
   /// This rank's share of some sequences, in batches.
   std::vector<Range> batches_of(Range sequences) const;
   void feed(const BatchSource& data, Range sequences);
-  Batch fed(int64_t sequences) const;
+  Batch fed(int64_t sequences, bool is_packed) const;
   void enqueue_gradient(int64_t iter);
   void add_gradient(const std::vector<Range>& batches, bool is_first, bool is_last);
   void find_totals();
@@ -79,11 +80,12 @@ class Trainer {
   std::shared_ptr<const BatchSource> data_;
   Batching batching_;
   Feeder feeder_;
-  Tensor totals_;  ///< The loss and the gradient's squared norm.
+  float scale_ = 0;  ///< Of the loss: 1 / the counted tokens of the update that is being fed.
+  Tensor totals_;    ///< The loss and the gradient's squared norm.
   Tensor estimate_;
   Memory results_;  ///< `totals_` of the pending steps.
   std::map<std::tuple<int64_t, bool, bool>, Replay> passes_;
-  std::map<int64_t, Replay> estimate_passes_;
+  std::map<std::pair<int64_t, bool>, Replay> estimate_passes_;
   std::deque<Pending> pending_;
 };
 

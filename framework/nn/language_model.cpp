@@ -21,10 +21,11 @@ Tensor LanguageModel::hidden_states(const Tensor& ids, const Pass& pass) const {
   return output;
 }
 
-Tensor LanguageModel::loss(Tensor hidden, const Tensor& targets, float scale) const {
+Tensor LanguageModel::loss(Tensor hidden, const Tensor& targets, float scale,
+                           const Tensor& factor) const {
   hidden = fan_out(hidden, mesh().tensor);
   return linear_cross_entropy(std::move(hidden), head(), classes().count(), targets, scale,
-                              share_among(mesh().tensor, classes()));
+                              share_among(mesh().tensor, classes()), factor);
 }
 
 // In these two, a rank that lacks a result adds zeros to it.

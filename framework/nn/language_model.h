@@ -17,6 +17,7 @@ struct Pass {
   KvCache* cache = nullptr;  ///< The tokens follow those in the cache, which then advances.
   /// Only each sequence's last hidden state will be read, so a model may give [batch, 1, width].
   bool last_only = false;
+  Packing packing;
 };
 
 /// One tensor of a Hugging Face checkpoint, as a run of rows of a parameter.
@@ -43,7 +44,7 @@ class LanguageModel {
   /// Runs every stage. On any but the last, the result only stands in for the hidden states.
   Tensor hidden_states(const Tensor& ids, const Pass& pass = {}) const;
   /// As `linear_cross_entropy`. Only the last stage calls it.
-  Tensor loss(Tensor hidden, const Tensor& targets, float scale) const;
+  Tensor loss(Tensor hidden, const Tensor& targets, float scale, const Tensor& factor = {}) const;
   /// Every rank gets these two. The logits are float32, and columns from `vocab_size` on are
   /// padding.
   TokenScores score(const Tensor& hidden, const Tensor& targets) const;
@@ -64,7 +65,6 @@ class LanguageModel {
   ParameterStore& store() { return store_; }
   const ParameterStore& store() const { return store_; }
 
- protected:
   /// The tokens whose rows of the embedding and of the head this rank holds.
   Range classes() const { return mesh().tensor.share({0, vocab_size()}); }
   /// The output projection for those, and then padding.

@@ -26,21 +26,24 @@ class Linear : public Module {
          bool has_bias = true, float deviation = 0.02F, const Cut& cut = {},
          const std::vector<int64_t>& fused = {})
       : Module(parent, name),
-        weight_(parameter("weight", {outputs, inputs}, {.deviation = deviation}, cut, 1,
-                          {.heights = fused})),
+        weight_(declare("weight", {outputs, inputs}, {.deviation = deviation}, cut, 1,
+                        {.heights = fused})),
         bias_(parameter_if(has_bias, "bias", {outputs}, {}, cuts_inputs(cut) ? Cut() : cut)),
         sums_parts_(cuts_inputs(cut)),
         fans_out_(cut.pieces && !sums_parts_) {}
 
   Tensor operator()(const Tensor& x) const {
-    return sums_parts_ ? delta(x).sum() : linear(input(x), weight_, bias_);
+    return sums_parts_ ? delta(x).sum() : linear(input(x), matrix(), bias_);
   }
 
-  Delta delta(const Tensor& x) const { return output(linear(input(x), weight_)); }
+  /// Only an adapter uses `dropout_keys`.
+  Delta delta(const Tensor& x, const Tensor& dropout_keys = {}) const {
+    return output(linear(input(x), matrix(dropout_keys)));
+  }
 
   /// The same, for an op that will find the bias's gradient itself.
-  Tensor with_untracked_bias(const Tensor& x) const {
-    return linear(input(x), weight_, bias_ ? bias_.view(0, bias_.shape()) : Tensor());
+  Tensor with_untracked_bias(const Tensor& x, const Tensor& dropout_keys = {}) const {
+    return linear(input(x), matrix(dropout_keys), bias_ ? bias_.view(0, bias_.shape()) : Tensor());
   }
 
   // For fused ops, which do the product between these two themselves.
@@ -48,13 +51,16 @@ class Linear : public Module {
   Delta output(Tensor y) const {
     return {sums_parts_ ? sum_over(std::move(y), tensor_ranks()) : y, bias_};
   }
-  const Tensor& weight() const { return weight_; }
+  Matrix matrix(const Tensor& dropout_keys = {}) const {
+    return {weight_.value, weight_.adapter, dropout_keys};
+  }
+  const Tensor& weight() const { return weight_.value; }
   const Tensor& bias() const { return bias_; }
 
  private:
   static bool cuts_inputs(const Cut& cut) { return cut.columns != Range::everything(); }
 
-  const Tensor& weight_;
+  const Parameter& weight_;
   const Tensor& bias_;
   bool sums_parts_, fans_out_;
 };
@@ -98,8 +104,9 @@ class Mlp : public Module {
               Cut::of_columns(own_part(hidden))) {}
 
   Tensor operator()(const Tensor& x) const { return delta(x).sum(); }
-  Delta delta(const Tensor& x) const {
-    return down_.output(mlp(up_.input(x), {up_.weight(), up_.bias(), down_.weight()}, activation_));
+  Delta delta(const Tensor& x, const Tensor& dropout_keys = {}) const {
+    const MlpWeights weights{up_.matrix(dropout_keys), up_.bias(), down_.matrix(dropout_keys)};
+    return down_.output(mlp(up_.input(x), weights, activation_));
   }
   const Tensor& output_bias() const { return down_.bias(); }
 

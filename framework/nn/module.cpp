@@ -17,10 +17,14 @@ const Tensor& absent() {
 const Tensor& Module::parameter(std::string_view name, const Shape& shape, Init init,
                                 const Cut& cut, int64_t row_multiple,
                                 const Purpose& purpose) const {
-  return store_
-      ->declare(qualified(name), shape, init, is_held_ ? cut : Cut::nothing(), row_multiple,
-                purpose)
-      .value;
+  return declare(name, shape, init, cut, row_multiple, purpose).value;
+}
+
+const Parameter& Module::declare(std::string_view name, const Shape& shape, Init init,
+                                 const Cut& cut, int64_t row_multiple,
+                                 const Purpose& purpose) const {
+  return store_->declare(qualified(name), shape, init, is_held_ ? cut : Cut::nothing(),
+                         row_multiple, purpose);
 }
 
 const Tensor& Module::parameter_if(bool wanted, std::string_view name, const Shape& shape,

@@ -24,6 +24,9 @@ class Module {
  protected:
   const Tensor& parameter(std::string_view name, const Shape& shape, Init init, const Cut& cut = {},
                           int64_t row_multiple = 1, const Purpose& purpose = {}) const;
+  /// The same, for a module that needs more of it than its value.
+  const Parameter& declare(std::string_view name, const Shape& shape, Init init, const Cut& cut,
+                           int64_t row_multiple, const Purpose& purpose) const;
   /// An absent tensor unless `wanted`.
   const Tensor& parameter_if(bool wanted, std::string_view name, const Shape& shape, Init init = {},
                              const Cut& cut = {}, const Purpose& purpose = {}) const;

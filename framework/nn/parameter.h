@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "framework/distributed/mesh.h"
+#include "framework/ops/ops.h"
 
 namespace backspool {
 
@@ -70,6 +71,7 @@ struct Parameter {
   Tensor value;        ///< What ops read, in `padded_shape`. Absent until the store is allocated.
   Role role = Role::matrix;
   std::vector<Range> parts;  ///< The rows of each matrix that is fused into it, or of the only one.
+  const Adapter* adapter = nullptr;
 
   /// Of the whole, as a matrix.
   int64_t width() const { return shape.count() / shape[0]; }

@@ -50,8 +50,13 @@ void take_through_norm(const kernel::Attention& forward, const QueryKeyNorm& nor
 
 Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies,
                  const LayerCache* cache, const DropoutSite& dropout, const Tensor& added_bias,
-                 const QueryKeyNorm& norm) {
+                 const QueryKeyNorm& norm, const Packing& packing) {
   check_attention(qkv, shape, frequencies);
+  if (packing.positions) {
+    require(cache == nullptr, "attention: there is no packing with a cache");
+    ops::check_ids("attention", packing.positions, qkv.rows());
+    ops::check_ids("attention", packing.following, qkv.rows());
+  }
   ops::check_like("attention", "the bias", added_bias, qkv, {qkv.columns()});
   for (const Tensor& gain : {norm.query_gain, norm.key_gain}) {
     ops::check_like("attention", "a gain", gain, qkv, {shape.head_size});
@@ -67,17 +72,19 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
       tracked && norm.query_gain
           ? qkv.empty_like(qkv.shape().with(-1, shape.query_width() + shape.kv_width()))
           : Tensor();
-  kernel::Attention forward{.qkv = qkv,
-                            .out = out,
-                            .frequencies = frequencies.data<float>(),
-                            .batch = qkv.shape()[0],
-                            .length = qkv.shape()[1],
-                            .shape = shape,
-                            .dropout = ops::dropout_of("attention", dropout, qkv),
-                            .norm = {.query_gain = norm.query_gain,
-                                     .key_gain = norm.key_gain,
-                                     .eps = norm.eps,
-                                     .inputs = unnormed}};
+  kernel::Attention forward{
+      .qkv = qkv,
+      .out = out,
+      .frequencies = frequencies.data<float>(),
+      .batch = qkv.shape()[0],
+      .length = qkv.shape()[1],
+      .shape = shape,
+      .dropout = ops::dropout_of("attention", dropout, qkv),
+      .norm = {.query_gain = norm.query_gain,
+               .key_gain = norm.key_gain,
+               .eps = norm.eps,
+               .inputs = unnormed},
+      .packing = {packing.positions.data<int32_t>(), packing.following.data<int32_t>()}};
   if (cache != nullptr) {
     check_cache(qkv, shape, *cache);
     require(!forward.dropout, "attention: there is no dropout with a cache");
@@ -94,7 +101,7 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
   if (!tracked) return out;
 
   ops::on_gradient(out, [qkv, out, log_sum_exp, frequencies, dropout_keys = dropout.keys, forward,
-                         dqkv, added_bias, norm, unnormed](const Tensor& dout) {
+                         dqkv, added_bias, norm, unnormed, packing](const Tensor& dout) {
     const Float32Gradient dbias{Grad(added_bias)};
     const Tensor gradient = qkv.empty_like();
     launch(qkv.device(), kernel::AttentionBackward{.qkv = qkv,
@@ -107,7 +114,8 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
                                                    .length = forward.length,
                                                    .shape = forward.shape,
                                                    .dropout = forward.dropout,
-                                                   .dbias = unnormed ? Target() : dbias.target()});
+                                                   .dbias = unnormed ? Target() : dbias.target(),
+                                                   .packing = forward.packing});
     if (unnormed) take_through_norm(forward, norm, gradient, dbias.target());
     dbias.finish();
     dqkv.add(gradient);

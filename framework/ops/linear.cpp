@@ -1,18 +1,18 @@
-#include "framework/ops/support.h"
+#include "framework/ops/adapter.h"
 
 namespace backspool {
 
-Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+Tensor linear(const Tensor& x, const Matrix& weight, const Tensor& bias) {
   ops::check_input("linear", x, {weight, bias});
   ops::check_weight("linear", x, weight);
   ops::check_like("linear", "the bias", bias, x, {weight.rows()});
   Tensor y = x.empty_like(x.shape().with(-1, weight.rows()));
-  launch(x.device(), ops::project(x, weight, bias, y));
-  if (!needs_grad(x, weight, bias)) return y;
-  ops::on_gradient(y, [x, weight, dbias = Grad(bias)](const Tensor& dy) {
+  ops::AdapterPass adapter(weight, x);
+  adapter.launch_with(x.device(), ops::project(x, weight, bias, y));
+  if (!needs_grad(x, weight, bias, ops::AdapterPass::trained(weight))) return y;
+  ops::on_gradient(y, [x, weight, adapter, dbias = Grad(bias)](const Tensor& dy) mutable {
     ops::add_column_sums(dbias, dy, dy.columns());
-    ops::add_weight_gradient(Grad(weight), dy, x);
-    ops::add_input_gradient(Grad(x), dy, weight);
+    ops::add_gradients(weight, adapter, x, dy);
   });
   return y;
 }

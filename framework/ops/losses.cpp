@@ -46,7 +46,7 @@ void launch_loss(Device& device, const kernel::CrossEntropy& k, const ClassShare
              .own = k, .summaries = summaries, .parts = share.parts, .first_class = share.first});
 }
 
-Tensor total_of(const Tensor& losses, float scale) {
+Tensor total_of(const Tensor& losses, kernel::Scale scale) {
   Tensor total = Tensor::empty(losses.device(), {});
   launch(losses.device(),
          kernel::Sum{.x = losses, .out = {total}, .count = losses.count(), .scale = scale});
@@ -56,9 +56,12 @@ Tensor total_of(const Tensor& losses, float scale) {
 }  // namespace
 
 Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
-                            float scale, const ClassShare& share) {
+                            float scale, const ClassShare& share, const Tensor& factor) {
   constexpr std::string_view kOp = "linear_cross_entropy";
-  ops::check_input(kOp, x);
+  ops::check_input(kOp, x, {factor});
+  require(!factor || (factor.count() == 1 && factor.dtype() == DType::float32),
+          "{}: the factor is not one float32 number", kOp);
+  const kernel::Scale both{scale, factor.data<float>()};
   const bool tracked = needs_grad(x, weight);
   const Tensor losses = Tensor::empty(x.device(), {x.rows()});
   const Tensor dx = !needs_grad(x)  ? Tensor()
@@ -72,7 +75,7 @@ Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, con
                                       .columns = logits.columns(),
                                       .classes = classes,
                                       .write_gradient = tracked,
-                                      .scale = scale},
+                                      .scale = both},
                              .x = part,
                              .head = weight,
                              .dx = dx ? Out(dx.view_rows(first, part.rows())) : Out(),
@@ -88,7 +91,7 @@ Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, con
     });
   };
   for_each_chunk(kOp, x, weight, classes, targets, x.dtype(), use);
-  Tensor loss = total_of(losses, scale);
+  Tensor loss = total_of(losses, both);
   if (!tracked) return loss;
   if (dx) Grad(x).add(dx);
   on_backward([dloss = track(loss), kOp] {

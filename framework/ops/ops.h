@@ -54,14 +54,41 @@ struct DropoutSite {
 Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tensor& places = {},
                  const Tensor& start = {}, Range held = Range::everything());
 
-/// x weight^T + bias, with `weight` as [outputs, inputs].
-Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
+/// A low-rank change to a matrix (LoRA). Each part adds scale * up down dropout(x) to a run of the
+/// outputs. The parts' `down` matrices are stacked, so that one product serves them all.
+struct Adapter {
+  struct Part {
+    const Tensor* up;  ///< [outputs, rank]
+    int64_t first_output;
+  };
+  const Tensor* down = nullptr;  ///< [parts * rank, inputs]
+  std::vector<Part> parts;
+  float scale = 1;
+  DropoutSite dropout;                      ///< Without keys.
+  int64_t first_input = 0, all_inputs = 0;  ///< Where ranks share the inputs: this one's place.
+};
+
+/// Weights, [outputs, inputs], with all that a product needs to know of them.
+struct Matrix : Tensor {
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Matrix(Tensor weights = {}, const Adapter* change = nullptr, Tensor keys = {})
+      : Tensor(std::move(weights)), adapter(change), dropout_keys(std::move(keys)) {}
+
+  const Adapter* adapter;
+  Tensor dropout_keys;  ///< For the adapter's dropout.
+};
+
+/// x weight^T + bias.
+Tensor linear(const Tensor& x, const Matrix& weight, const Tensor& bias = {});
 
 /// x weight^T in float32, whatever the arithmetic. It has no gradient.
 Tensor project_logits(const Tensor& x, const Tensor& weight);
 
 struct MlpWeights {
-  Tensor up, up_bias, down, down_bias;  ///< The biases are optional.
+  Matrix up;
+  Tensor up_bias;  ///< Optional, as the other is.
+  Matrix down;
+  Tensor down_bias;
 };
 
 /// linear(activation(linear(x, up)), down).
@@ -94,13 +121,20 @@ struct QueryKeyNorm {
   float eps = 1e-6F;
 };
 
+/// Rows that each hold several sequences, end to end. Absent: a row is one sequence.
+struct Packing {
+  Tensor positions;  ///< int32 [batch, length]: each token's, in its own sequence.
+  Tensor following;  ///< The same: how many tokens of that sequence come after it.
+};
+
 /// Causal self-attention over `qkv`, [batch, length, qkv_width], whose memory it reuses if no other
 /// tensor shares it. `frequencies`, float32 [head_size / 2], turns on rotary positions. With a
 /// `cache` there is no gradient, and the tokens follow those in it and are appended to it.
 /// `added_bias` is one that `qkv` already includes, but gives no gradient: it gets that here.
 Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies = {},
                  const LayerCache* cache = nullptr, const DropoutSite& dropout = {},
-                 const Tensor& added_bias = {}, const QueryKeyNorm& norm = {});
+                 const Tensor& added_bias = {}, const QueryKeyNorm& norm = {},
+                 const Packing& packing = {});
 
 /// Where ranks share the rows of a head, each padded to the same number: this one's part.
 struct ClassShare {
@@ -114,9 +148,10 @@ struct ClassShare {
 ///
 /// The logits exist only a chunk at a time, so on a tape the gradients are computed here and now.
 /// The result must then be the very tensor that backward starts from; hence `scale`. If no other
-/// tensor shares the memory of `x`, its gradient takes that over.
+/// tensor shares the memory of `x`, its gradient takes that over. `factor`, an optional float32
+/// scalar, multiplies `scale`.
 Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
-                            float scale, const ClassShare& share = {});
+                            float scale, const ClassShare& share = {}, const Tensor& factor = {});
 
 struct TokenScores {
   Tensor losses;     ///< float32, in the shape of the targets; 0 where a target is negative.

@@ -54,6 +54,9 @@ struct Reference {
       out[i] = values[i] + (to.accumulate ? out[i] : 0);
   }
   double optional(In array, int64_t i) const { return array ? m.at(array)[i] : 0; }
+  double value_of(kernel::Scale scale) const {
+    return scale.value * (scale.factor != nullptr ? *m.at(scale.factor) : 1);
+  }
   double kept(Dropout dropout, int64_t sequence, int64_t head, int64_t index) const {
     if (!dropout) return 1;
     const auto key = static_cast<uint32_t>(m.at(dropout.keys)[sequence]);
@@ -81,9 +84,21 @@ struct Reference {
       m.at(k.out)[i] = k.scale * all.at(static_cast<size_t>(k.function));
     }
   }
+  double kept(const kernel::Drop& k, int64_t i) const {
+    if (!k.dropout) return 1;
+    const int64_t row = i / k.columns;
+    return kept(k.dropout, row / k.length, 0,
+                row % k.length * k.width + k.first_column + i % k.columns);
+  }
+  void operator()(const kernel::Drop& k) const {
+    Doubles x(k.rows * k.columns);
+    for (int64_t i = 0; i < std::ssize(x); ++i) x[i] = m.at(k.x)[i] * kept(k, i);
+    put(k.out, x);
+  }
   void operator()(const kernel::Sum& k) const {
     const double* x = m.at(k.x);
-    put(k.out, {k.scale * (k.squares ? dot(x, x, k.count) : std::accumulate(x, x + k.count, 0.0))});
+    put(k.out, {value_of(k.scale) *
+                (k.squares ? dot(x, x, k.count) : std::accumulate(x, x + k.count, 0.0))});
   }
   void operator()(const kernel::ColumnSum& k) const {
     Doubles sums(k.columns);
@@ -117,6 +132,14 @@ struct Reference {
     }
     return c;
   }
+  Doubles product(kernel::Matmul k, const kernel::LowRank& adapter) const {
+    Doubles c = product(k);
+    if (!adapter.left) return c;
+    k.a = adapter.left, k.b = adapter.right, k.k = adapter.rank, k.bias = {};
+    const Doubles term = product(k);
+    for (int64_t i = 0; i < std::ssize(c); ++i) c[i] += term[i] * kept(adapter.drop, i);
+    return c;
+  }
   void operator()(const kernel::Matmul& k) const { put(k.c, product(k)); }
   void operator()(const kernel::BatchedMatmul& batch) const {
     const kernel::Matmul& k = batch.first;
@@ -128,7 +151,8 @@ struct Reference {
   }
   void operator()(const kernel::MlpUp& k) const {
     const int64_t wide = k.hidden * inputs_per_output(k.activation);
-    const Doubles pre = product({k.x, k.weight, k.bias, {}, k.rows, wide, k.width, false, true});
+    const Doubles pre =
+        product({k.x, k.weight, k.bias, {}, k.rows, wide, k.width, false, true}, k.adapter);
     put({k.pre}, pre);
     for (int64_t i = 0; i < k.rows * k.hidden; ++i) {
       const int64_t at = i / k.hidden * wide + i % k.hidden;
@@ -138,7 +162,8 @@ struct Reference {
   }
   void operator()(const kernel::MlpDownBackward& k) const {
     const int64_t wide = k.hidden * inputs_per_output(k.activation);
-    const Doubles dout = product({k.dy, k.down_weight, {}, {}, k.rows, k.hidden, k.width});
+    const Doubles dout =
+        product({k.dy, k.down_weight, {}, {}, k.rows, k.hidden, k.width}, k.adapter);
     for (int64_t i = 0; i < k.rows * k.hidden; ++i) {
       double* pre = m.at(k.pre) + i / k.hidden * wide + i % k.hidden;
       const double value = wide > k.hidden ? pre[k.hidden] : 1, y = activated(k.activation, *pre);
@@ -220,8 +245,14 @@ struct Reference {
     for (int64_t i = 0; i < k.batch * k.length * heads; ++i)
       body(i / heads / k.length, i / heads % k.length, i % heads);
   }
-  static int64_t first_key(const AttentionShape& s, int64_t position) {
-    return s.window > 0 ? std::max<int64_t>(0, position - s.window + 1) : 0;
+  template <class Kernel>
+  int64_t position_of(const Kernel& k, int64_t row, int64_t index) const {
+    return k.packing ? std::lround(m.at(k.packing.positions)[row * k.length + index]) : index;
+  }
+  template <class Kernel>
+  int64_t first_key(const Kernel& k, int64_t row, int64_t index) const {
+    return std::max(index - position_of(k, row, index),
+                    k.shape.window > 0 ? index - k.shape.window + 1 : 0);
   }
 
   void operator()(const kernel::Attention& k) const {
@@ -241,12 +272,13 @@ struct Reference {
         for (int64_t i = 0; i < size; ++i)
           head[i] *= m.at(h < s.heads ? k.norm.query_gain : k.norm.key_gain)[i] / rms;
       }
-      if (h < s.heads + s.kv_heads) turn(head, size, m.at(k.frequencies), start + t);
+      if (h < s.heads + s.kv_heads)
+        turn(head, size, m.at(k.frequencies), position_of(k, b, start + t));
       for (int64_t i = 0; i < size; ++i) head[i] = rounded(head[i], k.qkv.dtype);
       if (k.key_cache && h >= s.heads) std::copy_n(head, size, held(b, start + t, h - s.heads));
     });
     each_head(k, s.heads, [&](int64_t b, int64_t t, int64_t h) {
-      const int64_t first = first_key(s, start + t);
+      const int64_t first = first_key(k, b, start + t);
       Doubles scores;
       for (int64_t key = first; key <= start + t; ++key) {
         scores.push_back(dot(head_of(k.qkv, k, b, t, h), held(b, key, h / s.group()), size) /
@@ -276,7 +308,7 @@ struct Reference {
       const double *query = head_of(k.qkv, k, b, t, h), *dout = m.at(k.dout) + at;
       const double delta = dot(dout, m.at(k.out) + at, size),
                    total = m.at(k.log_sum_exp)[(b * s.heads + h) * k.length + t];
-      for (int64_t u = first_key(s, t); u <= t; ++u) {
+      for (int64_t u = first_key(k, b, t); u <= t; ++u) {
         const double* key = head_of(k.qkv, k, b, u, key_head);
         const double weight = std::exp(dot(query, key, size) * scale - total),
                      factor = kept(k.dropout, b, h, t * k.length + u);
@@ -291,7 +323,7 @@ struct Reference {
       }
     });
     each_head(k, s.heads + s.kv_heads, [&](int64_t b, int64_t t, int64_t h) {
-      turn(head_of(k.dqkv, k, b, t, h), size, m.at(k.frequencies), -t);
+      turn(head_of(k.dqkv, k, b, t, h), size, m.at(k.frequencies), -position_of(k, b, t));
     });
     if (k.dbias) (*this)(kernel::ColumnSum{k.dqkv, k.dbias, k.batch * k.length, s.qkv_width()});
   }
@@ -324,7 +356,7 @@ struct Reference {
       for (int64_t c = 0; k.write_gradient && c < k.columns; ++c) {
         row[c] = target < 0 || c >= k.classes
                      ? 0
-                     : k.scale * (std::exp(row[c] - total) - (c == target ? 1 : 0));
+                     : value_of(k.scale) * (std::exp(row[c] - total) - (c == target ? 1 : 0));
       }
     }
   }
@@ -375,7 +407,7 @@ struct Reference {
       for (int64_t c = 0; c < k.columns; ++c) {
         double& x = m.at(k.logits)[r * k.columns + c];
         const double error = std::exp(x - total) - (split.first_class + c == target ? 1 : 0);
-        x = target < 0 || c >= k.classes ? 0 : k.scale * error;
+        x = target < 0 || c >= k.classes ? 0 : value_of(k.scale) * error;
       }
     }
   }

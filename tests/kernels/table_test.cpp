@@ -71,6 +71,18 @@ TEST_P(Kernels, Map) {
   }
 }
 
+TEST_P(Kernels, Drop) {
+  for (const int64_t columns : {1, 13, 64}) {
+    for (const bool adds : {false, true}) {
+      row(fmt::format("{} columns, adds {}", columns, adds), [&](Arrays& a) {
+        const Out x = a.random(6 * columns);
+        a.check(kernel::Drop{
+            x, {adds ? a.random(6 * columns) : x, adds}, 6, columns, 3, 5, 99, a.dropout(0.3F, 2)});
+      });
+    }
+  }
+}
+
 using Sizes = std::vector<std::array<int64_t, 2>>;
 
 TEST_P(Kernels, Sums) {
@@ -78,7 +90,11 @@ TEST_P(Kernels, Sums) {
     const int64_t rows = size[0], columns = size[1], n = rows * columns;
     for (const bool flag : {false, true}) {
       row(fmt::format("sum of {}", n), [&](Arrays& a) {
-        a.check(kernel::Sum{a.random(n, 1, 1), a.gradient(1, flag), n, flag, 0.5F});
+        a.check(kernel::Sum{a.random(n, 1, 1),
+                            a.gradient(1, flag),
+                            n,
+                            flag,
+                            {0.5F, flag ? a.holding(kFloat, {3}).as<float>() : nullptr}});
       });
       row(fmt::format("columns of {}", n), [&](Arrays& a) {
         a.check(kernel::ColumnSum{a.random(n), a.gradient(columns, flag), rows, columns});
@@ -202,6 +218,40 @@ TEST_P(Kernels, Mlp) {
   }
 }
 
+TEST_P(Kernels, MlpWithAnAdapter) {
+  for (const auto& size : Triples{{2, 24, 8}, {70, 48, 3}, {600, 328, 16}, {520, 256, 48}}) {
+    const int64_t rows = size[0], hidden = size[1], rank = size[2], width = 72;
+    for (const Activation kind : {Activation::gelu_tanh, Activation::swiglu}) {
+      const int64_t wide = hidden * inputs_per_output(kind);
+      const auto term = [&](Arrays& a, int64_t columns, float rate) {
+        return kernel::LowRank{a.random(rows * rank),
+                               a.random(rank * columns, 0.5 / root(rank)),
+                               rank,
+                               {{}, {}, rows, columns, rows / 2, 0, columns, a.dropout(rate, 2)}};
+      };
+      const auto both = [&](Arrays& a) {
+        a.check(kernel::MlpUp{a.random(rows * width), a.random(wide * width, 1 / root(width)),
+                              a.random(wide), rows > 2 ? a.blank(rows * wide) : Out(),
+                              a.blank(rows * hidden), rows, width, hidden, kind, term(a, wide, 0)},
+                6);
+        a.check(kernel::MlpDownBackward{a.random(rows * width),
+                                        a.random(width * hidden, 1 / root(width)),
+                                        a.random(rows * wide, 2),
+                                        a.blank(rows * hidden),
+                                        {},
+                                        rows,
+                                        width,
+                                        hidden,
+                                        kind,
+                                        term(a, hidden, kind == Activation::swiglu ? 0 : 0.2F)},
+                6);
+      };
+      row(fmt::format("{} rows, rank {}, activation {}", rows, rank, static_cast<int>(kind)), both,
+          rows < 100);
+    }
+  }
+}
+
 TEST_P(Kernels, Embedding) {
   for (const auto& size : Triples{{1, 1, 1}, {7, 5, 13}, {700, 3, 64}, {300, 1000, 136}}) {
     const int64_t length = size[0], vocab = size[1], width = size[2], rows = 2 * length;
@@ -297,12 +347,28 @@ struct AttentionCase {
   float dropout = 0;
   int64_t start = -1;  ///< How many positions a cache holds; -1 for no cache.
   bool norms = false;
+  int64_t longest = 0;  ///< If the rows are packed: of their sequences.
 
   std::string name() const {
     return fmt::format(
-        "length {}, heads {}/{} of {}, window {}, rotates {}, dropout {}, start {}, norms {}",
+        "length {}, heads {}/{} of {}, window {}, rotates {}, dropout {}, start {}, norms {}, "
+        "longest {}",
         length, shape.heads, shape.kv_heads, shape.head_size, shape.window, rotates, dropout, start,
-        norms);
+        norms, longest);
+  }
+
+  kernel::Packing packing(Arrays& a, int64_t batch) const {
+    std::vector<double> positions, following;
+    for (int64_t at = 0; at < batch * length;) {
+      const auto drawn = static_cast<int64_t>(random_bits(longest, at) % longest);
+      const int64_t count = std::min(drawn + 1, length - at % length);
+      for (int64_t i = 0; i < count; ++i, ++at) {
+        positions.push_back(static_cast<double>(i));
+        following.push_back(static_cast<double>(count - 1 - i));
+      }
+    }
+    return {a.holding(DType::int32, positions).as<int32_t>(),
+            a.holding(DType::int32, following).as<int32_t>()};
   }
 
   kernel::Attention forward(Arrays& a) const {
@@ -321,6 +387,7 @@ struct AttentionCase {
     if (norms) k.norm = random_norm(a, shape);
     if (norms && start < 0)
       k.norm.inputs = a.blank(kBatch * length * (shape.query_width() + shape.kv_width()));
+    if (longest > 0) k.packing = packing(a, kBatch);
     if (start < 0) return k;
     k.capacity = start + length + start % 2 * 70;
     k.start = a.ints(1, start, start + 1);
@@ -347,7 +414,11 @@ std::vector<AttentionCase> training_cases() {
                                       {200, {2, 1, 128, 130}, true, 0.1F},
                                       {33, {2, 1, 5}, false, 0.3F},
                                       {70, {2, 2, 6, 9}, true},
-                                      {45, {2, 1, 160}, true}};
+                                      {45, {2, 1, 160}, true},
+                                      {500, {2, 1, 64}, true, 0, -1, false, 300},
+                                      {333, {1, 1, 128, 90}, true, 0.1F, -1, false, 200},
+                                      {200, {2, 2, 24}, true, 0, -1, false, 3},
+                                      {50, {2, 1, 5}, false, 0, -1, false, 20}};
   for (int64_t size = 8; size <= 128; size += 8)
     cases.push_back({61 + size / 4, {2, 1, size}, size % 16 == 8 || size == 48});
   return cases;
@@ -373,7 +444,8 @@ TEST_P(Kernels, AttentionBackward) {
                   a.random(rows * f.shape.query_width()), a.blank(rows * f.shape.qkv_width()),
                   f.batch, f.length, f.shape, f.dropout,
                   c.shape.head_size == 24 ? Target()
-                                          : a.gradient(f.shape.qkv_width(), c.length % 2 == 1)},
+                                          : a.gradient(f.shape.qkv_width(), c.length % 2 == 1),
+                  f.packing},
               8);
         },
         c.length < 65);
@@ -419,9 +491,14 @@ TEST_P(Kernels, CrossEntropy) {
     for (const bool trains : {false, true}) {
       row(fmt::format("{} classes, trains {}", classes, trains), [&](Arrays& a) {
         a.check(kernel::CrossEntropy{a.random(rows * columns, 3, trains ? 0 : -100),
-                                     a.ints(rows, classes < 100 ? -1 : 0, classes), a.floats(rows),
-                                     trains ? nullptr : a.ints(rows, -1, 0), rows, columns, classes,
-                                     trains, 0.25F});
+                                     a.ints(rows, classes < 100 ? -1 : 0, classes),
+                                     a.floats(rows),
+                                     trains ? nullptr : a.ints(rows, -1, 0),
+                                     rows,
+                                     columns,
+                                     classes,
+                                     trains,
+                                     {0.5F, a.holding(kFloat, {0.5}).as<float>()}});
       });
     }
   }
@@ -442,15 +519,16 @@ TEST_P(Kernels, HeadLoss) {
               return a.holding(a.type, values);
             };
             const Out x = eighths(rows * width, spread);
-            a.check(kernel::HeadLoss{{a.blank(rows * columns),
-                                      a.ints(rows, classes < 1000 ? -9 : 0, classes),
-                                      a.floats(rows), nullptr, rows, columns, classes, true, 0.25F},
-                                     x,
-                                     eighths(columns * width, 0.5),
-                                     spread > 1 ? x : a.blank(rows * width),
-                                     a.gradient(columns * width, spread > 1),
-                                     width},
-                    4);
+            a.check(
+                kernel::HeadLoss{
+                    {a.blank(rows * columns), a.ints(rows, classes < 1000 ? -9 : 0, classes),
+                     a.floats(rows), nullptr, rows, columns, classes, true, 0.25F},
+                    x,
+                    eighths(columns * width, 0.5),
+                    spread > 1 ? x : a.blank(rows * width),
+                    rows == 700 && spread < 1 ? Target() : a.gradient(columns * width, spread > 1),
+                    width},
+                4);
           },
           rows < 100);
     }

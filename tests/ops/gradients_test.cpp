@@ -127,6 +127,20 @@ TEST_P(Gradients, OfTheFusedOps) {
   check("attention with QK-norm", {{1, 6, 32}, {8}, {8}}, [](const Tensors& t) {
     return attention(t[0], {2, 1, 8}, random({4}, 7), nullptr, {}, {}, {t[1], t[2], 0.01F});
   });
+  check("packed attention", {{1, 6, 32}}, [](const Tensors& t) {
+    return attention(t[0], {2, 1, 8}, random({4}, 7), nullptr, {}, {}, {},
+                     {ints({1, 6}, {0, 1, 0, 1, 2, 3}), ints({1, 6}, {1, 0, 3, 2, 1, 0})});
+  });
+  for (const float rate : {0.0F, 0.3F}) {
+    Adapter up, down;
+    check("adapters", {{2, 3, 4}, {4, 4}, {5, 2}, {4, 2}, {3, 5}, {4, 3}}, [&](const Tensors& t) {
+      up = {&t[1], {{&t[2], 0}, {&t[3], 6}}, 0.7F, {rate, {}, 1}, 0, 4};
+      down = {&t[4], {{&t[5], 0}}, 0.5F, {rate, {}, 2}, 0, 5};
+      const Matrix first{random({10, 4}, 8), &up, dropout.keys};
+      const Matrix second{random({4, 5}, 9), &down, dropout.keys};
+      return linear(mlp(t[0], {first, {}, second}, Activation::swiglu), first, random({10}, 10));
+    });
+  }
   check("linear_cross_entropy", {{2, 2, 4}, {8, 4}}, [](const Tensors& t) {
     return linear_cross_entropy(t[0], t[1], 6, ints({2, 2}, {5, -1, 0, 2}), 0.5F);
   });

@@ -7,11 +7,16 @@ constexpr int64_t kQueryBand = 16;
 struct KeyRange {
   int64_t first, end;
 
-  static KeyRange of_query(const AttentionShape& shape, int64_t position) {
-    return {shape.window > 0 ? std::max<int64_t>(0, position + 1 - shape.window) : 0, position + 1};
+  /// `index` counts the keys before the query's own, those in a cache too.
+  template <class Kernel>
+  static KeyRange of_query(const Kernel& k, int64_t row, int64_t index) {
+    const int64_t before = k.packing ? k.packing.positions[row * k.length + index] : index;
+    return {index - (k.shape.window > 0 ? std::min(before, k.shape.window - 1) : before),
+            index + 1};
   }
-  static KeyRange of_band(const AttentionShape& shape, int64_t position, int64_t queries) {
-    return {of_query(shape, position).first / kPanel * kPanel, position + queries};
+  template <class Kernel>
+  static KeyRange of_band(const Kernel& k, int64_t row, int64_t index, int64_t queries) {
+    return {of_query(k, row, index).first / kPanel * kPanel, index + queries};
   }
   int64_t count() const { return end - first; }
   /// A band's rows of scores have room for this many.
@@ -38,13 +43,17 @@ Right columns_from(Right b, int64_t first) {
 Right rows_from(Right b, int64_t first) { return {b.data + first * b.row, b.row, b.panel}; }
 
 /// RoPE: turns each query and key head by `direction` times its position's angles.
-void rotate(float* qkv, const float* frequencies, const AttentionShape& shape, int64_t batch,
-            int64_t length, int64_t start, float direction) {
+template <class Kernel>
+void rotate(const Kernel& k, float* qkv, int64_t start, float direction) {
+  const AttentionShape& shape = k.shape;
+  // Rows share their angles, unless they are packed.
+  const int64_t batch = k.packing ? 1 : k.batch, length = k.batch * k.length / batch;
   const int64_t half = shape.head_size / 2;
   parallel_for(length, batch * shape.qkv_width(), [&](int64_t t) {
     const auto [cosines, sines] = thread_floats(half, half);
+    const auto position = static_cast<float>(k.packing ? k.packing.positions[t] : start + t);
     for (int64_t i = 0; i < half; ++i) {
-      const float angle = static_cast<float>(start + t) * frequencies[i];
+      const float angle = position * k.frequencies[i];
       cosines[i] = std::cos(angle);
       sines[i] = direction * std::sin(angle);
     }
@@ -105,7 +114,7 @@ void attend_band(const kernel::Attention& k, int64_t sequence, int64_t head, int
   const AttentionShape& shape = k.shape;
   const int64_t position = (k.start != nullptr ? *k.start : 0) + first;
   const int64_t rows = std::min(kQueryBand, k.length - first), token = sequence * k.length + first;
-  const KeyRange range = KeyRange::of_band(shape, position, rows);
+  const KeyRange range = KeyRange::of_band(k, sequence, position, rows);
   const int64_t stride = round_up(range.count(), 32) + 16;  // Rows share no cache set.
   const float scale = score_scale(shape);
   const float* queries = k.qkv.as<float>() + token * shape.qkv_width() + head * shape.head_size;
@@ -114,7 +123,7 @@ void attend_band(const kernel::Attention& k, int64_t sequence, int64_t head, int
   // A row is one chain of dependent steps. In separate loops, several rows are under way at once.
   float row_maxes[kQueryBand], row_sums[kQueryBand];
   for (int64_t r = 0; r < rows; ++r) {
-    range.restrict_to(KeyRange::of_query(shape, position + r), scores + r * stride);
+    range.restrict_to(KeyRange::of_query(k, sequence, position + r), scores + r * stride);
     row_maxes[r] = row_max(scores + r * stride, range.padded_count());
   }
   for (int64_t r = 0; r < rows; ++r) {
@@ -167,7 +176,7 @@ void decode_attention(const kernel::Attention& k) {
   constexpr int64_t kPositions = 256;
   const AttentionShape& shape = k.shape;
   const int64_t size = shape.head_size, gqa_ratio = shape.group();
-  const KeyRange seen = KeyRange::of_query(shape, *k.start);
+  const KeyRange seen = KeyRange::of_query(k, 0, *k.start);
   const int64_t splits = ceil_div(seen.count(), kPositions);
   const int64_t record = size + 2;  // The weighted values, the largest score, the weights' sum.
   const SharedFloats partial(k.batch * shape.heads * splits * record);
@@ -215,10 +224,7 @@ void decode_attention(const kernel::Attention& k) {
 
 void run(const kernel::Attention& k) {
   if (k.norm) normalize_heads(k);
-  if (k.frequencies != nullptr) {
-    rotate(k.qkv.as<float>(), k.frequencies, k.shape, k.batch, k.length,
-           k.start != nullptr ? *k.start : 0, 1);
-  }
+  if (k.frequencies != nullptr) rotate(k, k.qkv.as<float>(), k.start != nullptr ? *k.start : 0, 1);
   if (k.key_cache) append_to_cache(k);
   if (k.key_cache && k.length == 1 && k.log_sum_exp == nullptr) return decode_attention(k);
   banded_attention(k);

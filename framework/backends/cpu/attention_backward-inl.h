@@ -44,14 +44,14 @@ class HeadBackward {
     const int64_t in_out = token * out_width + head * size_;
     const float* queries = k_.qkv.as<float>() + in_qkv;
     const float* dout = k_.dout.as<float>() + in_out;
-    const KeyRange range = KeyRange::of_band(k_.shape, first, rows);
+    const KeyRange range = KeyRange::of_band(k_, sequence_, first, rows);
     const int64_t seen = range.count();
     multiply_block({queries, qkv_width}, columns_from(keys_transposed_, range.first),
                    {weights_, stride_}, rows, range.padded_count(), size_);
     multiply_block({dout, out_width}, columns_from(values_transposed_, range.first),
                    {dscores_, stride_}, rows, range.padded_count(), size_);
     for (int64_t r = 0; r < rows; ++r) {
-      range.restrict_to(KeyRange::of_query(k_.shape, first + r), weights_ + r * stride_);
+      range.restrict_to(KeyRange::of_query(k_, sequence_, first + r), weights_ + r * stride_);
       finish_row(head, first + r, range, weights_ + r * stride_, dscores_ + r * stride_,
                  dot(dout + r * out_width, k_.out.as<float>() + in_out + r * out_width, size_));
     }
@@ -91,8 +91,6 @@ void run(const kernel::AttentionBackward& k) {
   parallel_tasks(k.batch * k.shape.kv_heads, [&](int64_t task) {
     HeadBackward(k, task / k.shape.kv_heads, task % k.shape.kv_heads);
   });
-  if (k.frequencies != nullptr) {
-    rotate(k.dqkv.as<float>(), k.frequencies, k.shape, k.batch, k.length, 0, -1);
-  }
+  if (k.frequencies != nullptr) rotate(k, k.dqkv.as<float>(), 0, -1);
   if (k.dbias) run(k.bias_gradient());
 }

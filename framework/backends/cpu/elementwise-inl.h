@@ -98,3 +98,14 @@ void run(const kernel::Map& k) {
     });
   });
 }
+
+void run(const kernel::Drop& k) {
+  parallel_for(k.rows, k.columns, [&](int64_t r) {
+    const DropoutStream mask(k.dropout, r / k.length, 0, r % k.length * k.width + k.first_column);
+    float* out = k.out.as<float>() + r * k.columns;
+    each_vector(k.columns, [&](auto i) {
+      const V kept = mask.apply(i.load(k.x.as<float>() + r * k.columns), i.at);
+      i.store(k.out.accumulate ? kept + i.load(out) : kept, out);
+    });
+  });
+}

@@ -68,8 +68,8 @@ void run(const kernel::CrossEntropy& k) {
     const float total = exponentiate(x, k.classes, top, 1, k.write_gradient ? x : nullptr);
     k.losses[row] = std::log(total) + behind;
     if (!k.write_gradient) return;
-    scale_row(x, k.classes, k.scale / total);
-    x[target] -= k.scale;
+    scale_row(x, k.classes, k.scale.get() / total);
+    x[target] -= k.scale.get();
     std::fill(x + k.classes, x + k.columns, 0.0F);
   });
 }
@@ -101,8 +101,8 @@ void run(const kernel::SplitCrossEntropy& split) {
     float* x = k.logits.as<float>() + row * k.columns;
     const int64_t target = k.targets[row] - split.first_class;
     exponentiate(x, k.classes, all.max, 1, x);
-    scale_row(x, k.classes, k.scale / all.sum_exp);
-    if (target >= 0 && target < k.classes) x[target] -= k.scale;
+    scale_row(x, k.classes, k.scale.get() / all.sum_exp);
+    if (target >= 0 && target < k.classes) x[target] -= k.scale.get();
     std::fill(x + (counts ? k.classes : 0), x + k.columns, 0.0F);
   });
 }

@@ -24,7 +24,7 @@ void run(const kernel::Sum& k) {
   double total = 0;
   for (int64_t i = 0; i < runs; ++i) total += partial.data()[i];
   float& out = *k.out.as<float>();
-  out = static_cast<float>(total * k.scale + (k.out.accumulate ? out : 0));
+  out = static_cast<float>(total * k.scale.get() + (k.out.accumulate ? out : 0));
 }
 
 /// Sums over rows, gathered for fixed bands of rows so that their order ignores the threads.

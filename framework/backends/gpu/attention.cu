@@ -55,6 +55,7 @@ AttentionProblem problem_of(const Kernel& k) {
   p.length = k.length;
   p.window = is_windowed ? k.shape.window : kLongest;
   p.dropout = k.dropout;
+  p.packing = k.packing;
   p.gqa_ratio = k.shape.group();
   p.scale = 1 / std::sqrt(static_cast<float>(k.shape.head_size));
   return p;
@@ -67,6 +68,7 @@ struct Rope {
   const float* frequencies;
   kernel::HeadNorm norm;
   const int32_t* start;
+  kernel::Packing packing;
   float direction;
   int batch, heads;
   int rows;  ///< The tokens, and with a cache, the rows after them whose values may need clearing.
@@ -87,6 +89,7 @@ __global__ void rope(Rope k, int lanes) {
   const Heads from = is_query ? k.from.queries : is_value ? k.from.values : k.from.keys;
   const Heads to = is_query ? k.to.queries : is_value ? k.to.values : k.to.keys;
   const int row = is_query ? token : first + token;
+  const int position = k.packing ? k.packing.positions[blockIdx.x] : first + token;
   const auto read = [&](int column) {
     const bool is_held = index < k.heads && token < length && column < size;
     return is_held ? P::at(from.row<T>(sequence, head, token), column) : P{};
@@ -124,7 +127,7 @@ __global__ void rope(Rope k, int lanes) {
       if (k.frequencies != nullptr) {
 #pragma unroll
         for (int i = 0; i < N; ++i)
-          rotate(x[i], y[i], k.direction * (first + token) * k.frequencies[column + i]);
+          rotate(x[i], y[i], k.direction * position * k.frequencies[column + i]);
       }
       low = P::of(x), high = P::of(y);
     }
@@ -148,15 +151,16 @@ void launch_rope(Gpu& gpu, const Rope& k) {
   });
 }
 
-void rotate_in_place(Gpu& gpu, const QueriesKeysValues& qkv, int batch, const float* frequencies,
-                     float direction, const kernel::HeadNorm& norm = {}) {
+void rotate_in_place(Gpu& gpu, const QueriesKeysValues& qkv, const AttentionProblem& p,
+                     const float* frequencies, float direction, const kernel::HeadNorm& norm = {}) {
   if (frequencies == nullptr && !norm) return;
   launch_rope(gpu, {.from = qkv,
                     .to = qkv,
                     .frequencies = frequencies,
                     .norm = norm,
+                    .packing = p.packing,
                     .direction = direction,
-                    .batch = batch,
+                    .batch = p.batch,
                     .heads = qkv.queries.count + qkv.keys.count,
                     .rows = qkv.keys.rows});
 }
@@ -185,7 +189,7 @@ void run(Gpu& gpu, const kernel::Attention& k) {
                       .heads = p.queries.count + 2 * p.keys.count,
                       .rows = p.length + kKeyTile - 1});
   } else {
-    rotate_in_place(gpu, p, p.batch, k.frequencies, 1, k.norm);
+    rotate_in_place(gpu, p, p, k.frequencies, 1, k.norm);
   }
   if (!gpu.vendor->attention(gpu, p)) portable_attention(gpu, p);
 }
@@ -196,7 +200,7 @@ void run(Gpu& gpu, const kernel::AttentionBackward& k) {
   AttentionGradients d{split(k.dqkv, k.length, k.shape), heads_of_output(k.dout, k.length, k.shape),
                        k.frequencies, k.dbias};
   if (!gpu.vendor->attention_backward(gpu, p, d)) portable_attention_backward(gpu, p, d);
-  rotate_in_place(gpu, d, p.batch, d.frequencies, -1);
+  rotate_in_place(gpu, d, p, d.frequencies, -1);
   if (d.bias) run(gpu, k.bias_gradient());
 }
 

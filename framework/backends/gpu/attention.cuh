@@ -21,6 +21,15 @@ struct QueriesKeysValues {
   Heads queries, keys, values;
 };
 
+/// The keys that a query sees, or the queries that see a key. It is never empty.
+struct Interval {
+  int first, last;
+
+  BACKSPOOL_DEVICE bool contains(int i) const {
+    return static_cast<unsigned>(i - first) <= static_cast<unsigned>(last - first);
+  }
+};
+
 /// One call of attention, forward or backward, after rotation.
 struct AttentionProblem : QueriesKeysValues {
   Heads out;
@@ -31,13 +40,25 @@ struct AttentionProblem : QueriesKeysValues {
   Dropout dropout;
   int gqa_ratio;  ///< Query heads for each key head (grouped-query attention).
   float scale;    ///< Of the scores.
+  kernel::Packing packing;
 
   BACKSPOOL_DEVICE int first_position() const { return start != nullptr ? *start : 0; }
-  BACKSPOOL_DEVICE bool sees(int query, int key) const {
-    return static_cast<unsigned>(query - key) < static_cast<unsigned>(window);
-  }
   BACKSPOOL_DEVICE int first_key(int query) const { return max(0, query - window + 1); }
-  BACKSPOOL_DEVICE int last_query(int key) const { return min(length - 1, key + window - 1); }
+  /// Both ends of these two only rise with the row, which may lie past the last token.
+  BACKSPOOL_DEVICE Interval keys_of(int sequence, int query) const {
+    const int held = min(query, length - 1);
+    const int first = packing ? held - packing.positions[int64_t{sequence} * length + held] : 0;
+    return {max(first, query - window + 1), query};
+  }
+  BACKSPOOL_DEVICE Interval queries_of(int sequence, int key) const {
+    const int held = min(key, length - 1);
+    const int last =
+        packing ? held + packing.following[int64_t{sequence} * length + held] : length - 1;
+    return {key, max(key, min(last, key + window - 1))};
+  }
+  BACKSPOOL_DEVICE int position_of(int sequence, int token) const {
+    return packing ? packing.positions[int64_t{sequence} * length + min(token, length - 1)] : token;
+  }
   /// The index of a query in `log_sum_exp`.
   BACKSPOOL_DEVICE int64_t statistic(int sequence, int head, int query) const {
     return (int64_t{sequence} * queries.count + head) * length + query;

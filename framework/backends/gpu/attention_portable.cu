@@ -106,12 +106,12 @@ __global__ void __launch_bounds__(kThreads)
   Result out;
   float row_max[kMine], row_sum[kMine] = {}, weights[kMine];
   for (float& score : row_max) score = kLowestScore;
-  for (int first = p.first_key(top); first < end; first += kTile) {
+  for (int first = p.keys_of(queries.sequence, top).first; first < end; first += kTile) {
     const Rows<T> keys{p.keys, queries.sequence, queries.head / p.gqa_ratio, first, end};
     dot_rows(weights, queries, keys);
     for (int i = 0; i < kMine; ++i) {
-      const float score =
-          p.sees(top + my_row(i), first + lane()) ? weights[i] * p.scale : -INFINITY;
+      const bool is_seen = p.keys_of(queries.sequence, top + my_row(i)).contains(first + lane());
+      const float score = is_seen ? weights[i] * p.scale : -INFINITY;
       const float new_max = fmaxf(row_max[i], warp_reduce(score, Max(), kTile));
       const float rescale = expf(row_max[i] - new_max), weight = expf(score - new_max);
       row_max[i] = new_max;
@@ -153,13 +153,14 @@ __global__ void __launch_bounds__(kThreads)
     if (query < end && my_column(0) == 0) deltas[at] = delta[i];
   }
   Result dqueries;
-  for (int first = p.first_key(queries.first); first < end; first += kTile) {
+  for (int first = p.keys_of(queries.sequence, queries.first).first; first < end; first += kTile) {
     const Rows<T> keys{p.keys, queries.sequence, queries.head / p.gqa_ratio, first, end};
     dot_rows(scores, queries, keys);
     dot_rows(dweights, douts, same_rows(p.values, keys));
     for (int i = 0; i < kMine; ++i) {
       const int query = queries.first + my_row(i), key = first + lane();
-      const float weight = p.sees(query, key) ? expf(scores[i] * p.scale - lse[i]) : 0;
+      const bool is_seen = p.keys_of(queries.sequence, query).contains(key);
+      const float weight = is_seen ? expf(scores[i] * p.scale - lse[i]) : 0;
       const float factor = kept(p, queries.sequence, queries.head, query, key);
       scores[i] = weight * (dweights[i] * factor - delta[i]) * p.scale;
     }
@@ -174,7 +175,7 @@ __global__ void __launch_bounds__(kThreads)
                   const __grid_constant__ AttentionGradients d, const float* deltas) {
   pdl_wait();
   const Rows<T> keys = rows_of_block<T>(p.keys);
-  const int end = p.last_query(keys.first + kTile - 1) + 1;
+  const int end = min(p.length, p.queries_of(keys.sequence, keys.first + kTile - 1).last + 1);
   Result dkeys, dvalues;
   float scores[kMine], dweights[kMine];
   for (int head = keys.head * p.gqa_ratio; head < (keys.head + 1) * p.gqa_ratio; ++head) {
@@ -186,7 +187,7 @@ __global__ void __launch_bounds__(kThreads)
       const int64_t at = p.statistic(keys.sequence, head, min(query, end - 1));
       for (int i = 0; i < kMine; ++i) {
         const int key = keys.first + my_row(i);
-        const bool counts = query < end && p.sees(query, key);
+        const bool counts = query < end && p.queries_of(keys.sequence, key).contains(query);
         const float weight = counts ? expf(scores[i] * p.scale - p.log_sum_exp[at]) : 0;
         const float factor = kept(p, keys.sequence, head, query, key);
         dweights[i] = weight * (dweights[i] * factor - deltas[at]) * p.scale;

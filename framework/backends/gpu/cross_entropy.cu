@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
   }
   if (!k.write_gradient) return;
   __syncthreads();
-  const float factor = target < 0 ? 0 : k.scale / total;
+  const float scale = k.scale.get(), factor = target < 0 ? 0 : scale / total;
 #pragma unroll 2
   for (int column = threadIdx.x * N; column < columns; column += step) {
     float x[N];
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
     for (int j = 0; j < N; ++j) x[j] = fast_exp2((x[j] - row_max) * kLog2e) * factor;
     if (target >= column && target < column + N) {
 #pragma unroll
-      for (int j = 0; j < N; ++j) x[j] -= column + j == target ? k.scale : 0;
+      for (int j = 0; j < N; ++j) x[j] -= column + j == target ? scale : 0;
     }
     P::of(x).put(row, column);
   }

@@ -1,4 +1,4 @@
-// The general kernels. None is on a language model's hot path, so each takes its types at run time.
+// The general kernels. Few are on a hot path, so most take their types at run time.
 #include "framework/backends/gpu/common.cuh"
 
 namespace backspool::gpu {
@@ -67,6 +67,24 @@ __global__ void map(kernel::Map k) {
   store(k.out, i, k.scale * apply(k.function, load(k.a, i), k.b ? load(k.b, i % k.b_count) : 0));
 }
 
+template <class T, int N>
+__global__ void drop(kernel::Drop k) {
+  pdl_wait();
+  const int64_t at = thread_index() * N, row = at / k.columns;
+  if (row >= k.rows) return;
+  const uint32_t stream = k.dropout.stream(row / k.length);
+  const uint32_t first = row % k.length * k.width + k.first_column + at % k.columns;
+  const auto x = Pack<T, N>::at(k.x.data, at);
+  const auto old = k.out.accumulate ? Pack<T, N>::at(k.out.data, at) : Pack<T, N>{};
+  float sums[N];
+#pragma unroll
+  for (int j = 0; j < N; ++j) {
+    const bool is_kept = Dropout::keeps(stream, first + j, k.dropout.threshold());
+    sums[j] = old[j] + (is_kept ? x[j] * k.dropout.scale() : 0);
+  }
+  Pack<T, N>::of(sums).put(k.out.data, at);
+}
+
 __global__ void softmax(kernel::Softmax k) {
   pdl_wait();
   const int64_t first = blockIdx.x * k.columns + threadIdx.x, end = (blockIdx.x + 1) * k.columns;
@@ -122,6 +140,13 @@ void run(Gpu& gpu, const kernel::Copy& k) {
 }
 
 void run(Gpu& gpu, const kernel::Map& k) { launch_kernel(gpu, map, grid_for(k.count), k); }
+
+void run(Gpu& gpu, const kernel::Drop& k) {
+  with_packs(k.x.dtype, k.columns % 8 == 0 && is_aligned(k.x.data, k.out.data),
+             [&]<class T>(T, auto n) {
+               launch_kernel(gpu, drop<T, n>, grid_for(k.rows * k.columns / n), k);
+             });
+}
 
 void run(Gpu& gpu, const kernel::Softmax& k) {
   launch_kernel(gpu, softmax, block_per_row(k.rows, k.columns), k);

@@ -57,6 +57,7 @@ void run(Gpu& gpu, const kernel::FillNormal& k);
 void run(Gpu& gpu, const kernel::Increment& k);
 void run(Gpu& gpu, const kernel::Copy& k);
 void run(Gpu& gpu, const kernel::Map& k);
+void run(Gpu& gpu, const kernel::Drop& k);
 void run(Gpu& gpu, const kernel::Sum& k);
 void run(Gpu& gpu, const kernel::ColumnSum& k);
 void run(Gpu& gpu, const kernel::Softmax& k);

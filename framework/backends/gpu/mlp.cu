@@ -42,14 +42,15 @@ void run(Gpu& gpu, const kernel::MlpUp& arguments) {
   const int64_t wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<char> temporary(gpu, k.pre ? 0 : k.rows * wide * size_of(k.out.dtype));
   if (!k.pre) k.pre = {temporary.data(), k.out.dtype};
-  run(gpu, kernel::Matmul{.a = k.x,
-                          .b = k.weight,
-                          .bias = k.bias,
-                          .c = {k.pre},
-                          .m = k.rows,
-                          .n = wide,
-                          .k = k.width,
-                          .b_transposed = true});
+  const kernel::Matmul product{.a = k.x,
+                               .b = k.weight,
+                               .bias = k.bias,
+                               .c = {k.pre},
+                               .m = k.rows,
+                               .n = wide,
+                               .k = k.width,
+                               .b_transposed = true};
+  run(gpu, k.adapter.before(product, [&](const auto& step) { run(gpu, step); }));
   with_activation(k.activation, [&](auto kind) {
     with_packs(k.out.dtype, k.hidden % 8 == 0 && is_aligned(k.pre.data, k.out.data),
                [&]<class T>(T, auto n) {
@@ -65,9 +66,9 @@ void run(Gpu& gpu, const kernel::MlpDownBackward& arguments) {
   const int64_t wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<char> temporary(gpu, k.out ? 0 : k.rows * k.hidden * size_of(k.dy.dtype));
   if (!k.out) k.out = {temporary.data(), k.dy.dtype};
-  run(gpu,
-      kernel::Matmul{
-          .a = k.dy, .b = k.down_weight, .c = {k.out}, .m = k.rows, .n = k.hidden, .k = k.width});
+  const kernel::Matmul product{
+      .a = k.dy, .b = k.down_weight, .c = {k.out}, .m = k.rows, .n = k.hidden, .k = k.width};
+  run(gpu, k.adapter.before(product, [&](const auto& step) { run(gpu, step); }));
   with_activation(k.activation, [&](auto kind) {
     with_packs(k.out.dtype, k.hidden % 8 == 0 && is_aligned(k.pre.data, k.out.data),
                [&]<class T>(T, auto n) {

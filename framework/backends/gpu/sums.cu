@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(512) sum(kernel::Sum k, float* partial, unsign
     for (int i = threadIdx.x; i < gridDim.x; i += blockDim.x) total += partial[i];
     total = row_reduce(total);
   }
-  if (threadIdx.x == 0) write(k.out, 0, total * k.scale);
+  if (threadIdx.x == 0) write(k.out, 0, total * k.scale.get());
 }
 
 constexpr int kSumRows = 8;

@@ -72,11 +72,12 @@ class Blas::Plan {
   }
 
   /// Candidates take turns, so that all see the same clocks, and the least median time wins.
-  /// A product that adds to its result cannot be repeated, and uses the choice of one that does
-  /// not.
-  void tune(Gpu& gpu, const kernel::BatchedMatmul& batch) {
-    const kernel::Matmul& k = batch.first;
-    if (k.c.accumulate || std::exchange(is_tuned_, true)) return;
+  void tune(Gpu& gpu, kernel::BatchedMatmul batch) {
+    kernel::Matmul& k = batch.first;
+    if (std::exchange(is_tuned_, true)) return;
+    // A product that adds to its result cannot be repeated in place.
+    const Scratch<char> spare(gpu, k.c.accumulate ? k.m * k.n * size_of(k.c.dtype) : 0);
+    if (k.c.accumulate) batch.addend = k.c, batch.addend_scale = 1, k.c.data = spare.data();
     auto choices = candidates(batch, 8);
     std::erase_if(choices, [&](const auto& choice) {
       return enqueue(gpu, batch, choice.algo) != CUBLAS_STATUS_SUCCESS;

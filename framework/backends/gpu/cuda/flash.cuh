@@ -329,15 +329,45 @@ BACKSPOOL_DEVICE Ring<D, kExtraBytes, Locate> make_ring(const Sources& sources, 
   return {sources, steps, locate};
 }
 
-/// How a rectangle of scores lies against the causal window.
-struct TileMask {
-  bool is_empty, is_partial;
+/// Which columns a warpgroup's rows meet: keys, or if kOwnsKeys, queries. Most tiles lie wholly
+/// inside or outside, which the first and the last row tell.
+template <bool kOwnsKeys>
+class Mask {
+ public:
+  BACKSPOOL_DEVICE Mask(const AttentionProblem& p, int sequence, int top)
+      : p_(p),
+        sequence_(sequence),
+        top_(top),
+        upper_(uniform(top)),
+        lower_(uniform(top + kTile - 1)) {}
 
-  BACKSPOOL_DEVICE TileMask(const AttentionProblem& p, int query, int queries, int key, int keys) {
-    const int nearest = query - (key + keys - 1), farthest = query + queries - 1 - key;
-    is_empty = farthest < 0 || nearest >= p.window;
-    is_partial = nearest < 0 || farthest >= p.window;
+  BACKSPOOL_DEVICE bool hides_all(int first, int count) const {
+    return first > lower_.last || first + count <= upper_.first;
   }
+  /// Replaces what is hidden, in a tile whose columns start at `first`.
+  template <int N>
+  BACKSPOOL_DEVICE void apply(float (&tile)[N], int first, float hidden) const {
+    if (first >= lower_.first && first + 2 * N - 1 <= upper_.last) return;
+    const Interval seen[2] = {of(top_ + row_of(0)), of(top_ + row_of(2))};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (!seen[i / 2 % 2].contains(first + column_of(i))) tile[i] = hidden;
+    }
+  }
+
+ private:
+  BACKSPOOL_DEVICE Interval of(int row) const {
+    return kOwnsKeys ? p_.queries_of(sequence_, row) : p_.keys_of(sequence_, row);
+  }
+  /// The shuffle tells the compiler that a warp never diverges on it.
+  BACKSPOOL_DEVICE Interval uniform(int row) const {
+    const int far = __shfl_sync(~0U, kOwnsKeys ? of(row).last : of(row).first, 0);
+    return kOwnsKeys ? Interval{row, far} : Interval{far, row};
+  }
+
+  const AttentionProblem& p_;
+  int sequence_, top_;
+  Interval upper_, lower_;
 };
 
 /// One head's dropout mask.

@@ -74,11 +74,11 @@ struct Backward {
     const float factor = p.scale * (p.dropout ? p.dropout.scale() : 1);
     for (float& sum : sums) sum *= factor;
     if (d.frequencies != nullptr) {
+      const int positions[2] = {p.position_of(mine.sequence, mine.own_first + row_of(0)),
+                                p.position_of(mine.sequence, mine.own_first + row_of(2))};
 #pragma unroll
-      for (int i = 0; i < D / 4; ++i) {
-        rotate(sums[i], sums[i + D / 4],
-               -(mine.own_first + row_of(i)) * d.frequencies[column_of(i)]);
-      }
+      for (int i = 0; i < D / 4; ++i)
+        rotate(sums[i], sums[i + D / 4], -positions[i / 2 % 2] * d.frequencies[column_of(i)]);
     }
     store<D>(sums, to, mine);
   }
@@ -90,11 +90,12 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
     flash_dq(const __grid_constant__ Backward k, const __grid_constant__ Sources sources) {
   const AttentionProblem& p = k.p;
   const Assignment mine(p.queries.count, kWarpgroups, true);
-  const int top = mine.own_first, oldest = p.first_key(mine.first) / kTile * kTile;
-  const int steps = (min(mine.first + kWarpgroups * kTile, p.length) - 1 - oldest) / kTile + 1;
-  const int kv_head = unsigned(mine.head) / p.gqa_ratio;
+  const int top = mine.own_first, kv_head = unsigned(mine.head) / p.gqa_ratio;
   pdl_wait();
   if (mine.sequence >= p.batch) return;
+  const int oldest = p.keys_of(mine.sequence, mine.first).first / kTile * kTile;
+  const int steps = (min(mine.first + kWarpgroups * kTile, p.length) - 1 - oldest) / kTile + 1;
+  const Mask<false> mask(p, mine.sequence, top);
   Fragment<D> queries = Fragment<D>::load(p.queries, mine),
               douts = Fragment<D>::load(k.d.out, mine);
   const Fragment<D> outs = Fragment<D>::load(p.out, mine);
@@ -128,8 +129,7 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
 #pragma unroll
     for (int part = 0; part < kTile; part += kStep) {
       const int key = oldest + step * kTile + part;
-      const TileMask mask(p, top, kTile, key, kStep);
-      if (mask.is_empty) continue;
+      if (mask.hides_all(key, kStep)) continue;
       float scores[kStep / 2], dweights[kStep / 2];
       issue_scores<kStep>(scores, queries, ring.first(), part);
       issue_scores<kStep>(dweights, douts, ring.second(), part);
@@ -138,12 +138,7 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
       for (int i = 0; i < kStep / 2; ++i)
         scores[i] = fast_exp2(fmaf(scores[i], scale, -lse[i / 2 % 2]));
       finish(dweights);
-      if (mask.is_partial) {
-#pragma unroll
-        for (int i = 0; i < kStep / 2; ++i) {
-          if (!p.sees(top + row_of(i), key + column_of(i))) scores[i] = 0;
-        }
-      }
+      mask.apply(scores, key, 0);
 #pragma unroll
       for (int i = 0; i < kStep / 2; ++i) {
         const bool is_kept = !kDrops || dropout.keeps(top + row_of(i), key + column_of(i));
@@ -166,10 +161,12 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
   const AttentionProblem& p = k.p;
   const Assignment mine(p.keys.count, kWarpgroups, false);
   const int top = mine.own_first, first_head = mine.head * p.gqa_ratio;
-  const int tiles = (p.last_query(mine.first + kWarpgroups * kTile - 1) - mine.first) / kTile + 1;
-  const int steps = tiles * p.gqa_ratio;
   pdl_wait();
   if (mine.sequence >= p.batch) return;
+  const int last_key = min(mine.first + kWarpgroups * kTile, p.length) - 1;
+  const int tiles = (p.queries_of(mine.sequence, last_key).last - mine.first) / kTile + 1;
+  const int steps = tiles * p.gqa_ratio;
+  const Mask<true> mask(p, mine.sequence, top);
   Fragment<D> keys = Fragment<D>::load(p.keys, mine), values = Fragment<D>::load(p.values, mine);
   auto ring = make_ring<D, kStatisticBytes>(sources, steps, [&](int step) {
     const int head = first_head + step / tiles, query = mine.first + step % tiles * kTile;
@@ -187,8 +184,7 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
 #pragma unroll
       for (int part = 0; part < kTile; part += kStep) {
         const int query = mine.first + tile * kTile + part;
-        const TileMask mask(p, query, kStep, top, kTile);
-        if (mask.is_empty) continue;
+        if (mask.hides_all(query, kStep)) continue;
         float scores[kStep / 2], dweights[kStep / 2];
         issue_scores<kStep>(scores, keys, ring.first(), part);
         if (kWanted & kDk) issue_scores<kStep>(dweights, values, ring.second(), part);
@@ -200,12 +196,7 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
           scores[i] = fast_exp2(fmaf(scores[i], scale, i % 2 == 0 ? -pair.x : -pair.y));
         }
         if (kWanted & kDk) finish(dweights);
-        if (mask.is_partial) {
-#pragma unroll
-          for (int i = 0; i < kStep / 2; ++i) {
-            if (!p.sees(query + column_of(i), top + row_of(i))) scores[i] = 0;
-          }
-        }
+        mask.apply(scores, query, 0);
 #pragma unroll
         for (int i = 0; i < kStep / 2; ++i) {
           const float4& pair = statistics[i / 4 * 4];

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
   pdl_wait();
   if (mine.sequence >= p.batch) return;
   const int offset = p.first_position(), top = offset + mine.own_first;
-  const int oldest = p.first_key(offset + mine.first) / kTile * kTile;
+  const int oldest = p.keys_of(mine.sequence, offset + mine.first).first / kTile * kTile;
   const int newest = offset + min(mine.first + kWarpgroups * kTile, p.length) - 1;
   const int steps = (newest - oldest) / kTile + 1, kv_head = unsigned(mine.head) / p.gqa_ratio;
   Fragment<D> queries = Fragment<D>::load(p.queries, mine);
@@ -40,23 +40,18 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
   const DropoutMask dropout = dropout_of<kDrops>(p, mine.sequence, mine.head);
   // The hardware has 2^x, so log2(e) rides along with the scale.
   const float scale = p.scale * kLog2e;
+  const Mask<false> mask(p, mine.sequence, top);
   queries.fence_registers();
 
   float sums[D / 2] = {}, row_max[2] = {kLowestScore, kLowestScore}, row_sum[2] = {};
   for (int step = 0; step < steps; ring.release(step++)) {
     ring.acquire(step);
     const int key = oldest + step * kTile;
-    const TileMask mask(p, top, kTile, key, kTile);
-    if (mask.is_empty) continue;
+    if (mask.hides_all(key, kTile)) continue;
     float scores[kTile / 2];
     issue_scores<kTile>(scores, queries, ring.first(), 0);
     finish(scores);
-    if (mask.is_partial) {
-#pragma unroll
-      for (int i = 0; i < kTile / 2; ++i) {
-        if (!p.sees(top + row_of(i), key + column_of(i))) scores[i] = -INFINITY;
-      }
-    }
+    mask.apply(scores, key, -INFINITY);
     // A thread has parts of two rows, and shares each row with its three neighbours.
     float new_max[2] = {row_max[0], row_max[1]}, rescale[2];
 #pragma unroll

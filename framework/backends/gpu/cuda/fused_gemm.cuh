@@ -13,6 +13,8 @@
 // Blocks go in clusters of two, on the same columns and neighbouring rows. Each loads half of the
 // weights' tile and multicasts it to both, which cuts the reads of the L2 cache by a third.
 //
+// An adapter's low-rank term is only a little more depth, so it takes the last steps of each tile.
+//
 // An Epilogue says whether the weights are stored as [depth, columns] (`kNMajor`), where each half
 // of a tile's weights starts (`first_weight`), and what its warps do before a tile is ready
 // (`prefetch`) and with it (`run`).
@@ -31,9 +33,14 @@ using ResultTile = SharedTile<kRows, kColumns>;
 constexpr int kSumsOffset = kRingBytes + ResultTile::kBytes + 256;  // After the barriers.
 constexpr int kSharedBytes = kSumsOffset + 2 * kEpilogueThreads * 8 * sizeof(float);
 
-struct Operands {
+struct Term {
   CUtensorMap inputs, weights;
-  int rows, depth;
+  int steps;
+};
+
+struct Operands {
+  Term terms[2];
+  int rows;
   int across;  ///< Tiles in a row of the result.
 };
 
@@ -63,7 +70,7 @@ class Pipeline {
       : o_(operands),
         epilogue_(epilogue),
         shared_(shared),
-        steps_((operands.depth + kDepth - 1) / kDepth) {}
+        steps_(operands.terms[0].steps + operands.terms[1].steps) {}
 
   BACKSPOOL_DEVICE void initialize() const {
     for (int stage = 0; stage < kStages; ++stage) {
@@ -80,18 +87,21 @@ class Pipeline {
     Cursor ring;
     each_tile([&](TileIndex at, int /*number*/) {
       const int weight = epilogue_.first_weight(at.column, half);
-      for (int p = 0; p < o_.depth; p += kDepth, ring.advance()) {
+      for (int step = 0; step < steps_; ++step, ring.advance()) {
+        const bool is_second = step >= o_.terms[0].steps;
+        const Term& term = o_.terms[is_second];
+        const int p = (step - is_second * o_.terms[0].steps) * kDepth;
         // A multicast writes to both blocks, so the consumers of both must have left the stage.
         empty(ring.stage).wait(ring.phase - 1);
         const Mbarrier done = full(ring.stage);
         done.arrive_and_expect(kStageBytes);
-        tma_load(inputs(ring.stage).address, o_.inputs, done, p, at.row * kRows);
+        tma_load(inputs(ring.stage).address, term.inputs, done, p, at.row * kRows);
         const uint32_t to = weights(ring.stage).address + half * WeightTile::kBytes / 2;
         if constexpr (Epilogue::kNMajor) {
-          tma_load_multicast(to, o_.weights, done, weight, p);
-          tma_load_multicast(to + WeightTile::kPanelBytes, o_.weights, done, weight + 64, p);
+          tma_load_multicast(to, term.weights, done, weight, p);
+          tma_load_multicast(to + WeightTile::kPanelBytes, term.weights, done, weight + 64, p);
         } else {
-          tma_load_multicast(to, o_.weights, done, p, weight);
+          tma_load_multicast(to, term.weights, done, p, weight);
         }
       }
     });
@@ -229,18 +239,22 @@ __global__ void BACKSPOOL_CLUSTER_OF_TWO __launch_bounds__(4 * kWarpgroup, 1)
 /// `inputs` is [rows, depth], and `weights` has `columns` rows or columns of that depth.
 template <class Epilogue>
 void launch_gemm(Gpu& gpu, const Epilogue& epilogue, In inputs, In weights, int64_t rows,
-                 int64_t columns, int64_t depth) {
+                 int64_t columns, int64_t depth, const kernel::LowRank& adapter = {}) {
   const auto matrix = [](In array, int64_t height, int64_t width, int box_rows, int box_columns) {
     return make_tensor_map(array.data, {width, height, 1, 1}, {width, width, width}, box_rows,
                            box_columns);
   };
-  const Operands operands{.inputs = matrix(inputs, rows, depth, kRows, kDepth),
-                          .weights = Epilogue::kNMajor
-                                         ? matrix(weights, depth, columns, kDepth, 64)
-                                         : matrix(weights, columns, depth, kColumns / 2, kDepth),
-                          .rows = int(rows),
-                          .depth = int(depth),
-                          .across = int(ceil_div(columns, kColumns))};
+  const auto term = [&](In left, In right, int64_t inner) {
+    if (!left) return Term{};
+    return Term{.inputs = matrix(left, rows, inner, kRows, kDepth),
+                .weights = Epilogue::kNMajor ? matrix(right, inner, columns, kDepth, 64)
+                                             : matrix(right, columns, inner, kColumns / 2, kDepth),
+                .steps = int(ceil_div(inner, kDepth))};
+  };
+  const Operands operands{
+      .terms = {term(inputs, weights, depth), term(adapter.left, adapter.right, adapter.rank)},
+      .rows = int(rows),
+      .across = int(ceil_div(columns, kColumns))};
   const int64_t clusters = std::min<int64_t>(gpu.multiprocessors / 2, TileIndex::count(operands));
   launch_kernel(gpu, fused_gemm<Epilogue>, {dim3(2 * clusters), 4 * kWarpgroup, kSharedBytes},
                 operands, epilogue);

@@ -134,8 +134,8 @@ struct FinishLoss {
       others = again.y, own = expf(target_logit - again.x);
       loss = logf(others + own) + (again.x - target_logit);
     }
-    const float factor = target < 0 ? 0 : k.loss.scale / (others + own);
-    k.scale_into_dx(k.x, row, factor);
+    const float factor = target < 0 ? 0 : k.loss.scale.get() / (others + own);
+    if (k.dhead) k.scale_into_dx(k.x, row, factor);
     __syncwarp();
     if (threadIdx.x != 0) return;
     k.loss.losses[row] = loss;
@@ -164,7 +164,7 @@ using namespace fused;
 
 bool try_fused(Gpu& gpu, const kernel::HeadLoss& k) {
   const int64_t rows = k.loss.rows, columns = k.loss.columns;
-  if (!k.dx || !k.dhead || !is_worth_fusing(gpu, k.x, k.head, rows, columns, k.width) ||
+  if (!k.dx || !is_worth_fusing(gpu, k.x, k.head, rows, columns, k.width) ||
       columns < 4 * k.width || !is_aligned(k.loss.logits.data, k.dx.data)) {
     return false;
   }
@@ -175,7 +175,7 @@ bool try_fused(Gpu& gpu, const kernel::HeadLoss& k) {
   launch_kernel(gpu, for_each_row<FindTarget>, warps, odds);
   launch_gemm(gpu, odds, k.x, k.head, rows, columns, k.width);
   launch_kernel(gpu, for_each_row<FinishLoss>, warps, odds);
-  run(gpu, k.head_gradient(k.dx));
+  if (k.dhead) run(gpu, k.head_gradient(k.dx));
   run(gpu, k.input_gradient());
   launch_kernel(gpu, for_each_row<ScaleGradient>, warps, odds);
   return true;

@@ -138,7 +138,9 @@ constexpr bool is_fusable(Activation kind) {
 template <class Kernel>
 bool fits(const Gpu& gpu, const Kernel& k, In inputs, In weights) {
   return is_worth_fusing(gpu, inputs, weights, k.rows, k.hidden, k.width) &&
-         is_fusable(k.activation) && is_aligned(k.pre.data, k.out.data);
+         is_fusable(k.activation) &&
+         is_aligned(k.pre.data, k.out.data, k.adapter.left.data, k.adapter.right.data) &&
+         k.adapter.rank % 8 == 0 && !k.adapter.drop.dropout;
 }
 
 }  // namespace fused
@@ -149,7 +151,7 @@ bool try_fused(Gpu& gpu, const kernel::MlpUp& k) {
   if (!fits(gpu, k, k.x, k.weight) || !is_aligned(k.bias.data)) return false;
   const auto go = [&](const auto& epilogue) {
     launch_gemm(gpu, epilogue, k.x, k.weight, k.rows, k.hidden * inputs_per_output(k.activation),
-                k.width);
+                k.width, k.adapter);
   };
   with_activation(k.activation, [&](auto kind) {
     if constexpr (is_fusable(kind)) go(Up<kind>{k});
@@ -162,7 +164,7 @@ bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k) {
   const int64_t bands = ceil_div(k.rows, kRows), wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<float> partial(gpu, k.dbias ? bands * wide : 0);
   const auto go = [&](const auto& epilogue) {
-    launch_gemm(gpu, epilogue, k.dy, k.down_weight, k.rows, k.hidden, k.width);
+    launch_gemm(gpu, epilogue, k.dy, k.down_weight, k.rows, k.hidden, k.width, k.adapter);
   };
   with_activation(k.activation, [&](auto kind) {
     if constexpr (is_fusable(kind)) go(DownBackward<kind>{k, partial.data()});

@@ -208,7 +208,7 @@ bool try_gemv(Gpu& gpu, const kernel::Matmul& k) {
 }
 
 bool try_gemv(Gpu& gpu, const kernel::MlpUp& k) {
-  return !k.pre &&
+  return !k.pre && !k.adapter.left &&
          try_gemv(gpu, k.x, k.weight, k.bias, {k.out}, k.rows, k.hidden, k.width, &k.activation);
 }
 
