@@ -32,6 +32,10 @@ class ByteReader::Source {
     return piece_;
   }
   [[noreturn]] void refuse_damage(const char* problem) const {
+    if (problem != nullptr && std::string_view(problem).find("memory") != std::string_view::npos) {
+      refuse("{} needs too much memory to decompress, as after zstd --long; unpack it into a pipe",
+             file.path().string());
+    }
     refuse("{} cannot be decompressed: {}; is it cut short or damaged?", file.path().string(),
            problem != nullptr ? problem : "it ends early");
   }

@@ -215,9 +215,11 @@ def test_tables_as_people_type_them(has_tables):
         ("a.jsonl", '{"a": -Infinity, "text": "NaN"}\n{"text": NaN}', ["a.jsonl:2", "missing"]),
         ("a.jsonl", '{"text": "a"}\r{"text": "b"}', ["a.jsonl:1", "data_format to json"]),
         ("a.csv", "text,body\n,a\n,b\n", ["a.csv", "empty in every record", "text_field"]),
+        ("a.csv", "<!DOCTYPE html>\n<p>No, sorry", ["a.csv", "HTML"]),
+        ("a.jsonl.zst", zstd(b"{}").replace(b"\x38", b"\xa8", 1), ["a.jsonl.zst", "--long"]),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n\n{"text": null}'), ["a.jsonl.gz:3"]),
     ],
-    ids=range(21),
+    ids=range(23),
 )
 def test_a_bad_record_names_its_line(name, content, words, has_tables):
     refused(words, "prepare", write(name, content), **INTO)

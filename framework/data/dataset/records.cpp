@@ -26,6 +26,8 @@ void for_each_record(const DataFile& file, const RecordSink& use,
   if (file.format == DataFormat::parquet) return read_parquet(file.path, fields, use);
   ByteReader bytes(file.path, !file.is_under_rule_1);
   refuse_foreign_format(file, bytes.peek(512));
+  if (is_web_page(bytes.peek(512)))
+    refuse("{} is HTML or XML, not records; did its download fail?", file.path.string());
   TextReader reader(std::move(bytes),
                     {.longest_line = file.is_under_rule_1 ? INT64_MAX : kLargestRecord});
   if (file.format == DataFormat::json) return read_json_values(reader, use);
