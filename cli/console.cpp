@@ -9,6 +9,8 @@
 #include <cstring>
 #include <utility>
 
+#include "framework/data/text.h"
+
 namespace backspool::cli {
 namespace {
 
@@ -16,6 +18,26 @@ bool is_silent = false;
 bool has_bar = false;
 
 void write_error(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); }
+
+/// With a visible escape in place of each character that a terminal would obey, but those `kept`.
+/// Past ASCII's, the escapes are JSON's, so that JSON stays valid.
+std::string defused(std::string_view text, std::string_view kept) {
+  std::string shown;
+  for (size_t length = 1; !text.empty(); text.remove_prefix(std::max<size_t>(length, 1))) {
+    length = character_length(text);
+    const uint32_t code = length > 0 ? code_point(text.substr(0, length)) : 0;
+    const bool turns_text =
+        (code >= 0x202a && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+    if (code < 0x20 && kept.find(text[0]) == std::string_view::npos) {
+      shown += fmt::format("\\x{:02x}", static_cast<uint8_t>(text[0]));
+    } else if ((code >= 0x7f && code <= 0x9f) || turns_text) {
+      shown += fmt::format("\\u{:04x}", code);
+    } else {
+      shown += text.substr(0, length);
+    }
+  }
+  return shown;
+}
 
 void erase_bar() {
   if (std::exchange(has_bar, false)) write_error("\r\033[K");
@@ -38,12 +60,15 @@ std::string figures_of(const ProgressReport& p) {
 void print_note(std::string_view line) {
   if (is_silent) return;
   erase_bar();
-  write_error(std::string(line) + "\n");
+  write_error(defused(line, "\n\t") + "\n");
 }
 
 void print_result(std::string_view text) {
   if (is_silent) return;
   erase_bar();
+  static const bool is_terminal = isatty(STDOUT_FILENO) != 0;
+  const std::string shown = is_terminal ? defused(text, "\n\t\r") : "";
+  if (is_terminal) text = shown;
   if (std::fwrite(text.data(), 1, text.size(), stdout) < text.size() || std::fflush(stdout) != 0) {
     fail("cannot write to standard output: {}", std::strerror(errno));
   }
@@ -66,7 +91,7 @@ void Console::on_progress(const ProgressReport& progress) {
                          : 0;
   const std::string bar = fmt::format("{} [{:{}}] {}", progress.label, std::string(filled, '='),
                                       kWidth, figures_of(progress));
-  write_error("\r" + bar.substr(0, terminal_width() - 1) + "\033[K");
+  write_error("\r" + defused(bar, "").substr(0, terminal_width() - 1) + "\033[K");
   has_bar = true;
 }
 

@@ -10,9 +10,10 @@
 
 namespace backspool::cli {
 
-/// Prints a line, above the progress bar if there is one.
+/// Prints a line, above the progress bar if there is one. Control characters are shown as escapes.
 void print_note(std::string_view line);
-/// Writes to standard output at once. Throws if that fails.
+/// Writes to standard output at once: exactly, unless it is a terminal, which gets escapes too.
+/// Throws if that fails.
 void print_result(std::string_view text);
 /// Turns notes, results and progress off, for all ranks but the first.
 void silence_console(bool silent);
