@@ -23,13 +23,18 @@ void refuse_if(bool is_unsupported, const Json& value) {
 }
 
 void read_gpt2(const Json& config, DecoderSpec& spec) {
+  // The other families' names for these sizes win over GPT-2's own.
+  const auto either = [&](const char* common, const char* own) {
+    return config[config[common] ? common : own];
+  };
   spec.vocab_size = size_in(config["vocab_size"], 50257);
-  spec.context = size_in(config["n_positions"], 1024);
-  spec.layers = config["n_layer"].integer(1, DecoderSpec::kMaxLayers, 12);
-  spec.width = size_in(config["n_embd"], 768);
+  spec.context = size_in(either("max_position_embeddings", "n_positions"), 1024);
+  spec.layers = either("num_hidden_layers", "n_layer").integer(1, DecoderSpec::kMaxLayers, 12);
+  spec.width = size_in(either("hidden_size", "n_embd"), 768);
   spec.hidden = size_in(config["n_inner"], 4 * spec.width);
-  const int64_t heads = size_in(config["n_head"], 12);
-  if (spec.width % heads != 0) config["n_head"].refuse_value("it must divide n_embd");
+  const Json head_count = either("num_attention_heads", "n_head");
+  const int64_t heads = size_in(head_count, 12);
+  if (spec.width % heads != 0) head_count.refuse_value("it must divide n_embd");
   spec.attention = {heads, heads, spec.width / heads};
   spec.norm_eps = static_cast<float>(positive_in(config["layer_norm_epsilon"], 1e-5));
   const std::string activation = config["activation_function"].string("gelu_new");
@@ -64,9 +69,10 @@ void read_rope(const Json& config, DecoderSpec& spec) {
   RopeScaling& scaling = spec.rope_scaling;
   scaling = {RopeScaling::Kind::linear, positive_in(rope["factor"])};
   if (kind == "linear") return;
+  constexpr const char* kOriginal = "original_max_position_embeddings";
   scaling = {RopeScaling::Kind::llama3, scaling.factor, positive_in(rope["low_freq_factor"]),
              positive_in(rope["high_freq_factor"]),
-             size_in(rope["original_max_position_embeddings"], spec.context)};
+             size_in((config[kOriginal] ? config : rope)[kOriginal], spec.context)};
   if (scaling.high_freq_factor <= scaling.low_freq_factor) {
     rope["high_freq_factor"].refuse_value("it must be above low_freq_factor");
   }
@@ -75,6 +81,7 @@ void read_rope(const Json& config, DecoderSpec& spec) {
 void read_window(const Json& config, DecoderSpec& spec) {
   const bool is_qwen = spec.family.starts_with("qwen");
   if (is_qwen ? !config["use_sliding_window"].boolean(false) : spec.family != "mistral") return;
+  if (!is_qwen && config["layer_types"]) return;  // They are all full_attention.
   spec.attention.window =
       size_in(config["sliding_window"], config.has("sliding_window") ? 0 : 4096);
   if (!is_qwen) return;
@@ -137,9 +144,12 @@ DecoderSpec spec_from_config(const Json& config) {
   if (std::ranges::find(families, spec.family) == families.end()) {
     config["model_type"].refuse_value("only gpt2, llama, mistral, qwen2 and qwen3 are supported");
   }
-  for (const char* key : {"quantization_config", "auto_map"})
+  for (const char* key : {"quantization_config", "auto_map", "configuration_files"})
     refuse_if(static_cast<bool>(config[key]), config[key]);
-  refuse_if(!config["pruned_heads"].members().empty(), config["pruned_heads"]);
+  for (const char* key : {"pruned_heads", "per_layer_config"})
+    refuse_if(!config[key].members().empty(), config[key]);
+  refuse_if(config["transformers_weights"].string("model.safetensors") != "model.safetensors",
+            config["transformers_weights"]);
   refuse_if(!config["is_causal"].boolean(true), config["is_causal"]);
   for (const Json& name : config["architectures"].items()) {
     refuse_if(
@@ -159,6 +169,8 @@ DecoderSpec spec_from_config(const Json& config) {
   spec.tie_embeddings = config["tie_word_embeddings"].boolean(spec.family == "gpt2");
   spec.eos_tokens = token_ids_in(config["eos_token_id"]);
   spec.bos_token = static_cast<int32_t>(config["bos_token_id"].integer(-1, INT32_MAX, -1));
+  if (const Json pad = config["pad_token_id"])
+    spec.pad_token = static_cast<int32_t>(pad.integer(INT32_MIN, INT32_MAX));
   return spec;
 }
 

@@ -78,6 +78,7 @@ std::string config_json(const DecoderSpec& spec, DType dtype) {
       {{"tie_word_embeddings", spec.tie_embeddings},
        {"bos_token_id", id(spec.bos_token)},
        {"eos_token_id", ends.size() > 1 ? JsonValue(ends) : id(ends.empty() ? -1 : ends[0])},
+       {"pad_token_id", spec.pad_token ? JsonValue(*spec.pad_token) : JsonValue()},
        // Without it, transformers takes a large tokenizer for a faulty one of Mistral's.
        {"transformers_version", "5.0.0"},
        {"torch_dtype", name_of(dtype)},

@@ -33,6 +33,12 @@ struct Start {
   }
 };
 
+/// The row of the embedding that its lookup does not train, or -1.
+int64_t padding_row(const DecoderSpec& spec) {
+  if (!spec.pad_token || spec.family == "gpt2") return -1;
+  return *spec.pad_token + (*spec.pad_token < 0 ? spec.vocab_size : 0);
+}
+
 Norm make_norm(const Module& parent, std::string_view name, const DecoderSpec& spec,
                const Cut& cut = {}, float gain = 1) {
   return {parent, name, spec.width, spec.norm, spec.norm_eps, spec.norm_bias, cut, gain};
@@ -209,7 +215,8 @@ class Decoder final : public LanguageModel, Module {
     const Tensor places = tensor_ranks().is_first() ? places_ : Tensor();
     const Tensor& positions = pass.packing.positions;
     Tensor own = embedding(ids, tokens_, dtype, positions ? Tensor() : places,
-                           pass.cache != nullptr ? pass.cache->start() : Tensor(), classes());
+                           pass.cache != nullptr ? pass.cache->start() : Tensor(), classes(),
+                           padding_row(spec_));
     if (positions && places) own = add(own, embedding(positions, places, dtype));
     return {.delta = {sum_over(std::move(own), tensor_ranks())}};
   }

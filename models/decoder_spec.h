@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -48,6 +49,8 @@ struct DecoderSpec {
   /// For config.json; they do not change the network.
   std::vector<int32_t> eos_tokens;
   int32_t bos_token = -1;
+  /// In a rotary family, looking it up gives its row no gradient. Below 0, it counts from the end.
+  std::optional<int32_t> pad_token;
 };
 
 }  // namespace backspool

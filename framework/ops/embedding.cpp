@@ -3,7 +3,7 @@
 namespace backspool {
 
 Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tensor& places,
-                 const Tensor& start, Range held) {
+                 const Tensor& start, Range held, int64_t padding_id) {
   require(ids.shape().rank() == 2 && table.shape().rank() == 2,
           "embedding: ids {} and table {} must both be matrices", ids.shape(), table.shape());
   ops::check_ids("embedding", ids, ids.count());
@@ -32,26 +32,32 @@ Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tens
   if (!needs_grad(table, places)) return y;
 
   require(!start, "embedding: there is no gradient with a start position");
-  ops::on_gradient(y, [ids, held, dtable = Grad(table), dplaces = Grad(places)](const Tensor& dy) {
-    if (const Tensor sums = dtable.for_sparse_add()) {
-      require(sums.dtype() == DType::float32, "embedding: a 16-bit table must be a leaf");
-      launch(dy.device(), kernel::EmbeddingBackward{.ids = ids.data<int32_t>(),
-                                                    .dy = dy,
-                                                    .dtable = sums.data<float>(),
-                                                    .rows = dy.rows(),
-                                                    .width = dy.columns(),
-                                                    .table_rows = held.count(),
-                                                    .first_id = held.first});
-    }
-    if (const Tensor sums = dplaces.for_sparse_add()) {
-      require(sums.dtype() == DType::float32, "embedding: 16-bit places must be a leaf");
-      const int64_t sequences = dy.shape()[0];
-      launch(
-          dy.device(),
-          kernel::ColumnSum{
-              .x = dy, .out = {sums, true}, .rows = sequences, .columns = dy.count() / sequences});
-    }
-  });
+  ops::on_gradient(
+      y, [ids, held, padding_id, dtable = Grad(table), dplaces = Grad(places)](const Tensor& dy) {
+        if (const Tensor sums = dtable.for_sparse_add()) {
+          require(sums.dtype() == DType::float32, "embedding: a 16-bit table must be a leaf");
+          const int64_t gap = held.contains(padding_id) ? padding_id : held.end;
+          for (const Range part : {Range{held.first, gap}, Range{gap + 1, held.end}}) {
+            if (part.first >= part.end) continue;
+            float* rows = sums.data<float>() + (part.first - held.first) * dy.columns();
+            launch(dy.device(), kernel::EmbeddingBackward{.ids = ids.data<int32_t>(),
+                                                          .dy = dy,
+                                                          .dtable = rows,
+                                                          .rows = dy.rows(),
+                                                          .width = dy.columns(),
+                                                          .table_rows = part.count(),
+                                                          .first_id = part.first});
+          }
+        }
+        if (const Tensor sums = dplaces.for_sparse_add()) {
+          require(sums.dtype() == DType::float32, "embedding: 16-bit places must be a leaf");
+          const int64_t sequences = dy.shape()[0];
+          launch(dy.device(), kernel::ColumnSum{.x = dy,
+                                                .out = {sums, true},
+                                                .rows = sequences,
+                                                .columns = dy.count() / sequences});
+        }
+      });
   return y;
 }
 

@@ -50,9 +50,11 @@ struct DropoutSite {
 
 /// table[ids] + places[start + t], as [batch, length, width] in `dtype`. `ids` is int32
 /// [batch, length]. `places` and `start`, an int32 scalar, are optional. The table has the `held`
-/// ids, and any other gives zeros. On a GPU, nothing checks that `start` leaves room.
+/// ids, and any other gives zeros. On a GPU, nothing checks that `start` leaves room. The
+/// row of `padding_id` gets no gradient from here.
 Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tensor& places = {},
-                 const Tensor& start = {}, Range held = Range::everything());
+                 const Tensor& start = {}, Range held = Range::everything(),
+                 int64_t padding_id = -1);
 
 /// A low-rank change to a matrix (LoRA). Each part adds scale * up down dropout(x) to a run of the
 /// outputs. The parts' `down` matrices are stacked, so that one product serves them all.
