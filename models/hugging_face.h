@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "framework/data/json.h"
+#include "framework/data/safetensors.h"
 #include "framework/nn/language_model.h"
 #include "models/decoder_spec.h"
 
@@ -20,5 +21,9 @@ std::vector<int32_t> token_ids_in(const Json& value);
 std::string config_json(const DecoderSpec& spec, DType dtype);
 
 std::vector<StoredTensor> stored_tensors(const DecoderSpec& spec, const ParameterStore& store);
+
+/// Whether the files hold a head that differs from the embedding. transformers then does not tie
+/// the two, whatever config.json says.
+bool stores_own_head(const DecoderSpec& spec, const SafetensorsReader& files);
 
 }  // namespace backspool

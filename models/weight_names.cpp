@@ -1,4 +1,6 @@
 // Which tensor of a Hugging Face checkpoint each of the decoder's parameters is.
+#include "framework/engine/tensor_finder.h"
+#include "models/decoder.h"
 #include "models/hugging_face.h"
 
 namespace backspool {
@@ -102,6 +104,16 @@ std::vector<StoredTensor> rotary_tensors(const DecoderSpec& spec, const Paramete
 
 std::vector<StoredTensor> stored_tensors(const DecoderSpec& spec, const ParameterStore& store) {
   return spec.family == "gpt2" ? gpt2_tensors(spec, store) : rotary_tensors(spec, store);
+}
+
+bool stores_own_head(const DecoderSpec& spec, const SafetensorsReader& files) {
+  const auto model = make_decoder(spec);
+  const std::vector<StoredTensor> tensors = model->stored_tensors();
+  const TensorFinder finder(files, tensors);
+  const SafetensorsReader::Entry* head = finder.find("lm_head.weight");
+  if (head == nullptr) return false;
+  const SafetensorsReader::Entry& tokens = finder.entry_of(tensors.front());
+  return head != &tokens && !head->equals(tokens);
 }
 
 }  // namespace backspool

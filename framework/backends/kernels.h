@@ -496,6 +496,7 @@ struct Sample {
   int32_t* seen = nullptr;
   int64_t rows = 0, columns = 0, classes = 0;
   Sampling sampling;
+  const int32_t* banned = nullptr;  ///< [classes]: nonzero for tokens never to draw. Optional.
 };
 
 using Any = std::variant<Fill, FillNormal, Increment, Copy, Map, Drop, Sum, ColumnSum, Softmax,

@@ -219,8 +219,7 @@ Corpus load_corpus(std::span<const DataFile> files, const Tokenizer* tokenizer,
       corpus.tokens.append(ids);
     };
     if (texts == 0) {
-      corpus.tokens.append_file(std::make_shared<const TokenFile>(
-          files[0], vocab_size, tokenizer != nullptr ? tokenizer->fingerprint() : 0));
+      corpus.tokens.append_file(std::make_shared<const TokenFile>(files[0], vocab_size, tokenizer));
     } else if (tokenizer == nullptr) {
       refuse("{} is text, but the model has no tokenizer; use token files", name);
     } else {

@@ -196,8 +196,7 @@ uint64_t checksum(std::string_view bytes, uint64_t seed) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }
 
-uint64_t checksum_of_file(const fs::path& path) {
-  File file = File::open(path);
+uint64_t checksum_of(File& file) {
   XXH3_state_t state{};
   XXH3_64bits_reset(&state);
   for (std::string piece; !(piece = file.read(kReadAtOnce)).empty();) {

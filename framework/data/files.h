@@ -90,7 +90,8 @@ std::string environment(const char* name);
 
 /// XXH3's 64 bits.
 uint64_t checksum(std::string_view bytes, uint64_t seed = 0);
-uint64_t checksum_of_file(const fs::path& path);
+/// Of the bytes that are still to be read.
+uint64_t checksum_of(File& file);
 
 /// Refuses a file that is only a Git LFS pointer, given its first bytes.
 void refuse_lfs_pointer(const fs::path& path, std::string_view start);

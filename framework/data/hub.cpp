@@ -166,6 +166,7 @@ fs::path fetch_model(const std::string& name, ModelPart part) {
       if (!is_older_form || !repository.fetch("tokenizer.json")) repository.fetch(file);
     }
   }
+  if (part == ModelPart::weights) repository.fetch("adapter_config.json");
   if (part == ModelPart::weights && !repository.fetch("model.safetensors")) {
     repository.fetch("model.safetensors.index.json");
     for (const std::string& file : safetensors_files(repository.snapshot(), "model"))

@@ -73,6 +73,30 @@ DType SafetensorsReader::Entry::dtype() const {
   return *known;
 }
 
+std::vector<float> SafetensorsReader::Entry::floats(int64_t first, int64_t count) const {
+  const int64_t size = size_of(dtype());
+  const std::string aligned(bytes.substr(first * size, count * size));
+  file->release_pages();
+  std::vector<float> values(aligned.size() / size);
+  convert_on_host({aligned.data(), dtype()}, {values.data()}, std::ssize(values));
+  return values;
+}
+
+bool SafetensorsReader::Entry::equals(const Entry& other) const {
+  constexpr int64_t kAtOnce = 1 << 21;
+  if (sizes != other.sizes) return false;
+  const int64_t size = type == other.type ? 1 : size_of(dtype());
+  for (int64_t at = 0; at * size < std::ssize(bytes); at += kAtOnce) {
+    if (size == 1 ? bytes.substr(at, kAtOnce) != other.bytes.substr(at, kAtOnce)
+                  : floats(at, kAtOnce) != other.floats(at, kAtOnce)) {
+      return false;
+    }
+    file->release_pages();
+    other.file->release_pages();
+  }
+  return true;
+}
+
 SafetensorsReader::SafetensorsReader(const fs::path& folder, const std::string& stem)
     : folder_(folder) {
   // As in transformers, a single file wins over an index that an earlier save left behind.
@@ -124,7 +148,11 @@ void SafetensorsReader::add_file(const fs::path& path) {
       offsets.refuse_value("that does not fit the tensor's shape");
     }
     entry.bytes = data.substr(begin, end - begin);
-    entries_.emplace(name, std::move(entry));
+    const Entry& first = entries_.emplace(name, entry).first->second;
+    if (first.file != &file && !first.equals(entry)) {
+      refuse("{} and {} hold different tensors named {}; they are not shards of one model",
+             first.path.string(), path.string(), excerpt(name));
+    }
   }
 }
 

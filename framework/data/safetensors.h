@@ -29,6 +29,10 @@ class SafetensorsReader {
 
     /// Refuses a tensor that is not F32, F16 or BF16. The elements may be unaligned.
     DType dtype() const;
+    /// At most `count` of its elements, from `first` on.
+    std::vector<float> floats(int64_t first = 0, int64_t count = INT32_MAX) const;
+    /// Whether both have the same shape and numbers, in whatever types.
+    bool equals(const Entry& other) const;
   };
 
   SafetensorsReader(const fs::path& folder, const std::string& stem);

@@ -9,6 +9,7 @@
 #include "framework/core/reporting.h"
 #include "framework/data/byte_reader.h"
 #include "framework/data/dataset/sniffing.h"
+#include "framework/data/tokenizer/tokenizer.h"
 
 namespace backspool {
 namespace {
@@ -52,10 +53,10 @@ void check_width(const DataFile& file, std::span<const int32_t> ids) {
 
 }  // namespace
 
-TokenFile::TokenFile(const DataFile& file, int64_t vocab_size, uint64_t fingerprint)
+TokenFile::TokenFile(const DataFile& file, int64_t vocab_size, const Tokenizer* tokenizer)
     : path_(file.path) {
   File opened = file.is_under_rule_1 ? File::open(path_) : open_unpacked(path_);
-  read_header(opened, file, fingerprint);
+  read_header(opened, file, tokenizer);
   Progress progress("checking", "MiB", size_ * width_ >> 20);
   for (int64_t first = 0; first < size_; first += kScannedAtOnce) {
     const std::vector<int32_t> ids = read_unchecked(opened, first, kScannedAtOnce);
@@ -81,7 +82,7 @@ TokenFile::TokenFile(const DataFile& file, int64_t vocab_size, uint64_t fingerpr
     file_ = std::move(opened);
 }
 
-void TokenFile::read_header(const File& file, const DataFile& named, uint64_t fingerprint) {
+void TokenFile::read_header(const File& file, const DataFile& named, const Tokenizer* tokenizer) {
   const std::string name = path_.string();
   const int64_t bytes = file.size();
   Header header{};
@@ -108,7 +109,8 @@ void TokenFile::read_header(const File& file, const DataFile& named, uint64_t fi
     refuse("{} is truncated or damaged: its header counts {} tokens, and it holds {}", name, size_,
            std::max<int64_t>(bytes - offset_, 0) / width_);
   }
-  if (header.fingerprint != 0 && fingerprint != 0 && header.fingerprint != fingerprint)
+  if (header.fingerprint != 0 && tokenizer != nullptr &&
+      !tokenizer->has_fingerprint(header.fingerprint))
     refuse("{} was made with another tokenizer; use that one, or run prepare again", name);
 }
 

@@ -11,20 +11,21 @@
 
 namespace backspool {
 
+class Tokenizer;
+
 /// It is read through once, to check its ids and to note a digest of each block. From then on a
 /// read gives those same ids or is refused, whatever is done to the file.
 class TokenFile {
  public:
-  /// Refuses an id from `vocab_size` on, and a file that names a tokenizer other than the one with
-  /// this fingerprint; 0 accepts any.
-  TokenFile(const DataFile& file, int64_t vocab_size, uint64_t fingerprint = 0);
+  /// Refuses an id from `vocab_size` on, and a file that names a tokenizer other than this one.
+  TokenFile(const DataFile& file, int64_t vocab_size, const Tokenizer* tokenizer = nullptr);
 
   int64_t size() const { return size_; }
   void read(int64_t first, std::span<int32_t> to) const;
   TokenDigest digest(int64_t first, int64_t count) const;
 
  private:
-  void read_header(const File& file, const DataFile& named, uint64_t fingerprint);
+  void read_header(const File& file, const DataFile& named, const Tokenizer* tokenizer);
   std::vector<int32_t> read_unchecked(const File& file, int64_t first, int64_t count) const;
 
   fs::path path_;

@@ -63,6 +63,10 @@ Generator::Generator(const LanguageModel& model, GenerationRequest request)
       decode_(device_, [this] { draw(model_.hidden_states(tokens_, {.cache = &cache_})); }) {
   if (request_.sampling.presence_penalty != 0)
     seen_ = tokens_.empty_like({request_.samples, model.vocab_size()});
+  if (request_.banned_tokens.empty()) return;
+  std::vector<int32_t> is_banned(model.vocab_size());
+  for (const int32_t id : request_.banned_tokens) is_banned.at(id) = 1;
+  banned_ = Tensor::from_ints(device_, {model.vocab_size()}, is_banned);
 }
 
 void Generator::draw(const Tensor& hidden) {
@@ -76,7 +80,8 @@ void Generator::draw(const Tensor& hidden) {
                                  .rows = request_.samples,
                                  .columns = logits.columns(),
                                  .classes = model_.vocab_size(),
-                                 .sampling = request_.sampling});
+                                 .sampling = request_.sampling,
+                                 .banned = banned_.data<int32_t>()});
 }
 
 void Generator::prefill(std::span<const int32_t> ids, int64_t rows) {
@@ -101,16 +106,21 @@ void Generator::prefill(std::span<const int32_t> ids, int64_t rows) {
   draw(last_rows(hidden, request_.samples));
 }
 
-void Generator::refill(int64_t drawn) {
+int64_t Generator::refill(int64_t drawn) {
   device_.synchronize();
   const auto* history = static_cast<const int32_t*>(history_.get());
+  const int64_t half = ceil_div(model_.context_length(), 2);
+  const int64_t kept =
+      std::min({request_.kept_tokens, std::ssize(request_.prompt), model_.context_length() - half});
   std::vector<int32_t> ids;
   for (int64_t sample = 0; sample < request_.samples; ++sample) {
-    for (int64_t i = drawn - ceil_div(model_.context_length(), 2); i < drawn; ++i) {
+    ids.insert(ids.end(), request_.prompt.begin(), request_.prompt.begin() + kept);
+    for (int64_t i = drawn - half; i < drawn; ++i) {
       ids.push_back(i < 0 ? request_.prompt.end()[i] : history[i * request_.samples + sample]);
     }
   }
   prefill(ids, request_.samples);
+  return kept + half;
 }
 
 bool Generator::deliver(int64_t index, Generation& result, const Listener& listener) const {
@@ -152,8 +162,7 @@ Generation Generator::run(const Listener& listener) {
       if (held++ < model_.context_length()) {
         decode_();
       } else {
-        refill(drawn);
-        held = ceil_div(model_.context_length(), 2);
+        held = refill(drawn);
       }
       pending.push_back(device_.record());
     }

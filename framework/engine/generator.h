@@ -15,7 +15,9 @@ struct GenerationRequest {
   int64_t max_new_tokens = 256;
   int64_t samples = 1;
   Sampling sampling;
-  std::vector<int32_t> stop_tokens;  ///< A sample ends with the first of these that it draws.
+  std::vector<int32_t> stop_tokens;    ///< A sample ends with the first of these that it draws.
+  std::vector<int32_t> banned_tokens;  ///< Never drawn, though they count in the logprobs.
+  int64_t kept_tokens = 0;  ///< Of the prompt's start, such as BOS: a full context keeps them.
 
   /// Refuses a prompt that is empty, longer than the context, or has an id past the vocabulary.
   void check(int64_t vocab_size, int64_t context) const;
@@ -47,8 +49,9 @@ class Generator {
  private:
   /// Empties the cache, reads `rows` sequences of equal length into it, and draws a token.
   void prefill(std::span<const int32_t> ids, int64_t rows);
-  /// The same, with the latest half of each sample's context, after `drawn` tokens.
-  void refill(int64_t drawn);
+  /// The same, with the kept tokens and the latest half of each sample's context, after `drawn`
+  /// tokens. Returns their number.
+  int64_t refill(int64_t drawn);
   void draw(const Tensor& hidden);
   /// Hands on the tokens of one draw, and returns whether any sample goes on.
   bool deliver(int64_t index, Generation& result, const Listener& listener) const;
@@ -57,7 +60,7 @@ class Generator {
   GenerationRequest request_;
   Device& device_;
   KvCache cache_;
-  Tensor tokens_, draws_, seen_;
+  Tensor tokens_, draws_, seen_, banned_;
   Memory history_, logprobs_;  ///< Pinned [max_new_tokens, samples].
   Replay decode_;
 };

@@ -1,44 +1,16 @@
 #include "framework/engine/weights.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <cmath>
 #include <set>
 
 #include "framework/core/error.h"
+#include "framework/engine/tensor_finder.h"
 
 namespace backspool {
 namespace {
 
 using Entry = SafetensorsReader::Entry;
-
-const Entry& entry_of(const StoredTensor& tensor, const SafetensorsReader& files) {
-  auto found = files.entries().find(tensor.name);
-  for (const std::string& alias : tensor.aliases) {
-    if (found == files.entries().end()) found = files.entries().find(alias);
-  }
-  if (found == files.entries().end()) {
-    refuse("{} has no tensor {}; its config.json does not fit its weights", files.folder().string(),
-           tensor.name);
-  }
-  const Entry& entry = found->second;
-  bool fits = std::ssize(entry.sizes) == tensor.shape.rank();
-  for (int axis = 0; fits && axis < tensor.shape.rank(); ++axis)
-    fits = entry.sizes[axis] == tensor.shape[axis];
-  if (!fits) {
-    refuse("{}: {} is [{}], but config.json makes it {}", entry.path.string(), found->first,
-           fmt::join(entry.sizes, ", "), tensor.shape);
-  }
-  return entry;
-}
-
-std::vector<float> widened(const Entry& entry) {
-  const std::string aligned(entry.bytes);
-  std::vector<float> values(aligned.size() / size_of(entry.dtype()));
-  convert_on_host({aligned.data(), entry.dtype()}, {values.data()}, std::ssize(values));
-  return values;
-}
 
 std::vector<float> transposed(const std::vector<float>& values, int64_t rows) {
   constexpr int64_t kBand = 16;
@@ -81,23 +53,28 @@ void for_each_patch(const StoredTensor& tensor, Range elements,
 
 DType check_tensors(const LanguageModel& model, const SafetensorsReader& files) {
   std::set<DType> types;
-  for (const StoredTensor& tensor : model.stored_tensors()) {
-    const Entry& entry = entry_of(tensor, files);
+  const std::vector<StoredTensor> tensors = model.stored_tensors();
+  const TensorFinder finder(files, tensors);
+  for (const StoredTensor& tensor : tensors) {
+    const Entry& entry = finder.entry_of(tensor);
     if (const DType dtype = entry.dtype(); tensor.shape.rank() == 2) types.insert(dtype);
     if (tensor.parameter == nullptr &&
-        std::ranges::any_of(widened(entry), [](float x) { return x != 0; })) {
+        std::ranges::any_of(entry.floats(), [](float x) { return x != 0; })) {
       refuse("{}: {} is not zero; remove backspool_bias from config.json", entry.path.string(),
              tensor.name);
     }
   }
+  finder.note_unused(tensors);
   return types.size() == 1 ? *types.begin() : DType::float32;
 }
 
 void load_tensors(const LanguageModel& model, const SafetensorsReader& files, WeightArray& to) {
   std::vector<float> gathered, values;
-  for (const StoredTensor& tensor : model.stored_tensors()) {
+  const std::vector<StoredTensor> tensors = model.stored_tensors();
+  const TensorFinder finder(files, tensors);
+  for (const StoredTensor& tensor : tensors) {
     if (tensor.parameter == nullptr || !to.covers(*tensor.parameter)) continue;
-    const Entry& entry = entry_of(tensor, files);
+    const Entry& entry = finder.entry_of(tensor);
     const int group = tensor.parameter->group;
     const int64_t size = size_of(entry.dtype());
     for_each_patch(tensor, to.held[group], [&](const Patch& patch) {
@@ -160,9 +137,8 @@ void save_tensors(const LanguageModel& model, const WeightArray& from, const fs:
   writer.sync();
 }
 
-void load_for_inference(LanguageModel& model, const fs::path& folder, Device& device,
+void load_for_inference(LanguageModel& model, const SafetensorsReader& files, Device& device,
                         DType arithmetic) {
-  const SafetensorsReader files(folder, "model");
   const Precision precision =
       Precision::choose(device.info(), arithmetic, check_tensors(model, files));
   model.store().allocate(device, precision, ParameterStore::Use::inference);

@@ -10,8 +10,8 @@
 
 namespace backspool {
 
-/// Refuses files that lack one of the model's tensors or have it in another shape. Returns the type
-/// that holds all of its matrices exactly.
+/// Refuses files that lack one of the model's tensors or have it in another shape, and notes those
+/// that it does not use. Returns the type that holds all of its matrices exactly.
 DType check_tensors(const LanguageModel& model, const SafetensorsReader& files);
 
 void load_tensors(const LanguageModel& model, const SafetensorsReader& files, WeightArray& to);
@@ -21,8 +21,12 @@ void load_tensors(const LanguageModel& model, const SafetensorsReader& files, We
 void save_tensors(const LanguageModel& model, const WeightArray& from, const fs::path& folder,
                   const std::string& stem, DType dtype);
 
-/// Allocates a model for inference in `arithmetic`, and fills it from a folder.
-void load_for_inference(LanguageModel& model, const fs::path& folder, Device& device,
+/// Allocates a model for inference in `arithmetic`, and fills it from files or their folder.
+void load_for_inference(LanguageModel& model, const SafetensorsReader& files, Device& device,
                         DType arithmetic);
+inline void load_for_inference(LanguageModel& model, const fs::path& folder, Device& device,
+                               DType arithmetic) {
+  load_for_inference(model, SafetensorsReader(folder, "model"), device, arithmetic);
+}
 
 }  // namespace backspool

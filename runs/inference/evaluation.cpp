@@ -33,8 +33,11 @@ TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& sou
     config.data_rules = options.data_rules;
     config.data_rules.ends_lone_text = options.split == "train" || options.split == "val";
   }
-  const TrainingData data =
-      DataLoader().load(config, source.tokenizer.get(), source.spec.vocab_size);
+  const int64_t rule = config.data_rules.rule;
+  const auto tokenizer = source.tokenizer && rule < DataRules::kLatest
+                             ? find_tokenizer(source.folder, rule)
+                             : source.tokenizer;
+  const TrainingData data = DataLoader().load(config, tokenizer.get(), source.spec.vocab_size);
   if (options.data.empty() && !data.has_fingerprint(state.data_fingerprint)) {
     refuse("the dataset {} has changed since {} was saved; restore it, or give --data",
            config.dataset[0], source.folder.string());

@@ -1,5 +1,9 @@
 #include "runs/inference/model_source.h"
 
+#include <array>
+#include <optional>
+#include <utility>
+
 #include "framework/core/reporting.h"
 #include "framework/engine/checkpoint.h"
 #include "framework/engine/weights.h"
@@ -7,6 +11,36 @@
 #include "models/hugging_face.h"
 
 namespace backspool {
+namespace {
+
+/// Where the model that `name` stands for may be, in order.
+std::array<fs::path, 3> places_of(const fs::path& name) {
+  return {name, name / "best", name / "last"};
+}
+
+void refuse_adapter(const fs::path& folder) {
+  if (!is_present(folder / "adapter_config.json")) return;
+  refuse(
+      "{} makes this an adapter, which cannot be loaded; merge it with peft's merge_and_unload, or "
+      "move the file to use the model without it",
+      (folder / "adapter_config.json").string());
+}
+
+/// Unties the head where the files have one of their own.
+void adopt_stored_head(ModelSource& source) try {
+  if (!source.spec.tie_embeddings) return;
+  const auto files =
+      source.weights ? source.weights : std::make_shared<SafetensorsReader>(source.folder, "model");
+  if (!stores_own_head(source.spec, *files)) return;
+  source.spec.tie_embeddings = false;
+  note_once(fmt::format(
+      "note: lm_head.weight of {} differs from its embedding, so tie_word_embeddings is ignored",
+      source.name));
+} catch (const InputError&) {  // Whoever needs the weights will hear what is wrong with them.
+  return;
+}
+
+}  // namespace
 
 fs::path find_model(const std::string& name, ModelPart part) {
   fs::path path = current_version(expand_home(name));
@@ -27,11 +61,12 @@ fs::path find_model(const std::string& name, ModelPart part) {
     refuse("{} is a {}file; a model is a folder with config.json and model.safetensors", name,
            path.extension() == ".gguf" ? "GGUF " : "");
   }
-  for (const fs::path& folder :
-       {path, current_version(path / "best"), current_version(path / "last")}) {
+  for (const fs::path& place : places_of(path)) {
+    fs::path folder = current_version(place);
     if (is_present(folder / "config.json")) return folder;
   }
   if (part == ModelPart::tokenizer) return path;
+  refuse_adapter(path);
   if (is_present(path / "log.txt")) refuse("the run in {} has no checkpoint yet", name);
   for (const auto& entry : fs::directory_iterator(path)) {
     if (entry.path().extension() == ".gguf" || entry.path().filename() == "ckpt.pt") {
@@ -42,7 +77,7 @@ fs::path find_model(const std::string& name, ModelPart part) {
   refuse("{} has no config.json, so it is not a model folder", name);
 }
 
-std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name) {
+std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name, int64_t data_rule) {
   if (name == "byte") return Tokenizer::of_bytes();
   if (name == "char" || name == "bpe") {
     refuse("the {} tokenizer depends on a text; name the run or the prepared folder that has it",
@@ -50,18 +85,59 @@ std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name) {
   }
   const fs::path path = expand_home(name);
   const bool is_file = fs::is_regular_file(status_of(path)) || path.extension() == ".json";
-  std::shared_ptr<const Tokenizer> tokenizer =
-      Tokenizer::load(is_file ? path : find_model(name, ModelPart::tokenizer));
-  if (!tokenizer) refuse("{} has neither tokenizer.json nor vocab.json and merges.txt", name);
-  return tokenizer;
+  fs::path place = path;
+  TokenizerFiles files;
+  read_steadily(places_of(path), [&] {
+    if (!is_file) place = find_model(name, ModelPart::tokenizer);
+    files = TokenizerFiles::read(place, data_rule);
+  });
+  if (!files.texts.empty()) return Tokenizer::from(files);
+  refuse_unread_tokenizer(place);
+  refuse("{} has neither tokenizer.json nor vocab.json and merges.txt", name);
 }
 
-ModelSource::ModelSource(std::string given, ModelPart part)
-    : name(std::move(given)),
-      folder(find_model(name, part)),
-      spec(spec_from_config(Json::read(folder / "config.json"))) {
-  if (part == ModelPart::weights && is_checkpoint(folder)) verify_checkpoint(folder, false);
-  if (part >= ModelPart::tokenizer) tokenizer = Tokenizer::load(folder);
+void refuse_unread_tokenizer(const fs::path& folder) {
+  for (const char* file : {"tokenizer.model", "tiktoken.model", "tekken.json"}) {
+    if (!is_present(folder / file)) continue;
+    refuse(
+        "{} cannot be read, and there is no tokenizer.json beside it; load the tokenizer in "
+        "transformers and call save_pretrained to convert it",
+        (folder / file).string());
+  }
+}
+
+ModelSource::ModelSource(std::string given, ModelPart part, int64_t data_rule)
+    : name(std::move(given)) {
+  std::optional<CheckpointFiles> checkpoint;
+  TokenizerFiles tokenizer_files;
+  const auto open = [&] {
+    checkpoint.reset();
+    folder = find_model(name, part);
+    if (part == ModelPart::weights && is_checkpoint(folder)) checkpoint.emplace(folder, false);
+    const Json config = Json::read(folder / "config.json");
+    spec = spec_from_config(config);
+    if (part == ModelPart::config) return;
+    generation = {folder, config};
+    tokenizer_files = TokenizerFiles::read(folder, data_rule);
+    if (part != ModelPart::weights) return;
+    refuse_adapter(folder);
+    weights = std::make_shared<SafetensorsReader>(folder, "model");
+  };
+  try {
+    read_steadily(places_of(expand_home(name)), open);
+  } catch (const InputError&) {
+    if (checkpoint) checkpoint->verify();  // Damage is the likelier cause.
+    throw;
+  }
+  if (checkpoint) checkpoint->verify();
+  tokenizer = Tokenizer::from(tokenizer_files);
+  adopt_stored_head(*this);
+}
+
+void ModelSource::save_text_files(const fs::path& to) const {
+  if (tokenizer) tokenizer->save(to);
+  const std::string sampling = generation.text(tokenizer ? tokenizer->eos() : -1, spec.eos_tokens);
+  if (!sampling.empty()) write_file(to / GenerationConfig::kFile, sampling);
 }
 
 LoadedModel::LoadedModel(ModelSource from, Runtime where, bool prefers_speed)
@@ -70,7 +146,8 @@ LoadedModel::LoadedModel(ModelSource from, Runtime where, bool prefers_speed)
   Device& device = compute.announced();
   runtime.device = device.info().id;
   auto model = make_decoder(source.spec, runtime.inference_mesh(source.spec));
-  load_for_inference(*model, source.folder, device,
+  require(source.weights != nullptr, "LoadedModel: {} was opened without weights", source.name);
+  load_for_inference(*model, *std::exchange(source.weights, {}), device,
                      runtime.arithmetic(device.info(), prefers_speed));
   network = std::move(model);
 }

@@ -5,9 +5,11 @@
 #include <string>
 
 #include "framework/data/hub.h"
+#include "framework/data/safetensors.h"
 #include "framework/data/tokenizer/tokenizer.h"
 #include "framework/nn/language_model.h"
 #include "models/decoder_spec.h"
+#include "runs/inference/generation_config.h"
 #include "runs/settings/runtime.h"
 
 namespace backspool {
@@ -16,17 +18,28 @@ namespace backspool {
 fs::path find_model(const std::string& name, ModelPart part);
 
 /// "char" is not among these: it depends on the text. Refuses a model that has no tokenizer.
-std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name);
+std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name,
+                                                int64_t data_rule = DataRules::kLatest);
+
+/// Refuses a folder whose tokenizer is only in a form that Backspool cannot read.
+void refuse_unread_tokenizer(const fs::path& folder);
 
 struct ModelSource {
-  /// Verifies the checksums, where there are any and `part` includes the weights.
-  explicit ModelSource(std::string given, ModelPart part = ModelPart::weights);
+  /// Verifies the checksums, where there are any and `part` includes the weights. All that it
+  /// holds is of one save, even if a live run replaces the folder.
+  explicit ModelSource(std::string given, ModelPart part = ModelPart::weights,
+                       int64_t data_rule = DataRules::kLatest);
   ModelSource() = default;
+
+  /// Writes the tokenizer and generation_config.json, as far as the model has them.
+  void save_text_files(const fs::path& to) const;
 
   std::string name;  ///< As it was given.
   fs::path folder;
   DecoderSpec spec;
   std::shared_ptr<const Tokenizer> tokenizer;  ///< Null if the model works on ids.
+  GenerationConfig generation;
+  std::shared_ptr<const SafetensorsReader> weights;  ///< Null unless `part` includes them.
 };
 
 /// A model on its device, ready for inference.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <random>
+#include <set>
 
 #include "framework/core/reporting.h"
 #include "framework/data/tokenizer/chat.h"
@@ -32,6 +33,36 @@ std::vector<int32_t> default_prompt(const ModelSource& source) {
          error.what());
 }
 
+/// Whether `ids` begin with what the tokenizer puts before a text, and then have it again.
+bool has_typed_bos(const Tokenizer& tokenizer, std::span<const int32_t> ids) {
+  const std::vector<int32_t>& prefix = tokenizer.prefix();
+  return !prefix.empty() && ids.size() >= 2 * prefix.size() &&
+         std::ranges::equal(ids.subspan(prefix.size(), prefix.size()), prefix);
+}
+
+/// How many of the prompt's first tokens are BOS, or all that the tokenizer puts before a text.
+int64_t opening_length(const Tokenizer* tokenizer, std::span<const int32_t> prompt) {
+  if (tokenizer == nullptr || prompt.empty()) return 0;
+  const std::vector<int32_t>& prefix = tokenizer->prefix();
+  if (!prefix.empty()) return std::ranges::mismatch(prefix, prompt).in1 - prefix.begin();
+  return prompt[0] == tokenizer->bos() && prompt[0] != tokenizer->eos() ? 1 : 0;
+}
+
+/// Those that the model's makers ban, and the ids that have no text and end nothing.
+std::vector<int32_t> banned_tokens(const ModelSource& source, std::span<const int32_t> stops) {
+  const std::vector<int32_t> listed = source.generation.banned_tokens();
+  const std::set<int32_t> suppressed(listed.begin(), listed.end()),
+      ends(stops.begin(), stops.end());
+  std::vector<int32_t> banned;
+  for (int32_t id = 0; id < source.spec.vocab_size; ++id) {
+    const bool lacks_text = source.tokenizer && source.tokenizer->bytes_of(id).empty();
+    if (suppressed.contains(id) || (lacks_text && !ends.contains(id))) banned.push_back(id);
+  }
+  if (std::ssize(banned) == source.spec.vocab_size)
+    refuse("{} has no token left to draw; shorten its suppress_tokens", source.name);
+  return banned;
+}
+
 void read_prompt(const SampleOptions& options, const ModelSource& source,
                  GenerationRequest& request) {
   if (!options.prompt.empty() && !options.file.empty())
@@ -46,6 +77,7 @@ void read_prompt(const SampleOptions& options, const ModelSource& source,
     if (text.empty()) {
       request.prompt = options.prompt_ids.empty() ? default_prompt(source) : options.prompt_ids;
     } else if (options.pre_tokenized || !source.tokenizer) {
+      if (!options.pre_tokenized) refuse_unread_tokenizer(source.folder);
       request.prompt = parse_ids(text);
     } else if (options.instruct) {
       const ChatPrompt chat = chat_prompt(*source.tokenizer, text);
@@ -53,6 +85,11 @@ void read_prompt(const SampleOptions& options, const ModelSource& source,
       request.stop_tokens.push_back(chat.end_of_turn);
     } else {
       request.prompt = source.tokenizer->encode(text, true);
+      if (has_typed_bos(*source.tokenizer, request.prompt)) {
+        request.prompt.erase(request.prompt.begin(),
+                             request.prompt.begin() + std::ssize(source.tokenizer->prefix()));
+        note_once("note: the prompt begins with BOS, so no other is added");
+      }
     }
   } catch (const UnknownCharacter& error) {
     refuse_character(text, error);
@@ -87,7 +124,9 @@ void SampleOptions::add_options(Options& options) {
       .alias("p")
       .alias("start");
   options.add("file", &file, "a file that holds the prompt; - is standard input").alias("f");
-  options.add("max_new_tokens", &max_new_tokens, "tokens to generate").alias("k").at_least(0);
+  options.add("max_new_tokens", &max_new_tokens, "tokens to generate [the model's, or 256]")
+      .alias("k")
+      .at_least(0);
   options.add("temperature", &temperature, "0 is greedy [the model's, or 0.8]")
       .alias("temp")
       .between(0, 1e6);
@@ -106,17 +145,15 @@ void SampleOptions::add_options(Options& options) {
 }
 
 GenerationRequest SampleOptions::request_for(const ModelSource& source) const {
-  const Json defaults = source.folder.empty()
-                            ? Json()
-                            : Json::read_if_present(source.folder / "generation_config.json");
+  const GenerationConfig& defaults = source.generation;
   const double own_temperature =
       defaults["do_sample"].boolean(true) ? defaults["temperature"].number(0.8) : 0;
   if (own_temperature < 0) defaults["temperature"].refuse_value("it must be at least 0");
   if (defaults["top_p"].number(1) <= 0) defaults["top_p"].refuse_value("it must be more than 0");
-  if (defaults["repetition_penalty"].number(1) != 1)
-    note("note: the model's repetition_penalty is not applied; see --presence-penalty");
+  defaults.note_unapplied(max_new_tokens.has_value());
   GenerationRequest request{
-      .max_new_tokens = max_new_tokens,
+      .max_new_tokens =
+          max_new_tokens.value_or(defaults["max_new_tokens"].integer(0, INT32_MAX, 256)),
       .samples = num_samples,
       .sampling = {static_cast<float>(presence_penalty),
                    static_cast<float>(temperature.value_or(own_temperature)),
@@ -129,7 +166,9 @@ GenerationRequest SampleOptions::request_for(const ModelSource& source) const {
   if (request.stop_tokens.empty() && source.tokenizer)
     request.stop_tokens = {source.tokenizer->eos()};
   read_prompt(*this, source, request);
+  request.kept_tokens = opening_length(source.tokenizer.get(), request.prompt);
   if (ignore_eos) request.stop_tokens.clear();
+  request.banned_tokens = banned_tokens(source, request.stop_tokens);
   request.check(source.spec.vocab_size, source.spec.context);
   return request;
 }
@@ -147,7 +186,10 @@ std::string read_prompt_file(const std::string& name, TextRules rules) {
 
 std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, std::string_view text,
                                    bool add_special) try {
-  return tokenizer.encode(text, add_special);
+  std::vector<int32_t> ids = tokenizer.encode(text, add_special);
+  if (add_special && has_typed_bos(tokenizer, ids))
+    note_once("note: the text begins with BOS, and the tokenizer adds another; see --no-special");
+  return ids;
 } catch (const UnknownCharacter& error) {
   refuse_character(text, error);
 }

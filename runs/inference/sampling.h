@@ -18,9 +18,9 @@ constexpr std::string_view kSampleSeparator = "\n---------------\n";
 struct SampleOptions {
   std::string prompt, file;
   std::vector<int32_t> prompt_ids;  ///< In place of those two.
-  int64_t max_new_tokens = 256, num_samples = 1;
+  int64_t num_samples = 1;
   std::optional<double> temperature, top_p;
-  std::optional<int64_t> top_k, seed;
+  std::optional<int64_t> max_new_tokens, top_k, seed;
   double presence_penalty = 0;
   bool instruct = false, ignore_eos = false, pre_tokenized = false;
 

@@ -122,7 +122,8 @@ std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) 
   if (config.tokenizer.empty()) return nullptr;
   auto& known = tokenizers_[{config.tokenizer, files, config.data_rules}];
   if (known) return known;
-  if (config.tokenizer != "char") return known = find_tokenizer(config.tokenizer);
+  if (config.tokenizer != "char")
+    return known = find_tokenizer(config.tokenizer, config.data_rules.rule);
   const std::set<char32_t> characters = characters_in(files, config.data_rules);
   if (characters.empty()) refuse("the dataset {} is empty", config.dataset[0]);
   return known = Tokenizer::of_characters(characters);

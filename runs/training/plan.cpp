@@ -9,6 +9,7 @@
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "runs/settings/data_keys.h"
+#include "runs/training/best_model.h"
 #include "runs/training/length.h"
 #include "runs/training/samples.h"
 
@@ -81,10 +82,11 @@ void adopt_shape(Plan& plan, const Settings& settings) {
 }
 
 /// `char` and `bpe` name a kind, so that the config that made a model can also train it further.
-bool is_named(const Tokenizer& tokenizer, const std::string& name) {
+bool is_named(const Tokenizer& tokenizer, const TrainConfig& config) {
+  const std::string& name = config.tokenizer;
   if (name == "char") return tokenizer.is_of_characters();
   if (name == "bpe") return !tokenizer.is_of_characters() && !tokenizer.takes_any_bytes();
-  return find_tokenizer(name)->fingerprint() == tokenizer.fingerprint();
+  return find_tokenizer(name, config.data_rules.rule)->fingerprint() == tokenizer.fingerprint();
 }
 
 void adopt_tokenizer(Plan& plan, const std::string& accepted, DataLoader& loader) {
@@ -93,7 +95,7 @@ void adopt_tokenizer(Plan& plan, const std::string& accepted, DataLoader& loader
   if (config.tokenizer.empty()) config.tokenizer = accepted;
   if (!own) {
     own = plan.resumed ? nullptr : loader.tokenizer_for(config);
-  } else if (config.tokenizer != accepted && !is_named(*own, config.tokenizer)) {
+  } else if (config.tokenizer != accepted && !is_named(*own, config)) {
     refuse("tokenizer is {}, but {} has another; remove the key", config.tokenizer,
            plan.model.folder.string());
   }
@@ -121,7 +123,13 @@ void build_from_shape(Plan& plan, DataLoader& loader, ModelPart part) {
   config.shape.n_kv_head = spec.attention.kv_heads;
   config.shape.n_hidden = spec.hidden;
   if (tokenizer != nullptr) spec.bos_token = tokenizer->bos();
-  if (tokenizer != nullptr && tokenizer->eos() >= 0) spec.eos_tokens = {tokenizer->eos()};
+}
+
+/// Documents end with the tokenizer's EOS, so the model must stop there.
+void stop_at_eos(ModelSource& model) {
+  const int32_t eos = model.tokenizer ? model.tokenizer->eos() : -1;
+  std::vector<int32_t>& ends = model.spec.eos_tokens;
+  if (eos >= 0 && std::ranges::count(ends, eos) == 0) ends.push_back(eos);
 }
 
 void check_split(const Plan& plan, const TokenStream& split, std::string_view name,
@@ -160,14 +168,15 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
   if (config.resume != "false" && is_checkpoint(last)) {
     verify_checkpoint(last, true);
     plan.resumed = RunState::read(last);
+    plan.resumed->best_val_loss = best_loss_so_far(*plan.resumed, last.parent_path() / "best");
     config = resumed_config(settings, *plan.resumed);
-    plan.model = ModelSource(last, ModelPart::tokenizer);
+    plan.model = ModelSource(last, ModelPart::tokenizer, config.data_rules.rule);
     adopt_shape(plan, {});
     adopt_tokenizer(plan, TrainConfig::from(plan.resumed->config).tokenizer, loader);
   } else if (config.init_from != "scratch") {
     Plan trial{config, ModelSource(config.init_from, ModelPart::config)};
     adopt_shape(trial, settings);  // A contradiction is refused before the weights are downloaded.
-    plan.model = ModelSource(config.init_from, part);
+    plan.model = ModelSource(config.init_from, part, config.data_rules.rule);
     adopt_shape(plan, settings);
     const fs::path taken = plan.model.folder;
     if (part == ModelPart::weights &&
@@ -178,6 +187,7 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
   } else {
     build_from_shape(plan, loader, part);
   }
+  stop_at_eos(plan.model);
   config.block_size = config.shape.block_size;
   if (config.batch_size * config.shape.block_size > kMostTokensAtOnce) {
     refuse(

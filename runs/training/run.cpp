@@ -9,6 +9,7 @@
 #include "optimizers/device_optimizer.h"
 #include "optimizers/top_k.h"
 #include "runs/training/batches.h"
+#include "runs/training/best_model.h"
 #include "runs/training/learner.h"
 #include "runs/training/length.h"
 #include "runs/training/samples.h"
@@ -44,6 +45,8 @@ class Run {
     world_.barrier();  // Nothing is written until every rank has got this far.
     if (world_.is_first()) folder_.emplace(plan);
     if (folder_ && plan.resumed) log_changed_rates();
+    world_.barrier();
+    out_dir_.emplace(expand_home(config_.out_dir));
     state_.config = config_.settings();
   }
 
@@ -72,7 +75,7 @@ class Run {
       progress.update(state_.step);
     }
     while (!learner_.trainer->is_idle()) collect();
-    if (folder_) folder_->draw();
+    if (folder_) folder_->draw(*out_dir_);
     state_.seconds = earlier_seconds_ + watch_.seconds();
     if (state_.step == max_iters_) return state_;
     if (saved_step_ != state_.step) save_last();
@@ -138,16 +141,16 @@ class Run {
   void pause(bool may_save) {
     if (is_due(state_.step, config_.eval_interval)) {
       const double val_loss = evaluate();
-      // best/ goes first: if a crash comes between the two, resuming saves it again.
+      // best/ goes first: if a crash comes between the two, resuming finds its loss there.
       if (may_save && !std::isnan(val_loss) && !(val_loss >= state_.best_val_loss)) {
         state_.best_val_loss = val_loss;
         save("best", dtype_named(config_.save_dtype), false);
       }
-      if (folder_) folder_->draw();
+      if (folder_) folder_->draw(*out_dir_);
     }
     if (state_.step > 0 && is_due(state_.step, config_.sample_interval)) {
       const std::string sample = draw_sample(plan_, *learner_.model, state_.step);
-      if (folder_) folder_->add_sample(sample);
+      if (folder_) RunFolder::add_sample(*out_dir_, sample);
     }
     if (state_.step > 0 && keeps(state_.step))
       save(fmt::format("step_{}", state_.step).c_str(), dtype_named(config_.save_dtype), false);
@@ -178,31 +181,22 @@ class Run {
   void save(const char* name, DType dtype, bool with_optimizer) {
     state_.seconds = earlier_seconds_ + watch_.seconds();
     const LanguageModel& model = *learner_.model;
-    replace_checkpoint(expand_home(config_.out_dir) / name, world_, [&](const fs::path& folder) {
+    out_dir_->save(name, [&](const fs::path& folder) {
       save_tensors(model, learner_.optimizer->weights(), folder, "model", dtype);
       for (const auto& [state, array] : learner_.optimizer->state()) {
         if (with_optimizer) save_tensors(model, *array, folder, stem_of(state), DType::float32);
       }
       if (!world_.is_first()) return;
       write_file(folder / "config.json", model.config_json(dtype));
-      if (plan_.model.tokenizer) plan_.model.tokenizer->save(folder);
-      if (!generation_config_.empty()) write_file(folder / kGenerationConfig, generation_config_);
-      state_.write(folder);
+      plan_.model.save_text_files(folder);
+      (with_optimizer ? state_ : for_publishing(state_)).write(folder);
     });
   }
-
-  std::string read_generation_config() const {
-    const fs::path file = plan_.model.folder / kGenerationConfig;
-    return !plan_.model.folder.empty() && fs::exists(file) ? read_file(file) : "";
-  }
-
-  static constexpr const char* kGenerationConfig = "generation_config.json";
 
   Stopwatch watch_;
   const Plan& plan_;
   const TrainConfig& config_;
   int64_t max_iters_ = config_.max_iters.value_or(0);
-  std::string generation_config_ = read_generation_config();
   RunState state_;
   double earlier_seconds_;
   int64_t saved_step_ = plan_.resumed ? state_.step : -1;
@@ -211,16 +205,8 @@ class Run {
   TrainingSpan span_;
   Group world_ = Group::world();
   std::optional<RunFolder> folder_;  ///< On the first rank.
+  std::optional<OutDir> out_dir_;
 };
-
-int64_t bytes_in(const fs::path& folder) {
-  int64_t total = 0;
-  std::error_code missing;
-  for (const auto& entry : fs::directory_iterator(folder, missing)) {
-    if (entry.is_regular_file()) total += static_cast<int64_t>(entry.file_size());
-  }
-  return total;
-}
 
 }  // namespace
 
@@ -246,14 +232,19 @@ void check_disk(const Plan& plan) {
   }
   const int64_t last = config.checkpoint_interval > 0 ? 4 * floats + small_files : 0;
   const int64_t model = size_of(dtype_named(config.save_dtype)) * weights + small_files;
-  const int64_t to_go = config.max_iters.value_or(0) - (plan.resumed ? plan.resumed->step : 0);
+  const int64_t done = plan.resumed ? plan.resumed->step : 0;
+  const int64_t to_go = config.max_iters.value_or(0) - done;
   const int64_t kept = config.keep_interval > 0 ? std::clamp<int64_t>(to_go / config.keep_interval,
                                                                       0, INT64_MAX / 4 / model)
                                                 : 0;
   const int64_t best = config.eval_interval > 0 ? model : 0;
   // A checkpoint is written beside the one that it replaces.
-  const int64_t needed = last + best + kept * model + std::max(last, best) -
-                         bytes_in(folder / "last") - bytes_in(folder / "best");
+  int64_t needed = last + best + kept * model + std::max(last, best) -
+                   reclaimable_bytes(folder / "last") - reclaimable_bytes(folder / "best");
+  for (const auto& [step, path] : RunFolder::kept_models(folder)) {
+    const bool is_saved_again = kept > 0 && step > done && step % config.keep_interval == 0;
+    if (is_saved_again || !is_present(path)) needed -= reclaimable_bytes(path);
+  }
   if (needed <= free_disk_bytes(folder)) return;
   refuse("checkpoints need {} of disk in {}, and {} is free; make room, or choose another out_dir",
          format_bytes(needed), config.out_dir, format_bytes(free_disk_bytes(folder)));

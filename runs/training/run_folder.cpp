@@ -1,7 +1,10 @@
 #include "runs/training/run_folder.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <cmath>
+#include <cstdlib>
 
 #include "framework/core/reporting.h"
 #include "framework/data/json_writer.h"
@@ -20,12 +23,7 @@ constexpr std::array kFiles = {"result.json",   "samples.txt", "loss.svg",
 
 std::vector<fs::path> checkpoints_in(const fs::path& out_dir) {
   std::vector<fs::path> folders = {out_dir / "last", out_dir / "best"};
-  for (const fs::path& folder : fs::directory_iterator(out_dir)) {
-    const std::string name = folder.filename();
-    if (name.starts_with("step_") && name.find_first_not_of("0123456789", 5) == std::string::npos &&
-        is_checkpoint(folder))
-      folders.push_back(folder);
-  }
+  for (const auto& [step, folder] : RunFolder::kept_models(out_dir)) folders.push_back(folder);
   return folders;
 }
 
@@ -44,6 +42,7 @@ bool holds_run(const fs::path& folder) {
 
 fs::path with_config(const Plan& plan) {
   fs::path folder = expand_home(plan.config.out_dir);
+  for (const fs::path& checkpoint : checkpoints_in(folder)) recover_checkpoint(checkpoint);
   if (!plan.resumed) RunFolder::clear(folder, plan.config.overwrite);
   TrainConfig recorded = plan.config;
   recorded.overwrite = false;  // Running the file again must not destroy the run.
@@ -52,7 +51,12 @@ fs::path with_config(const Plan& plan) {
   return folder;
 }
 
+bool is_writable(const fs::path& path) { return access(path.c_str(), W_OK) == 0; }
+
 File cut_to(const fs::path& path, int64_t bytes) {
+  // A log that is read-only, or that an archive shares, gives way to a copy.
+  if (fs::exists(path) && (!is_writable(path) || fs::hard_link_count(path) > 1))
+    write_file(path, File::open(path).read(bytes));
   File file = File::edit(path);
   file.resize(std::min(file.size(), bytes));
   return file;
@@ -69,9 +73,19 @@ FolderLock::FolderLock(fs::path folder) : folder_(std::move(folder)) {
 }
 
 void FolderLock::acquire() {
-  if (file_ || !Group::world().is_first()) return;
+  if (!Group::world().is_first()) return;
+  const fs::path lock = folder_ / kLock;
+  if (file_) {
+    std::error_code gone;
+    if (fs::equivalent(fmt::format("/proc/self/fd/{}", file_->descriptor()), lock, gone)) return;
+    fail("{} has been moved or removed; go on under its new name", folder_.string());
+  }
   make_folder(folder_);
-  file_ = File::edit(folder_ / kLock);
+  if (!is_writable(folder_)) {
+    refuse("out_dir {} is read-only; make it writable, or choose another out_dir",
+           folder_.string());
+  }
+  file_ = fs::exists(lock) && !is_writable(lock) ? File::open(lock) : File::edit(lock);
   if (!file_->try_lock())
     refuse("{} is in use by another run; wait for it, or choose another out_dir", folder_.string());
 }
@@ -138,6 +152,20 @@ void RunFolder::check(const Plan& plan) {
   }
 }
 
+std::map<int64_t, fs::path> RunFolder::kept_models(const fs::path& out_dir) {
+  std::map<int64_t, fs::path> models;
+  std::error_code missing;
+  for (const fs::path& entry : fs::directory_iterator(out_dir, missing)) {
+    const std::string name = entry.stem();
+    if (!name.starts_with("step_")) continue;
+    const int64_t step = std::strtoll(name.c_str() + 5, nullptr, 10);
+    const bool is_ours = entry.extension().string().starts_with(".being-") ||
+                         (!entry.has_extension() && is_checkpoint(entry));
+    if (is_ours && name == fmt::format("step_{}", step)) models[step] = out_dir / name;
+  }
+  return models;
+}
+
 void RunFolder::clear(const fs::path& out_dir, bool overwrite) {
   if (!holds_run(out_dir)) return;
   const bool has_samples = has_own_samples(out_dir);
@@ -178,10 +206,12 @@ void RunFolder::log(const std::string& remark) {
   note("{}", remark);
 }
 
-void RunFolder::add_sample(const std::string& sample) const {
-  File file = File::edit(path_ / "samples.txt");
-  const std::string heading = sample.substr(0, sample.find('\n'));
-  if (read_file(path_ / "samples.txt").find(heading) == std::string::npos) file.append(sample);
+void RunFolder::add_sample(const OutDir& folder, const std::string& sample) {
+  folder.update("samples.txt", [&](const fs::path& path) {
+    File file = cut_to(path, INT64_MAX);
+    const std::string heading = sample.substr(0, sample.find('\n'));
+    if (read_file(path).find(heading) == std::string::npos) file.append(sample);
+  });
 }
 
 void RunFolder::write(const LogEntry& entry) {
@@ -197,7 +227,7 @@ void RunFolder::sync(RunState& state) const {
   state.metrics_bytes = metrics_.size();
 }
 
-void RunFolder::draw() const {
+void RunFolder::draw(const OutDir& folder) const {
   const Plot plot{
       .title = "Loss",
       .x_label = "Updates",
@@ -205,7 +235,7 @@ void RunFolder::draw() const {
       .series = {{.name = "each batch", .points = history_.batches, .style = Series::Style::faint},
                  {.name = "training", .points = history_.train, .color = 0},
                  {.name = "validation", .points = history_.validation, .color = 1}}};
-  write_file(path_ / "loss.svg", plot.svg());
+  folder.update("loss.svg", [&](const fs::path& path) { write_file(path, plot.svg()); });
 }
 
 }  // namespace backspool

@@ -1,6 +1,7 @@
 // A run's out_dir: who may write there, and its logs.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "framework/core/observer.h"
 #include "runs/report/plot.h"
 #include "runs/report/tensorboard.h"
+#include "runs/training/out_dir.h"
 #include "runs/training/plan.h"
 
 namespace backspool {
@@ -17,7 +19,8 @@ class FolderLock {
  public:
   /// Locks the folder if a run has used it, and writes nothing.
   explicit FolderLock(fs::path folder);
-  /// Makes the folder if need be, and locks it.
+  /// Makes the folder if need be, and locks it. If it is locked already, this fails when its name
+  /// has since passed to another folder.
   void acquire();
   /// Whether the folder has been locked before, and not for a single run.
   bool has_been_swept() const;
@@ -49,21 +52,22 @@ class RunFolder {
   /// Removes the files of the run that is there. Its models are set aside instead, unless
   /// `overwrite` is set and they are as they were saved.
   static void clear(const fs::path& out_dir, bool overwrite);
+  /// The step_N/ folders by their steps, with those whose save was cut short.
+  static std::map<int64_t, fs::path> kept_models(const fs::path& out_dir);
 
   /// Writes config.yaml, and opens the logs: empty, or as they were at the checkpoint.
   explicit RunFolder(const Plan& plan);
 
-  const fs::path& path() const { return path_; }
   /// Both also tell the observer.
   void log(const StepMetrics& metrics);
   void log(const EvaluationMetrics& metrics);
   /// A line for log.txt, which is also a note.
   void log(const std::string& remark);
   /// Appends to samples.txt, unless the run got as far before it was resumed.
-  void add_sample(const std::string& sample) const;
+  static void add_sample(const OutDir& folder, const std::string& sample);
   /// Makes the logs durable, and notes their lengths.
   void sync(RunState& state) const;
-  void draw() const;
+  void draw(const OutDir& folder) const;
 
  private:
   void write(const LogEntry& entry);

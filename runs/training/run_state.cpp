@@ -3,6 +3,7 @@
 #include "framework/data/json.h"
 #include "framework/data/json_writer.h"
 #include "runs/settings/data_keys.h"
+#include "runs/training/best_model.h"
 
 namespace backspool {
 
@@ -21,6 +22,7 @@ RunState RunState::read(const fs::path& checkpoint) {
     for (const Json& value : values.items()) setting.values.push_back(value.string());
   }
   state.config = with_data_rule(std::move(state.config));
+  restore_paths(state.config, checkpoint);
   return state;
 }
 

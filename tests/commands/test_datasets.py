@@ -235,6 +235,16 @@ def test_rule_1_and_its_token_file_repeat_the_old_run(old):
         ] == [rule]
 
 
+def test_rule_1_adds_no_token_from_a_side_file(old):
+    write("tokenizer/added_tokens.json", json.dumps({"run": 36}))
+    run("train", "run.yaml", out_dir="text", data_rule=1)
+    run("train", "run.yaml", "--resume", out_dir="text", max_iters=10)
+    assert metrics("text", "loss") == pytest.approx(old["loss"], abs=1e-5)
+    assert row("eval", m="text")["tokens"] > 0
+    assert row("tokenize", "--no-special", m="tokenizer", p="run")["ids"] == [36]
+    run("train", "run.yaml", out_dir="ids", dataset="tokens/train.bin")  # Its ids mean the same.
+
+
 def test_a_sweep_of_rule_1_goes_on_under_it(old):
     result = run("sweep", "sweep.yaml", out_dir="swept", checkpoint_interval=0, seed="1,1337")
     assert "skipped: it has ended" in result.err

@@ -498,6 +498,7 @@ struct Reference {
       for (int64_t c = 0; c < k.classes; ++c) {
         x[c] = (logits[c] - (optional({k.seen}, r * k.classes + c) != 0 ? s.presence_penalty : 0)) /
                (s.temperature > 0 ? s.temperature : 1);
+        if (optional({k.banned}, c) != 0) x[c] = -INFINITY;
       }
       Doubles sorted = x;
       std::ranges::sort(sorted, std::greater());

@@ -666,7 +666,8 @@ TEST_P(Kernels, Sample) {
                 kernel::Sample{a.random(rows * columns, 3, -100).as<float>(), a.ints(rows, 1, 2),
                                a.ints(rows, -1, 0), a.ints(2 * rows, -1, 0), a.floats(2 * rows),
                                s.presence_penalty != 0 ? a.ints(rows * classes, 0, 2) : nullptr,
-                               rows, columns, classes, s},
+                               rows, columns, classes, s,
+                               s.top_p < 1 || s.temperature == 0 ? a.ints(classes, 0, 2) : nullptr},
                 2);
           },
           classes < 1000);

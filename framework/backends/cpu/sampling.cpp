@@ -69,7 +69,8 @@ int32_t draw_token(const kernel::Sample& k, int64_t row) {
   for (int64_t i = 0; i < k.classes; ++i) {
     const float logit = k.logits[row * k.columns + i];
     const bool is_seen = k.seen != nullptr && k.seen[row * k.classes + i] != 0;
-    scores[i] = std::isnan(logit) ? -HUGE_VALF : logit - (is_seen ? sampling.presence_penalty : 0);
+    const bool is_out = std::isnan(logit) || (k.banned != nullptr && k.banned[i] != 0);
+    scores[i] = is_out ? -HUGE_VALF : logit - (is_seen ? sampling.presence_penalty : 0);
   }
   int64_t winner = std::max_element(scores, scores + k.classes) - scores;
   if (sampling.temperature == 0) return static_cast<int32_t>(winner);

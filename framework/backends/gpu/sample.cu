@@ -33,7 +33,7 @@ struct Work {
 
 BACKSPOOL_DEVICE float score_of(const kernel::Sample& k, int64_t token) {
   const float logit = k.logits[blockIdx.y * k.columns + token];
-  if (isnan(logit)) return -INFINITY;
+  if (isnan(logit) || (k.banned != nullptr && k.banned[token] != 0)) return -INFINITY;
   const bool is_seen = k.seen != nullptr && k.seen[blockIdx.y * k.classes + token] != 0;
   return is_seen ? logit - k.sampling.presence_penalty : logit;
 }

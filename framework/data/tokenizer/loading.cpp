@@ -21,14 +21,14 @@ struct Description {
   std::vector<std::string> merges;
   std::vector<JsonValue> added_tokens;
   JsonValue normalizer, pre_tokenizer;
-  JsonValue decoder = byte_level(false);
+  JsonValue post_processor, decoder = byte_level(false);
 
   std::string text() const {
     return json_file({{"version", "1.0"},
                       {"added_tokens", added_tokens},
                       {"normalizer", normalizer},
                       {"pre_tokenizer", pre_tokenizer},
-                      {"post_processor", nullptr},
+                      {"post_processor", post_processor},
                       {"decoder", decoder},
                       {"model", {{"type", "BPE"}, {"vocab", vocab}, {"merges", merges}}}});
   }
@@ -42,8 +42,35 @@ JsonValue added_token(int64_t id, const std::string& content, const Json& flags)
   return token;
 }
 
+/// The template that `add_bos_token` and `add_eos_token` ask for; null if they do not.
+JsonValue template_for(const Json& config, const Description& description) {
+  JsonValue single = JsonValue::array(), tokens;
+  const auto add = [&](const std::string& role) {
+    if (!config["add_" + role].boolean(false) || (config.has(role) && !config[role])) return;
+    const std::string text =
+        config[role] ? ListedToken::from(config[role], true).token.text : "<|endoftext|>";
+    JsonValue id = description.vocab.value(text, JsonValue());
+    for (const JsonValue& added : description.added_tokens) {
+      if (added["content"] == text) id = added["id"];
+    }
+    if (id.is_null()) config[role].refuse_value("it must be a token of the vocabulary");
+    single.push_back({{"SpecialToken", {{"id", text}, {"type_id", 0}}}});
+    tokens[text] = {{"id", text}, {"ids", {id}}, {"tokens", {text}}};
+  };
+  add("bos_token");
+  single.push_back({{"Sequence", {{"id", "A"}, {"type_id", 0}}}});
+  add("eos_token");
+  if (tokens.is_null()) return {};
+  JsonValue pair = single;
+  pair.push_back({{"Sequence", {{"id", "B"}, {"type_id", 1}}}});
+  return {{"type", "TemplateProcessing"},
+          {"single", single},
+          {"pair", pair},
+          {"special_tokens", tokens}};
+}
+
 /// The older form of GPT-2's and Qwen2's tokenizers.
-std::string from_vocab_and_merges(const fs::path& folder) {
+std::string from_vocab_and_merges(const fs::path& folder, const Json& model) {
   const Json vocab = Json::read(folder / "vocab.json");
   const Json config = Json::read_if_present(folder / "tokenizer_config.json");
   Description description{
@@ -61,7 +88,7 @@ std::string from_vocab_and_merges(const fs::path& folder) {
   if (const Json end = vocab["<|endoftext|>"]; end && description.added_tokens.empty()) {
     description.added_tokens.push_back(added_token(end.integer(0, INT32_MAX), "<|endoftext|>", {}));
   }
-  if (config["tokenizer_class"].string("").starts_with("Qwen2")) {
+  if (tokenizer_class(config, model) == "Qwen2Tokenizer") {
     const JsonValue words = {{"type", "Split"},
                              {"pattern", {{"Regex", kQwen2Words}}},
                              {"behavior", "Isolated"},
@@ -70,49 +97,60 @@ std::string from_vocab_and_merges(const fs::path& folder) {
     description.pre_tokenizer = {{"type", "Sequence"},
                                  {"pretokenizers", {words, byte_level(false)}}};
   }
+  description.post_processor = template_for(config, description);
   return description.text();
 }
 
-/// Without a config, transformers would guess the class from the model, and with it the pipeline.
 std::shared_ptr<const Tokenizer> make(Tokenizer::Files files, const std::string& place) {
-  files.try_emplace("tokenizer_config.json",
-                    json_file({{"tokenizer_class", "PreTrainedTokenizerFast"},
-                               {"clean_up_tokenization_spaces", false}}));
-  const Json description = Json::parse(files.at("tokenizer.json"), place);
-  if (!description.is_object() || !description["model"].is_object()) {
-    refuse(
-        "{} is not a tokenizer.json; for the older form, name a folder with vocab.json and "
-        "merges.txt",
-        place);
-  }
-  return std::make_shared<Tokenizer>(std::move(files), description, place);
+  return Tokenizer::from({std::move(files), place});
+}
+
+/// A file of another name has the side files of its folder, unless they are another tokenizer's.
+bool owns_folder(const fs::path& file, const fs::path& folder) {
+  if (is_present(folder / "tokenizer.json"))
+    return read_json_text(folder / "tokenizer.json") == read_json_text(file);
+  return !is_present(folder / "vocab.json") && !is_present(folder / "tokenizer.model");
 }
 
 }  // namespace
 
-std::shared_ptr<const Tokenizer> Tokenizer::load(const fs::path& path) {
+TokenizerFiles TokenizerFiles::read(const fs::path& path, int64_t data_rule) {
   const bool is_folder = fs::is_directory(status_of(path));
   const fs::path folder = is_folder ? path : path.parent_path();
   const fs::path main = is_folder ? path / "tokenizer.json" : path;
   if (!is_folder && path.extension() == ".model") {
     refuse("{} is a SentencePiece or tiktoken file; use the model's tokenizer.json", path.string());
   }
-  Files files;
-  if (main.filename() == "tokenizer.json" || main.filename() == "vocab.json") {
-    for (const std::string name : kFiles) {
-      const bool is_extra =
-          name != "tokenizer.json" && name != "vocab.json" && name != "merges.txt";
-      if (is_extra && is_present(folder / name)) files[name] = read_json_text(folder / name);
-    }
+  const bool is_older_form = main.filename() == "vocab.json" || (is_folder && !is_present(main));
+  if (is_older_form && !is_present(folder / "vocab.json")) return {};
+  TokenizerFiles files{.place = main.string(), .is_under_rule_1 = data_rule == 1};
+  const bool has_usual_name = is_older_form || main.filename() == "tokenizer.json";
+  if (has_usual_name && !files.is_under_rule_1)
+    files.model = Json::read_if_present(folder / "config.json");
+  files.texts["tokenizer.json"] =
+      is_older_form ? from_vocab_and_merges(folder, files.model) : read_json_text(main);
+  if (!has_usual_name && (files.is_under_rule_1 || !owns_folder(main, folder))) return files;
+  for (const std::string name : Tokenizer::kFiles) {
+    const bool is_side = name != "tokenizer.json" && name != "vocab.json" && name != "merges.txt";
+    if (is_side && is_present(folder / name)) files.texts[name] = read_json_text(folder / name);
   }
-  if (main.filename() != "vocab.json" && (!is_folder || is_present(main))) {
-    files["tokenizer.json"] = read_json_text(main);
-  } else if (is_present(folder / "vocab.json")) {
-    files["tokenizer.json"] = from_vocab_and_merges(folder);
-  } else {
-    return nullptr;
+  return files;
+}
+
+std::shared_ptr<const Tokenizer> Tokenizer::from(const TokenizerFiles& files) {
+  if (files.texts.empty()) return nullptr;
+  const Json description = Json::parse(files.texts.at("tokenizer.json"), files.place);
+  if (!description.is_object() || !description["model"].is_object()) {
+    refuse(
+        "{} is not a tokenizer.json; for the older form, name a folder with vocab.json and "
+        "merges.txt",
+        files.place);
   }
-  return make(std::move(files), main.string());
+  return std::make_shared<Tokenizer>(files, description, SideFiles(files, description));
+}
+
+std::shared_ptr<const Tokenizer> Tokenizer::load(const fs::path& path) {
+  return from(TokenizerFiles::read(path));
 }
 
 std::shared_ptr<const Tokenizer> Tokenizer::of_characters(const std::set<char32_t>& characters) {

@@ -1,5 +1,8 @@
 #include "framework/data/tokenizer/tokenizer.h"
 
+#include <algorithm>
+
+#include "framework/core/reporting.h"
 #include "framework/data/text.h"
 
 namespace backspool {
@@ -9,38 +12,86 @@ constexpr std::string_view kSpaceMarker = "\u2581";
 
 constexpr size_t kLongestTemplate = 256;
 
+std::string letters_of(std::string_view text) {
+  std::string letters = lowered(text);
+  std::erase_if(letters, [](char c) { return c < 'a' || c > 'z'; });
+  return letters;
+}
+
 }  // namespace
 
-Tokenizer::Tokenizer(Files files, const Json& description, const std::string& place)
-    : files_(std::move(files)),
-      normalizer_(description["normalizer"]),
-      splitter_(description["pre_tokenizer"]),
+Tokenizer::Tokenizer(const TokenizerFiles& files, const Json& description, const SideFiles& sides)
+    : files_(files.texts),
+      normalizer_(sides.normalizer),
+      splitter_(sides.pre_tokenizer),
       bpe_(description["model"], splitter_.is_byte_level()),
-      pieces_(bpe_.tokens()) {
+      pieces_(bpe_.tokens()),
+      chat_template_(sides.chat_template()) {
   // SentencePiece-style files make a whole text one word, but their merges rarely need that.
   if (!splitter_.is_byte_level() && bpe_.has_merges() && bpe_.always_breaks_before(kSpaceMarker)) {
     splitter_.break_before_runs(std::string(kSpaceMarker));
   }
-  read_added_tokens(description["added_tokens"]);
+  const std::set<int32_t> specials = read_added_tokens(description, sides);
   read_template(description["post_processor"]);
-  read_decoder(description["decoder"]);
-  read_settings(place);
+  read_decoder(sides.decoder);
+  sides.note_ignored(!prefix_.empty(), !suffix_.empty());
+
+  const std::string eos_name = sides.name_of("eos_token");
+  eos_ = eos_name.empty() ? guess_eos(files, specials) : added_token(eos_name);
+  bos_ = prefix_.empty() ? added_token(sides.name_of("bos_token")) : prefix_[0];
+  std::map<std::string, std::string> names;
+  for (const auto& [text, id] : added_ids_) {
+    if (id == bos_) names["bos_token"] = text;
+    if (id == eos_) names["eos_token"] = text;
+  }
+  files_["tokenizer_config.json"] = sides.portable_config(names);
 }
 
-void Tokenizer::read_added_tokens(const Json& list) {
-  const std::vector<Json> entries = list.items();
+std::set<int32_t> Tokenizer::read_added_tokens(const Json& description, const SideFiles& sides) {
+  std::map<std::string, ListedToken> tokens;
+  const std::vector<Json> entries = description["added_tokens"].items();
   for (const Json& entry : entries) {
-    AddedToken token{entry["content"].string(),
-                     Bpe::id_in(entry["id"], bpe_.tokens().size() + entries.size()),
-                     entry["single_word"].boolean(false), entry["lstrip"].boolean(false),
-                     entry["rstrip"].boolean(false)};
-    pieces_.resize(std::max<size_t>(pieces_.size(), token.id + 1));
-    pieces_[token.id] = token.text;
-    added_ids_[token.text] = token.id;
-    const bool is_normalized = entry["normalized"].boolean(false);
-    if (is_normalized) token.text = normalizer_(token.text, Origin::start);
-    (is_normalized ? normalized_tokens_ : raw_tokens_).add(std::move(token));
+    ListedToken listed = ListedToken::from(entry, false);
+    listed.is_normalized = entry["normalized"].boolean(false);
+    const int32_t id = listed.token.id =
+        Bpe::id_in(entry["id"], bpe_.tokens().size() + entries.size());
+    pieces_.resize(std::max<size_t>(pieces_.size(), id + 1));
+    pieces_[id] = listed.token.text;
+    tokens.emplace(listed.token.text, listed);
   }
+
+  // Whatever id a side file lists, a token keeps the one that it has, or else takes the next.
+  const auto place = [&](ListedToken listed) {
+    const std::string text = listed.token.text;
+    if (text.empty()) return;
+    const int64_t id = tokens.contains(text)
+                           ? tokens.at(text).token.id
+                           : description["model"]["vocab"][text].integer(0, size() - 1, size());
+    if (id == size()) pieces_.push_back(text);
+    if (listed.token.id >= 0 && listed.token.id != id) {
+      note_once(
+          fmt::format("note: {} has id {}, as in transformers, and not the {} listed beside {}",
+                      excerpt(text), id, listed.token.id, description.place()));
+    }
+    listed.token.id = static_cast<int32_t>(id);
+    tokens[text] = std::move(listed);
+  };
+  std::ranges::for_each(sides.listed_tokens(), place);
+  for (const ListedToken& special : sides.special_tokens()) {
+    if (!tokens.contains(special.token.text)) place(special);
+  }
+
+  std::set<int32_t> specials;
+  const bool splits_specials = sides.splits_special_tokens();
+  for (auto& [text, listed] : tokens) {
+    if (text.empty()) continue;
+    added_ids_[text] = listed.token.id;
+    if (listed.is_special) specials.insert(listed.token.id);
+    if (listed.is_special && splits_specials) continue;
+    if (listed.is_normalized) listed.token.text = normalizer_(text, Origin::start);
+    (listed.is_normalized ? normalized_tokens_ : raw_tokens_).add(std::move(listed.token));
+  }
+  return specials;
 }
 
 void Tokenizer::read_template(const Json& processor) {
@@ -88,34 +139,31 @@ void Tokenizer::read_decoder(const Json& decoder) {
   }
 }
 
-void Tokenizer::read_settings(const std::string& place) {
-  const auto settings_in = [&](const char* name) {
-    return files_.contains(name)
-               ? Json::parse(files_.at(name), fmt::format("{} of {}", name, place))
-               : Json();
-  };
-  const Json config = settings_in("tokenizer_config.json"),
-             specials = settings_in("special_tokens_map.json");
-  const auto special = [&](const char* key, std::initializer_list<std::string_view> usual) {
-    const Json named = config[key] ? config[key] : specials[key];
-    if (named) return added_token(named.is_object() ? named["content"].string() : named.string());
-    for (const std::string_view text : usual) {
-      if (added_token(text) >= 0) return added_token(text);
-    }
-    return -1;
-  };
-  eos_ = special("eos_token", {"<|endoftext|>", "<|end_of_text|>", "</s>"});
-  bos_ = prefix_.empty() ? special("bos_token", {}) : prefix_[0];
-  const Json chat = config["chat_template"];
-  if (files_.contains("chat_template.jinja")) {
-    chat_template_ = files_.at("chat_template.jinja");
-  } else if (chat.is_array()) {
-    for (const Json& named : chat.items()) {
-      if (named["name"].string() == "default") chat_template_ = named["template"].string();
-    }
-  } else {
-    chat_template_ = chat.string("");
+int32_t Tokenizer::guess_eos(const TokenizerFiles& files, const std::set<int32_t>& specials) const {
+  for (const char* text : {"<|endoftext|>", "<|end_of_text|>", "</s>"}) {
+    if (added_token(text) >= 0) return added_token(text);
   }
+  if (files.is_under_rule_1) return -1;
+  const Json ends = files.model["eos_token_id"];
+  for (const Json& end : ends.is_array() ? ends.items() : std::vector{ends}) {
+    const auto id = static_cast<int32_t>(end.integer(-1, INT32_MAX, -1));
+    if (specials.contains(id)) return id;
+  }
+  if (!suffix_.empty()) return suffix_.back();
+  for (const std::string_view name : {"eos", "endoftext", "endofsentence", "endofsequence", "eod",
+                                      "eot", "end", "imend", "eotid", "endofturn"}) {
+    for (const auto& [text, id] : added_ids_) {
+      const bool is_marked = specials.contains(id) || text[0] == '<' || text[0] == '[';
+      if (is_marked && letters_of(text) == name) return id;
+    }
+  }
+  if (!specials.empty()) {
+    note_once(
+        fmt::format("note: {} has no EOS; to give it one, set eos_token in a "
+                    "tokenizer_config.json beside it",
+                    files.place));
+  }
+  return -1;
 }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special) const {
@@ -176,6 +224,15 @@ uint64_t Tokenizer::fingerprint() const {
   uint64_t hash = 0;
   for (const std::string& piece : pieces_) hash = checksum(piece, hash);
   return hash | 1;
+}
+
+bool Tokenizer::has_fingerprint(uint64_t other) const {
+  if (other == fingerprint()) return true;
+  if (first_fingerprint_ == 0) {
+    first_fingerprint_ =
+        from({.texts = files_, .place = "tokenizer.json", .is_under_rule_1 = true})->fingerprint();
+  }
+  return other == first_fingerprint_;
 }
 
 void Tokenizer::save(const fs::path& folder) const {

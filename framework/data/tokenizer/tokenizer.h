@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -11,6 +12,7 @@
 
 #include "framework/data/tokenizer/added_tokens.h"
 #include "framework/data/tokenizer/bpe.h"
+#include "framework/data/tokenizer/side_files.h"
 #include "framework/data/tokenizer/splitter.h"
 
 namespace backspool {
@@ -20,17 +22,17 @@ namespace backspool {
 class Tokenizer {
  public:
   /// The files of a model folder that belong to its tokenizer.
-  static constexpr std::array kFiles = {"tokenizer.json",
-                                        "tokenizer_config.json",
-                                        "special_tokens_map.json",
-                                        "chat_template.jinja",
-                                        "vocab.json",
-                                        "merges.txt"};
+  static constexpr std::array kFiles = {
+      "tokenizer.json",    "tokenizer_config.json", "special_tokens_map.json",
+      "added_tokens.json", "chat_template.jinja",   "vocab.json",
+      "merges.txt"};
   /// Contents by name. There is always a tokenizer.json.
   using Files = std::map<std::string, std::string>;
 
   /// From a tokenizer.json or a folder; null for a folder without a tokenizer.
   static std::shared_ptr<const Tokenizer> load(const fs::path& path);
+  /// Null if there are no files.
+  static std::shared_ptr<const Tokenizer> from(const TokenizerFiles& files);
   static std::shared_ptr<const Tokenizer> of_characters(const std::set<char32_t>& characters);
   static std::shared_ptr<const Tokenizer> of_bytes();
   /// A byte-level BPE over GPT-2's words. `tokens` are bytes, by id, and `eos` comes after them.
@@ -38,8 +40,8 @@ class Tokenizer {
       std::span<const std::string> tokens, std::span<const std::pair<int32_t, int32_t>> merges,
       const std::string& eos);
 
-  /// `place` is what messages call the tokenizer.
-  Tokenizer(Files files, const Json& description, const std::string& place);
+  /// `description` is the tokenizer.json among `files`.
+  Tokenizer(const TokenizerFiles& files, const Json& description, const SideFiles& sides);
 
   /// With `add_special`, inside the file's template, which often adds BOS. Throws UnknownCharacter.
   std::vector<int32_t> encode(std::string_view text, bool add_special = false) const;
@@ -68,15 +70,19 @@ class Tokenizer {
   bool is_of_characters() const { return !splitter_.is_byte_level() && !bpe_.has_merges(); }
   /// Equal for tokenizers whose ids mean the same. Never 0.
   uint64_t fingerprint() const;
+  /// Whether it is this tokenizer's, or the one that it had under data rule 1.
+  bool has_fingerprint(uint64_t other) const;
 
   void save(const fs::path& folder) const;
   const Files& files() const { return files_; }
 
  private:
-  void read_added_tokens(const Json& list);
+  /// Returns the ids of those that are special.
+  std::set<int32_t> read_added_tokens(const Json& description, const SideFiles& sides);
   void read_template(const Json& processor);
   void read_decoder(const Json& decoder);
-  void read_settings(const std::string& place);
+  /// For files that do not name it.
+  int32_t guess_eos(const TokenizerFiles& files, const std::set<int32_t>& specials) const;
 
   Files files_;
   Normalizer normalizer_;
@@ -88,6 +94,7 @@ class Tokenizer {
   bool strips_space_ = false;
   std::vector<int32_t> prefix_, suffix_;
   int32_t bos_ = -1, eos_ = -1;
+  mutable std::atomic<uint64_t> first_fingerprint_ = 0;  ///< Under rule 1, once it is needed.
   std::string chat_template_;
 };
 

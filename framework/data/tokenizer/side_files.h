@@ -1,0 +1,72 @@
+// What tokenizer_config.json, special_tokens_map.json and added_tokens.json change about a
+// tokenizer.json. The rules are those of transformers 5's AutoTokenizer.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "framework/data/dataset/rules.h"
+#include "framework/data/json.h"
+#include "framework/data/tokenizer/added_tokens.h"
+
+namespace backspool {
+
+/// A tokenizer's files, read but not yet understood.
+struct TokenizerFiles {
+  /// From a tokenizer.json or a folder. A folder without a tokenizer gives no texts.
+  static TokenizerFiles read(const fs::path& path, int64_t data_rule = DataRules::kLatest);
+
+  std::map<std::string, std::string> texts;  ///< By name.
+  std::string place;                         ///< What messages call the tokenizer.
+  Json model;                                ///< The config.json beside them.
+  /// Under that data rule, side files only name BOS, EOS and the chat template.
+  bool is_under_rule_1 = false;
+};
+
+/// An added token as a file describes it. Its id is -1 where the file gives none.
+struct ListedToken {
+  AddedToken token;
+  bool is_normalized = false, is_special = false;
+
+  /// From a text or from an object with `content`. `is_special` holds where that does not say.
+  static ListedToken from(const Json& value, bool is_special);
+};
+
+/// The name of the class that transformers would use, without its `Fast`.
+std::string tokenizer_class(const Json& config, const Json& model);
+
+class SideFiles {
+ public:
+  SideFiles(const TokenizerFiles& files, const Json& description);
+
+  /// The description's, or those that the tokenizer's class puts in their place.
+  Json normalizer, pre_tokenizer, decoder;
+
+  /// By id. Their flags replace those in tokenizer.json.
+  std::vector<ListedToken> listed_tokens() const;
+  /// BOS, EOS, padding and the like, which are added where they are missing.
+  std::vector<ListedToken> special_tokens() const;
+  /// The text of such as "eos_token"; empty if no file gives it.
+  std::string name_of(const std::string& role) const;
+  bool splits_special_tokens() const;
+  std::string chat_template() const;
+  /// Notes the settings that have no effect, given whether the template adds BOS and EOS.
+  void note_ignored(bool adds_bos, bool adds_eos) const;
+
+  /// A tokenizer_config.json that means the same beside any model, and has these `names` by role.
+  std::string portable_config(const std::map<std::string, std::string>& names) const;
+
+ private:
+  Json parsed(const char* name) const;
+  void refuse_unsupported() const;
+  void apply_class();
+  /// The value of a key, from the file that decides it.
+  Json setting(std::string_view key) const;
+
+  const TokenizerFiles& files_;
+  Json description_, config_, specials_;
+  std::string class_;
+};
+
+}  // namespace backspool

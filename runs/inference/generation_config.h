@@ -1,0 +1,33 @@
+// How a model's makers want it sampled: its generation_config.json.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "framework/data/json.h"
+
+namespace backspool {
+
+class GenerationConfig {
+ public:
+  static constexpr const char* kFile = "generation_config.json";
+
+  GenerationConfig() = default;
+  /// Without that file, the keys come from the model's `config`, where older models have them.
+  GenerationConfig(const fs::path& folder, const Json& config);
+
+  Json operator[](std::string_view key) const { return keys_[key]; }
+  /// Those of `suppress_tokens`, and the `bad_words_ids` that are single tokens.
+  std::vector<int32_t> banned_tokens() const;
+  /// Names the keys that change what transformers generates, and do nothing here.
+  void note_unapplied(bool is_length_given) const;
+  /// The file for a model that has been taught to end with `eos`, which may be -1, and whose
+  /// config.json has `ends`. It is empty if config.json says it all.
+  std::string text(int32_t eos, const std::vector<int32_t>& ends) const;
+
+ private:
+  Json keys_;
+  bool has_file_ = false;
+};
+
+}  // namespace backspool
