@@ -34,7 +34,8 @@ Dialect dialect_of(std::string_view start, DataFormat format) {
     if (!is_quoted) unquoted += c;
   }
   const auto count = [&](char c) { return std::ranges::count(unquoted, c); };
-  const char likeliest = std::ranges::max({',', ';', '\t'}, {}, count);
+  constexpr std::string_view kSeparators = ",;\t";
+  const char likeliest = *std::ranges::max_element(kSeparators, {}, count);
   if (format == DataFormat::tsv && (count('\t') > 0 || count(likeliest) == 0)) return {'\t'};
   return {likeliest, unquoted.find(std::string{likeliest, ' '}) != std::string::npos};
 }
