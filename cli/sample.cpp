@@ -51,7 +51,7 @@ void sample_command(const Invocation& invocation) {
   if (!options.is_given("seed")) note("seed: {}", request.sampling.seed);
 
   const std::string prompt =
-      wanted.instruct ? "" : prompt_text(source.tokenizer.get(), request.prompt);
+      wanted.is_chat() ? "" : prompt_text(source.tokenizer.get(), request.prompt);
   if (!json) print_result(prompt);
   std::optional<DeferredSignals> signals;  // Ranks cannot stop early.
   if (Group::world().size() == 1) signals.emplace();

@@ -103,14 +103,15 @@ class Repository {
     }
     if (!response.problem.empty()) refuse_access(response);
     const std::string version = version_in(response);
-    const fs::path blob = root_ / "blobs" / (is_plain(version) ? version : commit_ + "-" + file);
+    const fs::path blob =
+        root_ / "blobs" / (is_plain(version) ? version : commit_ + "-" + replaced(file, "/", "-"));
     if (!is_present(blob)) {
       note("Downloading {} of {}", file, name_);
       check_download(download(request(file), blob, size_in(response), file), request(file).url);
     }
-    make_folder(snapshot());
+    make_folder(link.parent_path());
     std::error_code error;
-    fs::create_symlink("../../blobs" / blob.filename(), link, error);
+    fs::create_symlink(blob.lexically_relative(link.parent_path()), link, error);
     if (error && !is_present(link)) fs::rename(blob, link);  // The file system has no links.
     return true;
   }
@@ -165,6 +166,9 @@ fs::path fetch_model(const std::string& name, ModelPart part) {
       const bool is_older_form = file == "vocab.json" || file == "merges.txt";
       if (!is_older_form || !repository.fetch("tokenizer.json")) repository.fetch(file);
     }
+    repository.fetch(repository.fetch("chat_template.jinja")
+                         ? TokenizerFiles::kNamedTemplates + std::string("tool_use.jinja")
+                         : TokenizerFiles::kProcessorTemplate);
   }
   if (part == ModelPart::weights) repository.fetch("adapter_config.json");
   if (part == ModelPart::weights && !repository.fetch("model.safetensors")) {

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "framework/core/reporting.h"
-#include "framework/data/tokenizer/chat.h"
+#include "framework/data/chat/chat_template.h"
 #include "models/hugging_face.h"
 
 namespace backspool {
@@ -27,6 +27,8 @@ std::vector<int32_t> default_prompt(const ModelSource& source) {
 }
 
 [[noreturn]] void refuse_character(std::string_view text, const UnknownCharacter& error) {
+  if (text.find(error.character) == std::string_view::npos)
+    refuse("in the chat template or the system turn: {}", error.what());
   const std::string_view before = text.substr(0, text.find(error.character));
   refuse("at character {} of the prompt: {}; leave it out",
          1 + std::ranges::count_if(before, [](char c) { return (c & 0xc0) != 0x80; }),
@@ -68,8 +70,10 @@ void read_prompt(const SampleOptions& options, const ModelSource& source,
   if (!options.prompt.empty() && !options.file.empty())
     refuse("give a prompt with -p or with -f, not both");
   const std::string text = options.file.empty() ? options.prompt : read_prompt_file(options.file);
-  if (options.instruct && (text.empty() || options.pre_tokenized || !source.tokenizer)) {
-    refuse("--instruct needs a prompt in text, and a model with a tokenizer");
+  if (options.is_chat() && (text.empty() || options.pre_tokenized || !source.tokenizer)) {
+    refuse(
+        "--instruct, --system and --chat-template need a prompt in text, and a model with a "
+        "tokenizer");
   }
   if (valid_length(text) < text.size())
     refuse("the prompt is not UTF-8 at byte {}", valid_length(text) + 1);
@@ -79,10 +83,13 @@ void read_prompt(const SampleOptions& options, const ModelSource& source,
     } else if (options.pre_tokenized || !source.tokenizer) {
       if (!options.pre_tokenized) refuse_unread_tokenizer(source.folder);
       request.prompt = parse_ids(text);
-    } else if (options.instruct) {
-      const ChatPrompt chat = chat_prompt(*source.tokenizer, text);
-      request.prompt = chat.ids;
-      request.stop_tokens.push_back(chat.end_of_turn);
+    } else if (options.is_chat()) {
+      const ChatTemplate format(with_chat_template(source.tokenizer, options.chat_template));
+      Chat chat;
+      if (!options.system.empty()) chat.add("system", options.system);
+      chat.add("user", text);
+      request.prompt = format.encode(chat);
+      request.stop_tokens.push_back(format.end_of_turn());
     } else {
       request.prompt = source.tokenizer->encode(text, true);
       if (has_typed_bos(*source.tokenizer, request.prompt)) {
@@ -139,7 +146,9 @@ void SampleOptions::add_options(Options& options) {
       .between(-1e6, 1e6);
   options.add("seed", &seed, "of the draws [random]");
   options.add("num_samples", &num_samples, "samples, decoded as one batch").between(1, 4096);
-  options.add("instruct", &instruct, "put the prompt in the model's chat format");
+  options.add("instruct", &instruct, "the prompt is a user's message, for the chat template");
+  options.add("system", &system, "a system turn before that message; implies --instruct");
+  options.add("chat_template", &chat_template, "a Jinja file [the model's]; implies --instruct");
   options.add("ignore_eos", &ignore_eos, "go on past the end-of-text token");
   options.add("pre_tokenized", &pre_tokenized, "the prompt is ids separated by spaces");
 }

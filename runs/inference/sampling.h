@@ -17,7 +17,8 @@ constexpr std::string_view kSampleSeparator = "\n---------------\n";
 
 struct SampleOptions {
   std::string prompt, file;
-  std::vector<int32_t> prompt_ids;  ///< In place of those two.
+  std::string system, chat_template;  ///< Either implies `instruct`.
+  std::vector<int32_t> prompt_ids;    ///< In place of those two.
   int64_t num_samples = 1;
   std::optional<double> temperature, top_p;
   std::optional<int64_t> max_new_tokens, top_k, seed;
@@ -25,6 +26,10 @@ struct SampleOptions {
   bool instruct = false, ignore_eos = false, pre_tokenized = false;
 
   void add_options(Options& options);
+  /// Whether the prompt is a user's message, for the chat template.
+  bool is_chat() const {
+    return instruct || !system.empty() || (!chat_template.empty() && chat_template != "none");
+  }
   /// Refuses a prompt that the model cannot take. Draws a seed if there is none.
   GenerationRequest request_for(const ModelSource& source) const;
 };

@@ -106,35 +106,23 @@ def test_every_device_agrees_with_the_cpu_and_every_family_trains(family, device
     assert after["loss"] < before["loss"] - 0.5
 
 
-LLAMA_3 = "<|start_header_id|>{}<|end_header_id|>\n\n"
-
-
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        (
-            "<|im_start|>{{ role }}<|im_end|>",
-            "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n",
-        ),
-        (
-            "<|start_header_id|>{{ role }}<|end_header_id|><|eot_id|>",
-            "<s>" + LLAMA_3.format("user") + "Hi<|eot_id|>" + LLAMA_3.format("assistant"),
-        ),
-        ("{{ bos_token + '[INST] ' + content + ' [/INST]' }}", "<s>[INST] Hi [/INST]"),
-        ("### User: {{ content }}", None),
-    ],
-    ids=["chatml", "llama3", "mistral", "unknown"],
-)
-def test_chat_formats(tiny, template, expected):
-    run("train", tiny, tokenizer="byte", vocab_size=264, block_size=64, max_iters=1)
-    specials = ["<s>", "</s>", *re.findall(r"<\|\w+\|>", template)]
+def test_a_prompt_goes_through_the_chat_template(tiny):
+    run("train", tiny, tokenizer="byte", vocab_size=257, block_size=64, max_iters=1)
+    refused("--chat-template", "sample", "--instruct", m="out", p="Hi")
     Path("out/best/backspool.json").unlink()
     file = Path("out/best/tokenizer.json")
-    added = [{"id": 256 + i, "content": text, "special": True} for i, text in enumerate(specials)]
+    added = [{"id": 256, "content": "<over>", "special": True}]
     file.write_text(json.dumps(json.loads(file.read_text()) | {"added_tokens": added}))
-    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
-    file.with_name("tokenizer_config.json").write_text(json.dumps(settings))
-    if expected is None:
-        return refused("ChatML", "sample", "--instruct", m="out", p="Hi")
-    ids = row("sample", "--instruct", m="out", p="Hi", k=1)["prompt_ids"]
-    assert row("tokenize", "--decode", m="out", p=" ".join(map(str, ids)))["text"] == expected
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }}<over>{% endfor %}"
+    file.with_name("chat_template.jinja").write_text(turns + "assistant:")
+    Path("other.jinja").write_text("!" + turns)
+
+    def prompt(*flags, **keys):
+        ids = row("sample", *flags, m="out", p="Hi", k=1, **keys)["prompt_ids"]
+        return row("tokenize", "--decode", m="out", p=" ".join(map(str, ids)))["text"]
+
+    assert prompt("--instruct") == "user:Hi<over>assistant:"
+    assert prompt(system="Be brief") == "system:Be brief<over>user:Hi<over>assistant:"
+    assert prompt(chat_template="other.jinja") == "!user:Hi<over>"
+    drawn = row("sample", "--instruct", m="out", p="Hi", k=9999, top_k=0, temperature=9, seed=1)
+    assert drawn["ids"].index(256) == len(drawn["ids"]) - 1

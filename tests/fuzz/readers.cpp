@@ -6,6 +6,7 @@
 #include "framework/backends/devices.h"
 #include "framework/core/error.h"
 #include "framework/data/dataset/records.h"
+#include "framework/data/jinja/template.h"
 #include "framework/data/token_file.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
@@ -114,6 +115,19 @@ void read_any_config(std::string_view bytes) {
   spec_from_shape(config.shape);
 }
 
+/// With fewer steps than usual, since the sanitizers make each slow.
+void read_template(std::string_view bytes) {
+  static const jinja::Value kVariables = jinja::Value::from_json(R"({
+      "messages": [{"role": "system", "content": " é\n"}, {"role": "user", "content": "a b"},
+                   {"role": "assistant", "content": null, "tool_calls": [{"name": "f", "n": 1.5}]}],
+      "tools": [{"name": "f", "parameters": {"required": ["n"]}}], "bos_token": "<s>"})");
+  const jinja::Rendering result =
+      jinja::Template(bytes, "template")
+          .render(kVariables.entries(), {.tm_mday = 1}, {.steps = 200'000, .bytes = 4 << 20});
+  for (const Range reply : result.generations)
+    require(reply.first >= 0 && reply.end <= std::ssize(result.text), "a reply is past the text");
+}
+
 void read_state(std::string_view bytes) {
   const auto [state, manifest] = two_files(bytes, R"({"format_version": 1})");
   put("state", "backspool.json", manifest);
@@ -131,6 +145,7 @@ bool is_accepted(std::string_view reader, std::string_view bytes) {
       {"tokens", read_tokens},
       {"config", read_any_config},
       {"state", read_state},
+      {"template", read_template},
       {"text", [](std::string_view bytes) { read_data("unnamed", bytes); }},
       {"compressed", [](std::string_view bytes) { read_data("data.txt", bytes); }},
       {"jsonl", [](std::string_view bytes) { read_data("data.jsonl", bytes); }},

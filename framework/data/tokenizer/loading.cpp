@@ -112,6 +112,31 @@ bool owns_folder(const fs::path& file, const fs::path& folder) {
   return !is_present(folder / "vocab.json") && !is_present(folder / "tokenizer.model");
 }
 
+/// Moves chat templates from their rarer places into tokenizer_config.json, where transformers also
+/// reads them, and with which they are saved.
+void gather_templates(const fs::path& folder, TokenizerFiles& files) {
+  std::map<std::string, std::string> named;
+  std::error_code missing;
+  for (const fs::path& file :
+       fs::directory_iterator(folder / TokenizerFiles::kNamedTemplates, missing)) {
+    if (file.extension() == ".jinja") named[file.stem()] = read_json_text(file);
+  }
+  const bool has_file = files.texts.contains("chat_template.jinja");
+  if (named.empty() && (has_file || !is_present(folder / TokenizerFiles::kProcessorTemplate)))
+    return;
+  const Json own = Json::read_if_present(folder / "tokenizer_config.json");
+  if (named.empty() && own["chat_template"]) return;
+  if (named.empty())
+    named["default"] =
+        Json::read(folder / TokenizerFiles::kProcessorTemplate)["chat_template"].string();
+  if (has_file) named.emplace("default", files.texts.extract("chat_template.jinja").mapped());
+  JsonValue list = JsonValue::array();
+  for (const auto& [name, source] : named) list.push_back({{"name", name}, {"template", source}});
+  nlohmann::json config = nlohmann::json::parse(own.members().empty() ? "{}" : own.dump());
+  config["chat_template"] = nlohmann::json::parse(json_text(list));
+  files.texts["tokenizer_config.json"] = config.dump(2) + "\n";
+}
+
 }  // namespace
 
 TokenizerFiles TokenizerFiles::read(const fs::path& path, int64_t data_rule) {
@@ -134,6 +159,7 @@ TokenizerFiles TokenizerFiles::read(const fs::path& path, int64_t data_rule) {
     const bool is_side = name != "tokenizer.json" && name != "vocab.json" && name != "merges.txt";
     if (is_side && is_present(folder / name)) files.texts[name] = read_json_text(folder / name);
   }
+  gather_templates(folder, files);
   return files;
 }
 

@@ -193,14 +193,39 @@ bool SideFiles::splits_special_tokens() const {
   return !files_.is_under_rule_1 && config_["split_special_tokens"].boolean(false);
 }
 
-std::string SideFiles::chat_template() const {
-  if (files_.texts.contains("chat_template.jinja")) return files_.texts.at("chat_template.jinja");
-  const Json chat = config_["chat_template"];
-  if (!chat.is_array()) return chat.string("");
-  for (const Json& named : chat.items()) {
-    if (named["name"].string() == "default") return named["template"].string();
+ChatSettings SideFiles::chat_settings(const std::map<std::string, std::string>& names) const {
+  ChatSettings chat;
+  const Json listed = config_["chat_template"];
+  if (files_.texts.contains("chat_template.jinja")) {
+    chat.templates["default"] = files_.texts.at("chat_template.jinja");
+  } else if (listed.is_array()) {
+    for (const Json& named : listed.items())
+      chat.templates[named["name"].string()] = named["template"].string();
+  } else if (listed.is_object()) {
+    for (const auto& [name, source] : listed.members())
+      chat.templates[std::string(name)] = source.string();
+  } else if (!listed.string("").empty()) {
+    chat.templates["default"] = listed.string();
   }
-  return "";
+
+  const auto add = [&](std::string_view role, const Json& token) {
+    const Json text = token.is_object() ? token["content"] : token;
+    if (text.is_string()) chat.tokens[std::string(role)] = text.string();
+  };
+  for (const char* role : kRoles) {
+    std::string usual(default_token(class_, role));
+    if (names.contains(role)) usual = names.at(role);
+    if (!usual.empty() && !config_.has(role)) chat.tokens[role] = usual;
+  }
+  for (const Json& file : {config_, specials_}) {
+    for (const auto& [key, value] : file.members()) {
+      if (key.ends_with("_token")) add(key, setting(key));
+    }
+  }
+  if (const Json extra = setting("extra_special_tokens"); extra.is_object()) {
+    for (const auto& [role, token] : extra.members()) add(role, token);
+  }
+  return chat;
 }
 
 void SideFiles::note_ignored(bool adds_bos, bool adds_eos) const {

@@ -14,6 +14,10 @@ namespace backspool {
 
 /// A tokenizer's files, read but not yet understood.
 struct TokenizerFiles {
+  /// Where transformers keeps chat templates besides chat_template.jinja and tokenizer_config.json.
+  static constexpr const char* kNamedTemplates = "additional_chat_templates/";
+  static constexpr const char* kProcessorTemplate = "chat_template.json";
+
   /// From a tokenizer.json or a folder. A folder without a tokenizer gives no texts.
   static TokenizerFiles read(const fs::path& path, int64_t data_rule = DataRules::kLatest);
 
@@ -33,6 +37,12 @@ struct ListedToken {
   static ListedToken from(const Json& value, bool is_special);
 };
 
+/// What a tokenizer's files say about conversations.
+struct ChatSettings {
+  std::map<std::string, std::string> templates;  ///< Jinja, by name. The usual one is "default".
+  std::map<std::string, std::string> tokens;     ///< Their variables, such as "bos_token".
+};
+
 /// The name of the class that transformers would use, without its `Fast`.
 std::string tokenizer_class(const Json& config, const Json& model);
 
@@ -50,7 +60,8 @@ class SideFiles {
   /// The text of such as "eos_token"; empty if no file gives it.
   std::string name_of(const std::string& role) const;
   bool splits_special_tokens() const;
-  std::string chat_template() const;
+  /// `names` are the tokens that were found for roles that no file fills.
+  ChatSettings chat_settings(const std::map<std::string, std::string>& names) const;
   /// Notes the settings that have no effect, given whether the template adds BOS and EOS.
   void note_ignored(bool adds_bos, bool adds_eos) const;
 

@@ -25,8 +25,7 @@ Tokenizer::Tokenizer(const TokenizerFiles& files, const Json& description, const
       normalizer_(sides.normalizer),
       splitter_(sides.pre_tokenizer),
       bpe_(description["model"], splitter_.is_byte_level()),
-      pieces_(bpe_.tokens()),
-      chat_template_(sides.chat_template()) {
+      pieces_(bpe_.tokens()) {
   // SentencePiece-style files make a whole text one word, but their merges rarely need that.
   if (!splitter_.is_byte_level() && bpe_.has_merges() && bpe_.always_breaks_before(kSpaceMarker)) {
     splitter_.break_before_runs(std::string(kSpaceMarker));
@@ -45,6 +44,7 @@ Tokenizer::Tokenizer(const TokenizerFiles& files, const Json& description, const
     if (id == eos_) names["eos_token"] = text;
   }
   files_["tokenizer_config.json"] = sides.portable_config(names);
+  chat_settings_ = sides.chat_settings(names);
 }
 
 std::set<int32_t> Tokenizer::read_added_tokens(const Json& description, const SideFiles& sides) {

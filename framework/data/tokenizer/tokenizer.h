@@ -63,7 +63,7 @@ class Tokenizer {
   int32_t eos() const { return eos_; }
   /// What the template puts before a text.
   const std::vector<int32_t>& prefix() const { return prefix_; }
-  const std::string& chat_template() const { return chat_template_; }
+  const ChatSettings& chat_settings() const { return chat_settings_; }
   /// Whether it is `byte`, whose input need not be text.
   bool takes_any_bytes() const { return splitter_.is_byte_level() && !bpe_.has_merges(); }
   /// Whether it is a `char` tokenizer.
@@ -95,7 +95,7 @@ class Tokenizer {
   std::vector<int32_t> prefix_, suffix_;
   int32_t bos_ = -1, eos_ = -1;
   mutable std::atomic<uint64_t> first_fingerprint_ = 0;  ///< Under rule 1, once it is needed.
-  std::string chat_template_;
+  ChatSettings chat_settings_;
 };
 
 }  // namespace backspool

@@ -1,0 +1,67 @@
+// From messages to the text and the tokens that a model was taught to expect, as transformers'
+// apply_chat_template does it.
+#pragma once
+
+#include <ctime>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "framework/data/jinja/template.h"
+#include "framework/data/tokenizer/tokenizer.h"
+
+namespace backspool {
+
+/// What a template is given.
+struct Chat {
+  /// A JSON list of messages, or an object with `messages` and other variables. `place` is what a
+  /// refusal calls the text.
+  static Chat from_json(std::string_view text, const std::string& place);
+  void add(std::string_view role, std::string_view content);
+
+  jinja::List messages;
+  /// Such as `tools` and `enable_thinking`. They replace the tokenizer's, such as `bos_token`.
+  jinja::Entries variables;
+  /// Whether the text goes on to where a reply would begin.
+  bool add_generation_prompt = true;
+  std::optional<std::tm> time;  ///< For `strftime_now`; by default, the local time.
+};
+
+/// Refuses what is not a list of objects that each have a role.
+void check_messages(const jinja::Value& messages, const std::string& place);
+
+/// Any number of threads may use one. Every failure is an InputError.
+class ChatTemplate {
+ public:
+  /// Refuses a tokenizer that has no template.
+  explicit ChatTemplate(std::shared_ptr<const Tokenizer> tokenizer);
+
+  jinja::Rendering render(const Chat& chat) const;
+  /// The template writes any BOS, so none is added.
+  std::vector<int32_t> encode(const Chat& chat) const;
+
+  /// The added token with which the template ends a reply; -1 if it has none.
+  int32_t end_of_turn() const { return end_of_turn_; }
+  /// The texts that may end a reply: that token's, and another if earlier replies end otherwise.
+  const std::vector<std::string>& closings() const { return closings_; }
+  /// Whether {% generation %} tags say which text of this chat is the model's.
+  bool marks_replies(const Chat& chat) const { return template_for(chat).marks_generation(); }
+  bool reads_clock() const;
+
+ private:
+  const jinja::Template& template_for(const Chat& chat) const;
+  void find_closings();
+
+  std::shared_ptr<const Tokenizer> tokenizer_;
+  std::optional<jinja::Template> usual_, for_tools_;
+  int32_t end_of_turn_ = -1;
+  std::vector<std::string> closings_;
+};
+
+/// What `chat_template` names: a Jinja file in place of the tokenizer's templates, or `none`. An
+/// empty name changes nothing.
+std::shared_ptr<const Tokenizer> with_chat_template(std::shared_ptr<const Tokenizer> tokenizer,
+                                                    const std::string& name);
+
+}  // namespace backspool
