@@ -39,6 +39,7 @@ void sample_command(const Invocation& invocation);
 void eval_command(const Invocation& invocation);
 void sweep_command(const Invocation& invocation);
 void prepare_command(const Invocation& invocation);
+void export_command(const Invocation& invocation);
 void tokenize_command(const Invocation& invocation);
 void info_command(const Invocation& invocation);
 void bench_command(const Invocation& invocation);

@@ -45,7 +45,7 @@ void sample_command(const Invocation& invocation) {
   invocation.parse(options);
   if (name.empty()) refuse("name a model with -m");
 
-  const ModelSource source(name);
+  const ModelSource source(name, runtime.base_model);
   const GenerationRequest request = wanted.request_for(source);
   const LoadedModel model(source, runtime);
   if (!options.is_given("seed")) note("seed: {}", request.sampling.seed);

@@ -18,7 +18,7 @@ foreach(header
     framework/nn/layers framework/nn/module framework/nn/parameter framework/nn/parameter_store
     framework/engine/feeder framework/engine/optimizer framework/engine/weight_array
     optimizers/device_optimizer optimizers/schedule optimizers/spans
-    runs/evaluate runs/model runs/settings runs/sweep runs/train)
+    runs/evaluate runs/export runs/model runs/settings runs/sweep runs/train)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ${header}.h DESTINATION include/backspool/${folder})
 endforeach()

@@ -8,6 +8,7 @@
 #include "framework/nn/layers.h"           // IWYU pragma: export
 #include "optimizers/device_optimizer.h"   // IWYU pragma: export
 #include "runs/evaluate.h"                 // IWYU pragma: export
+#include "runs/export.h"                   // IWYU pragma: export
 #include "runs/model.h"                    // IWYU pragma: export
 #include "runs/sweep.h"                    // IWYU pragma: export
 #include "runs/train.h"                    // IWYU pragma: export

@@ -144,6 +144,11 @@ DecoderSpec spec_from_config(const Json& config) {
   if (std::ranges::find(families, spec.family) == families.end()) {
     config["model_type"].refuse_value("only gpt2, llama, mistral, qwen2 and qwen3 are supported");
   }
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    for (const Json& claimed : {config["dtype"], config["torch_dtype"]}) {
+      if (claimed.is_string() && claimed.string() == name_of(dtype)) spec.stored = dtype;
+    }
+  }
   for (const char* key : {"quantization_config", "auto_map", "configuration_files"})
     refuse_if(static_cast<bool>(config[key]), config[key]);
   for (const char* key : {"pruned_heads", "per_layer_config"})

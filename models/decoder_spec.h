@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "framework/core/dtype.h"
 #include "framework/core/layer_kinds.h"
 
 namespace backspool {
@@ -45,6 +46,7 @@ struct DecoderSpec {
   bool tie_embeddings = true;
   float dropout = 0;
   InitStyle init_style = InitStyle::nanogpt;
+  DType stored = DType::float32;  ///< What config.json says of its weights, for planning memory.
 
   /// For config.json; they do not change the network.
   std::vector<int32_t> eos_tokens;

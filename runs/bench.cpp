@@ -8,6 +8,7 @@
 #include "framework/engine/generator.h"
 #include "models/decoder.h"
 #include "runs/settings/config_file.h"
+#include "runs/training/batches.h"
 #include "runs/training/learner.h"
 #include "runs/training/memory.h"
 #include "runs/training/plan.h"
@@ -42,6 +43,14 @@ std::vector<int32_t> random_ids(int64_t count, int64_t vocab_size) {
   return ids;
 }
 
+std::shared_ptr<const BatchSource> random_batches(const Plan& plan) {
+  TokenStream data;
+  data.append(random_ids(std::max<int64_t>(4 * plan.config.batching().tokens(), 1 << 20),
+                         plan.model.spec.vocab_size));
+  return std::make_shared<Windows>(data, plan.config.shape.block_size,
+                                   random_key(plan.config.seed, "batches"));
+}
+
 /// After one round of warm-up.
 double median_of(int64_t rounds, const std::function<double()>& measure) {
   measure();
@@ -57,12 +66,8 @@ BenchResults bench_training(const Plan& plan, const BenchOptions& options) {
   Device& device = compute.announced();
   check_memory(plan.config, plan.model.spec, device.info());
   const int64_t tokens = plan.config.batching().tokens();
-  TokenStream data = plan.data.train;
-  if (data.size() == 0)
-    data.append(random_ids(std::max<int64_t>(4 * tokens, 1 << 20), plan.model.spec.vocab_size));
-  Learner learner(plan.config, plan.model.spec, {device},
-                  std::make_shared<Windows>(data, plan.config.shape.block_size,
-                                            random_key(plan.config.seed, "batches")));
+  Learner learner(plan.config, plan.model, {device},
+                  plan.config.dataset.empty() ? random_batches(plan) : training_batches(plan));
   int64_t iter = 0;
   const auto seconds_per_step = [&](int64_t steps) {
     return learner.seconds_per_update({std::exchange(iter, iter + steps), iter});
@@ -188,13 +193,18 @@ void BenchOptions::add_options(Options& options) {
 BenchResults bench(const std::string& job, const std::string& name, const Settings& overrides,
                    const BenchOptions& options) {
   if (job != "train" && job != "infer") refuse("bench runs train or infer, not {}", excerpt(job));
-  if (!workloads().contains(name)) {
+  const bool is_named = workloads().contains(name);
+  if (!is_named && !is_present(expand_home(name) / "config.json")) {
     std::vector<std::string> names;
     for (const auto& workload : workloads()) names.push_back(workload.first);
-    refuse("unknown workload {}; choose one of {}", excerpt(name), fmt::join(names, ", "));
+    refuse("unknown workload {}; choose a folder with a config.json, or one of {}", excerpt(name),
+           fmt::join(names, ", "));
   }
   const Settings settings =
-      layered(name, parse_config(workloads().at(name), name).settings, overrides);
+      layered("bench",
+              is_named ? parse_config(workloads().at(name), name).settings
+                       : Settings{{"init_from", {name}}, {"batch_size", {"8"}}},
+              overrides);
   DataLoader loader;
   const Plan plan = TrainConfig::from(settings).dataset.empty()
                         ? plan_model(settings, loader, ModelPart::config)

@@ -52,14 +52,10 @@ void check_apply_to_sampling(const Settings& overrides) {
 Footprint describe_model(const std::string& name, const Settings& overrides, int64_t ranks) {
   const TrainConfig config = TrainConfig::from(layered(name, {{"out_dir", {"."}}}, overrides));
   check_apply_to_sampling(overrides);
-  const ModelSource source(name, ModelPart::config);
+  const ModelSource source(name, config.runtime.base_model, ModelPart::config);
   const DeviceInfo& device = config.runtime.find().info();
-  const Json file = Json::read(source.folder / "config.json");
-  const std::string claimed = file["dtype"].string(file["torch_dtype"].string(""));
-  const DType stored =
-      claimed == "bfloat16" || claimed == "float16" ? dtype_named(claimed) : DType::float32;
   const Precision precision =
-      Precision::choose(device, config.runtime.arithmetic(device, true), stored);
+      Precision::choose(device, config.runtime.arithmetic(device, true), source.spec.stored);
   const int64_t tokens = std::min(config.block_size.value_or(kUsualContext), source.spec.context);
   const auto bytes_of = [&](const Group& world) {
     return sampling_bytes(source.spec, device, precision, tokens,

@@ -16,7 +16,7 @@ const Tokenizer& tokenizer_of(const LoadedModel& model) {
 Model load(const std::string& name, const Settings& settings, const Control& control) {
   const ControlScope scope(control);
   const auto runtime = options_from<Runtime>(settings);
-  return Model(std::make_shared<LoadedModel>(ModelSource(name), runtime));
+  return Model(std::make_shared<LoadedModel>(ModelSource(name, runtime.base_model), runtime));
 }
 
 int64_t Model::vocab_size() const { return loaded_->source.spec.vocab_size; }

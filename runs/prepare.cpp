@@ -6,6 +6,7 @@
 #include "framework/data/dataset/learnt_tokenizer.h"
 #include "framework/data/dataset/listing.h"
 #include "framework/data/token_file.h"
+#include "framework/engine/checkpoint.h"
 #include "runs/inference/model_source.h"
 #include "runs/settings/data_keys.h"
 
@@ -14,7 +15,7 @@ namespace {
 
 void check_free(const fs::path& folder, const PrepareOptions& options) {
   const std::string& out = options.out_dir;
-  if (is_present(folder / "config.json")) refuse("{} holds a model; choose another folder", out);
+  if (holds_model(folder)) refuse("{} holds a model; choose another folder", out);
   for (const char* name : {"train.bin", "tokenizer.json"}) {
     if (!options.overwrite && fs::exists(folder / name))
       refuse("{} already has {}; choose another folder, or add --overwrite", out, name);

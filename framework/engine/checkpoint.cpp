@@ -171,9 +171,13 @@ void replace_checkpoint(const fs::path& folder, const Group& ranks,
   ranks.barrier();  // A rank that went on to exit would end the first before it was done.
 }
 
+bool holds_model(const fs::path& folder) {
+  return is_present(folder / "config.json") || is_present(folder / "adapter_config.json");
+}
+
 void set_aside(const fs::path& folder) {
   recover_checkpoint(folder);
-  if (is_present(folder / "config.json")) keep(folder, folder);
+  if (holds_model(folder)) keep(folder, folder);
 }
 
 fs::path current_version(const fs::path& folder) {
@@ -203,8 +207,8 @@ CheckpointFiles::CheckpointFiles(const fs::path& folder, bool whole) : whole_(wh
   }
   if (placement().rank > 0) return;  // One rank reads it all for the others.
   for (const auto& [name, entry] : manifest["files"].members()) {
-    const bool defines_model =
-        name.starts_with("model") || name == "config.json" || name == "tokenizer.json";
+    const bool defines_model = name.starts_with("model") || name.starts_with("adapter_") ||
+                               name == "config.json" || name == "tokenizer.json";
     if (!whole && !defines_model) continue;
     const fs::path path = folder / fs::path(name).filename();
     if (!fs::is_regular_file(status_of(path))) refuse_damage(path, "it is missing");

@@ -26,6 +26,9 @@ void recover_checkpoint(const fs::path& folder);
 /// The disk space that recovering and then replacing the checkpoint would give back.
 int64_t reclaimable_bytes(const fs::path& folder);
 
+/// Whether the folder has the config of a model or of an adapter.
+bool holds_model(const fs::path& folder);
+
 /// If the folder holds a model, gives it an unused name, with a note.
 void set_aside(const fs::path& folder);
 

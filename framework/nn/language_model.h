@@ -57,7 +57,12 @@ class LanguageModel {
   /// Of forward and backward, in sequences of `length`, counted as the PaLM paper does.
   virtual double training_flops_per_token(int64_t length) const = 0;
 
-  /// The text of config.json, for weights saved as `dtype`.
+  struct FileNames {
+    const char* config = "config.json";
+    const char* weights = "model";  ///< Before ".safetensors".
+  };
+  virtual FileNames file_names() const { return {}; }
+  /// The text of the config, for weights saved as `dtype`.
   virtual std::string config_json(DType dtype) const = 0;
   virtual std::vector<StoredTensor> stored_tensors() const = 0;
 

@@ -158,7 +158,7 @@ void evaluate_each(const std::vector<std::string>& names, const EvalOptions& opt
   const ThreadScope threads(runtime);
   std::vector<std::pair<ModelSource, Evaluation>> jobs;
   for (const std::string& name : names) {
-    const ModelSource source(name);
+    const ModelSource source(name, runtime.base_model);
     jobs.emplace_back(source, prepare_evaluation(options, source));
     const auto& [first, its_evaluation] = jobs.front();
     if (jobs.back().second.text != its_evaluation.text) {

@@ -9,6 +9,7 @@
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "models/hugging_face.h"
+#include "models/lora.h"
 
 namespace backspool {
 namespace {
@@ -18,19 +19,66 @@ std::array<fs::path, 3> places_of(const fs::path& name) {
   return {name, name / "best", name / "last"};
 }
 
-void refuse_adapter(const fs::path& folder) {
-  if (!is_present(folder / "adapter_config.json")) return;
-  refuse(
-      "{} makes this an adapter, which cannot be loaded; merge it with peft's merge_and_unload, or "
-      "move the file to use the model without it",
-      (folder / "adapter_config.json").string());
+/// The part of a MODEL that is in one folder: whole weights, an adapter, or both.
+struct ModelFolder {
+  ModelFolder(const std::string& name, ModelPart part, int64_t data_rule) {
+    std::optional<CheckpointFiles> checkpoint;
+    const auto open = [&] {
+      checkpoint.reset();
+      path = find_model(name, part);
+      if (part == ModelPart::weights && is_checkpoint(path)) checkpoint.emplace(path, false);
+      adapter_config = Json::read_if_present(path / LoraSpec::kConfigFile);
+      const bool is_whole = !adapter_config || is_present(path / "model.safetensors") ||
+                            is_present(path / "model.safetensors.index.json");
+      config = is_whole ? Json::read(path / "config.json") : Json();
+      if (is_whole) spec = spec_from_config(config);
+      if (adapter_config) lora = LoraSpec::from_config(adapter_config);
+      if (part == ModelPart::config) return;
+      generation.reset();
+      if (is_whole || is_present(path / GenerationConfig::kFile)) generation.emplace(path, config);
+      tokenizer = TokenizerFiles::read(path, data_rule);
+      if (part != ModelPart::weights) return;
+      if (is_whole) weights = std::make_shared<SafetensorsReader>(path, "model");
+      if (adapter_config)
+        adapter_weights = std::make_shared<SafetensorsReader>(path, LoraSpec::kWeightsStem);
+    };
+    try {
+      read_steadily(places_of(expand_home(name)), open);
+    } catch (const InputError&) {
+      if (checkpoint) checkpoint->verify();  // Damage is the likelier cause.
+      throw;
+    }
+    if (checkpoint) checkpoint->verify();
+  }
+
+  fs::path path;
+  Json config, adapter_config;
+  DecoderSpec spec;
+  LoraSpec lora;
+  std::optional<GenerationConfig> generation;
+  TokenizerFiles tokenizer;
+  std::shared_ptr<const SafetensorsReader> weights, adapter_weights;
+};
+
+ModelFolder open_base(const std::string& adapter, const std::string& name, ModelPart part,
+                      int64_t data_rule) {
+  if (name.empty()) refuse("the adapter {} does not name its base; give it with --base", adapter);
+  try {
+    ModelFolder base(name, part, data_rule);
+    if (!base.config) refuse("it is an adapter too, which `export` can merge");
+    return base;
+  } catch (const InputError& error) {
+    refuse("{} is an adapter of {}, and --base says where that has moved: {}", adapter,
+           excerpt(name), error.what());
+  }
 }
 
 /// Unties the head where the files have one of their own.
 void adopt_stored_head(ModelSource& source) try {
   if (!source.spec.tie_embeddings) return;
-  const auto files =
-      source.weights ? source.weights : std::make_shared<SafetensorsReader>(source.folder, "model");
+  const auto files = source.weights
+                         ? source.weights
+                         : std::make_shared<SafetensorsReader>(source.base_folder, "model");
   if (!stores_own_head(source.spec, *files)) return;
   source.spec.tie_embeddings = false;
   note_once(fmt::format(
@@ -63,10 +111,9 @@ fs::path find_model(const std::string& name, ModelPart part) {
   }
   for (const fs::path& place : places_of(path)) {
     fs::path folder = current_version(place);
-    if (is_present(folder / "config.json")) return folder;
+    if (holds_model(folder)) return folder;
   }
   if (part == ModelPart::tokenizer) return path;
-  refuse_adapter(path);
   if (is_present(path / "log.txt")) refuse("the run in {} has no checkpoint yet", name);
   for (const auto& entry : fs::directory_iterator(path)) {
     if (entry.path().extension() == ".gguf" || entry.path().filename() == "ckpt.pt") {
@@ -106,32 +153,52 @@ void refuse_unread_tokenizer(const fs::path& folder) {
   }
 }
 
-ModelSource::ModelSource(std::string given, ModelPart part, int64_t data_rule)
+ModelSource::ModelSource(std::string given, const std::string& moved_base, ModelPart part,
+                         int64_t data_rule)
     : name(std::move(given)) {
-  std::optional<CheckpointFiles> checkpoint;
-  TokenizerFiles tokenizer_files;
-  const auto open = [&] {
-    checkpoint.reset();
-    folder = find_model(name, part);
-    if (part == ModelPart::weights && is_checkpoint(folder)) checkpoint.emplace(folder, false);
-    const Json config = Json::read(folder / "config.json");
-    spec = spec_from_config(config);
-    if (part == ModelPart::config) return;
-    generation = {folder, config};
-    tokenizer_files = TokenizerFiles::read(folder, data_rule);
-    if (part != ModelPart::weights) return;
-    refuse_adapter(folder);
-    weights = std::make_shared<SafetensorsReader>(folder, "model");
-  };
-  try {
-    read_steadily(places_of(expand_home(name)), open);
-  } catch (const InputError&) {
-    if (checkpoint) checkpoint->verify();  // Damage is the likelier cause.
-    throw;
-  }
-  if (checkpoint) checkpoint->verify();
-  tokenizer = Tokenizer::from(tokenizer_files);
+  const ModelFolder own(name, part, data_rule);
+  if (own.config && !moved_base.empty())
+    refuse("{} has weights of its own, so it takes no base; remove --base", name);
+  const std::string base_name = own.config ? name : moved_base.empty() ? own.lora.base : moved_base;
+  const ModelFolder base = own.config ? own : open_base(name, base_name, part, data_rule);
+  folder = own.path, base_folder = base.path;
+  spec = base.spec, lora = own.lora;
+  // A folder's name must hold from any working directory.
+  const bool is_local = is_present(current_version(expand_home(base_name)));
+  lora.base = is_local ? fs::absolute(base_folder).lexically_normal().string() : base_name;
+  weights = base.weights, adapter_weights = own.adapter_weights;
+  generation = own.generation.value_or(base.generation.value_or(GenerationConfig()));
+  tokenizer = Tokenizer::from(own.tokenizer.texts.empty() ? base.tokenizer : own.tokenizer);
   adopt_stored_head(*this);
+}
+
+ModelSource ModelSource::opened() const {
+  ModelSource copy = *this;
+  if (!weights && !folder.empty())
+    copy.weights = std::make_shared<SafetensorsReader>(base_folder, "model");
+  if (!adapter_weights && lora.rank > 0)
+    copy.adapter_weights = std::make_shared<SafetensorsReader>(folder, LoraSpec::kWeightsStem);
+  return copy;
+}
+
+std::string ModelSource::base_fingerprint() const {
+  uint64_t hash = 0;
+  for (const auto& [key, entry] : weights->entries())
+    hash = checksum(entry.bytes.substr(0, 1 << 16), hash);
+  return fmt::format("{:016x}", hash);
+}
+
+void check_weights(const LanguageModel& model, const ModelSource& source) {
+  const auto* adapted = dynamic_cast<const AdaptedModel*>(&model);
+  check_tensors(adapted != nullptr ? adapted->base() : model, *source.weights);
+  if (!source.adapter_weights) return;
+  // peft would load whatever else is there, such as a resized embedding.
+  for (const auto& [key, entry] : source.adapter_weights->entries()) {
+    if (key.ends_with(".lora_A.weight") || key.ends_with(".lora_B.weight")) continue;
+    refuse("{} also holds {}; only plain LoRA is supported, so merge it with peft",
+           entry.path.string(), excerpt(key));
+  }
+  check_tensors(model, *source.adapter_weights);
 }
 
 void ModelSource::save_text_files(const fs::path& to) const {
@@ -145,10 +212,20 @@ LoadedModel::LoadedModel(ModelSource from, Runtime where, bool prefers_speed)
   const ComputeScope compute(runtime);
   Device& device = compute.announced();
   runtime.device = device.info().id;
-  auto model = make_decoder(source.spec, runtime.inference_mesh(source.spec));
   require(source.weights != nullptr, "LoadedModel: {} was opened without weights", source.name);
-  load_for_inference(*model, *std::exchange(source.weights, {}), device,
-                     runtime.arithmetic(device.info(), prefers_speed));
+  auto model =
+      with_adapters(make_decoder(source.spec, runtime.inference_mesh(source.spec)), source.lora);
+  const DType arithmetic = runtime.arithmetic(device.info(), prefers_speed);
+  if (auto* adapted = dynamic_cast<AdaptedModel*>(model.get())) {
+    check_weights(*model, source);
+    load_for_inference(adapted->base(), *source.weights, device, arithmetic);
+    adapted->allocate(ParameterStore::Use::inference);
+    TensorArray adapters(model->store());
+    load_tensors(*model, *source.adapter_weights, adapters);
+  } else {
+    load_for_inference(*model, *source.weights, device, arithmetic);
+  }
+  source.weights = source.adapter_weights = nullptr;
   network = std::move(model);
 }
 

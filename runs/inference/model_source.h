@@ -1,4 +1,5 @@
-// What a MODEL argument names: a model folder, a run's out_dir, or a name on the hub.
+// What a MODEL argument names: a model folder, a peft adapter, a run's out_dir, or a name on the
+// hub.
 #pragma once
 
 #include <memory>
@@ -9,6 +10,7 @@
 #include "framework/data/tokenizer/tokenizer.h"
 #include "framework/nn/language_model.h"
 #include "models/decoder_spec.h"
+#include "models/lora_spec.h"
 #include "runs/inference/generation_config.h"
 #include "runs/settings/runtime.h"
 
@@ -26,21 +28,36 @@ void refuse_unread_tokenizer(const fs::path& folder);
 
 struct ModelSource {
   /// Verifies the checksums, where there are any and `part` includes the weights. All that it
-  /// holds is of one save, even if a live run replaces the folder.
-  explicit ModelSource(std::string given, ModelPart part = ModelPart::weights,
-                       int64_t data_rule = DataRules::kLatest);
+  /// holds is of one save, even if a live run replaces the folder. An adapter's base is
+  /// `moved_base`, unless that is empty.
+  explicit ModelSource(std::string given, const std::string& moved_base = "",
+                       ModelPart part = ModelPart::weights, int64_t data_rule = DataRules::kLatest);
+  /// A shape alone.
+  explicit ModelSource(DecoderSpec shape) : spec(std::move(shape)) {}
   ModelSource() = default;
 
   /// Writes the tokenizer and generation_config.json, as far as the model has them.
   void save_text_files(const fs::path& to) const;
 
+  /// With the weights open, if it has a folder.
+  ModelSource opened() const;
+  /// It changes with the weights under any adapter.
+  std::string base_fingerprint() const;
+
   std::string name;  ///< As it was given.
   fs::path folder;
+  fs::path
+      base_folder;  ///< The one with the whole weights, which is `folder` unless that has none.
   DecoderSpec spec;
   std::shared_ptr<const Tokenizer> tokenizer;  ///< Null if the model works on ids.
   GenerationConfig generation;
-  std::shared_ptr<const SafetensorsReader> weights;  ///< Null unless `part` includes them.
+  LoraSpec lora;  ///< Without an adapter its rank is 0, and its base is this model.
+  /// Null unless `part` includes them.
+  std::shared_ptr<const SafetensorsReader> weights, adapter_weights;
 };
+
+/// Refuses weights that do not fit `model`, which has the source's adapter if there is one.
+void check_weights(const LanguageModel& model, const ModelSource& source);
 
 /// A model on its device, ready for inference.
 struct LoadedModel {

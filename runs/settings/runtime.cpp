@@ -17,6 +17,7 @@ void Runtime::add_options(Options& options) {
   options.add("tensor_parallel", &tensor_parallel, "ranks that share each layer").between(1, 4096);
   options.add("pipeline_parallel", &pipeline_parallel, "stages that share the layers")
       .between(1, 4096);
+  options.add("base_model", &base_model, "where an adapter's base has moved").alias("base");
 }
 
 void Runtime::add_thread_option(Options& options) {

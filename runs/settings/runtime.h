@@ -15,6 +15,7 @@ struct Runtime {
   std::string device = "auto";
   std::string dtype = "auto";
   std::optional<int64_t> threads, tensor_parallel, pipeline_parallel;
+  std::string base_model;
 
   void add_options(Options& options);
   void add_thread_option(Options& options);

@@ -1,6 +1,7 @@
 #include "runs/training/config.h"
 
 #include <algorithm>
+#include <set>
 
 #include "framework/core/error.h"
 #include "framework/data/download.h"
@@ -35,6 +36,18 @@ void add_model_keys(TrainConfig& c, Options& o) {
   o.add("block_size", &c.block_size, "tokens in a sequence [1024, or the model's context if less]")
       .between(1, DecoderSpec::kMaxSize);
   o.add("seed", &c.seed, "of the weights, the batches and dropout");
+}
+
+void add_lora_keys(TrainConfig& c, Options& o) {
+  o.add("lora_rank", &c.lora_rank, "train LoRA adapters of this rank, and not the model; 0 is off")
+      .between(0, LoraSpec::kMostRank);
+  o.add("lora_alpha", &c.lora_alpha, "their change is scaled by this / the rank [2 x the rank]")
+      .between(0, 1e9)
+      .above(0);
+  o.add("lora_dropout", &c.lora_dropout, "the share of their inputs that training drops")
+      .at_least(0)
+      .below(1);
+  o.add("lora_targets", &c.lora_targets, "modules such as q_proj [all of a block's matrices]");
 }
 
 void add_data_keys(TrainConfig& c, Options& o) {
@@ -148,6 +161,7 @@ TrainConfig TrainConfig::from(const Settings& settings) {
 Options TrainConfig::options() {
   Options table;
   add_model_keys(*this, table);
+  add_lora_keys(*this, table);
   add_data_keys(*this, table);
   add_optimizer_keys(*this, table);
   add_run_keys(*this, table);
@@ -180,6 +194,12 @@ void TrainConfig::resolve() {
       min_lr.value_or(std::strtod(fmt::format("{:.15g}", learning_rate / 10).c_str(), nullptr)),
       learning_rate);
   checkpoint_interval = checkpoint_interval.value_or(eval_interval);
+  std::set<std::string> targets;
+  for (const std::string& list : lora_targets) {
+    for (const std::string& target : split_list(list)) targets.insert(target);
+  }
+  if (targets.contains("all-linear")) targets.clear();
+  lora_targets.assign(targets.begin(), targets.end());
   dataset = anchored(dataset);
   val_dataset = anchored(val_dataset);
   if (!dataset.empty()) entry_weights();
@@ -204,6 +224,13 @@ Settings TrainConfig::settings() const {
 Batching TrainConfig::batching() const {
   return {shape.block_size, batch_size, gradient_accumulation_steps, static_cast<uint64_t>(seed),
           recompute};
+}
+
+LoraSpec TrainConfig::lora() const {
+  return {.rank = lora_rank,
+          .alpha = lora_alpha.value_or(2 * static_cast<double>(lora_rank)),
+          .dropout = lora_dropout,
+          .targets = lora_targets};
 }
 
 std::vector<double> TrainConfig::entry_weights() const {

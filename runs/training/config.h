@@ -7,6 +7,7 @@
 
 #include "framework/data/dataset/rules.h"
 #include "framework/engine/trainer.h"
+#include "models/lora_spec.h"
 #include "models/shape_config.h"
 #include "offload/offload_optimizer.h"
 #include "optimizers/schedule.h"
@@ -29,6 +30,11 @@ struct TrainConfig {
   double val_fraction = 0.1;
   std::string tokenizer;
   int64_t batch_size = 12, gradient_accumulation_steps = 1;
+
+  int64_t lora_rank = 0;
+  std::optional<double> lora_alpha;
+  double lora_dropout = 0;
+  std::vector<std::string> lora_targets;
 
   std::string optimizer = "adamw";
   OptimizerSettings update;
@@ -67,6 +73,7 @@ struct TrainConfig {
   Settings settings() const;
 
   Batching batching() const;
+  LoraSpec lora() const;
   /// `dataset_weights` as numbers; none if it is not set.
   std::vector<double> entry_weights() const;
   /// Of `learning_rate`, unless that is 0. The other rates are multiples of it.

@@ -3,6 +3,7 @@
 #include "framework/core/reporting.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
+#include "models/lora.h"
 #include "optimizers/device_optimizer.h"
 #include "optimizers/muon.h"
 #include "optimizers/sharded.h"
@@ -10,15 +11,47 @@
 
 namespace backspool {
 
-Learner::Learner(const TrainConfig& config, const DecoderSpec& spec, const Site& site,
-                 std::shared_ptr<const BatchSource> data, const fs::path& weights)
+namespace {
+
+/// Allocates the model, and fills any frozen base. Returns the files of what is trained.
+const SafetensorsReader* allocate(LanguageModel& model, const ModelSource& source, const Site& site,
+                                  DType arithmetic) {
+  const DeviceInfo& device = site.device.info();
+  auto* adapted = dynamic_cast<AdaptedModel*>(&model);
+  if (adapted == nullptr) {
+    model.store().allocate(site.device, Precision::choose(device, arithmetic));
+    return source.weights.get();
+  }
+  if (source.weights) {
+    load_for_inference(adapted->base(), *source.weights, site.device, arithmetic);
+  } else {
+    ParameterStore& base = adapted->base().store();
+    base.allocate(site.device, Precision::choose(device, arithmetic, source.spec.stored),
+                  ParameterStore::Use::inference);
+    if (!site.is_dry) base.initialize(0);
+  }
+  adapted->allocate(ParameterStore::Use::training);
+  return source.adapter_weights.get();
+}
+
+}  // namespace
+
+std::unique_ptr<LanguageModel> make_trained_model(const TrainConfig& config,
+                                                  const ModelSource& source, const Mesh& mesh) {
+  LoraSpec lora = config.lora();
+  lora.base = source.lora.base;
+  return with_adapters(make_decoder(source.spec, mesh), lora);
+}
+
+Learner::Learner(const TrainConfig& config, const ModelSource& source, const Site& site,
+                 std::shared_ptr<const BatchSource> data)
     : batching(config.batching()),
       schedule(config.schedule()),
       settings(config.update),
-      model(make_decoder(spec, config.runtime.training_mesh(site.world))) {
+      model(make_trained_model(config, source, config.runtime.training_mesh(site.world))) {
+  const SafetensorsReader* files =
+      allocate(*model, source, site, config.runtime.arithmetic(site.device.info(), true));
   ParameterStore& store = model->store();
-  const DeviceInfo& device = site.device.info();
-  store.allocate(site.device, Precision::choose(device, config.runtime.arithmetic(device, true)));
 
   const bool is_sharded = config.shard_optimizer && store.mesh().data.size() > 1;
   const GroupRanges ranges =
@@ -39,8 +72,8 @@ Learner::Learner(const TrainConfig& config, const DecoderSpec& spec, const Site&
     optimizer =
         std::make_unique<TopKOptimizer>(store, std::move(optimizer), config.grad_keep_fraction);
 
-  if (!weights.empty()) {
-    load_tensors(*model, SafetensorsReader(weights, "model"), optimizer->weights());
+  if (files != nullptr) {
+    load_tensors(*model, *files, optimizer->weights());
   } else if (!site.is_dry) {
     initialize_weights(store, batching.seed, optimizer->weights());
   }

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "framework/engine/trainer.h"
-#include "models/decoder_spec.h"
+#include "runs/inference/model_source.h"
 #include "runs/training/config.h"
 
 namespace backspool {
@@ -15,10 +15,14 @@ struct Site {
   bool is_dry = false;  ///< Only the device's memory matters, so nothing is offloaded or drawn.
 };
 
+/// With the config's adapters, if it has any. It is not yet allocated.
+std::unique_ptr<LanguageModel> make_trained_model(const TrainConfig& config,
+                                                  const ModelSource& source, const Mesh& mesh = {});
+
 struct Learner {
-  /// The weights start as random ones, or as those in `weights`.
-  Learner(const TrainConfig& config, const DecoderSpec& spec, const Site& site,
-          std::shared_ptr<const BatchSource> data, const fs::path& weights = {});
+  /// Weights that `source` has not opened start as random ones.
+  Learner(const TrainConfig& config, const ModelSource& source, const Site& site,
+          std::shared_ptr<const BatchSource> data);
 
   /// Enqueues update number `iter`.
   void enqueue(int64_t iter);

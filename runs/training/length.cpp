@@ -19,7 +19,7 @@ void set_remaining(Plan& plan, double updates, const std::string& reason) {
 std::pair<double, double> time_a_sample(const Plan& plan, double budget) {
   const TrainConfig& config = plan.config;
   const ComputeScope compute(config.runtime);
-  Learner learner(config, plan.model.spec, {compute.device()}, training_batches(plan));
+  Learner learner(config, plan.model.opened(), {compute.device()}, training_batches(plan));
   // On a GPU the first pass tunes and the second captures.
   const int warm_ups = compute.device().info().is_gpu ? 2 : 1;
   const auto timed = [&](double seconds, const std::function<double(int64_t)>& each_of) {

@@ -24,7 +24,7 @@ Need need_of(TrainConfig config, const DecoderSpec& spec, const DeviceInfo& devi
       std::min<int64_t>(config.gradient_accumulation_steps, 4 * ranks - 3);
   TokenStream data;
   data.append(std::vector<int32_t>(config.shape.block_size + 1));
-  Learner learner(config, spec, {stand_in, Group::imagined(ranks, rank), true},
+  Learner learner(config, ModelSource(spec), {stand_in, Group::imagined(ranks, rank), true},
                   std::make_shared<Windows>(data, config.shape.block_size, 0));
   learner.enqueue(0);
   Need need{stand_in.peak_bytes()};
@@ -54,25 +54,9 @@ int64_t smaller_batch(TrainConfig config, const std::function<bool(const TrainCo
   return config.batch_size;
 }
 
-}  // namespace
-
-int64_t training_bytes(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device,
-                       int ranks, int rank) {
-  return need_of(config, spec, device, ranks, rank).device;
-}
-
-void check_memory(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device) {
-  const DeviceInfo& host = open_device("cpu").info();
-  const auto need = [&](const TrainConfig& c) {
-    return need_of(c, spec, device, placement().size, placement().rank);
-  };
-  const auto fits = [&](const TrainConfig& c) {
-    const Need bytes = need(c);
-    return bytes.device <= room_on(device) && bytes.host <= room_on(host);
-  };
-  if (fits(config)) return;
-
-  // For each place of the optimizer, from the fastest on, until something fits.
+/// The changes of keys with which it fits, for the fastest place of the optimizer that has any.
+std::vector<std::string> cures_for(const TrainConfig& config,
+                                   const std::function<bool(const TrainConfig&)>& fits) {
   std::vector<std::string> cures;
   for (const std::string& offload : {config.offload, std::string("host"), std::string("nvme")}) {
     if (!cures.empty() || (config.update.uses_muon && offload != "none")) break;
@@ -91,6 +75,34 @@ void check_memory(const TrainConfig& config, const DecoderSpec& spec, const Devi
       cures.push_back(fmt::to_string(fmt::join(changes, " and ")));
       if (recompute) break;
     }
+  }
+  return cures;
+}
+
+}  // namespace
+
+int64_t training_bytes(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device,
+                       int ranks, int rank) {
+  return need_of(config, spec, device, ranks, rank).device;
+}
+
+void check_memory(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device) {
+  const DeviceInfo& host = open_device("cpu").info();
+  const auto need = [&](const TrainConfig& c) {
+    return need_of(c, spec, device, placement().size, placement().rank);
+  };
+  const auto fits = [&](const TrainConfig& c) {
+    const Need bytes = need(c);
+    return bytes.device <= room_on(device) && bytes.host <= room_on(host);
+  };
+  if (fits(config)) return;
+
+  std::vector<std::string> cures = cures_for(config, fits);
+  if (config.init_from != "scratch" && config.lora_rank == 0) {
+    TrainConfig adapted = config;
+    adapted.lora_rank = 16;
+    if (const auto keys = cures_for(adapted, fits); !keys.empty())
+      cures.push_back(keys[0].empty() ? "lora_rank: 16" : "lora_rank: 16 and " + keys[0]);
   }
   const Need bytes = need(config);
   const bool is_device = bytes.device > room_on(device);

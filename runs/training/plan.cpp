@@ -10,6 +10,7 @@
 #include "models/decoder.h"
 #include "runs/settings/data_keys.h"
 #include "runs/training/best_model.h"
+#include "runs/training/learner.h"
 #include "runs/training/length.h"
 #include "runs/training/samples.h"
 
@@ -17,6 +18,11 @@ namespace backspool {
 namespace {
 
 constexpr int64_t kDefaultBlock = 1024, kMostTokensAtOnce = 1 << 26;
+
+bool is_set(const Settings& settings, std::string_view key) {
+  return std::ranges::any_of(settings,
+                             [&](const Setting& s) { return canonical_key(s.key) == key; });
+}
 
 /// The saved keys, under the ones that are set now.
 TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
@@ -53,6 +59,15 @@ TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
   return config;
 }
 
+/// An adapter that a run starts from is trained further, as it is. Only its dropout may change.
+void adopt_adapter(TrainConfig& config, const LoraSpec& lora, const Settings& settings) {
+  config.lora_rank = lora.rank;
+  config.lora_alpha = lora.alpha;
+  config.lora_targets = lora.targets;
+  std::ranges::sort(config.lora_targets);
+  if (!is_set(settings, "lora_dropout")) config.lora_dropout = lora.dropout;
+}
+
 void adopt_shape(Plan& plan, const Settings& settings) {
   TrainConfig& config = plan.config;
   const TrainConfig asked = config;
@@ -70,13 +85,13 @@ void adopt_shape(Plan& plan, const Settings& settings) {
     refuse("block_size is {}, but the context of {} is {}", config.shape.block_size,
            config.init_from, spec.context);
   }
+  if (plan.model.lora.rank > 0 && !plan.resumed) adopt_adapter(config, plan.model.lora, settings);
   const Settings own = config.settings(), wanted = asked.settings();
   for (size_t i = 0; i < own.size(); ++i) {
-    const bool is_set = std::ranges::any_of(
-        settings, [&](const Setting& s) { return canonical_key(s.key) == own[i].key; });
-    if (is_set && !wanted[i].values.empty() && own[i].values != wanted[i].values) {
-      refuse("{} is {}, but {} has {}; remove the key", own[i].key, wanted[i].values[0],
-             config.init_from, own[i].values[0]);
+    if (is_set(settings, own[i].key) && !wanted[i].values.empty() &&
+        own[i].values != wanted[i].values) {
+      refuse("{} is {}, but {} has {}; remove the key", own[i].key,
+             fmt::join(wanted[i].values, ","), config.init_from, fmt::join(own[i].values, ","));
     }
   }
 }
@@ -170,13 +185,17 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
     plan.resumed = RunState::read(last);
     plan.resumed->best_val_loss = best_loss_so_far(*plan.resumed, last.parent_path() / "best");
     config = resumed_config(settings, *plan.resumed);
-    plan.model = ModelSource(last, ModelPart::tokenizer, config.data_rules.rule);
+    plan.model = ModelSource(last, config.runtime.base_model,
+                             config.lora_rank > 0 ? ModelPart::weights : ModelPart::tokenizer,
+                             config.data_rules.rule);
+    plan.model.adapter_weights.reset();  // The next save must be able to remove its file.
     adopt_shape(plan, {});
     adopt_tokenizer(plan, TrainConfig::from(plan.resumed->config).tokenizer, loader);
   } else if (config.init_from != "scratch") {
-    Plan trial{config, ModelSource(config.init_from, ModelPart::config)};
+    Plan trial{config, ModelSource(config.init_from, config.runtime.base_model, ModelPart::config)};
     adopt_shape(trial, settings);  // A contradiction is refused before the weights are downloaded.
-    plan.model = ModelSource(config.init_from, part, config.data_rules.rule);
+    plan.model =
+        ModelSource(config.init_from, config.runtime.base_model, part, config.data_rules.rule);
     adopt_shape(plan, settings);
     const fs::path taken = plan.model.folder;
     if (part == ModelPart::weights &&
@@ -202,7 +221,14 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
   Plan plan = plan_model(settings, loader, ModelPart::weights);
   const TrainConfig& config = plan.config;
   if (!plan.model.folder.empty())
-    check_tensors(*make_decoder(plan.model.spec), SafetensorsReader(plan.model.folder, "model"));
+    check_weights(*make_trained_model(config, plan.model), plan.model.opened());
+  if (plan.resumed && config.lora_rank > 0 &&
+      plan.resumed->base_fingerprint != plan.model.base_fingerprint()) {
+    refuse(
+        "the base model {} has changed since the run in {} was saved; restore it, or say with "
+        "--base where it is",
+        plan.model.lora.base, config.out_dir);
+  }
   plan.data = loader.load(config, plan.model.tokenizer.get(), plan.model.spec.vocab_size);
   check_split(plan, plan.data.train, "training", "use more text, or lower block_size");
   const std::vector<double> weights = config.entry_weights();

@@ -5,7 +5,6 @@
 #include "framework/core/reporting.h"
 #include "framework/engine/checkpoint.h"
 #include "framework/engine/weights.h"
-#include "models/decoder.h"
 #include "optimizers/device_optimizer.h"
 #include "optimizers/top_k.h"
 #include "runs/training/batches.h"
@@ -35,8 +34,7 @@ class Run {
         state_(plan.resumed.value_or(RunState{.data_fingerprint = plan.data.fingerprint()})),
         earlier_seconds_(state_.seconds),
         compute_(config_.runtime),
-        learner_(config_, plan.model.spec, {compute_.announced()}, training_batches(plan),
-                 plan.model.folder) {
+        learner_(config_, plan.model.opened(), {compute_.announced()}, training_batches(plan)) {
     if (plan.resumed) load_state();
     world_.barrier();  // By now, offloaded state has taken its room on the disk.
     check_disk(plan);
@@ -48,6 +46,7 @@ class Run {
     world_.barrier();
     out_dir_.emplace(expand_home(config_.out_dir));
     state_.config = config_.settings();
+    if (config_.lora_rank > 0) state_.base_fingerprint = plan.model.base_fingerprint();
   }
 
   RunState train() {
@@ -182,12 +181,12 @@ class Run {
     state_.seconds = earlier_seconds_ + watch_.seconds();
     const LanguageModel& model = *learner_.model;
     out_dir_->save(name, [&](const fs::path& folder) {
-      save_tensors(model, learner_.optimizer->weights(), folder, "model", dtype);
+      save_tensors(model, learner_.optimizer->weights(), folder, model.file_names().weights, dtype);
       for (const auto& [state, array] : learner_.optimizer->state()) {
         if (with_optimizer) save_tensors(model, *array, folder, stem_of(state), DType::float32);
       }
       if (!world_.is_first()) return;
-      write_file(folder / "config.json", model.config_json(dtype));
+      write_file(folder / model.file_names().config, model.config_json(dtype));
       plan_.model.save_text_files(folder);
       (with_optimizer ? state_ : for_publishing(state_)).write(folder);
     });
@@ -219,14 +218,14 @@ RunState run_training(const Plan& plan, FolderLock& lock) {
 void check_disk(const Plan& plan) {
   const TrainConfig& config = plan.config;
   const fs::path folder = expand_home(config.out_dir);
-  const std::unique_ptr<LanguageModel> decoder = make_decoder(plan.model.spec);
-  const int64_t weights = decoder->store().count();
+  const std::unique_ptr<LanguageModel> trained = make_trained_model(config, plan.model);
+  const int64_t weights = trained->store().count();
   int64_t small_files = 32 << 10;
   if (plan.model.tokenizer) {
     for (const auto& [name, text] : plan.model.tokenizer->files()) small_files += std::ssize(text);
   }
   int64_t floats = (config.grad_keep_fraction < 1 ? 2 : 1) * weights;
-  for (const Parameter& p : decoder->store().parameters()) {
+  for (const Parameter& p : trained->store().parameters()) {
     const bool uses_muon = config.update.treatment_of(p.role).uses_muon;
     floats += p.shape.count() * (uses_muon ? 1 : std::ssize(state_names(config.update.rule)));
   }

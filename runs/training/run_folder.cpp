@@ -131,10 +131,12 @@ void RunFolder::check(const Plan& plan) {
   if (fs::exists(folder) && !fs::is_directory(folder))
     refuse("out_dir {} is a file, not a folder", config.out_dir);
   if (plan.resumed) return;
+  if (config.lora_rank > 0 && plan.model.folder.empty())
+    refuse("lora_rank needs a model to adapt; name one with init_from");
   if (!holds_run(folder)) {
     for (const char* name :
          {"config.yaml", "log.txt", "metrics.jsonl", "loss.svg", "best", "last"}) {
-      if (fs::is_regular_file(folder / name) || fs::exists(folder / name / "config.json")) {
+      if (fs::is_regular_file(folder / name) || holds_model(folder / name)) {
         refuse("{} was not written by Backspool; move it, or choose another out_dir",
                (folder / name).string());
       }
@@ -146,7 +148,8 @@ void RunFolder::check(const Plan& plan) {
         "out_dir {} already holds a run; add --resume to continue it, or --overwrite to replace it",
         config.out_dir);
   }
-  if (!plan.model.folder.empty() && fs::equivalent(plan.model.folder / "..", folder)) {
+  for (const fs::path& source : {plan.model.folder, plan.model.base_folder}) {
+    if (source.empty() || !fs::equivalent(source / "..", folder)) continue;
     refuse("init_from is inside out_dir {}, which would be replaced; choose another out_dir",
            config.out_dir);
   }

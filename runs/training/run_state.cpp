@@ -16,6 +16,7 @@ RunState RunState::read(const fs::path& checkpoint) {
                  json["log_bytes"].integer(0, INT64_MAX),
                  json["metrics_bytes"].integer(0, INT64_MAX),
                  json["data_fingerprint"].string()};
+  state.base_fingerprint = json["base_fingerprint"].string("");
   for (const auto& [key, values] : json["config"].members()) {
     Setting& setting = state.config.emplace_back(
         Setting{std::string(key), {}, (checkpoint / kFile).string() + ": "});
@@ -36,6 +37,7 @@ void RunState::write(const fs::path& checkpoint) const {
                                             {"log_bytes", log_bytes},
                                             {"metrics_bytes", metrics_bytes},
                                             {"data_fingerprint", data_fingerprint},
+                                            {"base_fingerprint", base_fingerprint},
                                             {"config", settings}}));
 }
 

@@ -22,6 +22,7 @@ struct RunState {
   int64_t log_bytes = 0, metrics_bytes = 0;
   std::string data_fingerprint;
   Settings config;
+  std::string base_fingerprint;  ///< Of the model under its adapters, if it has any.
 
   static RunState read(const fs::path& checkpoint);
   void write(const fs::path& checkpoint) const;

@@ -104,16 +104,6 @@ def test_weights_that_are_ambiguous_or_unused_are_named():
     refused(["ema.", "net."], "sample", m="model")
 
 
-def test_an_adapter_is_refused():
-    copy("llama")
-    edit("model/adapter_config.json", peft_type="LORA")
-    refused("adapter_config.json", "sample", m="model")
-    refused("adapter_config.json", "eval", m="model", data="ids.bin")
-    refused("adapter_config.json", "train", "empty.yaml", init_from="model", **ONE_STEP)
-    Path("model/config.json").unlink()
-    refused("adapter_config.json", "sample", m="model")
-
-
 @pytest.mark.parametrize(
     ("family", "changes"),
     [

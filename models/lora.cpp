@@ -1,0 +1,160 @@
+// LoRA trains W + (alpha / rank) B A in place of a matrix W, where A and B are thin.
+//
+// peft adapts the modules of transformers, so each tensor of the base's files gets its own A and B,
+// though the decoder may hold several of them as one matrix. framework/ops/adapter.h has the
+// arithmetic. The ranks cut A and B as they cut W: where they share W's rows, each has those rows
+// of B and all of A, and where they share its columns, those columns of A and all of B.
+#include "models/lora.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "framework/backends/backend.h"
+#include "framework/core/reporting.h"
+
+namespace backspool {
+namespace {
+
+std::string module_of(const StoredTensor& tensor) {
+  return tensor.name.substr(0, tensor.name.rfind('.'));
+}
+
+Range rows_of(const StoredTensor& tensor) {
+  return Range{0, tensor.shape[tensor.transposed ? 1 : 0]}.shifted(tensor.first_row);
+}
+
+/// The tensors that the spec's targets name. If it has none, it gets them all.
+std::vector<StoredTensor> targeted(const LanguageModel& base, LoraSpec& spec) {
+  std::vector<StoredTensor> tensors = base.stored_tensors();
+  std::erase_if(tensors, [](const StoredTensor& tensor) {
+    return tensor.parameter == nullptr || tensor.parameter->role != Role::matrix;
+  });
+  std::set<std::string> all;
+  for (const StoredTensor& tensor : tensors)
+    all.insert(module_of(tensor).substr(module_of(tensor).rfind('.') + 1));
+  if (spec.targets.empty()) spec.targets.assign(all.begin(), all.end());
+  for (const std::string& target : spec.targets) {
+    const auto is_named = [&](const auto& t) { return LoraSpec::names(target, module_of(t)); };
+    if (std::ranges::any_of(tensors, is_named)) continue;
+    refuse("LoRA's target {} is not a matrix of this model's blocks; those are {}", excerpt(target),
+           fmt::join(all, ", "));
+  }
+  std::erase_if(tensors, [&](const StoredTensor& tensor) {
+    return std::ranges::none_of(spec.targets, [&](const std::string& target) {
+      return LoraSpec::names(target, module_of(tensor));
+    });
+  });
+  return tensors;
+}
+
+class MergedWeights final : public WeightArray {
+ public:
+  explicit MergedWeights(const ParameterStore& base)
+      : WeightArray(all_of(base)), store_(base), plain_(base) {}
+
+  /// Of whole rows of one parameter.
+  void read(int group, int64_t first, float* to, int64_t count) const override {
+    const Tensor sums = plain_.groups[group].view(first, {count}).to(DType::float32).clone();
+    for (const Parameter& p : store_.parameters()) {
+      const Range elements = Range{0, p.padded_shape.count()}.shifted(p.offset);
+      if (p.adapter == nullptr || p.group != group || !elements.contains(first)) continue;
+      add_change(*p.adapter, (first - p.offset) / p.width(),
+                 sums.view(0, {count / p.width(), p.width()}));
+    }
+    sums.download(to);
+  }
+  void write(int /*group*/, int64_t /*first*/, In /*from*/, int64_t /*count*/) override {
+    fail("MergedWeights: they are only read");
+  }
+
+ private:
+  static void add_change(const Adapter& adapter, int64_t first_row, const Tensor& sums) {
+    int64_t first = 0;
+    for (const auto& [up, first_output] : adapter.parts) {
+      const Tensor down =
+          adapter.down->view_rows(std::exchange(first, first + up->columns()), up->columns());
+      const Range rows = Range{0, up->rows()}
+                             .shifted(first_output)
+                             .within(Range{0, sums.rows()}.shifted(first_row));
+      if (rows.count() == 0) continue;
+      const Tensor part = sums.view_rows(rows.first - first_row, rows.count());
+      const Tensor change = matmul(up->view_rows(rows.first - first_output, rows.count()), down);
+      part.copy_from(add(part, scale(change, adapter.scale)));
+    }
+  }
+
+  const ParameterStore& store_;
+  TensorArray plain_;
+};
+
+}  // namespace
+
+AdaptedModel::AdaptedModel(std::unique_ptr<LanguageModel> base, LoraSpec spec)
+    : LanguageModel(base->mesh()), base_(std::move(base)), spec_(std::move(spec)) {
+  const std::vector<StoredTensor> chosen = targeted(*base_, spec_);
+  is_transposed_ = chosen.front().transposed;
+  for (auto first = chosen.begin(), end = first; first != chosen.end(); first = end) {
+    while (end != chosen.end() && end->parameter == first->parameter) ++end;
+    adapt(*first->parameter, {first, end});
+  }
+}
+
+void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor>& parts) {
+  const int64_t rank = spec_.rank, inputs = weight.width();
+  const bool is_held = !weight.pieces.empty(), cuts_inputs = weight.columns.count() < inputs;
+  // Each rank has all of it, and finds a part of its gradient.
+  const Cut shared =
+      is_held
+          ? Cut::of_rows({Piece{.is_copy = !mesh().tensor.is_first(), .sharers = mesh().tensor}})
+          : Cut::nothing();
+  // A starts with the deviation of peft's uniform noise, and B as zeros.
+  const Parameter& down =
+      store().declare(weight.name + ".lora_down", {std::ssize(parts) * rank, inputs},
+                      {.deviation = 1 / std::sqrt(3 * static_cast<float>(inputs))},
+                      cuts_inputs ? Cut::of_columns(weight.columns) : shared, 1,
+                      {.heights = std::vector(parts.size(), rank)});
+  Adapter& adapter = adapters_.emplace_back(
+      Adapter{.down = &down.value,
+              .scale = static_cast<float>(spec_.alpha / static_cast<double>(rank)),
+              .dropout = {.rate = static_cast<float>(spec_.dropout),
+                          .site = static_cast<uint32_t>(random_key(0, down.name))},
+              .first_input = weight.columns.first,
+              .all_inputs = inputs});
+  for (const StoredTensor& part : parts) {
+    const Range rows = rows_of(part);
+    std::vector<Piece> pieces;
+    int64_t first_output = 0;
+    for (Piece piece : weight.pieces) {
+      first_output += piece.rows.within({0, rows.first}).count();
+      piece.rows = piece.rows.within(rows).shifted(-rows.first);
+      if (piece.rows.count() > 0) pieces.push_back(piece);
+    }
+    const Parameter& up =
+        store().declare(fmt::format("{}.lora_up.{}", weight.name, adapter.parts.size()),
+                        {rows.count(), rank}, {}, cuts_inputs ? shared : Cut::of_rows(pieces));
+    const std::string name = "base_model.model." + module_of(part);
+    const std::string bare = "base_model.model." + module_of({part.aliases.at(0)});
+    const auto add = [&](const char* ending, const Shape& shape, const Parameter& p, int64_t row) {
+      tensors_.push_back({name + ending, shape, &p, row, false, {bare + ending}});
+    };
+    add(".lora_A.weight", {rank, inputs}, down, std::ssize(adapter.parts) * rank);
+    add(".lora_B.weight", up.shape, up, 0);
+    adapter.parts.push_back({&up.value, first_output});
+  }
+  base_->store().adapt(weight, adapter);
+}
+
+std::unique_ptr<WeightArray> AdaptedModel::merged() const {
+  return std::make_unique<MergedWeights>(base_->store());
+}
+
+std::unique_ptr<LanguageModel> with_adapters(std::unique_ptr<LanguageModel> base,
+                                             const LoraSpec& spec) {
+  if (spec.rank == 0) return base;
+  return std::make_unique<AdaptedModel>(std::move(base), spec);
+}
+
+}  // namespace backspool

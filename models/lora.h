@@ -1,0 +1,65 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "framework/engine/weight_array.h"
+#include "framework/nn/language_model.h"
+#include "models/lora_spec.h"
+
+namespace backspool {
+
+/// A model with LoRA adapters on its matrices. Its own store holds only the adapters, so those are
+/// all that an optimizer or a checkpoint sees. The base is frozen by being allocated for inference.
+class AdaptedModel final : public LanguageModel {
+ public:
+  /// Refuses a target that is not a matrix of the blocks.
+  AdaptedModel(std::unique_ptr<LanguageModel> base, LoraSpec spec);
+
+  LanguageModel& base() const { return *base_; }
+  /// Beside the base, which comes first. Adapters have the type of its activations.
+  void allocate(ParameterStore::Use use) {
+    const DType dtype = base_->store().precision().activations;
+    store().allocate(base_->store().device(), {dtype, dtype}, use);
+  }
+  /// The base's weights with the adapters added in. Both stores are on the CPU, on one rank.
+  std::unique_ptr<WeightArray> merged() const;
+
+  Tensor run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const override {
+    store().reach({0, std::ssize(store().parameters())});
+    return base_->run_stage(ids, input, pass);
+  }
+  Tensor blank_boundary(const Shape& ids) const override { return base_->blank_boundary(ids); }
+  KvCache make_cache(int64_t batch, int64_t capacity) const override {
+    return base_->make_cache(batch, capacity);
+  }
+  const Tensor& head() const override { return base_->head(); }
+  int64_t vocab_size() const override { return base_->vocab_size(); }
+  int64_t context_length() const override { return base_->context_length(); }
+  /// Of a matrix's three products, the one for its gradient is left out.
+  double training_flops_per_token(int64_t length) const override {
+    return base_->training_flops_per_token(length) - base_->training_flops_per_token(0) / 3 +
+           6 * static_cast<double>(store().count());
+  }
+
+  FileNames file_names() const override { return {LoraSpec::kConfigFile, LoraSpec::kWeightsStem}; }
+  std::string config_json(DType /*dtype*/) const override {
+    return spec_.config_json(is_transposed_);
+  }
+  std::vector<StoredTensor> stored_tensors() const override { return tensors_; }
+
+ private:
+  void adapt(const Parameter& weight, const std::vector<StoredTensor>& parts);
+
+  std::unique_ptr<LanguageModel> base_;
+  LoraSpec spec_;
+  bool is_transposed_ = false;
+  std::deque<Adapter> adapters_;
+  std::vector<StoredTensor> tensors_;
+};
+
+/// `base` itself, if the rank is 0.
+std::unique_ptr<LanguageModel> with_adapters(std::unique_ptr<LanguageModel> base,
+                                             const LoraSpec& spec);
+
+}  // namespace backspool

@@ -1,0 +1,84 @@
+#include "models/lora_spec.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "framework/data/json_writer.h"
+
+namespace backspool {
+namespace {
+
+/// peft gains settings often, and each is off when it is empty. So any other is refused unless it
+/// is.
+void refuse_other_settings(const Json& config) {
+  static const std::set<std::string_view> kReadOrHarmless = {"r",
+                                                             "lora_alpha",
+                                                             "lora_dropout",
+                                                             "target_modules",
+                                                             "base_model_name_or_path",
+                                                             "auto_mapping",
+                                                             "eva_config",
+                                                             "fan_in_fan_out",
+                                                             "inference_mode",
+                                                             "layers_pattern",
+                                                             "megatron_core",
+                                                             "peft_version",
+                                                             "qalora_group_size",
+                                                             "runtime_config"};
+  static const std::set<std::string> kEmpty = {"null", "false", "{}", "[]"};
+  // The other ways to start an adapter also change its base.
+  static const std::map<std::string_view, std::set<std::string>> kAllowed = {
+      {"peft_type", {R"("LORA")"}},
+      {"task_type", {R"("CAUSAL_LM")"}},
+      {"bias", {R"("none")"}},
+      {"revision", {R"("main")"}},
+      {"init_lora_weights", {"true", R"("gaussian")", R"("eva")", R"("orthogonal")"}}};
+  const auto check = [&](std::string_view key, const Json& value) {
+    if (!value || kReadOrHarmless.contains(key) || kEmpty.contains(value.dump())) return;
+    if (kAllowed.contains(key) && kAllowed.at(key).contains(value.dump())) return;
+    value.refuse_value("only plain LoRA is supported, so merge it with peft's merge_and_unload");
+  };
+  check("peft_type", config["peft_type"]);
+  for (const auto& [key, value] : config.members()) check(key, value);
+}
+
+}  // namespace
+
+LoraSpec LoraSpec::from_config(const Json& config) {
+  refuse_other_settings(config);
+  LoraSpec spec{.rank = config["r"].integer(1, kMostRank, 8),
+                .alpha = config["lora_alpha"].number(8),
+                .dropout = config["lora_dropout"].number(0),
+                .base = config["base_model_name_or_path"].string("")};
+  if (spec.dropout < 0 || spec.dropout >= 1)
+    config["lora_dropout"].refuse_value("it must be at least 0 and below 1");
+  const Json targets = config["target_modules"];
+  if (targets.is_string() && targets.string() == "all-linear") return spec;
+  if (!targets.is_array() || targets.items().empty())
+    targets.refuse_value("list the modules by name");
+  for (const Json& target : targets.items()) spec.targets.push_back(target.string());
+  return spec;
+}
+
+std::string LoraSpec::config_json(bool is_transposed) const {
+  const bool is_whole = alpha == static_cast<double>(static_cast<int64_t>(alpha));
+  return json_file(
+      {{"peft_type", "LORA"},
+       {"task_type", "CAUSAL_LM"},
+       {"base_model_name_or_path", base},
+       {"r", rank},
+       {"lora_alpha", is_whole ? JsonValue(static_cast<int64_t>(alpha)) : JsonValue(alpha)},
+       {"lora_dropout", dropout},
+       {"target_modules", targets},
+       {"fan_in_fan_out", is_transposed},
+       {"bias", "none"},
+       {"inference_mode", true}});
+}
+
+bool LoraSpec::names(std::string_view target, std::string_view module) {
+  return module == target ||
+         (module.ends_with(target) && module[module.size() - target.size() - 1] == '.');
+}
+
+}  // namespace backspool

@@ -1,0 +1,16 @@
+// Writing a model out for other programs.
+#pragma once
+
+#include <string>
+
+#include "framework/core/observer.h"
+#include "runs/settings.h"
+
+namespace backspool {
+
+/// Writes the model `name` as a plain Hugging Face folder, with any adapter merged into its
+/// weights. `settings` are the options of `export`.
+void export_model(const std::string& name, const std::string& out, const Settings& settings = {},
+                  const Control& control = {});
+
+}  // namespace backspool

@@ -1,0 +1,145 @@
+"""LoRA against peft: adapters go both ways, train alike, and merge alike."""
+
+import json
+import shutil
+import struct
+from pathlib import Path
+
+import pytest
+from program import MODELS, metrics, refused, row, run
+
+torch = pytest.importorskip("torch")
+hf = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+safetensors = pytest.importorskip("safetensors.torch")
+
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+
+IDS = [i * i % 37 for i in range(33)]  # One window, so that every batch is known.
+RUN = {"dataset": "ids.bin", "val_fraction": 0, "batch_size": 1, "block_size": 32}
+RUN |= {"log_interval": 1, "eval_interval": 0, "checkpoint_interval": 100, "out_dir": "out"}
+RUN |= {"learning_rate": 3e-3, "decay_lr": False, "eps": 1e-5, "max_iters": 5}
+CASES = [
+    ("gpt2", "all-linear"),
+    ("gpt2", ["c_attn", "mlp.c_proj"]),
+    ("llama", ["q_proj", "v_proj"]),
+    ("llama_biased", "all-linear"),
+    ("mistral", ["k_proj", "up_proj", "layers.1.mlp.down_proj"]),
+    ("qwen2", ["gate_proj", "o_proj"]),
+    ("qwen3", "all-linear"),
+]
+
+
+@pytest.fixture(autouse=True)
+def ids(in_a_new_folder):
+    Path("ids.bin").write_bytes(struct.pack("<33H", *IDS))
+
+
+def load(folder):
+    return hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def adapter_by_peft(family, targets="all-linear", **settings):
+    """Saves one in `adapter` that already changes its model."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, **settings)
+    model = peft.get_peft_model(load(MODELS / family), config)
+    for name, p in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(p, std=0.1)
+    model.save_pretrained("adapter")
+    return model.eval()
+
+
+def loss_of(model):
+    ids = torch.tensor(IDS)
+    return torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:])
+
+
+def our_loss(model, **keys):
+    return row("eval", m=model, data="ids.bin", context=32, **keys)["loss"]
+
+
+def train_in_peft(model):
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 3e-3, betas=(0.9, 0.95), eps=1e-5, weight_decay=0.1)
+    losses = []
+    for _ in range(RUN["max_iters"]):
+        optimizer.zero_grad()
+        loss = loss_of(model)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1)
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize(("family", "targets"), CASES)
+def test_an_adapter_goes_both_ways(family, targets, device):
+    model = adapter_by_peft(family, targets)
+    assert our_loss("adapter", device=device) == pytest.approx(loss_of(model).item(), abs=1e-5)
+    losses = train_in_peft(model)
+    assert losses[-1] < losses[0] - 0.05
+    for dtype, tolerance in [("bfloat16", {"rel": 0.01}), ("float32", {"abs": 1e-4})]:
+        run("train", init_from="adapter", device=device, dtype=dtype, overwrite=True, **RUN)
+        assert metrics("out", "loss") == pytest.approx(losses, **tolerance)
+
+    assert not Path("out/last/model.safetensors").exists()
+    last = loss_of(model).item()
+    returned = peft.AutoPeftModelForCausalLM.from_pretrained(
+        Path("out/last").resolve(), dtype=torch.float32
+    )
+    assert loss_of(returned).item() == pytest.approx(last, abs=1e-4)
+    run("export", m="out", o="merged")
+    assert loss_of(load("merged")).item() == pytest.approx(last, abs=1e-4)
+    drawn = row("sample", m="out", pre_tokenized=True, p="3 5", k=6, temperature=0, device="cpu")
+    expected = model.generate(torch.tensor([[3, 5]]), max_new_tokens=6, do_sample=False)
+    assert drawn["ids"] == expected[0, 2:].tolist()
+
+
+def test_a_new_adapter_starts_as_pefts_does():
+    run("train", init_from=MODELS / "llama", lora_rank=64, **RUN | {"max_iters": 0})
+    ours = safetensors.load_file("out/last/adapter_model.safetensors")
+    config = peft.LoraConfig(r=64, target_modules="all-linear")
+    theirs = peft.get_peft_model_state_dict(peft.get_peft_model(load(MODELS / "llama"), config))
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        assert ours[name].shape == tensor.shape
+        assert ours[name].std().item() == pytest.approx(tensor.std().item(), rel=0.1)
+    assert json.loads(Path("out/last/adapter_config.json").read_text())["lora_alpha"] == 128
+
+
+def test_a_folder_with_weights_and_an_adapter_means_both():
+    adapter_by_peft("llama")
+    shutil.copytree(MODELS / "llama", "adapter", dirs_exist_ok=True)
+    assert our_loss("adapter") == pytest.approx(loss_of(load("adapter")).item(), abs=1e-5)
+    assert abs(our_loss("adapter") - our_loss(MODELS / "llama")) > 0.01
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("use_dora", True),
+        ("use_rslora", True),
+        ("bias", "all"),
+        ("modules_to_save", ["lm_head"]),
+        ("rank_pattern", {"q_proj": 2}),
+        ("layers_to_transform", 0),
+        ("init_lora_weights", "pissa"),
+        ("peft_type", "IA3"),
+        ("target_modules", ".*proj"),
+        ("a_setting_of_tomorrow", 1),
+    ],
+)
+def test_other_settings_are_refused_by_name(key, value):
+    adapter_by_peft("llama")
+    file = Path("adapter/adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {key: value}))
+    refused(key, "sample", m="adapter")
+
+
+def test_other_tensors_are_refused():
+    adapter_by_peft("llama").save_pretrained("adapter", save_embedding_layers=True)
+    refused("also holds", "sample", m="adapter")
+    adapter_by_peft("llama", ["q_proj", "embed_tokens"])
+    refused("embed_tokens", "sample", m="adapter")
