@@ -34,7 +34,7 @@ struct DataFile {
 
   bool holds_tokens() const { return format >= DataFormat::tokens; }
   bool holds_records() const { return format >= DataFormat::jsonl && !holds_tokens(); }
-  auto operator<=>(const DataFile&) const = default;
+  auto operator<=>(const DataFile&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 /// The values of `data_format`.

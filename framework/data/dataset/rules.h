@@ -17,7 +17,7 @@ struct DataRules {
   /// Whether a dataset of one text file ends with EOS. A text is scored as it is, without one.
   bool ends_lone_text = true;
 
-  auto operator<=>(const DataRules&) const = default;
+  auto operator<=>(const DataRules&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 }  // namespace backspool
