@@ -155,6 +155,7 @@ DecoderSpec spec_from_config(const Json& config) {
     refuse_if(!config[key].members().empty(), config[key]);
   refuse_if(config["transformers_weights"].string("model.safetensors") != "model.safetensors",
             config["transformers_weights"]);
+  refuse_if(config["is_encoder_decoder"].boolean(false), config["is_encoder_decoder"]);
   refuse_if(!config["is_causal"].boolean(true), config["is_causal"]);
   for (const Json& name : config["architectures"].items()) {
     refuse_if(

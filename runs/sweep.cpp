@@ -87,6 +87,7 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
     check_disk(plan);
     const RunState state = run_training(plan, lock);
     const Stopwatch watch;
+    lock.acquire();  // Here and below, the name may have passed to another folder.
     write_samples(run, outcome);
     outcome.tokens_per_s = static_cast<double>(state.step) *
                            static_cast<double>(config.batching().tokens()) / state.step_seconds;
@@ -99,6 +100,7 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
   if (!outcome.message.empty()) note("{}", outcome.message);
   outcome.data_fingerprint = plan.data.fingerprint();
   outcome.extended_from = plan.resumed ? earlier.extended_from : 0;
+  lock.acquire();
   outcome.write(config.out_dir);
   device.trim();
   stop_sweep_if_asked();
@@ -121,6 +123,7 @@ SweepResults sweep(const fs::path& file, const Settings& overrides, const Contro
   std::map<std::pair<uint64_t, const Tokenizer*>, ScoredText> held_out;
   for (const SweepRun& run : grid.runs) {
     note("run {} of {}: {}", results.size() + 1, grid.runs.size(), run.name);
+    lock.acquire();  // Its name may have passed to another folder.
     carry_out(run, loader);
     const TokenStream& split = run.plan.data.validation;
     const Tokenizer* tokenizer = run.plan.model.tokenizer.get();

@@ -22,10 +22,14 @@ struct TokensToScore {
 };
 
 TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& source) {
-  const bool is_run = fs::exists(source.folder / RunState::kFile);
+  bool is_run = false;
+  RunState state;
+  source.revisit([&](const fs::path& folder) {
+    is_run = fs::exists(folder / RunState::kFile);
+    if (is_run) state = RunState::read(folder);
+  });
   if (options.data.empty() && !is_run)
     refuse("{} is not a run with data of its own; give --data", source.folder.string());
-  const RunState state = is_run ? RunState::read(source.folder) : RunState();
   TrainConfig config = is_run ? TrainConfig::from(state.config) : TrainConfig();
   if (!options.data.empty()) {
     config.dataset = options.data;

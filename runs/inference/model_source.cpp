@@ -162,7 +162,7 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
   const std::string base_name = own.config ? name : moved_base.empty() ? own.lora.base : moved_base;
   const ModelFolder base = own.config ? own : open_base(name, base_name, part, data_rule);
   folder = own.path, base_folder = base.path;
-  spec = base.spec, lora = own.lora;
+  config = base.config, spec = base.spec, lora = own.lora;
   // A folder's name must hold from any working directory.
   const bool is_local = is_present(current_version(expand_home(base_name)));
   lora.base = is_local ? fs::absolute(base_folder).lexically_normal().string() : base_name;
@@ -199,6 +199,12 @@ void check_weights(const LanguageModel& model, const ModelSource& source) {
            entry.path.string(), excerpt(key));
   }
   check_tensors(model, *source.adapter_weights);
+}
+
+void ModelSource::revisit(const std::function<void(const fs::path&)>& read) const {
+  const auto places = places_of(expand_home(name));
+  const bool is_local = folder.string().starts_with(places[0].string());
+  read_steadily(places, [&] { read(is_local ? find_model(name, ModelPart::config) : folder); });
 }
 
 void ModelSource::save_text_files(const fs::path& to) const {

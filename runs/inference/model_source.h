@@ -2,6 +2,7 @@
 // hub.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -36,6 +37,8 @@ struct ModelSource {
   explicit ModelSource(DecoderSpec shape) : spec(std::move(shape)) {}
   ModelSource() = default;
 
+  /// Calls `read` with the folder, for more of its small files. A live run may have saved since.
+  void revisit(const std::function<void(const fs::path&)>& read) const;
   /// Writes the tokenizer and generation_config.json, as far as the model has them.
   void save_text_files(const fs::path& to) const;
 
@@ -48,6 +51,7 @@ struct ModelSource {
   fs::path folder;
   fs::path
       base_folder;  ///< The one with the whole weights, which is `folder` unless that has none.
+  Json config;
   DecoderSpec spec;
   std::shared_ptr<const Tokenizer> tokenizer;  ///< Null if the model works on ids.
   GenerationConfig generation;

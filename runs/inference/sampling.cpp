@@ -17,8 +17,9 @@ namespace {
 std::vector<int32_t> default_prompt(const ModelSource& source) {
   const Tokenizer* tokenizer = source.tokenizer.get();
   if (tokenizer != nullptr && tokenizer->bos() >= 0) return {tokenizer->bos()};
-  if (source.spec.bos_token >= 0 && source.spec.bos_token < source.spec.vocab_size)
-    return {source.spec.bos_token};
+  const int64_t bos =
+      source.generation["bos_token_id"].integer(-1, INT32_MAX, source.spec.bos_token);
+  if (bos >= 0 && bos < source.spec.vocab_size) return {static_cast<int32_t>(bos)};
   try {
     return tokenizer != nullptr ? tokenizer->encode("\n") : std::vector<int32_t>{0};
   } catch (const UnknownCharacter&) {  // The training text was one line.

@@ -96,6 +96,15 @@ void adopt_shape(Plan& plan, const Settings& settings) {
   }
 }
 
+void note_own_dropout(const ModelSource& model, const Settings& settings) {
+  if (std::ranges::count(settings, "dropout", &Setting::key) > 0) return;
+  for (const char* key : {"resid_pdrop", "attn_pdrop", "embd_pdrop", "attention_dropout"}) {
+    if (const double rate = model.config[key].number(0); rate > 0)
+      return note_once(
+          fmt::format("note: the model's {} of {} is not applied; set dropout", key, rate));
+  }
+}
+
 /// `char` and `bpe` name a kind, so that the config that made a model can also train it further.
 bool is_named(const Tokenizer& tokenizer, const TrainConfig& config) {
   const std::string& name = config.tokenizer;
@@ -197,6 +206,7 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
     plan.model =
         ModelSource(config.init_from, config.runtime.base_model, part, config.data_rules.rule);
     adopt_shape(plan, settings);
+    if (part == ModelPart::weights) note_own_dropout(plan.model, settings);
     const fs::path taken = plan.model.folder;
     if (part == ModelPart::weights &&
         taken.parent_path() / "" == expand_home(config.init_from) / "")

@@ -105,6 +105,23 @@ def test_a_run_follows_its_folder_through_a_rename(tiny, live):
     run("train", tiny, "--resume", out_dir="first", max_iters=steps + 1)
 
 
+def test_a_sweep_whose_folder_is_renamed_leaves_its_name_alone(tiny):
+    Path("sweep.yaml").write_text("base: tiny.yaml\nsweep: {seed: [1]}\n")
+    process = start("sweep", "sweep.yaml", max_iters=300, threads=1)
+    try:
+        wait_for(process, Path("out/seed1/log.txt"), "iter 3:")
+        process.send_signal(signal.SIGSTOP)
+        Path("out").rename("first")
+        run("sweep", "sweep.yaml", max_iters=2)
+        second = contents("out"), contents("out/seed1"), contents("out/seed1/last")
+    finally:
+        process.send_signal(signal.SIGCONT)
+    process.wait()
+    assert (contents("out"), contents("out/seed1"), contents("out/seed1/last")) == second
+    run("sweep", "sweep.yaml", max_iters=300, out_dir="first")
+    assert metrics("first/seed1", "iter") == list(range(300))
+
+
 def test_a_run_whose_folder_is_removed_saves_beside_it(tiny):
     process = start("train", tiny, max_iters=10**6, eval_interval=10**6, threads=1)
     try:
@@ -157,11 +174,13 @@ def test_leftovers_of_a_killed_save_are_room(tiny, leftover):
     assert "step 30" in result.out
 
 
-def test_a_live_run_can_be_sampled(live):
+def test_a_live_run_can_be_read(tiny, live):
     process = live()
     for _ in range(15):
         for model in ("out", "out/last"):
             assert row("sample", m=model, p="the", k=1, threads=1, device="cpu")["text"]
+        assert row("eval", m="out/last", limit=8, threads=1, device="cpu")["tokens"] == 8
+        run("train", tiny, "--overwrite", init_from="out/last", out_dir="tuned", max_iters=0)
     assert process.poll() is None
 
 

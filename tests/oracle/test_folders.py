@@ -145,6 +145,20 @@ def test_the_padding_row_gets_no_gradient_from_its_lookup(family, pad, tied, dev
     assert after.config.pad_token_id == pad
 
 
+def test_a_dropout_that_is_not_applied_is_noted():
+    copy("llama", attention_dropout=0.1)
+    keys = ONE_STEP | {"init_from": "model", "overwrite": True}
+    assert "attention_dropout" in run("train", "empty.yaml", **keys).err
+    assert "note" not in run("train", "empty.yaml", dropout=0, **keys).err
+
+
+def test_generation_starts_from_its_own_bos():
+    copy("llama", bos_token_id=1)
+    edit("model/generation_config.json", bos_token_id=5, do_sample=False, max_new_tokens=4)
+    ours = row("sample", m="model")
+    assert ours["prompt_ids"] + ours["ids"] == load("model").generate()[0].tolist()
+
+
 def give_tokenizer(letters="abcdefghijklmno", **config):
     """It adds BOS, which is 1."""
     tokens = ["<unk>", "<s>", "</s>", "<|im_end|>", *letters]

@@ -61,6 +61,12 @@ CASES = {
         listed({}),
         {"added_tokens": {"<tool>": SIZE}, "special_tokens_map": {"pad_token": "<pad>"}},
     ),
+    "decoder_with_a_role": (
+        "marks",
+        "llama",
+        listed({999: {"content": "<pad>", "special": False}}) | {"pad_token": "<pad>"},
+        {},
+    ),
     "added_tokens": ("bytes", "llama", {}, {"added_tokens": {"<tool>": SIZE + 1, "<pad>": SIZE}}),
     "roles": ("bytes", "llama", {"pad_token": "<pad>", "eos_token": "<tool>"}, {}),
     "own_role": ("bytes", "llama", {"tool_token": "<tool>", "mask_token": "<pad>"}, {}),
@@ -94,6 +100,20 @@ CASES = {
         {},
     ),
     "marks_and_a_token": ("marks", "llama", LLAMA, {"added_tokens": {"<tool>": 999}}),
+    "after_a_default": ("bytes", "gpt2", {"pad_token": "<pad>", "mask_token": "<tool>"}, {}),
+    "named_twice": (
+        "bytes",
+        "llama",
+        {"additional_special_tokens": ["<pad>"]},
+        {"special_tokens_map": {"pad_token": {"content": "<pad>", "lstrip": True}}},
+    ),
+    "older_form_with_a_gap": ("older", "gpt2", listed({999: {"content": "<tool>"}}), {}),
+    "older_form_and_map": (
+        "older",
+        "gpt2",
+        {"add_bos_token": True},
+        {"special_tokens_map": {"bos_token": "<s>"}},
+    ),
     "older_form": (
         "older",
         "gpt2",
@@ -130,7 +150,8 @@ def test_ids_are_those_of_transformers(case):
 
 
 @pytest.mark.parametrize(
-    "name", ["added_tokens", "map", "not_legacy", "legacy_of_mistral", "older_form"]
+    "name",
+    ["added_tokens", "map", "not_legacy", "legacy_of_mistral", "older_form", "after_a_default"],
 )
 def test_a_saved_tokenizer_means_the_same_beside_another_model(tiny, name):
     reference = write("model", *CASES[name])
@@ -155,6 +176,11 @@ def test_decoding_keeps_a_space_that_encoding_did_not_add():
 def test_a_setting_without_effect_is_noted(name, word):
     write("model", *CASES[name])
     assert word in run("tokenize", m="model", p="a").err
+
+
+def test_a_pattern_that_the_class_would_replace_is_noted():
+    write("model", "bytes", "qwen2", {}, {})
+    assert "Qwen2Tokenizer" in run("tokenize", m="model", p="a").err
 
 
 def test_what_cannot_be_read_is_named():

@@ -6,9 +6,6 @@
 namespace backspool {
 namespace {
 
-constexpr std::string_view kQwen2Words =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-
 JsonValue byte_level(bool use_regex, bool add_prefix_space = false) {
   return {{"type", "ByteLevel"},
           {"add_prefix_space", add_prefix_space},
@@ -43,17 +40,17 @@ JsonValue added_token(int64_t id, const std::string& content, const Json& flags)
 }
 
 /// The template that `add_bos_token` and `add_eos_token` ask for; null if they do not.
-JsonValue template_for(const Json& config, const Description& description) {
+JsonValue template_for(const Json& config, const Json& specials, const Description& description) {
   JsonValue single = JsonValue::array(), tokens;
   const auto add = [&](const std::string& role) {
-    if (!config["add_" + role].boolean(false) || (config.has(role) && !config[role])) return;
-    const std::string text =
-        config[role] ? ListedToken::from(config[role], true).token.text : "<|endoftext|>";
+    const Json named = specials[role] ? specials[role] : config[role];
+    if (!config["add_" + role].boolean(false) || (config.has(role) && !named)) return;
+    const std::string text = named ? ListedToken::from(named, true).token.text : "<|endoftext|>";
     JsonValue id = description.vocab.value(text, JsonValue());
     for (const JsonValue& added : description.added_tokens) {
       if (added["content"] == text) id = added["id"];
     }
-    if (id.is_null()) config[role].refuse_value("it must be a token of the vocabulary");
+    if (id.is_null()) named.refuse_value("it must be a token of the vocabulary");
     single.push_back({{"SpecialToken", {{"id", text}, {"type_id", 0}}}});
     tokens[text] = {{"id", text}, {"ids", {id}}, {"tokens", {text}}};
   };
@@ -70,7 +67,7 @@ JsonValue template_for(const Json& config, const Description& description) {
 }
 
 /// The older form of GPT-2's and Qwen2's tokenizers.
-std::string from_vocab_and_merges(const fs::path& folder, const Json& model) {
+std::string from_vocab_and_merges(const fs::path& folder, const TokenizerFiles& files) {
   const Json vocab = Json::read(folder / "vocab.json");
   const Json config = Json::read_if_present(folder / "tokenizer_config.json");
   Description description{
@@ -80,15 +77,22 @@ std::string from_vocab_and_merges(const fs::path& folder, const Json& model) {
   while (const std::optional<std::string> line = merges.next_line()) {
     if (!line->empty() && !line->starts_with("#version")) description.merges.push_back(*line);
   }
-  for (const auto& [id, token] : config["added_tokens_decoder"].members()) {
-    description.added_tokens.push_back(
-        added_token(Json::parse(id, "an added token's id").integer(0, INT32_MAX),
-                    token["content"].string(), token));
+  std::map<int64_t, Json> listed;
+  for (const auto& [id, token] : config["added_tokens_decoder"].members())
+    listed[Json::parse(id, "an added token's id").integer(0, INT32_MAX)] = token;
+  int64_t next = std::ssize(description.vocab);
+  for (const auto& [id, token] : listed) {
+    const std::string text = token["content"].string();
+    const int64_t own = vocab[text].integer(0, INT32_MAX, next);
+    // One that is listed under another id is left to the side files, which say so.
+    if (own != id && !files.is_under_rule_1) break;
+    description.added_tokens.push_back(added_token(id, text, token));
+    if (own == next) ++next;
   }
   if (const Json end = vocab["<|endoftext|>"]; end && description.added_tokens.empty()) {
     description.added_tokens.push_back(added_token(end.integer(0, INT32_MAX), "<|endoftext|>", {}));
   }
-  if (tokenizer_class(config, model) == "Qwen2Tokenizer") {
+  if (tokenizer_class(config, files.model) == "Qwen2Tokenizer") {
     const JsonValue words = {{"type", "Split"},
                              {"pattern", {{"Regex", kQwen2Words}}},
                              {"behavior", "Isolated"},
@@ -97,7 +101,11 @@ std::string from_vocab_and_merges(const fs::path& folder, const Json& model) {
     description.pre_tokenizer = {{"type", "Sequence"},
                                  {"pretokenizers", {words, byte_level(false)}}};
   }
-  description.post_processor = template_for(config, description);
+  const Json specials = config["added_tokens_decoder"]
+                            ? Json()
+                            : Json::read_if_present(folder / "special_tokens_map.json");
+  if (!files.is_under_rule_1)
+    description.post_processor = template_for(config, specials, description);
   return description.text();
 }
 
@@ -153,7 +161,7 @@ TokenizerFiles TokenizerFiles::read(const fs::path& path, int64_t data_rule) {
   if (has_usual_name && !files.is_under_rule_1)
     files.model = Json::read_if_present(folder / "config.json");
   files.texts["tokenizer.json"] =
-      is_older_form ? from_vocab_and_merges(folder, files.model) : read_json_text(main);
+      is_older_form ? from_vocab_and_merges(folder, files) : read_json_text(main);
   if (!has_usual_name && (files.is_under_rule_1 || !owns_folder(main, folder))) return files;
   for (const std::string name : Tokenizer::kFiles) {
     const bool is_side = name != "tokenizer.json" && name != "vocab.json" && name != "merges.txt";

@@ -32,7 +32,18 @@ std::string_view default_token(std::string_view class_name, std::string_view rol
            : role == "unk_token" ? "<unk>"
                                  : "";
   }
-  return class_name != kPlainClass && role == "eos_token" ? "<|endoftext|>" : "";
+  const bool has_one = role == "eos_token" || role == "unk_token" ||
+                       role == (class_name == "Qwen2Tokenizer" ? "pad_token" : "bos_token");
+  return class_name != kPlainClass && has_one ? "<|endoftext|>" : "";
+}
+
+/// Whether a byte-level pipeline is that of GPT-2's or Qwen2's class. Digits that are split apart,
+/// as by SmolLM2, have no merges either way.
+bool splits_as(std::string_view class_name, std::vector<Json> stages, const Json& normalizer) {
+  std::erase_if(stages, [](const Json& stage) { return stage["type"].string() == "Digits"; });
+  if (class_name == "GPT2Tokenizer")
+    return !normalizer && stages.size() == 1 && stages[0]["use_regex"].boolean(true);
+  return stages.size() == 2 && stages[0]["pattern"]["Regex"].string("") == kQwen2Words;
 }
 
 Json sequence_of(const char* list_key, const std::vector<JsonValue>& stages,
@@ -103,6 +114,10 @@ void SideFiles::apply_class() {
       !is_byte_level && (normalizer.dump() + pre_tokenizer.dump()).find("▁") != std::string::npos;
   if (is_byte_level && (name == "GPT2Tokenizer" || name == "Qwen2Tokenizer")) {
     // transformers would also impose the class's pattern, but the model has learned the file's.
+    if (!splits_as(name, stages, normalizer)) {
+      note_once(fmt::format("note: {} keeps its own way to split text; transformers takes a {}'s",
+                            files_.place, name));
+    }
     std::vector<JsonValue> changed;
     changed.reserve(stages.size());
     for (const Json& stage : stages) changed.emplace_back(nlohmann::json::parse(stage.dump()));
@@ -137,8 +152,13 @@ std::vector<ListedToken> SideFiles::listed_tokens() const {
   if (files_.is_under_rule_1) return {};
   std::map<int64_t, ListedToken> by_id;
   for (const auto& [id, token] : config_["added_tokens_decoder"].members()) {
-    by_id[Json::parse(id, "an id in " + token.place()).integer(0, INT32_MAX)] =
-        ListedToken::from(token, false);
+    const bool has_role = std::ranges::any_of(kRoles, [&](const char* role) {
+      return config_[role] && name_of(role) == token["content"].string();
+    });
+    ListedToken& listed = by_id[Json::parse(id, "an id in " + token.place()).integer(0, INT32_MAX)];
+    listed = ListedToken::from(token, false);
+    listed.is_special = listed.is_special || has_role;
+    listed.is_normalized = token["normalized"].boolean(!listed.is_special);
   }
   if (!config_["added_tokens_decoder"]) {
     std::set<std::string, std::less<>> specials;
@@ -167,12 +187,14 @@ std::vector<ListedToken> SideFiles::special_tokens() const {
   for (const char* role : kRoles) {
     add(setting(role));
     const std::string_view usual = config_.has(role) ? "" : default_token(class_, role);
-    if (description_["model"]["vocab"].has(usual))
-      tokens.push_back({{std::string(usual), -1}, false, true});
+    if (usual.empty() || setting(role)) continue;
+    tokens.push_back({.token = {std::string(usual), -1},
+                      .is_special = true,
+                      .is_invented = !description_["model"]["vocab"].has(usual)});
   }
   for (const Json& file : {config_, specials_}) {
     for (const auto& [key, value] : file.members()) {
-      if (key.ends_with("_token")) add(setting(key));
+      if (key.ends_with("_token") && std::ranges::count(kRoles, key) == 0) add(setting(key));
     }
   }
   const Json extra = setting("extra_special_tokens");
@@ -240,21 +262,22 @@ void SideFiles::note_ignored(bool adds_bos, bool adds_eos) const {
   if (config_[kCleanUp].boolean(false)) note_once(fmt::format("note: {} is ignored", kCleanUp));
 }
 
-std::string SideFiles::portable_config(const std::map<std::string, std::string>& names) const {
+std::string SideFiles::portable_config(const std::map<std::string, std::string>& names,
+                                       bool keeps_class) const {
   const auto own = files_.texts.find(kSideConfig);
   nlohmann::json changes = nlohmann::json::object();
   if (own == files_.texts.end()) changes["clean_up_tokenization_spaces"] = false;
   // Without a class, transformers would guess one from the model, and impose its pipeline.
   const std::vector<Json> stages = stages_of(description_["pre_tokenizer"], "pretokenizers");
   const bool is_guess_wrong =
-      class_ == "GPT2Tokenizer" && !config_["tokenizer_class"] &&
+      !keeps_class && class_ == "GPT2Tokenizer" && !config_["tokenizer_class"] &&
       (normalizer || stages.size() > 1) &&
       stages.back()["add_prefix_space"].boolean(true) == config_["add_prefix_space"].boolean(false);
   const std::string wanted = is_guess_wrong ? std::string(kPlainClass) : class_;
   if (class_named(config_["tokenizer_class"]) != wanted)
     changes["tokenizer_class"] = wanted + (wanted == kPlainClass ? "Fast" : "");
   for (const auto& [role, name] : names) {
-    if (!setting(role)) changes[role] = name;
+    if (!setting(role) && !keeps_class) changes[role] = name;
   }
   if (own != files_.texts.end() && (changes.empty() || files_.is_under_rule_1)) return own->second;
   nlohmann::json config = nlohmann::json::parse(config_ ? config_.dump() : "{}");

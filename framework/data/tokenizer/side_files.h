@@ -12,6 +12,9 @@
 
 namespace backspool {
 
+constexpr std::string_view kQwen2Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
 /// A tokenizer's files, read but not yet understood.
 struct TokenizerFiles {
   /// Where transformers keeps chat templates besides chat_template.jinja and tokenizer_config.json.
@@ -32,6 +35,7 @@ struct TokenizerFiles {
 struct ListedToken {
   AddedToken token;
   bool is_normalized = false, is_special = false;
+  bool is_invented = false;  ///< A default of the class, which the vocabulary lacks.
 
   /// From a text or from an object with `content`. `is_special` holds where that does not say.
   static ListedToken from(const Json& value, bool is_special);
@@ -66,7 +70,9 @@ class SideFiles {
   void note_ignored(bool adds_bos, bool adds_eos) const;
 
   /// A tokenizer_config.json that means the same beside any model, and has these `names` by role.
-  std::string portable_config(const std::map<std::string, std::string>& names) const;
+  /// With `keeps_class`, the ids depend on the class's defaults, so only the class is added.
+  std::string portable_config(const std::map<std::string, std::string>& names,
+                              bool keeps_class) const;
 
  private:
   Json parsed(const char* name) const;

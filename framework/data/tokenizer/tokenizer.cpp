@@ -1,6 +1,7 @@
 #include "framework/data/tokenizer/tokenizer.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "framework/core/reporting.h"
 #include "framework/data/text.h"
@@ -43,7 +44,7 @@ Tokenizer::Tokenizer(const TokenizerFiles& files, const Json& description, const
     if (id == bos_) names["bos_token"] = text;
     if (id == eos_) names["eos_token"] = text;
   }
-  files_["tokenizer_config.json"] = sides.portable_config(names);
+  files_["tokenizer_config.json"] = sides.portable_config(names, has_invented_token_);
   chat_settings_ = sides.chat_settings(names);
 }
 
@@ -77,8 +78,21 @@ std::set<int32_t> Tokenizer::read_added_tokens(const Json& description, const Si
     tokens[text] = std::move(listed);
   };
   std::ranges::for_each(sides.listed_tokens(), place);
+  // No model has a row for an invented token, so it is added only where it moves a later one's id.
+  const auto described = tokens;
+  std::vector<ListedToken> invented;
   for (const ListedToken& special : sides.special_tokens()) {
-    if (!tokens.contains(special.token.text)) place(special);
+    const std::string& text = special.token.text;
+    if (described.contains(text)) continue;
+    if (special.is_invented) {
+      invented.push_back(special);
+      continue;
+    }
+    if (!tokens.contains(text) && !description["model"]["vocab"].has(text)) {
+      has_invented_token_ = has_invented_token_ || !invented.empty();
+      std::ranges::for_each(std::exchange(invented, {}), place);
+    }
+    place(special);
   }
 
   std::set<int32_t> specials;

@@ -91,7 +91,7 @@ class Tokenizer {
   AddedTokens raw_tokens_, normalized_tokens_;  ///< Found before and after normalising.
   std::map<std::string, int32_t, std::less<>> added_ids_;
   std::vector<std::string> pieces_;
-  bool strips_space_ = false;
+  bool strips_space_ = false, has_invented_token_ = false;
   std::vector<int32_t> prefix_, suffix_;
   int32_t bos_ = -1, eos_ = -1;
   mutable std::atomic<uint64_t> first_fingerprint_ = 0;  ///< Under rule 1, once it is needed.
