@@ -152,9 +152,9 @@ std::vector<ListedToken> SideFiles::listed_tokens() const {
   if (files_.is_under_rule_1) return {};
   std::map<int64_t, ListedToken> by_id;
   for (const auto& [id, token] : config_["added_tokens_decoder"].members()) {
-    const bool has_role = std::ranges::any_of(kRoles, [&](const char* role) {
-      return config_[role] && name_of(role) == token["content"].string();
-    });
+    const std::string text = token["content"].string();
+    const bool has_role = std::ranges::any_of(
+        kRoles, [&](const char* role) { return config_[role] && name_of(role) == text; });
     ListedToken& listed = by_id[Json::parse(id, "an id in " + token.place()).integer(0, INT32_MAX)];
     listed = ListedToken::from(token, false);
     listed.is_special = listed.is_special || has_role;
