@@ -59,6 +59,12 @@ class CorpusEncoder {
     const bool may_cut = rules_.rule > 1 || !file.holds_records();
     DocumentPiece held;
     for_each_piece(file, rules_, tokenizer_.takes_any_bytes(), [&](DocumentPiece piece) {
+      if (piece.conversation) {
+        throw UnexpectedConversation(
+            fmt::format("{}: this is a conversation, which a token file cannot hold; give the file "
+                        "to train as it is",
+                        piece.place));
+      }
       count_.bytes += std::ssize(piece.text);
       count_.documents += piece.is_first ? 1 : 0;
       const bool is_last = piece.is_last;

@@ -11,6 +11,12 @@
 
 namespace backspool {
 
+/// What these functions throw when a record is no document. A stream cannot say which tokens count.
+class UnexpectedConversation : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 /// Of text and records. Token files do not say what they were made from.
 struct TextCount {
   int64_t documents = 0, bytes = 0;

@@ -40,7 +40,7 @@ void check_extent(std::string_view text, const std::string& place) {
 
 struct Json::Document {  // NOLINT(bugprone-exception-escape): an empty Value cannot throw.
   Value root;
-  std::string place;
+  std::string place, source;
 };
 
 Json Json::parse(std::string_view text, std::string place) {
@@ -53,13 +53,14 @@ Json Json::parse(std::string_view text, std::string place) {
     what.remove_prefix(what.find("] ") + 2);
     refuse("{} is not valid JSON: {}", place, repaired(what.substr(0, what.find("; last read"))));
   }
-  return of(std::move(root), std::move(place));
+  return of(std::move(root), std::move(place), std::string(text));
 }
 
-Json Json::of(Value&& value, std::string place) {
+Json Json::of(Value&& value, std::string place, std::string source) {
   auto document = std::make_shared<Document>();
   document->root = std::move(value);
   document->place = std::move(place);
+  document->source = std::move(source);
   Json json;
   json.value_ = &document->root;
   json.document_ = std::move(document);
@@ -78,6 +79,11 @@ Json Json::read(const fs::path& file) { return parse(read_json_text(file), file.
 Json Json::read_if_present(const fs::path& file) { return is_present(file) ? read(file) : Json(); }
 
 std::string Json::place() const { return document_ ? document_->place : "a file that is missing"; }
+
+std::string Json::source() const {
+  if (!document_) return dump();
+  return document_->source.empty() ? document_->root.dump() : document_->source;
+}
 
 Json::operator bool() const { return !value_at(value_).is_null(); }
 bool Json::is_string() const { return value_at(value_).is_string(); }

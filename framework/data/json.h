@@ -21,13 +21,15 @@ class Json {
   /// `place` is what messages call the text.
   static Json parse(std::string_view text, std::string place);
   /// Its strings must be valid UTF-8.
-  static Json of(nlohmann::json&& value, std::string place);
+  static Json of(nlohmann::json&& value, std::string place, std::string source = "");
   static Json read(const fs::path& file);
   /// Absent if the file does not exist.
   static Json read_if_present(const fs::path& file);
 
   /// What messages call the document.
   std::string place() const;
+  /// The whole document as it was written, with its keys in their order.
+  std::string source() const;
 
   explicit operator bool() const;
   bool is_string() const;

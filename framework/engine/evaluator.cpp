@@ -21,15 +21,17 @@ std::vector<PassageScore> score_batch(const LanguageModel& model,
   Device& device = model.store().device();
   std::vector<int32_t> ids(batch.size() * length), rows, targets;
   for (int64_t i = 0; i < std::ssize(batch); ++i) {
-    const auto& [tokens, scored] = *batch[i];
+    const auto& [tokens, scored, counts] = *batch[i];
     const int64_t inputs = std::min(length, std::ssize(tokens) - 1);
     require(scored > 0 && scored <= inputs, "score_passages: {} inputs cannot predict {} tokens",
             inputs, scored);
     std::copy(tokens.end() - 1 - inputs, tokens.end() - 1, &ids[i * length]);
     if (bos >= 0 && tokens[tokens.size() - inputs] != bos) ids[i * length] = bos;
-    targets.insert(targets.end(), tokens.end() - scored, tokens.end());
-    for (int64_t t = inputs - scored; t < inputs; ++t)
-      rows.push_back(static_cast<int32_t>(i * length + t));
+    for (int64_t left = scored; left > 0; --left) {
+      if (!counts.empty() && !counts[tokens.size() - left]) continue;
+      targets.push_back(tokens[tokens.size() - left]);
+      rows.push_back(static_cast<int32_t>(i * length + inputs - left));
+    }
   }
   const Tensor hidden =
       model.hidden_states(Tensor::from_ints(device, {std::ssize(batch), length}, ids));

@@ -14,6 +14,7 @@ namespace backspool {
 struct Passage {
   std::vector<int32_t> ids;
   int64_t scored = 0;
+  std::vector<bool> counts;  ///< If not empty: for each of `ids`, false to leave it unscored.
 };
 
 struct PassageScore {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "framework/core/reporting.h"
+#include "framework/data/chat/chat_template.h"
 #include "framework/engine/evaluator.h"
 #include "framework/engine/tasks.h"
 #include "runs/inference/scored_text.h"
@@ -19,9 +20,13 @@ struct TokensToScore {
   TokenStream tokens;
   DataRules rules;  ///< By which they were read.
   ScoredText::AddedEnds added_ends;
+  std::optional<Examples> examples;  ///< In place of `tokens`, if there are conversations.
 };
 
-TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& source) {
+TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& source,
+                              int64_t context) {
+  if (options.data.empty() && !options.chat_template.empty())
+    refuse("a run's own data goes through its own chat template; give --data");
   bool is_run = false;
   RunState state;
   source.revisit([&](const fs::path& folder) {
@@ -34,6 +39,7 @@ TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& sou
   if (!options.data.empty()) {
     config.dataset = options.data;
     config.val_dataset.clear();
+    config.dataset_weights.clear();
     config.data_rules = options.data_rules;
     config.data_rules.ends_lone_text = options.split == "train" || options.split == "val";
   }
@@ -41,21 +47,32 @@ TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& sou
   const auto tokenizer = source.tokenizer && rule < DataRules::kLatest
                              ? find_tokenizer(source.folder, rule)
                              : source.tokenizer;
-  const TrainingData data = DataLoader().load(config, tokenizer.get(), source.spec.vocab_size);
+  // A run's own conversations are cut as they were for it.
+  config.shape.block_size = options.data.empty() && !options.context
+                                ? std::min(config.block_size.value_or(context), source.spec.context)
+                                : context;
+  const TrainingData data =
+      DataLoader().load(config, with_chat_template(tokenizer, options.chat_template),
+                        source.spec.vocab_size, options.data.empty() ? state.data_fingerprint : "");
   if (options.data.empty() && !data.has_fingerprint(state.data_fingerprint)) {
     refuse("the dataset {} has changed since {} was saved; restore it, or give --data",
            config.dataset[0], source.folder.string());
   }
   const auto ends = ScoredText::added_to(data, config.data_rules);
-  if (options.split == "train") return {data.train, config.data_rules, ends};
-  if (options.split == "val" || (options.split == "auto" && options.data.empty())) {
-    if (data.validation.size() == 0)
-      refuse("the run in {} has no validation split; give --data", source.folder.string());
-    return {data.validation, config.data_rules, ends};
+  const bool is_held_out =
+      options.split == "val" || (options.split == "auto" && options.data.empty());
+  if (is_held_out && data.validation.size() == 0)
+    refuse("the run in {} has no validation split; give --data", source.folder.string());
+  TokensToScore chosen{{}, config.data_rules, ends};
+  if (!is_held_out) chosen.tokens = data.train;
+  if (options.split != "train") chosen.tokens.append(data.validation);
+  if (const ConversationData* chats = data.conversations.get()) {
+    note("{}", chats->losses());
+    Examples& examples = chosen.examples.emplace(is_held_out ? Examples() : chats->train.examples);
+    if (options.split != "train")
+      std::ranges::copy(chats->validation.examples, std::back_inserter(examples));
   }
-  TokenStream all = data.train;
-  all.append(data.validation);
-  return {all, config.data_rules, ends};
+  return chosen;
 }
 
 /// What each window or example begins with, as each document does; -1 for nothing.
@@ -86,11 +103,49 @@ void check_scored(double figure, const fs::path& model) {
           model.string());
 }
 
+Scores scores_of_loss(double loss, const ScoredText& predicted, const fs::path& model) {
+  check_scored(loss, model);
+  const auto count = static_cast<double>(predicted.tokens);
+  Scores scores{{{"loss", loss}, {"perplexity", std::exp(loss)}, {"tokens", count, true}}};
+  if (predicted.bytes > 0) scores.all.push_back({"bits_per_byte", predicted.bits_per_byte(loss)});
+  return scores;
+}
+
+/// Each is scored alone, on the tokens that count.
+Evaluation prepare_examples(const Examples& examples, const EvalOptions& options,
+                            const ModelSource& source) {
+  if (options.stride) refuse("stride is for text; a conversation is scored whole");
+  std::vector<Passage> passages;
+  std::vector<int32_t> counted;
+  const int64_t limit = options.limit.value_or(INT64_MAX);
+  for (size_t i = 0; i < examples.size() && std::ssize(counted) < limit; ++i) {
+    int64_t end = 0;
+    for (; end < examples[i]->size() && std::ssize(counted) < limit; ++end) {
+      if (examples[i]->counts[end]) counted.push_back(examples[i]->ids[end]);
+    }
+    Example part = examples[i]->slice({0, end});
+    passages.push_back({std::move(part.ids), end - 1, std::move(part.counts)});
+  }
+  if (counted.empty())
+    refuse("the data has no token that counts; give it replies, or set train_on to all");
+  TokenStream tokens;
+  tokens.append(counted);
+  const ScoredText predicted(tokens, source.tokenizer.get(), ScoredText::AddedEnds::all);
+  const auto score = [=, folder = source.folder](const LanguageModel& model) {
+    double total = 0;
+    for (const PassageScore& one : score_passages(model, passages, model.context_length()))
+      total += one.loss;
+    return scores_of_loss(total / static_cast<double>(predicted.tokens), predicted, folder);
+  };
+  return {score, options.data.empty() ? predicted.digest : 0};
+}
+
 Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, int64_t context) {
   const int64_t stride = options.stride.value_or(context);
   if (stride > context)
     refuse("stride is {}, which would skip tokens; the context is {}", stride, context);
-  const auto [all, rules, ends] = tokens_to_score(options, source);
+  const auto [all, rules, ends, examples] = tokens_to_score(options, source, context);
+  if (examples) return prepare_examples(*examples, options, source);
   const int32_t bos =
       opening_token(options.data_rules.add_bos == "auto" ? rules : options.data_rules, source);
   TokenStream tokens = opened_with(bos, all);
@@ -98,12 +153,7 @@ Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, i
   if (tokens.size() < 2) refuse("the data has {} tokens, and a loss needs 2", tokens.size());
   const ScoredText predicted(tokens.slice(1, tokens.size() - 1), source.tokenizer.get(), ends);
   const auto score = [=, folder = source.folder](const LanguageModel& model) {
-    const double loss = mean_loss(model, tokens, context, stride, bos);
-    check_scored(loss, folder);
-    const auto count = static_cast<double>(predicted.tokens);
-    Scores scores{{{"loss", loss}, {"perplexity", std::exp(loss)}, {"tokens", count, true}}};
-    if (predicted.bytes > 0) scores.all.push_back({"bits_per_byte", predicted.bits_per_byte(loss)});
-    return scores;
+    return scores_of_loss(mean_loss(model, tokens, context, stride, bos), predicted, folder);
   };
   return {score, options.data.empty() ? ScoredText(all, source.tokenizer.get(), ends).digest : 0};
 }
@@ -142,6 +192,7 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
 void EvalOptions::add_options(Options& options) {
   options.add("data", &data, "what to score [a run's own data]").alias("dataset");
   add_data_options(data_rules, options);
+  add_conversation_options(data_rules, chat_template, options);
   options.add("task", &task, "how to score").one_of({"loss", "lambada", "hellaswag", "choices"});
   options.add("split", &split, "for loss; auto is all of --data, or a run's val")
       .one_of({"auto", "all", "train", "val"});

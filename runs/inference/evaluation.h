@@ -15,7 +15,7 @@ namespace backspool {
 struct EvalOptions {
   std::vector<std::string> data;
   DataRules data_rules;
-  std::string task = "loss", split = "auto";
+  std::string chat_template, task = "loss", split = "auto";
   std::optional<int64_t> limit, context, stride;
 
   void add_options(Options& options);

@@ -85,6 +85,17 @@ void GenerationConfig::note_unapplied(bool is_length_given) const {
                         names[0] == "repetition_penalty" ? "; see --presence-penalty" : ""));
 }
 
+void GenerationConfig::add_end(int32_t token) {
+  std::vector<int32_t> stops = token_ids_in(keys_["eos_token_id"]);
+  if (!keys_ || std::ranges::count(stops, token) > 0) return;
+  has_new_end_ = true;
+  if (stops.empty()) return;  // `text` then takes those of config.json.
+  stops.push_back(token);
+  nlohmann::json keys = nlohmann::json::parse(keys_.dump());
+  keys["eos_token_id"] = stops;
+  keys_ = Json::of(std::move(keys), keys_.place());
+}
+
 std::string GenerationConfig::text(int32_t eos, const std::vector<int32_t>& ends) const {
   nlohmann::json kept = nlohmann::json::object();
   for (const auto& [key, value] : keys_.members()) {
@@ -93,7 +104,7 @@ std::string GenerationConfig::text(int32_t eos, const std::vector<int32_t>& ends
         std::ranges::count(kUnappliedKeys, key, &std::pair<const char*, double>::first) > 0;
     if (has_file_ || is_of_sampling) kept[std::string(key)] = nlohmann::json::parse(value.dump());
   }
-  if (!has_file_ && kept.empty()) return "";
+  if (!has_file_ && !has_new_end_ && kept.empty()) return "";
   std::vector<int32_t> stops = token_ids_in(keys_["eos_token_id"]);
   if (!has_file_ || stops.empty()) {
     if (!ends.empty()) kept["eos_token_id"] = ends;

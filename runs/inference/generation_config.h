@@ -21,6 +21,8 @@ class GenerationConfig {
   std::vector<int32_t> banned_tokens() const;
   /// Names the keys that change what transformers generates, and do nothing here.
   void note_unapplied(bool is_length_given) const;
+  /// Adds to `eos_token_id`.
+  void add_end(int32_t token);
   /// The file for a model that has been taught to end with `eos`, which may be -1, and whose
   /// config.json has `ends`. It is empty if config.json says it all.
   std::string text(int32_t eos, const std::vector<int32_t>& ends) const;
@@ -28,6 +30,7 @@ class GenerationConfig {
  private:
   Json keys_;
   bool has_file_ = false;
+  bool has_new_end_ = false;  ///< Then there must be a file, since an adapter has no config.json.
 };
 
 }  // namespace backspool

@@ -16,6 +16,14 @@ void add_data_options(DataRules& rules, Options& options) {
       .one_of({"auto", "true", "false"});
 }
 
+void add_conversation_options(DataRules& rules, std::string& chat_template, Options& options) {
+  options.add("prompt_field", &rules.prompt_field, "the field with a user's turn [prompt]");
+  options.add("completion_field", &rules.completion_field, "the field with its reply [completion]");
+  options.add("chat_template", &chat_template, "a Jinja file, or none [the model's]");
+  options.add("train_on", &rules.train_on, "the tokens of a conversation that count")
+      .one_of({"replies", "all"});
+}
+
 Settings with_data_rule(Settings saved) {
   if (std::ranges::count(saved, "data_rule", &Setting::key) == 0)
     saved.emplace_back("data_rule", 1);

@@ -8,6 +8,8 @@
 namespace backspool {
 
 void add_data_options(DataRules& rules, Options& options);
+/// Those of the verbs that take conversations.
+void add_conversation_options(DataRules& rules, std::string& chat_template, Options& options);
 
 /// The saved keys of a run. One that names no `data_rule` is from when 1 was the only one.
 Settings with_data_rule(Settings saved);

@@ -6,6 +6,7 @@
 #include "framework/core/reporting.h"
 #include "runs/settings/data_keys.h"
 #include "runs/sweeps/folder_names.h"
+#include "runs/training/samples.h"
 
 namespace backspool {
 namespace {
@@ -86,7 +87,7 @@ Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader
     run.settings.push_back({"out_dir", {run.plan.config.out_dir}});
     SampleOptions own = sample;
     own.seed = sample.seed.value_or(run.plan.config.seed);
-    run.sampling = own.request_for(run.plan.model);
+    run.sampling = request_in_run(own, run.plan);
   }
 }
 

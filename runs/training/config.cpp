@@ -63,6 +63,7 @@ void add_data_keys(TrainConfig& c, Options& o) {
   o.add("dataset", &c.dataset, "files, folders, patterns or URLs of text, records or tokens");
   o.add("val_dataset", &c.val_dataset, "the same, for validation");
   add_data_options(c.data_rules, o);
+  add_conversation_options(c.data_rules, c.chat_template, o);
   o.add("tokenizer", &c.tokenizer, "char, byte, bpe, a tokenizer.json or a model [char]");
   o.add("batch_size", &c.batch_size, "sequences at a time").between(1, kMostSequences);
   o.add("gradient_accumulation_steps", &c.gradient_accumulation_steps, "batches in an update")

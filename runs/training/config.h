@@ -28,7 +28,7 @@ struct TrainConfig {
   DataRules data_rules;
   std::vector<std::string> dataset_weights;
   double val_fraction = 0.1;
-  std::string tokenizer;
+  std::string tokenizer, chat_template;
   int64_t batch_size = 12, gradient_accumulation_steps = 1;
 
   int64_t lora_rank = 0;

@@ -1,10 +1,13 @@
 #include "runs/training/data.h"
 
 #include <algorithm>
+#include <charconv>
 #include <set>
 
 #include "framework/core/reporting.h"
+#include "framework/data/chat/chat_template.h"
 #include "framework/data/dataset/documents.h"
+#include "framework/data/text.h"
 #include "framework/distributed/world.h"
 #include "runs/inference/model_source.h"
 
@@ -41,17 +44,30 @@ std::string counted(int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
 }
 
-std::string summary_of(const TrainingData& data, const std::vector<DataFile>& files,
-                       int64_t documents, const std::string& tokenizer) {
+std::string files_read(const std::vector<DataFile>& files) {
   std::vector<std::string> names;
   names.reserve(files.size());
   for (const DataFile& file : files) names.push_back(file.path.filename());
+  return fmt::format("read {} ({})", counted(std::ssize(files), "file"), some_of(names));
+}
+
+std::string summary_of(const TrainingData& data, const std::vector<DataFile>& files,
+                       int64_t documents, const std::string& tokenizer) {
   const bool has_text = !std::ranges::all_of(files, &DataFile::holds_tokens);
-  return fmt::format("read {} ({}){}: {} training tokens and {} validation tokens, {}",
-                     counted(std::ssize(files), "file"), some_of(names),
+  return fmt::format("{}{}: {} training tokens and {} validation tokens, {}", files_read(files),
                      has_text ? " with " + counted(documents, "document") : "",
                      format_count(data.train.size()), format_count(data.validation.size()),
                      tokenizer.empty() ? "with no tokenizer" : "by the tokenizer " + tokenizer);
+}
+
+/// The time in a saved fingerprint, or else the first rank's local time at `now`.
+int64_t time_for_template(std::string_view saved, std::time_t now) {
+  std::tm local{};
+  uint32_t seconds =
+      Group::world().from_first(static_cast<uint32_t>(timegm(localtime_r(&now, &local))));
+  if (const size_t at = saved.find('@'); at != std::string_view::npos)
+    std::from_chars(saved.data() + at + 1, saved.data() + saved.size(), seconds);
+  return seconds;
 }
 
 }  // namespace
@@ -90,12 +106,17 @@ std::vector<DataFile> RunFiles::all() const {
 }
 
 std::string TrainingData::fingerprint() const {
+  if (conversations) {
+    return fmt::format("{:016x}{}", conversations->digest,
+                       template_time ? fmt::format("@{}", *template_time) : "");
+  }
   return fmt::format("{:016x}-{:016x}-{:016x}-{:016x}", train.fingerprint(),
                      validation.fingerprint(), train.digest(), validation.digest());
 }
 
 bool TrainingData::has_fingerprint(std::string_view saved) const {
   const std::string own = fingerprint();
+  if (conversations) return saved.substr(0, saved.find('@')) == own.substr(0, own.find('@'));
   return saved == own || saved == own.substr(0, own.size() / 2);
 }
 
@@ -120,19 +141,89 @@ std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) 
     }
   }
   if (config.tokenizer.empty()) return nullptr;
-  auto& known = tokenizers_[{config.tokenizer, files, config.data_rules}];
+  auto& known =
+      tokenizers_[{config.tokenizer + '\0' + config.chat_template, files, config.data_rules}];
   if (known) return known;
   if (config.tokenizer != "char")
     return known = find_tokenizer(config.tokenizer, config.data_rules.rule);
-  const std::set<char32_t> characters = characters_in(files, config.data_rules);
+  std::set<char32_t> characters = characters_in(files, config.data_rules);
   if (characters.empty()) refuse("the dataset {} is empty", config.dataset[0]);
+  if (!config.chat_template.empty() && config.chat_template != "none") {
+    const std::string source = read_text(expand_home(config.chat_template));
+    for (std::string_view rest = source; !rest.empty(); rest.remove_prefix(character_length(rest)))
+      characters.insert(code_point(rest));
+  }
   return known = Tokenizer::of_characters(characters);
 }
 
-TrainingData DataLoader::load(const TrainConfig& config, const Tokenizer* tokenizer,
-                              int64_t vocab_size) {
-  const DataRules& rules = config.data_rules;
+TrainingData DataLoader::load(const TrainConfig& config,
+                              const std::shared_ptr<const Tokenizer>& tokenizer, int64_t vocab_size,
+                              std::string_view saved) {
   const RunFiles found(config);
+  const bool expects_pairs = tokenizer && !config.data_rules.prompt_field.empty();
+  try {
+    // Any record may be the first conversation, and only reading finds it.
+    if (!expects_pairs) return load_stream(config, found, tokenizer.get(), vocab_size);
+  } catch (const UnexpectedConversation&) {
+    for (const DataFile& file : found.all()) {
+      if (fs::is_fifo(file.path))
+        refuse("{} is a pipe, and data with conversations is read twice; save it to a file",
+               file.path.string());
+    }
+  }
+  return load_examples(config, found, tokenizer, vocab_size, saved);
+}
+
+TrainingData DataLoader::load_examples(const TrainConfig& config, const RunFiles& found,
+                                       const std::shared_ptr<const Tokenizer>& tokenizer,
+                                       int64_t vocab_size, std::string_view saved) {
+  TrainingData data;
+  const bool has_template = !tokenizer->chat_settings().templates.empty();
+  if (has_template) {
+    const ChatTemplate format(tokenizer);
+    data.end_of_turn = format.end_of_turn();
+    if (format.mentions("strftime_now")) data.template_time = time_for_template(saved, made_);
+  }
+  const std::time_t seconds = data.template_time.value_or(0);
+  std::tm time{};
+  gmtime_r(&seconds, &time);
+  const auto examples_of = [&](const std::vector<DataFile>& files) -> const Examples& {
+    Examples& known =
+        examples_[{files, config.data_rules, identity_of(tokenizer.get()), vocab_size, seconds}];
+    if (known.empty()) known = read_examples(files, tokenizer, config.data_rules, vocab_size, time);
+    return known;
+  };
+  std::vector<Examples> entries;
+  entries.reserve(found.entries.size());
+  for (const DatasetEntry& entry : found.entries) {
+    if (!entry.validation.empty())
+      refuse(
+          "{} has a validation split of its own, so it cannot be mixed with conversations; name "
+          "its train.bin, or set val_dataset",
+          entry.name);
+    entries.push_back(examples_of(entry.files));
+  }
+  data.conversations = std::make_shared<ConversationData>(
+      config, entries, found.held_out.empty() ? nullptr : &examples_of(found.held_out));
+  data.train = data.conversations->train.tokens(false);
+  data.validation = data.conversations->validation.tokens(true);
+  data.summary = data.conversations->summary(*tokenizer);
+  data.summary.insert(
+      data.summary.begin(),
+      fmt::format("{}, by the tokenizer {} {} a chat template", files_read(found.all()),
+                  config.tokenizer, has_template ? "with" : "without"));
+  if ((has_template ? data.end_of_turn : tokenizer->eos()) < 0) {
+    data.summary.emplace_back(
+        has_template ? "note: the chat template ends a reply with no special token, so the model "
+                       "cannot learn to stop; use its eos_token"
+                     : "note: the tokenizer has no EOS, so the model cannot learn to stop");
+  }
+  return data;
+}
+
+TrainingData DataLoader::load_stream(const TrainConfig& config, const RunFiles& found,
+                                     const Tokenizer* tokenizer, int64_t vocab_size) {
+  const DataRules& rules = config.data_rules;
   const uint64_t identity = identity_of(tokenizer);
   int64_t documents = 0;
   const auto tokens_of = [&](const std::vector<DataFile>& files) {
@@ -168,7 +259,7 @@ TrainingData DataLoader::load(const TrainConfig& config, const Tokenizer* tokeni
   data.is_lone_text = std::ranges::all_of(found.all(), [](const DataFile& file) {
     return file.is_alone && !file.holds_records() && !file.holds_tokens();
   });
-  data.summary = summary_of(data, found.all(), documents, config.tokenizer);
+  data.summary = {summary_of(data, found.all(), documents, config.tokenizer)};
   return data;
 }
 

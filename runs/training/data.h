@@ -8,7 +8,7 @@
 #include "framework/data/corpus.h"
 #include "framework/data/dataset/learnt_tokenizer.h"
 #include "framework/data/dataset/listing.h"
-#include "runs/training/config.h"
+#include "runs/training/conversations.h"
 
 namespace backspool {
 
@@ -16,8 +16,16 @@ struct TrainingData {
   TokenStream train, validation;
   /// The training tokens of each entry of `dataset`. End to end, they are `train`.
   std::vector<TokenStream> entries;
-  std::string summary;        ///< A line that says what was read.
-  bool is_lone_text = false;  ///< Each split is from one text file.
+  std::vector<std::string> summary;  ///< Lines that say what was read.
+  bool is_lone_text = false;         ///< Each split is from one text file.
+
+  /// Null unless a record is a conversation. The streams are then only for reports: `train` has the
+  /// examples' tokens, and `validation` those that count.
+  std::shared_ptr<const ConversationData> conversations;
+  int32_t end_of_turn = -1;  ///< Of their chat template.
+  /// What a template that tells the date took for the local time, in seconds. The fingerprint has
+  /// it, so that a run resumes on the same tokens on another day.
+  std::optional<int64_t> template_time;
 
   std::string fingerprint() const;
   /// Whether `saved` is this data's fingerprint, or the shorter one of release 0.1.
@@ -41,9 +49,17 @@ class DataLoader {
  public:
   /// What the `tokenizer` key names, which this fills in. Null for token files without one.
   std::shared_ptr<const Tokenizer> tokenizer_for(TrainConfig& config);
-  TrainingData load(const TrainConfig& config, const Tokenizer* tokenizer, int64_t vocab_size);
+  /// `saved` is the fingerprint of the run whose data this is, if that has begun.
+  TrainingData load(const TrainConfig& config, const std::shared_ptr<const Tokenizer>& tokenizer,
+                    int64_t vocab_size, std::string_view saved = {});
 
  private:
+  TrainingData load_stream(const TrainConfig& config, const RunFiles& found,
+                           const Tokenizer* tokenizer, int64_t vocab_size);
+  TrainingData load_examples(const TrainConfig& config, const RunFiles& found,
+                             const std::shared_ptr<const Tokenizer>& tokenizer, int64_t vocab_size,
+                             std::string_view saved);
+
   std::map<std::tuple<std::string, std::vector<DataFile>, DataRules>,
            std::shared_ptr<const Tokenizer>>
       tokenizers_;
@@ -51,6 +67,9 @@ class DataLoader {
            std::shared_ptr<const Tokenizer>>
       learnt_;
   std::map<std::tuple<std::vector<DataFile>, DataRules, uint64_t, int64_t>, Corpus> corpora_;
+  std::map<std::tuple<std::vector<DataFile>, DataRules, uint64_t, int64_t, int64_t>, Examples>
+      examples_;
+  std::time_t made_ = std::time(nullptr);
 };
 
 }  // namespace backspool

@@ -15,6 +15,14 @@ void set_remaining(Plan& plan, double updates, const std::string& reason) {
   note("{} makes {} updates", reason, *plan.config.max_iters);
 }
 
+double updates_in_epoch(const Plan& plan) {
+  const Batching batching = plan.config.batching();
+  if (!plan.data.conversations)
+    return static_cast<double>(plan.data.train.size()) / static_cast<double>(batching.tokens());
+  const size_t rows = plan.data.conversations->train_rows->rows.size();
+  return std::ceil(static_cast<double>(rows) / static_cast<double>(batching.sequences()));
+}
+
 /// Of an update and its share of the evaluations, and of one evaluation.
 std::pair<double, double> time_a_sample(const Plan& plan, double budget) {
   const TrainConfig& config = plan.config;
@@ -33,13 +41,21 @@ std::pair<double, double> time_a_sample(const Plan& plan, double budget) {
     return learner.seconds_per_update({std::exchange(iter, iter + count), iter});
   });
   if (config.eval_interval == 0) return {update, 0};
+  const auto rows = training_batches(plan, "evaluation");
+  const auto batches_of = [&](const BatchSource& split, int64_t most) {
+    return std::min(static_cast<double>(most),
+                    std::ceil(static_cast<double>(split.distinct_rows()) /
+                              static_cast<double>(config.batch_size)));
+  };
   const double batch = timed(std::min(budget / 200, 1.0), [&](int64_t count) {
     const Stopwatch watch;
-    learner.trainer->estimate_loss(*training_batches(plan, "evaluation"), count);
-    return watch.seconds() / static_cast<double>(count);
+    learner.trainer->estimate_loss(*rows, count);
+    return watch.seconds() / batches_of(*rows, count);
   });
-  const double evaluation =
-      batch * static_cast<double>(config.eval_iters * (plan.data.validation.size() > 0 ? 2 : 1));
+  const double evaluation = batch * (batches_of(*rows, config.eval_iters) +
+                                     (plan.data.validation.size() > 0
+                                          ? batches_of(*validation_batches(plan), config.eval_iters)
+                                          : 0));
   return {update + evaluation / static_cast<double>(config.eval_interval), evaluation};
 }
 
@@ -66,11 +82,11 @@ void keep_last_length(TrainConfig& config, const Settings& settings, const Train
 void count_length(Plan& plan) {
   const TrainConfig& config = plan.config;
   if (config.max_iters || config.max_minutes) return;
-  const double tokens = config.max_tokens.value_or(config.epochs.value_or(0) *
-                                                   static_cast<double>(plan.data.train.size()));
-  const double updates = tokens / static_cast<double>(config.batching().tokens());
+  const double tokens = config.max_tokens.value_or(0);
+  const double updates = config.epochs ? *config.epochs * updates_in_epoch(plan)
+                                       : tokens / static_cast<double>(config.batching().tokens());
   // A limit on tokens is not passed, and an epoch is not cut short.
-  const double whole = config.epochs ? std::ceil(updates) : std::floor(updates);
+  const double whole = config.epochs ? std::ceil(updates * (1 - 1e-15)) : std::floor(updates);
   if (whole < 1)
     refuse("max_tokens is {:g}, but one update has {} tokens; raise it", tokens,
            config.batching().tokens());

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "framework/core/reporting.h"
+#include "framework/data/chat/chat_template.h"
 #include "framework/engine/checkpoint.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
@@ -81,7 +82,13 @@ void adopt_shape(Plan& plan, const Settings& settings) {
   config.shape.dropout = asked.shape.dropout;
   plan.model.spec.dropout = static_cast<float>(asked.shape.dropout);
   config.shape.block_size = asked.block_size.value_or(std::min(kDefaultBlock, spec.context));
-  if (config.shape.block_size > spec.context) {
+  if (config.shape.block_size > spec.context && !spec.learned_positions) {
+    note_once(
+        fmt::format("note: block_size {} is past the context of {}, which grows from {}; the new "
+                    "positions start untrained",
+                    config.shape.block_size, config.init_from, spec.context));
+    plan.model.spec.context = config.shape.block_size;
+  } else if (config.shape.block_size > spec.context) {
     refuse("block_size is {}, but the context of {} is {}", config.shape.block_size,
            config.init_from, spec.context);
   }
@@ -149,11 +156,12 @@ void build_from_shape(Plan& plan, DataLoader& loader, ModelPart part) {
   if (tokenizer != nullptr) spec.bos_token = tokenizer->bos();
 }
 
-/// Documents end with the tokenizer's EOS, so the model must stop there.
-void stop_at_eos(ModelSource& model) {
-  const int32_t eos = model.tokenizer ? model.tokenizer->eos() : -1;
+/// The model must stop at a token that ends its documents or its replies.
+void stop_at(int32_t token, ModelSource& model) {
   std::vector<int32_t>& ends = model.spec.eos_tokens;
-  if (eos >= 0 && std::ranges::count(ends, eos) == 0) ends.push_back(eos);
+  if (token < 0) return;
+  if (std::ranges::count(ends, token) == 0) ends.push_back(token);
+  model.generation.add_end(token);
 }
 
 void check_split(const Plan& plan, const TokenStream& split, std::string_view name,
@@ -164,6 +172,22 @@ void check_split(const Plan& plan, const TokenStream& split, std::string_view na
          name == "training" || config.val_dataset.empty() ? config.dataset[entry]
                                                           : config.val_dataset[0],
          name, split.size(), config.shape.block_size, config.shape.block_size + 1, cure);
+}
+
+void check_stream(const Plan& plan) {
+  const TrainConfig& config = plan.config;
+  check_split(plan, plan.data.train, "training", "use more text, or lower block_size");
+  const std::vector<double> weights = config.entry_weights();
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i] > 0)
+      check_split(plan, plan.data.entries[i], "training", "give it a weight of 0", i);
+  }
+  const bool has_no_validation =
+      config.val_fraction == 0 && config.val_dataset.empty() && plan.data.validation.size() == 0;
+  if (config.eval_interval > 0 && !has_no_validation) {
+    check_split(plan, plan.data.validation, "validation",
+                "use more text, lower block_size, or raise val_fraction");
+  }
 }
 
 }  // namespace
@@ -216,7 +240,14 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
   } else {
     build_from_shape(plan, loader, part);
   }
-  stop_at_eos(plan.model);
+  // A checkpoint has its template, whatever has become of the file.
+  const bool has_template =
+      plan.resumed && TrainConfig::from(plan.resumed->config).chat_template == config.chat_template;
+  if (plan.model.tokenizer) {
+    if (!has_template)
+      plan.model.tokenizer = with_chat_template(plan.model.tokenizer, config.chat_template);
+    stop_at(plan.model.tokenizer->eos(), plan.model);
+  }
   config.block_size = config.shape.block_size;
   if (config.batch_size * config.shape.block_size > kMostTokensAtOnce) {
     refuse(
@@ -239,19 +270,10 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
         "--base where it is",
         plan.model.lora.base, config.out_dir);
   }
-  plan.data = loader.load(config, plan.model.tokenizer.get(), plan.model.spec.vocab_size);
-  check_split(plan, plan.data.train, "training", "use more text, or lower block_size");
-  const std::vector<double> weights = config.entry_weights();
-  for (size_t i = 0; i < weights.size(); ++i) {
-    if (weights[i] > 0)
-      check_split(plan, plan.data.entries[i], "training", "give it a weight of 0", i);
-  }
-  const bool has_no_validation =
-      config.val_fraction == 0 && config.val_dataset.empty() && plan.data.validation.size() == 0;
-  if (config.eval_interval > 0 && !has_no_validation) {
-    check_split(plan, plan.data.validation, "validation",
-                "use more text, lower block_size, or raise val_fraction");
-  }
+  plan.data = loader.load(config, plan.model.tokenizer, plan.model.spec.vocab_size,
+                          plan.resumed ? plan.resumed->data_fingerprint : "");
+  plan.data.conversations ? plan.data.conversations->check(config) : check_stream(plan);
+  stop_at(plan.data.end_of_turn, plan.model);
   if (plan.resumed && !plan.data.has_fingerprint(plan.resumed->data_fingerprint)) {
     refuse(
         "the dataset {} has changed since the run in {} was saved, or the keys that read it have; "

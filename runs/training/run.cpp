@@ -50,7 +50,7 @@ class Run {
   }
 
   RunState train() {
-    note("{}", plan_.data.summary);
+    for (const std::string& line : plan_.data.summary) note("{}", line);
     note("training {} parameters on {} tokens, {} in each update{}",
          format_count(learner_.model->store().count()), format_count(plan_.data.train.size()),
          format_count(learner_.batching.tokens()),

@@ -1,8 +1,23 @@
 #include "runs/training/samples.h"
 
-#include "runs/inference/sampling.h"
+#include <algorithm>
 
 namespace backspool {
+
+GenerationRequest request_in_run(SampleOptions options, const Plan& plan) {
+  const ConversationData* chats = plan.data.conversations.get();
+  if (chats == nullptr || options.pre_tokenized) return options.request_for(plan.model);
+  const Example* first = chats->validation.first_conversation();
+  if (first == nullptr) first = chats->train.first_conversation();
+  if (!options.prompt.empty() || !options.file.empty()) {
+    options.instruct |= !plan.model.tokenizer->chat_settings().templates.empty();
+  } else if (first != nullptr) {
+    const auto length =
+        std::find(first->counts.begin(), first->counts.end(), true) - first->counts.begin();
+    options.prompt_ids.assign(first->ids.begin(), first->ids.begin() + length);
+  }
+  return options.request_for(plan.model);
+}
 
 GenerationRequest sample_request(const Plan& plan) {
   // One seed throughout, so that samples differ only by what the model has learnt.
@@ -11,7 +26,7 @@ GenerationRequest sample_request(const Plan& plan) {
       .max_new_tokens = std::min<int64_t>(256, plan.config.shape.block_size),
       .seed = plan.config.seed};
   try {
-    return options.request_for(plan.model);
+    return request_in_run(options, plan);
   } catch (const InputError& error) {
     refuse("sample_prompt: {}", error.what());
   }

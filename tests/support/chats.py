@@ -1,5 +1,8 @@
 """Conversations and pieces of Jinja to render."""
 
+import json
+from pathlib import Path
+
 TOOLS = [
     {
         "type": "function",
@@ -23,6 +26,10 @@ TOOLS = [
 
 def turns(*texts):
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+def write_records(file, records):
+    Path(file).write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 def with_call(arguments):

@@ -79,9 +79,9 @@ std::vector<int32_t> ChatTemplate::encode(const Chat& chat) const {
   return tokenizer_->encode(render(chat).text);
 }
 
-bool ChatTemplate::reads_clock() const {
-  return std::ranges::any_of(tokenizer_->chat_settings().templates, [](const auto& named) {
-    return named.second.find("strftime_now") != std::string::npos;
+bool ChatTemplate::mentions(std::string_view text) const {
+  return std::ranges::any_of(tokenizer_->chat_settings().templates, [&](const auto& named) {
+    return named.second.find(text) != std::string::npos;
   });
 }
 

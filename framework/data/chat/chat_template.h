@@ -47,7 +47,8 @@ class ChatTemplate {
   const std::vector<std::string>& closings() const { return closings_; }
   /// Whether {% generation %} tags say which text of this chat is the model's.
   bool marks_replies(const Chat& chat) const { return template_for(chat).marks_generation(); }
-  bool reads_clock() const;
+  /// Whether a template's source has this text.
+  bool mentions(std::string_view text) const;
 
  private:
   const jinja::Template& template_for(const Chat& chat) const;

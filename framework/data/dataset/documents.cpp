@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "framework/core/reporting.h"
+#include "framework/data/chat/conversation.h"
 #include "framework/data/dataset/listing.h"
 #include "framework/data/dataset/records.h"
 #include "framework/data/dataset/sniffing.h"
@@ -11,7 +12,8 @@ namespace backspool {
 namespace {
 
 /// The field's name may be in another letter case.
-std::string text_of(const Json& record, const std::string& field, DataFormat format) {
+std::string text_of(const Json& record, const DataRules& rules, DataFormat format) {
+  const std::string& field = rules.text_field;
   if (record.is_string()) return record.string();
   if (!record.is_object() || record.has(field)) return record[field].string();
   std::vector<std::string> names;
@@ -20,9 +22,23 @@ std::string text_of(const Json& record, const std::string& field, DataFormat for
     names.push_back(excerpt(name));
   }
   const bool has_header = format == DataFormat::csv || format == DataFormat::tsv;
-  refuse("{}: the record has no field {}; {}set text_field to one that it has: {}", record.place(),
-         excerpt(field), has_header ? "put the columns' names in the first row, or " : "",
-         names.empty() ? "none" : some_of(names));
+  refuse(
+      "{}: the record has no field {}; {}set text_field, or prompt_field and completion_field, to "
+      "what it has: {}",
+      record.place(), excerpt(rules.prompt_field.empty() ? field : rules.prompt_field),
+      has_header ? "put the columns' names in the first row, or " : "",
+      names.empty() ? "none" : some_of(names));
+}
+
+void note_unused_conversation(const Json& record, const DataFile& file, const std::string& field) {
+  if (!record.has("messages") && !record.has("conversations") &&
+      !(record.has("prompt") && record.has("completion")) &&
+      !(record.has("instruction") && record.has("output")))
+    return;
+  note_once(
+      fmt::format("note: {} is read as documents, by its field {}; to learn its conversations, set "
+                  "text_field to ''",
+                  file.path.string(), excerpt(field)));
 }
 
 }  // namespace
@@ -30,11 +46,21 @@ std::string text_of(const Json& record, const std::string& field, DataFormat for
 void for_each_piece(const DataFile& file, const DataRules& rules, bool any_bytes,
                     const std::function<void(DocumentPiece)>& use) {
   if (file.holds_records()) {
+    bool is_first = true;
     const auto take = [&](const Json& record) {
-      use({.text = text_of(record, rules.text_field, file.format), .place = record.place()});
+      DocumentPiece piece{.place = record.place()};
+      if (std::optional<Conversation> found = Conversation::in(record, rules, file.format)) {
+        piece.text = found->plain_text();
+        piece.conversation = std::make_shared<Conversation>(std::move(*found));
+      } else {
+        piece.text = text_of(record, rules, file.format);
+        if (std::exchange(is_first, false))
+          note_unused_conversation(record, file, rules.text_field);
+      }
+      use(std::move(piece));
       return true;
     };
-    return for_each_record(file, take, {rules.text_field});
+    return for_each_record(file, take, Conversation::fields(rules));
   }
   ByteReader bytes(file.path, !file.is_under_rule_1);
   check_not_binary(file, bytes.peek(1024));

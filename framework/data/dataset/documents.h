@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <set>
 #include <span>
 #include <string>
@@ -10,12 +11,16 @@
 
 namespace backspool {
 
+struct Conversation;
+
 /// A record's whole text, or about a megabyte of a text file's.
 struct DocumentPiece {
   std::string text;
   bool is_first = true, is_last = true;  ///< Of its document.
   std::string place;                     ///< A record's, or the name of a text file,
   int64_t line = 0;                      ///< and then the line on which this piece begins.
+  /// If the record is one. `text` then has its words, for a tokenizer to be made from.
+  std::shared_ptr<const Conversation> conversation;
 };
 
 /// With `any_bytes`, a text file need not be Unicode, and keeps its CRLFs. An empty one has no

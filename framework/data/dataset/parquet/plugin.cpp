@@ -26,12 +26,16 @@ constexpr int64_t kRowsAtOnce = 4, kMostDecoderBytes = int64_t{2} << 30;
 constexpr int64_t kBytesOfValue = 16;
 constexpr int kDeepestColumn = 100;
 
+/// An object keeps the order of its fields, which a chat template may print.
+using Cell = nlohmann::ordered_json;
+
 /// Turns one row's cells into JSON, within a record's limits.
 struct RowConverter {
   std::string place;
   int64_t bytes = 0;
+  bool has_objects = false;
 
-  nlohmann::json value(const arrow::Array& array, int64_t row, int depth = 0) {
+  Cell value(const arrow::Array& array, int64_t row, int depth = 0) {
     if (depth > kDeepestColumn) refuse("{} is nested more than {} deep", place, kDeepestColumn);
     check_record_size(bytes += kBytesOfValue, place);
     if (array.IsNull(row)) return nullptr;
@@ -54,10 +58,11 @@ struct RowConverter {
         return list(static_cast<const arrow::FixedSizeListArray&>(array), row, depth);
       case arrow::Type::STRUCT: {
         const auto& members = static_cast<const arrow::StructArray&>(array);
-        nlohmann::json object = nlohmann::json::object();
+        Cell::object_t object;
+        has_objects = true;
         for (int i = 0; i < members.num_fields(); ++i)
-          object[repaired(array.type()->field(i)->name())] =
-              value(*members.field(i), row, depth + 1);
+          object.emplace_back(repaired(array.type()->field(i)->name()),
+                              value(*members.field(i), row, depth + 1));
         return object;
       }
       case arrow::Type::DICTIONARY: {
@@ -72,20 +77,20 @@ struct RowConverter {
         const auto scalar = array.GetScalar(row);
         const std::string shown = scalar.ok() ? (*scalar)->ToString() : "";
         if (!arrow::is_numeric(array.type_id())) return text(shown);
-        return nlohmann::json::accept(shown) ? nlohmann::json::parse(shown) : nlohmann::json();
+        return Cell::accept(shown) ? Cell::parse(shown) : Cell();
       }
     }
   }
 
   /// Bytes that are not text, such as an image's, are absent.
-  nlohmann::json text(std::string_view cell) {
+  Cell text(std::string_view cell) {
     check_record_size(bytes += std::ssize(cell), place);
-    return valid_length(cell) == cell.size() ? nlohmann::json(cell) : nlohmann::json();
+    return valid_length(cell) == cell.size() ? Cell(cell) : Cell();
   }
 
   template <class List>
-  nlohmann::json list(const List& lists, int64_t row, int depth) {
-    nlohmann::json items = nlohmann::json::array();
+  Cell list(const List& lists, int64_t row, int depth) {
+    Cell items = Cell::array();
     for (int64_t i = 0; i < lists.value_length(row); ++i)
       items.push_back(value(*lists.values(), lists.value_offset(row) + i, depth + 1));
     return items;
@@ -103,7 +108,8 @@ std::vector<int> columns_for(const parquet::arrow::FileReader& reader,
   std::vector<int> chosen, all;
   for (const parquet::arrow::SchemaField& field : reader.manifest().schema_fields) {
     add_leaves(field, all);
-    if (std::ranges::count(wanted, field.field->name()) > 0) add_leaves(field, chosen);
+    if (std::ranges::count(wanted, lowered(field.field->name()), lowered) > 0)
+      add_leaves(field, chosen);
   }
   return chosen.empty() ? all : chosen;
 }
@@ -144,11 +150,15 @@ void read_rows(const File& file, const fs::path& name, const std::vector<std::st
     check(batch->ValidateFull());
     for (int64_t row = 0; row < batch->num_rows(); ++row) {
       RowConverter converter{fmt::format("{}, row {}", name.string(), ++rows), kBytesOfValue};
-      nlohmann::json record = nlohmann::json::object();
+      Cell::object_t cells;
       for (int i = 0; i < batch->num_columns(); ++i)
-        record[repaired(batch->column_name(i))] = converter.value(*batch->column(i), row);
+        cells.emplace_back(repaired(batch->column_name(i)),
+                           converter.value(*batch->column(i), row));
       check_expansion(name, stored, bytes += converter.bytes);
-      if (!use(Json::of(std::move(record), std::move(converter.place)))) return;
+      const Cell record = std::move(cells);
+      if (!use(Json::of(record, std::move(converter.place),
+                        converter.has_objects ? record.dump() : "")))
+        return;
     }
   }
 }

@@ -1,0 +1,235 @@
+#include "framework/data/chat/examples.h"
+
+#include <algorithm>
+#include <exception>
+
+#include "framework/core/reporting.h"
+#include "framework/data/chat/replies.h"
+#include "framework/data/corpus.h"
+#include "framework/data/dataset/documents.h"
+
+namespace backspool {
+namespace {
+
+/// Finds tokens by their bytes in a text, for places that ascend. A token's bytes need not be those
+/// of the text, which may be normalised, so this encodes up to the place and compares.
+class TokenLocator {
+ public:
+  TokenLocator(const Tokenizer& tokenizer, std::string_view text, std::span<const int32_t> ids)
+      : tokenizer_(tokenizer), text_(text), ids_(ids) {}
+
+  /// How many tokens lie before a byte. With `takes_part`, so does one that it falls within.
+  int64_t tokens_before(size_t byte, bool takes_part) {
+    const std::string_view part = text_.substr(byte_, byte - byte_);
+    std::vector<int32_t> own;
+    tokenizer_.encode_part(part, byte_ == 0 ? Origin::start : Origin::after_token, own);
+    auto [other, next] = std::ranges::mismatch(own, ids_.subspan(token_));
+    const auto size_of = [&](int32_t id) { return std::ssize(tokenizer_.bytes_of(id)); };
+    const std::string_view last = own.empty() ? "" : tokenizer_.bytes_of(own.back());
+    if (other == own.end() && tokenizer_.added_token(last) >= 0 && part.ends_with(last)) {
+      // Nothing before an added token changes what follows it, so the next search starts there.
+      byte_ = byte - last.size();
+      token_ = next - ids_.begin() - 1;
+    }
+    int64_t left = 0;
+    for (; other != own.end(); ++other) left += size_of(*other);
+    while (next != ids_.end() && left > 0 && (takes_part || left >= size_of(*next)))
+      left -= size_of(*next++);
+    return next - ids_.begin();
+  }
+
+ private:
+  const Tokenizer& tokenizer_;
+  std::string_view text_;
+  std::span<const int32_t> ids_;
+  size_t byte_ = 0, token_ = 0;
+};
+
+uint64_t digest_of(const Example& example) {
+  std::vector<int32_t> marked = example.ids;
+  for (size_t i = 0; i < marked.size(); ++i) marked[i] = example.counts[i] ? ~marked[i] : marked[i];
+  return checksum({reinterpret_cast<const char*>(marked.data()), marked.size() * sizeof(int32_t)});
+}
+
+/// Takes whole documents and conversations, and encodes a batch of them at a time.
+class ExampleEncoder {
+ public:
+  ExampleEncoder(const std::shared_ptr<const Tokenizer>& tokenizer, const DataRules& rules,
+                 int64_t vocab_size, const std::tm& time)
+      : tokenizer_(*tokenizer),
+        rules_(rules),
+        vocab_size_(vocab_size),
+        time_(time),
+        start_(document_start(*tokenizer, rules)) {
+    if (!tokenizer->chat_settings().templates.empty()) format_.emplace(tokenizer);
+    reads_clock_ = format_ && format_->mentions("strftime_now");
+  }
+
+  void add(DocumentPiece record) {
+    batch_.push_back(std::move(record));
+    if (batch_.size() >= 1024) encode_batch();
+  }
+
+  void add(const TokenStream& document) {
+    encode_batch();
+    Example example{std::vector<int32_t>(document.size()), std::vector<bool>(document.size(), true),
+                    true};
+    document.read(0, example.ids);
+    examples_.push_back(std::make_shared<Example>(finished(std::move(example))));
+  }
+
+  Examples take() {
+    encode_batch();
+    return std::move(examples_);
+  }
+
+ private:
+  static Example finished(Example example) {
+    if (example.size() > 0) example.counts[0] = false;
+    example.digest = digest_of(example);
+    return example;
+  }
+
+  Example marked(const std::string& text, const std::vector<Range>& replies, bool counts_all,
+                 std::span<const int32_t> start) const {
+    Example example{tokenizer_.encode(text)};
+    example.counts.assign(example.size(), counts_all);
+    TokenLocator locator(tokenizer_, text, example.ids);
+    for (const Range reply : replies) {
+      const int64_t first = locator.tokens_before(reply.first, false);
+      for (int64_t i = locator.tokens_before(reply.end, true); i > first;)
+        example.counts[--i] = true;
+    }
+    if (std::ranges::mismatch(start, example.ids).in1 != start.end()) {
+      example.ids.insert(example.ids.begin(), start.begin(), start.end());
+      example.counts.insert(example.counts.begin(), start.size(), counts_all);
+    }
+    return example;
+  }
+
+  /// As a document, with BOS and EOS.
+  Example joined(const std::string& prompt, const std::string& reply, bool counts_all) const {
+    const std::string text = prompt + reply + (tokenizer_.eos() < 0 ? "\n" : "");
+    std::vector<Range> replies;
+    if (!counts_all) replies = {{std::ssize(prompt), std::ssize(text)}};
+    Example example = marked(text, replies, counts_all, start_);
+    if (tokenizer_.eos() >= 0 &&
+        (reply.empty() || example.size() == 0 || example.ids.back() != tokenizer_.eos())) {
+      example.ids.push_back(tokenizer_.eos());
+      example.counts.push_back(true);
+    }
+    return finished(std::move(example));
+  }
+
+  Example templated(Conversation conversation, const std::tm& time) const {
+    conversation.chat.time = time;
+    const jinja::Rendering whole = format_->render(conversation.chat);
+    const bool counts_all = rules_.train_on == "all";
+    // Whether there is a BOS is the template's choice, unless one is asked for.
+    return finished(marked(
+        whole.text, counts_all ? std::vector<Range>() : find_replies(*format_, conversation, whole),
+        counts_all, rules_.add_bos == "true" ? start_ : std::span<const int32_t>()));
+  }
+
+  /// Most templates drop or misprint a role that they do not know, without a word.
+  void check_role(const std::string& role) const {
+    if (role == "system" || role == "user" || role == "assistant" || role == "tool" ||
+        format_->mentions("'" + role + "'") || format_->mentions('"' + role + '"'))
+      return;
+    refuse("the chat template knows no role {}; use system, user, assistant or tool",
+           excerpt(role));
+  }
+
+  Example encode(const DocumentPiece& record) const {
+    const Conversation* conversation = record.conversation.get();
+    if (conversation == nullptr) {
+      Example example = joined("", record.text, true);
+      example.is_document = true;
+      return example;
+    }
+    if (format_) {
+      for (const jinja::Value& message : conversation->chat.messages)
+        check_role(message.find("role")->string());
+      Example example = templated(*conversation, time_);
+      if (reads_clock_) example.digest = templated(*conversation, {.tm_mday = 1}).digest;
+      return example;
+    }
+    if (!conversation->pair)
+      refuse(
+          "messages need a chat template, and the model has none; set chat_template to a Jinja "
+          "file");
+    return joined(conversation->pair->first, conversation->pair->second, rules_.train_on == "all");
+  }
+
+  std::shared_ptr<const Example> encode_or_refuse(const DocumentPiece& record) const try {
+    const auto example = std::make_shared<Example>(encode(record));
+    if (example->size() > 0 && std::ranges::max(example->ids) >= vocab_size_)
+      refuse("token id {} is past the model's vocabulary of {}", std::ranges::max(example->ids),
+             vocab_size_);
+    return example;
+  } catch (const InputError& error) {
+    refuse("{}: {}", record.place, error.what());
+  }
+
+  void encode_batch() {
+    const size_t first = examples_.size();
+    examples_.resize(first + batch_.size());
+    std::vector<std::exception_ptr> failures(batch_.size());
+#pragma omp parallel for schedule(dynamic)
+    for (size_t i = 0; i < batch_.size(); ++i) {
+      try {
+        examples_[first + i] = encode_or_refuse(batch_[i]);
+      } catch (...) {
+        failures[i] = std::current_exception();
+      }
+    }
+    for (const std::exception_ptr& failure : failures) {
+      if (failure) std::rethrow_exception(failure);
+    }
+    batch_.clear();
+    check_stop();
+    progress_.update(std::ssize(examples_));
+  }
+
+  const Tokenizer& tokenizer_;
+  const DataRules& rules_;
+  int64_t vocab_size_;
+  std::tm time_;
+  std::vector<int32_t> start_;
+  std::optional<ChatTemplate> format_;
+  bool reads_clock_ = false;
+  std::vector<DocumentPiece> batch_;
+  Examples examples_;
+  Progress progress_{"tokenizing", "examples", 0};
+};
+
+}  // namespace
+
+int64_t Example::counted() const { return std::count(counts.begin(), counts.end(), true); }
+
+Example Example::slice(Range tokens) const {
+  tokens = tokens.within({0, size()});
+  Example part{{ids.begin() + tokens.first, ids.begin() + tokens.end},
+               {counts.begin() + tokens.first, counts.begin() + tokens.end},
+               is_document,
+               digest};
+  if (part.size() > 0) part.counts[0] = false;
+  return part;
+}
+
+Examples read_examples(std::span<const DataFile> files,
+                       const std::shared_ptr<const Tokenizer>& tokenizer, const DataRules& rules,
+                       int64_t vocab_size, const std::tm& time) {
+  ExampleEncoder encoder(tokenizer, rules, vocab_size, time);
+  for (const DataFile& file : files) {
+    if (file.holds_records()) {
+      for_each_piece(file, rules, false,
+                     [&](DocumentPiece record) { encoder.add(std::move(record)); });
+    } else {
+      encoder.add(load_corpus({&file, 1}, tokenizer.get(), rules, vocab_size).tokens);
+    }
+  }
+  return encoder.take();
+}
+
+}  // namespace backspool

@@ -1,0 +1,36 @@
+// Conversations as tokens, of which only some count in the loss.
+#pragma once
+
+#include <ctime>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "framework/core/range.h"
+#include "framework/data/dataset/format.h"
+#include "framework/data/tokenizer/tokenizer.h"
+
+namespace backspool {
+
+/// A sequence that is learnt alone. Its first token is never predicted, so it never counts.
+struct Example {
+  std::vector<int32_t> ids;
+  std::vector<bool> counts;  ///< For each token.
+  bool is_document = false;
+  /// Of the tokens and of which count. It does not depend on the day, even if they do.
+  uint64_t digest = 0;
+
+  int64_t size() const { return std::ssize(ids); }
+  int64_t counted() const;
+  Example slice(Range tokens) const;
+};
+
+using Examples = std::vector<std::shared_ptr<const Example>>;
+
+/// Each conversation of the files, and each document, all of whose tokens count. It uses all cores.
+/// `time` is what a template takes for the present.
+Examples read_examples(std::span<const DataFile> files,
+                       const std::shared_ptr<const Tokenizer>& tokenizer, const DataRules& rules,
+                       int64_t vocab_size, const std::tm& time);
+
+}  // namespace backspool
