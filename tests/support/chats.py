@@ -115,6 +115,7 @@ x is defined, x is undefined, none is none, x is not none, 1 is number, true is 
 x is iterable, x is sequence, d is sequence, d.keys() is sequence, s is iterable, none is iterable
 d is mapping, s is string, 1.0 is float, 1 is true, false is false, 0 is boolean, range is callable
 4 is even, 9 is divisibleby 3, 1 is in n, 1 is eq(1), false is sameas false, 0 is sameas false
+'⅔'.isalnum(), 'a ⅔' | wordcount
 big is integer, 'a' is lower, 'a' is upper, 'a' | safe is escaped, not x is defined
 range(3) | list, range(5, 0, -2) | list, range(9)[2:4] | list, dict(d, b=2), dict([(1, 2)])
 range(*[1, 3]) | list, dict(**d), strftime_now('%Y %%') | length

@@ -134,7 +134,7 @@ void add_variables(const RecordFields& fields, Conversation& to) {
   }
   if (fields.has("system") && *to.chat.messages[0].find("role") != "system") {
     to.chat.add("system", fields["system"].string());
-    std::ranges::rotate(to.chat.messages, to.chat.messages.end() - 1);
+    std::rotate(to.chat.messages.begin(), to.chat.messages.end() - 1, to.chat.messages.end());
     for (size_t& reply : to.replies) ++reply;
   }
 }

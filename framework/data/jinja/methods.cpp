@@ -40,7 +40,12 @@ Value class_method(const Value& self, Arguments& /*a*/) {
          });
 }
 
-bool is_letter_or_digit(char32_t code) { return is_letter(code) || is_digit(code); }
+/// Python takes ² for a digit and ⅔ not, by a table that utf8proc lacks.
+bool is_any_digit(char32_t code) {
+  if (is_alphanumeric(code) && !is_letter(code) && !is_digit(code))
+    refuse("isdigit supports no numerals but decimal ones");
+  return is_digit(code);
+}
 
 Value backwards(const Value& value) { return slice_of(value, Value::none(), Value::none(), -1); }
 
@@ -146,10 +151,10 @@ const Builtins& string_methods() {
       {"format",
        [](auto& self, auto& a) -> Value { return format_braces(self.string(), a.rest()); }},
       {"index", find_method<false, true>},
-      {"isalnum", class_method<is_letter_or_digit>},
+      {"isalnum", class_method<is_alphanumeric>},
       {"isalpha", class_method<is_letter>},
       {"isdecimal", class_method<is_digit>},
-      {"isdigit", class_method<is_digit>},
+      {"isdigit", class_method<is_any_digit>},
       {"islower", [](auto& self, auto&) -> Value { return has_only_case(self.string(), false); }},
       {"isspace", class_method<is_space>},
       {"isupper", [](auto& self, auto&) -> Value { return has_only_case(self.string(), true); }},

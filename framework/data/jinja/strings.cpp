@@ -94,6 +94,11 @@ bool is_letter(char32_t code) {
 
 bool is_digit(char32_t code) { return category_of(code) == UTF8PROC_CATEGORY_ND; }
 
+bool is_alphanumeric(char32_t code) {
+  return is_letter(code) ||
+         (category_of(code) >= UTF8PROC_CATEGORY_ND && category_of(code) <= UTF8PROC_CATEGORY_NO);
+}
+
 bool is_printable(char32_t code) {
   return code == ' ' ||
          (category_of(code) != UTF8PROC_CATEGORY_CN && category_of(code) < UTF8PROC_CATEGORY_ZS);

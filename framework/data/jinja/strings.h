@@ -22,6 +22,8 @@ size_t find_text(std::string_view text, std::string_view part, size_t from = 0);
 bool is_space(char32_t code);
 bool is_letter(char32_t code);
 bool is_digit(char32_t code);
+/// A letter or any numeral, such as ⅔.
+bool is_alphanumeric(char32_t code);
 bool is_printable(char32_t code);
 /// Whether it has a letter of that case, and none of the other.
 bool has_only_case(std::string_view text, bool upper);

@@ -80,7 +80,7 @@ Value wordcount_filter(const Value& value, Arguments& /*a*/) {
   bool was_in_word = false;
   for (const Value& character : list_of(to_text(value))) {
     const char32_t code = code_of(character.string());
-    const bool is_in_word = is_letter(code) || is_digit(code) || code == '_';
+    const bool is_in_word = is_alphanumeric(code) || code == '_';
     words += is_in_word && !was_in_word ? 1 : 0;
     was_in_word = is_in_word;
   }
@@ -188,7 +188,8 @@ Value apply_filter(const std::string& name, const Value& value, Arguments argume
   const Builtins& filters = text_filters().contains(name) ? text_filters() : list_filters();
   if (!filters.contains(name))
     refuse("the filter {} is not supported", to_repr(name.substr(0, 50)));
-  Value result = filters.at(name)(value, arguments);
+  const Builtin filter = filters.at(name);
+  Value result = filter(value, arguments);
   arguments.check_taken(name);
   return result;
 }
