@@ -20,11 +20,15 @@ void print_backend(const BackendStatus& backend, bool json) {
         {{"id", device.id}, {"model", device.model}, {"memory_bytes", device.memory_bytes}});
     text += fmt::format("{}: {}, {}\n", device.id, device.model, format_bytes(device.memory_bytes));
   }
+  for (const std::string& card : backend.passed_over) {
+    if (!backend.devices.empty()) text += card + "\n";
+  }
   print_result(!json ? text
                      : json_line({{"backend", backend.name},
                                   {"available", backend.why_unavailable.empty()},
                                   {"why_unavailable", backend.why_unavailable},
-                                  {"devices", devices}}));
+                                  {"devices", devices},
+                                  {"passed_over", backend.passed_over}}));
 }
 
 void print_footprint(const Footprint& footprint, bool json) {

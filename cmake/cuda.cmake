@@ -13,17 +13,37 @@ if(NOT nvcc STREQUAL CUDAToolkit_NVCC_EXECUTABLE)
   set(CUDAToolkit_NVCC_EXECUTABLE ${nvcc} CACHE FILEPATH "The nvcc whose toolkit is used" FORCE)
 endif()
 find_package(CUDAToolkit 12.5 QUIET)
-if(NOT CUDAToolkit_FOUND)
-  give_up_part(CUDA "it needs nvcc 12.5 or later")
+if(NOT CUDAToolkit_FOUND OR NOT TARGET CUDA::cublasLt OR NOT TARGET CUDA::cudart_static)
+  give_up_part(CUDA "it needs nvcc 12.5 or later, with its runtime and cuBLAS")
 endif()
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER ${nvcc})
 endif()
 
-# Ampere's code also runs on Ada, and later cards compile its PTX. Hopper has its own instructions.
+# Ampere's code also runs on Ada. Blackwell's is assembled from the same PTX, which spares a pass of
+# the compiler, and later cards assemble that PTX as they load it. Hopper has its own instructions.
 set(CMAKE_CUDA_ARCHITECTURES 80)
-set(BACKSPOOL_CUDA_CODE "arch=compute_80,code=[sm_80,compute_80];arch=compute_90a,code=sm_90a"
-    CACHE STRING "nvcc's -gencode arguments")
+set(from_ampere sm_80,compute_80)
+if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+  string(APPEND from_ampere ,sm_100,sm_120)
+endif()
+set(BACKSPOOL_CUDA_CODE "" CACHE STRING "nvcc's -gencode arguments; empty for every card that nvcc knows")
+if(NOT BACKSPOOL_CUDA_CODE)
+  set(BACKSPOOL_CUDA_CODE "arch=compute_80,code=[${from_ampere}];arch=compute_90a,code=sm_90a")
+endif()
+# An nvcc that refuses this machine's C++ compiler would stop enable_language too.
+if(NOT EXISTS ${PROJECT_BINARY_DIR}/CMakeFiles/${CMAKE_VERSION}/CMakeCUDACompiler.cmake)
+  set(trial ${PROJECT_BINARY_DIR}/CMakeFiles/trial.cu)
+  file(WRITE ${trial} "#include <string>\n")
+  separate_arguments(flags UNIX_COMMAND "$ENV{CUDAFLAGS} ${CMAKE_CUDA_FLAGS}")
+  set(host $ENV{CUDAHOSTCXX} ${CMAKE_CUDA_HOST_COMPILER})
+  list(TRANSFORM host PREPEND -ccbin=)
+  execute_process(COMMAND ${nvcc} ${flags} ${host} -std=c++20 -ptx ${trial} -o ${trial}.ptx
+                  RESULT_VARIABLE failed OUTPUT_VARIABLE said ERROR_VARIABLE said)
+  if(failed)
+    give_up_part(CUDA "nvcc cannot compile here:\n${said}")
+  endif()
+endif()
 enable_language(CUDA)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # CMake learnt this in 3.25.2.
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)

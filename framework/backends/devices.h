@@ -12,12 +12,14 @@ namespace backspool {
 
 /// Opens "cpu", "cuda", "cuda:N", "hip" or "hip:N"; "auto" is a GPU, or else the CPU. Without an N,
 /// ranks on one machine take its GPUs in turn. Throws an InputError that says why one is missing.
+/// Cards that cannot be used are passed over, with a note.
 Device& open_device(std::string_view name, int local_rank = 0);
 
 struct BackendStatus {
   std::string name;
   std::vector<DeviceInfo> devices;
-  std::string why_unavailable;  ///< Empty when there are devices.
+  std::string why_unavailable;           ///< Empty when there are devices.
+  std::vector<std::string> passed_over;  ///< Each card that cannot be used, and why.
 };
 
 /// Every kind of back end, the CPU first, and what it finds on this machine.

@@ -40,7 +40,17 @@ constexpr std::array<Peak, 7> kPeaks = {{{"H100 PCIe", 756, 51},
                                          {"A100-", 312, 19.5},
                                          {"A100 ", 312, 19.5}}};
 
-DeviceInfo describe(int index) {
+std::string why_unusable(const cudaDeviceProp& properties) {
+#ifdef __HIPCC__
+  if (std::string_view(properties.gcnArchName).starts_with(QUOTED(BACKSPOOL_HIP_ARCH))) return "";
+  return fmt::format("is {}, and this build is for {}", properties.gcnArchName,
+                     QUOTED(BACKSPOOL_HIP_ARCH));
+#else
+  return properties.major >= 8 ? "" : "is older than Ampere";
+#endif
+}
+
+Card describe(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "reading the device's properties");
   DeviceInfo info{.id = fmt::format(BACKSPOOL_GPU_KIND ":{}", index),
@@ -49,13 +59,6 @@ DeviceInfo describe(int index) {
                   .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
   info.address = fmt::format("{:x}:{:x}:{:x}", properties.pciDomainID, properties.pciBusID,
                              properties.pciDeviceID);
-#ifdef __HIPCC__
-  require(std::string_view(properties.gcnArchName).starts_with(QUOTED(BACKSPOOL_HIP_ARCH)),
-          "the card is {}, and this build is for {}", properties.gcnArchName,
-          QUOTED(BACKSPOOL_HIP_ARCH));
-#else
-  require(properties.major >= 8, "{} is older than Ampere", info.model);
-#endif
   for (const Peak& peak : kPeaks) {
     if (info.model.find(peak.name) == std::string::npos) continue;
     if (info.model.find("MIG") != std::string::npos) break;
@@ -63,7 +66,7 @@ DeviceInfo describe(int index) {
     info.peak_float32_flops = peak.float32_teraflops * 1e12;
     break;
   }
-  return info;
+  return {info, why_unusable(properties)};
 }
 
 class StreamEvent final : public Event {
@@ -118,7 +121,7 @@ class StreamLane final : public CopyLane {
 
 class GpuBackend final : public Backend {
  public:
-  explicit GpuBackend(int index) : Backend(describe(index)), index_(index) {
+  explicit GpuBackend(int index) : Backend(describe(index).info), index_(index) {
     check(cudaStreamCreateWithFlags(&gpu_.stream, cudaStreamNonBlocking), "creating a stream");
     check(cudaDeviceGetAttribute(&gpu_.multiprocessors, cudaDevAttrMultiProcessorCount, index),
           "start");
@@ -172,6 +175,16 @@ class GpuBackend final : public Backend {
   }
   void* native_stream() override { return gpu_.stream; }
 
+  void drain() {
+    select();
+    const std::scoped_lock lock(capture_lock_);
+    if (drained_ == nullptr) {
+      check(cudaEventCreateWithFlags(&drained_, cudaEventBlockingSync), "creating an event");
+    }
+    check(cudaEventRecord(drained_, gpu_.stream), "recording an event");
+    check(cudaEventSynchronize(drained_), "running kernels");
+  }
+
  private:
   void select() const { check(cudaSetDevice(index_), "selecting the device"); }
 
@@ -188,15 +201,18 @@ class GpuBackend final : public Backend {
 
   std::function<void()> capture(const std::function<void()>& work) override {
     select();
+    const std::scoped_lock lock(capture_lock_);
     return [this, graph = vendor_->capture(gpu_, work)] { select(), graph(); };
   }
 
   int index_;
   std::unique_ptr<Vendor> vendor_ = std::make_unique<Vendor>();
   Gpu gpu_{*this};
+  std::mutex capture_lock_;
+  cudaEvent_t drained_ = nullptr;
 };
 
-std::vector<DeviceInfo> devices() {
+std::vector<Card> cards() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
 #ifdef __HIPCC__
@@ -206,7 +222,8 @@ std::vector<DeviceInfo> devices() {
           CUDART_VERSION / 1000);
 #endif
   require(status == cudaSuccess, "{}", cudaGetErrorString(status));
-  std::vector<DeviceInfo> found;
+  require(count > 0, "no card was found");
+  std::vector<Card> found;
   found.reserve(count);
   for (int index = 0; index < count; ++index) found.push_back(describe(index));
   return found;
@@ -222,10 +239,13 @@ Backend& open(int index) {
   return *backend;
 }
 
+void drain(Device& device) { static_cast<GpuBackend&>(device).drain(); }
+
 }  // namespace
 }  // namespace backspool::gpu
 
 BACKSPOOL_PLUGIN_ENTRY const void* backspool_plugin() {
-  static const backspool::GpuPlugin plugin{backspool::gpu::devices, backspool::gpu::open};
+  static const backspool::GpuPlugin plugin{backspool::gpu::cards, backspool::gpu::open,
+                                           backspool::gpu::drain};
   return &plugin;
 }

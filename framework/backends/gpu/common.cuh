@@ -26,6 +26,7 @@ void launch_kernel(const Gpu& gpu, void (*kernel)(Parameters...), Grid grid,
                    const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
 #ifdef __HIPCC__
+  check_limit(int64_t{grid.blocks.x} * grid.threads.x, UINT32_MAX, "a kernel's threads");
   kernel<<<grid.blocks, grid.threads, grid.shared_bytes, gpu.stream>>>(arguments...);
   check(hipGetLastError(), "launching a kernel");
 #else
@@ -57,13 +58,30 @@ BACKSPOOL_DEVICE void pdl_wait() {
 #endif
 }
 
-/// A thread for each of `count` items.
+/// HIP takes fewer than 2^32 threads along each dimension, so a longer grid is folded into z. The
+/// build that imitates it folds early, so that ordinary tests do. 0 is for never.
+#if defined(__HIPCC__)
+constexpr int64_t kFoldThreads = UINT32_MAX;
+#elif defined(BACKSPOOL_EMULATE_64_LANES)
+constexpr int64_t kFoldThreads = 1 << 18;
+#else
+constexpr int64_t kFoldThreads = 0;
+#endif
+
+/// At least a thread for each of `count` items, which `thread_index` numbers.
 inline Grid grid_for(int64_t count, int threads = 256) {
-  check_limit(ceil_div(count, threads), INT32_MAX, "a kernel's blocks");
-  return {static_cast<unsigned>(ceil_div(count, threads)), static_cast<unsigned>(threads)};
+  const int64_t blocks = ceil_div(count, threads);
+  check_limit(blocks, INT32_MAX, "a kernel's blocks");
+  const int64_t folds =
+      kFoldThreads > 0 && blocks > 0 ? ceil_div(blocks, kFoldThreads / threads) : 1;
+  return {dim3(ceil_div(blocks, folds), 1, folds), static_cast<unsigned>(threads)};
 }
 
-BACKSPOOL_DEVICE int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+BACKSPOOL_DEVICE int64_t block_index() {
+  return kFoldThreads > 0 ? int64_t{blockIdx.z} * gridDim.x + blockIdx.x : blockIdx.x;
+}
+
+BACKSPOOL_DEVICE int64_t thread_index() { return block_index() * blockDim.x + threadIdx.x; }
 
 /// Calls `body` with a value of the activation type.
 template <class Body>

@@ -6,7 +6,7 @@ namespace {
 
 __global__ void fill(kernel::Fill k) {
   pdl_wait();
-  for (int64_t i = thread_index(); i < k.count; i += int64_t{gridDim.x} * blockDim.x) {
+  for (int64_t i = thread_index(); i < k.count; i += int64_t{gridDim.z} * gridDim.x * blockDim.x) {
     if (k.out.dtype == DType::int32) {
       k.out.as<int32_t>()[i] = static_cast<int32_t>(k.value);
     } else {
@@ -87,7 +87,9 @@ __global__ void drop(kernel::Drop k) {
 
 __global__ void softmax(kernel::Softmax k) {
   pdl_wait();
-  const int64_t first = blockIdx.x * k.columns + threadIdx.x, end = (blockIdx.x + 1) * k.columns;
+  const int64_t row = block_index();
+  if (row >= k.rows) return;
+  const int64_t first = row * k.columns + threadIdx.x, end = (row + 1) * k.columns;
   float top = -INFINITY, total = 0;
   for (int64_t i = first; i < end; i += blockDim.x) top = fmaxf(top, load(k.x, i));
   top = row_reduce(top, Max());
@@ -98,7 +100,9 @@ __global__ void softmax(kernel::Softmax k) {
 
 __global__ void softmax_backward(kernel::SoftmaxBackward k) {
   pdl_wait();
-  const int64_t first = blockIdx.x * k.columns + threadIdx.x, end = (blockIdx.x + 1) * k.columns;
+  const int64_t row = block_index();
+  if (row >= k.rows) return;
+  const int64_t first = row * k.columns + threadIdx.x, end = (row + 1) * k.columns;
   float along = 0;
   for (int64_t i = first; i < end; i += blockDim.x) along += load(k.y, i) * load(k.dy, i);
   along = row_reduce(along);

@@ -113,7 +113,8 @@ class Pipeline {
       if (lane < 2) empty(stage).arrive_in(lane);
     };
     Cursor ring;
-    float sums[kColumns / 2];
+    // The first wgmma ignores these zeros. Without them, CUDA 12 runs the wgmmas one at a time.
+    float sums[kColumns / 2] = {};
     each_tile([&](TileIndex /*at*/, int number) {
       int previous = 0;
       for (int step = 0; step < steps_; ++step, previous = ring.stage, ring.advance()) {

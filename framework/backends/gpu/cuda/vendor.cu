@@ -9,8 +9,9 @@
 namespace backspool::gpu {
 namespace {
 
-/// Its attributes tell which of the compiled architectures the driver loaded.
-__global__ void probe() {}
+/// Each architecture's code has its own, so this describes the code that the driver loaded. The
+/// version of its PTX would not: sm_90 has sm_90a's version without its instructions.
+__device__ bool has_hopper_code = BACKSPOOL_HOPPER;
 
 bool fits_tensor_cores(const AttentionProblem& p) {
   return is_packable(p) && p.keys.size <= 128 && p.keys.array.dtype == DType::bfloat16;
@@ -95,9 +96,7 @@ class Nvidia final : public Vendor {
 }  // namespace
 
 std::unique_ptr<Vendor> make_nvidia_vendor(Gpu& gpu) {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, probe), "loading the kernels");
-  gpu.is_hopper = attributes.ptxVersion == 90;
+  check(cudaMemcpyFromSymbol(&gpu.is_hopper, has_hopper_code, sizeof(bool)), "loading the kernels");
   return std::make_unique<Nvidia>();
 }
 
