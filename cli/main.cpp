@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <cstdio>
+#include <cstdlib>
 
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -91,6 +93,13 @@ int report(std::string_view message, int status) {
   return status;
 }
 
+/// The main thread is stuck, so this ends the process as a kill would. Were it freed instead, it
+/// might save what a broken transfer left.
+void report_lost_ranks(const std::string& message) {
+  std::fputs(("backspool: " + message + "\n").c_str(), stderr);
+  std::_Exit(1);
+}
+
 /// A path that cannot be used is bad input, unlike a disk that fails.
 int report(const fs::filesystem_error& error) {
   const std::error_code code = error.code();
@@ -112,7 +121,7 @@ int main(int argc, char** argv) {
   cli::Console console;
   const ControlScope scope({&console, cli::stop_by_signal()});
   try {
-    join_world();
+    join_world(cli::report_lost_ranks);
     cli::silence_console(placement().rank > 0);
     cli::dispatch({argv + 1, argv + argc});
   } catch (const cli::HelpShown&) {  // That is all that was asked for.

@@ -19,6 +19,20 @@ foreach(suite ${suites})
   add_test(NAME ${suite} COMMAND ${suite}_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
 
+# NVIDIA's cards and NCCL, imitated on the CPU. The NCCL plug-in itself is the real one.
+function(add_stand_in name source)
+  add_library(stand_in_${name} MODULE ${source})
+  target_include_directories(stand_in_${name} BEFORE PRIVATE stand_ins)
+  target_link_libraries(stand_in_${name} PRIVATE backspool plugin_stamp ${ARGN})
+  target_compile_options(stand_in_${name} PRIVATE -O0)
+  set_target_properties(stand_in_${name} PROPERTIES OUTPUT_NAME backspool_${name} UNITY_BUILD OFF
+                        EXPORT_COMPILE_COMMANDS OFF LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_ins)
+endfunction()
+add_stand_in(cuda stand_ins/cards.cpp)
+if(TARGET backspool_mpi)
+  add_stand_in(nccl ../framework/distributed/nccl/plugin.cpp MPI::MPI_CXX)
+endif()
+
 if(CMAKE_CXX_FLAGS_DEBUG MATCHES fuzzer)
   add_executable(fuzz fuzz/readers.cpp)
   target_link_libraries(fuzz PRIVATE test_support -fsanitize=fuzzer)

@@ -38,24 +38,33 @@ Group Group::part(int first, int count, int step) const {
 }
 
 void Group::sum(const Tensor& x, bool in_background) const {
-  if (communicates() && x.count() > 0) world_transport().sum(members_, x, in_background);
+  if (!communicates() || x.count() == 0) return;
+  const auto wait = waiting_for_ranks();
+  world_transport().sum(members_, x, in_background);
 }
 
 void Group::finish_sums() const {
-  if (communicates()) world_transport().finish_sums();
+  if (!communicates()) return;
+  const auto wait = waiting_for_ranks();
+  world_transport().finish_sums();
 }
 
 void Group::broadcast(const Tensor& x, int root) const {
-  if (communicates() && x.count() > 0) world_transport().broadcast(members_, x, root);
+  if (!communicates() || x.count() == 0) return;
+  const auto wait = waiting_for_ranks();
+  world_transport().broadcast(members_, x, root);
 }
 
 void Group::exchange(int peer, const Tensor& out, const Tensor& in) const {
-  if (communicates() && peer >= 0 && peer < size() && (out || in))
-    world_transport().exchange(members_[peer], out, in);
+  if (!communicates() || peer < 0 || peer >= size() || !(out || in)) return;
+  const auto wait = waiting_for_ranks();
+  world_transport().exchange(members_[peer], out, in);
 }
 
 void Group::sum_on_host(std::span<double> values) const {
-  if (communicates()) world_cluster().sum_on_host(members_, values);
+  if (!communicates()) return;
+  const auto wait = waiting_for_ranks(false);
+  world_cluster().sum_on_host(members_, values);
 }
 
 uint32_t Group::from_first(uint32_t value) const {

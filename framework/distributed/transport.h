@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "framework/core/plugins.h"
@@ -25,6 +26,8 @@ class Transport {
   virtual void broadcast(const Ranks& ranks, const Tensor& x, int root) = 0;
   /// Sends and receives at once, so that two ranks never wait for each other. Either may be absent.
   virtual void exchange(int peer, const Tensor& out, const Tensor& in) = 0;
+  /// What has gone wrong behind the calls above; empty if nothing has. Any thread may ask.
+  virtual std::string fault() { return ""; }
 };
 
 /// This process among the others that were started with it.

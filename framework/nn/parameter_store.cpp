@@ -5,6 +5,7 @@
 #include "framework/autograd/tape.h"
 #include "framework/backends/backend.h"
 #include "framework/core/error.h"
+#include "framework/distributed/world.h"
 
 namespace backspool {
 namespace {
@@ -55,7 +56,7 @@ const Tensor& ParameterStore::declare_constant(std::vector<float> values) {
 void ParameterStore::allocate(Device& device, Precision precision, Use use) {
   require(device_ == nullptr, "ParameterStore: it is already allocated");
   device_ = &device;
-  if (mesh_.world.size() > 1) no_graphs_ = device.suspend_graphs();
+  if (mesh_.world.size() > 1 && !ranks_can_capture()) no_graphs_ = device.suspend_graphs();
   precision_ = precision;
   const bool trained = use == Use::training;
   for (auto p = parameters_.rbegin(); p != parameters_.rend(); ++p) {

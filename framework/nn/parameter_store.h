@@ -104,7 +104,7 @@ class ParameterStore {
   std::array<ParameterGroup, 2> groups_;
   Precision precision_;
   Device* device_ = nullptr;
-  std::shared_ptr<void> no_graphs_;  ///< Ranks meet on the host, in the middle of a pass.
+  std::shared_ptr<void> no_graphs_;  ///< Through MPI, ranks meet on the host within a pass.
   int64_t initializations_ = 0;
 };
 

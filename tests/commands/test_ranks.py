@@ -12,18 +12,25 @@ import pytest
 from program import (
     HAS_MPI,
     MODELS,
+    PROGRAM,
     metrics,
     mpirun,
     refused,
     row,
     rows,
     run,
+    stand_in_cards,
     start,
     wait_for,
     weights,
 )
 
-pytestmark = pytest.mark.skipif(not HAS_MPI, reason="there is no MPI here")
+if not HAS_MPI:
+    pytest.skip(
+        "no ranks were tested: install Open MPI (Debian's libopenmpi-dev, or conda-forge's openmpi)"
+        " and build again",
+        allow_module_level=True,
+    )
 
 
 def layout(tensor, pipeline):
@@ -114,6 +121,99 @@ def test_two_ranks_on_each_device(tiny, device, keys):
     assert_same_losses("two", "one")
 
 
+# Enough weights for a bucket to be summed in the background, between the sums of a tensor split.
+LARGE = {"n_embd": 640, "n_layer": 4, "block_size": 2, "gradient_accumulation_steps": 1}
+LARGE |= {"max_iters": 2, "optimizer": "sgd", "checkpoint_interval": 0, "eval_interval": 0}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "keys"),
+    [
+        (3, {"shard_optimizer": True}),
+        (4, layout(2, 1) | {"optimizer": "muon"}),
+        (4, layout(1, 2)),
+        (4, layout(2, 1) | LARGE),
+    ],
+)
+def test_nccl_trains_the_same_in_order_and_in_graphs(tiny, ranks, keys):
+    keys = RUN | GPT2 | {"max_iters": 6, "eval_interval": 2} | keys
+    run("train", tiny, out_dir="one", **keys | layout(1, 1))
+    cards = {"env": stand_in_cards("nonnn"), "device": "auto"}
+    assert "through NCCL" in run("train", tiny, prefix=mpirun(ranks), **keys | cards).err
+    assert_same_losses("out", "one")
+    assert Path("captured").exists()
+
+
+def on_rank_1(command):
+    return ["sh", "-c", f'[ $OMPI_COMM_WORLD_RANK = 1 ] && {command}; exec "$@"', "sh"]
+
+
+@pytest.mark.parametrize(
+    ("rank_1", "through", "has_graphs"),
+    [
+        ("true", "NCCL", True),
+        ("export BACKSPOOL_GRAPHS=0", "NCCL", False),
+        ("export BACKSPOOL_PLUGINS=no_nccl", "MPI, which is slower than NCCL", False),
+    ],
+)
+def test_ranks_agree_on_nccl_and_on_graphs(rank_1, through, has_graphs):
+    Path("no_nccl").mkdir()
+    Path("no_nccl/libbackspool_nccl.so").touch()
+    Path("no_nccl/libbackspool_cuda.so").symlink_to(
+        PROGRAM.parent / "stand_ins/libbackspool_cuda.so"
+    )
+    keys = {"m": MODELS / "qwen2", "p": "3 1 4", "k": 20, "temperature": 0, "dtype": "float32"}
+    prefix = [*mpirun(4), *on_rank_1(rank_1)]
+    result = run("sample", prefix=prefix, env=stand_in_cards("nnnn"), **keys, **layout(2, 2))
+    assert f"4 ranks, through {through}" in result.err
+    assert result.out == run("sample", device="cpu", **keys).out
+    assert Path("captured").exists() == has_graphs
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cause"),
+    [("hung", "no answer in 3 s"), ("stuck", "no answer in 3 s"), ("broken", "a peer has gone")],
+)
+def test_a_lost_rank_ends_the_run_and_it_resumes(tiny, trouble, cause):
+    keys = {"max_iters": 10**6, "checkpoint_interval": 3, "decay_lr": False, "dtype": "float32"}
+    env = stand_in_cards("nn") | {"BACKSPOOL_RANK_TIMEOUT": "3"}
+    device = "cpu" if trouble == "hung" else "cuda"
+    launcher = start(
+        "train", tiny, prefix=mpirun(2), env=env, stderr=subprocess.PIPE, device=device, **keys
+    )
+    wait_for(launcher, Path("out/log.txt"), "iter 8:")
+    if trouble == "hung":
+        last = int(subprocess.check_output(["pgrep", "--newest", "--parent", str(launcher.pid)]))
+        os.kill(last, signal.SIGSTOP)
+    else:
+        Path(trouble).touch()  # The stand-ins look for it.
+    said = launcher.communicate(timeout=120)[1].decode()
+    assert launcher.returncode == 1
+    assert "has lost the others" in said
+    assert cause in said
+    keys["max_iters"] = len(metrics("out", "iter")) + 2
+    run("train", tiny, "--resume", **keys)
+    assert metrics("out", "iter")[-1] >= keys["max_iters"] - 1
+
+
+def test_a_bad_time_limit_is_refused(tiny):
+    env = {"BACKSPOOL_RANK_TIMEOUT": "10m"}
+    refused("BACKSPOOL_RANK_TIMEOUT", "train", tiny, prefix=mpirun(2), env=env)
+
+
+def test_a_task_that_mpi_leaves_alone_is_refused(tiny):
+    as_a_task = ["sh", "-c", 'SLURM_TASK_PID=$$ SLURM_STEP_NUM_TASKS=2 exec "$@"', "sh"]
+    env = {"OMPI_MCA_ess_singleton_isolated": "1", "OMPI_MCA_btl": "self", "OMPI_MCA_pml": "ob1"}
+    refused(["2 ranks were started", "--mpi=pmix"], "train", tiny, prefix=as_a_task, env=env)
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("more", [{}, {"SLURM_PTY_PORT": "1", "PMIX_RANK": "0"}])
+def test_a_command_inside_a_task_is_no_rank(tiny, more):
+    env = {"SLURM_TASK_PID": str(os.getpid()), "SLURM_STEP_NUM_TASKS": "2"} | more
+    assert "ranks" not in run("train", tiny, max_iters=1, env=env).err
+
+
 def test_top_k_is_chosen_over_all_ranks(tiny):
     keys = RUN | LLAMA | {"grad_keep_fraction": 0.2, "max_iters": 3, "optimizer": "sgd"}
     run("train", tiny, out_dir="one", **keys)
@@ -188,12 +288,7 @@ def test_bad_input_gets_one_message(tiny, keys, word):
 
 
 def test_the_failure_of_one_rank_ends_them_all(tiny):
-    only_rank_1 = [
-        "sh",
-        "-c",
-        '[ $OMPI_COMM_WORLD_RANK = 1 ] && set -- "$@" --dataset=lost.txt; exec "$@"',
-        "sh",
-    ]
+    only_rank_1 = on_rank_1('set -- "$@" --dataset=lost.txt')
     refused("lost.txt", "train", tiny, prefix=[*mpirun(3), *only_rank_1])
 
 

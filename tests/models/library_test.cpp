@@ -1,7 +1,11 @@
 // What a user of the library builds from its parts.
 #include <gtest/gtest.h>
 
+#include <thread>
+
 #include "backspool.h"
+#include "framework/backends/plugin.h"
+#include "framework/core/replay.h"
 #include "framework/data/safetensors.h"
 #include "framework/distributed/transport.h"
 #include "tests/support/compare.h"
@@ -74,6 +78,39 @@ TEST_P(Library, NcclRunsInAGroupOfOne) {
     nccl->exchange(0, x, received);
     EXPECT_EQ(received.to_floats(), values);
   }
+}
+
+TEST_P(Library, NcclIsCapturedWhileAnotherThreadWatches) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "NCCL needs an NVIDIA card";
+  Device& card = device();
+  const auto nccl =
+      load_plugin<NcclPlugin>("nccl").connect(card, 0, [](const Ranks&, std::span<double>) {});
+  const std::jthread watcher([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      load_plugin<GpuPlugin>("cuda").drain(card);
+      EXPECT_EQ(nccl->fault(), "");
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+  });
+  const Tensor x = Tensor::full(card, {1000}, 1), received = Tensor::full(card, {1000}, 0);
+  int host_runs = 0;
+  Replay doubling(card, [&] {
+    ++host_runs;
+    nccl->finish_sums();  // There are none yet.
+    nccl->sum({0}, x, true);
+    nccl->sum({0}, x, false);
+    nccl->broadcast({0}, x, 0);
+    nccl->exchange(0, x, received);
+    card.convert(received, {x, true}, x.count());
+    nccl->sum({0}, x, true);
+    nccl->finish_sums();
+  });
+  for (int step = 0; step < 5; ++step) {
+    doubling();
+    nccl->sum({0}, x, false);
+  }
+  EXPECT_EQ(x.to_floats(), std::vector<float>(1000, 32));
+  EXPECT_EQ(host_runs, card.uses_graphs() ? 2 : 5);
 }
 
 }  // namespace

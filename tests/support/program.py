@@ -60,12 +60,13 @@ def refused(words, *arguments, status=2, **keys):
         assert word in errors[0], errors[0]
 
 
-def start(*arguments, prefix=(), **keys):
+def start(*arguments, prefix=(), env=None, stderr=subprocess.DEVNULL, **keys):
     return subprocess.Popen(
         [*prefix, *command_line(arguments, keys)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
+        stderr=stderr,
+        env=os.environ | (env or {}),
         start_new_session=True,
     )
 
@@ -121,6 +122,11 @@ def mpirun(ranks):
     options += " --mca pml ob1 --mca btl self,vader --mca odls_base_sigkill_timeout 0"
     options += " -x LSAN_OPTIONS=detect_leaks=0"  # Open MPI has leaks of its own.
     return ["mpirun", "-n", str(ranks), *options.split()]
+
+
+def stand_in_cards(ages):
+    """An environment with imitations of NVIDIA's cards and of NCCL. An `o` is an old card."""
+    return {"BACKSPOOL_PLUGINS": str(PROGRAM.parent / "stand_ins"), "STAND_IN_CARDS": ages}
 
 
 BACKENDS = {backend["backend"]: backend for backend in rows("info")}

@@ -1,9 +1,12 @@
-// Tensors between NVIDIA cards, through NCCL, on the device's own stream.
+// Tensors between NVIDIA cards, through NCCL, on the device's own stream. Calls that overlap on two
+// communicators can deadlock, so each waits for the one before it, whichever stream that was on.
 #include <cuda_runtime.h>
 #include <nccl.h>
 
 #include <algorithm>
 #include <map>
+#include <mutex>
+#include <utility>
 
 #include "framework/core/error.h"
 #include "framework/distributed/transport.h"
@@ -33,19 +36,25 @@ class Nccl final : public Transport {
     const ncclDataType_t type = x.dtype() == DType::int32      ? ncclInt32
                                 : x.dtype() == DType::bfloat16 ? ncclBfloat16
                                                                : ncclFloat32;
-    if (in_background) follow(stream_, background_);
+    in_background ? follow(stream_, background_) : finish_sums();
+    has_background_sums_ = in_background;
     check(ncclAllReduce(x.data(), x.data(), x.count(), type, ncclSum, communicator(ranks),
                         in_background ? background_ : stream_));
   }
 
-  void finish_sums() override { follow(background_, stream_); }
+  void finish_sums() override {
+    // A capture may wait only for a stream that has joined it.
+    if (std::exchange(has_background_sums_, false)) follow(background_, stream_);
+  }
 
   void broadcast(const Ranks& ranks, const Tensor& x, int root) override {
+    finish_sums();
     check(
         ncclBroadcast(x.data(), x.data(), x.bytes(), ncclInt8, root, communicator(ranks), stream_));
   }
 
   void exchange(int peer, const Tensor& out, const Tensor& in) override {
+    finish_sums();
     ncclComm_t pair = communicator(
         peer == rank_ ? Ranks{peer} : Ranks{std::min(rank_, peer), std::max(rank_, peer)});
     const int other = peer > rank_ ? 1 : 0;
@@ -53,6 +62,17 @@ class Nccl final : public Transport {
     if (out) check(ncclSend(out.data(), out.bytes(), ncclInt8, other, pair, stream_));
     if (in) check(ncclRecv(in.data(), in.bytes(), ncclInt8, other, pair, stream_));
     check(ncclGroupEnd());
+  }
+
+  std::string fault() override {
+    const std::scoped_lock lock(communicators_lock_);
+    for (const auto& [ranks, communicator] : communicators_) {
+      ncclResult_t status = ncclSuccess;
+      ncclCommGetAsyncError(communicator, &status);
+      if (status != ncclSuccess && status != ncclInProgress)
+        return fmt::format("NCCL failed: {}", ncclGetErrorString(status));
+    }
+    return "";
   }
 
  private:
@@ -63,8 +83,8 @@ class Nccl final : public Transport {
   }
 
   ncclComm_t communicator(const Ranks& ranks) {
-    const auto [known, is_new] = communicators_.try_emplace(ranks);
-    if (!is_new) return known->second;
+    if (const auto known = communicators_.find(ranks); known != communicators_.end())
+      return known->second;
     // The first member makes the id. The others add zeros to it.
     ncclUniqueId id{};
     if (ranks[0] == rank_) check(ncclGetUniqueId(&id));
@@ -72,14 +92,18 @@ class Nccl final : public Transport {
     sum_on_host_(ranks, bytes);
     std::ranges::copy(bytes, id.internal);
     const auto own = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
-    check(ncclCommInitRank(&known->second, static_cast<int>(ranks.size()), id, own));
-    return known->second;
+    ncclComm_t made = nullptr;
+    check(ncclCommInitRank(&made, static_cast<int>(ranks.size()), id, own));
+    const std::scoped_lock lock(communicators_lock_);
+    return communicators_[ranks] = made;
   }
 
   int rank_;
   NcclPlugin::HostSum sum_on_host_;
   cudaStream_t stream_, background_ = nullptr;
   cudaEvent_t event_ = nullptr;
+  bool has_background_sums_ = false;
+  std::mutex communicators_lock_;  ///< Against `fault`; only one thread adds to them.
   std::map<Ranks, ncclComm_t> communicators_;
 };
 
