@@ -61,6 +61,8 @@ struct Job {
         return true;
       case DType::float16:
       case DType::int32:
+      case DType::float8_e4m3:
+      case DType::float8_e5m2:
         fail("an offloaded update cannot write {} weights", name_of(weights.dtype));
     }
     __builtin_unreachable();

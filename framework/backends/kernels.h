@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "framework/backends/float8_kernels.h"
 #include "framework/backends/logit_summary.h"
 #include "framework/core/dtype.h"
 #include "framework/core/layer_kinds.h"
@@ -134,6 +135,9 @@ struct Matmul {
   int64_t m = 0, n = 0, k = 0;
   bool a_transposed = false;  ///< `a` is stored as [k, m].
   bool b_transposed = false;  ///< `b` is stored as [n, k].
+  /// FP8 operands have these, as `Quantize` left them. Then `b` is transposed, at most `a` is E5M2,
+  /// all sizes are multiples of 16, and the activations' type is bfloat16.
+  const float *a_step = nullptr, *b_step = nullptr;
 };
 
 /// c[i] = scale * a[i] b[i] + addend_scale * addend[i], for `count` products of one shape whose
@@ -174,7 +178,7 @@ struct LowRank {
   Matmul before(Matmul product, Run run) const {
     if (!left) return product;
     Matmul term = product;
-    term.a = left, term.b = right, term.k = rank;
+    term.a = left, term.b = right, term.k = rank, term.a_step = term.b_step = nullptr;
     run(term);
     Drop in_place = drop;
     in_place.x = in_place.out = product.c;
@@ -504,6 +508,6 @@ using Any = std::variant<Fill, FillNormal, Increment, Copy, Map, Drop, Sum, Colu
                          EmbeddingBackward, AddNorm, AddNormBackward, Attention, AttentionBackward,
                          HeadNormBackward, CrossEntropy, HeadLoss, SummarizeLogits,
                          SplitCrossEntropy, Histogram, Sparsify, Compact, Update, MuonMomentum,
-                         MuonStep, NormalizeRows, Sample>;
+                         MuonStep, NormalizeRows, Quantize, QuantizedActivation, Sample>;
 
 }  // namespace backspool::kernel

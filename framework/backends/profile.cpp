@@ -47,6 +47,7 @@ Row work_of(const kernel::SoftmaxBackward& k) {
   return traffic("softmax backward", k.rows * k.columns, {k.y, k.dy, k.dx});
 }
 Row work_of(const kernel::Matmul& k) {
+  if (k.a_step != nullptr) return product("float8 product", k.m, k.n, k.k);
   return product(k.a_transposed   ? "weight gradient"
                  : k.b_transposed ? "linear"
                                   : "input gradient",
@@ -120,6 +121,17 @@ Row work_of(const kernel::MuonStep& k) {
 }
 Row work_of(const kernel::NormalizeRows& k) {
   return traffic("normalize rows", k.rows * k.columns, {k.x, k.x, k.x});
+}
+Row work_of(const kernel::Quantize& k) {
+  return traffic("quantize", k.rows * k.columns, {k.x, k.to.rows, k.to.transposed});
+}
+Row work_of(const kernel::QuantizedActivation& k) {
+  Row row = traffic(k.dout ? "quantized activation backward" : "quantized activation",
+                    k.rows * k.hidden, {k.dout, k.out, k.narrow_out.rows, k.narrow_out.transposed});
+  row.bytes += traffic("", k.rows * k.hidden * inputs_per_output(k.activation),
+                       {k.pre, k.dpre, k.narrow_dpre.rows, k.narrow_dpre.transposed})
+                   .bytes;
+  return row;
 }
 Row work_of(const kernel::Sample& k) { return traffic("sample", k.rows * k.classes, {{k.logits}}); }
 

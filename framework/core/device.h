@@ -21,6 +21,7 @@ struct DeviceInfo {
   double peak_float32_flops = 0;
   /// A GPU's on the PCI bus, which tells whether two ranks have the same one.
   std::string address;
+  bool has_float8 = false;
 };
 
 /// A point in a device's queue of work.

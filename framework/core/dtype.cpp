@@ -17,6 +17,10 @@ std::string_view name_of(DType dtype) {
       return "float16";
     case DType::int32:
       return "int32";
+    case DType::float8_e4m3:
+      return "float8_e4m3fn";
+    case DType::float8_e5m2:
+      return "float8_e5m2";
   }
   __builtin_unreachable();
 }

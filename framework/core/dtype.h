@@ -8,7 +8,8 @@
 
 namespace backspool {
 
-enum class DType : uint8_t { float32, bfloat16, float16, int32 };
+/// The two FP8 types are only ever the operands of a product.
+enum class DType : uint8_t { float32, bfloat16, float16, int32, float8_e4m3, float8_e5m2 };
 
 BACKSPOOL_PORTABLE constexpr int64_t size_of(DType dtype) {
   switch (dtype) {
@@ -18,6 +19,9 @@ BACKSPOOL_PORTABLE constexpr int64_t size_of(DType dtype) {
     case DType::float32:
     case DType::int32:
       return 4;
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
+      return 1;
   }
   __builtin_unreachable();
 }

@@ -59,7 +59,9 @@ void visit_float_type(DType dtype, Visitor&& visitor) {
     case DType::float16:
       return visitor(Float16{});
     case DType::int32:
-      fail("int32 is not a floating-point type");
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
+      fail("the host does not compute in {}", name_of(dtype));
   }
 }
 

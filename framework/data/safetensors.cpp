@@ -23,6 +23,10 @@ std::string_view type_name(DType dtype) {
       return "BF16";
     case DType::int32:
       return "I32";
+    case DType::float8_e4m3:
+      return "F8_E4M3";
+    case DType::float8_e5m2:
+      return "F8_E5M2";
   }
   __builtin_unreachable();
 }

@@ -33,6 +33,8 @@ float largest_weight(DType dtype) {
     case DType::bfloat16:
       return 3.38e38F;
     case DType::int32:
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
       break;
   }
   fail("save_tensors: weights cannot be {}", name_of(dtype));

@@ -36,7 +36,7 @@ class Linear : public Module {
     return sums_parts_ ? delta(x).sum() : linear(input(x), matrix(), bias_);
   }
 
-  /// Only an adapter uses `dropout_keys`.
+  /// Only a training pass has `dropout_keys`. An adapter drops by them, and FP8 needs them there.
   Delta delta(const Tensor& x, const Tensor& dropout_keys = {}) const {
     return output(linear(input(x), matrix(dropout_keys)));
   }
@@ -52,7 +52,8 @@ class Linear : public Module {
     return {sums_parts_ ? sum_over(std::move(y), tensor_ranks()) : y, bias_};
   }
   Matrix matrix(const Tensor& dropout_keys = {}) const {
-    return {weight_.value, weight_.adapter, dropout_keys};
+    return {weight_.value, weight_.adapter, dropout_keys,
+            dropout_keys ? weight_.float8.get() : nullptr};
   }
   const Tensor& weight() const { return weight_.value; }
   const Tensor& bias() const { return bias_; }

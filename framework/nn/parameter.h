@@ -72,6 +72,7 @@ struct Parameter {
   Role role = Role::matrix;
   std::vector<Range> parts;  ///< The rows of each matrix that is fused into it, or of the only one.
   const Adapter* adapter = nullptr;
+  std::shared_ptr<Float8Ranges> float8;
 
   /// Of the whole, as a matrix.
   int64_t width() const { return shape.count() / shape[0]; }

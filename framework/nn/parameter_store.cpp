@@ -99,6 +99,24 @@ void ParameterStore::initialize(uint64_t seed) {
   }
 }
 
+void ParameterStore::train_in_float8() {
+  const DeviceInfo& info = device().info();
+  if (!info.has_float8) {
+    refuse("dtype float8 needs an NVIDIA card from Ada or Hopper on, and {} is {}; use bfloat16",
+           info.id, info.model);
+  }
+  for (Parameter& p : parameters_) {
+    if (p.role != Role::matrix || p.pieces.empty()) continue;
+    if (p.padded_shape[0] % 16 != 0 || p.padded_shape[1] % 16 != 0) {
+      refuse("dtype float8 needs sizes that are multiples of 16, and {} is {}; use bfloat16",
+             p.name, p.padded_shape);
+    }
+    p.float8 = std::make_shared<Float8Ranges>();
+    for (auto* range : {&p.float8->input, &p.float8->weight, &p.float8->gradient})
+      range->numbers = Tensor::full(device(), {2}, 0);
+  }
+}
+
 void ParameterStore::settle() {
   device().synchronize();
   for (Parameter& p : parameters_) p.value.is_settled = true;

@@ -59,6 +59,9 @@ class ParameterStore {
   void allocate(Device& device, Precision precision = {}, Use use = Use::training);
   void initialize(uint64_t seed);
   int64_t initializations() const { return initializations_; }
+  /// From now on, training multiplies by the matrices of `Role::matrix` in FP8. Refuses a device or
+  /// a shape that cannot.
+  void train_in_float8();
   /// Promises that the weights will not change again, so that kernels may fetch them early.
   void settle();
 

@@ -90,19 +90,15 @@ void AdapterPass::add_down_gradient(const Tensor& x) const {
   if (adapter_ != nullptr) add_weight_gradient(Grad(*adapter_->down), du_, dropped(x));
 }
 
-void AdapterPass::add_input_gradient(const Grad& dx) const {
-  if (adapter_ == nullptr || !dx) return;
-  if (!drop_.dropout) return ops::add_input_gradient(dx, du_, *adapter_->down);
-  Tensor term = du_.empty_like({drop_.rows, drop_.columns});
-  launch(term.device(), kernel::Matmul{.a = du_,
-                                       .b = *adapter_->down,
-                                       .c = {term},
-                                       .m = term.rows(),
-                                       .n = term.columns(),
-                                       .k = du_.columns()});
+Target AdapterPass::add_input_gradient(Target dx) const {
+  if (adapter_ == nullptr) return dx;
+  const Tensor& down = *adapter_->down;
+  const Tensor term = drop_.dropout ? du_.empty_like({drop_.rows, drop_.columns}) : Tensor();
+  launch(du_.device(), input_gradient(term ? Target{term} : dx, du_, down));
   kernel::Drop k = drop_;
-  k.x = term, k.out = dx.target();
-  launch(term.device(), k);
+  k.x = term, k.out = dx;
+  if (term) launch(term.device(), k);
+  return {dx, true};
 }
 
 void add_gradients(const Matrix& weight, AdapterPass& adapter, const Tensor& x, const Tensor& dy) {
@@ -110,8 +106,8 @@ void add_gradients(const Matrix& weight, AdapterPass& adapter, const Tensor& x, 
   adapter.backward_term(dy);
   adapter.add_down_gradient(x);
   // The thin product goes first: the thick one can hide the time that adding to a result takes.
-  adapter.add_input_gradient(Grad(x));
-  add_input_gradient(Grad(x), dy, weight);
+  if (const Grad dx{x})
+    launch(dy.device(), input_gradient(adapter.add_input_gradient(dx.target()), dy, weight));
 }
 
 }  // namespace backspool::ops

@@ -30,7 +30,8 @@ class AdapterPass {
   kernel::LowRank backward_term(const Tensor& dy);
   /// These two come after it.
   void add_down_gradient(const Tensor& x) const;
-  void add_input_gradient(const Grad& dx) const;
+  /// Returns the target for the product that adds the rest.
+  Target add_input_gradient(Target dx) const;
 
  private:
   Tensor dropped(const Tensor& x) const;

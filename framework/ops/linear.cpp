@@ -1,4 +1,5 @@
 #include "framework/ops/adapter.h"
+#include "framework/ops/float8.h"
 
 namespace backspool {
 
@@ -6,6 +7,7 @@ Tensor linear(const Tensor& x, const Matrix& weight, const Tensor& bias) {
   ops::check_input("linear", x, {weight, bias});
   ops::check_weight("linear", x, weight);
   ops::check_like("linear", "the bias", bias, x, {weight.rows()});
+  if (weight.float8 != nullptr) return ops::float8_linear(x, weight, bias);
   Tensor y = x.empty_like(x.shape().with(-1, weight.rows()));
   ops::AdapterPass adapter(weight, x);
   adapter.launch_with(x.device(), ops::project(x, weight, bias, y));

@@ -1,4 +1,5 @@
 #include "framework/ops/adapter.h"
+#include "framework/ops/float8.h"
 
 namespace backspool {
 
@@ -12,6 +13,7 @@ Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation) {
           "mlp: the up weights, {}, do not fit the down weights, {}", up.shape(), down.shape());
   ops::check_like("mlp", "the up bias", up_bias, x, {up.rows()});
   ops::check_like("mlp", "the down bias", down_bias, x, {down.rows()});
+  if (up.float8 != nullptr) return ops::float8_mlp(x, weights, activation);
 
   const bool tracked = needs_grad(x, up, up_bias, down, down_bias, ops::AdapterPass::trained(up),
                                   ops::AdapterPass::trained(down));

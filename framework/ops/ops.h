@@ -70,14 +70,28 @@ struct Adapter {
   int64_t first_input = 0, all_inputs = 0;  ///< Where ranks share the inputs: this one's place.
 };
 
+/// What a matrix's products in FP8 remember of the sizes of their operands.
+struct Float8Ranges {
+  struct Range {
+    Tensor numbers;  ///< Two float32 zeros at first.
+    bool is_known = false;
+  };
+  Range input, weight, gradient;
+};
+
 /// Weights, [outputs, inputs], with all that a product needs to know of them.
 struct Matrix : Tensor {
   // NOLINTNEXTLINE(google-explicit-constructor)
-  Matrix(Tensor weights = {}, const Adapter* change = nullptr, Tensor keys = {})
-      : Tensor(std::move(weights)), adapter(change), dropout_keys(std::move(keys)) {}
+  Matrix(Tensor weights = {}, const Adapter* change = nullptr, Tensor keys = {},
+         Float8Ranges* ranges = nullptr)
+      : Tensor(std::move(weights)),
+        adapter(change),
+        dropout_keys(std::move(keys)),
+        float8(ranges) {}
 
   const Adapter* adapter;
-  Tensor dropout_keys;  ///< For the adapter's dropout.
+  Tensor dropout_keys;   ///< For the adapter's dropout.
+  Float8Ranges* float8;  ///< With these, the products are in FP8.
 };
 
 /// x weight^T + bias.

@@ -11,6 +11,8 @@ bool computes_in(const DeviceInfo& device, DType dtype) {
       return device.is_gpu;
     case DType::float16:
     case DType::int32:
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
       return false;
   }
   __builtin_unreachable();
@@ -23,6 +25,8 @@ bool can_multiply(DType weights, DType inputs) {
     case DType::float16:
       return inputs == weights || inputs == DType::float32;
     case DType::int32:
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
       return false;
   }
   __builtin_unreachable();
@@ -107,14 +111,8 @@ kernel::Matmul project(const Tensor& x, const Tensor& weight, const Tensor& bias
           .b_transposed = true};
 }
 
-void add_input_gradient(const Grad& dx, const Tensor& dy, const Tensor& weight) {
-  if (!dx) return;
-  launch(dy.device(), kernel::Matmul{.a = dy,
-                                     .b = weight,
-                                     .c = dx.target(),
-                                     .m = dy.rows(),
-                                     .n = weight.columns(),
-                                     .k = dy.columns()});
+kernel::Matmul input_gradient(Target dx, const Tensor& dy, const Tensor& weight) {
+  return {.a = dy, .b = weight, .c = dx, .m = dy.rows(), .n = weight.columns(), .k = dy.columns()};
 }
 
 void add_weight_gradient(const Grad& dweight, const Tensor& dy, const Tensor& x) {

@@ -39,8 +39,8 @@ Tensor map(kernel::Map::Function function, const Tensor& a, const Tensor& b = {}
 
 /// The kernel for y = x weight^T + bias.
 kernel::Matmul project(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y);
-/// dx += dy weight.
-void add_input_gradient(const Grad& dx, const Tensor& dy, const Tensor& weight);
+/// The kernel for dx (+)= dy weight.
+kernel::Matmul input_gradient(Target dx, const Tensor& dy, const Tensor& weight);
 /// dweight += dy^T x.
 void add_weight_gradient(const Grad& dweight, const Tensor& dy, const Tensor& x);
 /// grad += the sum of `dy`'s runs of `columns` elements.

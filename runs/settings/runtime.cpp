@@ -12,7 +12,8 @@ namespace backspool {
 
 void Runtime::add_options(Options& options) {
   options.add("device", &device, "auto, cpu, cuda[:N] or hip[:N]");
-  options.add("dtype", &dtype, "the arithmetic").one_of({"auto", "float32", "bfloat16"});
+  options.add("dtype", &dtype, "the arithmetic; outside training, float8 is bfloat16")
+      .one_of({"auto", "float32", "bfloat16", "float8"});
   add_thread_option(options);
   options.add("tensor_parallel", &tensor_parallel, "ranks that share each layer").between(1, 4096);
   options.add("pipeline_parallel", &pipeline_parallel, "stages that share the layers")
@@ -54,6 +55,7 @@ Mesh Runtime::inference_mesh(const DecoderSpec& spec, const Group& world) const 
 }
 
 DType Runtime::arithmetic(const DeviceInfo& info, bool prefers_speed) const {
+  if (dtype == "float8") return DType::bfloat16;
   if (dtype != "auto") return dtype_named(dtype);
   return prefers_speed && info.is_gpu ? DType::bfloat16 : DType::float32;
 }

@@ -52,6 +52,12 @@ Learner::Learner(const TrainConfig& config, const ModelSource& source, const Sit
   const SafetensorsReader* files =
       allocate(*model, source, site, config.runtime.arithmetic(site.device.info(), true));
   ParameterStore& store = model->store();
+  if (config.runtime.dtype == "float8") {
+    auto* adapted = dynamic_cast<AdaptedModel*>(model.get());
+    (adapted != nullptr ? adapted->base().store() : store).train_in_float8();
+    if (batching.length % 16 != 0)
+      refuse("dtype float8 needs a block_size that is a multiple of 16, not {}", batching.length);
+  }
 
   const bool is_sharded = config.shard_optimizer && store.mesh().data.size() > 1;
   const GroupRanges ranges =

@@ -122,13 +122,14 @@ struct Reference {
 
   Doubles product(const kernel::Matmul& k, int64_t index = 0) const {
     const double *a = m.at(k.a) + index * k.m * k.k, *b = m.at(k.b) + index * k.k * k.n;
+    const double steps = k.a_step != nullptr ? *m.at(k.a_step) * *m.at(k.b_step) : 1;
     Doubles c(k.m * k.n), left(k.k), right(k.k * k.n);
     for (int64_t i = 0; i < k.k * k.n; ++i)
       right[i] = k.b_transposed ? b[i] : b[i % k.k * k.n + i / k.k];
     for (int64_t i = 0; i < k.m; ++i) {
       for (int64_t p = 0; p < k.k; ++p) left[p] = k.a_transposed ? a[p * k.m + i] : a[i * k.k + p];
       for (int64_t j = 0; j < k.n; ++j)
-        c[i * k.n + j] = optional(k.bias, j) + dot(left.data(), &right[j * k.k], k.k);
+        c[i * k.n + j] = optional(k.bias, j) + steps * dot(left.data(), &right[j * k.k], k.k);
     }
     return c;
   }
@@ -172,6 +173,40 @@ struct Reference {
       *pre = dout[i] * value * slope(k.activation, *pre);
     }
     (*this)(kernel::ColumnSum{k.pre, k.dbias, k.rows, wide});
+  }
+
+  void quantize(const Doubles& x, const kernel::Float8Target& to, int64_t rows) const {
+    const int64_t columns = std::ssize(x) / rows;
+    double &range = *m.at(to.range), largest = 0;
+    const double step = to.step_for(static_cast<float>(range));
+    const double limit = to.is_e5m2() ? 57344 : 448;
+    for (int64_t i = 0; i < std::ssize(x); ++i) {
+      const double wide = rounded(x[i], DType::bfloat16);
+      const double narrow = std::clamp(wide / step, -limit, limit);
+      if (to.rows) m.at(to.rows)[i] = narrow;
+      if (to.transposed) m.at(to.transposed)[i % columns * rows + i / columns] = narrow;
+      largest = std::max(largest, std::abs(wide));
+    }
+    if (to.step != nullptr) *m.at(to.step) = step;
+    if (std::isfinite(largest)) range = std::max(largest, kernel::Float8Target::kDecay * range);
+  }
+  void operator()(const kernel::Quantize& k) const {
+    quantize({m.at(k.x), m.at(k.x) + k.rows * k.columns}, k.to, k.rows);
+  }
+  void operator()(const kernel::QuantizedActivation& k) const {
+    const int64_t wide = k.hidden * inputs_per_output(k.activation);
+    Doubles out(k.rows * k.hidden), dpre(k.rows * wide);
+    for (int64_t i = 0; i < k.rows * k.hidden; ++i) {
+      const int64_t at = i / k.hidden * wide + i % k.hidden;
+      const double* pre = m.at(k.pre) + at;
+      const double value = wide > k.hidden ? pre[k.hidden] : 1, y = activated(k.activation, *pre);
+      out[i] = y * value;
+      dpre[at] = optional(k.dout, i) * value * slope(k.activation, *pre);
+      if (wide > k.hidden) dpre[at + k.hidden] = optional(k.dout, i) * y;
+    }
+    put({k.out}, out), put({k.dpre}, dpre);
+    quantize(out, k.narrow_out, k.rows);
+    if (k.dout) quantize(dpre, k.narrow_dpre, k.rows);
   }
 
   void operator()(const kernel::Embedding& k) const {

@@ -54,6 +54,9 @@ namespace backspool::cpu::HWY_NAMESPACE {
 #include "framework/backends/cpu/muon-inl.h"
 // clang-format on
 
+void run(const kernel::Quantize& /*k*/) { fail("a CPU has no FP8"); }
+void run(const kernel::QuantizedActivation& /*k*/) { fail("a CPU has no FP8"); }
+
 void run_any(const kernel::Any& kernel) {
   std::visit([](const auto& arguments) { run(arguments); }, kernel);
 }

@@ -59,6 +59,9 @@ Card describe(int index) {
                   .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
   info.address = fmt::format("{:x}:{:x}:{:x}", properties.pciDomainID, properties.pciBusID,
                              properties.pciDeviceID);
+#ifndef __HIPCC__
+  info.has_float8 = 10 * properties.major + properties.minor >= 89;
+#endif
   for (const Peak& peak : kPeaks) {
     if (info.model.find(peak.name) == std::string::npos) continue;
     if (info.model.find("MIG") != std::string::npos) break;

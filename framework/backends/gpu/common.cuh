@@ -93,6 +93,8 @@ void with_type(DType dtype, Body body) {
       return body(bf16{});
     case DType::float16:
     case DType::int32:
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
       reject_type(dtype);
   }
 }
@@ -108,6 +110,8 @@ void with_float_type(DType dtype, Body body) {
     case DType::float16:
       return body(__half{});
     case DType::int32:
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
       reject_type(dtype);
   }
 }
@@ -136,6 +140,8 @@ BACKSPOOL_DEVICE float load(In from, int64_t i) {
     case DType::float32:
       return from.as<float>()[i];
     case DType::int32:
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
       __builtin_unreachable();
   }
   __builtin_unreachable();
@@ -153,6 +159,8 @@ BACKSPOOL_DEVICE void store(Out to, int64_t i, float value) {
       to.as<float>()[i] = value;
       return;
     case DType::int32:
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
       __builtin_unreachable();
   }
 }

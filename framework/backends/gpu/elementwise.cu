@@ -160,4 +160,11 @@ void run(Gpu& gpu, const kernel::SoftmaxBackward& k) {
   launch_kernel(gpu, softmax_backward, block_per_row(k.rows, k.columns), k);
 }
 
+#ifndef BACKSPOOL_NVIDIA_KERNELS
+void run(Gpu& /*gpu*/, const kernel::Quantize& /*k*/) { reject_type(DType::float8_e4m3); }
+void run(Gpu& /*gpu*/, const kernel::QuantizedActivation& /*k*/) {
+  reject_type(DType::float8_e4m3);
+}
+#endif
+
 }  // namespace backspool::gpu

@@ -84,6 +84,8 @@ void run(Gpu& gpu, const kernel::Update& k);
 void run(Gpu& gpu, const kernel::MuonMomentum& k);
 void run(Gpu& gpu, const kernel::MuonStep& k);
 void run(Gpu& gpu, const kernel::NormalizeRows& k);
+void run(Gpu& gpu, const kernel::Quantize& k);
+void run(Gpu& gpu, const kernel::QuantizedActivation& k);
 void run(Gpu& gpu, const kernel::Sample& k);
 
 /// Adds up [bands, targets, columns] partial sums into at most three targets. An absent one is

@@ -20,6 +20,10 @@ cudaDataType_t type_of(DType dtype) {
       return CUDA_R_32F;
     case DType::bfloat16:
       return CUDA_R_16BF;
+    case DType::float8_e4m3:
+      return CUDA_R_8F_E4M3;
+    case DType::float8_e5m2:
+      return CUDA_R_8F_E5M2;
     case DType::float16:
     case DType::int32:
       reject_type(dtype);
@@ -49,7 +53,12 @@ class Blas::Plan {
     set(CUBLASLT_MATMUL_DESC_TRANSA, k.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, k.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (k.bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    if (k.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, k.bias.data);
+    set_pointers(k);
+    // The tensor cores' own FP8 sums are short of float32's. That is harmless in a forward pass,
+    // but not in a gradient, which sums over many more terms.
+    if (k.a.dtype == DType::float8_e4m3 ||
+        (k.a_step && k.c.dtype == DType::bfloat16 && getenv("FAST")))
+      set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
     const auto describe = [&](cublasLtMatrixLayout_t layout, DType dtype, int64_t rows,
                               int64_t columns, bool transposed) {
       if (transposed) std::swap(rows, columns);
@@ -111,6 +120,13 @@ class Blas::Plan {
     check_blas(cublasLtMatmulDescSetAttribute(&product_, attribute, &value, sizeof(T)));
   }
 
+  void set_pointers(const kernel::Matmul& k) {
+    if (k.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, k.bias.data);
+    if (k.a_step == nullptr) return;
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, k.b_step);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, k.a_step);
+  }
+
   std::vector<cublasLtMatmulHeuristicResult_t> candidates(const kernel::BatchedMatmul& batch,
                                                           int most) {
     const kernel::Matmul& k = batch.first;
@@ -141,7 +157,7 @@ class Blas::Plan {
   cublasStatus_t enqueue(const Gpu& gpu, const kernel::BatchedMatmul& batch,
                          const cublasLtMatmulAlgo_t& algorithm) {
     const kernel::Matmul& k = batch.first;
-    if (k.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, k.bias.data);
+    set_pointers(k);
     const float kept = batch.addend ? batch.addend_scale : k.c.accumulate ? 1 : 0;
     return cublasLtMatmul(blas_.handle_, &product_, &batch.scale, k.b.data, &b_, k.a.data, &a_,
                           &kept, batch.addend ? batch.addend.data : k.c.data, &c_, k.c.data, &c_,
@@ -169,10 +185,10 @@ void Blas::multiply(Gpu& gpu, const kernel::BatchedMatmul& batch) {
   const kernel::Matmul& k = batch.first;
   const int64_t transposed = k.a_transposed ? 1 : k.b_transposed ? 2 : 0;
   std::unique_ptr<Plan>& plan =
-      plans_[{k.m, k.n, k.k, transposed, size_of(k.a.dtype), size_of(k.c.dtype), k.bias ? 1 : 0,
-              alignment_of(batch), batch.count}];
+      plans_[{k.m, k.n, k.k, transposed, static_cast<int64_t>(k.a.dtype), size_of(k.c.dtype),
+              k.bias ? 1 : 0, alignment_of(batch), batch.count}];
   if (!plan) plan = std::make_unique<Plan>(*this, batch);
-  if (gpu.device.is_warming_up() && k.a.dtype == DType::bfloat16) plan->tune(gpu, batch);
+  if (gpu.device.is_warming_up() && k.a.dtype != DType::float32) plan->tune(gpu, batch);
   plan->run(gpu, batch);
 }
 

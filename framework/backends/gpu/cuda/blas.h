@@ -16,7 +16,7 @@ class Blas {
   Blas();
   ~Blas();
 
-  /// Both operands have one type. A batch of one may be any Matmul.
+  /// Both operands have one size. A batch of one may be any Matmul.
   void multiply(Gpu& gpu, const kernel::BatchedMatmul& batch);
 
  private:

@@ -252,7 +252,7 @@ void flash_attention_backward(Gpu& gpu, const AttentionProblem& p, const Attenti
     if constexpr (D == 128) {
       queries.template operator()<2, 1, 64>();
       keys.template operator()<2, 1, 64, kDk>();
-      keys.template operator()<2, 1, 64, kDv>();
+      keys.template operator()<2, 1, kDrops ? 32 : 64, kDv>();
     } else {
       queries.template operator()<2, 2, D == 64 ? 32 : 64>();
       keys.template operator()<1, D == 64 ? 3 : 4, 32>();

@@ -75,6 +75,7 @@ struct DownBackward : kernel::MlpDownBackward {
     return tile * kColumns + half * (kColumns / 2);
   }
   BACKSPOOL_DEVICE void prefetch(TileIndex at, int thread) const {
+    if (width >= 2048) return;  // A deep tile leaves time to wait, and the burst would delay TMA.
     const int column = at.column * kColumns + thread % 4 * 64, top = at.row * kRows * kParts;
     const int end = column < hidden ? min(top + kRows * kParts, int(rows) * kParts) : 0;
     for (int r = top + thread / 4; r < end; r += kEpilogueThreads / 4)

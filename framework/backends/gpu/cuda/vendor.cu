@@ -20,7 +20,7 @@ bool fits_tensor_cores(const AttentionProblem& p) {
 class Nvidia final : public Vendor {
  public:
   bool run(Gpu& gpu, const kernel::Matmul& k) override {
-    if (k.a.dtype == k.b.dtype) {
+    if (size_of(k.a.dtype) == size_of(k.b.dtype)) {
       if (!try_gemv(gpu, k)) blas_.multiply(gpu, {k});
       return true;
     }
