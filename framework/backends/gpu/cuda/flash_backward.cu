@@ -49,9 +49,10 @@ struct Backward {
       const bool is_upper = threadIdx.x & lanes;
       if (half == 0) own[0] += __shfl_xor_sync(~0U, own[0], lanes);
 #pragma unroll
-      for (int j = 0; j < half; ++j) {
-        const float given = is_upper ? own[j] : own[j + half];
-        own[j] = (is_upper ? own[j + half] : own[j]) + __shfl_xor_sync(~0U, given, lanes);
+      for (int j = 0; j < D / 8; ++j) {
+        if (j >= half) continue;
+        const float low = own[j], high = own[j + half];
+        own[j] = (is_upper ? high : low) + __shfl_xor_sync(~0U, is_upper ? low : high, lanes);
       }
       first += is_upper ? half : 0;
     }
@@ -72,6 +73,7 @@ struct Backward {
   BACKSPOOL_DEVICE void store_unrotated(float (&sums)[D / 2], const Heads& to,
                                         const Assignment& mine) const {
     const float factor = p.scale * (p.dropout ? p.dropout.scale() : 1);
+#pragma unroll
     for (float& sum : sums) sum *= factor;
     if (d.frequencies != nullptr) {
       const int positions[2] = {p.position_of(mine.sequence, mine.own_first + row_of(0)),
@@ -218,6 +220,7 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
   }
   if (kWanted & kDk) k.store_unrotated<D>(dkeys, k.d.keys, mine);
   if (kWanted & kDv) {
+#pragma unroll
     for (float& sum : dvalues) sum *= kDrops ? p.dropout.scale() : 1;
     k.store<D>(dvalues, k.d.values, mine);
   }
@@ -252,7 +255,7 @@ void flash_attention_backward(Gpu& gpu, const AttentionProblem& p, const Attenti
     if constexpr (D == 128) {
       queries.template operator()<2, 1, 64>();
       keys.template operator()<2, 1, 64, kDk>();
-      keys.template operator()<2, 1, kDrops ? 32 : 64, kDv>();
+      keys.template operator()<2, 1, 64, kDv>();
     } else {
       queries.template operator()<2, 2, D == 64 ? 32 : 64>();
       keys.template operator()<1, D == 64 ? 3 : 4, 32>();
