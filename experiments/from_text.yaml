@@ -1,13 +1,5 @@
 # What from_text.sh trains: a model that a CPU gets somewhere with in minutes.
-model: qwen3
-init_style: modern
-tie_embeddings: false
-optimizer: muon
-muon_lr: 0.03
-embedding_lr: 0.1
-learning_rate: 3e-3
-min_lr: 0
-lr_schedule: wsd
+base: ../configs/modern.yaml
 
 tokenizer: bpe
 vocab_size: 2048
