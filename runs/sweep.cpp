@@ -5,6 +5,7 @@
 #include "framework/core/reporting.h"
 #include "runs/sweeps/earlier_run.h"
 #include "runs/sweeps/results.h"
+#include "runs/training/disk.h"
 #include "runs/training/memory.h"
 #include "runs/training/run.h"
 #include "runs/training/samples.h"

@@ -2,6 +2,7 @@
 
 #include "framework/core/reporting.h"
 #include "runs/settings/config_file.h"
+#include "runs/training/disk.h"
 #include "runs/training/memory.h"
 #include "runs/training/run.h"
 

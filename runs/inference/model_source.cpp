@@ -33,6 +33,7 @@ struct ModelFolder {
       config = is_whole ? Json::read(path / "config.json") : Json();
       if (is_whole) spec = spec_from_config(config);
       if (adapter_config) lora = LoraSpec::from_config(adapter_config);
+      if (!is_whole) run = Json::read_if_present(path / "trainer.json");
       if (part == ModelPart::config) return;
       generation.reset();
       if (is_whole || is_present(path / GenerationConfig::kFile)) generation.emplace(path, config);
@@ -52,7 +53,7 @@ struct ModelFolder {
   }
 
   fs::path path;
-  Json config, adapter_config;
+  Json config, adapter_config, run;
   DecoderSpec spec;
   LoraSpec lora;
   std::optional<GenerationConfig> generation;
@@ -166,6 +167,12 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
   // A folder's name must hold from any working directory.
   const bool is_local = is_present(current_version(expand_home(base_name)));
   lora.base = is_local ? fs::absolute(base_folder).lexically_normal().string() : base_name;
+  // peft's files have no place for a context that training made longer.
+  for (const Json& length : own.run["config"]["block_size"].items()) {
+    const int64_t trained =
+        Json::parse(length.string(), length.place()).integer(1, DecoderSpec::kMaxSize);
+    if (!spec.learned_positions) spec.context = std::max(spec.context, trained);
+  }
   weights = base.weights, adapter_weights = own.adapter_weights;
   generation = own.generation.value_or(base.generation.value_or(GenerationConfig()));
   tokenizer = Tokenizer::from(own.tokenizer.texts.empty() ? base.tokenizer : own.tokenizer);

@@ -9,7 +9,4 @@ namespace backspool {
 /// model is ready. When asked to stop, it saves and throws Stopped.
 RunState run_training(const Plan& plan, FolderLock& lock);
 
-/// Refuses a run whose checkpoints would not fit on its disk.
-void check_disk(const Plan& plan);
-
 }  // namespace backspool

@@ -66,7 +66,7 @@ def test_a_base_that_moves_or_changes(tiny):
 
 
 def test_export(tiny):
-    run("train", tiny, **LORA)
+    run("train", tiny, block_size=24, **LORA)
     run("export", m="out", o="half", weights="bfloat16")
     run("export", m="out", o="full/")
     losses = [row("eval", m=name, data="text.txt")["loss"] for name in ("out", "full", "half")]
@@ -74,6 +74,7 @@ def test_export(tiny):
     assert losses[2] == pytest.approx(losses[0], rel=0.01)
     sizes = [Path(name, "model.safetensors").stat().st_size for name in ("half", "full")]
     assert sizes[0] < 0.6 * sizes[1]
+    assert json.loads(Path("full/config.json").read_text())["max_position_embeddings"] == 24
     refused("already exists", "export", m="out", o="base")
 
 

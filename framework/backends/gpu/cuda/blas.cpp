@@ -56,9 +56,7 @@ class Blas::Plan {
     set_pointers(k);
     // The tensor cores' own FP8 sums are short of float32's. That is harmless in a forward pass,
     // but not in a gradient, which sums over many more terms.
-    if (k.a.dtype == DType::float8_e4m3 ||
-        (k.a_step && k.c.dtype == DType::bfloat16 && getenv("FAST")))
-      set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
+    if (k.a.dtype == DType::float8_e4m3) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
     const auto describe = [&](cublasLtMatrixLayout_t layout, DType dtype, int64_t rows,
                               int64_t columns, bool transposed) {
       if (transposed) std::swap(rows, columns);
