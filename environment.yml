@@ -17,6 +17,7 @@ dependencies:
   - libutf8proc
   - xxhash
   - libcurl
+  - openssl
   - zlib
   - libarchive
   - libparquet

@@ -3,8 +3,8 @@ find_package(PkgConfig REQUIRED)
 find_package(fmt REQUIRED)
 find_package(CURL REQUIRED)
 find_package(nlohmann_json REQUIRED)
-pkg_check_modules(Libraries REQUIRED IMPORTED_TARGET libarchive libhwy libpcre2-8 libutf8proc libxxhash
-                  yaml-cpp zlib)
+pkg_check_modules(Libraries REQUIRED IMPORTED_TARGET libarchive libcrypto libhwy libpcre2-8 libutf8proc
+                  libxxhash yaml-cpp zlib)
 
 set(BACKSPOOL_DEPENDENCIES OpenMP::OpenMP_CXX CURL::libcurl nlohmann_json::nlohmann_json
                            PkgConfig::Libraries)

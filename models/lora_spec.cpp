@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "framework/data/hub.h"
 #include "framework/data/json_writer.h"
 
 namespace backspool {
@@ -25,6 +26,7 @@ void refuse_other_settings(const Json& config) {
                                                              "megatron_core",
                                                              "peft_version",
                                                              "qalora_group_size",
+                                                             "revision",
                                                              "runtime_config"};
   static const std::set<std::string> kEmpty = {"null", "false", "{}", "[]"};
   // The other ways to start an adapter also change its base.
@@ -32,7 +34,6 @@ void refuse_other_settings(const Json& config) {
       {"peft_type", {R"("LORA")"}},
       {"task_type", {R"("CAUSAL_LM")"}},
       {"bias", {R"("none")"}},
-      {"revision", {R"("main")"}},
       {"init_lora_weights", {"true", R"("gaussian")", R"("eva")", R"("orthogonal")"}}};
   const auto check = [&](std::string_view key, const Json& value) {
     if (!value || kReadOrHarmless.contains(key) || kEmpty.contains(value.dump())) return;
@@ -51,6 +52,13 @@ LoraSpec LoraSpec::from_config(const Json& config) {
                 .alpha = config["lora_alpha"].number(8),
                 .dropout = config["lora_dropout"].number(0),
                 .base = config["base_model_name_or_path"].string("")};
+  // As in peft, a folder has no revisions.
+  const std::string revision = config["revision"].string("main");
+  if (revision != "main" && is_hub_name(spec.base) && !is_present(spec.base)) {
+    spec.base += "@" + revision;
+    if (!is_hub_name(spec.base))
+      config["revision"].refuse_value("name a branch, a tag or a commit");
+  }
   if (spec.dropout < 0 || spec.dropout >= 1)
     config["lora_dropout"].refuse_value("it must be at least 0 and below 1");
   const Json targets = config["target_modules"];
@@ -63,10 +71,12 @@ LoraSpec LoraSpec::from_config(const Json& config) {
 
 std::string LoraSpec::config_json(bool is_transposed) const {
   const bool is_whole = alpha == static_cast<double>(static_cast<int64_t>(alpha));
+  const size_t at = is_hub_name(base) ? base.find('@') : std::string::npos;
   return json_file(
       {{"peft_type", "LORA"},
        {"task_type", "CAUSAL_LM"},
-       {"base_model_name_or_path", base},
+       {"base_model_name_or_path", base.substr(0, at)},
+       {"revision", at == std::string::npos ? JsonValue() : JsonValue(base.substr(at + 1))},
        {"r", rank},
        {"lora_alpha", is_whole ? JsonValue(static_cast<int64_t>(alpha)) : JsonValue(alpha)},
        {"lora_dropout", dropout},

@@ -6,7 +6,7 @@ set -euo pipefail
 declare -A groups=(
   [build]="g++ cmake ninja-build pkg-config ccache libhwy-dev libyaml-cpp-dev libfmt-dev
            nlohmann-json3-dev libpcre2-dev libutf8proc-dev libxxhash-dev libcurl4-openssl-dev
-           libarchive-dev libcsv-dev zlib1g-dev"
+           libarchive-dev libcsv-dev libssl-dev zlib1g-dev"
   [test]="libgtest-dev libgmock-dev python3-pytest"
   [lint]="clang-format-14 clang-tidy-14 libomp-14-dev"
   [fuzz]="clang-14 libclang-rt-14-dev libomp-14-dev"

@@ -1,8 +1,12 @@
 #include "framework/data/download.h"
 
 #include <curl/curl.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <openssl/evp.h>
 
 #include <algorithm>
+#include <array>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -16,6 +20,7 @@ namespace backspool {
 namespace {
 
 constexpr int kMostRedirects = 10, kAttempts = 5;
+constexpr long kTooManyRequests = 429, kMostSecondsToWait = 600;
 
 /// "scheme host port"; empty for what is not a URL.
 std::string site_of(const std::string& url) {
@@ -42,9 +47,9 @@ class Exchange {
     require(curl_ != nullptr, "libcurl cannot start");
     set(CURLOPT_USERAGENT, "backspool");
     set(CURLOPT_NOSIGNAL, 1L);
-    set(CURLOPT_CONNECTTIMEOUT, 15L);
+    set(CURLOPT_CONNECTTIMEOUT, request.timeout > 0 ? request.timeout : 15L);
     set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-    set(CURLOPT_LOW_SPEED_TIME, 60L);
+    set(CURLOPT_LOW_SPEED_TIME, request.timeout > 0 ? request.timeout : 60L);
     set(CURLOPT_NOBODY, sink_ ? 0L : 1L);
     set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     set(CURLOPT_HEADERFUNCTION, &take_header);
@@ -73,6 +78,7 @@ class Exchange {
       curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &next);
       if (next != nullptr) latest_.erase("content-length"), latest_.erase("etag");
       response_.headers.merge(latest_);
+      response_.retry_after = seconds_asked_for();
       if (status() >= 400) return failed(fmt::format("HTTP status {}", status()));
       if (next == nullptr || (!sink_ && site_of(next) != site_of(url))) return response_;
       url = next;
@@ -89,6 +95,15 @@ class Exchange {
     long code = 0;
     curl_easy_getinfo(curl_.get(), CURLINFO_RESPONSE_CODE, &code);
     return code;
+  }
+  long seconds_asked_for() const {
+    // The hub's own header says that none are left, and for how long: "resolvers";r=0;t=55
+    const std::string limit = replaced(response_.header("ratelimit"), " ", "");
+    if (const size_t at = limit.find(";r=0;t="); at != std::string::npos)
+      return std::strtol(limit.c_str() + at + 7, nullptr, 10);
+    curl_off_t seconds = 0;
+    curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &seconds);
+    return seconds;
   }
   Response failed(std::string problem) {
     response_.problem = std::move(problem);
@@ -123,42 +138,50 @@ class Exchange {
   std::exception_ptr failure_;
 };
 
-Response with_retries(int attempts, const std::function<Response()>& attempt) {
+void wait_to_retry(int64_t tenths) {
+  for (; tenths > 0; --tenths) {
+    check_stop();
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+}
+
+/// An attempt that takes `bytes_held` higher than ever starts the count again.
+Response with_retries(int attempts, const std::function<Response()>& attempt,
+                      const std::function<int64_t()>& bytes_held) {
+  int64_t most_held = bytes_held();
   for (int tried = 1;; ++tried) {
     Response response = attempt();
-    const bool may_pass = response.status == 0 || response.status == 429 || response.status >= 500;
-    if (!may_pass || tried == attempts) return response;
-    std::this_thread::sleep_for(std::chrono::milliseconds(100 << tried));
+    const bool is_limited = response.status == kTooManyRequests;
+    if (response.status != 0 && !is_limited && response.status < 500) return response;
+    if (bytes_held() > most_held) most_held = bytes_held(), tried = 0;
+    if (response.retry_after > 0)
+      response.problem += fmt::format(", and it asks for a wait of {} s", response.retry_after);
+    if (tried >= (is_limited ? kAttempts : attempts) || response.retry_after > kMostSecondsToWait)
+      return response;
+    const long asked = response.retry_after > 0 ? response.retry_after
+                       : is_limited             ? 1 << tried
+                                                : 0;
+    if (asked > 0) note("The server is busy; trying again in {} s", asked);
+    wait_to_retry(asked > 0 ? 10 * asked + 1 : 1 << tried);
   }
 }
 
-}  // namespace
-
-std::string Response::header(const std::string& name) const {
-  const auto found = headers.find(name);
-  return found != headers.end() ? found->second : "";
+std::string sha256_of(const fs::path& path) {
+  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> state(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  require(state && EVP_DigestInit(state.get(), EVP_sha256()) == 1, "OpenSSL has no SHA-256");
+  File file = File::open(path);
+  for (std::string piece; !(piece = file.read(1 << 20)).empty(); check_stop())
+    EVP_DigestUpdate(state.get(), piece.data(), piece.size());
+  std::array<unsigned char, 32> digest{};
+  EVP_DigestFinal(state.get(), digest.data(), nullptr);
+  return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 
-bool is_url(std::string_view name) {
-  return name.starts_with("https://") || name.starts_with("http://");
-}
-
-Response fetch_headers(const Request& request) {
-  return with_retries(3, [&] { return Exchange(request, 0, nullptr).run(); });
-}
-
-Response download(const Request& request, const fs::path& file, int64_t size,
+/// Adds to `partial` until it has `size` bytes.
+Response complete(const Request& request, const File& partial, int64_t size,
                   const std::string& label) {
-  make_folder(file.parent_path());
-  const File partial = File::edit(file.string() + ".incomplete");
-  partial.lock();
-  if (fs::exists(file)) {  // Another process got there first.
-    fs::remove(partial.path());
-    return {.status = 200};
-  }
-  if (partial.size() > size) partial.resize(0);
   Progress progress(label, "MiB", std::max<int64_t>(size, 0) >> 20, partial.size() >> 20);
-  Response response = with_retries(kAttempts, [&]() -> Response {
+  const auto attempt = [&]() -> Response {
     int64_t done = partial.size();
     if (done == size) return {.status = 200};
     bool has_begun = false;
@@ -173,7 +196,48 @@ Response download(const Request& request, const fs::path& file, int64_t size,
     if (!result.problem.empty() || size < 0 || done == size) return result;
     if (done > size) partial.resize(0);
     return {.problem = fmt::format("{} bytes came, not {}", done, size)};
-  });
+  };
+  return with_retries(kAttempts, attempt, [&] { return partial.size(); });
+}
+
+}  // namespace
+
+std::string Response::header(const std::string& name) const {
+  const auto found = headers.find(name);
+  return found != headers.end() ? found->second : "";
+}
+
+bool is_url(std::string_view name) {
+  return name.starts_with("https://") || name.starts_with("http://");
+}
+
+Response fetch_headers(const Request& request) {
+  return with_retries(
+      3, [&] { return Exchange(request, 0, nullptr).run(); }, [] { return 0; });
+}
+
+Response download(const Request& request, const fs::path& file, int64_t size,
+                  const std::string& label, const std::string& sha256) {
+  make_folder(file.parent_path());
+  const File partial = File::edit(file.string() + ".incomplete");
+  partial.lock();
+  if (fs::exists(file)) {  // Another process got there first.
+    fs::remove(partial.path());
+    return {.status = 200};
+  }
+  if (partial.size() > size) partial.resize(0);
+  const auto is_damaged = [&](const Response& response) {
+    if (!response.problem.empty() || sha256.empty() || sha256_of(partial.path()) == sha256)
+      return false;
+    partial.resize(0);
+    return true;
+  };
+  Response response = complete(request, partial, size, label);
+  if (is_damaged(response)) {
+    note("{} is damaged, so it is downloaded again", label);
+    response = complete(request, partial, size, label);
+    if (is_damaged(response)) return {.problem = "twice, what came had the wrong SHA-256"};
+  }
   if (!response.problem.empty()) return response;
   partial.sync();
   fs::rename(partial.path(), file);

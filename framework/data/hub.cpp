@@ -1,7 +1,12 @@
 #include "framework/data/hub.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <cctype>
+#include <fstream>
+#include <optional>
+#include <thread>
 
 #include "framework/core/error.h"
 #include "framework/core/reporting.h"
@@ -15,20 +20,25 @@ namespace {
 
 constexpr std::string_view kHub = "https://huggingface.co";
 
-fs::path folder_from(const char* variable, const fs::path& fallback) {
+/// The first of these variables that has a value, or else the last.
+const char* first_set(const char* variable, const char* older) {
+  return environment(variable).empty() ? older : variable;
+}
+
+fs::path path_from(const char* variable, const fs::path& fallback) {
   return environment(variable).empty() ? fallback : expand_home(environment(variable));
 }
 
 fs::path home() {
-  return folder_from("HF_HOME",
-                     folder_from("XDG_CACHE_HOME", expand_home("~/.cache")) / "huggingface");
+  return path_from("HF_HOME", path_from("XDG_CACHE_HOME", expand_home("~/.cache")) / "huggingface");
 }
 
-bool is_offline() {
-  std::string setting = environment("HF_HUB_OFFLINE");
-  std::ranges::transform(setting, setting.begin(), [](unsigned char c) { return std::tolower(c); });
+bool is_switched_on(const char* variable) {
+  const std::string setting = lowered(environment(variable));
   return setting == "1" || setting == "true" || setting == "yes" || setting == "on";
 }
+
+const char* offline_switch() { return first_set("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"); }
 
 std::string endpoint() {
   std::string url = environment("HF_ENDPOINT");
@@ -36,10 +46,32 @@ std::string endpoint() {
   return url.empty() ? std::string(kHub) : url;
 }
 
-Request request_for(std::string url) {
-  std::string token = environment("HF_TOKEN");
-  if (token.empty() && is_present(home() / "token")) token = read_file(home() / "token");
-  return {std::move(url), std::string(trimmed(token)), endpoint()};
+struct HubToken {
+  std::string text, source;
+};
+
+HubToken find_token() {
+  if (is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return {};
+  const char* variable = first_set("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
+  if (const std::string text(trimmed(environment(variable))); !text.empty())
+    return {text, variable};
+  const fs::path file = path_from("HF_TOKEN_PATH", home() / "token");
+  return {is_present(file) ? std::string(trimmed(read_file(file))) : "", file};
+}
+
+Request request_for(std::string url, const char* timeout_variable) {
+  const std::string seconds(trimmed(environment(timeout_variable)));
+  if (seconds.size() > 6 || seconds.find_first_not_of("0123456789") != std::string::npos)
+    refuse("{} is {}; give whole seconds", timeout_variable, excerpt(seconds));
+  return {std::move(url), find_token().text, endpoint(), std::strtol(seconds.c_str(), nullptr, 10)};
+}
+
+Response ask_about(std::string url) {
+  return fetch_headers(request_for(std::move(url), "HF_HUB_ETAG_TIMEOUT"));
+}
+
+Request request_to_download(std::string url) {
+  return request_for(std::move(url), "HF_HUB_DOWNLOAD_TIMEOUT");
 }
 
 /// Whether a name from a server or a user is safe as one part of a path.
@@ -61,53 +93,73 @@ std::string version_in(const Response& response) {
   return replaced(replaced(tag, "W/", ""), "\"", "");
 }
 
+bool is_hexadecimal(std::string_view text, size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string::npos;
+}
+
 void check_download(const Response& response, const std::string& url) {
   if (!response.problem.empty())
     fail("cannot download {}: {}; run again to go on", url, response.problem);
 }
 
+/// Waits for the lock that huggingface_hub takes, whose holder may remove the file.
+File take_blob_lock(const fs::path& path) {
+  make_folder(path.parent_path());
+  for (bool has_waited = false;; has_waited = true) {
+    File lock = File::edit(path);
+    struct stat status {};
+    if (lock.try_lock() && fstat(lock.descriptor(), &status) == 0 && status.st_nlink > 0)
+      return lock;
+    if (!has_waited) note("Waiting for another process, which is downloading the same file");
+    check_stop();
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+}
+
+/// One commit of a model.
 class Repository {
  public:
-  explicit Repository(std::string name)
-      : name_(std::move(name)),
-        root_(folder_from("HF_HUB_CACHE", home() / "hub") /
+  explicit Repository(const std::string& name)
+      : name_(name.substr(0, name.find('@'))),
+        revision_(name == name_ ? "main" : name.substr(name_.size() + 1)),
+        root_(path_from(first_set("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), home() / "hub") /
               ("models--" + replaced(name_, "/", "--"))) {
-    const Response response = is_online_ ? fetch_headers(request("config.json")) : Response();
-    const fs::path ref = root_ / "refs/main";
+    Response response;
+    if (is_online_) response = ask_about(url("config.json"));
+    if (is_missing(response)) response = ask_about(url("adapter_config.json"));
     if (is_online_ && response.problem.empty()) {
       commit_ = response.header("x-repo-commit");
       if (!is_plain(commit_))
         refuse("{} does not answer like the hub; check HF_ENDPOINT", endpoint());
-      if (is_present(ref) && read_file(ref) == commit_) return;
-      make_folder(ref.parent_path());
-      write_file(ref, commit_);
-    } else if (is_present(ref)) {
-      commit_ = trimmed(read_file(ref));
-      is_online_ = false;
-    } else {
-      refuse_access(response);
+      return;
     }
+    commit_ = cached_commit();
+    if (commit_.empty() || !is_present(snapshot())) refuse_access(response);
+    is_online_ = false;
   }
 
   fs::path snapshot() const { return root_ / "snapshots" / commit_; }
 
+  /// Whether the model has this file, which is not downloaded.
+  bool has(const std::string& file) const { return is_present(snapshot() / file) || look_up(file); }
+
   /// Whether the model has this file, which is then in the snapshot.
   bool fetch(const std::string& file) const {
-    const fs::path link = snapshot() / file, absence = root_ / ".no_exist" / commit_ / file;
-    if (is_present(link) || is_present(absence) || !is_online_) return is_present(link);
-    const Response response = fetch_headers(request(file));
-    if (response.status == 404) {
-      make_folder(absence.parent_path());
-      File::create(absence);
-      return false;
-    }
-    if (!response.problem.empty()) refuse_access(response);
-    const std::string version = version_in(response);
-    const fs::path blob =
-        root_ / "blobs" / (is_plain(version) ? version : commit_ + "-" + replaced(file, "/", "-"));
-    if (!is_present(blob)) {
+    const fs::path link = snapshot() / file;
+    if (is_present(link)) return true;
+    const std::optional<Response> about = look_up(file);
+    if (!about) return false;
+    const std::string version = version_in(*about);
+    const std::string key = is_plain(version) ? version : commit_ + "-" + replaced(file, "/", "-");
+    const fs::path blob = root_ / "blobs" / key;
+    const File lock =
+        take_blob_lock(root_.parent_path() / ".locks" / root_.filename() / (key + ".lock"));
+    if (!is_present(blob) && !is_present(link)) {
       note("Downloading {} of {}", file, name_);
-      check_download(download(request(file), blob, size_in(response), file), request(file).url);
+      // A large file's version is its SHA-256.
+      check_download(download(request_to_download(url(file)), blob, size_in(*about), file,
+                              is_hexadecimal(version, 64) ? version : ""),
+                     url(file));
     }
     make_folder(link.parent_path());
     std::error_code error;
@@ -122,19 +174,84 @@ class Repository {
     refuse("{} has no {}; only safetensors weights can be loaded", name_, file);
   }
 
+  void need_weights(const std::string& stem) const {
+    if (fetch(stem + ".safetensors")) return;
+    fetch(stem + ".safetensors.index.json");
+    for (const std::string& file : safetensors_files(snapshot(), stem)) need(file);
+  }
+
+  /// Makes this commit the one that its revision means offline. A part of a model does not take the
+  /// place of more.
+  void settle(ModelPart part) const {
+    const std::string earlier = cached_commit();
+    if (earlier == commit_ || is_hexadecimal(revision_, 40)) return;
+    if (part != ModelPart::weights && !earlier.empty()) {
+      std::error_code none;
+      for (const auto& file : fs::directory_iterator(root_ / "snapshots" / earlier, none)) {
+        if (!is_present(snapshot() / file.path().filename())) return;
+      }
+    }
+    make_folder(ref().parent_path());
+    write_file(ref(), commit_);
+  }
+
  private:
-  Request request(const std::string& file) const {
-    return request_for(fmt::format("{}/{}/resolve/{}/{}", endpoint(), name_,
-                                   commit_.empty() ? "main" : commit_, file));
+  static bool is_missing(const Response& response) {
+    const std::string code = response.header("x-error-code");
+    return response.status == 404 && (code.empty() || code == "EntryNotFound");
+  }
+
+  fs::path ref() const { return root_ / "refs" / revision_; }
+
+  /// Empty if there is none.
+  std::string cached_commit() const {
+    if (is_hexadecimal(revision_, 40)) return revision_;
+    return fs::is_regular_file(status_of(ref())) ? std::string(trimmed(read_file(ref()))) : "";
+  }
+
+  std::string url(const std::string& file) const {
+    return fmt::format("{}/{}/resolve/{}/{}", endpoint(), name_,
+                       commit_.empty() ? replaced(revision_, "/", "%2F") : commit_, file);
+  }
+
+  /// The hub's headers for a file, if it has one.
+  std::optional<Response> look_up(const std::string& file) const {
+    const fs::path absence = root_ / ".no_exist" / commit_ / file;
+    if (!is_online_ || is_present(absence)) return {};
+    Response response = ask_about(url(file));
+    if (response.problem.empty()) return response;
+    if (!is_missing(response)) refuse_access(response);
+    // A bare 404 may be a proxy's, and is not remembered. Nor is anything in a read-only cache.
+    if (!response.header("x-error-code").empty()) {
+      std::error_code ignored;
+      fs::create_directories(absence.parent_path(), ignored);
+      const std::ofstream mark(absence);
+    }
+    return {};
   }
 
   [[noreturn]] void refuse_access(const Response& response) const {
-    if (!is_online_)
-      refuse("{} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set", name_);
-    if (response.header("x-error-code") == "GatedRepo") {
+    if (!is_online_) {
+      refuse("{}{} is neither a folder nor in the cache, and {} is set", name_,
+             revision_ == "main" ? "" : "@" + revision_, offline_switch());
+    }
+    const std::string code = response.header("x-error-code");
+    if (code == "GatedRepo") {
       refuse("{} is gated: accept its terms at {}/{}, then set HF_TOKEN to a token of that account",
              name_, endpoint(), name_);
     }
+    if (code == "RevisionNotFound")
+      refuse("{} has no revision {}; name a branch, a tag or a commit", name_, revision_);
+    if (code == "EntryNotFound") refuse("{} has no config.json, so it is not a model", name_);
+    const bool blames_token =
+        code.empty() || response.header("x-error-message").starts_with("Invalid credentials");
+    if (const HubToken token = find_token();
+        response.status == 401 && blames_token && !token.text.empty()) {
+      refuse("the hub rejects the token in {}; replace it, or remove it for a public model",
+             token.source);
+    }
+    if (response.status == 429)
+      fail("the hub is limiting requests ({}); try later, or set HF_TOKEN", response.problem);
     if (response.status / 100 == 4) {
       refuse(
           "{} is neither a folder nor a model that the hub offers ({}); check the name, or if it "
@@ -144,52 +261,69 @@ class Repository {
     refuse("{} is not a folder, and the hub cannot be reached: {}", name_, response.problem);
   }
 
-  std::string name_;
+  std::string name_, revision_;
   fs::path root_;
   std::string commit_;
-  bool is_online_ = !is_offline();
+  bool is_online_ = !is_switched_on(offline_switch());
 };
+
+void fetch_text_files(const Repository& repository) {
+  repository.fetch("generation_config.json");
+  for (const std::string file : Tokenizer::kFiles) {
+    const bool is_older_form = file == "vocab.json" || file == "merges.txt";
+    if (!is_older_form || !repository.fetch("tokenizer.json")) repository.fetch(file);
+  }
+  repository.fetch(repository.fetch("chat_template.jinja")
+                       ? TokenizerFiles::kNamedTemplates + std::string("tool_use.jinja")
+                       : TokenizerFiles::kProcessorTemplate);
+}
 
 }  // namespace
 
 bool is_hub_name(std::string_view name) {
-  const size_t slash = name.find('/');
-  return is_plain(name.substr(0, slash)) && is_plain(name.substr(slash + 1));
+  const std::string_view model = name.substr(0, name.find('@'));
+  const size_t slash = model.find('/');
+  if (!is_plain(model.substr(0, slash)) || !is_plain(model.substr(slash + 1))) return false;
+  if (model == name) return true;
+  const fs::path revision = name.substr(model.size() + 1);  // Such as refs/pr/1.
+  return !revision.empty() && std::ranges::all_of(revision, [](const fs::path& word) {
+    return is_plain(word.string());
+  });
 }
 
 fs::path fetch_model(const std::string& name, ModelPart part) {
   const Repository repository(name);
-  repository.need("config.json");
-  if (part >= ModelPart::tokenizer) {
-    repository.fetch("generation_config.json");
-    for (const std::string file : Tokenizer::kFiles) {
-      const bool is_older_form = file == "vocab.json" || file == "merges.txt";
-      if (!is_older_form || !repository.fetch("tokenizer.json")) repository.fetch(file);
-    }
-    repository.fetch(repository.fetch("chat_template.jinja")
-                         ? TokenizerFiles::kNamedTemplates + std::string("tool_use.jinja")
-                         : TokenizerFiles::kProcessorTemplate);
-  }
-  if (part == ModelPart::weights) repository.fetch("adapter_config.json");
-  if (part == ModelPart::weights && !repository.fetch("model.safetensors")) {
-    repository.fetch("model.safetensors.index.json");
-    for (const std::string& file : safetensors_files(repository.snapshot(), "model"))
-      repository.need(file);
-  }
+  const bool has_adapter = repository.fetch("adapter_config.json");
+  const bool is_whole = !has_adapter || repository.has("model.safetensors") ||
+                        repository.has("model.safetensors.index.json");
+  // Without its weights, a model that has an adapter on them would pass for the adapter alone.
+  if (has_adapter && is_whole) part = ModelPart::weights;
+  if (is_whole) repository.need("config.json");
+  if (part >= ModelPart::tokenizer) fetch_text_files(repository);
+  if (part == ModelPart::weights && has_adapter) repository.need_weights("adapter_model");
+  if (part == ModelPart::weights && is_whole) repository.need_weights("model");
+  repository.settle(part);
   return repository.snapshot();
+}
+
+std::string pinned_name(const std::string& name, const fs::path& folder) {
+  return name.substr(0, name.find('@')) + "@" + folder.filename().string();
 }
 
 fs::path fetch_url(const std::string& url) {
   const std::string name = fs::path(url.substr(0, url.find_first_of("?#"))).filename();
-  const fs::path folder = home() / "assets/backspool" / fmt::format("{:016x}", checksum(url));
+  const fs::path folder =
+      path_from(first_set("HF_ASSETS_CACHE", "HUGGINGFACE_ASSETS_CACHE"), home() / "assets") /
+      "backspool" / fmt::format("{:016x}", checksum(url));
   fs::path file = folder / (is_plain(name) ? name : "data" + fs::path(name).extension().string());
   if (is_present(file)) return file;
-  if (is_offline()) refuse("{} is not in the cache, and HF_HUB_OFFLINE is set", url);
+  if (is_switched_on(offline_switch()))
+    refuse("{} is not in the cache, and {} is set", url, offline_switch());
   const bool is_on_hub = url.starts_with(std::string(kHub) + "/");
-  const Request request = request_for(is_on_hub ? endpoint() + url.substr(kHub.size()) : url);
-  const Response headers = fetch_headers(request);
+  const std::string source = is_on_hub ? endpoint() + url.substr(kHub.size()) : url;
+  const Response headers = ask_about(source);
   const auto check_offered = [&](const Response& response) {
-    if (response.status / 100 == 4)
+    if (response.status / 100 == 4 && response.status != 429)
       refuse("cannot download {}: {}; check the URL", url, response.problem);
   };
   if (headers.status == 0) refuse("cannot download {}: {}", url, headers.problem);
@@ -201,8 +335,11 @@ fs::path fetch_url(const std::string& url) {
   if (!is_present(stamp) || read_file(stamp) != version) fs::remove(file.string() + ".incomplete");
   write_file(stamp, version);
   note("Downloading {}", url);
+  const bool has_sha256 =
+      !headers.header("x-repo-commit").empty() && is_hexadecimal(version_in(headers), 64);
   const Response response =
-      download(request, file, headers.problem.empty() ? size_in(headers) : -1, name);
+      download(request_to_download(source), file, headers.problem.empty() ? size_in(headers) : -1,
+               name, has_sha256 ? version_in(headers) : "");
   check_offered(response);
   check_download(response, url);
   return file;

@@ -164,9 +164,13 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
   const ModelFolder base = own.config ? own : open_base(name, base_name, part, data_rule);
   folder = own.path, base_folder = base.path;
   config = base.config, spec = base.spec, lora = own.lora;
-  // A folder's name must hold from any working directory.
-  const bool is_local = is_present(current_version(expand_home(base_name)));
-  lora.base = is_local ? fs::absolute(base_folder).lexically_normal().string() : base_name;
+  // A folder's name must hold from any working directory, and a name on the hub at any time.
+  const auto is_local = [](const std::string& model) {
+    return is_present(current_version(expand_home(model)));
+  };
+  lora.base = is_local(base_name) ? fs::absolute(base_folder).lexically_normal().string()
+                                  : pinned_name(base_name, base_folder);
+  if (!is_local(name)) on_hub = pinned_name(name, folder);
   // peft's files have no place for a context that training made longer.
   for (const Json& length : own.run["config"]["block_size"].items()) {
     const int64_t trained =

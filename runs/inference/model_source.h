@@ -47,7 +47,8 @@ struct ModelSource {
   /// It changes with the weights under any adapter.
   std::string base_fingerprint() const;
 
-  std::string name;  ///< As it was given.
+  std::string name;    ///< As it was given.
+  std::string on_hub;  ///< "owner/model@commit"; empty unless it came from there.
   fs::path folder;
   fs::path
       base_folder;  ///< The one with the whole weights, which is `folder` unless that has none.

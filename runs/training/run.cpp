@@ -47,6 +47,8 @@ class Run {
     world_.barrier();
     out_dir_.emplace(expand_home(config_.out_dir));
     state_.config = config_.settings();
+    if (!plan.resumed) state_.hub_model = plan.model.on_hub;
+    if (!plan.model.on_hub.empty()) note("starting from {}", plan.model.on_hub);
     if (config_.lora_rank > 0) state_.base_fingerprint = plan.model.base_fingerprint();
   }
 

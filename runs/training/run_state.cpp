@@ -17,6 +17,7 @@ RunState RunState::read(const fs::path& checkpoint) {
                  json["metrics_bytes"].integer(0, INT64_MAX),
                  json["data_fingerprint"].string()};
   state.base_fingerprint = json["base_fingerprint"].string("");
+  state.hub_model = json["hub_model"].string("");
   for (const auto& [key, values] : json["config"].members()) {
     Setting& setting = state.config.emplace_back(
         Setting{std::string(key), {}, (checkpoint / kFile).string() + ": "});
@@ -38,6 +39,7 @@ void RunState::write(const fs::path& checkpoint) const {
                                             {"metrics_bytes", metrics_bytes},
                                             {"data_fingerprint", data_fingerprint},
                                             {"base_fingerprint", base_fingerprint},
+                                            {"hub_model", hub_model},
                                             {"config", settings}}));
 }
 

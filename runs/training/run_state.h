@@ -23,6 +23,7 @@ struct RunState {
   std::string data_fingerprint;
   Settings config;
   std::string base_fingerprint;  ///< Of the model under its adapters, if it has any.
+  std::string hub_model;         ///< "owner/model@commit", if it started from one.
 
   static RunState read(const fs::path& checkpoint);
   void write(const fs::path& checkpoint) const;
