@@ -17,6 +17,18 @@ macro(give_up_part part why)
   return()
 endmacro()
 
+# Sets `result` to whether a program with these headers compiles and links. A toolkit that was found
+# may still be too old, too new or half installed. Only a success is remembered.
+function(is_usable result)
+  cmake_parse_arguments(PARSE_ARGV 1 "" "" CODE "FOLDERS;LIBRARIES")
+  string(SHA1 key "${ARGN}")
+  if(NOT usable_${key})
+    try_compile(usable_${key} SOURCE_FROM_CONTENT trial.cpp "${_CODE}\nint main() {}"
+                CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${_FOLDERS}" LINK_LIBRARIES ${_LIBRARIES})
+  endif()
+  set(${result} ${usable_${key}} PARENT_SCOPE)
+endfunction()
+
 # A plug-in shares structs and classes with the library, so it loads only if both saw the same headers.
 file(GLOB shared_headers CONFIGURE_DEPENDS framework/core/*.h framework/backends/*.h
      framework/distributed/transport.h offload/parts.h offload/fpga/cards.h

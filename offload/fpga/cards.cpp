@@ -45,6 +45,13 @@ std::string kernel_name(UpdateRule rule, bool is_sparse) {
   __builtin_unreachable();
 }
 
+std::string usual_xclbin(UpdateRule rule, bool is_sparse) {
+  const auto named_for = [&](UpdateRule of) {
+    return "~/bins/" + kernel_name(of, is_sparse) + ".xclbin";
+  };
+  return named_for(is_present(expand_home(named_for(rule))) ? rule : UpdateRule::adamw);
+}
+
 std::string why_no_cards() {
   try {
     return xrt().count_cards() > 0 ? "" : "XRT finds no FPGA card";
@@ -56,7 +63,7 @@ std::string why_no_cards() {
 Xclbin::Xclbin(const std::string& name)
     : path_(name == "emulated" ? start_emulator() : expand_home(name)) {
   if (const std::string why = why_no_cards(); !why.empty())
-    refuse("{}; to try without one, name emulated as the xclbin", why);
+    refuse("cannot run {}: {}; to try without a card, name emulated as the xclbin", path_, why);
   if (!fs::is_regular_file(path_))
     refuse("the xclbin {} does not exist; build it with Vitis", path_);
   kernels_ = xrt().kernels_in(path_);

@@ -13,6 +13,9 @@ using Updaters = std::vector<std::unique_ptr<Updater>>;
 /// A kernel's name in an xclbin, such as "adam" or "topk_sgd".
 std::string kernel_name(UpdateRule rule, bool is_sparse);
 
+/// The binary in ~/bins that has the kernel's name, or else Adam's, which may hold the others too.
+std::string usual_xclbin(UpdateRule rule, bool is_sparse);
+
 /// A binary for the cards, or "emulated" for the software device.
 class Xclbin {
  public:

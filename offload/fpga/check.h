@@ -9,7 +9,8 @@ namespace backspool::offload {
 
 struct KernelCheck {
   std::string kernel;
-  int64_t differences = 0;  ///< Numbers that are not the host's.
+  int64_t differences = 0;  ///< Numbers that are not the host's,
+  int64_t flushed = 0;      ///< apart from these subnormal ones, which a card makes 0.
 };
 
 /// Refuses a binary that has none of our kernels.

@@ -5,6 +5,7 @@
 
 #include "framework/core/error.h"
 #include "framework/data/download.h"
+#include "offload/fpga/cards.h"
 #include "runs/settings/config_file.h"
 #include "runs/settings/data_keys.h"
 #include "runs/training/length.h"
@@ -269,8 +270,8 @@ OffloadSettings TrainConfig::offload_settings() const {
   if (offload == "host") return where;
   for (const std::string& folder : anchored(offload_dirs)) where.folders.emplace_back(folder);
   if (where.folders.empty()) where.folders = {expand_home(out_dir)};
-  const char* usual = where.is_sparse ? "~/bins/topk_adam.xclbin" : "~/bins/adam.xclbin";
-  if (offload == "fpga") where.xclbin = xclbin.empty() ? usual : xclbin;
+  if (offload == "fpga")
+    where.xclbin = xclbin.empty() ? offload::usual_xclbin(update.rule, where.is_sparse) : xclbin;
   return where;
 }
 

@@ -1,4 +1,5 @@
 import os
+import platform
 import resource
 from pathlib import Path
 
@@ -123,7 +124,24 @@ def test_bytes_for_each_weight_and_step(tiny, target, dtype, keep, on_card):
 
 @needs_xrt
 def test_check_fpga():
-    assert [kernel["differences"] for kernel in rows("check-fpga", "emulated")] == [0] * 6
+    checks = rows("check-fpga", "emulated")
+    assert [(kernel["differences"], kernel["flushed"]) for kernel in checks] == [(0, 0)] * 6
+
+
+@needs_xrt
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulated card cannot flush here")
+def test_check_fpga_allows_for_flushed_subnormals():
+    checks = rows("check-fpga", "emulated", env={"BACKSPOOL_EMULATOR_FLUSHES": "1"})
+    assert [kernel["differences"] for kernel in checks] == [0] * 6
+    assert checks[0]["flushed"] > 0
+
+
+def test_a_binary_with_the_kernels_own_name_comes_first(tiny):
+    Path("bins").mkdir()
+    Path("bins/sgd.xclbin").touch()
+    for optimizer, binary in [("sgd", "sgd.xclbin"), ("adagrad", "adam.xclbin")]:
+        keys = {"offload": "fpga", "optimizer": optimizer, "env": {"HOME": str(Path.cwd())}}
+        refused(f"bins/{binary}", "train", tiny, **keys)
 
 
 def test_fpga_never_falls_back(tiny):

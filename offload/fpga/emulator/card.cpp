@@ -1,6 +1,9 @@
 #include "offload/fpga/emulator/card.h"
 
 #include <xrt_mem.h>
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
 
 #include <bit>
 #include <cstring>
@@ -76,6 +79,10 @@ int Card::wait(std::chrono::milliseconds limit) {
 }
 
 void Card::serve(const std::stop_token& stop) {
+#ifdef __SSE__
+  constexpr unsigned kSubnormalsAreZero = 0x8040;  // Both as inputs and as results.
+  if (setting("BACKSPOOL_EMULATOR_FLUSHES", 0) != 0) _mm_setcsr(_mm_getcsr() | kSubnormalsAreZero);
+#endif
   std::unique_lock lock(mutex_);
   while (changed_.wait(lock, stop, [&] { return !queue_.empty(); })) {
     const Buffer packet = buffers_[queue_.front()];

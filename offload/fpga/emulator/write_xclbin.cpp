@@ -1,5 +1,5 @@
 // Writes the emulated card's xclbin: the sections from which XRT learns the kernels, and no logic.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <xclbin.h>
 
 #include <cstring>

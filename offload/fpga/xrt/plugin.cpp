@@ -1,5 +1,9 @@
 // Runs the HLS kernels through XRT's native API.
+#if __has_include(<experimental/xrt_xclbin.h>)
 #include <experimental/xrt_xclbin.h>
+#else
+#include <xrt/experimental/xrt_xclbin.h>
+#endif
 #include <xrt/xrt_bo.h>
 #include <xrt/xrt_device.h>
 #include <xrt/xrt_kernel.h>
