@@ -6,6 +6,17 @@ if(NOT HIPCC OR NOT HIP_RUNTIME)
   give_up_part(HIP "hipcc or its runtime was not found")
 endif()
 set(BACKSPOOL_HIP_ARCH gfx90a CACHE STRING "An AMD architecture with gfx90a's MFMA instructions")
+if(NOT HIP_COMPILES STREQUAL "${HIPCC} ${BACKSPOOL_HIP_ARCH}")
+  set(trial ${PROJECT_BINARY_DIR}/CMakeFiles/trial.hip)
+  file(WRITE ${trial} "#include <hip/hip_runtime.h>\n__global__ void nothing() {}\n")
+  execute_process(COMMAND ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd ${HIPCC} -x hip -std=c++20
+                          --offload-arch=${BACKSPOOL_HIP_ARCH} -c ${trial} -o ${trial}.o
+                  RESULT_VARIABLE failed OUTPUT_VARIABLE said ERROR_VARIABLE said)
+  if(failed)
+    give_up_part(HIP "hipcc cannot compile for ${BACKSPOOL_HIP_ARCH} here:\n${said}")
+  endif()
+  set(HIP_COMPILES "${HIPCC} ${BACKSPOOL_HIP_ARCH}" CACHE INTERNAL "")
+endif()
 
 get_target_property(fmt_headers fmt::fmt INTERFACE_INCLUDE_DIRECTORIES)
 set(hip_objects)

@@ -1,6 +1,6 @@
 #include "models/layout.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

@@ -5,7 +5,7 @@
 // An unknown key or a bad value throws an InputError that names it.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 #include <string_view>

@@ -38,6 +38,13 @@ if(CMAKE_CXX_FLAGS_DEBUG MATCHES fuzzer)
   target_link_libraries(fuzz PRIVATE test_support -fsanitize=fuzzer)
 endif()
 
+# ctest lists what it skipped, but not why.
+set(last_word)
+if(NOT TARGET backspool_mpi OR NOT MPIEXEC_EXECUTABLE)
+  set(last_word "echo No ranks were tested. For that, install libopenmpi-dev, or openmpi from conda-forge.")
+endif()
+file(WRITE ${PROJECT_BINARY_DIR}/CTestCustom.cmake "set(CTEST_CUSTOM_POST_TEST \"${last_word}\")\n")
+
 # The commands are tested from Python. Tests that compare with transformers skip where it is missing.
 function(has_pytest result python)
   execute_process(COMMAND ${python} -c "import pytest" RESULT_VARIABLE failed ERROR_QUIET)

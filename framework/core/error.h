@@ -1,7 +1,7 @@
 // The ways in which Backspool fails, and the exit status that each one becomes.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <stdexcept>
 #include <utility>

@@ -1,7 +1,7 @@
 // How code at any depth reaches the observer and the stop token of the work that it is part of.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <chrono>
 #include <cstdint>

@@ -1,6 +1,6 @@
 #include "framework/core/shape.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "framework/core/error.h"
 

@@ -1,6 +1,6 @@
 #include "framework/data/json_writer.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <charconv>
 

@@ -1,6 +1,6 @@
 #include "runs/report/plot.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,6 @@
 #include "runs/settings/hints.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>

@@ -1,5 +1,5 @@
 // The op table: every kernel alone, on every device, in every type, against its plain reference.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <functional>

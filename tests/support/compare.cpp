@@ -1,6 +1,6 @@
 #include "tests/support/compare.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 #include <cmath>
