@@ -1,5 +1,5 @@
 # What `make demo` trains: a small Llama on this repository's own text. Run it from the root.
-dataset: [README.md, docs/*.md, framework/*/*.h, framework/*/*.cpp, cli/*.cpp, cli/*/*.cpp, models/*.cpp]
+dataset: [README.md, docs/*.md, framework/*/*.h, framework/*/*.cpp, cli/*.cpp, runs/*/*.cpp, models/*.cpp]
 val_fraction: 0.05
 
 model: llama

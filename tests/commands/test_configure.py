@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from program import ROOT
+from program import ROOT, metrics, run
 
 PARTS = ["CUDA", "HIP", "MPI", "PARQUET", "XRT"]
 
@@ -116,3 +116,16 @@ def test_serialised_tensor_cores_fail_a_strict_build(remark, status):
         [ROOT / "cmake/strict_nvcc.sh", "echo", remark], capture_output=True, text=True
     )
     assert (result.returncode, result.stderr) == (status, remark + "\n")
+
+
+def test_the_demo_finds_its_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    run(
+        "train",
+        "configs/demo.yaml",
+        out_dir=tmp_path / "out",
+        max_iters=1,
+        eval_iters=1,
+        device="cpu",
+    )
+    assert metrics(tmp_path / "out", "loss")
