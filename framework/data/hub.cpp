@@ -61,9 +61,11 @@ HubToken find_token() {
 
 Request request_for(std::string url, const char* timeout_variable) {
   const std::string seconds(trimmed(environment(timeout_variable)));
-  if (seconds.size() > 6 || seconds.find_first_not_of("0123456789") != std::string::npos)
+  if (seconds.find_first_not_of("0123456789") != std::string::npos)
     refuse("{} is {}; give whole seconds", timeout_variable, excerpt(seconds));
-  return {std::move(url), find_token().text, endpoint(), std::strtol(seconds.c_str(), nullptr, 10)};
+  constexpr long kDay = 86400;  // libcurl takes no more than some weeks.
+  return {std::move(url), find_token().text, endpoint(),
+          std::min(std::strtol(seconds.c_str(), nullptr, 10), kDay)};
 }
 
 Response ask_about(std::string url) {
@@ -299,6 +301,7 @@ fs::path fetch_model(const std::string& name, ModelPart part) {
   // Without its weights, a model that has an adapter on them would pass for the adapter alone.
   if (has_adapter && is_whole) part = ModelPart::weights;
   if (is_whole) repository.need("config.json");
+  if (!is_whole) repository.fetch("trainer.json");  // It has the context that training reached.
   if (part >= ModelPart::tokenizer) fetch_text_files(repository);
   if (part == ModelPart::weights && has_adapter) repository.need_weights("adapter_model");
   if (part == ModelPart::weights && is_whole) repository.need_weights("model");

@@ -146,7 +146,7 @@ def test_refusals_say_what_to_do(hub):
 def test_other_variables_of_the_hubs_client(hub):
     Path("secret").write_text("filed\n")
     env = {"HF_TOKEN": "", "HF_TOKEN_PATH": "secret", "HUGGINGFACE_HUB_CACHE": "elsewhere"}
-    run("info", "owner/tiny", env=env)
+    run("info", "owner/tiny", env=env | {"HF_HUB_ETAG_TIMEOUT": "9" * 20})
     assert {headers["Authorization"] for _, _, headers in hub.seen} == {"Bearer filed"}
     assert Path("elsewhere", CACHE.name, "refs/main").exists()
     hub.seen.clear()
