@@ -63,6 +63,10 @@ add_plugin(cuda ${gpu_sources} ${nvidia_sources})
 compile_as_cuda(backspool_cuda ${BACKSPOOL_CUDA_CODE})
 target_compile_definitions(backspool_cuda PRIVATE BACKSPOOL_NVIDIA_KERNELS)
 target_link_libraries(backspool_cuda PRIVATE CUDA::cublasLt)
+if(BACKSPOOL_WERROR)
+  set_property(TARGET backspool_cuda PROPERTY CUDA_COMPILER_LAUNCHER
+               ${CMAKE_CURRENT_LIST_DIR}/strict_nvcc.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
+endif()
 
 # On request, and only for tests: the portable kernels as AMD's 64 lanes would run them.
 add_library(lanes64 MODULE EXCLUDE_FROM_ALL ${gpu_sources})

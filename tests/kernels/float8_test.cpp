@@ -1,5 +1,5 @@
 // The op table's rows for FP8, which only some cards have.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 
