@@ -11,7 +11,8 @@ Shape::Shape(std::initializer_list<int64_t> sizes) {
   int64_t bytes = 4;
   for (const int64_t size : sizes) {
     if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
-      fail("Shape: [{}] has a negative size or too many elements", fmt::join(sizes, ", "));
+      fail("Shape: [{}] has a negative size or too many elements",
+           fmt::join(sizes.begin(), sizes.end(), ", "));
     }
     sizes_[rank_++] = size;
   }

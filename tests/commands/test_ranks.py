@@ -122,7 +122,7 @@ def test_two_ranks_on_each_device(tiny, device, keys):
 
 
 # Enough weights for a bucket to be summed in the background, between the sums of a tensor split.
-LARGE = {"n_embd": 640, "n_layer": 4, "block_size": 2, "gradient_accumulation_steps": 1}
+LARGE = {"n_embd": 640, "n_layer": 5, "block_size": 2, "gradient_accumulation_steps": 1}
 LARGE |= {"max_iters": 2, "optimizer": "sgd", "checkpoint_interval": 0, "eval_interval": 0}
 
 
