@@ -1,5 +1,5 @@
 import pytest
-from program import DEVICES, prose
+from program import DEVICES, ROOT, attempt, prose
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +23,13 @@ def tiny(tmp_path):
         "learning_rate: 1e-2\nmax_iters: 20\nlog_interval: 1\neval_interval: 10\neval_iters: 2\n"
     )
     return config
+
+
+@pytest.fixture(scope="session")
+def has_tables(tmp_path_factory):
+    keys = {"tokenizer": "byte", "o": tmp_path_factory.mktemp("tokens")}
+    if "has no libcsv" in attempt("prepare", ROOT / "tests/fuzz/seeds/csv/plain.csv", **keys).err:
+        pytest.skip("this build has no libcsv")
 
 
 def pytest_addoption(parser):

@@ -69,13 +69,6 @@ def zstd(data):
     return zstd_frame(data[at : at + 99_000] for at in range(0, len(data), 99_000))
 
 
-@pytest.fixture(scope="module")
-def has_tables(tmp_path_factory):
-    keys = {"tokenizer": "byte", "o": tmp_path_factory.mktemp("tokens")}
-    if "has no libcsv" in attempt("prepare", SEEDS / "csv/plain.csv", **keys).err:
-        pytest.skip("this build has no libcsv")
-
-
 WRITERS = {
     "a.jsonl": as_lines,
     "raw.NDJson": lambda rows: as_lines(rows, ensure_ascii=False),

@@ -224,7 +224,7 @@ def test_a_run_of_rule_1_resumes_on_its_own_tokens(old):
     refused("data_rule", "train", "run.yaml", "--resume", out_dir="run", max_iters=11, data_rule=2)
 
 
-def test_rule_1_and_its_token_file_repeat_the_old_run(old):
+def test_rule_1_and_its_token_file_repeat_the_old_run(old, has_tables):
     refused(["part-00000", "data_format"], "train", "run.yaml")
     run("train", "run.yaml", max_iters=10, out_dir="text", data_rule=1)
     run("train", "run.yaml", max_iters=10, out_dir="ids", dataset="tokens")
