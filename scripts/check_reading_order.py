@@ -1,4 +1,4 @@
-"""Checks that docs/architecture.md's reading order names real files, and gives their true length."""
+"""Checks that the reading order in docs/architecture.md has real files, and their true length."""
 
 import re
 import sys

@@ -56,7 +56,13 @@ def compare_speed(model: str, out: Path) -> None:
         peer.step()
         rates.append(ids.numel() / (time.perf_counter() - start))
     theirs = statistics.median(rates[1:])
-    keys = {"lora_rank": 16, "batch_size": 2, "block_size": 512, "device": "cpu", "rounds": 3}
+    keys: dict[str, Any] = {
+        "lora_rank": 16,
+        "batch_size": 2,
+        "block_size": 512,
+        "device": "cpu",
+        "rounds": 3,
+    }
     ours = bench("train", model, **keys)["tokens_per_s"]
     write_table(out / "speed.md", [{"Backspool": ours, "peft": theirs, "ratio": ours / theirs}])
 
