@@ -8,99 +8,103 @@
 namespace backspool {
 namespace {
 
-using Row = Profile::Row;
+using Work = Profile::Row;
 
-Row arithmetic(std::string name, double a, double b, double c) {
+Work arithmetic(std::string name, double a, double b, double c) {
   return {.kernel = std::move(name), .flops = 2 * a * b * c};
 }
 
 /// Each array that is present moves once.
-Row traffic(std::string name, int64_t count, std::initializer_list<In> arrays) {
-  Row row{std::move(name)};
+Work traffic(std::string name, int64_t count, std::initializer_list<In> arrays) {
+  Work row{std::move(name)};
   for (const In array : arrays)
     row.bytes += array ? static_cast<double>(count * size_of(array.dtype)) : 0;
   return row;
 }
 
-Row product(std::string_view name, int64_t m, int64_t n, int64_t k) {
+Work product(std::string_view name, int64_t m, int64_t n, int64_t k) {
   return arithmetic(fmt::format("{} {}x{}x{}", name, m, n, k), static_cast<double>(m),
                     static_cast<double>(n), static_cast<double>(k));
 }
 
 /// Half of each product is masked.
 template <class Kernel>
-Row attention(std::string name, const Kernel& k, double products) {
+Work attention(std::string name, const Kernel& k, double products) {
   return arithmetic(std::move(name), static_cast<double>(k.batch * k.shape.query_width()),
                     static_cast<double>(k.length * k.length), products / 2);
 }
 
-Row work_of(const kernel::Fill& k) { return traffic("fill", k.count, {k.out}); }
-Row work_of(const kernel::FillNormal& k) { return traffic("fill normal", k.count, {k.out}); }
-Row work_of(const kernel::Increment& /*k*/) { return {"increment"}; }
-Row work_of(const kernel::Copy& k) { return traffic("copy", k.rows * k.columns, {k.from, k.to}); }
-Row work_of(const kernel::Map& k) { return traffic("map", k.count, {k.a, k.b, k.out}); }
-Row work_of(const kernel::Drop& k) { return traffic("drop", k.rows * k.columns, {k.x, k.out}); }
-Row work_of(const kernel::Sum& k) { return traffic("sum", k.count, {k.x}); }
-Row work_of(const kernel::ColumnSum& k) { return traffic("column sum", k.rows * k.columns, {k.x}); }
-Row work_of(const kernel::Softmax& k) { return traffic("softmax", k.rows * k.columns, {k.x, k.y}); }
-Row work_of(const kernel::SoftmaxBackward& k) {
+Work work_of(const kernel::Fill& k) { return traffic("fill", k.count, {k.out}); }
+Work work_of(const kernel::FillNormal& k) { return traffic("fill normal", k.count, {k.out}); }
+Work work_of(const kernel::Increment& /*k*/) { return {"increment"}; }
+Work work_of(const kernel::Copy& k) { return traffic("copy", k.rows * k.columns, {k.from, k.to}); }
+Work work_of(const kernel::Map& k) { return traffic("map", k.count, {k.a, k.b, k.out}); }
+Work work_of(const kernel::Drop& k) { return traffic("drop", k.rows * k.columns, {k.x, k.out}); }
+Work work_of(const kernel::Sum& k) { return traffic("sum", k.count, {k.x}); }
+Work work_of(const kernel::ColumnSum& k) {
+  return traffic("column sum", k.rows * k.columns, {k.x});
+}
+Work work_of(const kernel::Softmax& k) {
+  return traffic("softmax", k.rows * k.columns, {k.x, k.y});
+}
+Work work_of(const kernel::SoftmaxBackward& k) {
   return traffic("softmax backward", k.rows * k.columns, {k.y, k.dy, k.dx});
 }
-Row work_of(const kernel::Matmul& k) {
+Work work_of(const kernel::Matmul& k) {
   if (k.a_step != nullptr) return product("float8 product", k.m, k.n, k.k);
   return product(k.a_transposed   ? "weight gradient"
                  : k.b_transposed ? "linear"
                                   : "input gradient",
                  k.m, k.n, k.k);
 }
-Row work_of(const kernel::BatchedMatmul& k) {
-  Row row = product(fmt::format("{} products", k.count), k.first.m, k.first.n, k.first.k);
+Work work_of(const kernel::BatchedMatmul& k) {
+  Work row = product(fmt::format("{} products", k.count), k.first.m, k.first.n, k.first.k);
   row.flops *= static_cast<double>(k.count);
   return row;
 }
-Row work_of(const kernel::MlpUp& k) {
+Work work_of(const kernel::MlpUp& k) {
   return product("mlp up", k.rows, k.hidden * inputs_per_output(k.activation), k.width);
 }
-Row work_of(const kernel::MlpDownBackward& k) {
+Work work_of(const kernel::MlpDownBackward& k) {
   return product("mlp down backward", k.rows, k.hidden, k.width);
 }
-Row work_of(const kernel::Embedding& k) {
+Work work_of(const kernel::Embedding& k) {
   return traffic("embedding", k.batch * k.length * k.width, {k.table, k.out});
 }
-Row work_of(const kernel::EmbeddingBackward& k) {
+Work work_of(const kernel::EmbeddingBackward& k) {
   return traffic("embedding backward", k.rows * k.width, {k.dy});
 }
-Row work_of(const kernel::AddNorm& k) {
+Work work_of(const kernel::AddNorm& k) {
   return traffic("add norm", k.rows * k.width, {k.residual, k.delta, k.sum, k.y});
 }
-Row work_of(const kernel::AddNormBackward& k) {
+Work work_of(const kernel::AddNormBackward& k) {
   return traffic("add norm backward", k.rows * k.width, {k.dy, k.dsum, k.sum, k.dx, k.ddelta});
 }
-Row work_of(const kernel::Attention& k) { return attention("attention", k, 2); }
-Row work_of(const kernel::AttentionBackward& k) { return attention("attention backward", k, 5); }
-Row work_of(const kernel::HeadNormBackward& k) {
+Work work_of(const kernel::Attention& k) { return attention("attention", k, 2); }
+Work work_of(const kernel::AttentionBackward& k) { return attention("attention backward", k, 5); }
+Work work_of(const kernel::HeadNormBackward& k) {
   return traffic("head norm backward", k.rows * (k.shape.query_width() + k.shape.kv_width()),
                  {k.norm.inputs, k.dqkv, k.dqkv});
 }
-Row work_of(const kernel::CrossEntropy& k) {
+Work work_of(const kernel::CrossEntropy& k) {
   return traffic("cross entropy", k.rows * k.columns,
                  {k.logits, k.write_gradient ? k.logits : In()});
 }
-Row work_of(const kernel::HeadLoss& k) {
-  Row row = product("head loss", k.loss.rows, k.loss.columns, k.width);
+Work work_of(const kernel::HeadLoss& k) {
+  Work row = product("head loss", k.loss.rows, k.loss.columns, k.width);
   row.flops *= 1 + (k.dx ? 1 : 0) + (k.dhead ? 1 : 0);
   return row;
 }
-Row work_of(const kernel::SummarizeLogits& k) {
+Work work_of(const kernel::SummarizeLogits& k) {
   return traffic("summarize logits", k.rows * k.columns, {k.logits});
 }
-Row work_of(const kernel::SplitCrossEntropy& k) { return work_of(k.own); }
-Row work_of(const kernel::Histogram& k) { return traffic("histogram", k.count, {{k.x}}); }
-Row work_of(const kernel::Sparsify& k) {
+Work work_of(const kernel::SplitCrossEntropy& k) { return work_of(k.own); }
+Work work_of(const kernel::Histogram& k) { return traffic("histogram", k.count, {{k.x}}); }
+Work work_of(const kernel::Sparsify& k) {
   return traffic("sparsify", k.count, {{k.held}, {k.held}, {k.out}});
 }
-Row work_of(const kernel::Compact& k) { return traffic("compact", k.count, {{k.x}}); }
-Row work_of(const kernel::Update& k) {
+Work work_of(const kernel::Compact& k) { return traffic("compact", k.count, {{k.x}}); }
+Work work_of(const kernel::Update& k) {
   return traffic("update", k.count,
                  {{k.grads},
                   {k.weights},
@@ -111,29 +115,32 @@ Row work_of(const kernel::Update& k) {
                   {k.state2},
                   k.rounded});
 }
-Row work_of(const kernel::MuonMomentum& k) {
+Work work_of(const kernel::MuonMomentum& k) {
   return traffic("muon momentum", k.patch.rows * k.patch.columns,
                  {{k.grads}, {k.momentum}, {k.momentum}, k.patch.direction});
 }
-Row work_of(const kernel::MuonStep& k) {
+Work work_of(const kernel::MuonStep& k) {
   return traffic("muon step", k.patch.rows * k.patch.columns,
                  {k.patch.direction, {k.weights}, {k.weights}, k.rounded});
 }
-Row work_of(const kernel::NormalizeRows& k) {
+Work work_of(const kernel::NormalizeRows& k) {
   return traffic("normalize rows", k.rows * k.columns, {k.x, k.x, k.x});
 }
-Row work_of(const kernel::Quantize& k) {
+Work work_of(const kernel::Quantize& k) {
   return traffic("quantize", k.rows * k.columns, {k.x, k.to.rows, k.to.transposed});
 }
-Row work_of(const kernel::QuantizedActivation& k) {
-  Row row = traffic(k.dout ? "quantized activation backward" : "quantized activation",
-                    k.rows * k.hidden, {k.dout, k.out, k.narrow_out.rows, k.narrow_out.transposed});
+Work work_of(const kernel::QuantizedActivation& k) {
+  Work row =
+      traffic(k.dout ? "quantized activation backward" : "quantized activation", k.rows * k.hidden,
+              {k.dout, k.out, k.narrow_out.rows, k.narrow_out.transposed});
   row.bytes += traffic("", k.rows * k.hidden * inputs_per_output(k.activation),
                        {k.pre, k.dpre, k.narrow_dpre.rows, k.narrow_dpre.transposed})
                    .bytes;
   return row;
 }
-Row work_of(const kernel::Sample& k) { return traffic("sample", k.rows * k.classes, {{k.logits}}); }
+Work work_of(const kernel::Sample& k) {
+  return traffic("sample", k.rows * k.classes, {{k.logits}});
+}
 
 }  // namespace
 
@@ -149,17 +156,17 @@ Profile::Profile(Device& device)
 
 Profile::~Profile() { backend_.interceptor = nullptr; }
 
-std::vector<Row> Profile::rows() const {
-  std::vector<Row> rows;
+std::vector<Work> Profile::rows() const {
+  std::vector<Work> rows;
   for (const auto& [work, begin, end] : calls_) {
-    auto row = std::ranges::find(rows, work.kernel, &Row::kernel);
+    auto row = std::ranges::find(rows, work.kernel, &Work::kernel);
     if (row == rows.end()) row = rows.insert(row, {work.kernel});
     ++row->calls;
     row->seconds += end->seconds_since(*begin);
     row->flops += work.flops;
     row->bytes += work.bytes;
   }
-  std::ranges::sort(rows, std::greater(), &Row::seconds);
+  std::ranges::sort(rows, std::greater(), &Work::seconds);
   return rows;
 }
 

@@ -247,12 +247,12 @@ LoadedModel::LoadedModel(ModelSource from, Runtime where, bool prefers_speed)
 }
 
 LoadedModel::~LoadedModel() {
-  Device& device = network->store().device();
-  const auto turn = device.take_turn();
-  network.reset();
   try {
+    Device& device = network->store().device();
+    const auto turn = device.take_turn();
+    network.reset();
     device.trim();
-  } catch (const Error&) {  // The device has failed, and whoever was using it has heard so.
+  } catch (...) {  // The device has failed, and whoever was using it has heard so.
     return;
   }
 }

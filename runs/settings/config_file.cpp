@@ -16,7 +16,7 @@ namespace backspool {
 namespace {
 
 /// With these limits, and no list inside a list, aliases cannot expand a file by much.
-constexpr size_t kLargestFile = 1 << 20, kLargestExpansion = 16 << 20;
+constexpr size_t kLargestConfig = 1 << 20, kLargestExpansion = 16 << 20;
 constexpr int kMostBases = 16;
 
 void override_with(Settings& settings, Setting setting) {
@@ -99,7 +99,7 @@ class Parser {
     }
     TextReader reader(file_);
     const std::string text = reader.next();
-    if (text.size() > kLargestFile)
+    if (text.size() > kLargestConfig)
       refuse("{} is larger than 1 MiB, the limit for a config", file_.string());
     return parse(text);
   }

@@ -59,8 +59,8 @@ Card describe(int index) {
                   .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
   info.address = fmt::format("{:x}:{:x}:{:x}", properties.pciDomainID, properties.pciBusID,
                              properties.pciDeviceID);
-#ifndef __HIPCC__
-  info.has_float8 = 10 * properties.major + properties.minor >= 89;
+#ifdef BACKSPOOL_NVIDIA_KERNELS
+  info.has_float8 = 10 * properties.major + properties.minor >= 89 && !wants_portable_kernels();
 #endif
   for (const Peak& peak : kPeaks) {
     if (info.model.find(peak.name) == std::string::npos) continue;
