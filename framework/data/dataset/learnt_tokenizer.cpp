@@ -1,5 +1,7 @@
 #include "framework/data/dataset/learnt_tokenizer.h"
 
+#include <algorithm>
+
 #include "framework/core/reporting.h"
 #include "framework/data/dataset/documents.h"
 #include "framework/data/text.h"
