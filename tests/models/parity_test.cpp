@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "framework/autograd/tape.h"
+#include "framework/core/error.h"
 #include "framework/engine/generator.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
