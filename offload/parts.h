@@ -63,6 +63,8 @@ struct Job {
       case DType::int32:
       case DType::float8_e4m3:
       case DType::float8_e5m2:
+      case DType::q8_0:
+      case DType::q4_0:
         fail("an offloaded update cannot write {} weights", name_of(weights.dtype));
     }
     __builtin_unreachable();

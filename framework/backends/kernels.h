@@ -5,6 +5,8 @@
 // - Activations and vectors (gains, biases) share one type within a call: float32, or on a GPU
 //   also bfloat16.
 // - A weight matrix has the activations' type or, beside float32 activations, either 16-bit type.
+//   In a forward pass it may also be q8_0 or q4_0, stored as [outputs, inputs]. A back end may then
+//   round the other operand to 8 bits, in blocks of the same width.
 // - The gradient of an activation has its type. Parameter gradients and statistics are float32.
 // Sums are taken in float32 or better, in an order that is the same on every run. The exception is
 // a GPU's matrix products, whose order is fixed only once a process has timed its candidates.
@@ -220,7 +222,7 @@ struct MlpDownBackward {
 struct Embedding {
   const int32_t* ids = nullptr;
   In table;
-  In positions;                    ///< Optional; of the table's type.
+  In positions;  ///< Optional; of the table's type, or any float type beside blocks.
   const int32_t* start = nullptr;  ///< Null is 0.
   Out out;
   int64_t batch = 0, length = 0, width = 0, table_rows = INT32_MAX, first_id = 0;

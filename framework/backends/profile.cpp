@@ -18,7 +18,7 @@ Work arithmetic(std::string name, double a, double b, double c) {
 Work traffic(std::string name, int64_t count, std::initializer_list<In> arrays) {
   Work row{std::move(name)};
   for (const In array : arrays)
-    row.bytes += array ? static_cast<double>(count * size_of(array.dtype)) : 0;
+    row.bytes += array ? static_cast<double>(bytes_of(array.dtype, count)) : 0;
   return row;
 }
 

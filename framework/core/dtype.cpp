@@ -21,6 +21,10 @@ std::string_view name_of(DType dtype) {
       return "float8_e4m3fn";
     case DType::float8_e5m2:
       return "float8_e5m2";
+    case DType::q8_0:
+      return "q8_0";
+    case DType::q4_0:
+      return "q4_0";
   }
   __builtin_unreachable();
 }
@@ -28,7 +32,7 @@ std::string_view name_of(DType dtype) {
 void convert_on_host(In from, Out to, int64_t count) {
   if (count == 0) return;
   if (from.dtype == to.dtype) {
-    std::memcpy(to.data, from.data, count * size_of(to.dtype));
+    std::memcpy(to.data, from.data, bytes_of(to.dtype, count));
     return;
   }
   require(from.dtype != DType::int32 && to.dtype != DType::int32,

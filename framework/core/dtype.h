@@ -8,9 +8,26 @@
 
 namespace backspool {
 
-/// The two FP8 types are only ever the operands of a product.
-enum class DType : uint8_t { float32, bfloat16, float16, int32, float8_e4m3, float8_e5m2 };
+/// The two FP8 types are only ever the operands of a product. The last two are for the weight
+/// matrices of inference: blocks of kBlockWidth integers with a scale (quantization/blocks.h).
+enum class DType : uint8_t {
+  float32,
+  bfloat16,
+  float16,
+  int32,
+  float8_e4m3,
+  float8_e5m2,
+  q8_0,
+  q4_0
+};
 
+constexpr int64_t kBlockWidth = 32;
+
+BACKSPOOL_PORTABLE constexpr bool is_quantized(DType dtype) {
+  return dtype == DType::q8_0 || dtype == DType::q4_0;
+}
+
+/// The bytes of one element, or 0 where elements come only in blocks.
 BACKSPOOL_PORTABLE constexpr int64_t size_of(DType dtype) {
   switch (dtype) {
     case DType::bfloat16:
@@ -22,8 +39,17 @@ BACKSPOOL_PORTABLE constexpr int64_t size_of(DType dtype) {
     case DType::float8_e4m3:
     case DType::float8_e5m2:
       return 1;
+    case DType::q8_0:
+    case DType::q4_0:
+      return 0;
   }
   __builtin_unreachable();
+}
+
+/// The bytes of `count` elements, which must be whole blocks in a type that has them.
+BACKSPOOL_PORTABLE constexpr int64_t bytes_of(DType dtype, int64_t count) {
+  if (!is_quantized(dtype)) return count * size_of(dtype);
+  return count / kBlockWidth * (dtype == DType::q8_0 ? 34 : 18);
 }
 
 /// The name that PyTorch and config files use, such as "bfloat16".

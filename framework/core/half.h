@@ -61,6 +61,8 @@ void visit_float_type(DType dtype, Visitor&& visitor) {
     case DType::int32:
     case DType::float8_e4m3:
     case DType::float8_e5m2:
+    case DType::q8_0:
+    case DType::q4_0:
       fail("the host does not compute in {}", name_of(dtype));
   }
 }

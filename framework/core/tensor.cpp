@@ -7,6 +7,8 @@
 namespace backspool {
 
 Tensor Tensor::empty(Device& device, const Shape& shape, DType dtype) {
+  require(!is_quantized(dtype) || (shape.rank() > 0 && shape[-1] % kBlockWidth == 0),
+          "empty: the rows of {} are not whole blocks of {}", shape, name_of(dtype));
   Tensor tensor;
   tensor.device_ = &device;
   tensor.shape_ = shape;
@@ -54,16 +56,18 @@ Tensor Tensor::reshape(const Shape& shape) const {
 Tensor Tensor::view(int64_t offset, const Shape& shape) const {
   require(offset >= 0 && offset + shape.count() <= count(), "view: {} from element {} is not in {}",
           shape, offset, shape_);
+  require(!is_quantized(dtype_) || (offset | shape.count()) % kBlockWidth == 0,
+          "view: {} from element {} cuts a block of {}", shape, offset, name_of(dtype_));
   Tensor part = *this;
   part.grad_slot = nullptr;
   part.shape_ = shape;
-  part.data_ = static_cast<std::byte*>(data_) + offset * size_of(dtype_);
+  part.data_ = static_cast<std::byte*>(data_) + bytes_of(dtype_, offset);
   return part;
 }
 
 Tensor Tensor::bits_as(DType dtype) const {
-  require(size_of(dtype) == size_of(dtype_), "bits_as: {} and {} differ in size", name_of(dtype),
-          name_of(dtype_));
+  require(bytes_of(dtype, kBlockWidth) == bytes_of(dtype_, kBlockWidth),
+          "bits_as: {} and {} differ in size", name_of(dtype), name_of(dtype_));
   Tensor same = view(0, shape_);
   same.dtype_ = dtype;
   return same;

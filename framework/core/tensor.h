@@ -30,7 +30,7 @@ class Tensor {
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
   int64_t count() const { return shape_.count(); }
-  int64_t bytes() const { return count() * size_of(dtype_); }
+  int64_t bytes() const { return bytes_of(dtype_, count()); }
   /// Ops see a tensor as a matrix: the last size is its columns, and all the others its rows.
   int64_t columns() const { return shape_.rank() == 0 ? 1 : shape_[-1]; }
   int64_t rows() const { return columns() == 0 ? 0 : count() / columns(); }

@@ -27,6 +27,9 @@ std::string_view type_name(DType dtype) {
       return "F8_E4M3";
     case DType::float8_e5m2:
       return "F8_E5M2";
+    case DType::q8_0:
+    case DType::q4_0:
+      fail("safetensors has no {}", name_of(dtype));
   }
   __builtin_unreachable();
 }

@@ -35,6 +35,8 @@ float largest_weight(DType dtype) {
     case DType::int32:
     case DType::float8_e4m3:
     case DType::float8_e5m2:
+    case DType::q8_0:
+    case DType::q4_0:
       break;
   }
   fail("save_tensors: weights cannot be {}", name_of(dtype));

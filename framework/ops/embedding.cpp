@@ -14,7 +14,10 @@ Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tens
   ops::check_input("embedding", y, {table, places, start});
   ops::check_weight("embedding", y, table);
   if (places) {
-    ops::check_like("embedding", "places", places, table, {places.rows(), width});
+    ops::check_weight("embedding", y, places);
+    require(places.dtype() == table.dtype() || is_quantized(table.dtype()),
+            "embedding: places are {}, and the table {}", name_of(places.dtype()),
+            name_of(table.dtype()));
     require(length <= places.rows(), "embedding: {} tokens pass {} places", length, places.rows());
   }
   if (start) ops::check_start("embedding", start, length, places ? places.rows() : INT64_MAX);

@@ -13,6 +13,8 @@ bool computes_in(const DeviceInfo& device, DType dtype) {
     case DType::int32:
     case DType::float8_e4m3:
     case DType::float8_e5m2:
+    case DType::q8_0:
+    case DType::q4_0:
       return false;
   }
   __builtin_unreachable();
@@ -28,6 +30,9 @@ bool can_multiply(DType weights, DType inputs) {
     case DType::float8_e4m3:
     case DType::float8_e5m2:
       return false;
+    case DType::q8_0:
+    case DType::q4_0:
+      return true;
   }
   __builtin_unreachable();
 }

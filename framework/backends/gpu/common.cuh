@@ -95,6 +95,8 @@ void with_type(DType dtype, Body body) {
     case DType::int32:
     case DType::float8_e4m3:
     case DType::float8_e5m2:
+    case DType::q8_0:
+    case DType::q4_0:
       reject_type(dtype);
   }
 }
@@ -112,6 +114,8 @@ void with_float_type(DType dtype, Body body) {
     case DType::int32:
     case DType::float8_e4m3:
     case DType::float8_e5m2:
+    case DType::q8_0:
+    case DType::q4_0:
       reject_type(dtype);
   }
 }
@@ -142,6 +146,8 @@ BACKSPOOL_DEVICE float load(In from, int64_t i) {
     case DType::int32:
     case DType::float8_e4m3:
     case DType::float8_e5m2:
+    case DType::q8_0:
+    case DType::q4_0:
       __builtin_unreachable();
   }
   __builtin_unreachable();
@@ -161,6 +167,8 @@ BACKSPOOL_DEVICE void store(Out to, int64_t i, float value) {
     case DType::int32:
     case DType::float8_e4m3:
     case DType::float8_e5m2:
+    case DType::q8_0:
+    case DType::q4_0:
       __builtin_unreachable();
   }
 }

@@ -26,6 +26,8 @@ cudaDataType_t type_of(DType dtype) {
       return CUDA_R_8F_E5M2;
     case DType::float16:
     case DType::int32:
+    case DType::q8_0:
+    case DType::q4_0:
       reject_type(dtype);
   }
   __builtin_unreachable();
