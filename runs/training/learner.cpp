@@ -102,6 +102,15 @@ double Learner::seconds_per_update(Range iters) {
   return watch.seconds() / static_cast<double>(iters.count());
 }
 
+void Learner::save(const fs::path& folder, DType dtype, bool with_optimizer) const {
+  save_tensors(*model, optimizer->weights(), folder, model->file_names().weights, dtype);
+  for (const auto& [state, array] : optimizer->state()) {
+    if (with_optimizer) save_tensors(*model, *array, folder, stem_of(state), DType::float32);
+  }
+  if (Group::world().is_first())
+    write_file(folder / model->file_names().config, model->config_json(dtype));
+}
+
 double Learner::utilization(double step_seconds) const {
   const DeviceInfo& info = model->store().device().info();
   const double peak = model->store().precision().activations == DType::float32

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runs/training/plan.h"
+#include "runs/training/run_folder.h"
 
 namespace backspool {
 
@@ -14,8 +15,8 @@ void keep_last_length(TrainConfig& config, const Settings& settings,
 /// Sets `max_iters` from `epochs` or `max_tokens`, if it has no value yet.
 void count_length(Plan& plan);
 
-/// The same from `max_minutes`, by timing a few updates of a model that is then dropped. The run
-/// itself is therefore the one that `max_iters` would give.
-void time_length(Plan& plan);
+/// The same from `max_minutes`, by a rehearsal with a model that is then dropped. The run itself is
+/// therefore the one that `max_iters` would give.
+void time_length(Plan& plan, FolderLock& lock);
 
 }  // namespace backspool

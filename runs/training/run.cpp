@@ -17,8 +17,6 @@
 namespace backspool {
 namespace {
 
-std::string stem_of(const std::string& state_name) { return "optimizer_" + state_name; }
-
 /// Tells the observer when there are updates to lose.
 struct TrainingSpan {
   TrainingSpan() { observer().on_train_begin(); }
@@ -92,7 +90,8 @@ class Run {
         TrainConfig::from(plan_.resumed.value_or(state_).config).grad_keep_fraction < 1;
     for (const auto& [name, array] : learner_.optimizer->state()) {
       if (name == TopKOptimizer::kStateName && !was_sparse) continue;
-      load_tensors(*learner_.model, SafetensorsReader(plan_.model.folder, stem_of(name)), *array);
+      load_tensors(*learner_.model, SafetensorsReader(plan_.model.folder, Learner::stem_of(name)),
+                   *array);
     }
   }
 
@@ -182,14 +181,9 @@ class Run {
 
   void save(const char* name, DType dtype, bool with_optimizer) {
     state_.seconds = earlier_seconds_ + watch_.seconds();
-    const LanguageModel& model = *learner_.model;
     out_dir_->save(name, [&](const fs::path& folder) {
-      save_tensors(model, learner_.optimizer->weights(), folder, model.file_names().weights, dtype);
-      for (const auto& [state, array] : learner_.optimizer->state()) {
-        if (with_optimizer) save_tensors(model, *array, folder, stem_of(state), DType::float32);
-      }
+      learner_.save(folder, dtype, with_optimizer);
       if (!world_.is_first()) return;
-      write_file(folder / model.file_names().config, model.config_json(dtype));
       plan_.model.save_text_files(folder);
       (with_optimizer ? state_ : for_publishing(state_)).write(folder);
     });
@@ -214,7 +208,7 @@ class Run {
 
 RunState run_training(const Plan& plan, FolderLock& lock) {
   Plan timed = plan;
-  time_length(timed);
+  time_length(timed, lock);
   return Run(timed, lock).train();
 }
 

@@ -90,6 +90,17 @@ void FolderLock::acquire() {
     refuse("{} is in use by another run; wait for it, or choose another out_dir", folder_.string());
 }
 
+void History::draw(const fs::path& file) const {
+  const Plot plot{
+      .title = "Loss",
+      .x_label = "Updates",
+      .y_label = "Cross-entropy (nats a token)",
+      .series = {{.name = "each batch", .points = batches, .style = Series::Style::faint},
+                 {.name = "training", .points = train, .color = 0},
+                 {.name = "validation", .points = validation, .color = 1}}};
+  write_file(file, plot.svg());
+}
+
 History History::read(const fs::path& out_dir) {
   History history;
   if (!fs::exists(out_dir / "metrics.jsonl")) return history;
@@ -231,14 +242,7 @@ void RunFolder::sync(RunState& state) const {
 }
 
 void RunFolder::draw(const OutDir& folder) const {
-  const Plot plot{
-      .title = "Loss",
-      .x_label = "Updates",
-      .y_label = "Cross-entropy (nats a token)",
-      .series = {{.name = "each batch", .points = history_.batches, .style = Series::Style::faint},
-                 {.name = "training", .points = history_.train, .color = 0},
-                 {.name = "validation", .points = history_.validation, .color = 1}}};
-  folder.update("loss.svg", [&](const fs::path& path) { write_file(path, plot.svg()); });
+  folder.update("loss.svg", [&](const fs::path& path) { history_.draw(path); });
 }
 
 }  // namespace backspool

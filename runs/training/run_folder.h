@@ -35,6 +35,7 @@ struct History {
   std::vector<Point> batches, train, validation;
 
   static History read(const fs::path& out_dir);
+  void draw(const fs::path& file) const;
 };
 
 /// An event as log.txt has it, and as metrics.jsonl has it. Each is one whole line.

@@ -41,6 +41,15 @@ def test_a_timed_run_is_repeated_and_resumed_by_its_record(tiny):
     assert len(metrics("out", "loss")) == updates
 
 
+def test_a_timed_run_rehearses_its_pauses_and_leaves_nothing_of_that(tiny):
+    pauses = {f"{kind}_interval": 1 for kind in ("eval", "checkpoint", "keep", "sample")}
+    run("train", tiny, max_minutes=0.01, **pauses)
+    run("train", "out/config.yaml", out_dir="again")
+    names = [sorted(path.name for path in Path(folder).iterdir()) for folder in ("out", "again")]
+    assert names[0] == names[1]
+    assert weights("again") == weights("out")
+
+
 def test_more_tokens_extend_a_run(tiny):
     run("train", tiny, max_tokens=640)
     run("train", tiny, max_tokens=1280, resume=True)

@@ -1,0 +1,150 @@
+#include "runs/training/rehearsal.h"
+
+#include <cmath>
+#include <utility>
+
+#include "framework/core/reporting.h"
+#include "framework/engine/checkpoint.h"
+#include "runs/training/batches.h"
+#include "runs/training/learner.h"
+#include "runs/training/samples.h"
+
+namespace backspool {
+namespace {
+
+/// How often work that takes `each` fits in `seconds`, by the first rank's clock.
+int64_t repeats_in(double seconds, double each) {
+  return Group::world().from_first(static_cast<uint32_t>(std::min(seconds / each, 1e4)));
+}
+
+/// The mean over about `seconds`. The first time is left out, unless it alone takes that long.
+double mean_time(double seconds, const std::function<void()>& work) {
+  const auto mean_of = [&](int64_t count) {
+    const Stopwatch watch;
+    for (int64_t i = 0; i < count; ++i) work();
+    return watch.seconds() / static_cast<double>(count);
+  };
+  const double first = mean_of(1);
+  const int64_t count = repeats_in(seconds, first);
+  return count > 0 ? mean_of(count) : first;
+}
+
+/// A folder on the disk that the run will save to.
+struct ScratchFolder {
+  explicit ScratchFolder(const fs::path& out_dir)
+      : path(out_dir / (std::string("rehearsal") + kBeingWritten)) {
+    clear();
+    if (Group::world().is_first()) make_folder(path);
+  }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder() { clear(); }
+
+  void clear() const {
+    std::error_code ignored;
+    if (Group::world().is_first()) fs::remove_all(path, ignored);
+  }
+
+  fs::path path;
+};
+
+/// With as many points as the plot has halfway through so many updates.
+History history_halfway(const TrainConfig& config, double updates) {
+  const auto points = [&](int64_t interval) {
+    const double count = interval > 0 ? updates / 2 / static_cast<double>(interval) : 0;
+    std::vector<Point> all(static_cast<size_t>(std::min(count, 1e6)));
+    for (size_t i = 0; i < all.size(); ++i) all[i].x = all[i].y = static_cast<double>(i);
+    return all;
+  };
+  return {points(config.log_interval), points(config.eval_interval), points(config.eval_interval)};
+}
+
+}  // namespace
+
+int64_t RunTimes::updates_in(double seconds, int64_t done) const {
+  const auto time_of = [&](int64_t updates) {
+    double total = start + update * static_cast<double>(updates);
+    for (const auto& [interval, each] : pauses) {
+      const int64_t count = (done + updates - 1) / interval + 1 - done / interval;
+      total += each * static_cast<double>(count);
+    }
+    return total;
+  };
+  int64_t most = 0;
+  for (int64_t step = int64_t{1} << 59; step > 0; step /= 2) {
+    if (time_of(most + step) <= seconds) most += step;
+  }
+  return most;
+}
+
+RunTimes rehearse(const Plan& plan, double budget, FolderLock& lock) {
+  const TrainConfig& config = plan.config;
+  const Group world = Group::world();
+  const ComputeScope compute(config.runtime);
+  const Stopwatch starting;
+  Learner learner(config, plan.model.opened(), {compute.device()}, training_batches(plan));
+  // On a GPU the first pass tunes and the second captures.
+  const int warm_ups = compute.device().info().is_gpu ? 2 : 1;
+  const auto timed = [&](double seconds, const std::function<double(int64_t)>& each_of) {
+    double rough = 0;
+    for (int i = 0; i < warm_ups; ++i) rough = each_of(1);
+    return each_of(std::max<int64_t>(repeats_in(seconds, rough), 1));
+  };
+  RunTimes times{.start = starting.seconds()};
+  int64_t iter = 0;
+  times.update = timed(std::min(budget / 40, 5.0), [&](int64_t count) {
+    return learner.seconds_per_update({std::exchange(iter, iter + count), iter});
+  });
+
+  lock.acquire();
+  const ScratchFolder scratch(expand_home(config.out_dir));
+  const double glance = std::min(budget / 200, 1.0);
+  const auto time_a_save = [&](DType dtype, bool with_optimizer) {
+    return mean_time(glance, [&] {
+      replace_checkpoint(scratch.path / "model", world, [&](const fs::path& folder) {
+        learner.save(folder, dtype, with_optimizer);
+        if (!world.is_first()) return;
+        plan.model.save_text_files(folder);
+        RunState{.config = config.settings()}.write(folder);
+      });
+      if (world.is_first()) remove_checkpoint(scratch.path / "model");
+    });
+  };
+  const bool has_validation = plan.data.validation.size() > 0;
+  const bool saves_models =
+      config.keep_interval > 0 || (config.eval_interval > 0 && has_validation);
+  const double model_save = saves_models ? time_a_save(dtype_named(config.save_dtype), false) : 0;
+  if (config.keep_interval > 0) times.pauses.push_back({config.keep_interval, model_save});
+  if (const int64_t interval = config.checkpoint_interval.value_or(0); interval > 0)
+    times.pauses.push_back({interval, time_a_save(DType::float32, true)});
+  if (config.sample_interval > 0) {
+    times.pauses.push_back({config.sample_interval,
+                            mean_time(glance, [&] { draw_sample(plan, *learner.model, iter); })});
+  }
+  if (config.eval_interval == 0) return times;
+
+  const auto rows = training_batches(plan, "evaluation");
+  const auto batches_of = [&](const BatchSource& split, int64_t most) {
+    return std::min(static_cast<double>(most),
+                    std::ceil(static_cast<double>(split.distinct_rows()) /
+                              static_cast<double>(config.batch_size)));
+  };
+  const double batch = timed(glance, [&](int64_t count) {
+    const Stopwatch watch;
+    learner.trainer->estimate_loss(*rows, count);
+    return watch.seconds() / batches_of(*rows, count);
+  });
+  double evaluation = batch * batches_of(*rows, config.eval_iters);
+  if (has_validation)
+    evaluation += batch * batches_of(*validation_batches(plan), config.eval_iters);
+  if (!plan.resumed) times.start += evaluation;
+  // Any evaluation may find a new best, and each redraws the plot.
+  times.pauses.push_back({config.eval_interval, evaluation + (has_validation ? model_save : 0)});
+  const History history = history_halfway(config, static_cast<double>(times.updates_in(budget, 0)));
+  times.pauses.back().seconds += mean_time(glance, [&] {
+    if (world.is_first()) history.draw(scratch.path / "loss.svg");
+  });
+  return times;
+}
+
+}  // namespace backspool

@@ -1,0 +1,30 @@
+// How long the parts of a run take, found by doing each a few times.
+#pragma once
+
+#include <vector>
+
+#include "runs/training/plan.h"
+#include "runs/training/run_folder.h"
+
+namespace backspool {
+
+/// In seconds.
+struct RunTimes {
+  /// Something that a run stops for, at each multiple of `interval` and at its end.
+  struct Pause {
+    int64_t interval;
+    double seconds;
+  };
+
+  /// The most updates after the first `done` that fit in `seconds`, with their pauses.
+  int64_t updates_in(double seconds, int64_t done) const;
+
+  double start = 0, update = 0;
+  std::vector<Pause> pauses;
+};
+
+/// Takes a few hundredths of `budget` seconds, or as long as each part needs. It saves into
+/// out_dir, which it locks for that, and leaves nothing there. All ranks call it together.
+RunTimes rehearse(const Plan& plan, double budget, FolderLock& lock);
+
+}  // namespace backspool
