@@ -13,10 +13,7 @@ double Scores::operator[](std::string_view name) const {
 
 Scores evaluate(const Model& model, const Settings& settings, const Control& control) {
   const ControlScope scope(control);
-  const LoadedModel& loaded = model.loaded();
-  const ComputeScope compute(loaded.runtime);
-  return prepare_evaluation(options_from<EvalOptions>(settings), loaded.source)
-      .score(*loaded.network);
+  return evaluate_loaded(model.loaded(), options_from<EvalOptions>(settings));
 }
 
 Scores evaluate(const std::string& name, const Settings& settings, const Control& control) {

@@ -22,15 +22,23 @@ struct PassageScore {
   bool is_greedy = true;  ///< Whether each was the likeliest.
 };
 
+/// How far a model's predictions are from another's, summed over the tokens that were scored.
+struct Divergence {
+  const LanguageModel& reference;
+  double kl = 0;                   ///< In nats, with the reference's probabilities as the weights.
+  int64_t agreed = 0, tokens = 0;  ///< At the first, both found the same token likeliest.
+};
+
 /// Passages of like length are batched. One that is too long for `context` inputs loses its start.
 /// Unless `bos` is -1, it takes the place of each passage's first input, or already follows it.
+/// A `divergence` is added to. It compares the ids that both models have.
 std::vector<PassageScore> score_passages(const LanguageModel& model,
                                          std::span<const Passage> passages, int64_t context,
-                                         int32_t bos = -1);
+                                         int32_t bos = -1, Divergence* divergence = nullptr);
 
 /// The mean loss of every token after the first, each predicted once, in windows of `context`
 /// inputs that start `stride` apart.
 double mean_loss(const LanguageModel& model, const TokenStream& tokens, int64_t context,
-                 int64_t stride, int32_t bos = -1);
+                 int64_t stride, int32_t bos = -1, Divergence* divergence = nullptr);
 
 }  // namespace backspool

@@ -4,22 +4,11 @@
 #include <cmath>
 
 #include "framework/core/reporting.h"
+#include "framework/data/dataset/records.h"
 #include "framework/data/text.h"
-#include "framework/engine/evaluator.h"
 
 namespace backspool {
 namespace {
-
-std::vector<Question> read_questions(const fs::path& file, int64_t limit,
-                                     Question (*parse)(const Json&)) {
-  std::vector<Question> questions;
-  for_each_json_line(file, [&](const Json& line) {
-    questions.emplace_back(parse(line)).place = line.place();
-    return std::ssize(questions) < limit;
-  });
-  if (questions.empty()) refuse("{} has no examples", file.string());
-  return questions;
-}
 
 /// HellaSwag's WikiHow part has markers in brackets.
 std::string without_markers(std::string_view source) {
@@ -44,10 +33,14 @@ std::string capitalized(std::string text) {
   return text;
 }
 
-std::vector<std::string> endings_in(const Json& list) {
+/// A cell of a CSV file holds its list as JSON.
+std::vector<std::string> endings_in(const Json& value) {
+  if (value.is_string() && !value.string().starts_with('['))
+    value.refuse_value("it must list the endings, as in [\"a\", \"b\"]");
+  const Json list = value.is_string() ? Json::parse(value.string(), value.place()) : value;
   std::vector<std::string> endings;
   for (const Json& ending : list.items()) endings.push_back(ending.string());
-  if (endings.empty()) list.refuse_value("it must list the endings");
+  if (endings.empty()) value.refuse_value("it must list the endings");
   return endings;
 }
 
@@ -62,17 +55,6 @@ int64_t answer_in(const Json& value, int64_t endings) {
 Question parse_query(const Json& line) {
   Question question{line["query"].string(), endings_in(line["choices"])};
   question.answer = answer_in(line["gold"], std::ssize(question.endings));
-  return question;
-}
-
-Question parse_hellaswag(const Json& line) {
-  if (!line.has("endings")) return parse_query(line);
-  Question question{
-      without_markers(line["activity_label"].string() + ": " + line["ctx_a"].string() + " " +
-                      capitalized(line["ctx_b"].string())),
-      endings_in(line["endings"])};
-  for (std::string& ending : question.endings) ending = without_markers(ending);
-  question.answer = answer_in(line["label"], std::ssize(question.endings));
   return question;
 }
 
@@ -105,31 +87,48 @@ double characters_in(std::string_view text) {
 
 }  // namespace
 
-std::vector<Question> read_lambada(const fs::path& file, int64_t limit) {
-  return read_questions(file, limit, [](const Json& line) {
-    const std::string text = line["text"].string();
-    const size_t space = text.rfind(' ');
-    if (space == std::string::npos) line["text"].refuse_value("it needs two words or more");
-    return Question{text.substr(0, space), {text.substr(space + 1)}};
-  });
+std::vector<Question> read_questions(const std::vector<DataFile>& files, int64_t limit,
+                                     const std::function<Question(const Json&)>& parse) {
+  std::vector<Question> questions;
+  for (const DataFile& file : files) {
+    if (std::ssize(questions) == limit) break;
+    for_each_record(file, [&](const Json& record) {
+      questions.emplace_back(parse(record)).place = record.place();
+      return std::ssize(questions) < limit;
+    });
+  }
+  return questions;
 }
 
-std::vector<Question> read_hellaswag(const fs::path& file, int64_t limit) {
-  return read_questions(file, limit, parse_hellaswag);
+Question parse_lambada(const Json& text) {
+  const std::string words = text.string();
+  const size_t space = words.rfind(' ');
+  if (space == std::string::npos) text.refuse_value("it needs two words or more");
+  return {words.substr(0, space), {words.substr(space + 1)}};
 }
 
-std::vector<Question> read_choices(const fs::path& file, int64_t limit) {
-  return read_questions(file, limit, [](const Json& line) {
-    Question question = parse_query(line);
-    if (std::ranges::count(question.endings, "") > 0)
-      line["choices"].refuse_value("none may be empty");
-    question.may_bring_space = true;
-    return question;
-  });
+Question parse_hellaswag(const Json& record) {
+  if (!record.has("endings")) return parse_query(record);
+  Question question{
+      without_markers(record["activity_label"].string() + ": " + record["ctx_a"].string() + " " +
+                      capitalized(record["ctx_b"].string())),
+      endings_in(record["endings"])};
+  for (std::string& ending : question.endings) ending = without_markers(ending);
+  question.answer = answer_in(record["label"], std::ssize(question.endings));
+  return question;
+}
+
+Question parse_choices(const Json& record) {
+  Question question = parse_query(record);
+  if (std::ranges::count(question.endings, "") > 0)
+    record["choices"].refuse_value("none may be empty");
+  question.may_bring_space = true;
+  return question;
 }
 
 TaskScores score_questions(const LanguageModel& model, const Tokenizer& tokenizer,
-                           const std::vector<Question>& questions, int64_t context, int32_t bos) {
+                           const std::vector<Question>& questions, int64_t context, int32_t bos,
+                           Divergence* divergence) {
   std::vector<Passage> passages;
   for (const Question& question : questions) {
     for (const std::string& ending : question.endings) {
@@ -140,7 +139,8 @@ TaskScores score_questions(const LanguageModel& model, const Tokenizer& tokenize
         refuse("{} has a token past the vocabulary", excerpt(question.context));
     }
   }
-  const std::vector<PassageScore> scores = score_passages(model, passages, context, bos);
+  const std::vector<PassageScore> scores =
+      score_passages(model, passages, context, bos, divergence);
   TaskScores sums;
   const PassageScore* own = scores.data();
   for (const Question& question : questions) {

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
+#include "framework/data/dataset/format.h"
 #include "framework/data/tokenizer/tokenizer.h"
-#include "framework/nn/language_model.h"
+#include "framework/engine/evaluator.h"
 
 namespace backspool {
 
@@ -20,10 +22,12 @@ struct Question {
   bool may_bring_space = false;
 };
 
-/// All read JSON Lines, at most `limit` of them.
-std::vector<Question> read_lambada(const fs::path& file, int64_t limit);
-std::vector<Question> read_hellaswag(const fs::path& file, int64_t limit);
-std::vector<Question> read_choices(const fs::path& file, int64_t limit);
+/// The first `limit` records of the files, in any format that has records.
+std::vector<Question> read_questions(const std::vector<DataFile>& files, int64_t limit,
+                                     const std::function<Question(const Json&)>& parse);
+Question parse_lambada(const Json& text);
+Question parse_hellaswag(const Json& record);
+Question parse_choices(const Json& record);
 
 struct TaskScores {
   double greedy_accuracy = 0;  ///< Greedy decoding gives the right ending.
@@ -34,7 +38,8 @@ struct TaskScores {
 
 /// Each example begins with `bos`, unless that is -1.
 TaskScores score_questions(const LanguageModel& model, const Tokenizer& tokenizer,
-                           const std::vector<Question>& questions, int64_t context, int32_t bos);
+                           const std::vector<Question>& questions, int64_t context, int32_t bos,
+                           Divergence* divergence = nullptr);
 
 /// Of an accuracy: the examples' sample deviation over the root of their number. NaN for just one.
 double standard_error(double accuracy, int64_t examples);

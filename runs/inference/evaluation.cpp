@@ -16,6 +16,12 @@ namespace {
 
 constexpr int64_t kDefaultContext = 2048;
 
+/// The inputs are checked and ready, and only the weights are still to be loaded.
+struct Evaluation {
+  std::function<Scores(const LanguageModel&, Divergence*)> score;
+  uint64_t text = 0;  ///< For a loss: equal where the same text is scored.
+};
+
 struct TokensToScore {
   TokenStream tokens;
   DataRules rules;  ///< By which they were read.
@@ -131,9 +137,11 @@ Evaluation prepare_examples(const Examples& examples, const EvalOptions& options
   TokenStream tokens;
   tokens.append(counted);
   const ScoredText predicted(tokens, source.tokenizer.get(), ScoredText::AddedEnds::all);
-  const auto score = [=, folder = source.folder](const LanguageModel& model) {
+  const auto score = [=, folder = source.folder](const LanguageModel& model,
+                                                 Divergence* divergence) {
     double total = 0;
-    for (const PassageScore& one : score_passages(model, passages, model.context_length()))
+    for (const PassageScore& one :
+         score_passages(model, passages, model.context_length(), -1, divergence))
       total += one.loss;
     return scores_of_loss(total / static_cast<double>(predicted.tokens), predicted, folder);
   };
@@ -152,8 +160,10 @@ Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, i
   if (options.limit && *options.limit < tokens.size()) tokens = tokens.slice(0, *options.limit + 1);
   if (tokens.size() < 2) refuse("the data has {} tokens, and a loss needs 2", tokens.size());
   const ScoredText predicted(tokens.slice(1, tokens.size() - 1), source.tokenizer.get(), ends);
-  const auto score = [=, folder = source.folder](const LanguageModel& model) {
-    return scores_of_loss(mean_loss(model, tokens, context, stride, bos), predicted, folder);
+  const auto score = [=, folder = source.folder](const LanguageModel& model,
+                                                 Divergence* divergence) {
+    return scores_of_loss(mean_loss(model, tokens, context, stride, bos, divergence), predicted,
+                          folder);
   };
   return {score, options.data.empty() ? ScoredText(all, source.tokenizer.get(), ends).digest : 0};
 }
@@ -161,18 +171,21 @@ Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, i
 Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, int64_t context) {
   if (!source.tokenizer)
     refuse("{} needs a tokenizer, and {} has none", options.task, source.folder.string());
-  if (options.data.size() != 1) refuse("{} needs one JSON Lines file in --data", options.task);
-  const std::vector<DataFile> files = files_in(find_data(options.data, options.data_rules));
-  if (files.size() != 1)
-    refuse("{} names {} files, and {} needs one", options.data[0], files.size(), options.task);
+  if (options.data.empty()) refuse("{} needs its examples in --data", options.task);
   const bool is_lambada = options.task == "lambada";
-  const auto read = is_lambada                  ? read_lambada
-                    : options.task == "choices" ? read_choices
-                                                : read_hellaswag;
-  const std::vector<Question> questions = read(files[0].path, options.limit.value_or(INT64_MAX));
+  const auto parse = [&](const Json& record) {
+    return is_lambada                  ? parse_lambada(record[options.data_rules.text_field])
+           : options.task == "choices" ? parse_choices(record)
+                                       : parse_hellaswag(record);
+  };
+  const std::vector<Question> questions =
+      read_questions(files_in(find_data(options.data, options.data_rules)),
+                     options.limit.value_or(INT64_MAX), parse);
+  if (questions.empty()) refuse("{} has no examples", options.data[0]);
   const int32_t bos = opening_token(options.data_rules, source);
-  return {[=](const LanguageModel& model) {
-    const TaskScores found = score_questions(model, *source.tokenizer, questions, context, bos);
+  return {[=](const LanguageModel& model, Divergence* divergence) {
+    const TaskScores found =
+        score_questions(model, *source.tokenizer, questions, context, bos, divergence);
     check_scored(found.perplexity, source.folder);
     const int64_t count = std::ssize(questions);
     const double accuracy = is_lambada ? found.greedy_accuracy : found.accuracy;
@@ -187,6 +200,67 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
   }};
 }
 
+/// The model that `reference` names, if it names one.
+class Reference {
+ public:
+  Reference(const std::string& name, Runtime runtime) : runtime_(std::move(runtime)) {
+    if (name.empty()) return;
+    // It is the measure of what the other's options lose, so it runs without them.
+    runtime_.dtype = "float32";
+    const bool is_whole = is_present(find_model(name, ModelPart::config) / "config.json");
+    source_.emplace(name, is_whole ? "" : runtime_.base_model);
+  }
+
+  /// `model`, with a context that both have. Refuses one whose ids mean something else.
+  ModelSource matched(ModelSource model, std::optional<int64_t> context) const {
+    if (!source_) return model;
+    const auto &own = source_->tokenizer, &other = model.tokenizer;
+    if (own && other && own->fingerprint() != other->fingerprint())
+      refuse(
+          "{} and {} have different tokenizers, so their predictions do not compare; leave out "
+          "--reference, and compare bits_per_byte",
+          model.name, source_->name);
+    // Embeddings may be padded to different sizes.
+    const auto [fewer, more] = std::minmax(model.spec.vocab_size, source_->spec.vocab_size);
+    if (fewer != more && !(own && other && own->size() <= fewer)) {
+      refuse("{} has {} ids and {} has {}, so their predictions do not compare", model.name,
+             model.spec.vocab_size, source_->name, source_->spec.vocab_size);
+    }
+    if (context > source_->spec.context)
+      refuse("context is {}, but that of {} is {}", *context, source_->name, source_->spec.context);
+    model.spec.context = std::min(model.spec.context, source_->spec.context);
+    model.spec.vocab_size = fewer;
+    return model;
+  }
+
+  /// The evaluation's scores, and then those of the comparison. The first call loads the weights.
+  Scores score(const Evaluation& evaluation, const LanguageModel& model) {
+    if (!source_) return evaluation.score(model, nullptr);
+    if (!loaded_) loaded_.emplace(*source_, runtime_, false);
+    Divergence sums{*loaded_->network};
+    Scores scores = evaluation.score(model, &sums);
+    check_scored(sums.kl, source_->folder);
+    const auto tokens = static_cast<double>(sums.tokens);
+    scores.all.push_back({"kl_divergence", sums.kl / tokens});
+    scores.all.push_back({"top1_agreement", static_cast<double>(sums.agreed) / tokens});
+    return scores;
+  }
+
+ private:
+  Runtime runtime_;
+  std::optional<ModelSource> source_;
+  std::optional<LoadedModel> loaded_;
+};
+
+Evaluation prepare_evaluation(const EvalOptions& options, const ModelSource& model,
+                              const Reference& reference) {
+  if (options.context > model.spec.context)
+    refuse("context is {}, but that of {} is {}", *options.context, model.name, model.spec.context);
+  const ModelSource source = reference.matched(model, options.context);
+  const int64_t context = options.context.value_or(std::min(source.spec.context, kDefaultContext));
+  return (options.task == "loss" ? prepare_loss : prepare_task)(options, source, context);
+}
+
 }  // namespace
 
 void EvalOptions::add_options(Options& options) {
@@ -194,6 +268,7 @@ void EvalOptions::add_options(Options& options) {
   add_data_options(data_rules, options);
   add_conversation_options(data_rules, chat_template, options);
   options.add("task", &task, "how to score").one_of({"loss", "lambada", "hellaswag", "choices"});
+  options.add("reference", &reference, "a model to measure the divergence from");
   options.add("split", &split, "for loss; auto is all of --data, or a run's val")
       .one_of({"auto", "all", "train", "val"});
   options.add("limit", &limit, "at most this many examples, or for loss, tokens").at_least(1);
@@ -201,20 +276,20 @@ void EvalOptions::add_options(Options& options) {
   options.add("stride", &stride, "between the starts of windows [context]").at_least(1);
 }
 
-Evaluation prepare_evaluation(const EvalOptions& options, const ModelSource& source) {
-  const int64_t context = options.context.value_or(std::min(source.spec.context, kDefaultContext));
-  if (context > source.spec.context)
-    refuse("context is {}, but that of {} is {}", context, source.name, source.spec.context);
-  return (options.task == "loss" ? prepare_loss : prepare_task)(options, source, context);
+Scores evaluate_loaded(const LoadedModel& model, const EvalOptions& options) {
+  const ComputeScope compute(model.runtime);
+  Reference reference(options.reference, model.runtime);
+  return reference.score(prepare_evaluation(options, model.source, reference), *model.network);
 }
 
 void evaluate_each(const std::vector<std::string>& names, const EvalOptions& options,
                    const Runtime& runtime, const std::function<void(size_t, const Scores&)>& use) {
   const ThreadScope threads(runtime);
+  Reference reference(options.reference, runtime);
   std::vector<std::pair<ModelSource, Evaluation>> jobs;
   for (const std::string& name : names) {
     const ModelSource source(name, runtime.base_model);
-    jobs.emplace_back(source, prepare_evaluation(options, source));
+    jobs.emplace_back(source, prepare_evaluation(options, source, reference));
     const auto& [first, its_evaluation] = jobs.front();
     if (jobs.back().second.text != its_evaluation.text) {
       refuse("{} and {} hold out different text, so their losses do not compare; give --data",
@@ -227,7 +302,7 @@ void evaluate_each(const std::vector<std::string>& names, const EvalOptions& opt
   const ComputeScope compute(runtime);
   for (size_t i = 0; i < jobs.size(); ++i) {
     const auto& [source, evaluation] = jobs[i];
-    use(i, evaluation.score(*LoadedModel(source, runtime, false).network));
+    use(i, reference.score(evaluation, *LoadedModel(source, runtime, false).network));
   }
 }
 

@@ -15,18 +15,14 @@ namespace backspool {
 struct EvalOptions {
   std::vector<std::string> data;
   DataRules data_rules;
-  std::string chat_template, task = "loss", split = "auto";
+  std::string reference, chat_template, task = "loss", split = "auto";
   std::optional<int64_t> limit, context, stride;
 
   void add_options(Options& options);
 };
 
-/// The inputs are checked and ready, and only the model's weights are still to be loaded.
-struct Evaluation {
-  std::function<Scores(const LanguageModel&)> score;
-  uint64_t text = 0;  ///< For a loss: equal where the same text is scored.
-};
-Evaluation prepare_evaluation(const EvalOptions& options, const ModelSource& source);
+/// Any reference is loaded beside it, for this alone.
+Scores evaluate_loaded(const LoadedModel& model, const EvalOptions& options);
 
 /// Prepares them all, so that bad input is refused first. Then it loads and scores one at a time.
 void evaluate_each(const std::vector<std::string>& names, const EvalOptions& options,

@@ -1,5 +1,7 @@
-"""`eval` against transformers: BOS, and tasks."""
+"""`eval` against transformers: BOS, tasks, and the divergence from a reference."""
 
+import csv
+import gzip
 import json
 import math
 import random
@@ -7,7 +9,7 @@ import statistics
 from pathlib import Path
 
 import pytest
-from program import prose, refused, row
+from program import MODELS, PROGRAM, prose, refused, row, rows, run
 
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
@@ -132,3 +134,102 @@ def test_a_bad_question_is_named(key, value):
     good = {"query": "the", "choices": ["cat", "dog"], "gold": 0}
     write_lines("tasks.jsonl", [good, good | {key: value}])
     refused(["tasks.jsonl:2", key], "eval", m="model", task="choices", data="tasks.jsonl")
+
+
+@pytest.mark.parametrize("form", ["json", "jsonl.gz", "csv", "parquet"])
+def test_tasks_read_every_format(form, request):
+    make_model("model", adds_bos=True)
+    choices = [[prose(2, seed=i + j) for j in range(3)] for i in range(8)]
+    records = [
+        {"text": prose(4, seed=i), "query": prose(3, seed=i), "choices": own, "gold": i % 3}
+        for i, own in enumerate(choices)
+    ]
+    write_lines("plain.jsonl", records)
+    Path("parts").mkdir()
+    for file, part in [
+        (Path(f"parts/a.{form}"), records[:3]),
+        (Path(f"parts/b.{form}"), records[3:]),
+    ]:
+        if form == "json":
+            file.write_text(json.dumps(part, indent=1))
+        elif form == "jsonl.gz":
+            file.write_bytes(gzip.compress("\n".join(map(json.dumps, part)).encode()))
+        elif form == "csv":
+            request.getfixturevalue("has_tables")
+            cells = [(r | {"choices": json.dumps(r["choices"])}).values() for r in part]
+            with file.open("w") as table:
+                csv.writer(table).writerows([part[0], *cells])
+        elif (PROGRAM.parent / "libbackspool_parquet.so").exists():
+            table = pytest.importorskip("pyarrow").Table.from_pylist(part)
+            pytest.importorskip("pyarrow.parquet").write_table(table, file)
+        else:
+            pytest.skip("this build has no Parquet")
+    for task, limit in [("lambada", 7), ("hellaswag", 3), ("choices", 9)]:
+        keys = {"m": "model", "task": task, "limit": limit}
+        assert row("eval", data="parts", **keys) == row("eval", data="plain.jsonl", **keys)
+
+
+def nudged(folder, vocab_size):
+    """Saves a model with nearly the weights of `make_model`."""
+    other, _ = make_model(folder, adds_bos=True)
+    for weights in other.parameters():
+        weights += 0.03 * torch.randn_like(weights)
+    other.resize_token_embeddings(vocab_size, mean_resizing=False)
+    other.save_pretrained(folder)
+    return other
+
+
+def divergence(model, reference, windows):
+    """Each window comes with the number of tokens at its end that are scored."""
+    own, wanted = (
+        torch.cat([m(torch.tensor([ids[:-1]])).logits[0, -count:, :280] for ids, count in windows])
+        .double()
+        .log_softmax(1)
+        for m in (model, reference)
+    )
+    kl = torch.nn.functional.kl_div(own, wanted, reduction="batchmean", log_target=True)
+    agreement = (own.argmax(1) == wanted.argmax(1)).double().mean()
+    return {"kl_divergence": kl.item(), "top1_agreement": agreement.item()}
+
+
+@pytest.mark.parametrize("vocab_size", [280, 300])
+def test_the_divergence_from_a_reference(vocab_size, device):
+    reference, encode = make_model("reference", adds_bos=True)
+    model = nudged("model", vocab_size)
+    Path("text.txt").write_text(text := prose(900, seed=1))
+    ids = encode(text)
+    windows = [[1, *ids[first : first + CONTEXT]] for first in range(0, len(ids), CONTEXT)]
+    keys = {"reference": "reference", "device": device}
+    ours, same = rows("eval", "-m", "model", "-m", "reference", data="text.txt", **keys)
+    expected = divergence(model, reference, [(window, len(window) - 1) for window in windows])
+    assert 0.2 < expected["top1_agreement"] < 0.9
+    alone = row("eval", m="model", data="text.txt", device=device)
+    assert ours == pytest.approx(alone | expected, rel=1e-4)
+    assert (same["kl_divergence"], same["top1_agreement"]) == (0, 1)
+    assert (
+        row("eval", m="reference", data="text.txt", dtype="bfloat16", **keys)["kl_divergence"] > 0
+    )
+
+    write_lines("one.jsonl", [{"text": "the dog sat xylophone"}])
+    ours = row("eval", m="model", task="lambada", data="one.jsonl", **keys)
+    window = [1, *encode("the dog sat xylophone")], len(encode(" xylophone"))
+    assert ours == pytest.approx(ours | divergence(model, reference, [window]), rel=1e-4)
+
+    Path("turns.jinja").write_text("{% for m in messages %}{{ m.content }}</s>{% endfor %}")
+    write_lines("chat.jsonl", [{"prompt": "the cat", "completion": "a dog ran"}])
+    ours = row("eval", m="model", data="chat.jsonl", chat_template="turns.jinja", **keys)
+    window = encode("the cat</s>a dog ran</s>"), len(encode("a dog ran</s>"))
+    assert ours == pytest.approx(ours | divergence(model, reference, [window]), rel=1e-4)
+
+
+def test_a_reference_must_match(tiny):
+    make_model("model", adds_bos=True)
+    short, _ = make_model("short", adds_bos=True)
+    short.config.max_position_embeddings = 8
+    short.save_pretrained("short")
+    keys = {"m": "model", "data": "text.txt", "limit": 50}
+    assert row("eval", reference="short", **keys)["loss"] == row("eval", context=8, **keys)["loss"]
+    refused(["short", "is 8"], "eval", reference="short", context=9, **keys)
+    run("train", tiny, max_iters=1)
+    refused("different tokenizers", "eval", reference="out", **keys)
+    refused(["280", "37"], "eval", reference=MODELS / "llama", **keys)
