@@ -12,11 +12,12 @@ void export_command(const Invocation& invocation) {
   bool json = false;
   Options options;
   options.add("model", &name, "a model or an adapter").alias("m");
-  options.add("out", &out, "the folder to write").alias("o");
+  options.add("out", &out, "the folder to write, or a file that ends in .gguf").alias("o");
   wanted.add_options(options);
   options.add("json", &json, "print a JSON object");
   invocation.parse(options);
-  if (name.empty() || out.empty()) refuse("name a model with -m, and a new folder with -o");
+  if (name.empty() || out.empty())
+    refuse("name a model with -m, and a new folder or .gguf file with -o");
   export_model(name, out, wanted);
   print_result(json ? json_line({{"model", name}, {"out", out}}) : fmt::format("wrote {}\n", out));
 }

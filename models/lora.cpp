@@ -50,46 +50,6 @@ std::vector<StoredTensor> targeted(const LanguageModel& base, LoraSpec& spec) {
   return tensors;
 }
 
-class MergedWeights final : public WeightArray {
- public:
-  explicit MergedWeights(const ParameterStore& base)
-      : WeightArray(all_of(base)), store_(base), plain_(base) {}
-
-  /// Of whole rows of one parameter.
-  void read(int group, int64_t first, float* to, int64_t count) const override {
-    const Tensor sums = plain_.groups[group].view(first, {count}).to(DType::float32).clone();
-    for (const Parameter& p : store_.parameters()) {
-      const Range elements = Range{0, p.padded_shape.count()}.shifted(p.offset);
-      if (p.adapter == nullptr || p.group != group || !elements.contains(first)) continue;
-      add_change(*p.adapter, (first - p.offset) / p.width(),
-                 sums.view(0, {count / p.width(), p.width()}));
-    }
-    sums.download(to);
-  }
-  void write(int /*group*/, int64_t /*first*/, In /*from*/, int64_t /*count*/) override {
-    fail("MergedWeights: they are only read");
-  }
-
- private:
-  static void add_change(const Adapter& adapter, int64_t first_row, const Tensor& sums) {
-    int64_t first = 0;
-    for (const auto& [up, first_output] : adapter.parts) {
-      const Tensor down =
-          adapter.down->view_rows(std::exchange(first, first + up->columns()), up->columns());
-      const Range rows = Range{0, up->rows()}
-                             .shifted(first_output)
-                             .within(Range{0, sums.rows()}.shifted(first_row));
-      if (rows.count() == 0) continue;
-      const Tensor part = sums.view_rows(rows.first - first_row, rows.count());
-      const Tensor change = matmul(up->view_rows(rows.first - first_output, rows.count()), down);
-      part.copy_from(add(part, scale(change, adapter.scale)));
-    }
-  }
-
-  const ParameterStore& store_;
-  TensorArray plain_;
-};
-
 }  // namespace
 
 AdaptedModel::AdaptedModel(std::unique_ptr<LanguageModel> base, LoraSpec spec)
@@ -145,10 +105,6 @@ void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor
     adapter.parts.push_back({&up.value, first_output});
   }
   base_->store().adapt(weight, adapter);
-}
-
-std::unique_ptr<WeightArray> AdaptedModel::merged() const {
-  return std::make_unique<MergedWeights>(base_->store());
 }
 
 std::unique_ptr<LanguageModel> with_adapters(std::unique_ptr<LanguageModel> base,

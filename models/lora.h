@@ -3,7 +3,6 @@
 #include <deque>
 #include <memory>
 
-#include "framework/engine/weight_array.h"
 #include "framework/nn/language_model.h"
 #include "models/lora_spec.h"
 
@@ -22,8 +21,6 @@ class AdaptedModel final : public LanguageModel {
     const DType dtype = base_->store().precision().activations;
     store().allocate(base_->store().device(), {dtype, dtype}, use);
   }
-  /// The base's weights with the adapters added in. Both stores are on the CPU, on one rank.
-  std::unique_ptr<WeightArray> merged() const;
 
   Tensor run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const override {
     store().reach({0, std::ssize(store().parameters())});

@@ -8,8 +8,8 @@
 
 namespace backspool {
 
-/// Writes the model `name` as a plain Hugging Face folder, with any adapter merged into its
-/// weights. `settings` are the options of `export`.
+/// Writes the model `name` as a plain Hugging Face folder, or as a GGUF file if `out` ends in
+/// .gguf, with any adapter merged into its weights. `settings` are the options of `export`.
 void export_model(const std::string& name, const std::string& out, const Settings& settings = {},
                   const Control& control = {});
 

@@ -12,6 +12,19 @@ namespace {
 
 using Entry = SafetensorsReader::Entry;
 
+/// This rank's patches of a tensor, with their rows and columns as the file has them.
+void for_each_patch(const StoredTensor& tensor, Range elements,
+                    const std::function<void(const Patch&)>& body) {
+  const Range rows = Range{0, tensor.shape[tensor.transposed ? 1 : 0]}.shifted(tensor.first_row);
+  tensor.parameter->for_each_patch(rows, elements, [&](Patch patch) {
+    patch.rows = patch.rows.shifted(-tensor.first_row);
+    if (tensor.transposed) std::swap(patch.rows, patch.columns);
+    body(patch);
+  });
+}
+
+}  // namespace
+
 std::vector<float> transposed(const std::vector<float>& values, int64_t rows) {
   constexpr int64_t kBand = 16;
   const int64_t columns = std::ssize(values) / rows;
@@ -28,6 +41,8 @@ std::vector<float> transposed(const std::vector<float>& values, int64_t rows) {
 float largest_weight(DType dtype) {
   switch (dtype) {
     case DType::float16:
+    case DType::q8_0:  // A block's scale is a float16.
+    case DType::q4_0:
       return 65504;
     case DType::float32:  // It must still be finite when a later run rounds it to bfloat16.
     case DType::bfloat16:
@@ -35,25 +50,10 @@ float largest_weight(DType dtype) {
     case DType::int32:
     case DType::float8_e4m3:
     case DType::float8_e5m2:
-    case DType::q8_0:
-    case DType::q4_0:
       break;
   }
-  fail("save_tensors: weights cannot be {}", name_of(dtype));
+  fail("largest_weight: weights cannot be {}", name_of(dtype));
 }
-
-/// This rank's patches of a tensor, with their rows and columns as the file has them.
-void for_each_patch(const StoredTensor& tensor, Range elements,
-                    const std::function<void(const Patch&)>& body) {
-  const Range rows = Range{0, tensor.shape[tensor.transposed ? 1 : 0]}.shifted(tensor.first_row);
-  tensor.parameter->for_each_patch(rows, elements, [&](Patch patch) {
-    patch.rows = patch.rows.shifted(-tensor.first_row);
-    if (tensor.transposed) std::swap(patch.rows, patch.columns);
-    body(patch);
-  });
-}
-
-}  // namespace
 
 DType check_tensors(const LanguageModel& model, const SafetensorsReader& files) {
   std::set<DType> types;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "framework/data/safetensors.h"
 #include "framework/engine/weight_array.h"
@@ -20,6 +21,12 @@ void load_tensors(const LanguageModel& model, const SafetensorsReader& files, We
 /// Diverged at a number that is not finite.
 void save_tensors(const LanguageModel& model, const WeightArray& from, const fs::path& folder,
                   const std::string& stem, DType dtype);
+
+/// What a weight's magnitude may reach in a file of that type.
+float largest_weight(DType dtype);
+
+/// A matrix of `rows` rows, with its rows as columns.
+std::vector<float> transposed(const std::vector<float>& values, int64_t rows);
 
 /// Allocates a model for inference in `arithmetic`, and fills it from files or their folder.
 void load_for_inference(LanguageModel& model, const SafetensorsReader& files, Device& device,

@@ -19,6 +19,19 @@ std::array<fs::path, 3> places_of(const fs::path& name) {
   return {name, name / "best", name / "last"};
 }
 
+/// By its name, or by its first bytes: Ollama's files have no extension.
+bool is_gguf(const fs::path& path) {
+  return path.extension() == ".gguf" ||
+         (fs::is_regular_file(path) && File::open(path).read(4) == "GGUF");
+}
+
+[[noreturn]] void refuse_gguf(const fs::path& path) {
+  refuse(
+      "{} is a GGUF file, which is for llama.cpp; name the folder, run or hub model that it was "
+      "made from, with --weights q8_0 or q4_0 to quantise that",
+      path.string());
+}
+
 /// The part of a MODEL that is in one folder: whole weights, an adapter, or both.
 struct ModelFolder {
   ModelFolder(const std::string& name, ModelPart part, int64_t data_rule) {
@@ -107,8 +120,8 @@ fs::path find_model(const std::string& name, ModelPart part) {
   if (!fs::is_directory(path)) {
     if (path.filename() == "config.json" && part == ModelPart::config)
       return fs::absolute(path).parent_path();
-    refuse("{} is a {}file; a model is a folder with config.json and model.safetensors", name,
-           path.extension() == ".gguf" ? "GGUF " : "");
+    if (is_gguf(path)) refuse_gguf(path);
+    refuse("{} is a file; a model is a folder with config.json and model.safetensors", name);
   }
   for (const fs::path& place : places_of(path)) {
     fs::path folder = current_version(place);
@@ -117,8 +130,9 @@ fs::path find_model(const std::string& name, ModelPart part) {
   if (part == ModelPart::tokenizer) return path;
   if (is_present(path / "log.txt")) refuse("the run in {} has no checkpoint yet", name);
   for (const auto& entry : fs::directory_iterator(path)) {
-    if (entry.path().extension() == ".gguf" || entry.path().filename() == "ckpt.pt") {
-      refuse("{} is a GGUF or PyTorch file; use the model's Hugging Face folder, with safetensors",
+    if (entry.path().extension() == ".gguf") refuse_gguf(entry.path());
+    if (entry.path().filename() == "ckpt.pt") {
+      refuse("{} is a PyTorch file; use the model's Hugging Face folder, with safetensors",
              entry.path().string());
     }
   }
@@ -133,6 +147,7 @@ std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name, int64_t
   }
   const fs::path path = expand_home(name);
   const bool is_file = fs::is_regular_file(status_of(path)) || path.extension() == ".json";
+  if (is_file && is_gguf(path)) refuse_gguf(path);
   fs::path place = path;
   TokenizerFiles files;
   read_steadily(places_of(path), [&] {

@@ -87,7 +87,8 @@ Device& ComputeScope::announced() const {
 }
 
 DType dtype_named(std::string_view name) {
-  for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
+  for (const DType dtype :
+       {DType::float32, DType::bfloat16, DType::float16, DType::q8_0, DType::q4_0}) {
     if (name == name_of(dtype)) return dtype;
   }
   fail("dtype_named: {} is not a type of weights", excerpt(name));

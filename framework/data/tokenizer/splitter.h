@@ -10,6 +10,9 @@
 
 namespace backspool {
 
+constexpr const char* kGpt2Words =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
 /// A `Sequence` as its flat list of stages, and any other stage as a list of one.
 std::vector<Json> stages_of(const Json& stage, std::string_view list_key);
 

@@ -100,6 +100,7 @@ std::set<int32_t> Tokenizer::read_added_tokens(const Json& description, const Si
   for (auto& [text, listed] : tokens) {
     if (text.empty()) continue;
     added_ids_[text] = listed.token.id;
+    added_tokens_.push_back(listed);
     if (listed.is_special) specials.insert(listed.token.id);
     if (listed.is_special && splits_specials) continue;
     if (listed.is_normalized) listed.token.text = normalizer_(text, Origin::start);

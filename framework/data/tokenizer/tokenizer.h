@@ -59,6 +59,7 @@ class Tokenizer {
   int64_t size() const { return std::ssize(pieces_); }
   /// The id of an added token, or -1.
   int32_t added_token(std::string_view text) const;
+  const std::vector<ListedToken>& added_tokens() const { return added_tokens_; }
   int32_t bos() const { return bos_; }  ///< -1 if there is none, like `eos`.
   int32_t eos() const { return eos_; }
   /// What the template puts before a text.
@@ -89,6 +90,7 @@ class Tokenizer {
   Splitter splitter_;
   Bpe bpe_;
   AddedTokens raw_tokens_, normalized_tokens_;  ///< Found before and after normalising.
+  std::vector<ListedToken> added_tokens_;
   std::map<std::string, int32_t, std::less<>> added_ids_;
   std::vector<std::string> pieces_;
   bool strips_space_ = false, has_invented_token_ = false;

@@ -1,0 +1,13 @@
+// Writing a model as one GGUF file, for llama.cpp and the programs that are built on it.
+#pragma once
+
+#include "runs/inference/merged_weights.h"
+
+namespace backspool::gguf {
+
+/// The matrices are of `dtype`, as far as `weight_type` allows, and the rest is float32. Whatever
+/// GGUF cannot express is refused before the file is made.
+void write(const ModelSource& source, const MergedWeights& weights, DType dtype,
+           const fs::path& path);
+
+}  // namespace backspool::gguf

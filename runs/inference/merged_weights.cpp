@@ -1,0 +1,77 @@
+#include "runs/inference/merged_weights.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "framework/backends/devices.h"
+#include "framework/core/reporting.h"
+#include "framework/engine/tensor_finder.h"
+#include "framework/engine/weights.h"
+#include "framework/ops/ops.h"
+#include "models/decoder.h"
+#include "models/lora.h"
+
+namespace backspool {
+
+MergedWeights::MergedWeights(const ModelSource& source)
+    : source_(source), model_(with_adapters(make_decoder(source.spec), source.lora)) {
+  check_weights(*model_, source);
+  const auto find_entries = [&](const LanguageModel& model, const SafetensorsReader& files) {
+    const std::vector<StoredTensor> all = model.stored_tensors();
+    const TensorFinder finder(files, all);
+    for (const StoredTensor& tensor : all) entries_[tensor.name] = &finder.entry_of(tensor);
+  };
+  const auto* adapted = dynamic_cast<const AdaptedModel*>(model_.get());
+  const LanguageModel& base = adapted != nullptr ? adapted->base() : *model_;
+  tensors_ = base.stored_tensors();
+  stored_type_ = check_tensors(base, *source.weights);
+  find_entries(base, *source.weights);
+  if (adapted != nullptr) find_entries(*adapted, *source.adapter_weights);
+}
+
+std::vector<float> MergedWeights::read(const StoredTensor& tensor, Range rows, DType dtype) const {
+  check_stop();
+  const Range elements = rows.scaled(tensor.shape.count() / tensor.shape[0]);
+  std::vector<float> values = entries_.at(tensor.name)->floats(elements.first, elements.count());
+  add_adapter(tensor, rows, values);
+  const float limit = largest_weight(dtype);
+  if (!std::ranges::all_of(values, [&](float x) { return std::abs(x) <= limit; })) {
+    refuse("{} of {} is not finite in {}; the weights are damaged, or need a wider --weights",
+           tensor.name, source_.name, name_of(dtype));
+  }
+  return values;
+}
+
+/// The change is B A for a matrix whose rows are its outputs, and otherwise the transpose of that.
+void MergedWeights::add_adapter(const StoredTensor& tensor, Range rows,
+                                std::vector<float>& values) const {
+  const std::string module = "base_model.model." + fs::path(tensor.name).stem().string();
+  if (tensor.shape.rank() != 2 || !entries_.contains(module + ".lora_A.weight")) return;
+  Device& cpu = open_device("cpu");
+  const auto factor = [&](const char* ending) {
+    const SafetensorsReader::Entry& entry = *entries_.at(module + ending);
+    const int64_t height = entry.sizes[0], width = entry.sizes[1];
+    return tensor.transposed
+               ? Tensor::from_floats(cpu, {width, height}, transposed(entry.floats(), height))
+               : Tensor::from_floats(cpu, {height, width}, entry.floats());
+  };
+  Tensor left = factor(".lora_B.weight"), right = factor(".lora_A.weight");
+  if (tensor.transposed) std::swap(left, right);
+  const std::vector<float> change =
+      matmul(left.view_rows(rows.first, rows.count()), right).to_floats();
+  const auto weight =
+      static_cast<float>(source_.lora.alpha / static_cast<double>(source_.lora.rank));
+  for (size_t i = 0; i < values.size(); ++i) values[i] += weight * change[i];
+}
+
+std::vector<Range> MergedWeights::bands_of(const StoredTensor& tensor) {
+  constexpr int64_t kAtOnce = 1 << 21;
+  const int64_t rows = tensor.shape[0];
+  const int64_t height = std::max<int64_t>(kAtOnce / (tensor.shape.count() / rows), 1);
+  std::vector<Range> bands;
+  for (int64_t first = 0; first < rows; first += height)
+    bands.push_back({first, std::min(first + height, rows)});
+  return bands;
+}
+
+}  // namespace backspool
