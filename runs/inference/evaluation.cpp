@@ -203,12 +203,16 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
 /// The model that `reference` names, if it names one.
 class Reference {
  public:
-  Reference(const std::string& name, Runtime runtime) : runtime_(std::move(runtime)) {
+  /// It measures what the other's types lose, so it takes only the place to run from `runtime`.
+  Reference(const std::string& name, const Runtime& runtime)
+      : runtime_{.device = runtime.device,
+                 .dtype = "float32",
+                 .threads = runtime.threads,
+                 .tensor_parallel = runtime.tensor_parallel,
+                 .pipeline_parallel = runtime.pipeline_parallel} {
     if (name.empty()) return;
-    // It is the measure of what the other's options lose, so it runs without them.
-    runtime_.dtype = "float32";
     const bool is_whole = is_present(find_model(name, ModelPart::config) / "config.json");
-    source_.emplace(name, is_whole ? "" : runtime_.base_model);
+    source_.emplace(name, is_whole ? "" : runtime.base_model);
   }
 
   /// `model`, with a context that both have. Refuses one whose ids mean something else.
