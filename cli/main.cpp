@@ -45,8 +45,9 @@ constexpr std::array kCommands = {
     Command{"info", "Show the devices, or a model's shape and memory",
             "info [MODEL | CONFIG.yaml] [--key=value ...]",
             "info configs/gpt2_124m.yaml --batch_size=8", info_command},
-    Command{"bench", "Measure speed on random weights", "bench train|infer WORKLOAD [options]",
-            "bench train char-cpu --profile", bench_command},
+    Command{"bench", "Measure speed on random weights",
+            "bench train|infer|serve WORKLOAD [options]", "bench train char-cpu --profile",
+            bench_command},
     Command{"check-fpga", "Compare an FPGA binary's results with the host's", "check-fpga [XCLBIN]",
             "check-fpga emulated", check_fpga_command, false},
 };

@@ -3,7 +3,8 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "framework/data/json_writer.h"
-#include "runs/inference/sampling.h"
+#include "runs/inference/prompt_file.h"
+#include "runs/inference/text_generator.h"
 
 namespace backspool::cli {
 namespace {
@@ -15,23 +16,75 @@ class FirstSample final : public Console {
   }
 };
 
-void print_metrics(const Completions& generation) {
+void print_memory() {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   note("Max memory used (RSS): {:.2f} GB", static_cast<double>(usage.ru_maxrss) * 1024 / 1e9);
-  const auto print_rate = [](std::string_view label, int64_t tokens, double seconds) {
-    note("{} {:4} tokens in {:7.3f} s ({:f} token/s)", label, tokens, seconds,
-         seconds > 0 ? static_cast<double>(tokens) / seconds : 0);
-  };
+}
+
+void print_rate(std::string_view label, int64_t tokens, double seconds) {
+  note("{} {:4} tokens in {:7.3f} s ({:f} token/s)", label, tokens, seconds,
+       seconds > 0 ? static_cast<double>(tokens) / seconds : 0);
+}
+
+JsonValue as_json(const Completions& result, const Completion& sample) {
+  return {{"prompt_ids", result.prompt_ids},
+          {"ids", sample.ids},
+          {"text", sample.text},
+          {"logprobs", decimals(sample.logprobs)},
+          {"finish_reason", sample.finish_reason}};
+}
+
+void sample_one(const LoadedModel& model, const GenerationRequest& request, bool is_chat,
+                bool json) {
+  const std::string prompt =
+      is_chat ? "" : prompt_text(model.source.tokenizer.get(), request.prompt);
+  if (!json) print_result(prompt);
+  FirstSample streamer;
+  const ControlScope scope({json ? nullptr : &streamer});
+  const Completions generation = generate(model, request);
+  for (const Completion& sample : generation.samples) {
+    if (json) {
+      print_result(json_line(as_json(generation, sample)));
+    } else if (&sample != generation.samples.data()) {
+      print_result(std::string(kSampleSeparator) + prompt + sample.text);
+    }
+  }
+  if (!json) print_result("\n");
+  print_memory();
   print_rate("Prompt processing (prefill):", std::ssize(generation.prompt_ids),
              generation.prefill_seconds);
   print_rate("Token generation  (decode): ", generation.decoded_tokens, generation.decode_seconds);
 }
 
+/// Each result is printed as soon as those before it have been.
+void sample_many(const LoadedModel& model, std::span<const GenerationRequest> requests, bool json) {
+  const ComputeScope compute(model.runtime);
+  const Stopwatch watch;
+  int64_t done = 0, samples = 0, tokens = 0;
+  {
+    Progress progress("sampling", "prompts", std::ssize(requests));
+    generate_all(
+        *model.network, model.source.tokenizer.get(), requests, [&](const Completions& result) {
+          for (const Completion& sample : result.samples) {
+            JsonValue row = as_json(result, sample);
+            row["index"] = done, row["seed"] = static_cast<int64_t>(result.seed);
+            print_result(json ? json_line(row)
+                              : std::string(samples++ > 0 ? kSampleSeparator : "") + sample.text);
+            tokens += std::ssize(sample.ids);
+          }
+          progress.update(++done);
+        });
+  }
+  if (!json) print_result("\n");
+  print_memory();
+  print_rate("Generated:", tokens, watch.seconds());
+}
+
 }  // namespace
 
 void sample_command(const Invocation& invocation) {
-  std::string name;
+  std::string name, prompts;
   SampleOptions wanted;
   Runtime runtime;
   bool json = false;
@@ -40,37 +93,28 @@ void sample_command(const Invocation& invocation) {
       .alias("m")
       .alias("out_dir");
   wanted.add_options(options);
+  options.add("prompts", &prompts, "JSON Lines, each with a prompt or messages; all run together");
   runtime.add_options(options);
   options.add("json", &json, "print a JSON object for each sample");
   invocation.parse(options);
   if (name.empty()) refuse("name a model with -m");
 
   const ModelSource source(name, runtime.base_model);
-  const GenerationRequest request = wanted.request_for(source);
+  if (!wanted.seed) wanted.seed = random_seed();
+  const std::vector<GenerationRequest> requests = prompts.empty()
+                                                      ? std::vector{wanted.request_for(source)}
+                                                      : read_requests(prompts, wanted, source);
   const LoadedModel model(source, runtime);
-  if (!options.is_given("seed")) note("seed: {}", request.sampling.seed);
+  if (!options.is_given("seed")) note("seed: {}", *wanted.seed);
 
-  const std::string prompt =
-      wanted.is_chat() ? "" : prompt_text(source.tokenizer.get(), request.prompt);
-  if (!json) print_result(prompt);
   std::optional<DeferredSignals> signals;  // Ranks cannot stop early.
   if (Group::world().size() == 1) signals.emplace();
   std::signal(SIGPIPE, SIG_DFL);  // With no reader, there is nothing to finish.
-  FirstSample streamer;
-  const ControlScope scope({json ? nullptr : &streamer});
-  const Completions result = generate(model, request);
-  for (const Completion& sample : result.samples) {
-    if (json) {
-      print_result(json_line({{"prompt_ids", request.prompt},
-                              {"ids", sample.ids},
-                              {"text", sample.text},
-                              {"logprobs", decimals(sample.logprobs)}}));
-    } else if (&sample != result.samples.data()) {
-      print_result(std::string(kSampleSeparator) + prompt + sample.text);
-    }
+  if (prompts.empty()) {
+    sample_one(model, requests[0], wanted.is_chat(), json);
+  } else {
+    sample_many(model, requests, json);
   }
-  if (!json) print_result("\n");
-  print_metrics(result);
   check_stop();
 }
 

@@ -44,9 +44,8 @@ Norm make_norm(const Module& parent, std::string_view name, const DecoderSpec& s
   return {parent, name, spec.width, spec.norm, spec.norm_eps, spec.norm_bias, cut, gain};
 }
 
-Tensor last_position(const Tensor& x) {
-  const int64_t batch = x.shape()[0], each = x.count() / batch, width = x.columns();
-  return slice(x.reshape({batch, each}), each - width, width).reshape({batch, 1, width});
+Tensor picked_rows(const Tensor& x, const Pass& pass) {
+  return pass.picked ? embedding(pass.picked, x.view_rows(0, x.rows()), x.dtype()) : x;
 }
 
 class SelfAttention : public Module {
@@ -75,7 +74,7 @@ class SelfAttention : public Module {
     const Tensor mixed =
         attention(qkv_.with_untracked_bias(x, pass.dropout_keys), shape_, frequencies_, cache, site,
                   qkv_.bias(), {query_gain_, key_gain_, eps_}, pass.packing);
-    return out_.delta(pass.last_only ? last_position(mixed) : mixed, pass.dropout_keys);
+    return out_.delta(picked_rows(mixed, pass), pass.dropout_keys);
   }
 
  private:
@@ -115,11 +114,11 @@ class Block : public Module {
         mlp_(*this, "mlp", spec.width, spec.hidden, spec.activation, spec.mlp_bias,
              Start::of(spec).writer, Start::of(spec).reader) {}
 
-  /// Positions do not mix after attention, so `last_only` drops the others there.
+  /// Positions do not mix after attention, so those that are not picked are dropped there.
   Stream operator()(const Stream& in, const Pass& pass, const LayerCache* cache) const {
     const auto [x, h] = attention_norm_.add(in.residual, in.delta, dropout_, pass.dropout_keys);
-    const auto [y, g] = mlp_norm_.add(pass.last_only ? last_position(x) : x,
-                                      attention_(h, pass, cache), dropout_, pass.dropout_keys);
+    const auto [y, g] = mlp_norm_.add(picked_rows(x, pass), attention_(h, pass, cache), dropout_,
+                                      pass.dropout_keys);
     return {y, mlp_.delta(g, pass.dropout_keys)};
   }
 
@@ -156,17 +155,18 @@ class Decoder final : public LanguageModel, Module {
         head_(spec.tie_embeddings ? tokens_ : vocabulary_matrix("head", false, true)) {}
 
   Tensor run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const override {
-    KvCache* cache = pass.cache;
+    const KvCache* cache = pass.cache;
     require(!pass.recompute || cache == nullptr, "Pass: a pass with a cache cannot be recomputed");
     Stream stream = input ? unpacked(input) : embedded(ids, pass);
     Pass each = pass;
     for (int64_t i = layers_.first; i < layers_.end; ++i) {
       store().reach({marks_[i], marks_[i + 1]});
-      const LayerCache* own = cache != nullptr ? &cache->layer(i - layers_.first) : nullptr;
-      each.last_only = pass.last_only && i + 1 == spec_.layers;
-      stream = pass.recompute ? blocks_[i].recomputed(stream, each) : blocks_[i](stream, each, own);
+      const LayerCache own =
+          cache != nullptr ? cache->layer(i - layers_.first, pass.sequences) : LayerCache();
+      each.picked = i + 1 == spec_.layers ? pass.picked : Tensor();
+      stream = pass.recompute ? blocks_[i].recomputed(stream, each)
+                              : blocks_[i](stream, each, own.keys ? &own : nullptr);
     }
-    if (cache != nullptr) cache->advance(ids.shape()[1]);
     if (!mesh().pipeline.is_last()) return packed(stream);
     store().reach({marks_.back(), std::ssize(store().parameters())});
     return norm_.add(stream.residual, stream.delta, spec_.dropout, pass.dropout_keys).normed;
@@ -179,13 +179,9 @@ class Decoder final : public LanguageModel, Module {
 
   const Tensor& head() const override { return head_; }
 
-  KvCache make_cache(int64_t batch, int64_t capacity) const override {
-    return {store().device(),
-            store().precision().activations,
-            layers_.count(),
-            HeadShare(spec_.attention, tensor_ranks()).of(spec_.attention),
-            batch,
-            capacity};
+  CacheShape cache_shape() const override {
+    return {layers_.count(), HeadShare(spec_.attention, tensor_ranks()).of(spec_.attention),
+            store().precision().activations};
   }
 
   int64_t vocab_size() const override { return spec_.vocab_size; }
@@ -214,8 +210,7 @@ class Decoder final : public LanguageModel, Module {
     const DType dtype = store().precision().activations;
     const Tensor places = tensor_ranks().is_first() ? places_ : Tensor();
     const Tensor& positions = pass.packing.positions;
-    Tensor own = embedding(ids, tokens_, dtype, positions ? Tensor() : places,
-                           pass.cache != nullptr ? pass.cache->start() : Tensor(), classes(),
+    Tensor own = embedding(ids, tokens_, dtype, positions ? Tensor() : places, {}, classes(),
                            padding_row(spec_));
     if (positions && places) own = add(own, embedding(positions, places, dtype));
     return {.delta = {sum_over(std::move(own), tensor_ranks())}};

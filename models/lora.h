@@ -27,9 +27,7 @@ class AdaptedModel final : public LanguageModel {
     return base_->run_stage(ids, input, pass);
   }
   Tensor blank_boundary(const Shape& ids) const override { return base_->blank_boundary(ids); }
-  KvCache make_cache(int64_t batch, int64_t capacity) const override {
-    return base_->make_cache(batch, capacity);
-  }
+  CacheShape cache_shape() const override { return base_->cache_shape(); }
   const Tensor& head() const override { return base_->head(); }
   int64_t vocab_size() const override { return base_->vocab_size(); }
   int64_t context_length() const override { return base_->context_length(); }

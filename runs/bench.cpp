@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "framework/core/reporting.h"
-#include "framework/engine/generator.h"
 #include "models/decoder.h"
+#include "runs/inference/timing.h"
 #include "runs/settings/config_file.h"
 #include "runs/training/batches.h"
 #include "runs/training/learner.h"
@@ -23,6 +23,9 @@ const std::map<std::string, std::string>& workloads() {
       {"llama-1b",
        "{model: llama, n_layer: 16, n_head: 32, n_kv_head: 8, n_embd: 2048, n_hidden: 8192, "
        "vocab_size: 128256, batch_size: 8, block_size: 2048}"},
+      {"llama-8b",
+       "{model: llama, n_layer: 32, n_head: 32, n_kv_head: 8, n_embd: 4096, n_hidden: 14336, "
+       "vocab_size: 128256, tie_embeddings: false, batch_size: 1, block_size: 2048}"},
       {"llama-135m",
        "{model: llama, n_layer: 30, n_head: 9, n_kv_head: 3, n_embd: 576, n_hidden: 1536, "
        "vocab_size: 49152, batch_size: 32, block_size: 1024}"},
@@ -37,9 +40,10 @@ const std::map<std::string, std::string>& workloads() {
   return kAll;
 }
 
-std::vector<int32_t> random_ids(int64_t count, int64_t vocab_size) {
+std::vector<int32_t> random_ids(int64_t count, int64_t vocab_size, uint64_t key = 0) {
   std::vector<int32_t> ids(count);
-  for (int64_t i = 0; i < count; ++i) ids[i] = static_cast<int32_t>(random_bits(0, i) % vocab_size);
+  for (int64_t i = 0; i < count; ++i)
+    ids[i] = static_cast<int32_t>(random_bits(key, i) % vocab_size);
   return ids;
 }
 
@@ -125,17 +129,11 @@ double read_bytes_per_second(const Tensor& weights) {
   return best;
 }
 
-BenchResults bench_inference(const Plan& plan, const BenchOptions& options) {
-  const ComputeScope compute(plan.config.runtime);
-  Device& device = compute.announced();
-  const bool is_gpu = device.info().is_gpu;
+std::unique_ptr<LanguageModel> random_model(const Plan& plan, const BenchOptions& options,
+                                            Device& device, int64_t least_context) {
   DecoderSpec spec = plan.model.spec;
-  const int64_t prompt =
-      options.prompt_tokens.value_or(std::min<int64_t>(is_gpu ? 1024 : 512, spec.context));
-  const int64_t context = options.context.value_or(32),
-                new_tokens = options.new_tokens.value_or(is_gpu ? 128 : 16);
-  spec.context = std::max({spec.context, prompt, context + new_tokens + 1});
-  const auto model = make_decoder(spec, plan.config.runtime.inference_mesh(spec));
+  spec.context = std::max(spec.context, least_context);
+  auto model = make_decoder(spec, plan.config.runtime.inference_mesh(spec));
   ParameterStore& store = model->store();
   const DType weights = dtype_named(options.weights);
   const DType arithmetic =
@@ -144,31 +142,107 @@ BenchResults bench_inference(const Plan& plan, const BenchOptions& options) {
                  ParameterStore::Use::inference);
   store.initialize(plan.config.seed);
   store.settle();
+  return model;
+}
 
-  const Sampling sampling{.temperature = static_cast<float>(options.temperature),
-                          .top_k = options.top_k.value_or(200),
-                          .top_p = static_cast<float>(options.top_p)};
-  Generator reader(*model, {random_ids(prompt, spec.vocab_size), 1, 1, sampling});
-  Generator writer(*model, {random_ids(context, spec.vocab_size), new_tokens + 1,
-                            options.num_samples, sampling});
+/// No two have the same prompt, so that nothing comes from the cache.
+class RandomRequests {
+ public:
+  RandomRequests(const Plan& plan, const BenchOptions& options)
+      : vocab_size_(plan.model.spec.vocab_size),
+        sampling_{.temperature = static_cast<float>(options.temperature),
+                  .top_k = options.top_k.value_or(200),
+                  .top_p = static_cast<float>(options.top_p)} {}
+
+  std::vector<GenerationRequest> next(int64_t count, int64_t prompt, int64_t new_tokens,
+                                      int64_t samples = 1) {
+    std::vector<GenerationRequest> requests(count);
+    for (GenerationRequest& request : requests) {
+      request = {random_ids(prompt, vocab_size_, random_bits(0, ++sampling_.seed)), new_tokens,
+                 samples, sampling_};
+    }
+    return requests;
+  }
+
+ private:
+  int64_t vocab_size_;
+  Sampling sampling_;
+};
+
+/// With room for every sequence, and for a page that each may copy.
+SchedulerLimits room_for(int64_t sequences, int64_t context) {
+  return {sequences, context,
+          sequences * round_up(context + KvCache::kPageSize, KvCache::kPageSize)};
+}
+
+BenchResults bench_inference(const Plan& plan, const BenchOptions& options) {
+  const ComputeScope compute(plan.config.runtime);
+  Device& device = compute.announced();
+  const bool is_gpu = device.info().is_gpu;
+  const int64_t prompt = options.prompt_tokens.value_or(
+      std::min<int64_t>(is_gpu ? 1024 : 512, plan.model.spec.context));
+  const int64_t context = options.context.value_or(32), samples = options.num_samples,
+                new_tokens = options.new_tokens.value_or(is_gpu ? 128 : 16);
+  const auto model =
+      random_model(plan, options, device, std::max(prompt, context + new_tokens + 2));
+  RandomRequests requests(plan, options);
+  Scheduler reader(*model, room_for(1, prompt));
+  Scheduler writer(*model, room_for(samples, context + new_tokens + 2));
+  const auto read = [&] { return time_generation(reader, requests.next(1, prompt, 1)); };
+  // The first of several samples is a step ahead, so each gets one token more.
+  const auto write = [&] {
+    return time_generation(writer,
+                           requests.next(1, context, new_tokens + (samples > 1 ? 2 : 1), samples));
+  };
   const double prefill = median_of(options.rounds, [&] {
     double seconds = 0;
     const int repeats = is_gpu ? 10 : 1;
-    for (int i = 0; i < repeats; ++i) seconds += reader.run().prefill_seconds / repeats;
+    for (int i = 0; i < repeats; ++i) seconds += read().first_token_seconds / repeats;
     return seconds;
   });
-  const double token = median_of(options.rounds, [&] { return writer.run().decode_seconds; }) /
-                       static_cast<double>(new_tokens);
-  const Tensor& matrices = store.groups()[ParameterStore::kMatrices].values;
+  const double decode = median_of(options.rounds, [&] { return write().decode_tokens_per_s; });
+  const Tensor& matrices = model->store().groups()[ParameterStore::kMatrices].values;
   const Tensor large = matrices.bytes() >= 1 << 29 ? matrices : Tensor::full(device, {1 << 28}, 1);
-  BenchResults results{{{"prefill_tokens_per_s", static_cast<double>(prompt) / prefill},
-                        {"decode_tokens_per_s", static_cast<double>(options.num_samples) / token},
-                        {"decode_gb_per_s", static_cast<double>(matrices.bytes()) / token / 1e9},
-                        {"read_gb_per_s", read_bytes_per_second(large) / 1e9}}};
+  const double steps_per_s = decode / static_cast<double>(samples);
+  BenchResults results{
+      {{"prefill_tokens_per_s", static_cast<double>(prompt) / prefill},
+       {"decode_tokens_per_s", decode},
+       {"decode_gb_per_s", static_cast<double>(matrices.bytes()) * steps_per_s / 1e9},
+       {"read_gb_per_s", read_bytes_per_second(large) / 1e9}}};
   if (!options.profile) return results;
   const Profile profile(device);
-  reader.run();
-  writer.run();
+  read(), write();
+  results.profile = profile.rows();
+  return results;
+}
+
+BenchResults bench_serving(const Plan& plan, const BenchOptions& options) {
+  const ComputeScope compute(plan.config.runtime);
+  Device& device = compute.announced();
+  const int64_t prompt = options.prompt_tokens.value_or(576);
+  const int64_t new_tokens = options.new_tokens.value_or(128);
+  const auto model = random_model(plan, options, device, prompt + new_tokens);
+  RandomRequests requests(plan, options);
+  Scheduler scheduler(*model, room_for(options.clients, prompt + new_tokens));
+  std::vector<GenerationRequest> batch;
+  std::vector<GenerationTimes> fresh;
+  // The first clients may be done before the last prompt is read. So decoding is timed when the
+  // same prompts come again: they are found in the cache, and all start together.
+  const double decode = median_of(options.rounds, [&] {
+    batch = requests.next(options.clients, prompt, new_tokens);
+    fresh.push_back(time_generation(scheduler, batch));
+    return time_generation(scheduler, batch).decode_tokens_per_s;
+  });
+  const auto median = [&](double GenerationTimes::*figure) {
+    return median_of(options.rounds,
+                     [&, next = size_t{0}]() mutable { return fresh[next++].*figure; });
+  };
+  BenchResults results{{{"decode_tokens_per_s", decode},
+                        {"output_tokens_per_s", median(&GenerationTimes::output_tokens_per_s)},
+                        {"first_token_ms", 1e3 * median(&GenerationTimes::first_token_seconds)}}};
+  if (!options.profile) return results;
+  const Profile profile(device);
+  time_generation(scheduler, batch);
   results.profile = profile.rows();
   return results;
 }
@@ -179,20 +253,25 @@ void BenchOptions::add_options(Options& options) {
   options.add("profile", &profile, "time each kernel");
   options.add("rounds", &rounds, "the median of this many counts").between(1, 1000);
   options.add("weights", &weights, "infer: their type").one_of({"float32", "bfloat16", "float16"});
-  options.add("prompt_tokens", &prompt_tokens, "infer: tokens to prefill [1024; on a CPU 512]")
+  options
+      .add("prompt_tokens", &prompt_tokens,
+           "tokens in a prompt [infer: 1024, on a CPU 512; serve: 576]")
       .between(1, 1 << 20);
   options.add("context", &context, "infer: tokens before decoding [32]").between(1, 1 << 20);
-  options.add("new_tokens", &new_tokens, "infer: tokens to decode [128; on a CPU 16]")
+  options.add("new_tokens", &new_tokens, "tokens to decode [128; infer on a CPU: 16]")
       .between(1, 1 << 20);
   options.add("num_samples", &num_samples, "infer: samples decoded together").between(1, 4096);
-  options.add("temperature", &temperature, "infer: as in sample").between(0, 1e6);
-  options.add("top_k", &top_k, "infer: as in sample [200]").at_least(0);
-  options.add("top_p", &top_p, "infer: as in sample").between(1e-9, 1);
+  options.add("clients", &clients, "serve: prompts that come at once").between(1, 4096);
+  options.add("temperature", &temperature, "infer, serve: as in sample").between(0, 1e6);
+  options.add("top_k", &top_k, "infer, serve: as in sample [200]").at_least(0);
+  options.add("top_p", &top_p, "infer, serve: as in sample").between(1e-9, 1);
 }
 
 BenchResults bench(const std::string& job, const std::string& name, const Settings& overrides,
                    const BenchOptions& options) {
-  if (job != "train" && job != "infer") refuse("bench runs train or infer, not {}", excerpt(job));
+  const std::map<std::string, decltype(&bench_training)> jobs = {
+      {"train", bench_training}, {"infer", bench_inference}, {"serve", bench_serving}};
+  if (!jobs.contains(job)) refuse("bench runs train, infer or serve, not {}", excerpt(job));
   const bool is_named = workloads().contains(name);
   if (!is_named && !is_present(expand_home(name) / "config.json")) {
     std::vector<std::string> names;
@@ -209,7 +288,7 @@ BenchResults bench(const std::string& job, const std::string& name, const Settin
   const Plan plan = TrainConfig::from(settings).dataset.empty()
                         ? plan_model(settings, loader, ModelPart::config)
                         : plan_run(settings, loader);
-  BenchResults results = (job == "train" ? bench_training : bench_inference)(plan, options);
+  BenchResults results = jobs.at(job)(plan, options);
   results.device = plan.config.runtime.find().info().id;
   return results;
 }

@@ -1,4 +1,4 @@
-// Times the trainer and the generator on random weights and tokens.
+// Times the trainer and the scheduler on random weights and tokens.
 #pragma once
 
 #include <optional>
@@ -15,7 +15,7 @@ struct BenchOptions {
   bool profile = false;
   std::string weights = "bfloat16";
   std::optional<int64_t> prompt_tokens, context, new_tokens, top_k;
-  int64_t num_samples = 1, rounds = 5;
+  int64_t num_samples = 1, clients = 64, rounds = 5;
   double temperature = 0.8, top_p = 1;
 
   void add_options(Options& options);
@@ -27,7 +27,8 @@ struct BenchResults {
   std::string device;
 };
 
-/// `job` is train or infer, `name` is a workload, and `overrides` are keys of a training config.
+/// `job` is train, infer or serve, `name` is a workload, and `overrides` are keys of a training
+/// config.
 BenchResults bench(const std::string& job, const std::string& name, const Settings& overrides,
                    const BenchOptions& options);
 

@@ -4,7 +4,7 @@
 #include "framework/backends/dry_run.h"
 #include "framework/core/reporting.h"
 #include "framework/distributed/world.h"
-#include "framework/engine/generator.h"
+#include "framework/generation/scheduler.h"
 #include "models/decoder.h"
 #include "offload/fpga/cards.h"
 #include "runs/settings/config_file.h"
@@ -34,7 +34,9 @@ int64_t sampling_bytes(const DecoderSpec& spec, const DeviceInfo& device, Precis
   DryRun stand_in(device);
   const auto model = make_decoder(spec, mesh);
   model->store().allocate(stand_in, precision, ParameterStore::Use::inference);
-  Generator(*model, {.prompt = std::vector<int32_t>(tokens), .max_new_tokens = 1}).run();
+  Scheduler scheduler(*model, {.sequences = 1, .context = tokens});
+  scheduler.submit({.prompt = std::vector<int32_t>(tokens), .max_new_tokens = 1});
+  while (!scheduler.is_idle()) scheduler.step();
   return stand_in.peak_bytes();
 }
 

@@ -2,6 +2,7 @@
 
 #include "framework/core/reporting.h"
 #include "runs/inference/sampling.h"
+#include "runs/inference/text_generator.h"
 
 namespace backspool {
 namespace {

@@ -15,7 +15,8 @@ namespace backspool {
 struct Completion {
   std::string text;  ///< Without the prompt or a stop token. Without a tokenizer, the ids.
   std::vector<int32_t> ids;
-  std::vector<float> logprobs;  ///< At temperature 1.
+  std::vector<float> logprobs;           ///< At temperature 1.
+  std::string finish_reason = "length";  ///< Or "stop", at a stop token or a stop string.
 };
 
 struct Completions {

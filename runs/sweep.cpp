@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "framework/core/reporting.h"
+#include "runs/inference/text_generator.h"
 #include "runs/sweeps/earlier_run.h"
 #include "runs/sweeps/results.h"
 #include "runs/training/disk.h"
@@ -22,10 +23,16 @@ void check_report(const fs::path& out_dir) {
 }
 
 std::string fingerprint_of(const GenerationRequest& request) {
-  const auto& [penalty, temperature, top_k, top_p, seed] = request.sampling;
-  const auto all = std::tie(request.prompt, request.max_new_tokens, request.samples,
-                            request.stop_tokens, penalty, temperature, top_k, top_p, seed);
-  return fmt::format("{:016x}", checksum(fmt::format("{}", all)));
+  const Sampling& s = request.sampling;
+  std::string all = fmt::format(
+      "{}", std::tie(request.prompt, request.max_new_tokens, request.samples, request.stop_tokens,
+                     s.presence_penalty, s.temperature, s.top_k, s.top_p, s.seed));
+  // Saved sweeps have fingerprints without these.
+  const auto more =
+      std::tie(s.min_p, s.repetition_penalty, s.frequency_penalty, request.stop_strings);
+  if (more != std::tuple(0.0F, 1.0F, 0.0F, std::vector<std::string>()))
+    all += fmt::format("{}", more);
+  return fmt::format("{:016x}", checksum(all));
 }
 
 void stop_sweep_if_asked() {

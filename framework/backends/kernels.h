@@ -1,5 +1,5 @@
 // Every kernel's arguments and contract. A back end implements one function for each struct.
-// Those that only FP8, top-k gradients and Muon need are in the two headers beside this one.
+// Those that only FP8, top-k gradients, Muon and generation need are in headers beside this one.
 //
 // Arrays are dense and row-major, and need no alignment beyond their element's. Types:
 // - Activations and vectors (gains, biases) share one type within a call: float32, or on a GPU
@@ -16,6 +16,7 @@
 #include <variant>
 
 #include "framework/backends/float8_kernels.h"
+#include "framework/backends/generation_kernels.h"
 #include "framework/backends/logit_summary.h"
 #include "framework/backends/optimizer_kernels.h"
 #include "framework/core/dtype.h"
@@ -49,12 +50,6 @@ struct FillNormal {
   int64_t count = 0;
   float deviation = 1;
   uint64_t key = 0;
-};
-
-/// *counter += amount.
-struct Increment {
-  int32_t* counter = nullptr;
-  int32_t amount = 0;
 };
 
 /// to[r * to_stride + c] (+)= from[r * from_stride + c], between any two float types. A
@@ -288,25 +283,29 @@ struct Packing {
   BACKSPOOL_PORTABLE explicit operator bool() const { return positions != nullptr; }
 };
 
-/// Causal self-attention, with scores scaled by 1 / sqrt(head_size). Token t is at position
-/// *start + t. With `packing` it is at its own position, and sees only its own sequence.
+/// Causal self-attention, with scores scaled by 1 / sqrt(head_size). Token t is at position t.
+/// With `packing` or `sequences` it is at its own position, and sees only its own sequence.
 ///
 /// Each query and key head first goes through `norm`, if there is one. With `frequencies` it is
 /// then rotated (RoPE): elements i and i + head_size / 2 turn by the float32 product position *
 /// frequencies[i]. Without a cache the results replace the heads in `qkv`, for backward. With one,
 /// the new keys and values are appended to it, the queries attend to all that it then holds, and
-/// `qkv` is left unspecified. The cache's later positions may hold anything.
+/// `qkv` is left unspecified. The rest of a sequence's last page may hold anything, before and
+/// after.
 ///
 /// The weight of query t on key s is element t * length + s of the head's dropout stream.
 struct Attention {
   Out qkv;  ///< [batch, length, qkv_width]
   Out out;  ///< [batch, length, query_width]
-  /// [batch, heads, length]: each query's log(sum of exp(score)), for backward. Optional.
+  /// [batch, heads, length]: each query's log(sum of exp(score)), for backward. Optional, and
+  /// never with a cache.
   float* log_sum_exp = nullptr;
   const float* frequencies = nullptr;  ///< [head_size / 2]. Optional.
-  Out key_cache, value_cache;          ///< [batch, kv_heads, capacity, head_size]. Optional.
-  const int32_t* start = nullptr;      ///< Present exactly when the cache is.
-  int64_t batch = 0, length = 0, capacity = 0;
+  /// [pages, kv_heads, page_size, head_size]. Optional. Unless each sequence has one page, their
+  /// size is a multiple of 64.
+  Out key_cache, value_cache;
+  Sequences sequences;  ///< Present exactly when the cache is, and then the batch is one row.
+  int64_t batch = 0, length = 0, pages = 0, page_size = 0;
   AttentionShape shape;
   Dropout dropout;  ///< Never with a cache.
   HeadNorm norm;    ///< With a cache, it keeps no inputs.
@@ -422,28 +421,11 @@ struct Update {
   float rate_factor = 1;  ///< Multiplies scalars->learning_rate.
 };
 
-/// Draws a token for each row. With d = draws[r], the winner among the tokens that `sampling`
-/// keeps is the one with the largest
-///   logit / temperature + random_gumbel(random_bits(random_bits(seed, r), d), token).
-/// (the Gumbel-max trick). It goes to tokens[r] and history[d, r], and draws[r] goes up by one.
-struct Sample {
-  const float* logits = nullptr;  ///< [rows, columns]; columns from `classes` on are padding.
-  int32_t* draws = nullptr;
-  int32_t* tokens = nullptr;
-  int32_t* history = nullptr;  ///< May be pinned host memory, like `logprobs`.
-  float* logprobs = nullptr;   ///< [d, r]: the winner's log softmax of the unaltered logits.
-  /// [rows, classes]: nonzero for tokens drawn before; the winner is marked. Optional.
-  int32_t* seen = nullptr;
-  int64_t rows = 0, columns = 0, classes = 0;
-  Sampling sampling;
-  const int32_t* banned = nullptr;  ///< [classes]: nonzero for tokens never to draw. Optional.
-};
-
-using Any = std::variant<Fill, FillNormal, Increment, Copy, Map, Drop, Sum, ColumnSum, Softmax,
+using Any = std::variant<Fill, FillNormal, Copy, Map, Drop, Sum, ColumnSum, Softmax,
                          SoftmaxBackward, Matmul, BatchedMatmul, MlpUp, MlpDownBackward, Embedding,
                          EmbeddingBackward, AddNorm, AddNormBackward, Attention, AttentionBackward,
                          HeadNormBackward, CrossEntropy, HeadLoss, SummarizeLogits,
                          SplitCrossEntropy, Histogram, Sparsify, Compact, Update, MuonMomentum,
-                         MuonStep, NormalizeRows, Quantize, QuantizedActivation, Sample>;
+                         MuonStep, NormalizeRows, Quantize, QuantizedActivation, Feed, Sample>;
 
 }  // namespace backspool::kernel

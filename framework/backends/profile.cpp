@@ -36,7 +36,7 @@ Work attention(std::string name, const Kernel& k, double products) {
 
 Work work_of(const kernel::Fill& k) { return traffic("fill", k.count, {k.out}); }
 Work work_of(const kernel::FillNormal& k) { return traffic("fill normal", k.count, {k.out}); }
-Work work_of(const kernel::Increment& /*k*/) { return {"increment"}; }
+Work work_of(const kernel::Feed& /*k*/) { return {"feed"}; }
 Work work_of(const kernel::Copy& k) { return traffic("copy", k.rows * k.columns, {k.from, k.to}); }
 Work work_of(const kernel::Map& k) { return traffic("map", k.count, {k.a, k.b, k.out}); }
 Work work_of(const kernel::Drop& k) { return traffic("drop", k.rows * k.columns, {k.x, k.out}); }
@@ -80,7 +80,11 @@ Work work_of(const kernel::AddNorm& k) {
 Work work_of(const kernel::AddNormBackward& k) {
   return traffic("add norm backward", k.rows * k.width, {k.dy, k.dsum, k.sum, k.dx, k.ddelta});
 }
-Work work_of(const kernel::Attention& k) { return attention("attention", k, 2); }
+Work work_of(const kernel::Attention& k) {
+  // How much several sequences have cached is known only on the device.
+  if (k.sequences.count > 1 || k.sequences.singles > 0) return {"attention with a cache"};
+  return attention("attention", k, 2);
+}
 Work work_of(const kernel::AttentionBackward& k) { return attention("attention backward", k, 5); }
 Work work_of(const kernel::HeadNormBackward& k) {
   return traffic("head norm backward", k.rows * (k.shape.query_width() + k.shape.kv_width()),

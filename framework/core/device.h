@@ -74,6 +74,8 @@ class Device {
   int64_t bytes_in_use() const {
     return lasting_.bytes_in_use() + replayed_.bytes_in_use() - lent_;
   }
+  /// About how much more could be allocated, given what other programs hold.
+  virtual int64_t free_bytes() const { return info_.memory_bytes - bytes_in_use(); }
   /// Waits for the device, and gives unused memory back to the system.
   void trim();
 

@@ -32,7 +32,8 @@ struct AttentionShape {
   BACKSPOOL_PORTABLE int64_t qkv_width() const { return query_width() + 2 * kv_width(); }
 };
 
-/// How the next token is drawn. The steps apply in the order of the fields.
+/// How the next token is drawn. Penalties apply first, and then the temperature, top-k, top-p
+/// and min-p.
 struct Sampling {
   float presence_penalty = 0;  ///< Subtracted from the logit of each token already drawn.
   float temperature = 1;       ///< 0 takes the largest logit, and the lowest id among equals.
@@ -40,6 +41,10 @@ struct Sampling {
   /// Keeps a token if the likelier ones hold less than this share of what is left.
   float top_p = 1;
   uint64_t seed = 0;
+  float min_p = 0;  ///< Keeps a token that is at least this much as likely as the likeliest.
+  /// Divides the logit of each token in the prompt or already drawn, or multiplies a negative one.
+  float repetition_penalty = 1;
+  float frequency_penalty = 0;  ///< Subtracted from a token's logit for each time it was drawn.
 };
 
 }  // namespace backspool

@@ -1,32 +1,35 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "framework/ops/ops.h"
 
 namespace backspool {
 
-/// The keys and values of the tokens seen so far, for `batch` sequences of equal length. That
-/// length lives on the device, so one graph decodes every token; the caller keeps it within
-/// `capacity`. A pass over fewer sequences uses the first ones.
+/// What a rank keeps of each token.
+struct CacheShape {
+  int64_t layers = 0;
+  AttentionShape attention;
+  DType dtype = DType::float32;
+
+  int64_t token_bytes() const { return 2 * layers * attention.kv_width() * size_of(dtype); }
+};
+
+/// The keys and values of tokens seen so far, in pages. A sequence lists the pages that hold its
+/// positions, so it takes only as many as it needs, and sequences that begin alike can share some.
 class KvCache {
  public:
-  KvCache(Device& device, DType dtype, int64_t layers, const AttentionShape& shape, int64_t batch,
-          int64_t capacity);
+  static constexpr int64_t kPageSize = 64;  ///< Positions: one tile of flash attention.
 
-  const LayerCache& layer(int64_t index) const { return layers_[index]; }
-  /// int32 scalar: the position of the next token.
-  const Tensor& start() const { return start_; }
+  KvCache(Device& device, const CacheShape& shape, int64_t pages);
 
-  void advance(int64_t tokens);
-  void clear();
-  /// Copies the first sequence to all the others, so that one prefill serves many samples.
-  void broadcast_first();
+  /// One layer's part, for a pass over these sequences.
+  LayerCache layer(int64_t index, const SequenceTable& sequences) const;
+  void copy_page(int64_t from, int64_t to) const;
 
  private:
-  Tensor start_;
-  std::vector<LayerCache> layers_;
+  Shape pages_;  ///< Of one layer's keys.
+  Tensor all_;   ///< [2 * layers, the elements of `pages_`]
 };
 
 }  // namespace backspool

@@ -1,4 +1,4 @@
-// All that the trainer, the generator and the evaluator know of a model.
+// All that the trainer, the scheduler and the evaluator know of a model.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +12,13 @@ namespace backspool {
 
 /// What sets one forward pass apart from another. The default is evaluation.
 struct Pass {
-  Tensor dropout_keys;       ///< int32 [batch]: a random key for each sequence. Absent: no dropout.
-  bool recompute = false;    ///< Keep only each block's input, and run the block again in backward.
-  KvCache* cache = nullptr;  ///< The tokens follow those in the cache, which then advances.
-  /// Only each sequence's last hidden state will be read, so a model may give [batch, 1, width].
-  bool last_only = false;
+  Tensor dropout_keys;     ///< int32 [batch]: a random key for each sequence. Absent: no dropout.
+  bool recompute = false;  ///< Keep only each block's input, and run the block again in backward.
+  /// The ids are one row of `sequences`, which follow those in the cache and are appended to it.
+  /// `packing` then has only their positions.
+  const KvCache* cache = nullptr;
+  SequenceTable sequences;
+  Tensor picked;  ///< int32 [1, count]: the tokens whose hidden states are wanted. Absent: all.
   Packing packing;
 };
 
@@ -50,7 +52,7 @@ class LanguageModel {
   TokenScores score(const Tensor& hidden, const Tensor& targets) const;
   Tensor logits(const Tensor& hidden) const;
 
-  virtual KvCache make_cache(int64_t batch, int64_t capacity) const = 0;
+  virtual CacheShape cache_shape() const = 0;
 
   virtual int64_t vocab_size() const = 0;
   virtual int64_t context_length() const = 0;

@@ -17,16 +17,39 @@ void check_attention(const Tensor& qkv, const AttentionShape& shape, const Tenso
           frequencies.shape());
 }
 
-void check_cache(const Tensor& qkv, const AttentionShape& shape, const LayerCache& cache) {
+/// The table of a batch whose rows each have one page, filled equally far.
+SequenceTable page_for_each_row(const Tensor& qkv, const LayerCache& cache) {
   const Shape& held = cache.keys.shape();
-  ops::check_input("attention", qkv, {cache.keys, cache.values, cache.start});
-  require(held.rank() == 4 && held[0] >= qkv.shape()[0] && held[2] >= qkv.shape()[1],
+  require(held[0] >= qkv.shape()[0] && held[2] >= qkv.shape()[1],
           "attention: a cache of {} does not hold {}", held, qkv.shape());
+  ops::check_start("attention", cache.start, qkv.shape()[1], held[2]);
+  const auto rows = static_cast<int32_t>(qkv.shape()[0]), length = int32_t(qkv.shape()[1]);
+  const int32_t start = cache.start.to_ints()[0];
+  std::vector<int32_t> words;
+  for (int32_t b = 0; b < rows; ++b)
+    words.insert(words.end(), {b * length, length, start, 4 * rows + b});
+  for (int32_t b = 0; b < rows; ++b) words.push_back(b);
+  return {Tensor::from_ints(qkv.device(), {std::ssize(words)}, words), rows, length == 1 ? rows : 0,
+          length, held[2]};
+}
+
+void attend_with_cache(kernel::Attention k, const Tensor& qkv, const LayerCache& cache) {
+  const Shape& held = cache.keys.shape();
+  ops::check_input("attention", qkv,
+                   {cache.keys, cache.values, cache.start, cache.sequences.words});
+  require(!k.dropout, "attention: there is no dropout with a cache");
+  require(held.rank() == 4 && (cache.start || (cache.sequences.words && held[2] % 64 == 0)),
+          "attention: a cache of {} needs a start, or sequences and pages of whole tiles", held);
   for (const Tensor& part : {cache.keys, cache.values}) {
     ops::check_like("attention", "the cache", part, qkv,
-                    {held[0], shape.kv_heads, held[2], shape.head_size});
+                    {held[0], k.shape.kv_heads, held[2], k.shape.head_size});
   }
-  ops::check_start("attention", cache.start, qkv.shape()[1], held[2]);
+  const auto [words, count, singles, longest, context] =
+      cache.start ? page_for_each_row(qkv, cache) : cache.sequences;
+  k.key_cache = cache.keys, k.value_cache = cache.values, k.packing = {};
+  k.sequences = {words.data<kernel::Sequences::Entry>(), count, singles, longest, context};
+  k.batch = 1, k.length = qkv.rows(), k.pages = held[0], k.page_size = held[2];
+  launch(qkv.device(), k);
 }
 
 void take_through_norm(const kernel::Attention& forward, const QueryKeyNorm& norm,
@@ -52,8 +75,7 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
                  const LayerCache* cache, const DropoutSite& dropout, const Tensor& added_bias,
                  const QueryKeyNorm& norm, const Packing& packing) {
   check_attention(qkv, shape, frequencies);
-  if (packing.positions) {
-    require(cache == nullptr, "attention: there is no packing with a cache");
+  if (packing.positions && cache == nullptr) {
     ops::check_ids("attention", packing.positions, qkv.rows());
     ops::check_ids("attention", packing.following, qkv.rows());
   }
@@ -85,14 +107,7 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
                .eps = norm.eps,
                .inputs = unnormed},
       .packing = {packing.positions.data<int32_t>(), packing.following.data<int32_t>()}};
-  if (cache != nullptr) {
-    check_cache(qkv, shape, *cache);
-    require(!forward.dropout, "attention: there is no dropout with a cache");
-    forward.key_cache = cache->keys;
-    forward.value_cache = cache->values;
-    forward.start = cache->start.data<int32_t>();
-    forward.capacity = cache->keys.shape()[2];
-  }
+  if (cache != nullptr) return attend_with_cache(forward, qkv, *cache), out;
   const Tensor log_sum_exp =
       tracked ? Tensor::empty(out.device(), {forward.batch, shape.heads, forward.length})
               : Tensor();

@@ -125,10 +125,24 @@ struct SumAndNorm {
 SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeights& weights,
                     const DropoutSite& dropout = {}, const Tensor& delta_bias = {});
 
+/// Sequences whose new tokens lie end to end in one row. On a GPU, nothing checks the words.
+struct SequenceTable {
+  /// int32. For each sequence: its first token in the row, how many it has, the first one's
+  /// position, and where among these words the numbers of its cache pages begin.
+  Tensor words;
+  int64_t count = 0;
+  int64_t singles = 0;  ///< This many come first, and have one new token each.
+  int64_t longest = 0;  ///< No sequence has more new tokens,
+  int64_t context = 0;  ///< or more in all.
+};
+
 /// One layer's part of a KV cache.
 struct LayerCache {
-  Tensor keys, values;  ///< [batch or more, kv_heads, capacity, head_size]
-  Tensor start;         ///< int32 scalar: how many are filled. On a GPU, nothing checks it.
+  Tensor keys, values;  ///< [pages, kv_heads, page_size, head_size]
+  /// int32 scalar, in place of `sequences`: row b of the batch has page b, with this many filled.
+  /// Reading it waits for the device.
+  Tensor start;
+  SequenceTable sequences = {};  ///< With these, a page's size is a multiple of 64.
 };
 
 /// An RMS norm of each query head and each key head, before the rotation. Absent without gains.
@@ -145,8 +159,8 @@ struct Packing {
 
 /// Causal self-attention over `qkv`, [batch, length, qkv_width], whose memory it reuses if no other
 /// tensor shares it. `frequencies`, float32 [head_size / 2], turns on rotary positions. With a
-/// `cache` there is no gradient, and the tokens follow those in it and are appended to it.
-/// `added_bias` is one that `qkv` already includes, but gives no gradient: it gets that here.
+/// `cache` there is no gradient or packing, and the tokens follow those in it and are appended to
+/// it. `added_bias` is one that `qkv` already includes, but gives no gradient: it gets that here.
 Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies = {},
                  const LayerCache* cache = nullptr, const DropoutSite& dropout = {},
                  const Tensor& added_bias = {}, const QueryKeyNorm& norm = {},

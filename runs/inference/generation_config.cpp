@@ -12,16 +12,16 @@
 namespace backspool {
 namespace {
 
-constexpr std::array kAppliedKeys = {"do_sample",      "temperature",     "top_k",        "top_p",
-                                     "max_new_tokens", "suppress_tokens", "bad_words_ids"};
+constexpr std::array kAppliedKeys = {"do_sample",     "temperature",    "top_k",
+                                     "top_p",         "max_new_tokens", "suppress_tokens",
+                                     "bad_words_ids", "min_p",          "repetition_penalty",
+                                     "stop_strings"};
 
 /// Each with the value at which it does nothing. Null, false and empty do nothing either.
-constexpr std::array<std::pair<const char*, double>, 30> kUnappliedKeys = {{
-    {"repetition_penalty", 1},
+constexpr std::array<std::pair<const char*, double>, 27> kUnappliedKeys = {{
     {"encoder_repetition_penalty", 1},
     {"no_repeat_ngram_size", 0},
     {"encoder_no_repeat_ngram_size", 0},
-    {"min_p", 0},
     {"top_h", 0},
     {"typical_p", 1},
     {"epsilon_cutoff", 0},
@@ -36,7 +36,6 @@ constexpr std::array<std::pair<const char*, double>, 30> kUnappliedKeys = {{
     {"min_new_tokens", 0},
     {"max_length", 20},
     {"max_time", 0},
-    {"stop_strings", 0},
     {"exponential_decay_length_penalty", 0},
     {"num_return_sequences", 1},
     {"num_beams", 1},
@@ -69,6 +68,14 @@ std::vector<int32_t> GenerationConfig::banned_tokens() const {
   return ids;
 }
 
+std::vector<std::string> GenerationConfig::stop_strings() const {
+  const Json listed = keys_["stop_strings"];
+  std::vector<std::string> stops;
+  for (const Json& stop : listed.is_string() ? std::vector{listed} : listed.items())
+    stops.push_back(stop.string());
+  return stops;
+}
+
 void GenerationConfig::note_unapplied(bool is_length_given) const {
   std::vector<std::string_view> names;
   for (const auto& [key, neutral] : kUnappliedKeys) {
@@ -80,9 +87,8 @@ void GenerationConfig::note_unapplied(bool is_length_given) const {
     names.emplace_back("bad_words_ids of several tokens");
   }
   if (names.empty()) return;
-  note_once(fmt::format("note: the model's {} {} not applied{}", fmt::join(names, ", "),
-                        names.size() == 1 ? "is" : "are",
-                        names[0] == "repetition_penalty" ? "; see --presence-penalty" : ""));
+  note_once(fmt::format("note: the model's {} {} not applied", fmt::join(names, ", "),
+                        names.size() == 1 ? "is" : "are"));
 }
 
 void GenerationConfig::add_end(int32_t token) {

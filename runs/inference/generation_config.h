@@ -19,6 +19,7 @@ class GenerationConfig {
   Json operator[](std::string_view key) const { return keys_[key]; }
   /// Those of `suppress_tokens`, and the `bad_words_ids` that are single tokens.
   std::vector<int32_t> banned_tokens() const;
+  std::vector<std::string> stop_strings() const;
   /// Names the keys that change what transformers generates, and do nothing here.
   void note_unapplied(bool is_length_given) const;
   /// Adds to `eos_token_id`.

@@ -5,10 +5,8 @@
 #include <algorithm>
 #include <charconv>
 #include <random>
-#include <set>
 
 #include "framework/core/reporting.h"
-#include "framework/data/chat/chat_template.h"
 #include "models/hugging_face.h"
 
 namespace backspool {
@@ -52,78 +50,41 @@ int64_t opening_length(const Tokenizer* tokenizer, std::span<const int32_t> prom
 }
 
 /// Those that the model's makers ban, and the ids that have no text and end nothing.
-std::vector<int32_t> banned_tokens(const ModelSource& source, std::span<const int32_t> stops) {
-  const std::vector<int32_t> listed = source.generation.banned_tokens();
-  const std::set<int32_t> suppressed(listed.begin(), listed.end()),
-      ends(stops.begin(), stops.end());
-  std::vector<int32_t> banned;
-  for (int32_t id = 0; id < source.spec.vocab_size; ++id) {
-    const bool lacks_text = source.tokenizer && source.tokenizer->bytes_of(id).empty();
-    if (suppressed.contains(id) || (lacks_text && !ends.contains(id))) banned.push_back(id);
+std::vector<int32_t> banned_tokens(const ModelSource& source, std::vector<int32_t> textless,
+                                   std::span<const int32_t> stops) {
+  std::vector<int32_t> banned = std::move(textless);
+  for (const int32_t id : stops) std::erase(banned, id);
+  for (const int32_t id : source.generation.banned_tokens()) {
+    if (id >= 0 && id < source.spec.vocab_size) banned.push_back(id);
   }
+  std::ranges::sort(banned);
+  banned.erase(std::unique(banned.begin(), banned.end()), banned.end());
   if (std::ssize(banned) == source.spec.vocab_size)
     refuse("{} has no token left to draw; shorten its suppress_tokens", source.name);
   return banned;
 }
 
-void read_prompt(const SampleOptions& options, const ModelSource& source,
-                 GenerationRequest& request) {
-  if (!options.prompt.empty() && !options.file.empty())
-    refuse("give a prompt with -p or with -f, not both");
-  const std::string text = options.file.empty() ? options.prompt : read_prompt_file(options.file);
-  if (options.is_chat() && (text.empty() || options.pre_tokenized || !source.tokenizer)) {
-    refuse(
-        "--instruct, --system and --chat-template need a prompt in text, and a model with a "
-        "tokenizer");
-  }
-  if (valid_length(text) < text.size())
-    refuse("the prompt is not UTF-8 at byte {}", valid_length(text) + 1);
-  try {
-    if (text.empty()) {
-      request.prompt = options.prompt_ids.empty() ? default_prompt(source) : options.prompt_ids;
-    } else if (options.pre_tokenized || !source.tokenizer) {
-      if (!options.pre_tokenized) refuse_unread_tokenizer(source.folder);
-      request.prompt = parse_ids(text);
-    } else if (options.is_chat()) {
-      const ChatTemplate format(with_chat_template(source.tokenizer, options.chat_template));
-      Chat chat;
-      if (!options.system.empty()) chat.add("system", options.system);
-      chat.add("user", text);
-      request.prompt = format.encode(chat);
-      request.stop_tokens.push_back(format.end_of_turn());
-    } else {
-      request.prompt = source.tokenizer->encode(text, true);
-      if (has_typed_bos(*source.tokenizer, request.prompt)) {
-        request.prompt.erase(request.prompt.begin(),
-                             request.prompt.begin() + std::ssize(source.tokenizer->prefix()));
-        note_once("note: the prompt begins with BOS, so no other is added");
-      }
-    }
-  } catch (const UnknownCharacter& error) {
-    refuse_character(text, error);
-  }
+Sampling sampling_of(const SampleOptions& options, const GenerationConfig& own) {
+  const auto number = [&](std::optional<double> given, const char* key, double usual,
+                          bool may_be_0) {
+    const double value = own[key].number(usual);
+    if (value < 0 || (value == 0 && !may_be_0))
+      own[key].refuse_value(may_be_0 ? "it must be at least 0" : "it must be more than 0");
+    return static_cast<float>(given.value_or(value));
+  };
+  const bool is_greedy = !options.temperature && !own["do_sample"].boolean(true);
+  return {
+      .presence_penalty = static_cast<float>(options.presence_penalty),
+      .temperature = is_greedy ? 0
+                               : number(options.temperature, "temperature",
+                                        options.defaults.temperature, true),
+      .top_k = options.top_k.value_or(own["top_k"].integer(0, INT32_MAX, options.defaults.top_k)),
+      .top_p = number(options.top_p, "top_p", 1, false),
+      .seed = static_cast<uint64_t>(options.seed ? *options.seed : random_seed()),
+      .min_p = std::min(number(options.min_p, "min_p", 0, true), 1.0F),
+      .repetition_penalty = number(options.repetition_penalty, "repetition_penalty", 1, false),
+      .frequency_penalty = static_cast<float>(options.frequency_penalty)};
 }
-
-/// Turns a sample into text a token at a time, in whole characters.
-class Detokenizer {
- public:
-  explicit Detokenizer(const Tokenizer* tokenizer) : tokenizer_(tokenizer) {}
-
-  std::string add(int32_t token) {
-    if (tokenizer_ == nullptr) return fmt::format(" {}", token);
-    held_ += tokenizer_->bytes_of(token);
-    const size_t whole = held_.size() - unfinished_length(held_);
-    std::string text = repaired(held_.substr(0, whole));
-    held_.erase(0, whole);
-    return text;
-  }
-  /// What is left of an unfinished character.
-  std::string finish() const { return repaired(held_); }
-
- private:
-  const Tokenizer* tokenizer_;
-  std::string held_;
-};
 
 }  // namespace
 
@@ -132,56 +93,151 @@ void SampleOptions::add_options(Options& options) {
       .alias("p")
       .alias("start");
   options.add("file", &file, "a file that holds the prompt; - is standard input").alias("f");
-  options.add("max_new_tokens", &max_new_tokens, "tokens to generate [the model's, or 256]")
+  options.add("instruct", &instruct,
+              "the prompt is a user's message; --system and --chat-template imply it");
+  options.add("pre_tokenized", &pre_tokenized, "the prompt is ids separated by spaces");
+  options.add("num_samples", &num_samples, "samples, decoded as one batch").between(1, 4096);
+  add_sampling_options(options);
+}
+
+void SampleOptions::add_sampling_options(Options& options) {
+  const auto with_default = [](const char* help, auto value) {
+    return fmt::format("{} [the model's, or {}]", help, value);
+  };
+  options
+      .add("max_new_tokens", &max_new_tokens,
+           with_default("tokens to generate", defaults.max_new_tokens))
       .alias("k")
+      .alias("max_tokens")
       .at_least(0);
-  options.add("temperature", &temperature, "0 is greedy [the model's, or 0.8]")
+  options.add("temperature", &temperature, with_default("0 is greedy", defaults.temperature))
       .alias("temp")
       .between(0, 1e6);
-  options.add("top_k", &top_k, "keep this many tokens; 0 is off [the model's, or 200]").at_least(0);
-  options.add("top_p", &top_p, "keep this share of the probability [the model's, or 1]")
+  options.add("top_k", &top_k, with_default("keep this many tokens; 0 is off", defaults.top_k))
+      .at_least(0);
+  options.add("top_p", &top_p, with_default("keep this share of the probability", 1))
       .between(0, 1)
       .above(0);
+  options.add("min_p", &min_p, with_default("keep tokens this much as likely as the likeliest", 0))
+      .between(0, 1);
+  options
+      .add("repetition_penalty", &repetition_penalty,
+           with_default("divides the logit of each token seen so far", 1))
+      .between(1e-6, 1e6);
   options
       .add("presence_penalty", &presence_penalty, "taken off the logit of each token already drawn")
       .between(-1e6, 1e6);
+  options.add("frequency_penalty", &frequency_penalty, "the same, for each time it was drawn")
+      .between(-1e6, 1e6);
   options.add("seed", &seed, "of the draws [random]");
-  options.add("num_samples", &num_samples, "samples, decoded as one batch").between(1, 4096);
-  options.add("instruct", &instruct, "the prompt is a user's message, for the chat template");
-  options.add("system", &system, "a system turn before that message; implies --instruct");
-  options.add("chat_template", &chat_template, "a Jinja file [the model's]; implies --instruct");
+  options.add("stop", &stop, "end before this text; may be repeated");
   options.add("ignore_eos", &ignore_eos, "go on past the end-of-text token");
-  options.add("pre_tokenized", &pre_tokenized, "the prompt is ids separated by spaces");
+  options.add("speculate", &speculate, "guess up to this many tokens from the context")
+      .between(0, GenerationRequest::kMostGuesses);
+  options.add("system", &system, "a system turn before the conversation");
+  options.add("chat_template", &chat_template, "a Jinja file [the model's]");
 }
 
 GenerationRequest SampleOptions::request_for(const ModelSource& source) const {
-  const GenerationConfig& defaults = source.generation;
-  const double own_temperature =
-      defaults["do_sample"].boolean(true) ? defaults["temperature"].number(0.8) : 0;
-  if (own_temperature < 0) defaults["temperature"].refuse_value("it must be at least 0");
-  if (defaults["top_p"].number(1) <= 0) defaults["top_p"].refuse_value("it must be more than 0");
-  defaults.note_unapplied(max_new_tokens.has_value());
+  if (!prompt.empty() && !file.empty()) refuse("give a prompt with -p or with -f, not both");
+  const RequestMaker maker(source, chat_template);
+  const std::string text = file.empty() ? prompt : read_prompt_file(file);
+  if (text.empty() && !prompt_ids.empty() && !is_chat()) return maker.from_ids(*this, prompt_ids);
+  return maker.from_prompt(*this, text);
+}
+
+RequestMaker::RequestMaker(const ModelSource& source, std::string chat_template)
+    : source_(source), template_name_(std::move(chat_template)) {
+  for (int32_t id = 0; source.tokenizer && id < source.spec.vocab_size; ++id) {
+    if (source.tokenizer->bytes_of(id).empty()) textless_.push_back(id);
+  }
+}
+
+const ChatTemplate& RequestMaker::chat_template() const {
+  if (!source_.tokenizer) refuse("{} has no tokenizer, so it cannot chat", source_.name);
+  const std::scoped_lock lock(lock_);
+  if (!template_) template_.emplace(with_chat_template(source_.tokenizer, template_name_));
+  return *template_;
+}
+
+GenerationRequest RequestMaker::from_ids(const SampleOptions& options,
+                                         std::vector<int32_t> prompt) const {
+  return request(options, std::move(prompt), -1);
+}
+
+GenerationRequest RequestMaker::from_text(const SampleOptions& options, std::string_view text) const
+    try {
+  if (text.empty()) return from_ids(options, default_prompt(source_));
+  if (!source_.tokenizer) {
+    refuse_unread_tokenizer(source_.folder);
+    return from_ids(options, parse_ids(text));
+  }
+  std::vector<int32_t> ids = source_.tokenizer->encode(text, true);
+  if (has_typed_bos(*source_.tokenizer, ids)) {
+    ids.erase(ids.begin(), ids.begin() + std::ssize(source_.tokenizer->prefix()));
+    note_once("note: the prompt begins with BOS, so no other is added");
+  }
+  return from_ids(options, std::move(ids));
+} catch (const UnknownCharacter& error) {
+  refuse_character(text, error);
+}
+
+GenerationRequest RequestMaker::from_chat(const SampleOptions& options, Chat chat) const {
+  const bool has_system =
+      !chat.messages.empty() && *chat.messages[0].find("role") == jinja::Value("system");
+  if (!options.system.empty() && !has_system) {
+    chat.add("system", options.system);
+    std::rotate(chat.messages.begin(), chat.messages.end() - 1, chat.messages.end());
+  }
+  return request(options, chat_template().encode(chat), chat_template().end_of_turn());
+}
+
+GenerationRequest RequestMaker::from_prompt(const SampleOptions& options,
+                                            const std::string& text) const try {
+  if (options.is_chat() && (text.empty() || options.pre_tokenized || !source_.tokenizer)) {
+    refuse(
+        "--instruct, --system and --chat-template need a prompt in text, and a model with a "
+        "tokenizer");
+  }
+  if (valid_length(text) < text.size())
+    refuse("the prompt is not UTF-8 at byte {}", valid_length(text) + 1);
+  if (options.pre_tokenized && !text.empty()) return from_ids(options, parse_ids(text));
+  if (!options.is_chat()) return from_text(options, text);
+  Chat chat;
+  chat.add("user", text);
+  return from_chat(options, std::move(chat));
+} catch (const UnknownCharacter& error) {
+  refuse_character(text, error);
+}
+
+GenerationRequest RequestMaker::request(const SampleOptions& options, std::vector<int32_t> prompt,
+                                        int32_t end_of_turn) const {
+  const GenerationConfig& own = source_.generation;
+  own.note_unapplied(options.max_new_tokens.has_value());
   GenerationRequest request{
-      .max_new_tokens =
-          max_new_tokens.value_or(defaults["max_new_tokens"].integer(0, INT32_MAX, 256)),
-      .samples = num_samples,
-      .sampling = {static_cast<float>(presence_penalty),
-                   static_cast<float>(temperature.value_or(own_temperature)),
-                   top_k.value_or(defaults["top_k"].integer(0, INT32_MAX, 200)),
-                   static_cast<float>(top_p.value_or(defaults["top_p"].number(1))),
-                   static_cast<uint64_t>(seed ? *seed
-                                              : Group::world().from_first(std::random_device()()))},
-      .stop_tokens = defaults["eos_token_id"] ? token_ids_in(defaults["eos_token_id"])
-                                              : source.spec.eos_tokens};
-  if (request.stop_tokens.empty() && source.tokenizer)
-    request.stop_tokens = {source.tokenizer->eos()};
-  read_prompt(*this, source, request);
-  request.kept_tokens = opening_length(source.tokenizer.get(), request.prompt);
-  if (ignore_eos) request.stop_tokens.clear();
-  request.banned_tokens = banned_tokens(source, request.stop_tokens);
-  request.check(source.spec.vocab_size, source.spec.context);
+      .prompt = std::move(prompt),
+      .max_new_tokens = options.max_new_tokens.value_or(
+          own["max_new_tokens"].integer(0, INT32_MAX, options.defaults.max_new_tokens)),
+      .samples = options.num_samples,
+      .sampling = sampling_of(options, own),
+      .stop_tokens =
+          own["eos_token_id"] ? token_ids_in(own["eos_token_id"]) : source_.spec.eos_tokens,
+      .stop_strings = options.stop.empty() ? own.stop_strings() : options.stop,
+      .speculate = options.speculate};
+  for (const std::string& stop : request.stop_strings) {
+    if (valid_length(stop) < stop.size()) refuse("a stop string is not UTF-8");
+  }
+  if (request.stop_tokens.empty() && source_.tokenizer)
+    request.stop_tokens = {source_.tokenizer->eos()};
+  if (end_of_turn >= 0) request.stop_tokens.push_back(end_of_turn);
+  if (options.ignore_eos) request.stop_tokens.clear();
+  request.kept_tokens = opening_length(source_.tokenizer.get(), request.prompt);
+  request.banned_tokens = banned_tokens(source_, textless_, request.stop_tokens);
+  request.check(source_.spec.vocab_size, source_.spec.context);
   return request;
 }
+
+uint32_t random_seed() { return Group::world().from_first(std::random_device()()); }
 
 std::string read_prompt_file(const std::string& name, TextRules rules) {
   const Group world = Group::world();
@@ -232,33 +288,6 @@ std::vector<int32_t> parse_ids(std::string_view text) {
 std::string prompt_text(const Tokenizer* tokenizer, std::span<const int32_t> ids) {
   if (tokenizer == nullptr) return fmt::to_string(fmt::join(ids, " "));
   return repaired(tokenizer->decode(ids.subspan(ids[0] == tokenizer->bos() ? 1 : 0)));
-}
-
-Completions generate(const LoadedModel& model, const GenerationRequest& request) {
-  const ComputeScope compute(model.runtime);
-  Completions result{.prompt_ids = request.prompt,
-                     .seed = request.sampling.seed,
-                     .samples = std::vector<Completion>(request.samples)};
-  std::vector texts(request.samples, Detokenizer(model.source.tokenizer.get()));
-  const auto extend = [&](int64_t sample, const std::string& text) {
-    result.samples[sample].text += text;
-    if (!text.empty()) observer().on_text(sample, text);
-  };
-  const bool can_stop = Group::world().size() == 1;  // Ranks would not all stop at the same token.
-  Generation drawn = Generator(*model.network, request).run([&](int64_t sample, int32_t token) {
-    if (std::ranges::count(request.stop_tokens, token) == 0)
-      extend(sample, texts[sample].add(token));
-    return !can_stop || !stop_requested();
-  });
-  for (int64_t sample = 0; sample < request.samples; ++sample) {
-    extend(sample, texts[sample].finish());
-    result.samples[sample].ids = std::move(drawn.samples[sample].ids);
-    result.samples[sample].logprobs = std::move(drawn.samples[sample].logprobs);
-  }
-  result.prefill_seconds = drawn.prefill_seconds;
-  result.decode_seconds = drawn.decode_seconds;
-  result.decoded_tokens = drawn.decoded_tokens;
-  return result;
 }
 
 }  // namespace backspool

@@ -1,14 +1,16 @@
-// The options of `sample`, which sweeps and the API share, and the text that comes of them.
+// The options of `sample`, which chat, the server, sweeps and the API share, and the requests that
+// come of them.
 #pragma once
 
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 
+#include "framework/data/chat/chat_template.h"
 #include "framework/data/text.h"
-#include "framework/engine/generator.h"
+#include "framework/generation/request.h"
 #include "runs/inference/model_source.h"
-#include "runs/model.h"
 #include "runs/settings/options.h"
 
 namespace backspool {
@@ -19,20 +21,60 @@ struct SampleOptions {
   std::string prompt, file;
   std::string system, chat_template;  ///< Either implies `instruct`.
   std::vector<int32_t> prompt_ids;    ///< In place of those two.
-  int64_t num_samples = 1;
-  std::optional<double> temperature, top_p;
+  int64_t num_samples = 1, speculate = 0;
+  std::optional<double> temperature, top_p, min_p, repetition_penalty;
   std::optional<int64_t> max_new_tokens, top_k, seed;
-  double presence_penalty = 0;
+  double presence_penalty = 0, frequency_penalty = 0;
+  std::vector<std::string> stop;
   bool instruct = false, ignore_eos = false, pre_tokenized = false;
+  /// For what neither an option nor the model sets.
+  struct Defaults {
+    double temperature = 0.8;
+    int64_t top_k = 200, max_new_tokens = 256;
+  } defaults;
 
   void add_options(Options& options);
+  /// Only those that do not describe one prompt.
+  void add_sampling_options(Options& options);
   /// Whether the prompt is a user's message, for the chat template.
   bool is_chat() const {
     return instruct || !system.empty() || (!chat_template.empty() && chat_template != "none");
   }
-  /// Refuses a prompt that the model cannot take. Draws a seed if there is none.
+  /// For the prompt in these options.
   GenerationRequest request_for(const ModelSource& source) const;
 };
+
+/// Makes one model's requests, and refuses a prompt that it cannot take. Any thread may use it.
+/// Where the options have no seed it draws one, and then all ranks must call it together.
+class RequestMaker {
+ public:
+  /// `chat_template` is as that option.
+  RequestMaker(const ModelSource& source, std::string chat_template);
+
+  GenerationRequest from_ids(const SampleOptions& options, std::vector<int32_t> prompt) const;
+  /// The text as it is, after any BOS. Without any, it begins a document.
+  GenerationRequest from_text(const SampleOptions& options, std::string_view text) const;
+  /// `options.system` goes first, unless the chat has a system turn.
+  GenerationRequest from_chat(const SampleOptions& options, Chat chat) const;
+  /// Any of the three, as `is_chat` and `pre_tokenized` say.
+  GenerationRequest from_prompt(const SampleOptions& options, const std::string& text) const;
+
+  /// Refuses a model that has none.
+  const ChatTemplate& chat_template() const;
+
+ private:
+  GenerationRequest request(const SampleOptions& options, std::vector<int32_t> prompt,
+                            int32_t end_of_turn) const;
+
+  const ModelSource& source_;
+  std::string template_name_;
+  std::vector<int32_t> textless_;  ///< The ids that the tokenizer has no text for.
+  mutable std::mutex lock_;
+  mutable std::optional<ChatTemplate> template_;
+};
+
+/// The same on every rank. All call it together.
+uint32_t random_seed();
 
 /// A file's text, or for "-" standard input's. The first rank reads it for all, as only that one
 /// may have the pipe.
@@ -48,8 +90,5 @@ std::vector<int32_t> parse_ids(std::string_view text);
 
 /// A prompt as text, without its BOS. Without a tokenizer, the text is the ids.
 std::string prompt_text(const Tokenizer* tokenizer, std::span<const int32_t> ids);
-
-/// Streams each sample's text to the observer. When asked to stop, it returns what it has.
-Completions generate(const LoadedModel& model, const GenerationRequest& request);
 
 }  // namespace backspool

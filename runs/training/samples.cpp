@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "framework/core/reporting.h"
+#include "runs/inference/text_generator.h"
+
 namespace backspool {
 
 GenerationRequest request_in_run(SampleOptions options, const Plan& plan) {
@@ -34,13 +37,15 @@ GenerationRequest sample_request(const Plan& plan) {
 
 std::string draw_sample(const Plan& plan, const LanguageModel& model, int64_t step) {
   const GenerationRequest request = sample_request(plan);
-  std::vector<int32_t> ids = request.prompt;
-  const Generation drawn = Generator(model, request).run();
-  std::ranges::copy_if(drawn.samples[0].ids, std::back_inserter(ids), [&](int32_t id) {
-    return std::ranges::count(request.stop_tokens, id) == 0;
-  });
-  return fmt::format("{}{} ===\n{}\n\n", kSampleHeading, step,
-                     prompt_text(plan.model.tokenizer.get(), ids));
+  // A sample is no part of what the run's observer hears, and a stop waits for its end.
+  Observer nobody;
+  const std::stop_source never;
+  const ControlScope quiet({&nobody, never.get_token()});
+  const Tokenizer* tokenizer = plan.model.tokenizer.get();
+  std::string text = prompt_text(tokenizer, request.prompt);
+  generate_all(model, tokenizer, {&request, 1},
+               [&](const Completions& drawn) { text += drawn.samples[0].text; });
+  return fmt::format("{}{} ===\n{}\n\n", kSampleHeading, step, text);
 }
 
 }  // namespace backspool

@@ -39,9 +39,7 @@ TEST(Scratch, KeepsItsBufferWhenItCannotGrow) {
 
 TEST(Scratch, RunsOutAsAnErrorInsideAParallelLoop) {
   const std::vector<float> expected = attended(1, 70);
-  // Both kernels ask for scratch before they touch an array.
-  EXPECT_THROW(cpu::run_kernel(kernel::Sample{.rows = 4, .columns = kTooMany, .classes = kTooMany}),
-               OutOfMemory);
+  // It asks for scratch before it touches an array.
   EXPECT_THROW(
       cpu::run_kernel(kernel::Attention{.batch = 4, .length = kTooMany, .shape = {1, 1, 8}}),
       OutOfMemory);

@@ -69,7 +69,6 @@ struct Reference {
   void operator()(const kernel::FillNormal& k) const {
     for (int64_t i = 0; i < k.count; ++i) m.at(k.out)[i] = k.deviation * random_normal(k.key, i);
   }
-  void operator()(const kernel::Increment& k) const { *m.at(k.counter) += k.amount; }
   void operator()(const kernel::Copy& k) const {
     for (int64_t i = 0; i < k.rows * k.columns; ++i) {
       double& to = m.at(k.to)[i / k.columns * k.to_stride + i % k.columns];
@@ -292,11 +291,21 @@ struct Reference {
 
   void operator()(const kernel::Attention& k) const {
     const AttentionShape& s = k.shape;
-    const int64_t size = s.head_size, start = std::lround(optional({k.start}, 0));
-    const auto held = [&](int64_t b, int64_t position, int64_t kv) {  // Keys, then values.
-      if (!k.key_cache) return head_of(k.qkv, k, b, position, s.heads + kv);
+    const int64_t size = s.head_size;
+    // With a cache: each token's position, and its sequence's pages.
+    std::vector<std::pair<int64_t, const double*>> cached;
+    for (int64_t i = 0; i < k.sequences.count; ++i) {
+      const double* table = m.at(k.sequences.table);
+      const int64_t position = std::lround(table[4 * i + 2]);
+      for (int64_t t = 0; real(t) < table[4 * i + 1]; ++t)
+        cached.emplace_back(position + t, table + std::lround(table[4 * i + 3]));
+    }
+    const auto index_of = [&](int64_t t) { return k.key_cache ? cached[t].first : t; };
+    const auto held = [&](int64_t b, int64_t t, int64_t index, int64_t kv) {  // Keys, then values.
+      if (!k.key_cache) return head_of(k.qkv, k, b, index, s.heads + kv);
+      const int64_t page = std::lround(cached[t].second[index / k.page_size]);
       return m.at(kv < s.kv_heads ? k.key_cache : k.value_cache) +
-             ((b * s.kv_heads + kv % s.kv_heads) * k.capacity + position) * size;
+             ((page * s.kv_heads + kv % s.kv_heads) * k.page_size + index % k.page_size) * size;
     };
     each_head(k, s.heads + 2 * s.kv_heads, [&](int64_t b, int64_t t, int64_t h) {
       double* head = head_of(k.qkv, k, b, t, h);
@@ -308,25 +317,26 @@ struct Reference {
           head[i] *= m.at(h < s.heads ? k.norm.query_gain : k.norm.key_gain)[i] / rms;
       }
       if (h < s.heads + s.kv_heads)
-        turn(head, size, m.at(k.frequencies), position_of(k, b, start + t));
+        turn(head, size, m.at(k.frequencies), position_of(k, b, index_of(t)));
       for (int64_t i = 0; i < size; ++i) head[i] = rounded(head[i], k.qkv.dtype);
-      if (k.key_cache && h >= s.heads) std::copy_n(head, size, held(b, start + t, h - s.heads));
+      if (k.key_cache && h >= s.heads)
+        std::copy_n(head, size, held(b, t, index_of(t), h - s.heads));
     });
     each_head(k, s.heads, [&](int64_t b, int64_t t, int64_t h) {
-      const int64_t first = first_key(k, b, start + t);
+      const int64_t first = first_key(k, b, index_of(t));
       Doubles scores;
-      for (int64_t key = first; key <= start + t; ++key) {
-        scores.push_back(dot(head_of(k.qkv, k, b, t, h), held(b, key, h / s.group()), size) /
+      for (int64_t key = first; key <= index_of(t); ++key) {
+        scores.push_back(dot(head_of(k.qkv, k, b, t, h), held(b, t, key, h / s.group()), size) /
                          std::sqrt(real(size)));
       }
       const double total = log_sum_exp(scores.data(), std::ssize(scores));
       if (k.log_sum_exp != nullptr) m.at(k.log_sum_exp)[(b * s.heads + h) * k.length + t] = total;
       double* out = m.at(k.out) + ((b * k.length + t) * s.heads + h) * size;
       std::fill_n(out, size, 0);
-      for (int64_t key = first; key <= start + t; ++key) {
+      for (int64_t key = first; key <= index_of(t); ++key) {
         const double weight =
             std::exp(scores[key - first] - total) * kept(k.dropout, b, h, t * k.length + key);
-        const double* value = held(b, key, s.kv_heads + h / s.group());
+        const double* value = held(b, t, key, s.kv_heads + h / s.group());
         for (int64_t i = 0; i < size; ++i) out[i] += weight * value[i];
       }
     });
@@ -524,35 +534,8 @@ struct Reference {
     }
   }
 
-  void operator()(const kernel::Sample& k) const {
-    const Sampling& s = k.sampling;
-    for (int64_t r = 0; r < k.rows; ++r) {
-      const double* logits = m.at(k.logits) + r * k.columns;
-      const int64_t draw = std::lround(m.at(k.draws)[r]++);
-      Doubles x(k.classes);
-      for (int64_t c = 0; c < k.classes; ++c) {
-        x[c] = (logits[c] - (optional({k.seen}, r * k.classes + c) != 0 ? s.presence_penalty : 0)) /
-               (s.temperature > 0 ? s.temperature : 1);
-        if (optional({k.banned}, c) != 0) x[c] = -INFINITY;
-      }
-      Doubles sorted = x;
-      std::ranges::sort(sorted, std::greater());
-      const double kth = sorted[s.top_k > 0 ? std::min(s.top_k, k.classes) - 1 : k.classes - 1];
-      std::erase_if(sorted, [&](double value) { return value < kth; });
-      const double total = log_sum_exp(sorted.data(), std::ssize(sorted));
-      double least = sorted[0], likelier = 0;
-      for (size_t i = 0; i < sorted.size() && (likelier < s.top_p || s.top_p == 1); ++i)
-        likelier += std::exp((least = sorted[i]) - total);
-      for (int64_t c = 0; c < k.classes && s.temperature > 0; ++c) {
-        x[c] = x[c] < least ? -INFINITY
-                            : x[c] + random_gumbel(random_bits(random_bits(s.seed, r), draw), c);
-      }
-      const int64_t winner = std::ranges::max_element(x) - x.begin();
-      m.at(k.tokens)[r] = m.at(k.history)[draw * k.rows + r] = real(winner);
-      m.at(k.logprobs)[draw * k.rows + r] = logits[winner] - log_sum_exp(logits, k.classes);
-      if (k.seen != nullptr) m.at(k.seen)[r * k.classes + winner] = 1;
-    }
-  }
+  void operator()(const kernel::Feed& k) const { run_reference(k, m); }
+  void operator()(const kernel::Sample& k) const { run_reference(k, m); }
 };
 
 }  // namespace

@@ -1,42 +1,23 @@
-// The op table: every kernel alone, on every device, in every type, against its plain reference.
+// The op table's rows, other than those with files of their own.
 #include <fmt/format.h>
 
 #include <cmath>
-#include <functional>
 
 #include "framework/backends/backend.h"
-#include "tests/kernels/arrays.h"
-#include "tests/support/devices.h"
+#include "tests/kernels/table.h"
 
 namespace backspool {
 namespace {
 
-constexpr DType kFloat = DType::float32;
 constexpr std::array kFloatTypes = {DType::float32, DType::bfloat16, DType::float16};
 constexpr std::array kActivations = {Activation::gelu_tanh, Activation::gelu_erf,
                                      Activation::swiglu};
 
 double root(int64_t n) { return std::sqrt(static_cast<double>(n)); }
 
-class Kernels : public DeviceTest {
- protected:
-  /// Runs a row in each of the device's types, and a small one also on unaligned arrays.
-  static void row(const std::string& name, const std::function<void(Arrays&)>& body,
-                  bool is_small = true) {
-    for (const DType type : {DType::float32, DType::bfloat16}) {
-      for (int64_t offset = 0;
-           offset < (is_small ? 2 : 1) && (type == kFloat || device().info().is_gpu); ++offset) {
-        SCOPED_TRACE(fmt::format("{} in {} at offset {}", name, name_of(type), offset));
-        Arrays arrays(device(), type, offset);
-        body(arrays);
-      }
-    }
-  }
-};
 TEST_ON_EVERY_DEVICE(Kernels);
 
 TEST_P(Kernels, FillsAndCopies) {
-  row("increment", [](Arrays& a) { a.check(kernel::Increment{a.ints(1, 0, 9), 5}); });
   row("fill ints", [](Arrays& a) { a.check(kernel::Fill{{a.ints(9, 0, 9), DType::int32}, 9, 3}); });
   for (const int64_t n : {1, 7, 64, 20'003}) {
     for (const DType to : kFloatTypes) {
@@ -336,154 +317,6 @@ TEST_P(Kernels, AddNorm) {
   }
 }
 
-kernel::HeadNorm random_norm(Arrays& a, const AttentionShape& shape) {
-  return {a.random(shape.head_size, 0.2, 1), a.random(shape.head_size, 0.2, 1), 0.01F};
-}
-
-struct AttentionCase {
-  int64_t length;
-  AttentionShape shape;
-  bool rotates = false;
-  float dropout = 0;
-  int64_t start = -1;  ///< How many positions a cache holds; -1 for no cache.
-  bool norms = false;
-  int64_t longest = 0;  ///< If the rows are packed: of their sequences.
-
-  std::string name() const {
-    return fmt::format(
-        "length {}, heads {}/{} of {}, window {}, rotates {}, dropout {}, start {}, norms {}, "
-        "longest {}",
-        length, shape.heads, shape.kv_heads, shape.head_size, shape.window, rotates, dropout, start,
-        norms, longest);
-  }
-
-  kernel::Packing packing(Arrays& a, int64_t batch) const {
-    std::vector<double> positions, following;
-    for (int64_t at = 0; at < batch * length;) {
-      const auto drawn = static_cast<int64_t>(random_bits(longest, at) % longest);
-      const int64_t count = std::min(drawn + 1, length - at % length);
-      for (int64_t i = 0; i < count; ++i, ++at) {
-        positions.push_back(static_cast<double>(i));
-        following.push_back(static_cast<double>(count - 1 - i));
-      }
-    }
-    return {a.holding(DType::int32, positions).as<int32_t>(),
-            a.holding(DType::int32, following).as<int32_t>()};
-  }
-
-  kernel::Attention forward(Arrays& a) const {
-    constexpr int64_t kBatch = 2;
-    std::vector<double> frequencies(shape.head_size / 2);
-    for (size_t i = 0; i < frequencies.size(); ++i) frequencies[i] = std::pow(0.7, i);
-    kernel::Attention k{
-        .qkv = a.random(kBatch * length * shape.qkv_width()),
-        .out = a.blank(kBatch * length * shape.query_width()),
-        .log_sum_exp = start < 0 ? a.floats(kBatch * shape.heads * length) : nullptr,
-        .frequencies = rotates ? a.holding(kFloat, frequencies).as<float>() : nullptr,
-        .batch = kBatch,
-        .length = length,
-        .shape = shape,
-        .dropout = a.dropout(dropout, kBatch)};
-    if (norms) k.norm = random_norm(a, shape);
-    if (norms && start < 0)
-      k.norm.inputs = a.blank(kBatch * length * (shape.query_width() + shape.kv_width()));
-    if (longest > 0) k.packing = packing(a, kBatch);
-    if (start < 0) return k;
-    k.capacity = start + length + start % 2 * 70;
-    k.start = a.ints(1, start, start + 1);
-    for (Out* cache : {&k.key_cache, &k.value_cache}) {
-      std::vector<double> held(kBatch * shape.kv_width() * k.capacity, NAN);
-      for (int64_t i = 0; i < std::ssize(held); ++i) {
-        if (i / shape.head_size % k.capacity < start)
-          held[i] = random_normal(cache == &k.key_cache ? 3 : 4, i);
-      }
-      *cache = a.holding(a.type, held);
-    }
-    return k;
-  }
-};
-
-std::vector<AttentionCase> training_cases() {
-  std::vector<AttentionCase> cases = {{1, {1, 1, 8}},
-                                      {64, {2, 2, 16}, true},
-                                      {129, {4, 2, 32}, true, 0.2F},
-                                      {400, {3, 1, 64}, true},
-                                      {300, {2, 1, 64, 70}},
-                                      {257, {2, 2, 64}, false, 0.2F},
-                                      {330, {1, 1, 16, 5}},
-                                      {200, {2, 1, 128, 130}, true, 0.1F},
-                                      {33, {2, 1, 5}, false, 0.3F},
-                                      {70, {2, 2, 6, 9}, true},
-                                      {45, {2, 1, 160}, true},
-                                      {500, {2, 1, 64}, true, 0, -1, false, 300},
-                                      {333, {1, 1, 128, 90}, true, 0.1F, -1, false, 200},
-                                      {200, {2, 2, 24}, true, 0, -1, false, 3},
-                                      {50, {2, 1, 5}, false, 0, -1, false, 20}};
-  for (int64_t size = 8; size <= 128; size += 8)
-    cases.push_back({61 + size / 4, {2, 1, size}, size % 16 == 8 || size == 48});
-  return cases;
-}
-
-TEST_P(Kernels, Attention) {
-  for (const AttentionCase& c : training_cases())
-    row(
-        c.name(), [&](Arrays& a) { a.check(c.forward(a), 4); }, c.length < 65);
-}
-
-TEST_P(Kernels, AttentionBackward) {
-  for (const AttentionCase& c : training_cases()) {
-    row(
-        c.name(),
-        [&](Arrays& a) {
-          const kernel::Attention f = c.forward(a);
-          a.prepare(f);
-          const int64_t rows = f.batch * f.length;
-          a.check(
-              kernel::AttentionBackward{
-                  f.qkv, f.out, f.log_sum_exp, f.frequencies,
-                  a.random(rows * f.shape.query_width()), a.blank(rows * f.shape.qkv_width()),
-                  f.batch, f.length, f.shape, f.dropout,
-                  c.shape.head_size == 24 ? Target()
-                                          : a.gradient(f.shape.qkv_width(), c.length % 2 == 1),
-                  f.packing},
-              8);
-        },
-        c.length < 65);
-  }
-}
-
-TEST_P(Kernels, AttentionWithACache) {
-  for (const AttentionShape& shape : std::vector<AttentionShape>{
-           {4, 2, 64}, {2, 2, 8}, {3, 1, 24, 100}, {2, 1, 128, 600}, {2, 1, 5}, {1, 1, 200}}) {
-    for (const auto& [length, start] :
-         Sizes{{1, 0}, {1, 37}, {1, 256}, {1, 1501}, {7, 0}, {150, 1}, {70, 190}}) {
-      const AttentionCase c{length, shape, shape.head_size % 2 == 0 && shape.head_size != 8, 0,
-                            start};
-      row(
-          c.name(), [&](Arrays& a) { a.check(c.forward(a), 4); }, start < 100);
-    }
-  }
-}
-
-TEST_P(Kernels, HeadNorm) {
-  for (const AttentionShape& shape : std::vector<AttentionShape>{
-           {4, 2, 64}, {3, 1, 128}, {2, 2, 24}, {1, 1, 48}, {2, 1, 5}, {1, 1, 256}, {1, 1, 202}}) {
-    for (const auto& [length, start] : Sizes{{70, -1}, {1, 300}, {9, 3}}) {
-      const AttentionCase c{length, shape, shape.head_size != 5, 0, start, true};
-      row(c.name(), [&](Arrays& a) { a.check(c.forward(a), 4); });
-    }
-    for (const int64_t rows : {1, 333}) {
-      row(fmt::format("backward, {} rows of heads of {}", rows, shape.head_size), [&](Arrays& a) {
-        kernel::HeadNorm norm = random_norm(a, shape);
-        norm.inputs = a.random(rows * (shape.query_width() + shape.kv_width()), 2);
-        a.check(kernel::HeadNormBackward{norm, a.random(rows * shape.qkv_width()),
-                                         a.gradient(shape.head_size, true),
-                                         a.gradient(shape.head_size, false), rows, shape});
-      });
-    }
-  }
-}
-
 TEST_P(Kernels, CrossEntropy) {
   for (const auto& size :
        Triples{{1, 1, 1}, {9, 13, 13}, {70, 128, 65}, {5, 50304, 50257}, {3, 128256, 128256}}) {
@@ -643,34 +476,6 @@ TEST_P(Kernels, Muon) {
       row(fmt::format("rows of {}", n), [&](Arrays& a) {
         a.check(kernel::NormalizeRows{a.random(3 * n, deviation), 3, n, 1e-7F});
       });
-    }
-  }
-}
-
-TEST_P(Kernels, Sample) {
-  for (const int64_t classes : {1, 5, 300, 128'256}) {
-    for (const Sampling& s : std::vector<Sampling>{{0, 0},
-                                                   {0, 1},
-                                                   {0, 0.8F, 200, 1, 1},
-                                                   {0, 1.5F, 0, 0.9F, 2},
-                                                   {2, 0.7F, 4, 0.6F, 3},
-                                                   {9, 0},
-                                                   {0, 3, 5000, 0.5F}}) {
-      row(
-          fmt::format("{} classes, temperature {}, top {} and {}", classes, s.temperature, s.top_k,
-                      s.top_p),
-          [&](Arrays& a) {
-            const int64_t rows = classes > 1000 ? 3 : 19, columns = round_up(classes, 64);
-            if (a.type != kFloat) return;
-            a.check(
-                kernel::Sample{a.random(rows * columns, 3, -100).as<float>(), a.ints(rows, 1, 2),
-                               a.ints(rows, -1, 0), a.ints(2 * rows, -1, 0), a.floats(2 * rows),
-                               s.presence_penalty != 0 ? a.ints(rows * classes, 0, 2) : nullptr,
-                               rows, columns, classes, s,
-                               s.top_p < 1 || s.temperature == 0 ? a.ints(classes, 0, 2) : nullptr},
-                2);
-          },
-          classes < 1000);
     }
   }
 }

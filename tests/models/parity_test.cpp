@@ -3,11 +3,11 @@
 
 #include "framework/autograd/tape.h"
 #include "framework/core/error.h"
-#include "framework/engine/generator.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "models/hugging_face.h"
 #include "optimizers/device_optimizer.h"
+#include "runs/inference/text_generator.h"
 #include "tests/support/compare.h"
 #include "tests/support/devices.h"
 #include "tests/support/files.h"
@@ -72,7 +72,7 @@ TEST_ON_EVERY_DEVICE(Parity);
 TEST_P(Parity, APassWithACacheCannotBeRecomputed) {
   const Fixture f("llama", device());
   f.load_for_training();
-  KvCache cache = f.model->make_cache(kBatch, kLength);
+  const KvCache cache(device(), f.model->cache_shape(), 1);
   EXPECT_THROW(f.model->hidden_states(f.ids(), {.recompute = true, .cache = &cache}), Error);
 }
 
@@ -84,11 +84,13 @@ TEST_P(Parity, LogitsAndGreedyTokens) {
     EXPECT_TRUE(all_close(f.logits(f.model->hidden_states(f.ids())).to_floats(),
                           f.expected("logits"), 1e-4));
     const std::vector<float> ids = f.expected("ids"), greedy = f.expected("greedy");
-    Generator generator(
-        *f.model,
-        {{ids.begin(), ids.begin() + kLength + 1}, std::ssize(greedy), 3, {.temperature = 0}});
-    for (const Continuation& sample : generator.run().samples)
-      EXPECT_EQ(sample.ids, std::vector<int32_t>(greedy.begin(), greedy.end()));
+    const GenerationRequest request{
+        {ids.begin(), ids.begin() + kLength + 1}, std::ssize(greedy), 3, {.temperature = 0}};
+    Completions drawn;
+    generate_all(*f.model, nullptr, {&request, 1},
+                 [&](Completions all) { drawn = std::move(all); });
+    for (int i = 0; i < 3; ++i)
+      EXPECT_EQ(drawn.samples.at(i).ids, std::vector<int32_t>(greedy.begin(), greedy.end()));
   }
 }
 
@@ -98,12 +100,20 @@ TEST_P(Parity, CachedDecodeEqualsTheFullPass) {
       SCOPED_TRACE(fmt::format("{} in {}", name, name_of(arithmetic)));
       const Fixture f(name, device());
       load_for_inference(*f.model, f.folder, device(), arithmetic);
-      KvCache cache = f.model->make_cache(kBatch, kLength);
+      const KvCache cache(device(), f.model->cache_shape(), kBatch);
+      const auto ints = [&](const std::vector<int32_t>& all) {
+        return Tensor::from_ints(device(), {1, std::ssize(all)}, all);
+      };
       std::vector<Tensor> parts;
-      int64_t done = 0;
-      for (const int64_t count : {4, 1, 1, 5, 1, 1}) {
-        parts.push_back(f.model->hidden_states(f.ids(std::exchange(done, done + count), count),
-                                               {.cache = &cache}));
+      int32_t done = 0;
+      for (const int32_t count : {4, 1, 1, 5, 1, 1}) {
+        std::vector<int32_t> positions(kBatch * count);
+        for (int32_t i = 0; i < kBatch * count; ++i) positions[i] = done + i % count;
+        const SequenceTable sequences{ints({0, count, done, 8, count, count, done, 9, 1, 0}),
+                                      kBatch, count == 1 ? kBatch : 0, count, kLength};
+        parts.push_back(f.model->hidden_states(
+            f.ids(std::exchange(done, done + count), count).reshape({1, kBatch * count}),
+            {.cache = &cache, .sequences = sequences, .packing = {ints(positions)}}));
         parts.back() = parts.back().reshape({kBatch, parts.back().count() / kBatch});
       }
       const bool is_exact = parts[0].dtype() == DType::float32;
@@ -114,7 +124,7 @@ TEST_P(Parity, CachedDecodeEqualsTheFullPass) {
   }
 }
 
-TEST_P(Parity, TheLastPositionAloneEqualsThatOfTheFullPass) {
+TEST_P(Parity, PickedPositionsEqualThoseOfTheFullPass) {
   for (const char* name : kFamilies) {
     for (const DType arithmetic : {DType::float32, DType::bfloat16}) {
       SCOPED_TRACE(fmt::format("{} in {}", name, name_of(arithmetic)));
@@ -122,7 +132,8 @@ TEST_P(Parity, TheLastPositionAloneEqualsThatOfTheFullPass) {
       load_for_inference(*f.model, f.folder, device(), arithmetic);
       const Tensor all = f.model->hidden_states(f.ids());
       const int64_t width = all.columns(), each = kLength * width;
-      const Tensor last = f.model->hidden_states(f.ids(), {.last_only = true});
+      const Tensor last = f.model->hidden_states(
+          f.ids(), {.picked = Tensor::from_ints(device(), {1, kBatch}, std::vector{12, 25})});
       ASSERT_EQ(last.count(), kBatch * width);
       EXPECT_LT(relative_error(last.to_floats(),
                                slice(all.reshape({kBatch, each}), each - width, width).to_floats()),

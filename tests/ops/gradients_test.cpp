@@ -182,5 +182,22 @@ TEST_P(Gradients, MisuseNamesTheOp) {
       ThrowsMessage<Error>(HasSubstr("embedding: 1 tokens from position 2")));
 }
 
+TEST_P(Gradients, ACacheWithAStartContinuesEachRow) {
+  const AttentionShape shape{4, 2, 8};
+  const int64_t width = shape.qkv_width();
+  const Tensor qkv = random({2, 7 * width}, 1), frequencies = random({4}, 2);
+  const Tensor keys = Tensor::empty(device(), {3, 2, 9, 8}), values = keys.empty_like();
+  std::vector<Tensor> parts;
+  for (const auto& [start, count] : {std::pair(0, 5), std::pair(5, 1), std::pair(6, 1)}) {
+    const LayerCache cache{keys, values, ints({}, {start})};
+    const Tensor part = slice(qkv, start * width, count * width).reshape({2, count, width});
+    parts.push_back(
+        attention(part, shape, frequencies, &cache).reshape({2, count * shape.query_width()}));
+  }
+  EXPECT_TRUE(all_close(concatenate(parts).to_floats(),
+                        attention(qkv.reshape({2, 7, width}), shape, frequencies).to_floats(),
+                        1e-5));
+}
+
 }  // namespace
 }  // namespace backspool

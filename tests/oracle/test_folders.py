@@ -238,8 +238,8 @@ def test_generation_settings_that_do_not_apply_are_noted():
     neutral = hf.GenerationConfig._get_default_generation_params()
     edit("model/generation_config.json", **neutral)
     assert "note" not in run("sample", m="model", k=1).err
-    keys = {"min_p": 0.1, "num_beams": 4, "repetition_penalty": 1.1, "forced_eos_token_id": 0}
-    keys |= {"stop_strings": ["a"], "bad_words_ids": [[1, 2]], "token_healing": True}
+    keys = {"typical_p": 0.1, "num_beams": 4, "no_repeat_ngram_size": 2, "forced_eos_token_id": 0}
+    keys |= {"bad_words_ids": [[1, 2]], "token_healing": True}
     edit("model/generation_config.json", max_length=30, **keys)
     notes = run("sample", m="model").err
     assert all(key in notes for key in [*keys, "max_length"])

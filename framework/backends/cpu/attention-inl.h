@@ -44,14 +44,14 @@ Right rows_from(Right b, int64_t first) { return {b.data + first * b.row, b.row,
 
 /// RoPE: turns each query and key head by `direction` times its position's angles.
 template <class Kernel>
-void rotate(const Kernel& k, float* qkv, int64_t start, float direction) {
+void rotate(const Kernel& k, float* qkv, float direction) {
   const AttentionShape& shape = k.shape;
   // Rows share their angles, unless they are packed.
   const int64_t batch = k.packing ? 1 : k.batch, length = k.batch * k.length / batch;
   const int64_t half = shape.head_size / 2;
   parallel_for(length, batch * shape.qkv_width(), [&](int64_t t) {
     const auto [cosines, sines] = thread_floats(half, half);
-    const auto position = static_cast<float>(k.packing ? k.packing.positions[t] : start + t);
+    const auto position = static_cast<float>(k.packing ? k.packing.positions[t] : t);
     for (int64_t i = 0; i < half; ++i) {
       const float angle = position * k.frequencies[i];
       cosines[i] = std::cos(angle);
@@ -72,7 +72,7 @@ void rotate(const Kernel& k, float* qkv, int64_t start, float direction) {
   });
 }
 
-/// Where one key head's keys and values lie: in the cache if there is one, and else in `qkv`.
+/// Where one key head's keys and values lie.
 struct KeysAndValues {
   float* keys;
   float* values;
@@ -84,36 +84,23 @@ struct KeysAndValues {
         qkv + sequence * length * shape.qkv_width() + shape.query_width() + head * shape.head_size;
     return {keys, keys + shape.kv_width(), shape.qkv_width()};
   }
-  static KeysAndValues of(const kernel::Attention& k, int64_t sequence, int64_t head) {
-    if (!k.key_cache) return in_qkv(k.qkv.as<float>(), k.shape, k.length, sequence, head);
-    const int64_t first = (sequence * k.shape.kv_heads + head) * k.capacity * k.shape.head_size;
-    return {k.key_cache.as<float>() + first, k.value_cache.as<float>() + first, k.shape.head_size};
-  }
 };
-
-void append_to_cache(const kernel::Attention& k) {
-  const int64_t size = k.shape.head_size;
-  parallel_for(k.batch * k.shape.kv_heads, k.length * size, [&](int64_t task) {
-    const int64_t sequence = task / k.shape.kv_heads, head = task % k.shape.kv_heads;
-    const auto from = KeysAndValues::in_qkv(k.qkv.as<float>(), k.shape, k.length, sequence, head);
-    const auto to = KeysAndValues::of(k, sequence, head);
-    for (int64_t t = 0; t < k.length; ++t) {
-      std::copy_n(from.keys + t * from.stride, size, to.keys + (*k.start + t) * size);
-      std::copy_n(from.values + t * from.stride, size, to.values + (*k.start + t) * size);
-    }
-  });
-}
 
 float score_scale(const AttentionShape& shape) {
   return 1 / std::sqrt(static_cast<float>(shape.head_size));
 }
 
-/// Queries from `first` on, of one head.
-void attend_band(const kernel::Attention& k, int64_t sequence, int64_t head, int64_t first,
+/// A sequence's tokens in `qkv`, and how many come before them in a cache.
+struct Queries {
+  int64_t sequence, first_token, length, position;
+};
+
+/// Those from `first` on, of one head.
+void attend_band(const kernel::Attention& k, const Queries& own, int64_t head, int64_t first,
                  Right keys, Right values, float* scores) {
   const AttentionShape& shape = k.shape;
-  const int64_t position = (k.start != nullptr ? *k.start : 0) + first;
-  const int64_t rows = std::min(kQueryBand, k.length - first), token = sequence * k.length + first;
+  const int64_t sequence = own.sequence, position = own.position + first;
+  const int64_t rows = std::min(kQueryBand, own.length - first), token = own.first_token + first;
   const KeyRange range = KeyRange::of_band(k, sequence, position, rows);
   const int64_t stride = round_up(range.count(), 32) + 16;  // Rows share no cache set.
   const float scale = score_scale(shape);
@@ -146,86 +133,42 @@ void attend_band(const kernel::Attention& k, int64_t sequence, int64_t head, int
   }
 }
 
-void banded_attention(const kernel::Attention& k) {
+/// `pack_head(queries, kv_head, key_panels, value_panels)` packs all the keys, transposed, and all
+/// the values that those queries may see.
+template <class Pack>
+void banded_attention(const kernel::Attention& k, const std::vector<Queries>& all, Pack pack_head) {
   const AttentionShape& shape = k.shape;
-  const int64_t held = (k.start != nullptr ? *k.start : 0) + k.length;
-  const int64_t heads = k.batch * shape.kv_heads;
+  const int64_t heads = std::ssize(all) * shape.kv_heads, size = shape.head_size;
+  if (heads == 0) return;
   // With few heads, several threads share one, and take its bands in turn.
-  const int64_t bands = ceil_div(k.length, kQueryBand) * shape.group();
-  const int64_t shares = std::min(bands, ceil_div(2 * int64_t{omp_get_max_threads()}, heads));
+  const int64_t shares = ceil_div(2 * int64_t{omp_get_max_threads()}, heads);
   parallel_tasks(heads * shares, [&](int64_t task) {
-    const int64_t sequence = task / shares / shape.kv_heads;
-    const int64_t kv_head = task / shares % shape.kv_heads;
-    const auto [key_panels, value_panels, scores] =
-        thread_floats(shape.head_size * round_up(held, kPanel),
-                      held * round_up(shape.head_size, kPanel), kQueryBand * (held + 48));
-    const auto kv = KeysAndValues::of(k, sequence, kv_head);
-    const Right keys = pack_transposed(kv.keys, kv.stride, shape.head_size, held, key_panels);
-    const Right values = pack(kv.values, kv.stride, held, shape.head_size, value_panels);
+    const Queries& own = all[task / shares / shape.kv_heads];
+    const int64_t kv_head = task / shares % shape.kv_heads, held = own.position + own.length;
+    const int64_t bands = ceil_div(own.length, kQueryBand) * shape.group();
+    if (task % shares >= bands) return;
+    const auto [keys, values, scores] = thread_floats(
+        size * round_up(held, kPanel), held * round_up(size, kPanel), kQueryBand * (held + 48));
+    pack_head(own, kv_head, keys, values);
     for (int64_t band = task % shares; band < bands; band += shares) {
-      attend_band(k, sequence, kv_head * shape.group() + band % shape.group(),
-                  band / shape.group() * kQueryBand, keys, values, scores);
+      attend_band(k, own, kv_head * shape.group() + band % shape.group(),
+                  band / shape.group() * kQueryBand, {keys, kPanel, size * kPanel},
+                  {values, kPanel, held * kPanel}, scores);
     }
   });
 }
 
-/// Decoding: one query for each head, so nothing is worth packing. This is split-KV: threads take
-/// runs of positions, each with a softmax of its own, and those are then weighed against each
-/// other.
-void decode_attention(const kernel::Attention& k) {
-  constexpr int64_t kPositions = 256;
-  const AttentionShape& shape = k.shape;
-  const int64_t size = shape.head_size, gqa_ratio = shape.group();
-  const KeyRange seen = KeyRange::of_query(k, 0, *k.start);
-  const int64_t splits = ceil_div(seen.count(), kPositions);
-  const int64_t record = size + 2;  // The weighted values, the largest score, the weights' sum.
-  const SharedFloats partial(k.batch * shape.heads * splits * record);
-  const float scale = score_scale(shape);
-  parallel_for(
-      k.batch * shape.kv_heads * splits, seen.count() / splits * size * 4, [&](int64_t task) {
-        const int64_t sequence = task / splits / shape.kv_heads,
-                      kv_head = task / splits % shape.kv_heads;
-        const int64_t first = seen.first + task % splits * kPositions;
-        const int64_t count = std::min(kPositions, seen.end - first);
-        const auto [scores, padded] =
-            thread_floats(gqa_ratio * kPositions, count * round_up(size, kPanel));
-        const auto kv = KeysAndValues::of(k, sequence, kv_head);
-        gemv(k.qkv.as<float>() + sequence * shape.qkv_width() + kv_head * gqa_ratio * size, size,
-             kv.keys + first * size, size, {scores, kPositions}, gqa_ratio, count, size);
-        float* records =
-            partial.data() + (task / splits * gqa_ratio * splits + task % splits) * record;
-        for (int64_t g = 0; g < gqa_ratio; ++g) {
-          float* row = scores + g * kPositions;
-          float* sums = records + g * splits * record + size;
-          sums[0] = row_max(row, count);
-          sums[1] = exponentiate(row, count, sums[0], scale, row);
-        }
-        const float* values = kv.values + first * size;
-        multiply_block(
-            {scores, kPositions},
-            size % kLanes == 0 ? Right{values, size} : pack(values, size, count, size, padded),
-            {records, splits * record}, gqa_ratio, size, count);
-      });
-  parallel_for(k.batch * shape.heads, splits * size, [&](int64_t head) {
-    const float* records = partial.data() + head * splits * record;
-    float* out = k.out.as<float>() + head * size;
-    float top = -kInfinity, total = 0;
-    for (int64_t r = 0; r < splits; ++r) top = std::max(top, records[r * record + size]);
-    std::fill_n(out, size, 0.0F);
-    for (const float* run = records; run < records + splits * record; run += record) {
-      const float weight = std::exp((run[size] - top) * scale);
-      total += weight * run[size + 1];
-      each_vector(size,
-                  [&](auto i) { i.store(fma(splat(weight), i.load(run), i.load(out)), out); });
-    }
-    scale_row(out, size, 1 / total);
-  });
-}
+void attend_with_cache(const kernel::Attention& k);
 
 void run(const kernel::Attention& k) {
   if (k.norm) normalize_heads(k);
-  if (k.frequencies != nullptr) rotate(k, k.qkv.as<float>(), k.start != nullptr ? *k.start : 0, 1);
-  if (k.key_cache) append_to_cache(k);
-  if (k.key_cache && k.length == 1 && k.log_sum_exp == nullptr) return decode_attention(k);
-  banded_attention(k);
+  if (k.key_cache) return attend_with_cache(k);
+  if (k.frequencies != nullptr) rotate(k, k.qkv.as<float>(), 1);
+  std::vector<Queries> rows(k.batch);
+  for (int64_t b = 0; b < k.batch; ++b) rows[b] = {b, b * k.length, k.length, 0};
+  banded_attention(k, rows, [&](const Queries& own, int64_t head, float* keys, float* values) {
+    const auto kv = KeysAndValues::in_qkv(k.qkv.as<float>(), k.shape, k.length, own.sequence, head);
+    pack_transposed(kv.keys, kv.stride, k.shape.head_size, k.length, keys);
+    pack(kv.values, kv.stride, k.length, k.shape.head_size, values);
+  });
 }

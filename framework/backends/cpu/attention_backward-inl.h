@@ -91,6 +91,6 @@ void run(const kernel::AttentionBackward& k) {
   parallel_tasks(k.batch * k.shape.kv_heads, [&](int64_t task) {
     HeadBackward(k, task / k.shape.kv_heads, task % k.shape.kv_heads);
   });
-  if (k.frequencies != nullptr) rotate(k, k.dqkv.as<float>(), 0, -1);
+  if (k.frequencies != nullptr) rotate(k, k.dqkv.as<float>(), -1);
   if (k.dbias) run(k.bias_gradient());
 }

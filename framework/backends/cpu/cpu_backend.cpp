@@ -51,6 +51,14 @@ class CpuBackend final : public Backend {
 
   void run(const kernel::Any& kernel) override { run_kernel(kernel); }
   Memory allocate_pinned(int64_t bytes) override { return allocate(bytes); }
+  int64_t free_bytes() const override {
+    std::ifstream file("/proc/meminfo");
+    int64_t kibibytes = 0;
+    for (std::string word; file >> word;) {
+      if (word == "MemAvailable:" && file >> kibibytes) break;
+    }
+    return std::min(Backend::free_bytes(), file ? kibibytes << 10 : INT64_MAX);
+  }
   void copy(const void* from, void* to, int64_t bytes) override {
     if (bytes > 0) std::memmove(to, from, bytes);
   }

@@ -50,6 +50,7 @@ namespace backspool::cpu::HWY_NAMESPACE {
 #include "framework/backends/cpu/head_norm-inl.h"
 #include "framework/backends/cpu/attention-inl.h"
 #include "framework/backends/cpu/attention_backward-inl.h"
+#include "framework/backends/cpu/generation-inl.h"
 #include "framework/backends/cpu/sparse-inl.h"
 #include "framework/backends/cpu/muon-inl.h"
 // clang-format on

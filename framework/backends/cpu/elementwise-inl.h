@@ -17,8 +17,6 @@ void run(const kernel::FillNormal& k) {
   });
 }
 
-void run(const kernel::Increment& k) { *k.counter += k.amount; }
-
 template <class From, class To>
 void copy_run(const From* from, To* to, int64_t count, bool accumulate) {
   if constexpr (std::is_same_v<To, float>) {

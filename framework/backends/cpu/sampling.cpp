@@ -12,7 +12,7 @@ namespace {
 
 /// The least score whose betters hold less than `share` of the probability. Halving the range
 /// around a median finds it in linear time, with no sort.
-float nucleus_floor(std::span<float> scores, float top, const Sampling& sampling) {
+float nucleus_floor(std::span<float> scores, float top, const kernel::Draw& sampling) {
   const auto mass_of = [&](std::span<const float> part) {
     double mass = 0;
     for (const float score : part) mass += std::exp((score - top) / sampling.temperature);
@@ -49,7 +49,7 @@ std::span<float> contenders(std::span<const float> scores, int64_t top_k, float*
 }
 
 /// The least score that top-k and top-p keep. It reorders `scores`.
-float score_floor(std::span<float> scores, float top, const Sampling& sampling) {
+float score_floor(std::span<float> scores, float top, const kernel::Draw& sampling) {
   float floor = -HUGE_VALF;
   if (sampling.top_k > 0 && sampling.top_k <= std::ssize(scores)) {
     const auto kth = scores.begin() + sampling.top_k - 1;
@@ -61,35 +61,63 @@ float score_floor(std::span<float> scores, float top, const Sampling& sampling) 
   return sampling.top_p < 1 ? nucleus_floor(scores, top, sampling) : floor;
 }
 
-}  // namespace
+/// The row's logits after its marks and recent tokens.
+void alter(const kernel::Sample& k, const kernel::Draw& draw, const float* logits, float* scores) {
+  const std::span<const int32_t> recent(k.table + draw.recent_at, draw.recent);
+  const auto apply = [&](kernel::Mark mark) {
+    mark.draws += static_cast<int32_t>(std::ranges::count(recent, mark.token));
+    scores[mark.token] = draw.altered(logits[mark.token], mark);
+  };
+  std::copy_n(logits, k.classes, scores);
+  for (const int32_t token : recent) apply({.token = token});
+  std::for_each_n(k.marks_of(draw), draw.marks, apply);
+}
 
-int32_t draw_token(const kernel::Sample& k, int64_t row) {
-  const Sampling& sampling = k.sampling;
-  const auto [scores, reordered] = thread_floats(k.classes, k.classes);
-  for (int64_t i = 0; i < k.classes; ++i) {
-    const float logit = k.logits[row * k.columns + i];
-    const bool is_seen = k.seen != nullptr && k.seen[row * k.classes + i] != 0;
-    const bool is_out = std::isnan(logit) || (k.banned != nullptr && k.banned[i] != 0);
-    scores[i] = is_out ? -HUGE_VALF : logit - (is_seen ? sampling.presence_penalty : 0);
-  }
-  int64_t winner = std::max_element(scores, scores + k.classes) - scores;
-  if (sampling.temperature == 0) return static_cast<int32_t>(winner);
+int32_t draw_token(const kernel::Draw& draw, std::span<const float> scores, float* room) {
+  int64_t winner = std::ranges::max_element(scores) - scores.begin();
+  if (draw.temperature == 0) return static_cast<int32_t>(winner);
 
   const float top = scores[winner];
-  const float floor = score_floor(
-      contenders({scores, scores + k.classes}, sampling.top_k, reordered), top, sampling);
-  const uint64_t stream = random_bits(random_bits(sampling.seed, row), k.draws[row]);
-  float best = random_gumbel(stream, winner);
-  for (int64_t i = 0; i < k.classes; ++i) {
+  const float floor = std::max(score_floor(contenders(scores, draw.top_k, room), top, draw),
+                               top + draw.temperature * std::log(draw.min_p));
+  float best = random_gumbel(draw.key(), winner);
+  for (int64_t i = 0; i < std::ssize(scores); ++i) {
     if (scores[i] < floor) continue;
-    const float behind = (scores[i] - top) / sampling.temperature;
+    const float behind = (scores[i] - top) / draw.temperature;
     if (behind + kLargestGumbel < best) continue;
-    if (const float drawn = behind + random_gumbel(stream, i); drawn > best) {
+    if (const float drawn = behind + random_gumbel(draw.key(), i); drawn > best) {
       best = drawn;
       winner = i;
     }
   }
   return static_cast<int32_t>(winner);
+}
+
+}  // namespace
+
+void draw_row(const kernel::Sample& k, int64_t row, float top, float log_total) {
+  const kernel::Draw& draw = k.draw(row);
+  const float* logits = k.logits + row * k.columns;
+  int32_t* ids = k.ids + draw.results_at;
+  const bool is_finite = std::isfinite(top + log_total);
+  const int32_t alternatives = is_finite ? draw.alternatives : 0;
+  // An insertion sort, of the few tokens that beat the last one kept so far.
+  for (int32_t token = 0; alternatives > 0 && token < k.classes; ++token) {
+    int32_t place = std::min(token, alternatives) + 1;
+    for (; place > 1 && logits[token] > logits[ids[place - 1]]; --place) {
+      if (place <= alternatives) ids[place] = ids[place - 1];
+    }
+    if (place <= alternatives) ids[place] = token;
+  }
+  ids[0] = is_finite ? draw.given : 0;
+  if (ids[0] < 0) {
+    const auto [scores, room] = thread_floats(k.classes, k.classes);
+    alter(k, draw, logits, scores);
+    ids[0] = draw_token(draw, {scores, scores + draw.drawable}, room);
+  }
+  k.drawn[row] = ids[0];
+  for (int32_t i = 0; i <= alternatives; ++i)
+    k.logprobs[draw.results_at + i] = is_finite ? logits[ids[i]] - top - log_total : NAN;
 }
 
 }  // namespace backspool::cpu

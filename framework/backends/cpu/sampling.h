@@ -4,7 +4,7 @@
 
 namespace backspool::cpu {
 
-/// The token that `kernel::Sample` draws for one row.
-int32_t draw_token(const kernel::Sample& k, int64_t row);
+/// Does one row of `kernel::Sample`, given its largest logit and log(sum of exp(logit - top)).
+void draw_row(const kernel::Sample& k, int64_t row, float top, float log_total);
 
 }  // namespace backspool::cpu

@@ -1,4 +1,4 @@
-// Softmax, and the kernels that are mostly one: the loss and sampling.
+// Softmax, and the kernel that is mostly one: the loss.
 
 HWY_INLINE float row_max(const float* x, int64_t count) {
   V top = splat(-kInfinity);
@@ -104,17 +104,5 @@ void run(const kernel::SplitCrossEntropy& split) {
     scale_row(x, k.classes, k.scale.get() / all.sum_exp);
     if (target >= 0 && target < k.classes) x[target] -= k.scale.get();
     std::fill(x + (counts ? k.classes : 0), x + k.columns, 0.0F);
-  });
-}
-
-void run(const kernel::Sample& k) {
-  parallel_for(k.rows, 8 * k.classes, [&](int64_t row) {
-    const float* x = k.logits + row * k.columns;
-    const int32_t token = draw_token(k, row);
-    const float top = row_max(x, k.classes);
-    const int64_t slot = k.draws[row]++ * k.rows + row;
-    k.logprobs[slot] = x[token] - top - std::log(exponentiate(x, k.classes, top, 1, nullptr));
-    k.history[slot] = k.tokens[row] = token;
-    if (k.seen != nullptr) k.seen[row * k.classes + token] = 1;
   });
 }

@@ -2,7 +2,7 @@
 // the attention kernel for the shape.
 #include <bit>
 
-#include "framework/backends/gpu/attention.cuh"
+#include "framework/backends/gpu/attention_decode.cuh"
 #include "framework/backends/gpu/vendor.h"
 
 namespace backspool::gpu {
@@ -32,14 +32,14 @@ Heads heads_of_output(In out, int64_t length, const AttentionShape& s) {
   return heads_in(out, length, s.query_width(), 0, s.heads, s.head_size);
 }
 
-Heads heads_of_cache(Out cache, int64_t capacity, const AttentionShape& s) {
-  const int64_t each = capacity * s.head_size;
+Heads heads_of_cache(Out cache, int64_t page_size, const AttentionShape& s) {
+  const int64_t each = page_size * s.head_size;
   return {.array = cache,
           .batch_stride = s.kv_heads * each,
           .head_stride = each,
           .row_stride = s.head_size,
           .count = int(s.kv_heads),
-          .rows = int(capacity),
+          .rows = int(page_size),
           .size = int(s.head_size)};
 }
 
@@ -67,32 +67,71 @@ struct Rope {
   QueriesKeysValues from, to;
   const float* frequencies;
   kernel::HeadNorm norm;
-  const int32_t* start;
+  kernel::Sequences cached;  ///< If present, keys and values go to these sequences' pages.
   kernel::Packing packing;
   float direction;
-  int batch, heads;
-  int rows;  ///< The tokens, and with a cache, the rows after them whose values may need clearing.
+  int first_sequence, batch, heads;
+  int tokens;
 };
+
+/// Where a block's token comes from, and where its key and value go.
+struct Move {
+  int sequence, token, position, to_sequence, to_row;
+  bool is_token = true;  ///< Or else it is a row after a sequence's end, whose values are cleared.
+  bool exists = true;
+};
+
+/// With a cache, a sequence has a block for each token, and one for each row that may follow it in
+/// its last tile.
+BACKSPOOL_DEVICE Move move_of_block(const Rope& k) {
+  const int block = blockIdx.x, page_size = k.to.keys.rows;
+  if (!k.cached) {
+    const int sequence = block / k.from.keys.rows, token = block % k.from.keys.rows;
+    return {sequence, token, k.packing ? k.packing.positions[block] : token, sequence, token};
+  }
+  const kernel::Sequences::Entry* entries = k.cached.table + k.first_sequence;
+  const auto first_block = [&](int s) {
+    return entries[s].first - k.first_sequence + s * (kKeyTile - 1);
+  };
+  int low = 0;
+  for (int high = k.batch - 1; low < high;) {
+    const int middle = (low + high + 1) / 2;
+    first_block(middle) <= block ? low = middle : high = middle - 1;
+  }
+  const kernel::Sequences::Entry entry = entries[low];
+  const int index = block - first_block(low), position = entry.position + index;
+  const int last = entry.position + entry.length - 1, held = min(position, last);
+  const bool exists =
+      position / kKeyTile == held / kKeyTile && position / page_size == held / page_size;
+  return {0,
+          entry.first + index,
+          position,
+          k.cached.pages_of(entry)[held / page_size],
+          position % page_size,
+          position <= last,
+          exists};
+}
 
 /// `lanes` neighbours share a head. Each takes N elements at a time from each of its halves.
 template <class T, int N>
 __global__ void rope(Rope k, int lanes) {
   using P = Pack<T, N>;
   pdl_wait();
-  const int size = k.from.keys.size, half = (size + 1) / 2, length = k.from.keys.rows;
+  const int size = k.from.keys.size, half = (size + 1) / 2;
   const unsigned item = blockIdx.y * blockDim.x + threadIdx.x;
-  const int sequence = blockIdx.x / k.rows, token = blockIdx.x % k.rows;
-  const int begin = item % lanes * N, first = k.start != nullptr ? *k.start : 0;
+  const Move move = move_of_block(k);
+  if (!move.exists) return;
+  const int begin = item % lanes * N;
   const int queries = k.from.queries.count, keys = k.from.keys.count, index = item / lanes;
   const bool is_query = index < queries, is_value = index >= queries + keys;
   const int head = index - (is_query ? 0 : queries) - (is_value ? keys : 0);
   const Heads from = is_query ? k.from.queries : is_value ? k.from.values : k.from.keys;
   const Heads to = is_query ? k.to.queries : is_value ? k.to.values : k.to.keys;
-  const int row = is_query ? token : first + token;
-  const int position = k.packing ? k.packing.positions[blockIdx.x] : first + token;
+  T* written = is_query ? to.row<T>(move.sequence, head, move.token)
+                        : to.row<T>(move.to_sequence, head, move.to_row);
   const auto read = [&](int column) {
-    const bool is_held = index < k.heads && token < length && column < size;
-    return is_held ? P::at(from.row<T>(sequence, head, token), column) : P{};
+    const bool is_held = index < k.heads && move.is_token && column < size;
+    return is_held ? P::at(from.row<T>(move.sequence, head, move.token), column) : P{};
   };
 
   float scale = 0;
@@ -104,8 +143,7 @@ __global__ void rope(Rope k, int lanes) {
     }
     scale = rsqrtf(warp_reduce(scale, Add(), lanes) / size + k.norm.eps);
   }
-  const bool clears = is_value && row < to.rows && row < round_up(first + length, kKeyTile);
-  if (index >= k.heads || (token >= length && !clears)) return;
+  if (index >= k.heads || !(move.is_token || is_value)) return;
   for (int column = begin; column < half; column += lanes * N) {
     const bool has_pair = column + half < size;
     P low = read(column), high = read(column + half);
@@ -127,12 +165,12 @@ __global__ void rope(Rope k, int lanes) {
       if (k.frequencies != nullptr) {
 #pragma unroll
         for (int i = 0; i < N; ++i)
-          rotate(x[i], y[i], k.direction * position * k.frequencies[column + i]);
+          rotate(x[i], y[i], k.direction * move.position * k.frequencies[column + i]);
       }
       low = P::of(x), high = P::of(y);
     }
-    low.put(to.row<T>(sequence, head, row), column);
-    if (has_pair) high.put(to.row<T>(sequence, head, row), column + half);
+    low.put(written, column);
+    if (has_pair) high.put(written, column + half);
   }
 }
 
@@ -146,8 +184,9 @@ void launch_rope(Gpu& gpu, const Rope& k) {
     const int lanes = std::min<int>(std::bit_ceil(unsigned((keys.size + 1) / 2 / n)), kWarp);
     const int64_t items = int64_t{k.heads} * lanes;
     const int64_t threads = std::min<int64_t>(round_up(items, kWarp), 256);
-    launch_kernel(gpu, rope<T, n>,
-                  {dim3(k.batch * k.rows, ceil_div(items, threads)), dim3(threads)}, k, lanes);
+    const int64_t blocks = k.tokens + (k.cached ? k.batch * (kKeyTile - 1) : 0);
+    launch_kernel(gpu, rope<T, n>, {dim3(blocks, ceil_div(items, threads)), dim3(threads)}, k,
+                  lanes);
   });
 }
 
@@ -162,7 +201,35 @@ void rotate_in_place(Gpu& gpu, const QueriesKeysValues& qkv, const AttentionProb
                     .direction = direction,
                     .batch = p.batch,
                     .heads = qkv.queries.count + qkv.keys.count,
-                    .rows = qkv.keys.rows});
+                    .tokens = p.batch * qkv.keys.rows});
+}
+
+/// Sequences with one new token go to the kernels for decoding, and the others to those that
+/// training uses. Returns false if there are no others.
+bool prepare_cache(Gpu& gpu, const kernel::Attention& k, AttentionProblem& p) {
+  check_limit(k.sequences.context, kLongest, "a cache's length");
+  const QueriesKeysValues fresh = p;
+  p.keys = heads_of_cache(k.key_cache, k.page_size, k.shape);
+  p.values = heads_of_cache(k.value_cache, k.page_size, k.shape);
+  p.sequences = k.sequences, p.pages = k.pages, p.length = k.sequences.longest;
+  p.batch = is_packable(p) && p.keys.size <= kWidestDecoded ? k.sequences.singles : 0;
+  if (const Decode singles{p, fresh, k.frequencies, k.norm};
+      p.batch > 0 && !gpu.vendor->decode_attention(gpu, singles)) {
+    portable_decode_attention(gpu, singles);
+  }
+  p.first_sequence = p.batch, p.batch = k.sequences.count - p.first_sequence;
+  if (p.batch == 0) return false;
+  launch_rope(gpu, {.from = fresh,
+                    .to = p,
+                    .frequencies = k.frequencies,
+                    .norm = k.norm,
+                    .cached = k.sequences,
+                    .direction = 1,
+                    .first_sequence = p.first_sequence,
+                    .batch = p.batch,
+                    .heads = p.queries.count + 2 * p.keys.count,
+                    .tokens = int(k.length - p.first_sequence)});
+  return true;
 }
 
 }  // namespace
@@ -170,27 +237,8 @@ void rotate_in_place(Gpu& gpu, const QueriesKeysValues& qkv, const AttentionProb
 void run(Gpu& gpu, const kernel::Attention& k) {
   if (k.batch * k.length == 0) return;
   AttentionProblem p = problem_of(k);
-  if (k.key_cache) {
-    check_limit(k.capacity, kLongest, "a cache's length");
-    const QueriesKeysValues fresh = p;
-    p.keys = heads_of_cache(k.key_cache, k.capacity, k.shape);
-    p.values = heads_of_cache(k.value_cache, k.capacity, k.shape);
-    p.start = k.start;
-    if (k.length == 1 && is_packable(p) && p.keys.size <= 256 && k.log_sum_exp == nullptr) {
-      return decode_attention(gpu, p, fresh, k.frequencies, k.norm);
-    }
-    launch_rope(gpu, {.from = fresh,
-                      .to = p,
-                      .frequencies = k.frequencies,
-                      .norm = k.norm,
-                      .start = k.start,
-                      .direction = 1,
-                      .batch = p.batch,
-                      .heads = p.queries.count + 2 * p.keys.count,
-                      .rows = p.length + kKeyTile - 1});
-  } else {
-    rotate_in_place(gpu, p, p, k.frequencies, 1, k.norm);
-  }
+  if (!k.key_cache) rotate_in_place(gpu, p, p, k.frequencies, 1, k.norm);
+  if (k.key_cache && !prepare_cache(gpu, k, p)) return;
   if (!gpu.vendor->attention(gpu, p)) portable_attention(gpu, p);
 }
 

@@ -5,7 +5,8 @@
 
 namespace backspool::gpu {
 
-/// A [batch, heads, rows, head_size] view of a projection or of a cache.
+/// A [batch, heads, rows, head_size] view of a projection, or of a cache with its pages as the
+/// batch.
 struct Heads {
   Out array;
   int64_t batch_stride, head_stride, row_stride;
@@ -14,6 +15,14 @@ struct Heads {
   template <class T>
   BACKSPOOL_DEVICE T* row(int sequence, int head, int index) const {
     return array.as<T>() + sequence * batch_stride + head * head_stride + index * row_stride;
+  }
+  /// A pass with a cache has one row. This is one sequence's part of it, whatever that one's
+  /// number.
+  BACKSPOOL_DEVICE Heads part(const kernel::Sequences::Entry& entry, int element_bytes) const {
+    Heads own = *this;
+    own.array.data = array.as<char>() + entry.first * row_stride * element_bytes;
+    own.batch_stride = 0, own.rows = entry.length;
+    return own;
   }
 };
 
@@ -34,7 +43,9 @@ struct Interval {
 struct AttentionProblem : QueriesKeysValues {
   Heads out;
   float* log_sum_exp;
-  const int32_t* start;
+  /// With a cache, the batch is those of them from `first_sequence` on, and `length` the longest's.
+  kernel::Sequences sequences;
+  int first_sequence, pages;
   int batch, length;
   int window;  ///< At least 1.
   Dropout dropout;
@@ -42,7 +53,9 @@ struct AttentionProblem : QueriesKeysValues {
   float scale;    ///< Of the scores.
   kernel::Packing packing;
 
-  BACKSPOOL_DEVICE int first_position() const { return start != nullptr ? *start : 0; }
+  BACKSPOOL_DEVICE const kernel::Sequences::Entry& entry(int sequence) const {
+    return sequences.table[first_sequence + sequence];
+  }
   BACKSPOOL_DEVICE int first_key(int query) const { return max(0, query - window + 1); }
   /// Both ends of these two only rise with the row, which may lie past the last token.
   BACKSPOOL_DEVICE Interval keys_of(int sequence, int query) const {
@@ -75,7 +88,8 @@ struct AttentionGradients : QueriesKeysValues {
 
 /// Stands in for minus infinity as a running maximum, which may be subtracted from itself.
 constexpr float kLowestScore = -1e30F;
-/// Kernels may read a cache's values up to the next multiple of this, so those are kept finite.
+/// Kernels of many queries read a cache's values up to the next multiple of this, so those are
+/// cleared first.
 constexpr int kKeyTile = 64;
 
 /// Turns (x, y) by an angle. Whole turns come off in two parts, which keeps far positions exact.
@@ -96,10 +110,5 @@ inline bool is_packable(const AttentionProblem& p) {
 /// For any type and head size.
 void portable_attention(Gpu& gpu, const AttentionProblem& p);
 void portable_attention_backward(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d);
-
-/// One new token for each sequence, norm, rotation and cache append included, for heads of a
-/// multiple of 8 up to 256. `fresh` is the projection.
-void decode_attention(Gpu& gpu, const AttentionProblem& p, const QueriesKeysValues& fresh,
-                      const float* frequencies, const kernel::HeadNorm& norm);
 
 }  // namespace backspool::gpu

@@ -76,10 +76,9 @@ struct Result {
 };
 
 template <class T>
-BACKSPOOL_DEVICE Rows<T> rows_of_block(const Heads& heads) {
-  const int tiles = ceil_div(heads.rows, kTile), head = blockIdx.x / tiles;
-  return {heads, head / heads.count, head % heads.count, int(blockIdx.x % tiles * kTile),
-          heads.rows};
+BACKSPOOL_DEVICE Rows<T> rows_of_block(const Heads& heads, int length) {
+  const int tiles = ceil_div(length, kTile), head = blockIdx.x / tiles;
+  return {heads, head / heads.count, head % heads.count, int(blockIdx.x % tiles * kTile), length};
 }
 
 template <class T>
@@ -100,14 +99,23 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     attention_forward(const __grid_constant__ AttentionProblem p) {
   pdl_wait();
-  const Rows<T> queries = rows_of_block<T>(p.queries);
-  const int top = p.first_position() + queries.first;
-  const int end = top + min(kTile, p.length - queries.first);
+  const Rows<T> block = rows_of_block<T>(p.queries, p.length);
+  const auto entry = p.sequences ? p.entry(block.sequence) : kernel::Sequences::Entry{0, p.length};
+  if (block.first >= entry.length) return;
+  const Heads own = p.sequences ? p.queries.part(entry, sizeof(T)) : p.queries;
+  const Rows<T> queries{own, block.sequence, block.head, block.first, entry.length};
+  const int top = entry.position + queries.first;
+  const int end = top + min(kTile, entry.length - queries.first);
   Result out;
   float row_max[kMine], row_sum[kMine] = {}, weights[kMine];
   for (float& score : row_max) score = kLowestScore;
-  for (int first = p.keys_of(queries.sequence, top).first; first < end; first += kTile) {
-    const Rows<T> keys{p.keys, queries.sequence, queries.head / p.gqa_ratio, first, end};
+  const int oldest = p.keys_of(queries.sequence, top).first;
+  // In a cache, no tile may cross a page's end.
+  for (int first = p.sequences ? oldest / kTile * kTile : oldest; first < end; first += kTile) {
+    const int page =
+        p.sequences ? p.sequences.pages_of(entry)[first / p.keys.rows] : queries.sequence;
+    const int row = first % p.keys.rows;
+    const Rows<T> keys{p.keys, page, queries.head / p.gqa_ratio, row, row + end - first};
     dot_rows(weights, queries, keys);
     for (int i = 0; i < kMine; ++i) {
       const bool is_seen = p.keys_of(queries.sequence, top + my_row(i)).contains(first + lane());
@@ -130,7 +138,7 @@ __global__ void __launch_bounds__(kThreads)
       p.log_sum_exp[p.statistic(queries.sequence, queries.head, query)] = row_max[i] + logf(sum);
     }
   }
-  out.put(p.out, queries);
+  out.put(p.sequences ? p.out.part(entry, sizeof(T)) : p.out, queries);
 }
 
 /// Also leaves each query's dout . out in `deltas`.
@@ -139,7 +147,7 @@ __global__ void __launch_bounds__(kThreads)
     attention_dq(const __grid_constant__ AttentionProblem p,
                  const __grid_constant__ AttentionGradients d, float* deltas) {
   pdl_wait();
-  const Rows<T> queries = rows_of_block<T>(p.queries), douts = same_rows(d.out, queries);
+  const Rows<T> queries = rows_of_block<T>(p.queries, p.length), douts = same_rows(d.out, queries);
   const int end = min(queries.first + kTile, p.length);
   float delta[kMine] = {}, lse[kMine], scores[kMine], dweights[kMine];
   for (int i = 0; i < kMine; ++i) {
@@ -174,7 +182,7 @@ __global__ void __launch_bounds__(kThreads)
     attention_dkv(const __grid_constant__ AttentionProblem p,
                   const __grid_constant__ AttentionGradients d, const float* deltas) {
   pdl_wait();
-  const Rows<T> keys = rows_of_block<T>(p.keys);
+  const Rows<T> keys = rows_of_block<T>(p.keys, p.length);
   const int end = min(p.length, p.queries_of(keys.sequence, keys.first + kTile - 1).last + 1);
   Result dkeys, dvalues;
   float scores[kMine], dweights[kMine];

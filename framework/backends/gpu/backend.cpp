@@ -156,6 +156,13 @@ class GpuBackend final : public Backend {
             }};
   }
 
+  int64_t free_bytes() const override {
+    select();
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "reading the free memory");
+    return static_cast<int64_t>(free);
+  }
+
   Memory pin(void* host, int64_t bytes) override {
     select();
     if (cudaHostRegister(host, bytes, 0) != cudaSuccess) return cudaGetLastError(), nullptr;

@@ -50,13 +50,16 @@ BACKSPOOL_DEVICE void pdl_launch_dependents() {
 #endif
 }
 
-/// Waits until the kernels before this one have ended, and their writes are visible.
-BACKSPOOL_DEVICE void pdl_wait() {
-  pdl_launch_dependents();
+/// Waits until the kernels before this one have ended, and their writes are visible. The next one
+/// will not start before this one ends.
+BACKSPOOL_DEVICE void pdl_wait_alone() {
 #if BACKSPOOL_HOPPER
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+/// The same, but the next may start.
+BACKSPOOL_DEVICE void pdl_wait() { pdl_launch_dependents(), pdl_wait_alone(); }
 
 /// HIP takes fewer than 2^32 threads along each dimension, so a longer grid is folded into z. The
 /// build that imitates it folds early, so that ordinary tests do. 0 is for never.

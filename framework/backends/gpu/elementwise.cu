@@ -21,11 +21,6 @@ __global__ void fill_normal(kernel::FillNormal k) {
   if (i < k.count) store(k.out, i, k.deviation * random_normal(k.key, i));
 }
 
-__global__ void increment(kernel::Increment k) {
-  pdl_wait();
-  *k.counter += k.amount;
-}
-
 __global__ void copy(kernel::Copy k) {
   pdl_wait();
   const int64_t row = thread_index() / k.columns, column = thread_index() % k.columns;
@@ -135,8 +130,6 @@ void run(Gpu& gpu, const kernel::FillNormal& k) {
   check_float(k.out);
   launch_kernel(gpu, fill_normal, grid_for(k.count), k);
 }
-
-void run(Gpu& gpu, const kernel::Increment& k) { launch_kernel(gpu, increment, {1, 1}, k); }
 
 void run(Gpu& gpu, const kernel::Copy& k) {
   check_float(k.from), check_float(k.to);

@@ -54,7 +54,6 @@ bool is_aligned(const Pointers*... pointers) {
 
 void run(Gpu& gpu, const kernel::Fill& k);
 void run(Gpu& gpu, const kernel::FillNormal& k);
-void run(Gpu& gpu, const kernel::Increment& k);
 void run(Gpu& gpu, const kernel::Copy& k);
 void run(Gpu& gpu, const kernel::Map& k);
 void run(Gpu& gpu, const kernel::Drop& k);
@@ -86,6 +85,7 @@ void run(Gpu& gpu, const kernel::MuonStep& k);
 void run(Gpu& gpu, const kernel::NormalizeRows& k);
 void run(Gpu& gpu, const kernel::Quantize& k);
 void run(Gpu& gpu, const kernel::QuantizedActivation& k);
+void run(Gpu& gpu, const kernel::Feed& k);
 void run(Gpu& gpu, const kernel::Sample& k);
 
 /// Adds up [bands, targets, columns] partial sums into at most three targets. An absent one is

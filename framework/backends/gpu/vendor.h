@@ -9,6 +9,7 @@ namespace backspool::gpu {
 
 struct AttentionProblem;
 struct AttentionGradients;
+struct Decode;
 
 /// What only one maker's cards and libraries can do. Each function may return false, having done
 /// nothing, and then a portable kernel does the work. This base class always does.
@@ -22,6 +23,7 @@ class Vendor {
   virtual bool run(Gpu& /*gpu*/, const kernel::MlpDownBackward& /*k*/) { return false; }
   virtual bool run(Gpu& /*gpu*/, const kernel::HeadLoss& /*k*/) { return false; }
   virtual bool attention(Gpu& /*gpu*/, const AttentionProblem& /*p*/) { return false; }
+  virtual bool decode_attention(Gpu& /*gpu*/, const Decode& /*k*/) { return false; }
   virtual bool attention_backward(Gpu& /*gpu*/, const AttentionProblem& /*p*/,
                                   AttentionGradients& /*d*/) {
     return false;

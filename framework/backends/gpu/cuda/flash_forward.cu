@@ -13,7 +13,7 @@
 //
 // A block owns 128 queries of one head, 64 for each warpgroup, and streams the keys and values that
 // they can see. S and P never leave the registers, so device memory sees Q and O once, and K and V
-// once for each block, mostly from the L2 cache.
+// once for each block, mostly from the L2 cache. With a KV cache, each tile is one of its pages.
 #include "framework/backends/gpu/cuda/flash.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 
@@ -22,20 +22,25 @@ namespace {
 
 using namespace flash;
 
-template <int D, bool kDrops, int kWarpgroups, int kBlocks>
+template <int D, bool kDrops, bool kCached, int kWarpgroups, int kBlocks>
 __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
     flash_forward(const __grid_constant__ AttentionProblem p,
                   const __grid_constant__ Sources sources) {
   const Assignment mine(p.queries.count, kWarpgroups, true);
   pdl_wait();
   if (mine.sequence >= p.batch) return;
-  const int offset = p.first_position(), top = offset + mine.own_first;
+  const auto entry = kCached ? p.entry(mine.sequence) : kernel::Sequences::Entry{0, p.length};
+  if (kCached && mine.first >= entry.length) return;
+  const auto own = [&](const Heads& all) { return kCached ? all.part(entry, sizeof(bf16)) : all; };
+  const int offset = entry.position, top = offset + mine.own_first;
   const int oldest = p.keys_of(mine.sequence, offset + mine.first).first / kTile * kTile;
-  const int newest = offset + min(mine.first + kWarpgroups * kTile, p.length) - 1;
+  const int newest = offset + min(mine.first + kWarpgroups * kTile, entry.length) - 1;
   const int steps = (newest - oldest) / kTile + 1, kv_head = unsigned(mine.head) / p.gqa_ratio;
-  Fragment<D> queries = Fragment<D>::load(p.queries, mine);
+  Fragment<D> queries = Fragment<D>::load(own(p.queries), mine);
   auto ring = make_ring<D>(sources, steps, [&](int step) {
-    return Origin{mine.sequence, kv_head, oldest + step * kTile};
+    const int key = oldest + step * kTile;
+    if (!kCached) return Origin{mine.sequence, kv_head, key};
+    return Origin{p.sequences.pages_of(entry)[key / p.keys.rows], kv_head, key % p.keys.rows};
   });
   const DropoutMask dropout = dropout_of<kDrops>(p, mine.sequence, mine.head);
   // The hardware has 2^x, so log2(e) rides along with the scale.
@@ -88,7 +93,7 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
   }
 #pragma unroll
   for (int i = 0; i < D / 2; ++i) sums[i] *= row_sum[i / 2 % 2];
-  Fragment<D>::round(sums).store(p.out, mine);
+  Fragment<D>::round(sums).store(own(p.out), mine);
 }
 
 }  // namespace
@@ -96,18 +101,14 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
 void flash_attention(Gpu& gpu, const AttentionProblem& p) {
   with_variant(p, [&](auto size, auto drops) {
     constexpr int D = size;
-    const Sources sources{Source::of(gpu, p.keys, p.batch, D),
-                          Source::of(gpu, p.values, p.batch, D)};
-    const auto go = [&](auto warpgroups, auto blocks) {
-      launch_kernel(gpu, flash_forward<D, decltype(drops)::value, warpgroups, blocks>,
-                    grid_over(p, p.queries.count, warpgroups, RingLayout<D, 0>::kBytes), p,
-                    sources);
-    };
-    if constexpr (D == 128) {
-      go(Constant<2>(), Constant<1>());
-    } else {
-      go(Constant<2>(), Constant<2>());
-    }
+    const int arrays = p.sequences ? p.pages : p.batch;
+    const Sources sources{Source::of(gpu, p.keys, arrays, D), Source::of(gpu, p.values, arrays, D)};
+    constexpr int kWarpgroups = 2, kBlocks = D == 128 ? 1 : 2;
+    launch_kernel(gpu,
+                  p.sequences
+                      ? flash_forward<D, false, true, kWarpgroups, kBlocks>
+                      : flash_forward<D, decltype(drops)::value, false, kWarpgroups, kBlocks>,
+                  grid_over(p, p.queries.count, kWarpgroups, RingLayout<D, 0>::kBytes), p, sources);
   });
 }
 

@@ -18,6 +18,7 @@ bool try_fused(Gpu& gpu, const kernel::HeadLoss& k);
 
 /// For bfloat16 heads of a multiple of 8 up to 128.
 void flash_attention(Gpu& gpu, const AttentionProblem& p);
+void grouped_decode_attention(Gpu& gpu, Decode k);
 /// With `d.frequencies`, the head size must be a power of two, from 16 on.
 void flash_attention_backward(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d);
 

@@ -2,7 +2,7 @@
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
-#include "framework/backends/gpu/attention.cuh"
+#include "framework/backends/gpu/attention_decode.cuh"
 #include "framework/backends/gpu/cuda/blas.h"
 #include "framework/backends/gpu/cuda/kernels.h"
 
@@ -45,6 +45,12 @@ class Nvidia final : public Vendor {
   bool attention(Gpu& gpu, const AttentionProblem& p) override {
     if (fits_tensor_cores(p)) flash_attention(gpu, p);
     return fits_tensor_cores(p);
+  }
+  bool decode_attention(Gpu& gpu, const Decode& k) override {
+    // A few sequences fill more of the card with a block for each query head.
+    const bool pays = fits_tensor_cores(k) && k.batch >= 4;
+    if (pays) grouped_decode_attention(gpu, k);
+    return pays;
   }
   bool attention_backward(Gpu& gpu, const AttentionProblem& p, AttentionGradients& d) override {
     if (!fits_tensor_cores(p) || !is_aligned(d.queries.array.data, d.out.array.data)) return false;

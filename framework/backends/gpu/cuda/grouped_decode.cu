@@ -1,0 +1,172 @@
+// Decoding on tensor cores, for batches: see ../attention_decode.cuh. With grouped queries, several
+// query heads read one key head. A block takes up to 8 of them, as the rows of one small product,
+// so each key and value crosses the memory bus once, and costs almost no instructions.
+//
+// The block's four warps each take 16 positions of every tile of 64, and need not wait for each
+// other: each has its own ring of cp.async stages, and its own online softmax.
+#include "framework/backends/gpu/attention_decode.cuh"
+#include "framework/backends/gpu/cuda/kernels.h"
+#include "framework/backends/gpu/cuda/tensor_cores.cuh"
+
+namespace backspool::gpu {
+namespace {
+
+constexpr int kRows = 16, kWarps = kKeyTile / kRows, kHeads = 8;
+constexpr int kLeastTiles = 2;  ///< For each split.
+
+/// Heads are padded with zeros to D columns.
+template <int D>
+struct WarpRing {
+  using Tile = SharedTile<kRows, D>;
+  static constexpr int kStages = D == 128 ? 2 : 3, kBytes = kStages * 2 * Tile::kBytes;
+
+  uint32_t address;
+
+  BACKSPOOL_DEVICE Tile keys(int step) const {
+    return {address + step % kStages * 2 * Tile::kBytes};
+  }
+  BACKSPOOL_DEVICE Tile values(int step) const { return {keys(step).address + Tile::kBytes}; }
+
+  /// Starts loading the positions from `first` on. Those that the cache lacks are zeros.
+  BACKSPOOL_DEVICE void fetch(const Decode& k, const CachedHead& cached, int step,
+                              int first) const {
+    if (first <= cached.position) {
+      const int64_t top = cached.offset(k.keys, first);
+#pragma unroll
+      for (int i = 0; i < kRows * D / 8; i += kWarp) {
+        const int piece = i + threadIdx.x % kWarp, row = piece / (D / 8),
+                  column = piece % (D / 8) * 8;
+        const bool exists = first + row < cached.position && column < k.keys.size;
+        const int64_t at = top + (exists ? row * k.keys.size + column : 0);
+        cp_async(keys(step).chunk(row, column), k.keys.array.as<bf16>() + at, exists);
+        cp_async(values(step).chunk(row, column), k.values.array.as<bf16>() + at, exists);
+      }
+    }
+    cp_async_commit();
+  }
+};
+
+template <int D>
+__global__ void __launch_bounds__(kWarps* kWarp, D == 128 ? 3 : 4)
+    grouped_decode(const __grid_constant__ Decode k) {
+  using Ring = WarpRing<D>;
+  extern __shared__ __align__(128) char decode_memory[];
+  __shared__ __align__(16) bf16 token[2 + kHeads][D];  // The key, the value, and the queries.
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, size = k.keys.size;
+  const int groups = ceil_div(k.gqa_ratio, kHeads), group = blockIdx.x % groups;
+  const int sequence = blockIdx.x / groups / k.keys.count;
+  pdl_launch_dependents();
+  prefetch_constants<bf16>(k);
+  const CachedHead cached(k, sequence, blockIdx.x / groups % k.keys.count);
+  const int first_head = cached.head * k.gqa_ratio + group * kHeads;
+  const int heads = min(kHeads, k.gqa_ratio - group * kHeads);
+  const int position = cached.position, oldest = k.first_key(position);
+  const int tiles = position / kKeyTile - oldest / kKeyTile + 1;
+  const int splits = min(int(gridDim.y), int(ceil_div(tiles, kLeastTiles)));
+  if (blockIdx.y >= splits) return;
+  const auto first_of = [&](int step) {
+    return (oldest / kKeyTile + int(blockIdx.y) + step * splits) * kKeyTile + warp * kRows;
+  };
+  char* memory = decode_memory + warp * Ring::kBytes;
+  const Ring ring{shared_address(memory)};
+  for (int step = 0; step < Ring::kStages; ++step) ring.fetch(k, cached, step, first_of(step));
+
+  pdl_wait();
+  for (int i = warp; i < 2 + heads; i += kWarps) {
+    take_head(k, i < 2 ? Part(i + 1) : Part::query, sequence, first_head + i - 2, cached, token[i],
+              i < 2 && blockIdx.y == 0 && group == 0);
+  }
+  __syncthreads();
+  // A thread has two neighbouring columns of each 8, in the row of one head. Rows 8 to 15 are
+  // zeros.
+  const int head = lane / 4, pair = lane % 4 * 2;
+  uint32_t queries[D / 16][4] = {};
+#pragma unroll
+  for (int c = 0; c < D; c += 8) {
+    if (head < heads && c < size)
+      queries[c / 16][c / 8 % 2 * 2] =
+          *reinterpret_cast<const uint32_t*>(&token[2 + head][c + pair]);
+  }
+
+  float sums[D / 2] = {}, row_max = kLowestScore, row_sum = 0;
+  for (int step = 0, first = first_of(0); first <= position; first = first_of(++step)) {
+    cp_async_wait<Ring::kStages - 1>();
+    __syncwarp();
+    if (position < first + kRows) {  // The new token may not have reached the cache.
+      const int which = lane / 16, column = lane % 16 * 8;
+      const auto tile = which == 0 ? ring.keys(step) : ring.values(step);
+      if (column < size) {
+        Pack<bf16, 8>::at(token[which], column)
+            .put(memory + (tile.chunk(position - first, column) - ring.address), 0);
+      }
+      __syncwarp();
+    }
+    float dots[8] = {};
+#pragma unroll
+    for (int c = 0; c < D; c += 16) {
+      uint32_t m[4];
+      ldmatrix(m, ring.keys(step).chunk(lane / 16 * 8 + lane % 8, c + (lane & 8)));
+      mma(dots, queries[c / 16], m[0], m[1]);
+      mma(dots + 4, queries[c / 16], m[2], m[3]);
+    }
+    float weights[4], new_max = row_max;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool is_seen = Interval{oldest, position}.contains(first + i / 2 * 8 + pair + i % 2);
+      weights[i] = is_seen ? dots[i / 2 * 4 + i % 2] * (k.scale * kLog2e) : -INFINITY;
+      new_max = fmaxf(new_max, weights[i]);
+    }
+    new_max = warp_reduce(new_max, Max(), 4);
+    const float rescale = fast_exp2(row_max - new_max);
+    row_max = new_max, row_sum *= rescale;
+    for (float& weight : weights) row_sum += weight = fast_exp2(weight - row_max);
+    const uint32_t left[4] = {pack_pair(weights[0], weights[1]), 0,
+                              pack_pair(weights[2], weights[3]), 0};
+#pragma unroll
+    for (int c = 0; c < D; c += 16) {
+      uint32_t m[4];
+      ldmatrix<true>(m, ring.values(step).chunk(lane % 16, c + lane / 16 * 8));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[c / 2 + i / 2 * 4 + i % 2] *= rescale;
+      mma(sums + c / 2, left, m[0], m[1]);
+      mma(sums + c / 2 + 4, left, m[2], m[3]);
+    }
+    __syncwarp();
+    ring.fetch(k, cached, step + Ring::kStages, first_of(step + Ring::kStages));
+  }
+
+  // Each warp leaves its records where its ring was.
+  float* record = reinterpret_cast<float*>(memory) + head * (size + 2);
+  row_sum = warp_reduce(row_sum, Add(), 4);
+#pragma unroll
+  for (int c = 0; c < D; c += 8) {
+    if (c < size) record[c + pair] = sums[c / 2], record[c + pair + 1] = sums[c / 2 + 1];
+  }
+  if (pair == 0) record[size] = row_max, record[size + 1] = row_sum;
+  __syncthreads();
+  for (int i = threadIdx.x; i < heads * size; i += blockDim.x) {
+    merge_warps<bf16, kWarps>(k, sequence, first_head + i / size, splits,
+                              reinterpret_cast<float*>(decode_memory) + i / size * (size + 2),
+                              Ring::kBytes / 4, i % size);
+  }
+  if (splits == 1 || !is_last_block(k.tickets + blockIdx.x, splits)) return;
+  for (int i = warp * kWarp; i < heads * D; i += blockDim.x)
+    merge_splits<bf16>(k, sequence, first_head + i / D, splits, i % D + lane);
+}
+
+}  // namespace
+
+void grouped_decode_attention(Gpu& gpu, Decode k) {
+  const int units = k.batch * k.keys.count * ceil_div(k.gqa_ratio, kHeads);
+  const int splits = k.splits(gpu, units, kLeastTiles * kKeyTile);
+  const Scratch<float> partial(gpu,
+                               int64_t{k.batch} * k.queries.count * splits * (k.keys.size + 2));
+  k.partial = partial.data(), k.tickets = gpu.tickets;
+  const auto go = [&](auto size) {
+    launch_kernel(gpu, grouped_decode<size>,
+                  {dim3(units, splits), kWarps * kWarp, kWarps * WarpRing<size>::kBytes}, k);
+  };
+  k.keys.size <= 64 ? go(Constant<64>()) : go(Constant<128>());
+}
+
+}  // namespace backspool::gpu

@@ -1,0 +1,160 @@
+#include "framework/generation/runner.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "framework/backends/backend.h"
+
+namespace backspool {
+namespace {
+
+using SequenceEntry = kernel::Sequences::Entry;
+
+template <class T>
+constexpr int64_t kWordsOf = sizeof(T) / sizeof(int32_t);
+constexpr int64_t kResultsOfRow = 1 + GenerationRequest::kMostAlternatives;
+/// Tuning and capturing a size of batch takes as long as many steps, so it must have come up
+/// before.
+constexpr int64_t kUsesBeforeGraph = 4;
+
+/// A GPU has a graph and a choice of products for each size, so it gets few: 1 to 4, 8, 16, 24, 32,
+/// 48, and the multiples of 32 and then of 64.
+int64_t padded_size(int64_t tokens) {
+  const auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(tokens)) / 2);
+  return tokens <= 4 ? tokens : round_up(tokens, std::clamp<int64_t>(step, 8, 64));
+}
+
+}  // namespace
+
+ScoredToken Runner::Results::of(const kernel::Draw& draw) const {
+  ScoredToken token{.id = ids[draw.results_at], .logprob = logprobs[draw.results_at]};
+  for (int32_t i = draw.results_at + 1; i <= draw.results_at + draw.alternatives; ++i)
+    token.alternatives.push_back({ids[i], logprobs[i]});
+  return token;
+}
+
+int64_t Runner::Layout::draws_at() const { return picked_at() + std::max<int64_t>(rows, 1); }
+int64_t Runner::Layout::entries_at() const { return draws_at() + rows * kWordsOf<kernel::Draw>; }
+
+Runner::Runner(const LanguageModel& model, int64_t pages, int64_t context, int64_t rows)
+    : model_(model),
+      device_(model.store().device()),
+      cache_(device_, model.cache_shape(), pages + 1),
+      context_(context),
+      rows_(padded_size(rows)),
+      drawn_(Tensor::empty(device_, {rows_}, DType::int32)),
+      ids_(device_.allocate_pinned(2 * kResultsOfRow * drawn_.bytes())),
+      logprobs_(device_.allocate_pinned(2 * kResultsOfRow * drawn_.bytes())) {}
+
+Runner::Results Runner::launch(std::span<Segment> segments) {
+  turn_ = 1 - turn_;
+  const bool only_decodes = std::ranges::all_of(segments, &Segment::only_decodes);
+  const Layout layout = write_table(segments, only_decodes);
+  feed(layout);
+  if (only_decodes && ++graphs_[layout.tokens].uses > kUsesBeforeGraph) {
+    std::unique_ptr<Replay>& replay = graphs_[layout.tokens].replay;
+    if (!replay) replay = std::make_unique<Replay>(device_, [this, layout] { forward(layout); });
+    (*replay)();
+  } else {
+    forward(layout);
+  }
+  return {device_.record(), static_cast<int32_t*>(ids_.get()),
+          static_cast<float*>(logprobs_.get())};
+}
+
+Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decodes) {
+  constexpr int32_t kPaddingPage = 0;
+  Segment padding{.ids = {0}, .pages = {&kPaddingPage, 1}};
+  if (only_decodes) padding.draws.resize(1);
+  std::vector<Segment*> order;
+  int64_t tokens = 0;
+  for (Segment& segment : segments) order.push_back(&segment), tokens += std::ssize(segment.ids);
+  if (device_.info().is_gpu && (only_decodes || tokens > 64))
+    order.insert(order.end(), padded_size(tokens) - tokens, &padding);
+  const auto longer =
+      std::ranges::stable_partition(order, [](const Segment* s) { return s->ids.size() == 1; });
+  Layout layout{.sequences = std::ssize(order), .singles = longer.begin() - order.begin()};
+  for (const Segment* segment : order) {
+    layout.tokens += std::ssize(segment->ids), layout.rows += std::ssize(segment->draws);
+    layout.longest = std::max(layout.longest, std::ssize(segment->ids));
+  }
+
+  words_.assign(layout.entries_at() + layout.sequences * kWordsOf<SequenceEntry>, 0);
+  const auto put = [&]<class T>(int64_t part, int64_t index, const T& value) {
+    std::memcpy(&words_[part + index * kWordsOf<T>], &value, sizeof(T));
+  };
+  const auto append = [&]<class T>(std::span<const T> items) {
+    const auto* first = reinterpret_cast<const int32_t*>(items.data());
+    const int64_t at = std::ssize(words_);
+    words_.insert(words_.end(), first, first + std::ssize(items) * kWordsOf<T>);
+    return at;
+  };
+  int32_t token = 0, row = 0, sequence = 0;
+  for (Segment* segment : order) {
+    const auto length = static_cast<int32_t>(segment->ids.size());
+    const auto position = static_cast<int32_t>(segment->position);
+    const auto pages_at = static_cast<int32_t>(append(segment->pages) - layout.entries_at());
+    put(layout.entries_at(), sequence++, SequenceEntry{token, length, position, pages_at});
+    for (int32_t i = 0; i < length; ++i, ++token) {
+      put(0, token, segment->ids[i]);
+      put(layout.positions_at(), token, position + i);
+    }
+    segment->first_row = row;
+    int32_t picked = token - static_cast<int32_t>(segment->draws.size());
+    for (kernel::Draw& draw : segment->draws) {
+      draw.marks_at = static_cast<int32_t>(append(segment->marks.first(draw.marks)));
+      draw.recent_at = picked + 1 - draw.recent;
+      draw.results_at = static_cast<int32_t>((turn_ * rows_ + row) * kResultsOfRow);
+      put(layout.picked_at(), row, picked++);
+      put(layout.draws_at(), row++, draw);
+    }
+  }
+  return layout;
+}
+
+void Runner::feed(const Layout& layout) {
+  const int64_t count = std::ssize(words_);
+  if (!table_ || table_.count() < count) {
+    graphs_.clear();  // They have its address.
+    device_.synchronize();
+    table_ = Tensor::empty(device_, {std::max<int64_t>(2 * count, 1 << 18)}, DType::int32);
+    for (Memory& staged : staged_) staged = device_.allocate_pinned(table_.bytes());
+  }
+  auto* staged = static_cast<int32_t*>(staged_[turn_].get());
+  std::ranges::copy(words_, staged);
+  backspool::launch(device_, kernel::Feed{.from = staged,
+                                          .drawn = drawn_.data<int32_t>(),
+                                          .table = table_.data<int32_t>(),
+                                          .count = count,
+                                          .ids = layout.tokens});
+}
+
+void Runner::forward(const Layout& layout) const {
+  const auto part = [&](int64_t at, int64_t count) { return table_.view(at, {1, count}); };
+  const Tensor picked = part(layout.picked_at(), layout.draws_at() - layout.picked_at());
+  const Tensor hidden = model_.hidden_states(
+      part(0, layout.tokens),
+      {.cache = &cache_,
+       .sequences = {.words = part(layout.entries_at(), table_.count() - layout.entries_at()),
+                     .count = layout.sequences,
+                     .singles = layout.singles,
+                     .longest = layout.longest,
+                     .context = context_},
+       .picked = layout.rows < layout.tokens ? picked : Tensor(),
+       .packing = {.positions = part(layout.positions_at(), layout.tokens)}});
+  if (layout.rows == 0) return;
+  // Before a pipeline's last stage, the hidden states only stand in, and all of them are there.
+  const Tensor logits = model_.logits(hidden.view_rows(0, layout.rows));
+  backspool::launch(device_, kernel::Sample{.logits = logits.data<float>(),
+                                            .table = table_.data<int32_t>(),
+                                            .draws_at = layout.draws_at(),
+                                            .drawn = drawn_.data<int32_t>(),
+                                            .ids = static_cast<int32_t*>(ids_.get()),
+                                            .logprobs = static_cast<float*>(logprobs_.get()),
+                                            .rows = layout.rows,
+                                            .columns = logits.columns(),
+                                            .classes = model_.vocab_size()});
+}
+
+}  // namespace backspool

@@ -1,0 +1,78 @@
+// Runs one pass of the model over a batch of sequences, and draws their tokens.
+#pragma once
+
+#include <array>
+#include <map>
+#include <span>
+
+#include "framework/backends/generation_kernels.h"
+#include "framework/core/replay.h"
+#include "framework/generation/request.h"
+#include "framework/nn/language_model.h"
+
+namespace backspool {
+
+/// One sequence's part in a pass.
+struct Segment {
+  std::vector<int32_t> ids;  ///< ~r stands for what row r of the pass before drew.
+  int64_t position = 0;      ///< Of the first.
+  std::span<const int32_t> pages;
+  std::span<const kernel::Mark> marks;
+  std::vector<kernel::Draw> draws;  ///< For the last tokens. The runner fills in their places.
+  int32_t first_row = 0;            ///< The same.
+
+  bool only_decodes() const { return ids.size() == 1 && draws.size() == 1 && draws[0].given < 0; }
+};
+
+class Runner {
+ public:
+  /// What a pass draws, once it is done. It lasts until the pass after the next is launched.
+  struct Results {
+    std::unique_ptr<Event> done;
+    const int32_t* ids = nullptr;
+    const float* logprobs = nullptr;
+
+    ScoredToken of(const kernel::Draw& draw) const;
+  };
+
+  /// A pass has at most `rows` draws.
+  Runner(const LanguageModel& model, int64_t pages, int64_t context, int64_t rows);
+
+  const KvCache& cache() const { return cache_; }
+  /// Enqueues a pass, without waiting for the device.
+  Results launch(std::span<Segment> segments);
+
+ private:
+  /// All that the kernels' launches depend on. The rest is in the table.
+  struct Layout {
+    int64_t tokens = 0, rows = 0, sequences = 0, singles = 0, longest = 0;
+
+    // The table's parts, after the ids. Pages and marks come last.
+    int64_t positions_at() const { return tokens; }
+    int64_t picked_at() const { return 2 * tokens; }
+    int64_t draws_at() const;
+    int64_t entries_at() const;
+  };
+  struct Graph {
+    int64_t uses = 0;
+    std::unique_ptr<Replay> replay;
+  };
+
+  Layout write_table(std::span<Segment> segments, bool only_decodes);
+  void feed(const Layout& layout);
+  void forward(const Layout& layout) const;
+
+  const LanguageModel& model_;
+  Device& device_;
+  KvCache cache_;
+  int64_t context_, rows_;
+  std::vector<int32_t> words_;
+  Tensor table_, drawn_;
+  // The host is at most one pass ahead, so passes take turns at two of everything pinned.
+  int turn_ = 0;
+  std::array<Memory, 2> staged_;
+  Memory ids_, logprobs_;
+  std::map<int64_t, Graph> graphs_;  ///< For passes that only decode, by their size.
+};
+
+}  // namespace backspool

@@ -1,0 +1,256 @@
+#include "framework/generation/scheduler.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace backspool {
+namespace {
+
+constexpr int64_t kPageTokens = KvCache::kPageSize;
+/// Rows of logits that a pass may have beyond one for each sequence, to score prompts and guesses.
+constexpr int64_t kSpareRows = 256;
+/// A shared start of this many tokens is worth a step's wait.
+constexpr int64_t kWorthWaiting = 16;
+
+/// How many tokens of prompts a pass reads. This keeps the activations' memory fixed.
+int64_t prompt_budget(const LanguageModel& model) {
+  return model.store().device().info().is_gpu ? 8192 : 512;
+}
+
+/// A prompt goes in even chunks. They also keep several of a pipeline's stages busy at once.
+int64_t chunk_length(const LanguageModel& model, int64_t prompt) {
+  const int64_t overlapped = std::min<int64_t>(4 * (model.mesh().pipeline.size() - 1), prompt / 64);
+  return ceil_div(prompt, std::max(ceil_div(prompt, prompt_budget(model)), overlapped));
+}
+
+/// A GPU's cache leaves room for activations and logits. The host's leaves most for other programs.
+int64_t pages_that_fit(const LanguageModel& model) {
+  Device& device = model.store().device();
+  const Group& ranks = model.mesh().model;
+  const int64_t free = device.free_bytes();
+  const int64_t bytes = device.info().is_gpu
+                            ? std::max(free / 2, free - free / 20 - (int64_t{4} << 30))
+                            : free / 4 / model.mesh().world.size();
+  const int64_t page_bytes = std::max<int64_t>(kPageTokens * model.cache_shape().token_bytes(), 1);
+  std::vector<double> of_rank(ranks.size());
+  of_rank[ranks.rank()] = static_cast<double>(std::max<int64_t>(bytes / page_bytes, 1));
+  ranks.sum_on_host(of_rank);
+  std::erase(of_rank, 0);  // A dry run hears from no other rank.
+  return static_cast<int64_t>(std::ranges::min(of_rank));
+}
+
+int64_t context_within(const LanguageModel& model, const SchedulerLimits& limits) {
+  return std::min(limits.context > 0 ? limits.context : INT64_MAX, model.context_length());
+}
+
+int64_t pages_for(const LanguageModel& model, const SchedulerLimits& limits) {
+  if (limits.cache_tokens > 0) return ceil_div(limits.cache_tokens, kPageTokens);
+  const int64_t each = ceil_div(context_within(model, limits), kPageTokens);
+  return std::clamp(pages_that_fit(model), limits.context > 0 ? each : 1, limits.sequences * each);
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const LanguageModel& model, const SchedulerLimits& limits)
+    : model_(model),
+      limits_(limits),
+      pages_(pages_for(model, limits)),
+      context_(std::min(context_within(model, limits), pages_.pages() * kPageTokens)),
+      runner_(model, pages_.pages(), context_, limits.sequences + kSpareRows) {}
+
+int64_t Scheduler::submit(GenerationRequest request) {
+  request.check(model_.vocab_size(), context_);
+  const bool has_work =
+      request.max_new_tokens > 0 || (request.scores_prompt && request.prompt.size() > 1);
+  const auto shared = std::make_shared<const GenerationRequest>(std::move(request));
+  for (int64_t sample = 0; sample < shared->samples; ++sample) {
+    if (has_work) {
+      waiting_.push_back(std::make_shared<Sequence>(shared, submitted_, sample));
+    } else {
+      updates_.push_back({.request = submitted_, .sample = sample, .finish = Finish::length});
+    }
+  }
+  return submitted_++;
+}
+
+void Scheduler::cancel(int64_t request, std::optional<int64_t> sample) {
+  const auto is_meant = [&](const SampleUpdate& update) {
+    return update.request == request && update.sample == sample.value_or(update.sample);
+  };
+  const auto drop = [&](const Shared& sequence) {
+    if (is_meant(sequence->blank_update())) release(*sequence), sequence->is_done = true;
+    return sequence->is_done;
+  };
+  std::erase_if(running_, drop);
+  std::erase_if(waiting_, drop);
+  std::erase_if(updates_, is_meant);
+}
+
+std::vector<SampleUpdate> Scheduler::step() {
+  Batch batch = plan();
+  if (!batch.segments.empty()) {
+    batch.results = runner_.launch(batch.segments);
+    for (size_t i = 0; i < batch.segments.size(); ++i)
+      batch.sequences[i]->row = batch.segments[i].first_row;
+    ++stats_.steps;
+  }
+  if (in_flight_) collect(*std::exchange(in_flight_, std::nullopt));
+  // The next pass can be planned before this one ends, if it needs nothing but a token for each
+  // sequence, which it then takes from the device.
+  const bool overlaps =
+      model_.store().device().info().is_gpu &&
+      std::ranges::all_of(batch.segments, &Segment::only_decodes) &&
+      std::ranges::all_of(batch.sequences, [](auto& s) { return s->request().speculate == 0; });
+  if (!batch.segments.empty() && overlaps)
+    in_flight_ = std::move(batch);
+  else if (!batch.segments.empty())
+    collect(batch);
+  return std::exchange(updates_, {});
+}
+
+Scheduler::Batch Scheduler::plan() {
+  for (size_t i = running_.size(); i-- > 0;) {
+    if (std::ssize(running_[i]->tokens()) > context_) requeue(i);
+  }
+  // Each sequence needs room for its next token. When there is none, the youngest gives way.
+  const size_t before = running_.size();
+  for (size_t i = 0; i < running_.size();) {
+    if (pages_.grow(running_[i]->lease, std::min(running_[i]->fed + 1, context_))) {
+      ++i;
+    } else {
+      requeue(running_.size() - 1);
+      ++stats_.preemptions;
+    }
+  }
+  // A long chunk would hold up those that decode.
+  const bool any_decodes =
+      std::ranges::any_of(running_, [](auto& s) { return s->fed >= s->to_read; });
+  Batch batch{.spare_tokens = prompt_budget(model_) / (any_decodes ? 4 : 1),
+              .spare_rows = kSpareRows};
+  for (const Shared& sequence : running_) add(batch, sequence);
+  // One that gave way may still have a token on the device.
+  if (running_.size() == before) admit_waiting(batch);
+  return batch;
+}
+
+void Scheduler::add(Batch& batch, const Shared& sequence) {
+  Sequence& s = *sequence;
+  Segment segment{.position = s.fed};
+  int64_t first_wanted = std::max(s.first_wanted(), s.fed);
+  if (s.fed == std::ssize(s.tokens())) {  // Its next token is being drawn.
+    if (s.room() <= 1 || s.fed == context_) return;
+    segment.ids = {~s.row};
+  } else {
+    int64_t count = std::min(s.needed(), first_wanted + 1 + batch.spare_rows) - s.fed;
+    if (count > 1) {
+      count = std::min({count, chunk_length(model_, s.to_read), batch.spare_tokens});
+      batch.spare_tokens -= count;
+    }
+    if (count == 0) return;
+    segment.ids.assign(s.tokens().begin() + s.fed, s.tokens().begin() + s.fed + count);
+    if (s.fed < s.to_read) stats_.prompt_tokens += count;
+  }
+  s.fed += std::ssize(segment.ids);
+  if (s.fed > s.to_read && s.request().speculate > 0) {
+    std::vector<int32_t> guessed = s.guess(
+        std::min({s.request().speculate, s.room() - 1, context_ - s.fed, batch.spare_rows}));
+    if (!pages_.grow(s.lease, s.fed + std::ssize(guessed))) guessed.clear();
+    segment.ids.insert(segment.ids.end(), guessed.begin(), guessed.end());
+    s.fed += std::ssize(guessed), stats_.guesses += std::ssize(guessed);
+  }
+  for (; first_wanted < s.fed; ++first_wanted) segment.draws.push_back(s.draw_at(first_wanted));
+  batch.spare_rows -= std::max<int64_t>(std::ssize(segment.draws) - 1, 0);
+  segment.pages = s.lease.pages, segment.marks = s.marks();
+  batch.segments.push_back(std::move(segment));
+  batch.sequences.push_back(sequence);
+}
+
+void Scheduler::admit_waiting(Batch& batch) {
+  for (int64_t i = 0; i < std::ssize(waiting_) && batch.spare_tokens > 0 &&
+                      std::ssize(running_) + i < limits_.sequences;) {
+    Sequence& s = *waiting_[i];
+    s.begin(model_.vocab_size(), context_);
+    const PageTable::Prefix prefix = pages_.find(std::span(s.tokens()).first(s.first_wanted()));
+    if (should_wait(s, prefix.length)) {
+      ++i;
+      continue;
+    }
+    // Some pages stay free for those that run, or this one would soon have to give way.
+    const int64_t wanted = ceil_div(s.needed(), kPageTokens) - prefix.held;
+    if (wanted + std::ssize(running_) / 4 > pages_.free_pages()) return;
+    s.lease = pages_.share(prefix);
+    pages_.grow(s.lease, s.needed());
+    if (prefix.length > s.lease.listed)
+      runner_.cache().copy_page(prefix.last_page, s.lease.pages[prefix.length / kPageTokens]);
+    s.fed = prefix.length, s.to_read = s.needed();
+    if (s.cached < 0) s.cached = prefix.length;
+    stats_.cached_tokens += prefix.length;
+    running_.push_back(std::move(waiting_[i]));
+    waiting_.erase(waiting_.begin() + i);
+    add(batch, running_.back());
+  }
+}
+
+bool Scheduler::should_wait(const Sequence& sequence, int64_t cached) const {
+  const auto usable = std::span(sequence.tokens()).first(sequence.first_wanted());
+  const int64_t enough = std::min(cached + kWorthWaiting, std::ssize(usable));
+  return enough > cached && std::ranges::any_of(running_, [&](const Shared& other) {
+           return other->lease.listed < enough && enough <= other->to_read &&
+                  std::equal(usable.begin(), usable.begin() + enough, other->tokens().begin());
+         });
+}
+
+void Scheduler::collect(const Batch& batch) {
+  batch.results.done->wait();
+  for (size_t i = 0; i < batch.segments.size(); ++i) {
+    const Segment& segment = batch.segments[i];
+    Sequence& s = *batch.sequences[i];
+    if (s.is_done) continue;
+    SampleUpdate update = s.blank_update();
+    update.cached_tokens = s.cached;
+    // Each row was drawn as if the tokens before it were right. So a guess is kept just when it is
+    // what would have been drawn anyway, and the rows after a wrong one are void.
+    auto input = segment.ids.end() - std::ssize(segment.draws);
+    for (const kernel::Draw& draw : segment.draws) {
+      const ScoredToken token = batch.results.of(draw);
+      s.take(token, update);
+      if (update.finish != Finish::not_yet || ++input == segment.ids.end() || *input != token.id)
+        break;
+    }
+    stats_.drawn_tokens += std::ssize(update.tokens);
+    if (segment.position < s.to_read) {
+      pages_.list(s.lease, std::span(s.tokens()).first(std::min(s.fed, s.to_read)));
+    } else if (segment.ids.size() > 1) {
+      s.fed = std::ssize(s.tokens()) - 1;
+      s.learn_from_guess(update.tokens.size() > 1);
+      stats_.right_guesses += std::max<int64_t>(std::ssize(update.tokens) - 1, 0);
+    }
+    if (update.finish != Finish::not_yet) {
+      if (s.lease.pages.empty()) std::erase(waiting_, batch.sequences[i]);
+      release(s), s.is_done = true;
+    }
+    if (!segment.draws.empty()) updates_.push_back(std::move(update));
+  }
+  std::erase_if(running_, [](const Shared& sequence) { return sequence->is_done; });
+}
+
+void Scheduler::requeue(size_t index) {
+  release(*running_[index]);
+  waiting_.push_front(std::move(running_[index]));
+  running_.erase(running_.begin() + static_cast<int64_t>(index));
+}
+
+void Scheduler::release(Sequence& s) {
+  pages_.list(s.lease, std::span(s.tokens()).first(std::min(s.fed, std::ssize(s.tokens()))));
+  pages_.release(s.lease);
+  s.fed = 0;
+}
+
+SchedulerStats Scheduler::stats() const {
+  SchedulerStats now = stats_;
+  now.running = std::ssize(running_), now.waiting = std::ssize(waiting_);
+  now.pages = pages_.pages(), now.free_pages = pages_.free_pages();
+  return now;
+}
+
+}  // namespace backspool

@@ -1,0 +1,117 @@
+#include "framework/generation/sequence.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "framework/core/random.h"
+
+namespace backspool {
+namespace {
+
+static_assert(GenerationRequest::kMostGuesses <= kernel::Draw::kMostRecent);
+
+constexpr int64_t kShortestNgram = 2, kLongestNgram = 16;
+
+bool has_penalty(const Sampling& s) {
+  return s.repetition_penalty != 1 || s.frequency_penalty != 0 || s.presence_penalty != 0;
+}
+
+}  // namespace
+
+void Sequence::begin(int64_t vocab_size, int64_t context) {
+  const GenerationRequest& r = *request_;
+  if (std::ssize(tokens_) > context) {
+    const int64_t half = ceil_div(context, 2);
+    const int64_t kept = std::min({r.kept_tokens, std::ssize(r.prompt), context - half});
+    tokens_.erase(tokens_.begin() + kept, tokens_.end() - half);
+  }
+  if (!tokens_.empty()) return;
+  tokens_ = r.prompt;
+  // Most banned tokens pad the vocabulary at its end, and those need no marks.
+  std::vector<int32_t> banned = r.banned_tokens;
+  std::ranges::sort(banned);
+  drawable_ = classes_ = static_cast<int32_t>(vocab_size);
+  for (; !banned.empty() && banned.back() >= drawable_ - 1; banned.pop_back())
+    drawable_ = banned.back();
+  for (const auto& [token, bias] : r.logit_bias) mark(token).bias = bias;
+  for (const int32_t token : banned) mark(token).bias = -HUGE_VALF;
+  if (r.sampling.repetition_penalty == 1) return;
+  for (const int32_t token : r.prompt) mark(token).in_prompt = 1;
+}
+
+kernel::Mark& Sequence::mark(int32_t token) {
+  const auto [place, is_new] = mark_of_.emplace(token, marks_.size());
+  if (is_new) marks_.push_back({.token = token});
+  return marks_[place->second];
+}
+
+bool Sequence::is_scoring() const {
+  return request_->scores_prompt && scored_ + 1 < std::ssize(request_->prompt);
+}
+
+int64_t Sequence::first_wanted() const { return is_scoring() ? scored_ : std::ssize(tokens_) - 1; }
+
+kernel::Draw Sequence::draw_at(int64_t position) const {
+  const Sampling& s = request_->sampling;
+  const int64_t ahead = position + 1 - std::ssize(tokens_);
+  // The noise depends on the draw's number alone. So neither the batch nor a guess changes it.
+  const uint64_t key = random_bits(random_bits(s.seed, sample_), drawn_ + ahead);
+  return {.key_low = static_cast<uint32_t>(key),
+          .key_high = static_cast<uint32_t>(key >> 32),
+          .repetition_penalty = s.repetition_penalty,
+          .frequency_penalty = s.frequency_penalty,
+          .presence_penalty = s.presence_penalty,
+          .temperature = s.temperature,
+          .top_p = s.top_p,
+          .min_p = s.min_p,
+          .top_k = static_cast<int32_t>(s.top_k < drawable_ ? s.top_k : 0),
+          .drawable = drawable_,
+          .given = ahead < 0 ? tokens_[position + 1] : -1,
+          .marks = static_cast<int32_t>(ahead < 0 ? 0 : marks_.size()),
+          .recent = static_cast<int32_t>(ahead > 0 && has_penalty(s) ? ahead : 0),
+          .alternatives = std::min(static_cast<int32_t>(request_->alternatives), classes_)};
+}
+
+void Sequence::take(ScoredToken token, SampleUpdate& update) {
+  if (std::isnan(token.logprob)) {
+    update.finish = Finish::failed;
+    return;
+  }
+  if (is_scoring()) {
+    ++scored_;
+    update.prompt_scores.push_back(std::move(token));
+  } else {
+    ++drawn_;
+    tokens_.push_back(token.id);
+    if (has_penalty(request_->sampling)) ++mark(token.id).draws;
+    if (std::ranges::count(request_->stop_tokens, token.id) > 0) update.finish = Finish::stop;
+    update.tokens.push_back(std::move(token));
+  }
+  if (update.finish == Finish::not_yet && room() == 0 && !is_scoring())
+    update.finish = Finish::length;
+}
+
+// Prompt lookup: if the latest tokens have come before, what followed then may follow now. A longer
+// match earns a longer guess, and after a guess that was all wrong it takes a longer match.
+std::vector<int32_t> Sequence::guess(int64_t most) const {
+  const int64_t count = std::ssize(tokens_);
+  int64_t longest = 0, next = 0;
+  for (int64_t end = count - 1; end > 0 && most > 0 && longest < kLongestNgram; --end) {
+    int64_t alike = 0;
+    while (alike < std::min(end, kLongestNgram) &&
+           tokens_[end - 1 - alike] == tokens_[count - 1 - alike])
+      ++alike;
+    if (alike > longest) longest = alike, next = end;
+  }
+  std::vector<int32_t> guessed;
+  if (longest < kShortestNgram + doubt_) return guessed;
+  for (int64_t i = next; i < next + std::min(most, 2 * longest - 1); ++i)
+    guessed.push_back(i < count ? tokens_[i] : int32_t{guessed[i - count]});
+  return guessed;
+}
+
+void Sequence::learn_from_guess(bool was_any_right) {
+  doubt_ = was_any_right ? doubt_ / 2 : std::min(doubt_ + 1, kLongestNgram - kShortestNgram);
+}
+
+}  // namespace backspool

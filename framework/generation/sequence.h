@@ -1,0 +1,64 @@
+// One sample of a request, from its prompt to its end: its tokens, and how the next is drawn.
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+
+#include "framework/backends/generation_kernels.h"
+#include "framework/generation/page_table.h"
+#include "framework/generation/request.h"
+
+namespace backspool {
+
+class Sequence {
+ public:
+  Sequence(std::shared_ptr<const GenerationRequest> request, int64_t number, int64_t sample)
+      : request_(std::move(request)), number_(number), sample_(sample) {}
+
+  const GenerationRequest& request() const { return *request_; }
+  SampleUpdate blank_update() const { return {.request = number_, .sample = sample_}; }
+  /// Readies it to run. If it has outgrown the context, it keeps only its latest half.
+  void begin(int64_t vocab_size, int64_t context);
+
+  /// The prompt and what has been drawn.
+  const std::vector<int32_t>& tokens() const { return tokens_; }
+  const std::vector<kernel::Mark>& marks() const { return marks_; }
+  /// How many more tokens may be drawn.
+  int64_t room() const { return request_->max_new_tokens - drawn_; }
+  /// How many of the tokens the model must see. The last is needed only to draw another.
+  int64_t needed() const { return std::ssize(tokens_) - (room() > 0 ? 0 : 1); }
+  /// The first position whose logits are still wanted.
+  int64_t first_wanted() const;
+
+  /// What to do with the logits at a position. One past the known tokens follows tokens that are
+  /// guessed, or still on the device.
+  kernel::Draw draw_at(int64_t position) const;
+  /// Takes the result for `first_wanted()`.
+  void take(ScoredToken token, SampleUpdate& update);
+
+  /// At most `most` tokens that may come next, or none.
+  std::vector<int32_t> guess(int64_t most) const;
+  void learn_from_guess(bool was_any_right);
+
+  // The scheduler's part.
+  PageTable::Lease lease;
+  int64_t fed = 0;      ///< How many positions the cache has, or will once the device catches up.
+  int64_t to_read = 0;  ///< How many tokens it needed when it was admitted.
+  int64_t cached = -1;  ///< How many it found in the cache the first time.
+  int32_t row = 0;      ///< Of its draw in the latest pass.
+  bool is_done = false;
+
+ private:
+  bool is_scoring() const;
+  kernel::Mark& mark(int32_t token);
+
+  std::shared_ptr<const GenerationRequest> request_;
+  int64_t number_, sample_;
+  std::vector<int32_t> tokens_;
+  int64_t drawn_ = 0, scored_ = 0, doubt_ = 0;
+  int32_t classes_ = 0, drawable_ = 0;
+  std::vector<kernel::Mark> marks_;
+  std::unordered_map<int32_t, size_t> mark_of_;
+};
+
+}  // namespace backspool

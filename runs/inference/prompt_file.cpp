@@ -1,0 +1,66 @@
+#include "runs/inference/prompt_file.h"
+
+#include <sstream>
+
+#include "framework/core/reporting.h"
+
+namespace backspool {
+namespace {
+
+Setting setting_from(std::string_view key, const Json& value) {
+  Setting setting{std::string(key)};
+  for (const Json& item : value.is_array() ? value.items() : std::vector{value})
+    setting.values.push_back(item.is_string() ? item.string() : item.dump());
+  return setting;
+}
+
+GenerationRequest request_of_line(const std::string& text, SampleOptions own,
+                                  const RequestMaker& maker) {
+  const Json line = Json::parse(text, "it");
+  if (!line.is_object() || !line["prompt"] == !line["messages"])
+    refuse("it needs either a prompt or messages");
+  Options options;
+  own.add_sampling_options(options);
+  options.add("num_samples", &own.num_samples, "").alias("n").between(1, 4096);
+  options.add("instruct", &own.instruct, "");
+  for (const auto& [key, value] : line.members()) {
+    if (key == "prompt" || key == "messages" || !value) continue;
+    if (key == "chat_template") refuse("give the chat template with --chat-template");
+    if (options.find(key) != nullptr) {
+      options.apply({setting_from(key, value)});
+    } else {
+      note_once(fmt::format("note: the prompts' {} is no option, so only a chat template sees it",
+                            excerpt(key)));
+    }
+  }
+  if (line["messages"]) return maker.from_chat(own, Chat::from_json(text, "it"));
+  if (!line["prompt"].is_array()) return maker.from_prompt(own, line["prompt"].string());
+  std::vector<int32_t> ids;
+  for (const Json& id : line["prompt"].items())
+    ids.push_back(static_cast<int32_t>(id.integer(0, INT32_MAX)));
+  return maker.from_ids(own, std::move(ids));
+}
+
+}  // namespace
+
+std::vector<GenerationRequest> read_requests(const std::string& file, SampleOptions common,
+                                             const ModelSource& source) {
+  if (!common.prompt.empty() || !common.file.empty())
+    refuse("give one prompt with -p or -f, or many with --prompts, not both");
+  const RequestMaker maker(source, common.chat_template);
+  const uint64_t seed = common.seed.value_or(0);
+  std::istringstream lines(read_prompt_file(file));
+  std::vector<GenerationRequest> requests;
+  int64_t number = 1;
+  for (std::string line; std::getline(lines, line); ++number) try {
+      if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
+      common.seed = static_cast<int64_t>(seed + requests.size());
+      requests.push_back(request_of_line(line, common, maker));
+    } catch (const InputError& error) {
+      refuse("{}, line {}: {}", file, number, error.what());
+    }
+  if (requests.empty()) refuse("{} has no prompts", file);
+  return requests;
+}
+
+}  // namespace backspool

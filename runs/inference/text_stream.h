@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "framework/data/tokenizer/tokenizer.h"
+
+namespace backspool {
+
+/// Turns a sample into text a token at a time, and ends it before the first stop string.
+class TextStream {
+ public:
+  /// Without a tokenizer, the text is the ids.
+  TextStream(const Tokenizer* tokenizer, std::vector<std::string> stops)
+      : tokenizer_(tokenizer), stops_(std::move(stops)) {}
+
+  /// Returns the text that is now certain: whole characters that are no part of a stop string.
+  std::string add(int32_t token);
+  /// Returns the rest.
+  std::string finish();
+
+  bool has_stopped() const { return has_stopped_; }
+  /// Whether it holds what may be the start of a stop string.
+  bool is_unsure() const { return !unsure_.empty(); }
+  /// Of all the text so far, returned or not.
+  int64_t length() const { return length_; }
+
+ private:
+  std::string scan(const std::string& text);
+
+  const Tokenizer* tokenizer_;
+  std::vector<std::string> stops_;
+  std::string unfinished_, unsure_;
+  int64_t length_ = 0;
+  bool has_stopped_ = false;
+};
+
+}  // namespace backspool

@@ -1,0 +1,215 @@
+#include <cmath>
+#include <numeric>
+
+#include "tests/kernels/table.h"
+
+namespace backspool {
+namespace {
+
+kernel::HeadNorm random_norm(Arrays& a, const AttentionShape& shape) {
+  return {a.random(shape.head_size, 0.2, 1), a.random(shape.head_size, 0.2, 1), 0.01F};
+}
+
+struct AttentionCase {
+  int64_t length;
+  AttentionShape shape;
+  bool rotates = false;
+  float dropout = 0;
+  bool norms = false;
+  int64_t longest = 0;  ///< If the rows are packed: of their sequences.
+
+  std::string name() const {
+    return fmt::format(
+        "length {}, heads {}/{} of {}, window {}, rotates {}, dropout {}, norms {}, "
+        "longest {}",
+        length, shape.heads, shape.kv_heads, shape.head_size, shape.window, rotates, dropout, norms,
+        longest);
+  }
+
+  kernel::Packing packing(Arrays& a, int64_t batch) const {
+    std::vector<double> positions, following;
+    for (int64_t at = 0; at < batch * length;) {
+      const auto drawn = static_cast<int64_t>(random_bits(longest, at) % longest);
+      const int64_t count = std::min(drawn + 1, length - at % length);
+      for (int64_t i = 0; i < count; ++i, ++at) {
+        positions.push_back(static_cast<double>(i));
+        following.push_back(static_cast<double>(count - 1 - i));
+      }
+    }
+    return {a.holding(DType::int32, positions).as<int32_t>(),
+            a.holding(DType::int32, following).as<int32_t>()};
+  }
+
+  kernel::Attention forward(Arrays& a, int64_t batch = 2) const {
+    std::vector<double> frequencies(shape.head_size / 2);
+    for (size_t i = 0; i < frequencies.size(); ++i) frequencies[i] = std::pow(0.7, i);
+    kernel::Attention k{
+        .qkv = a.random(batch * length * shape.qkv_width()),
+        .out = a.blank(batch * length * shape.query_width()),
+        .log_sum_exp = a.floats(batch * shape.heads * length),
+        .frequencies = rotates ? a.holding(kFloat, frequencies).as<float>() : nullptr,
+        .batch = batch,
+        .length = length,
+        .shape = shape,
+        .dropout = a.dropout(dropout, batch)};
+    if (norms) k.norm = random_norm(a, shape);
+    if (norms) k.norm.inputs = a.blank(batch * length * (shape.query_width() + shape.kv_width()));
+    if (longest > 0) k.packing = packing(a, batch);
+    return k;
+  }
+};
+
+std::vector<AttentionCase> training_cases() {
+  std::vector<AttentionCase> cases = {{1, {1, 1, 8}},
+                                      {64, {2, 2, 16}, true},
+                                      {129, {4, 2, 32}, true, 0.2F},
+                                      {400, {3, 1, 64}, true},
+                                      {300, {2, 1, 64, 70}},
+                                      {257, {2, 2, 64}, false, 0.2F},
+                                      {330, {1, 1, 16, 5}},
+                                      {200, {2, 1, 128, 130}, true, 0.1F},
+                                      {33, {2, 1, 5}, false, 0.3F},
+                                      {70, {2, 2, 6, 9}, true},
+                                      {45, {2, 1, 160}, true},
+                                      {500, {2, 1, 64}, true, 0, false, 300},
+                                      {333, {1, 1, 128, 90}, true, 0.1F, false, 200},
+                                      {200, {2, 2, 24}, true, 0, false, 3},
+                                      {50, {2, 1, 5}, false, 0, false, 20}};
+  for (int64_t size = 8; size <= 128; size += 8)
+    cases.push_back({61 + size / 4, {2, 1, size}, size % 16 == 8 || size == 48});
+  return cases;
+}
+
+TEST_P(Kernels, Attention) {
+  for (const AttentionCase& c : training_cases())
+    row(
+        c.name(), [&](Arrays& a) { a.check(c.forward(a), 4); }, c.length < 65);
+}
+
+TEST_P(Kernels, AttentionBackward) {
+  for (const AttentionCase& c : training_cases()) {
+    row(
+        c.name(),
+        [&](Arrays& a) {
+          const kernel::Attention f = c.forward(a);
+          a.prepare(f);
+          const int64_t rows = f.batch * f.length;
+          a.check(
+              kernel::AttentionBackward{
+                  f.qkv, f.out, f.log_sum_exp, f.frequencies,
+                  a.random(rows * f.shape.query_width()), a.blank(rows * f.shape.qkv_width()),
+                  f.batch, f.length, f.shape, f.dropout,
+                  c.shape.head_size == 24 ? Target()
+                                          : a.gradient(f.shape.qkv_width(), c.length % 2 == 1),
+                  f.packing},
+              8);
+        },
+        c.length < 65);
+  }
+}
+
+/// Sequences as pairs of how many new tokens each has, and how many cached. Their pages are
+/// shuffled, and hold NaN wherever they hold no token.
+void check_with_cache(Arrays& a, const AttentionShape& shape, bool norms,
+                      const std::vector<std::pair<int, int>>& sequences, int page_size = 64) {
+  kernel::Sequences all{.count = std::ssize(sequences)};
+  int tokens = 0, pages = 1;
+  for (const auto& [length, cached] : sequences) {
+    all.singles += length == 1 && all.singles == tokens ? 1 : 0;
+    all.longest = std::max<int64_t>(all.longest, length);
+    all.context = std::max<int64_t>(all.context, cached + length + cached % 2 * 900);
+    tokens += length, pages += static_cast<int>(ceil_div(cached + length, page_size));
+  }
+  const bool rotates = shape.head_size % 2 == 0 && shape.head_size != 8;
+  kernel::Attention k = AttentionCase{tokens, shape, rotates}.forward(a, 1);
+  if (norms) k.norm = random_norm(a, shape);
+
+  std::vector<int> order(pages);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [](int page) { return random_bits(7, page); });
+  std::vector<double> table(4 * all.count), filled(pages);
+  for (int i = 0, first = 0; i < all.count; first += sequences[i++].first) {
+    const auto [length, cached] = sequences[i];
+    std::ranges::copy(std::array{first, length, cached, int(table.size())}, &table[size_t{4} * i]);
+    for (int at = 0; at < cached + length; at += page_size, order.pop_back())
+      table.push_back(order.back()), filled[order.back()] = cached - at;
+  }
+  for (Out* cache : {&k.key_cache, &k.value_cache}) {
+    std::vector<double> held(pages * shape.kv_width() * page_size, NAN);
+    for (int64_t i = 0; i < std::ssize(held); ++i) {
+      if (int(i / shape.head_size % page_size) < filled[i / shape.kv_width() / page_size])
+        held[i] = random_normal(cache == &k.key_cache ? 3 : 4, i);
+    }
+    *cache = a.holding(a.type, held);
+  }
+  all.table = a.holding(DType::int32, table).as<kernel::Sequences::Entry>();
+  k.sequences = all, k.pages = pages, k.page_size = page_size, k.log_sum_exp = nullptr;
+  a.check(k, 4);
+}
+
+TEST_P(Kernels, AttentionWithACache) {
+  const std::vector<std::vector<std::pair<int, int>>> batches = {
+      {{1, 0}},
+      {{1, 1501}},
+      {{7, 0}, {1, 37}},
+      {{1, 63}, {1, 64}, {1, 0}, {1, 15}, {1, 16}, {1, 256}, {1, 700}, {1, 37}},
+      {{1, 127}, {1, 5}, {1, 300}, {1, 48}, {150, 1}, {3, 62}, {70, 190}, {64, 64}}};
+  for (const AttentionShape& shape : std::vector<AttentionShape>{{4, 2, 64},
+                                                                 {2, 2, 8},
+                                                                 {3, 1, 24, 100},
+                                                                 {2, 1, 128, 600},
+                                                                 {11, 1, 72},
+                                                                 {2, 1, 5},
+                                                                 {1, 1, 200}}) {
+    for (size_t i = 0; i < batches.size(); ++i) {
+      row(
+          fmt::format("batch {}, heads {}/{} of {}", i, shape.heads, shape.kv_heads,
+                      shape.head_size),
+          [&](Arrays& a) { check_with_cache(a, shape, (i + shape.heads) % 2 == 1, batches[i]); },
+          i % 2 == 0 && i < 4);
+    }
+  }
+}
+
+TEST_P(Kernels, AttentionWithOnePageOfAnySize) {
+  for (const int length : {1, 9, 100}) {
+    for (const int page_size : {90 + length, 250}) {
+      row(fmt::format("{} tokens, pages of {}", length, page_size), [&](Arrays& a) {
+        check_with_cache(a, {4, 2, 32}, false, std::vector(4, std::pair(length, 90)), page_size);
+      });
+    }
+  }
+}
+
+TEST_P(Kernels, AttentionWithManySequences) {
+  std::vector<std::pair<int, int>> sequences(150);
+  for (size_t i = 0; i < sequences.size(); ++i) sequences[i] = {1, random_bits(1, i) % 40};
+  sequences[77].second = 500;
+  row(
+      "",
+      [&](Arrays& a) {
+        check_with_cache(a, {8, 4, 16}, true, sequences);
+      },
+      false);
+}
+
+TEST_P(Kernels, HeadNorm) {
+  for (const AttentionShape& shape : std::vector<AttentionShape>{
+           {4, 2, 64}, {3, 1, 128}, {2, 2, 24}, {1, 1, 48}, {2, 1, 5}, {1, 1, 256}, {1, 1, 202}}) {
+    const AttentionCase c{70, shape, shape.head_size != 5, 0, true};
+    row(c.name(), [&](Arrays& a) { a.check(c.forward(a), 4); });
+    row(c.name(), [&](Arrays& a) { check_with_cache(a, shape, true, {{1, 300}, {9, 3}}); });
+    for (const int64_t rows : {1, 333}) {
+      row(fmt::format("backward, {} rows of heads of {}", rows, shape.head_size), [&](Arrays& a) {
+        kernel::HeadNorm norm = random_norm(a, shape);
+        norm.inputs = a.random(rows * (shape.query_width() + shape.kv_width()), 2);
+        a.check(kernel::HeadNormBackward{norm, a.random(rows * shape.qkv_width()),
+                                         a.gradient(shape.head_size, true),
+                                         a.gradient(shape.head_size, false), rows, shape});
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace backspool

@@ -1,0 +1,56 @@
+"""Penalties and min-p, against transformers' own processors and OpenAI's formula."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from program import MODELS, row, rows
+
+torch = pytest.importorskip("torch")
+hf = pytest.importorskip("transformers")
+PROMPT = [3, 1, 4, 1, 5, 9, 2, 6]
+OURS = {"p": " ".join(map(str, PROMPT)), "dtype": "float32", "ignore_eos": True}
+
+
+@pytest.fixture
+def model():
+    with torch.no_grad():
+        yield hf.AutoModelForCausalLM.from_pretrained(MODELS / "llama", dtype=torch.float32)
+
+
+@pytest.mark.parametrize("penalty", [0.7, 1.3])
+def test_the_models_repetition_penalty_applies(model, device, penalty):
+    shutil.copytree(MODELS / "llama", "model")
+    keys = {"repetition_penalty": penalty, "do_sample": False, "max_new_tokens": 30}
+    Path("model/generation_config.json").write_text(json.dumps(keys))
+    theirs = model.generate(torch.tensor([PROMPT]), eos_token_id=None, **keys)[0, len(PROMPT) :]
+    assert row("sample", m="model", device=device, **OURS)["ids"] == theirs.tolist()
+    assert row("sample", m="model", repetition_penalty=1, **OURS)["ids"] != theirs.tolist()
+
+
+def test_frequency_and_presence_penalties_count_only_drawn_tokens(model, device):
+    ids, counts = list(PROMPT), torch.zeros(model.config.vocab_size)
+    for _ in range(30):
+        logits = model(torch.tensor([ids])).logits[0, -1]
+        ids.append(int((logits - 0.3 * counts + 0.4 * (counts > 0)).argmax()))
+        counts[ids[-1]] += 1
+    assert counts.max() > 1
+    keys = {"frequency_penalty": 0.3, "presence_penalty": -0.4, "temperature": 0, "k": 30}
+    ours = row("sample", m=MODELS / "llama", device=device, **keys, **OURS)
+    assert ours["ids"] == ids[len(PROMPT) :]
+
+
+@pytest.mark.parametrize(("temperature", "top_p", "min_p"), [(1.0, 1, 0.2), (2.0, 0.8, 0.4)])
+def test_min_p_keeps_the_same_tokens(model, device, temperature, top_p, min_p):
+    ids = torch.tensor([PROMPT])
+    steps = [
+        hf.TemperatureLogitsWarper(temperature),
+        hf.TopPLogitsWarper(top_p),
+        hf.MinPLogitsWarper(min_p),
+    ]
+    kept = hf.LogitsProcessorList(steps)(ids, model(ids).logits[:, -1])[0].isfinite().nonzero()
+    assert 1 < len(kept) < 30
+    keys = {"temperature": temperature, "top_p": top_p, "min_p": min_p, "num_samples": 2000}
+    drawn = rows("sample", m=MODELS / "llama", k=1, seed=0, device=device, **keys, **OURS)
+    assert {sample["ids"][0] for sample in drawn} == set(kept.flatten().tolist())
