@@ -68,13 +68,19 @@ if(BACKSPOOL_WERROR)
                ${CMAKE_CURRENT_LIST_DIR}/strict_nvcc.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
 endif()
 
-# On request, and only for tests: the portable kernels as AMD's 64 lanes would run them.
-add_library(lanes64 MODULE EXCLUDE_FROM_ALL ${gpu_sources})
-compile_as_cuda(lanes64 arch=compute_80,code=compute_80)
-target_link_libraries(lanes64 PRIVATE plugin_stamp)
-target_compile_definitions(lanes64 PRIVATE BACKSPOOL_EMULATE_64_LANES)
-set_target_properties(lanes64 PROPERTIES OUTPUT_NAME backspool_cuda EXPORT_COMPILE_COMMANDS OFF
-                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lanes64)
+# On request, and only for tests: plug-ins in folders of their own, which any card compiles from PTX.
+function(add_test_plugin name definition)
+  add_library(${name} MODULE EXCLUDE_FROM_ALL ${ARGN})
+  compile_as_cuda(${name} arch=compute_80,code=compute_80)
+  target_link_libraries(${name} PRIVATE plugin_stamp)
+  target_compile_definitions(${name} PRIVATE ${definition})
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME backspool_cuda EXPORT_COMPILE_COMMANDS OFF
+                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${name})
+endfunction()
+# The portable kernels as AMD's 64 lanes would run them, and Ampere's kernels.
+add_test_plugin(lanes64 BACKSPOOL_EMULATE_64_LANES ${gpu_sources})
+add_test_plugin(compute_80 BACKSPOOL_NVIDIA_KERNELS ${gpu_sources} ${nvidia_sources})
+target_link_libraries(compute_80 PRIVATE CUDA::cublasLt)
 
 find_path(NCCL_HEADERS nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} $ENV{NCCL_HOME}/include)
 find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_LIBRARY_ROOT}/lib $ENV{NCCL_HOME}/lib)
