@@ -67,9 +67,11 @@ foreach(source ${library_sources})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 
+include(cmake/server.cmake)
+
 sources_in(cli_sources cli)
 add_executable(backspool_cli ${cli_sources})
-target_link_libraries(backspool_cli PRIVATE backspool nlohmann_json::nlohmann_json)
+target_link_libraries(backspool_cli PRIVATE backspool backspool_server)
 target_compile_definitions(backspool_cli PRIVATE BACKSPOOL_VERSION="${PROJECT_VERSION}")
 set_target_properties(backspool_cli PROPERTIES OUTPUT_NAME backspool)
 

@@ -20,6 +20,7 @@ dependencies:
   - openssl
   - zlib
   - libarchive
+  - libboost-headers
   - libparquet
   - gtest
   - gmock

@@ -36,6 +36,8 @@ struct Invocation {
 
 void train_command(const Invocation& invocation);
 void sample_command(const Invocation& invocation);
+void chat_command(const Invocation& invocation);
+void serve_command(const Invocation& invocation);
 void eval_command(const Invocation& invocation);
 void sweep_command(const Invocation& invocation);
 void prepare_command(const Invocation& invocation);

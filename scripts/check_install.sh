@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs build/ and unpacks its .deb. Each must train and sample with nothing from the checkout,
-# and outside CMake projects must build against the first.
+# Installs build/ and unpacks its .deb. Each must train, sample and serve with nothing from the
+# checkout, and outside CMake projects must build against the first.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
@@ -22,6 +22,15 @@ for prefix in moved deb/usr; do
   $prefix/bin/backspool train $prefix/share/backspool/configs/demo.yaml --dataset=README.md \
     --block_size=16 --max_iters=5 --eval_iters=1 --overwrite
   $prefix/bin/backspool sample -m out/demo -k 20
+  coproc server { exec $prefix/bin/backspool serve -m out/demo --port=0; }
+  read -r url <&"${server[0]}"
+  python3 -c '
+import http.client, sys
+server = http.client.HTTPConnection(sys.argv[1])
+server.request("GET", "/")
+sys.exit(b"<title>Backspool" not in server.getresponse().read())' "${url#http://}" || { kill $!; exit 1; }
+  kill $!
+  wait $!
 done
 
 for project in backprop finetune; do

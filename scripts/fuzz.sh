@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fuzzes the readers of users' files with libFuzzer, under AddressSanitizer and UBSan.
+# Fuzzes the readers of users' files and requests with libFuzzer, under AddressSanitizer and UBSan.
 # Usage: fuzz.sh [SECONDS FOR EACH [READER...]]
 set -euo pipefail
 cd "$(dirname "$0")/.."

@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Installs whichever Debian or Ubuntu packages of the named groups are missing.
-# Usage: install_packages.sh [build] [test] [lint] [fuzz] [neon] [plugins]
+# Usage: install_packages.sh [build] [test] [browser] [lint] [fuzz] [neon] [plugins]
 set -euo pipefail
 
 declare -A groups=(
   [build]="g++ cmake ninja-build pkg-config ccache libhwy-dev libyaml-cpp-dev libfmt-dev
            nlohmann-json3-dev libpcre2-dev libutf8proc-dev libxxhash-dev libcurl4-openssl-dev
-           libarchive-dev libcsv-dev libssl-dev zlib1g-dev"
+           libarchive-dev libcsv-dev libssl-dev zlib1g-dev libboost-dev"
   [test]="libgtest-dev libgmock-dev python3-pytest"
+  [browser]="chromium"
   [lint]="clang-format-14 clang-tidy-14 libomp-14-dev"
   [fuzz]="clang-14 libclang-rt-14-dev libomp-14-dev"
   [neon]="g++-aarch64-linux-gnu qemu-user"

@@ -18,6 +18,7 @@ foreach(suite ${suites})
   target_compile_options(${suite}_tests PRIVATE $<IF:$<STREQUAL:${suite},kernels>,-O1,-O0>)
   add_test(NAME ${suite} COMMAND ${suite}_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+target_link_libraries(fuzz_tests PRIVATE backspool_server)
 
 # NVIDIA's cards and NCCL, imitated on the CPU. The NCCL plug-in itself is the real one.
 function(add_stand_in name source)
@@ -35,7 +36,7 @@ endif()
 
 if(CMAKE_CXX_FLAGS_DEBUG MATCHES fuzzer)
   add_executable(fuzz fuzz/readers.cpp)
-  target_link_libraries(fuzz PRIVATE test_support -fsanitize=fuzzer)
+  target_link_libraries(fuzz PRIVATE test_support backspool_server -fsanitize=fuzzer)
 endif()
 
 # ctest lists what it skipped, but not why.

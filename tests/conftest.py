@@ -1,5 +1,6 @@
 import pytest
 from program import DEVICES, ROOT, attempt, prose
+from serving import make_chat_model
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +27,11 @@ def tiny(tmp_path):
 
 
 @pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return make_chat_model(tmp_path_factory.mktemp("chat_model"))
+
+
+@pytest.fixture(scope="session")
 def has_tables(tmp_path_factory):
     keys = {"tokenizer": "byte", "o": tmp_path_factory.mktemp("tokens")}
     if "has no libcsv" in attempt("prepare", ROOT / "tests/fuzz/seeds/csv/plain.csv", **keys).err:
@@ -34,3 +40,4 @@ def has_tables(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--tasks", type=int, default=12, help="HellaSwag tasks to compare")
+    parser.addoption("--requests", type=int, default=10_000, help="in the server's soak")

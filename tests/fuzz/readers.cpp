@@ -13,6 +13,8 @@
 #include "models/hugging_face.h"
 #include "runs/settings/config_file.h"
 #include "runs/training/plan.h"
+#include "server/reply.h"
+#include "server/request_reader.h"
 #include "tests/support/files.h"
 
 namespace backspool {
@@ -136,6 +138,50 @@ void read_state(std::string_view bytes) {
   plan_model({{"out_dir", {out_dir}}, {"resume", {"true"}}}, loader, ModelPart::weights);
 }
 
+/// A connection's bytes. They must give the same requests however they are cut into pieces.
+void read_http(std::string_view bytes) {
+  const auto requests_in = [&](size_t piece) {
+    server::RequestReader reader;
+    std::string found;
+    for (size_t at = 0; at < bytes.size(); at += piece) {
+      reader.add(bytes.substr(at, piece));
+      while (const auto request = reader.next([](const server::HttpRequest&) {}))
+        found += fmt::format("{} {} {}\n", request->method, request->path, request->body);
+    }
+    return found;
+  };
+  const std::string whole = requests_in(bytes.size());
+  require(requests_in(7) == whole, "in pieces, these are other requests: {}", whole);
+}
+
+/// A body, for each route that takes it. One that is taken must have an answer in JSON.
+void read_request(std::string_view bytes) {
+  static const server::ApiReader kReader = [] {
+    ModelSource source(DecoderSpec{.vocab_size = 256});
+    source.tokenizer = Tokenizer::of_bytes();
+    SampleOptions options;
+    options.chat_template = "tests/fuzz/seeds/template/chat.jinja";
+    return server::ApiReader(source, "model", options, 1024, 64);
+  }();
+  if (bytes.find("\"tokens\"") != std::string_view::npos) return void(kReader.detokenize(bytes));
+  if (bytes.find("add_special") != std::string_view::npos) return void(kReader.tokenize(bytes));
+  const bool is_chat = bytes.find("messages") != std::string_view::npos;
+  const server::ApiRequest asked = is_chat ? kReader.chat(bytes) : kReader.completion(bytes);
+  server::Reply reply(asked, kReader.tokenizer(), kReader.model_name());
+  for (const GenerationRequest& request : asked.requests) {
+    require(std::ssize(request.prompt) + request.max_new_tokens <= 1024, "it passes the context");
+    TextUpdate update{{&request - asked.requests.data()}, "a", {0}};
+    update.tokens = {{'a', -1}}, update.finish = Finish::length;
+    for (size_t i = 1; request.scores_prompt && i < request.prompt.size(); ++i)
+      update.prompt_scores.push_back({request.prompt[i], -2});
+    for (; update.sample < request.samples; ++update.sample) reply.add(update);
+  }
+  require(reply.is_finished(), "the reply waits for more");
+  require(asked.streams ? reply.take_events().ends_with("[DONE]\n\n")
+                        : JsonValue::accept(reply.whole()),
+          "the reply is not whole");
+}
+
 }  // namespace
 
 bool is_accepted(std::string_view reader, std::string_view bytes) {
@@ -146,6 +192,8 @@ bool is_accepted(std::string_view reader, std::string_view bytes) {
       {"config", read_any_config},
       {"state", read_state},
       {"template", read_template},
+      {"http", read_http},
+      {"request", read_request},
       {"text", [](std::string_view bytes) { read_data("unnamed", bytes); }},
       {"compressed", [](std::string_view bytes) { read_data("data.txt", bytes); }},
       {"jsonl", [](std::string_view bytes) { read_data("data.jsonl", bytes); }},

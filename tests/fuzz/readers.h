@@ -1,4 +1,4 @@
-// Our readers of users' files, as functions of a file's bytes.
+// Our readers of users' files and requests, as functions of their bytes.
 #pragma once
 
 #include <array>
@@ -7,9 +7,9 @@
 namespace backspool {
 
 /// Each has examples in seeds/<name>.
-inline constexpr std::array kReaders = {"safetensors", "tokenizer",  "tokens",  "config", "state",
-                                        "text",        "compressed", "jsonl",   "json",   "csv",
-                                        "tsv",         "parquet",    "template"};
+inline constexpr std::array kReaders = {
+    "safetensors", "tokenizer", "tokens", "config",  "state",    "text", "compressed", "jsonl",
+    "json",        "csv",       "tsv",    "parquet", "template", "http", "request"};
 
 /// Reads the bytes, and uses what it found. False if they were refused as bad input; any other
 /// failure is a bug. Where a reader takes two files, a zero byte divides them.

@@ -1,0 +1,354 @@
+#include "server/api_request.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <random>
+#include <set>
+
+#include "framework/core/reporting.h"
+#include "server/http.h"
+
+namespace backspool::server {
+namespace {
+
+constexpr int64_t kMostChoices = 128, kMostStops = 64, kLongestStop = 1024;
+constexpr int64_t kLongestDefault = 1 << 19;  // The engine takes this for each of the most choices.
+/// Of the tokens that one response echoes or gives logprobs for, alternatives included.
+constexpr int64_t kMostListed = 4'000'000;
+
+/// Fields that are options of `sample` too.
+constexpr std::array kSamplingFields = {
+    "temperature",       "top_p", "top_k", "min_p",      "presence_penalty",
+    "frequency_penalty", "seed",  "stop",  "ignore_eos", "repetition_penalty"};
+
+/// Fields that do not change the output.
+const std::set<std::string_view> kHarmlessFields = {"user",
+                                                    "metadata",
+                                                    "store",
+                                                    "service_tier",
+                                                    "safety_identifier",
+                                                    "prediction",
+                                                    "parallel_tool_calls",
+                                                    "prompt_cache_key",
+                                                    "prompt_cache_retention"};
+
+/// Fields that are not supported, with the values at which they ask for nothing.
+const std::multimap<std::string_view, std::string_view> kIdleValues = {
+    {"suffix", R"("")"},
+    {"tools", "[]"},
+    {"functions", "[]"},
+    {"tool_choice", R"("none")"},
+    {"tool_choice", R"("auto")"},
+    {"function_call", R"("none")"},
+    {"function_call", R"("auto")"},
+    {"modalities", R"(["text"])"},
+    {"response_format", R"({"type":"text"})"}};
+
+/// Blames `field` for whatever `read` refuses.
+template <class Read>
+auto blaming(std::string_view field, Read read) try {
+  return read();
+} catch (const HttpError&) {
+  throw;
+} catch (const InputError& error) {
+  throw HttpError(400, error.what(), std::string(field));
+}
+
+std::vector<int32_t> ids_in(const Json& list) {
+  if (!list.is_array()) list.refuse_value("it must be a list of token ids");
+  std::vector<int32_t> ids;
+  for (const Json& id : list.items()) ids.push_back(static_cast<int32_t>(id.integer(0, INT32_MAX)));
+  return ids;
+}
+
+/// A prompt is a text or a list of ids, and the field has one or a list of them.
+std::vector<Json> prompts_in(const Json& field) {
+  if (!field.is_array()) return {field};
+  std::vector<Json> items = field.items();
+  if (items.empty()) field.refuse_value("give a text, token ids, or a list of either");
+  return items[0].is_string() || items[0].is_array() ? items : std::vector{field};
+}
+
+Setting setting_from(const Option& option, const Json& value) {
+  if (option.is_flag()) return {option.name, value.boolean()};
+  if (!option.is_list()) {
+    const bool is_off =
+        value.number() == -1 && option.name == "top_k";  // As other servers have it.
+    return {option.name, is_off ? "0" : value.dump()};
+  }
+  Setting setting{option.name};
+  for (const Json& item : value.is_array() ? value.items() : std::vector{value}) {
+    if (std::ssize(setting.values.emplace_back(item.string())) > kLongestStop)
+      item.refuse_value(fmt::format("the limit is {} bytes", kLongestStop));
+  }
+  if (std::ssize(setting.values) > kMostStops)
+    value.refuse_value(fmt::format("the limit is {} strings", kMostStops));
+  return setting;
+}
+
+std::map<int32_t, float> biases_in(const Json& field, int64_t vocab_size) {
+  std::map<int32_t, float> biases;
+  for (const auto& [key, bias] : field.members()) {
+    int32_t id = -1;
+    const auto [end, error] = std::from_chars(key.begin(), key.end(), id);
+    if (error != std::errc() || end != key.end() || id < 0 || id >= vocab_size)
+      refuse("logit_bias has the key {}; give token ids below {}", excerpt(key), vocab_size);
+    if (std::abs(bias.number()) > 100) bias.refuse_value("it must be from -100 to 100");
+    biases[id] = static_cast<float>(bias.number());
+  }
+  return biases;
+}
+
+/// Text parts are joined by line ends, since most templates take only a string.
+std::string text_of(const Json& content) {
+  if (!content.is_array()) return content.string();
+  std::string text;
+  const std::vector<Json> parts = content.items();
+  for (const Json& part : parts) {
+    if (part["type"].string() != "text") part["type"].refuse_value("only text is supported");
+    text += (&part == parts.data() ? "" : "\n") + part["text"].string();
+  }
+  return text;
+}
+
+std::string role_of(const Json& field, const ChatTemplate& format) {
+  std::string role = field.string();
+  if (role == "system" || role == "user" || role == "assistant" || role == "tool") return role;
+  if (format.mentions("'" + role + "'") || format.mentions('"' + role + '"')) return role;
+  if (role != "developer") field.refuse_value("choose system, user, assistant or tool");
+  return "system";
+}
+
+/// The context is checked here instead, to refuse as OpenAI does.
+ModelSource without_context(ModelSource source) {
+  source.spec.context = INT32_MAX;
+  return source;
+}
+
+}  // namespace
+
+/// It remembers which fields have been read, so that no other can pass unnoticed.
+class ApiReader::Body {
+ public:
+  Body(std::string_view text, const ApiReader& reader)
+      : text_(text), json_(Json::parse(text, "the request")) {
+    if (!json_.is_object()) refuse("the request must be a JSON object");
+    read("model",
+         [&](const Json& field) { reader.check_model(field.string(reader.model_name())); });
+  }
+
+  /// What `use` makes of a field.
+  template <class Use>
+  std::invoke_result_t<Use, Json> read(std::string_view field, Use use) {
+    known_.insert(field);
+    return blaming(field, [&] { return use(json_[field]); });
+  }
+  bool has(std::string_view field) const { return static_cast<bool>(json_[field]); }
+  bool flag(std::string_view field, bool fallback = false) {
+    return read(field, [&](const Json& value) { return value.boolean(fallback); });
+  }
+  int64_t integer(std::string_view field, int64_t least, int64_t most, int64_t fallback) {
+    return read(field, [&](const Json& value) { return value.integer(least, most, fallback); });
+  }
+  /// With its keys in their order, as a template would print them.
+  jinja::Value for_template() const { return jinja::Value::from_json(text_); }
+
+  void refuse_the_rest() const {
+    for (const auto& [field, value] : json_.members()) {
+      if (!value || known_.contains(field) || kHarmlessFields.contains(field)) continue;
+      const auto [first, end] = kIdleValues.equal_range(field);
+      const std::string text = value.dump();
+      if (std::any_of(first, end, [&](const auto& idle) { return idle.second == text; })) continue;
+      throw HttpError(
+          400, fmt::format("the field {} is not supported here; leave it out", excerpt(field)),
+          std::string(field.substr(0, 100)), "unsupported_parameter");
+    }
+  }
+
+ private:
+  std::string_view text_;
+  Json json_;
+  std::set<std::string_view> known_;
+};
+
+ApiReader::ApiReader(const ModelSource& source, std::string model_name, SampleOptions defaults,
+                     int64_t context, int64_t most_samples)
+    : source_(without_context(source)),
+      model_name_(std::move(model_name)),
+      defaults_(std::move(defaults)),
+      maker_(source_, defaults_.chat_template),
+      context_(context),
+      most_samples_(most_samples) {
+  defaults_.defaults = kOpenAiDefaults;
+  // What is wrong with the model or the options is refused now, and not with each request.
+  SampleOptions trial = defaults_;
+  trial.seed = 0;
+  maker_.from_ids(trial, {0});
+  try {
+    maker_.chat_template();
+    can_chat_ = true;
+  } catch (const InputError& error) {
+    if (defaults_.is_chat()) throw;
+    note("note: chat completions will be refused: {}", error.what());
+  }
+}
+
+void ApiReader::check_model(const std::string& name) const {
+  if (name == model_name_) return;
+  throw HttpError(
+      404, fmt::format("there is no model {}; this server has {}", excerpt(name), model_name_),
+      "model", "model_not_found");
+}
+
+SampleOptions ApiReader::read_options(Body& body, ApiRequest& api) const {
+  SampleOptions options = defaults_;
+  Options table;
+  options.add_options(table);
+  for (const char* field : kSamplingFields) {
+    body.read(field, [&](const Json& value) {
+      if (value) table.apply({setting_from(table.at(field), value)});
+    });
+  }
+  options.num_samples = body.integer("n", 1, kMostChoices, 1);
+  api.streams = body.flag("stream");
+  api.includes_usage = body.read(
+      "stream_options", [&](const Json& field) { return field["include_usage"].boolean(false); });
+  return options;
+}
+
+Chat ApiReader::read_chat(Body& body) const {
+  const ChatTemplate& format = maker_.chat_template();
+  const jinja::Value all = body.for_template();
+  Chat chat;
+  body.read("messages", [&](const Json& field) {
+    if (field.items().empty()) field.refuse_value("give objects that each have a role and content");
+    for (const Json& message : field.items()) {
+      const std::string role = role_of(message["role"], format);
+      jinja::Entries entries = all.find("messages")->items()[chat.messages.size()].entries();
+      jinja::put(entries, "role", role);
+      if (message["content"] || !message["tool_calls"])
+        jinja::put(entries, "content", text_of(message["content"]));
+      chat.messages.emplace_back(std::move(entries));
+    }
+  });
+  body.read("chat_template_kwargs", [&](const Json& field) {
+    chat.add_generation_prompt = field["add_generation_prompt"].boolean(true);
+    if (field) chat.variables = all.find("chat_template_kwargs")->entries();
+  });
+  chat.add_generation_prompt = body.flag("add_generation_prompt", chat.add_generation_prompt);
+  return chat;
+}
+
+void ApiReader::complete(Body& body, const char* limit_field, int64_t alternatives,
+                         ApiRequest& api) const {
+  const int64_t limit = body.integer(limit_field, 0, INT32_MAX, -1);
+  const auto biases = body.read(
+      "logit_bias", [&](const Json& field) { return biases_in(field, source_.spec.vocab_size); });
+  body.refuse_the_rest();
+  const bool is_seeded = body.has("seed") || defaults_.seed;
+  thread_local std::mt19937_64 seeds(uint64_t{std::random_device()()} << 32 |
+                                     std::random_device()());
+  int64_t listed = 0;
+  for (GenerationRequest& request : api.requests) {
+    const int64_t length = std::ssize(request.prompt), room = context_ - length;
+    if (const int64_t needed = limit >= 0 ? limit : 1; needed > room) {
+      throw HttpError(400,
+                      fmt::format("the maximum context length is {} tokens, but the prompt has {} "
+                                  "and the reply needs {}; shorten one",
+                                  context_, length, needed),
+                      api.is_chat ? "messages" : "prompt", "context_length_exceeded");
+    }
+    request.max_new_tokens = limit >= 0 ? limit : std::min(request.max_new_tokens, room);
+    if (!is_seeded) request.sampling.seed = seeds();
+    request.logit_bias = biases;
+    request.alternatives = alternatives;
+    request.scores_prompt = api.echoes && api.has_logprobs;
+    listed += std::ssize(biases) +
+              request.samples * (1 + alternatives) *
+                  ((api.echoes ? length : 0) + (api.has_logprobs ? request.max_new_tokens : 0));
+    if (listed > kMostListed) {
+      refuse("the request may list more than {} tokens; ask for fewer logprobs, tokens or choices",
+             format_count(kMostListed));
+    }
+  }
+}
+
+ApiRequest ApiReader::completion(std::string_view text) const {
+  Body body(text, *this);
+  ApiRequest api{.echoes = body.flag("echo"), .has_logprobs = body.has("logprobs")};
+  const int64_t alternatives = body.integer("logprobs", 0, GenerationRequest::kMostAlternatives, 0);
+  SampleOptions options = read_options(body, api);
+  options.seed = options.seed.value_or(0);  // `complete` draws any that is missing.
+  body.read("best_of", [&](const Json& field) {
+    if (field && field.integer(1, INT32_MAX) > options.num_samples)
+      field.refuse_value("more than n is not supported");
+  });
+  body.read("prompt", [&](const Json& field) {
+    const std::vector<Json> prompts = prompts_in(field);
+    if (std::ssize(prompts) * options.num_samples > most_samples_)
+      refuse("the prompts times n pass the limit of {} choices; send fewer", most_samples_);
+    for (const Json& prompt : prompts) {
+      if (prompt.is_array() && prompt.items().empty()) prompt.refuse_value("it needs a token");
+      const GenerationRequest& request = api.requests.emplace_back(
+          prompt.is_array() ? maker_.from_ids(options, ids_in(prompt))
+                            : maker_.from_text(options, prompt.string("")));
+      if (!api.echoes && !api.has_logprobs) continue;
+      api.prompts.push_back(tokenizer() == nullptr ? prompt_text(nullptr, request.prompt)
+                            : prompt.is_array()    ? tokenizer()->decode(request.prompt)
+                                                   : prompt.string(""));
+    }
+  });
+  complete(body, "max_tokens", alternatives, api);
+  return api;
+}
+
+ApiRequest ApiReader::chat(std::string_view text) const {
+  Body body(text, *this);
+  ApiRequest api{.is_chat = true, .has_logprobs = body.flag("logprobs")};
+  const int64_t alternatives =
+      body.integer("top_logprobs", 0, GenerationRequest::kMostAlternatives, 0);
+  if (alternatives > 0 && !api.has_logprobs)
+    throw HttpError(400, "top_logprobs needs logprobs to be true", "top_logprobs");
+  SampleOptions options = read_options(body, api);
+  options.seed = options.seed.value_or(0);
+  options.defaults.max_new_tokens = std::min(context_, kLongestDefault);
+  Chat chat = read_chat(body);
+  api.requests = {blaming("messages", [&] { return maker_.from_chat(options, std::move(chat)); })};
+  body.integer("max_tokens", 0, INT32_MAX, 0);  // The older name, which the newer overrides.
+  complete(body, body.has("max_completion_tokens") ? "max_completion_tokens" : "max_tokens",
+           alternatives, api);
+  return api;
+}
+
+const Tokenizer& ApiReader::needed_tokenizer() const {
+  if (tokenizer() == nullptr) refuse("{} has no tokenizer", model_name_);
+  return *tokenizer();
+}
+
+std::vector<int32_t> ApiReader::tokenize(std::string_view text) const {
+  Body body(text, *this);
+  std::vector<int32_t> ids;
+  if (body.has("messages")) {
+    SampleOptions options = defaults_;
+    options.seed = 0;
+    ids = maker_.from_chat(options, read_chat(body)).prompt;
+  } else {
+    const bool adds_special = body.flag("add_special_tokens", true);
+    ids = body.read("prompt", [&](const Json& field) {
+      return encode_prompt(needed_tokenizer(), field.string(), adds_special);
+    });
+  }
+  body.refuse_the_rest();
+  return ids;
+}
+
+std::string ApiReader::detokenize(std::string_view text) const {
+  Body body(text, *this);
+  std::string decoded = body.read(
+      "tokens", [&](const Json& field) { return decode_ids(needed_tokenizer(), ids_in(field)); });
+  body.refuse_the_rest();
+  return decoded;
+}
+
+}  // namespace backspool::server

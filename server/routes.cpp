@@ -1,0 +1,196 @@
+#include "server/routes.h"
+
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+
+#include <charconv>
+#include <ctime>
+#include <set>
+
+#include "framework/data/text.h"
+#include "server/reply.h"
+
+namespace backspool::server {
+namespace {
+
+constexpr std::string_view kPage =
+#include "page.html.inc"
+    ;
+constexpr std::string_view kPagePolicy =
+    "Content-Security-Policy: default-src 'none'; script-src 'unsafe-inline'; "
+    "style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'\r\n";
+
+constexpr std::string_view kOneModel = "/v1/models/";
+const std::set<std::string_view> kGetPaths = {"/", "/health", "/metrics", "/v1/models"},
+                                 kPostPaths = {"/v1/completions", "/v1/chat/completions",
+                                               "/tokenize", "/detokenize"};
+
+/// Digests have one length, so the time tells nothing of the key, nor of how long it is.
+bool is_same_key(std::string_view given, std::string_view key) {
+  const auto digest_of = [](std::string_view text) {
+    std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
+    SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
+    return digest;
+  };
+  return CRYPTO_memcmp(digest_of(given).data(), digest_of(key).data(), SHA256_DIGEST_LENGTH) == 0;
+}
+
+std::string percent_decoded(std::string_view path) {
+  std::string text;
+  for (size_t at = 0; at < path.size(); ++at) {
+    auto byte = static_cast<uint8_t>(path[at]);
+    if (byte == '%' && at + 2 < path.size() &&
+        std::from_chars(&path[at + 1], &path[at + 1] + 2, byte, 16).ptr == &path[at + 1] + 2)
+      at += 2;
+    text += static_cast<char>(byte);
+  }
+  return text;
+}
+
+}  // namespace
+
+/// Carries one request's updates from the engine's thread to its client. That thread only adds to a
+/// list, and the further the network's thread falls behind, the more it sends with each write.
+class Routes::Job : public std::enable_shared_from_this<Job> {
+ public:
+  Job(Routes& routes, ApiRequest request, std::shared_ptr<Responder> responder, Stopwatch age)
+      : routes_(routes),
+        request_(std::move(request)),
+        reply_(request_, routes.reader_.tokenizer(), routes.reader_.model_name()),
+        responder_(std::move(responder)),
+        age_(age) {}
+
+  void start() {
+    GenerationQueue& queue = routes_.queue_;
+    try {
+      number_ = queue.submit(
+          std::move(request_.requests),
+          [self = shared_from_this()](TextUpdate update) { self->hand_over(std::move(update)); });
+    } catch (const QueueFull& error) {
+      throw HttpError(429, error.what(), "", "queue_full").with_header("Retry-After: 1");
+    }
+    responder_->on_abandoned([&queue, number = number_] { queue.cancel(number); });
+    if (request_.streams) responder_->begin_stream();
+  }
+
+ private:
+  void hand_over(TextUpdate update) {
+    const std::scoped_lock lock(lock_);
+    updates_.push_back(std::move(update));
+    if (updates_.size() == 1) routes_.http_.post([self = shared_from_this()] { self->send(); });
+  }
+
+  std::vector<TextUpdate> take_updates() {
+    const std::scoped_lock lock(lock_);
+    return std::exchange(updates_, {});
+  }
+
+  void send() try {
+    if (has_failed_) return;
+    for (TextUpdate& update : take_updates()) {
+      if (!update.tokens.empty() && !std::exchange(has_token_, true))
+        routes_.latencies_.first_token.add(age_.seconds());
+      reply_.add(std::move(update));
+    }
+    if (reply_.is_finished()) routes_.latencies_.last_token.add(age_.seconds());
+    if (request_.streams) return responder_->stream(reply_.take_events(), reply_.is_finished());
+    if (!reply_.is_finished()) return;
+    routes_.http_.offload(responder_, [self = shared_from_this()]() -> Task {
+      return [self, body = self->reply_.whole()]() mutable {
+        self->responder_->respond({.body = std::move(body)});
+      };
+    });
+  } catch (const std::exception& error) {
+    has_failed_ = true;
+    routes_.queue_.cancel(number_);
+    const HttpResponse failure = HttpError(500, error.what()).response();
+    if (!request_.streams) return responder_->respond(failure);
+    responder_->stream(reply_.take_events() + "data: " + failure.body + "\n\n", true);
+  }
+
+  Routes& routes_;
+  ApiRequest request_;
+  Reply reply_;
+  std::shared_ptr<Responder> responder_;
+  Stopwatch age_;
+  int64_t number_ = 0;
+  bool has_token_ = false, has_failed_ = false;
+  std::mutex lock_;
+  std::vector<TextUpdate> updates_;
+};
+
+Routes::Routes(HttpServer& http, GenerationQueue& queue, const ApiReader& reader,
+               std::string api_key)
+    : http_(http),
+      queue_(queue),
+      reader_(reader),
+      api_key_(std::move(api_key)),
+      start_time_(std::time(nullptr)) {}
+
+void Routes::screen(const HttpRequest& header) {
+  const std::string& path = header.path;
+  if (!api_key_.empty() && path != "/" && path != "/health") {
+    constexpr std::string_view kScheme = "bearer ";
+    const std::string_view given = header.authorization;
+    if (lowered(given.substr(0, kScheme.size())) != kScheme ||
+        !is_same_key(trimmed(given.substr(kScheme.size())), api_key_))
+      throw HttpError(401, "the API key is missing or wrong; send Authorization: Bearer KEY", "",
+                      "invalid_api_key")
+          .with_header("WWW-Authenticate: Bearer");
+  }
+  const bool takes_post = kPostPaths.contains(path);
+  if (!takes_post && !kGetPaths.contains(path) && !path.starts_with(kOneModel))
+    throw HttpError(404, fmt::format("there is nothing at {}; the API is under /v1", excerpt(path)),
+                    "", "unknown_url");
+  if (takes_post ? header.method != "POST" : header.method != "GET" && header.method != "HEAD")
+    throw HttpError(405, fmt::format("{} takes {}", excerpt(path), takes_post ? "POST" : "GET"))
+        .with_header(takes_post ? "Allow: POST" : "Allow: GET, HEAD");
+  // Any site may make a browser post a form here. To post JSON it must ask first, and is refused.
+  if (takes_post && header.has_origin && !header.content_type.starts_with("application/json"))
+    throw HttpError(415, "from a browser, the Content-Type must be application/json");
+}
+
+void Routes::handle(HttpRequest request, const std::shared_ptr<Responder>& responder) {
+  if (request.method != "POST") return responder->respond(get(request.path));
+  http_.offload(responder, [this, request = std::move(request), responder, age = Stopwatch()] {
+    return post(request, responder, age);
+  });
+}
+
+HttpResponse Routes::get(const std::string& path) const {
+  if (path == "/")
+    return {200, "text/html; charset=utf-8", std::string(kPage), std::string(kPagePolicy)};
+  if (path == "/health") return {.body = json_text({{"status", "ok"}})};
+  if (path == "/metrics")
+    return {200, "text/plain; version=0.0.4",
+            metrics_text(queue_.stats(), http_.stats(), latencies_)};
+  const JsonValue model = {{"id", reader_.model_name()},
+                           {"object", "model"},
+                           {"created", start_time_},
+                           {"owned_by", "backspool"},
+                           {"max_model_len", reader_.context()},
+                           {"has_chat_template", reader_.can_chat()}};
+  if (path == "/v1/models")
+    return {.body = json_text({{"object", "list"}, {"data", JsonValue::array({model})}})};
+  reader_.check_model(percent_decoded(path.substr(kOneModel.size())));
+  return {.body = json_text(model)};
+}
+
+Task Routes::post(const HttpRequest& request, const std::shared_ptr<Responder>& responder,
+                  Stopwatch age) {
+  if (request.path.starts_with("/v1/")) {
+    ApiRequest asked = request.path == "/v1/completions" ? reader_.completion(request.body)
+                                                         : reader_.chat(request.body);
+    return [job = std::make_shared<Job>(*this, std::move(asked), responder, age)] { job->start(); };
+  }
+  JsonValue answer;
+  if (request.path == "/tokenize") {
+    const std::vector<int32_t> ids = reader_.tokenize(request.body);
+    answer = {{"count", ids.size()}, {"max_model_len", reader_.context()}, {"tokens", ids}};
+  } else {
+    answer["prompt"] = reader_.detokenize(request.body);
+  }
+  return [responder, body = json_text(answer)] { responder->respond({.body = body}); };
+}
+
+}  // namespace backspool::server

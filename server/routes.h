@@ -1,0 +1,35 @@
+// What each path does, and who may ask.
+#pragma once
+
+#include "framework/core/reporting.h"
+#include "runs/inference/generation_queue.h"
+#include "server/api_request.h"
+#include "server/http_server.h"
+#include "server/metrics.h"
+
+namespace backspool::server {
+
+class Routes final : public HttpHandler {
+ public:
+  /// An empty `api_key` lets anyone in.
+  Routes(HttpServer& http, GenerationQueue& queue, const ApiReader& reader, std::string api_key);
+
+  void screen(const HttpRequest& header) override;
+  void handle(HttpRequest request, const std::shared_ptr<Responder>& responder) override;
+
+ private:
+  class Job;
+
+  HttpResponse get(const std::string& path) const;
+  /// On a worker. Returns what is left for the network's thread.
+  Task post(const HttpRequest& request, const std::shared_ptr<Responder>& responder, Stopwatch age);
+
+  HttpServer& http_;
+  GenerationQueue& queue_;
+  const ApiReader& reader_;
+  std::string api_key_;
+  int64_t start_time_;
+  Latencies latencies_;
+};
+
+}  // namespace backspool::server

@@ -1,0 +1,58 @@
+#include "server/server.h"
+
+#include "server/routes.h"
+
+namespace backspool::server {
+
+void ServerOptions::add_options(Options& options) {
+  options.add("model", &model, "a model folder, a run's out_dir or a hub name").alias("m");
+  options.add("served_model_name", &served_model_name, "what requests call it [as given to -m]");
+  options.add("host", &host, "the address to listen on; 0.0.0.0 is all of them");
+  options.add("port", &port, "0 is any that is free").between(0, 65535);
+  options.add("api_key", &api_key, "what requests must bear [BACKSPOOL_API_KEY, or none]");
+  options.add("max_sequences", &limits.sequences, "sequences that run at once").between(1, 4096);
+  options.add("max_queue", &max_queue, "sequences that may wait beyond those").between(0, 1e6);
+  options.add("context", &limits.context, "the longest sequence; 0 is the model's")
+      .between(0, INT32_MAX);
+  options
+      .add("cache_tokens", &limits.cache_tokens, "the KV cache's size; 0 goes by the free memory")
+      .between(0, INT32_MAX);
+  options.add("idle_timeout", &idle_timeout, "seconds that a client may keep the server waiting")
+      .above(0);
+  sampling.defaults = kOpenAiDefaults;
+  Options shared;
+  sampling.add_sampling_options(shared);
+  for (Option option : shared.all()) {
+    if (option.name == "max_new_tokens") option.help += "; in a chat, as many as fit";
+    options.add(std::move(option));
+  }
+  runtime.add_options(options);
+}
+
+void serve(const ServerOptions& options, const ServerEvents& events) {
+  std::optional<HttpServer> http;  // First, so that a port in use is refused before a long load.
+  if (Group::world().is_first())
+    http.emplace(options.host, static_cast<int>(options.port), options.idle_timeout);
+  const LoadedModel model(ModelSource(options.model, options.runtime.base_model), options.runtime);
+  GenerationQueue queue(model, options.limits, options.max_queue);
+  if (!http) {
+    events.on_ready("");
+    return queue.run(events.on_draining);
+  }
+  const ApiReader reader(
+      model.source, options.served_model_name.empty() ? options.model : options.served_model_name,
+      options.sampling, queue.context(), queue.capacity());
+  Routes routes(*http, queue, reader, options.api_key);
+  if (options.api_key.empty() && !http->is_loopback())
+    note("warning: anyone who can reach this machine can use the model; set --api-key");
+  note("serving {}, with a context of {} tokens", reader.model_name(),
+       format_count(queue.context()));
+  const std::shared_ptr<void> serving = http->start(routes);
+  events.on_ready(http->url());
+  queue.run([&] {
+    http->drain([&] { queue.close(); });
+    events.on_draining();
+  });
+}
+
+}  // namespace backspool::server

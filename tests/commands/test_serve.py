@@ -1,0 +1,326 @@
+"""The server's limits and manners. tests/oracle/test_openai.py checks what it answers."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import struct
+from pathlib import Path
+
+import pytest
+from chats import turns
+from program import HAS_MPI, MODELS, mpirun, refused, row, rows
+from serving import ENDLESS, Server, events, message, response_on, until
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
+
+
+@pytest.fixture(scope="module")
+def server(chat_model):
+    with Server(chat_model) as running:
+        yield running
+
+
+def texts(answer):
+    return [choice["text"] for choice in answer["choices"]]
+
+
+def test_it_draws_what_sample_does(chat_model, device):
+    options = {"seed": 5, "temperature": 1.3, "top_k": 9, "top_p": 0.95, "min_p": 0.01}
+    options |= {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": -0.2}
+    common = {"m": chat_model, "dtype": "float32", "device": device, "k": 30, "p": "the cat"}
+    expected = [sample["text"] for sample in rows("sample", num_samples=3, **common, **options)]
+    reply = row("sample", system="Hm.", **common, **options)["text"]
+    with Server(chat_model, device=device) as plain:
+        assert texts(plain.complete(prompt="the cat", n=3, max_tokens=30, **options)) == expected
+    flags = {"system": "Hm.", "max_new_tokens": 30, "speculate": 4}
+    with Server(chat_model, device=device, **flags, **options) as preset:
+        assert texts(preset.complete(prompt="the cat", n=3)) == expected
+        assert texts(preset.complete(prompt="the cat", n=3, seed=6)) != expected
+        answer = preset.ask(CHAT, {"messages": turns("the cat")})
+        assert answer["choices"][0]["message"]["content"] == reply
+
+
+def test_a_model_without_a_tokenizer_works_on_ids():
+    expected = row("sample", m=MODELS / "gpt2", p="3 1 4", k=5, temperature=0, dtype="float32")
+    with Server(MODELS / "gpt2") as server:
+        answer = server.complete(prompt=[3, 1, 4], max_tokens=5, temperature=0, logprobs=0)
+        assert texts(answer) == [expected["text"]]
+        assert list(map(int, answer["choices"][0]["logprobs"]["tokens"])) == expected["ids"]
+        assert "tokenizer" in server.ask("/tokenize", {"prompt": "a"}, 400)["error"]["message"]
+        assert "tokenizer" in server.ask(CHAT, {"messages": turns("a")}, 400)["error"]["message"]
+
+
+def test_tokenize_and_detokenize(server, chat_model):
+    ids = row("tokenize", m=chat_model, p="a café 木")["ids"]
+    answer = server.ask("/tokenize", {"prompt": "a café 木"})
+    assert (answer["tokens"], answer["count"]) == (ids, len(ids))
+    assert server.ask("/detokenize", {"tokens": ids}) == {"prompt": "a café 木"}
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [{"role": "developer", "content": "c"}, *turns(parts)]
+    ids = server.ask("/tokenize", {"messages": messages, "chat_template_kwargs": {"heading": "H"}})
+    text = server.ask("/detokenize", {"tokens": ids["tokens"]})["prompt"]
+    assert text == "H[system]c\n[user]a\nb\n[assistant]"
+    assert server.ask("/detokenize", {"tokens": [9999]}, 400)["error"]["param"] == "tokens"
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        (COMPLETIONS, "prompt", 3),
+        (COMPLETIONS, "prompt", []),
+        (COMPLETIONS, "prompt", [[]]),
+        (COMPLETIONS, "prompt", [1, "a"]),
+        (COMPLETIONS, "prompt", [9999]),
+        (COMPLETIONS, "prompt", ["a"] * 2000),
+        (COMPLETIONS, "temperature", -1),
+        (COMPLETIONS, "temperature", "1"),
+        (COMPLETIONS, "top_p", 0),
+        (COMPLETIONS, "top_k", 1.5),
+        (COMPLETIONS, "n", 129),
+        (COMPLETIONS, "max_tokens", -1),
+        (COMPLETIONS, "stop", [1]),
+        (COMPLETIONS, "stop", ["a"] * 65),
+        (COMPLETIONS, "stop", "a" * 1025),
+        (COMPLETIONS, "logprobs", 21),
+        (COMPLETIONS, "logit_bias", {"a": 1}),
+        (COMPLETIONS, "logit_bias", {"9999": 1}),
+        (COMPLETIONS, "logit_bias", {"1": 101}),
+        (COMPLETIONS, "stream", "yes"),
+        (COMPLETIONS, "stream_options", 1),
+        (COMPLETIONS, "best_of", 2),
+        (COMPLETIONS, "suffix", "a"),
+        (COMPLETIONS, "typical_p", 0.5),
+        (COMPLETIONS, "file", "text.txt"),
+        (CHAT, "messages", None),
+        (CHAT, "messages", ["a"]),
+        (CHAT, "messages", [{"role": "user"}]),
+        (CHAT, "messages", [{"role": "king", "content": "a"}]),
+        (CHAT, "messages", turns([{"type": "image_url", "image_url": {"url": "a.png"}}])),
+        (CHAT, "top_logprobs", 2),
+        (CHAT, "chat_template_kwargs", []),
+        (CHAT, "chat_template", "own.jinja"),
+        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "tools", [{"type": "function"}]),
+        (CHAT, "tool_choice", "required"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_a_bad_field_is_named(server, path, field, value):
+    body = {"prompt": "a"} if path == COMPLETIONS else {"messages": turns("a")}
+    error = server.ask(path, body | {field: value}, 400)["error"]
+    assert (error["type"], error["param"]) == ("invalid_request_error", field)
+    assert field in error["message"]
+
+
+def test_fields_that_ask_for_nothing_pass(server):
+    idle = {"tools": [], "response_format": {"type": "text"}, "user": "u", "seed": None, "a": None}
+    server.ask(CHAT, {"messages": turns("a"), "max_tokens": 1, "top_k": -1} | idle)
+
+
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [
+        (message(b"{"), 400),
+        (message(b"[]"), 400),
+        (message(b'{"prompt": "\xff"}'), 400),
+        (message(b"[" * 100_000), 400),
+        (message(ENDLESS | {"n": 128, "logprobs": 20}), 400),
+        (message({}, "/completions"), 404),
+        (message({}, "/health"), 405),
+        (b"OPTIONS /v1/completions HTTP/1.1\r\nOrigin: http://site.invalid\r\n\r\n", 405),
+        (message({}, headers="Origin: http://site.invalid\r\nContent-Type: text/plain\r\n"), 415),
+        (message({}, headers="Content-Encoding: gzip\r\n"), 415),
+        (b"\x16\x03\x01\x02\x00", 400),
+        (message({}, headers="Transfer-Encoding: chunked\r\n"), 400),
+        (message({}, headers="Content-Length: 1\r\n"), 400),
+        (b"POST /tokenize HTTP/1.1\r\nContent-Length: 8388609\r\n\r\n", 413),
+        (message(b" " * (9 << 20)), 413),
+        (b"POST /tokenize HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n800001\r\n", 413),
+        (b"POST /tokenize HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1;" + b"a" * 40_000, 431),
+        (message({}, headers="A: b\r\n" * 6000), 431),
+        (b"GET /" + b"a" * 40_000, 431),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_bad_requests_get_their_status(server, data, status):
+    with server.connect(data) as connection, response_on(connection) as response:
+        assert response.status == status
+        assert set(json.load(response)["error"]) == {"message", "type", "param", "code"}
+        assert not any(name.lower().startswith("access-control") for name in response.headers)
+
+
+def test_a_body_at_the_limit_is_taken(server):
+    assert server.ask("/tokenize", b'{"prompt": "a"}'.ljust(8 << 20))["count"] == 1
+
+
+def test_one_connection_takes_requests_in_every_form(server):
+    body = {"prompt": "a", "max_tokens": 3, "temperature": 0}
+    expected = texts(server.complete(**body))
+    head, data = message(body, headers="Expect: 100-continue\r\n").split(b"\r\n\r\n")
+    with server.connect(head + b"\r\n\r\n") as connection:
+        assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(data)
+        assert texts(json.load(response_on(connection))) == expected
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
+        connection.sendall(b"".join(b"1\r\n%c\r\n" % byte for byte in data) + b"0\r\n\r\n")
+        assert texts(json.load(response_on(connection))) == expected
+        old = message(body | {"stream": True}).replace(b"HTTP/1.1", b"HTTP/1.0")
+        connection.sendall(message(body) + HEALTH.replace(b"GET", b"HEAD") + HEALTH + old)
+        replies = connection.makefile("rb").read().split(b"HTTP/1.1 200 OK")[1:]
+    bodies = [reply.partition(b"\r\n\r\n")[2] for reply in replies]
+    assert texts(json.loads(bodies[0])) == expected
+    assert bodies[1:3] == [b"", b'{"status": "ok"}']
+    assert bodies[3].startswith(b"data: {") and bodies[3].endswith(b"data: [DONE]\n\n")
+
+
+def test_the_key_guards_all_but_the_page_and_health(chat_model):
+    with Server(chat_model, env={"BACKSPOOL_API_KEY": "s3cret"}) as server:
+        for wrong in ["", "Bearer", "Bearer s3cre", "Bearer s3crets", "Basic  s3cret", "s3cret"]:
+            for path, body in [("/v1/models", None), ("/metrics", None), ("/tokenize", {})]:
+                error = server.ask(path, body, 401, headers={"Authorization": wrong})["error"]
+                assert error["code"] == "invalid_api_key"
+        server.ask(COMPLETIONS, {"prompt": "private"}, headers={"Authorization": "bearer s3cret"})
+        server.ask(COMPLETIONS, b"private", 400, headers={"Authorization": "Bearer s3cret"})
+        server.ask("/health")
+        with server.open("/") as page:
+            assert page.status == 200
+    assert server.url.startswith("http://127.0.0.1:")
+    assert "private" not in server.log() and "s3cret" not in server.log()
+
+
+def test_what_cannot_start_is_refused(server, chat_model):
+    refused(["port", "in use"], "serve", m=chat_model, port=server.address[1])
+    refused("api_key", "serve", m=chat_model, port=0, api_key="")
+    refused("missing.jinja", "serve", m=chat_model, port=0, chat_template="missing.jinja")
+    refused("-m", "serve", port=0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_sequences(server, stream):
+    before = server.metrics()["abandoned_requests_total"]
+    with server.connect(message(ENDLESS | {"n": 3, "stream": stream})):
+        until(lambda: server.metrics()["running_sequences"] == 3)
+    until(server.is_idle)
+    assert server.metrics()["abandoned_requests_total"] == before + 1
+
+
+def test_a_full_queue_says_so(chat_model):
+    with Server(chat_model, max_sequences=1, max_queue=2) as server:
+        server.ask(COMPLETIONS, {"n": 4}, 400)
+        with server.connect(message(ENDLESS | {"n": 2})):
+            until(lambda: server.metrics()["waiting_sequences"] == 1)
+            with server.open(COMPLETIONS, {"n": 2, "stream": True}) as response:
+                assert (response.status, response.headers["Retry-After"]) == (429, "1")
+        until(server.is_idle)
+        assert len(server.complete(n=3)["choices"]) == 3
+
+
+def without_reading(server, body):
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect(server.address)
+    connection.sendall(message(body | {"stream": True, "logprobs": 20}))
+    return connection
+
+
+def test_a_slow_reader_stalls_no_one_and_loses_nothing(server):
+    finished = server.metrics()["request_seconds_count"]
+    with without_reading(server, ENDLESS | {"n": 32, "max_tokens": 300}) as slow:  # About 7 MB.
+        until(lambda: server.metrics()["request_seconds_count"] > finished)
+        assert server.complete(max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
+        slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        choices = [event["choices"][0] for event in events(response_on(slow))]
+    assert sum(len(choice["logprobs"]["tokens"]) for choice in choices) == 32 * 300
+
+
+def test_idle_clients_are_dropped(chat_model):
+    with Server(chat_model, idle_timeout=1) as server:
+        waiting = server.connect(message(ENDLESS))
+        silent, halfway = server.connect(), server.connect(message({})[:-1])
+        deaf = without_reading(server, ENDLESS | {"n": 64, "max_tokens": 2900})
+        with waiting, silent, halfway, deaf:
+            assert silent.recv(1) == b""
+            assert response_on(halfway).status == 408
+            until(lambda: server.metrics()["abandoned_requests_total"] == 1)
+            until(lambda: server.metrics()["running_sequences"] == 1)
+
+
+def test_a_signal_drains(chat_model):
+    with Server(chat_model) as server:
+        request = message({"max_tokens": 5, "ignore_eos": True})
+        idle, halfway = server.connect(), server.connect(request[:-1])
+        body = ENDLESS | {"max_tokens": 4000, "stream": True}
+        with idle, halfway, server.open(COMPLETIONS, body) as stream:
+            server.process.send_signal(signal.SIGTERM)
+            assert idle.recv(1) == b""
+            assert not server.is_listening()
+            halfway.sendall(request[-1:])
+            assert json.load(response_on(halfway))["usage"]["completion_tokens"] == 5
+            assert list(events(stream))[-1]["choices"][0]["finish_reason"] == "length"
+        assert server.process.wait() == 0
+
+
+def test_a_second_signal_does_not(chat_model):
+    with Server(chat_model) as server, server.open(COMPLETIONS, ENDLESS | {"stream": True}):
+        server.process.send_signal(signal.SIGINT)
+        until(lambda: "another signal" in server.log())
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait() == -signal.SIGINT
+
+
+def test_damaged_weights_fail_a_request_and_not_the_server(chat_model):
+    shutil.copytree(chat_model, "damaged", ignore=shutil.ignore_patterns("backspool.json"))
+    data = bytearray((file := Path("damaged/model.safetensors")).read_bytes())
+    start = 8 + struct.unpack("<Q", data[:8])[0]
+    first, end = json.loads(data[8:start])["model.norm.weight"]["data_offsets"]
+    data[start + first : start + end] = struct.pack("<f", 3e38) * ((end - first) // 4)
+    file.write_bytes(data)
+    with Server("damaged") as server:
+        assert server.ask(COMPLETIONS, {"n": 2}, 500)["error"]["type"] == "server_error"
+        with server.open(COMPLETIONS, {"stream": True}) as stream:
+            assert "finite" in json.loads(stream.read().removeprefix(b"data: "))["error"]["message"]
+        until(server.is_idle)
+
+
+def children_of(process):
+    files = Path(f"/proc/{process.pid}/task").glob("*/children")
+    return sorted(int(child) for file in files for child in file.read_text().split())
+
+
+def naps_of(rank):
+    status = Path(f"/proc/{rank}/status").read_text()
+    return int(status.partition("\nvoluntary_ctxt_switches:")[2].split()[0])
+
+
+@pytest.mark.skipif(not HAS_MPI, reason="needs MPI")
+@pytest.mark.parametrize("split", ["tensor_parallel", "pipeline_parallel"])
+def test_ranks_serve_one_model(server, chat_model, split):
+    body = {
+        "prompt": ["the cat", "a 木"],
+        "n": 2,
+        "seed": 2**62 + 1,
+        "max_tokens": 25,
+        "echo": True,
+    }
+    body |= {"stop": ["slept", "é m"], "logit_bias": {"97": 2.5}, "logprobs": 2, "min_p": 0.01}
+    expected = server.complete(**body)["choices"]
+    keys = {"prefix": mpirun(2), "env": {"BACKSPOOL_RANK_TIMEOUT": "3"}, split: 2}
+    with Server(chat_model, **keys) as ranks:
+        with ranks.connect(message(ENDLESS)):
+            until(lambda: ranks.metrics()["running_sequences"] == 1)
+            for ours, one in zip(ranks.complete(**body)["choices"], expected, strict=True):
+                assert ours["text"] == one["text"]
+                logprobs = one["logprobs"]["token_logprobs"]
+                assert ours["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=2e-4)
+        until(ranks.is_idle)
+        # An idle rank sleeps, and 400 naps last longer than the timeout.
+        last = children_of(ranks.process)[-1]
+        naps = naps_of(last)
+        until(lambda: naps_of(last) > naps + 400)
+        with ranks.open(COMPLETIONS, ENDLESS | {"max_tokens": 500, "stream": True}) as stream:
+            os.kill(last, signal.SIGTERM)
+            assert list(events(stream))[-1]["choices"][0]["finish_reason"] == "length"
+        assert ranks.process.wait() == 0, ranks.log()
