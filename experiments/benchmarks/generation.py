@@ -14,7 +14,7 @@ from harness import BACKSPOOL, write_table
 PASSAGE = (
     "The lighthouse keeper climbed the stairs every evening at six. He trimmed the wick, wiped the "
     "salt from the glass, and wrote the weather in a green book. On Mondays a boat brought bread, "
-    "lamp oil and letters from his sister, who kept bees in the hills. In winter the boat was often "
+    "lamp oil and letters from his sister, who kept bees in the hills. In winter it was often "
     "late, and he lived on fish and turnips. He said that he never felt lonely, because every ship "
     "that passed in the night was a kind of visitor."
 )
