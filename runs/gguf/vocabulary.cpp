@@ -238,7 +238,8 @@ Vocabulary::Vocabulary(const ModelSource& source) {
   const bool adds_bos = !tokenizer.prefix().empty();
   const std::vector<int32_t> added = tokenizer.encode("", true);
   const bool adds_eos = added.size() > tokenizer.prefix().size();
-  std::vector<int32_t> possible(adds_bos ? 1 : 0, bos);
+  std::vector<int32_t> possible;
+  if (adds_bos) possible.push_back(bos);
   if (adds_eos) possible.push_back(stops[0]);
   if (added != possible)
     refuse("{}: the post_processor adds more than BOS and EOS; {}", place, kNotInGguf);
