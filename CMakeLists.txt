@@ -46,7 +46,7 @@ function(sources_in result)
   set(${result} ${files} PARENT_SCOPE)
 endfunction()
 
-sources_in(cpu_sources framework/backends/cpu framework/quantization)
+sources_in(cpu_sources framework/backends/cpu framework/backends/cpu/panels framework/quantization)
 sources_in(library_sources framework/* framework/data/* models optimizers offload offload/* runs runs/*)
 list(REMOVE_ITEM library_sources ${cpu_sources})
 add_library(backspool SHARED ${library_sources} ${cpu_sources})

@@ -26,7 +26,7 @@ void tokenize_command(const Invocation& invocation) {
   options.add("no_generation_prompt", &no_generation_prompt, "end them without a reply's header");
   options.add("chat_template", &chat_template, "a Jinja file for them [the model's]");
   options.add("json", &json, "print a JSON object");
-  runtime.add_options(options);
+  runtime.add_training_options(options);
   invocation.parse(options);
   if (name.empty()) refuse("name a model or a tokenizer.json with -m");
   if (options.is_given("prompt") && !file.empty())

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "framework/core/reporting.h"
+#include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "runs/inference/timing.h"
 #include "runs/settings/config_file.h"
@@ -135,13 +136,14 @@ std::unique_ptr<LanguageModel> random_model(const Plan& plan, const BenchOptions
   spec.context = std::max(spec.context, least_context);
   auto model = make_decoder(spec, plan.config.runtime.inference_mesh(spec));
   ParameterStore& store = model->store();
-  const DType weights = dtype_named(options.weights);
-  const DType arithmetic =
-      weights == DType::float32 ? weights : plan.config.runtime.arithmetic(device.info(), true);
-  store.allocate(device, Precision::choose(device.info(), arithmetic, weights),
-                 ParameterStore::Use::inference);
-  store.initialize(plan.config.seed);
-  store.settle();
+  Runtime runtime = plan.config.runtime;
+  runtime.weights = options.weights;
+  const DType arithmetic = runtime.arithmetic(device.info(), true);
+  store.allocate(
+      device, Precision::choose(device.info(), arithmetic, DType::bfloat16, runtime.weight_type()),
+      ParameterStore::Use::inference);
+  initialize_weights(store, plan.config.seed, *weights_of(store));
+  store.interleave();
   return model;
 }
 
@@ -207,7 +209,7 @@ BenchResults bench_inference(const Plan& plan, const BenchOptions& options) {
   BenchResults results{
       {{"prefill_tokens_per_s", static_cast<double>(prompt) / prefill},
        {"decode_tokens_per_s", decode},
-       {"decode_gb_per_s", static_cast<double>(matrices.bytes()) * steps_per_s / 1e9},
+       {"decode_gb_per_s", static_cast<double>(model->store().matrix_bytes()) * steps_per_s / 1e9},
        {"read_gb_per_s", read_bytes_per_second(large) / 1e9}}};
   if (!options.profile) return results;
   const Profile profile(device);
@@ -252,7 +254,8 @@ BenchResults bench_serving(const Plan& plan, const BenchOptions& options) {
 void BenchOptions::add_options(Options& options) {
   options.add("profile", &profile, "time each kernel");
   options.add("rounds", &rounds, "the median of this many counts").between(1, 1000);
-  options.add("weights", &weights, "infer: their type").one_of({"float32", "bfloat16", "float16"});
+  options.add("weights", &weights, "infer, serve: their type")
+      .one_of({"float32", "bfloat16", "float16", "q8_0", "q4_0"});
   options
       .add("prompt_tokens", &prompt_tokens,
            "tokens in a prompt [infer: 1024, on a CPU 512; serve: 576]")

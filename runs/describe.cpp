@@ -43,7 +43,7 @@ int64_t sampling_bytes(const DecoderSpec& spec, const DeviceInfo& device, Precis
 void check_apply_to_sampling(const Settings& overrides) {
   Runtime runtime;
   Options options;
-  runtime.add_options(options);
+  runtime.add_training_options(options);
   for (const Setting& setting : overrides) {
     if (setting.key == "block_size" || options.find(setting.key) != nullptr) continue;
     refuse("{} is a key of training; give info a config that has this model as init_from",

@@ -20,6 +20,17 @@ foreach(suite ${suites})
 endforeach()
 target_link_libraries(fuzz_tests PRIVATE backspool_server)
 
+# A processor that lacks one of these takes the next.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(narrower avx512-bf16 avx512-vnni avx512 avx-vnni avx2)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(narrower neon)
+endif()
+foreach(simd ${narrower} none)
+  add_test(NAME kernels/${simd} COMMAND kernels_tests --gtest_filter=Panels.*)
+  set_tests_properties(kernels/${simd} PROPERTIES ENVIRONMENT BACKSPOOL_SIMD=${simd})
+endforeach()
+
 # NVIDIA's cards and NCCL, imitated on the CPU. The NCCL plug-in itself is the real one.
 function(add_stand_in name source)
   add_library(stand_in_${name} MODULE ${source})

@@ -17,6 +17,10 @@ class Backend : public Device {
   /// Enqueues a kernel.
   virtual void run(const kernel::Any& kernel) = 0;
 
+  /// Rearranges a weight matrix in place, if another layout suits this device's products, and says
+  /// whether it did. It can then only be multiplied by, as [outputs, inputs], or looked up in.
+  virtual bool interleave(Out /*matrix*/, int64_t /*rows*/, int64_t /*columns*/) { return false; }
+
   void convert(In from, Target to, int64_t count) final;
   void fill(Out to, int64_t count, float value) final;
 

@@ -363,6 +363,7 @@ struct HeadLoss {
   int64_t width = 0;
 
   Matmul head_gradient(In inputs) const {
+    inputs.rounds_products = head.rounds_products;
     return {.a = loss.logits,
             .b = inputs,
             .c = dhead,

@@ -60,6 +60,10 @@ struct In {
   const void* data = nullptr;
   DType dtype = DType::float32;
   bool is_settled = false;  ///< No queued work writes to it, so a kernel may read it early.
+  // These two are of a product's right operand.
+  bool is_interleaved = false;  ///< It is in the layout that `Backend::interleave` left.
+  /// A CPU with bfloat16 instructions rounds both operands to that type. Sums stay float32.
+  bool rounds_products = false;
 
   BACKSPOOL_PORTABLE explicit operator bool() const { return data != nullptr; }
   template <class T>

@@ -58,6 +58,7 @@ Tensor Tensor::view(int64_t offset, const Shape& shape) const {
           shape, offset, shape_);
   require(!is_quantized(dtype_) || (offset | shape.count()) % kBlockWidth == 0,
           "view: {} from element {} cuts a block of {}", shape, offset, name_of(dtype_));
+  require(!is_interleaved, "view: interleaved weights are only for products and lookups");
   Tensor part = *this;
   part.grad_slot = nullptr;
   part.shape_ = shape;

@@ -6,6 +6,7 @@
 
 #include "framework/core/error.h"
 #include "framework/engine/tensor_finder.h"
+#include "framework/quantization/quantized_array.h"
 
 namespace backspool {
 namespace {
@@ -141,13 +142,17 @@ void save_tensors(const LanguageModel& model, const WeightArray& from, const fs:
   writer.sync();
 }
 
+std::unique_ptr<WeightArray> weights_of(const ParameterStore& store) {
+  if (is_quantized(store.precision().matrices)) return std::make_unique<QuantizedArray>(store);
+  return std::make_unique<TensorArray>(store);
+}
+
 void load_for_inference(LanguageModel& model, const SafetensorsReader& files, Device& device,
-                        DType arithmetic) {
+                        DType arithmetic, std::optional<DType> weights) {
   const Precision precision =
-      Precision::choose(device.info(), arithmetic, check_tensors(model, files));
+      Precision::choose(device.info(), arithmetic, check_tensors(model, files), weights);
   model.store().allocate(device, precision, ParameterStore::Use::inference);
-  TensorArray weights(model.store());
-  load_tensors(model, files, weights);
+  load_tensors(model, files, *weights_of(model.store()));
   model.store().settle();
 }
 

@@ -28,9 +28,13 @@ float largest_weight(DType dtype);
 /// A matrix of `rows` rows, with its rows as columns.
 std::vector<float> transposed(const std::vector<float>& values, int64_t rows);
 
-/// Allocates a model for inference in `arithmetic`, and fills it from files or their folder.
+/// The weights that a store computes with, of whatever type.
+std::unique_ptr<WeightArray> weights_of(const ParameterStore& store);
+
+/// Allocates a model for inference in `arithmetic`, and fills it from files or their folder. Its
+/// matrices are of the type `weights`, if that is given.
 void load_for_inference(LanguageModel& model, const SafetensorsReader& files, Device& device,
-                        DType arithmetic);
+                        DType arithmetic, std::optional<DType> weights = {});
 inline void load_for_inference(LanguageModel& model, const fs::path& folder, Device& device,
                                DType arithmetic) {
   load_for_inference(model, SafetensorsReader(folder, "model"), device, arithmetic);

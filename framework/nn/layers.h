@@ -112,9 +112,12 @@ class Mlp : public Module {
   const Tensor& output_bias() const { return down_.bias(); }
 
  private:
-  /// Of the hidden columns, in eights where it can be, as the fast kernels want.
+  /// Of the hidden columns, in quantisation's blocks where it can be, or else in eights, as the
+  /// fast kernels want.
   Range own_part(int64_t hidden) const {
-    const int64_t unit = hidden % 8 == 0 && hidden / 8 >= tensor_ranks().size() ? 8 : 1;
+    int64_t unit = 1;
+    for (const int64_t size : {int64_t{8}, kBlockWidth})
+      if (hidden % size == 0 && hidden / size >= tensor_ranks().size()) unit = size;
     return tensor_ranks().share({0, hidden / unit}).scaled(unit);
   }
   Cut up_rows(int64_t hidden) const {

@@ -25,6 +25,7 @@ struct Purpose {
   std::optional<Role> role;  ///< By default `matrix` or `vector`, as its shape is.
   /// If it is several matrices one above another, as Q, K and V are: their heights.
   std::vector<int64_t> heights;
+  bool stays_float = false;  ///< It is small and sensitive, so it is never quantised.
 };
 
 /// A run of a parameter's rows. A vector's rows are its elements.
@@ -73,6 +74,7 @@ struct Parameter {
   std::vector<Range> parts;  ///< The rows of each matrix that is fused into it, or of the only one.
   const Adapter* adapter = nullptr;
   std::shared_ptr<Float8Ranges> float8;
+  bool stays_float = false;
 
   /// Of the whole, as a matrix.
   int64_t width() const { return shape.count() / shape[0]; }

@@ -1,11 +1,13 @@
 #include "framework/nn/parameter_store.h"
 
+#include <numeric>
 #include <utility>
 
 #include "framework/autograd/tape.h"
 #include "framework/backends/backend.h"
 #include "framework/core/error.h"
 #include "framework/distributed/world.h"
+#include "framework/quantization/quantize.h"
 
 namespace backspool {
 namespace {
@@ -19,9 +21,12 @@ void append(std::vector<Range>& ranges, Range next) {
 
 }  // namespace
 
-Precision Precision::choose(const DeviceInfo& device, DType arithmetic, DType stored) {
-  if (arithmetic == DType::float32) return {DType::float32, stored};
-  return {device.is_gpu ? arithmetic : DType::float32, arithmetic};
+Precision Precision::choose(const DeviceInfo& device, DType arithmetic, DType stored,
+                            std::optional<DType> weights) {
+  const bool is_exact = arithmetic == DType::float32;
+  const DType floats = is_exact ? stored : arithmetic;
+  return {device.is_gpu ? arithmetic : DType::float32, weights.value_or(floats),
+          !is_exact && !device.is_gpu, floats};
 }
 
 const Parameter& ParameterStore::declare(std::string name, const Shape& shape, Init init,
@@ -41,6 +46,7 @@ const Parameter& ParameterStore::declare(std::string name, const Shape& shape, I
   if (shape.rank() == 2) p.padded_shape = p.padded_shape.with(1, p.columns.count());
   p.group = shape.rank() >= 2 ? kMatrices : kVectors;
   p.role = purpose.role.value_or(p.group == kMatrices ? Role::matrix : Role::vector);
+  p.stays_float = purpose.stays_float;
   int64_t end = 0;
   for (const int64_t height : purpose.heights.empty() ? std::vector{shape[0]} : purpose.heights)
     p.parts.push_back({std::exchange(end, end + height), end});
@@ -76,21 +82,47 @@ void ParameterStore::allocate(Device& device, Precision precision, Use use) {
   for (const int index : {kMatrices, kVectors}) {
     ParameterGroup& group = groups_[index];
     const DType dtype = index == kMatrices ? precision.matrices : precision.activations;
-    group.values = Tensor::full(device, {group.count}, 0, dtype);
+    require(!trained || !is_quantized(dtype), "ParameterStore: {} is not trained", name_of(dtype));
+    if (!is_quantized(dtype)) group.values = Tensor::full(device, {group.count}, 0, dtype);
     if (trained) group.grads = Tensor::full(device, {group.count}, 0);
   }
+  if (is_quantized(precision.matrices)) allocate_quantized();
   for (Parameter& p : parameters_) {
     const ParameterGroup& group = groups_[p.group];
-    p.value = group.values.view(p.offset, p.padded_shape);
+    if (group.values) p.value = group.values.view(p.offset, p.padded_shape);
     if (trained) p.value = with_grad(p.value, group.grads.view(p.offset, p.padded_shape));
+    p.value.rounds_products = precision.rounds_products;
   }
   for (auto& [values, tensor] : constants_) {
     tensor = Tensor::from_floats(device, {std::ssize(values)}, values);
   }
 }
 
+/// One buffer for each type. A rank's part of a row must be whole blocks of it.
+void ParameterStore::allocate_quantized() {
+  const auto room = [](const Parameter& p) {
+    return round_up(p.padded_shape.count(), kAlignment * kBlockWidth);
+  };
+  std::map<DType, std::vector<Parameter*>> by_type;
+  for (Parameter& p : parameters_) {
+    if (p.group != kMatrices) continue;
+    const int64_t width = std::gcd(p.width(), std::gcd(p.columns.first, p.columns.end));
+    const DType dtype =
+        weight_type(precision_.matrices, width, p.role != Role::matrix, precision_.stored);
+    by_type[p.stays_float && is_quantized(dtype) ? precision_.stored : dtype].push_back(&p);
+  }
+  for (const auto& [dtype, members] : by_type) {
+    int64_t count = 0;
+    for (const Parameter* p : members) count += room(*p);
+    const Tensor all = Tensor::empty(*device_, {count}, dtype);
+    device_->fill({all.data()}, all.bytes() / 4, 0);
+    for (Parameter* p : members) p->value = all.view(count -= room(*p), p->padded_shape);
+  }
+}
+
 void ParameterStore::initialize(uint64_t seed) {
-  require(device_ != nullptr, "ParameterStore: it is not allocated");
+  require(static_cast<bool>(groups_[kMatrices].values),
+          "ParameterStore: it is not allocated in floats");
   ++initializations_;
   for (const Parameter& p : parameters_) {
     p.for_each_patch(Range::everything(), Range::everything(), [&](const Patch& patch) {
@@ -120,6 +152,16 @@ void ParameterStore::train_in_float8() {
 void ParameterStore::settle() {
   device().synchronize();
   for (Parameter& p : parameters_) p.value.is_settled = true;
+}
+
+void ParameterStore::interleave() {
+  for (Parameter& p : parameters_) {
+    Tensor& value = p.value;
+    if (p.group != kMatrices || p.stays_float || value.is_interleaved) continue;
+    value.is_interleaved = Backend::of(device()).interleave(value, value.rows(), value.columns());
+    if (value.is_interleaved) groups_[kMatrices].values.is_interleaved = true;
+  }
+  settle();
 }
 
 int64_t ParameterStore::matrices_from(int64_t parameter) const {
@@ -165,6 +207,12 @@ const Parameter& ParameterStore::find(std::string_view name) const {
 int64_t ParameterStore::count() const {
   int64_t total = 0;
   for (const Parameter& p : parameters_) total += p.shape.count();
+  return total;
+}
+
+int64_t ParameterStore::matrix_bytes() const {
+  int64_t total = 0;
+  for (const Parameter& p : parameters_) total += p.group == kMatrices ? p.value.bytes() : 0;
   return total;
 }
 

@@ -16,8 +16,8 @@ namespace backspool {
 /// between them hold zeros, and so do their gradients.
 struct ParameterGroup {
   int64_t count = 0;  ///< Elements, gaps included.
-  Tensor values;
-  Tensor grads;  ///< Float32; absent unless trained.
+  Tensor values;      ///< Absent for quantised matrices, which are of several types.
+  Tensor grads;       ///< Float32; absent unless trained.
   /// The elements that are not copies. Over a model's ranks, these have each weight once.
   std::vector<Range> owned;
 };
@@ -25,12 +25,15 @@ struct ParameterGroup {
 struct Precision {
   DType activations = DType::float32;  ///< Also of vectors: gains and biases.
   DType matrices = DType::float32;
+  bool rounds_products = false;  ///< See `In`.
+  /// Where `matrices` is a type of blocks: the checkpoint's type, for those that stay floats.
+  DType stored = DType::float32;
 
-  /// What `--dtype` means on a device. A CPU always computes in float32, so there bfloat16 only
-  /// rounds the matrices. `stored` is the type of a checkpoint's weights: for inference in float32,
-  /// 16-bit ones stay as they are.
-  static Precision choose(const DeviceInfo& device, DType arithmetic,
-                          DType stored = DType::float32);
+  /// What `--dtype` and `--weights` mean on a device. A CPU's activations are always float32, so
+  /// there bfloat16 is for the matrices and their products. `stored` is the type of a checkpoint's
+  /// weights: for inference in float32, 16-bit ones stay as they are.
+  static Precision choose(const DeviceInfo& device, DType arithmetic, DType stored = DType::float32,
+                          std::optional<DType> weights = {});
 };
 
 /// Owns a network's weights and gradients in flat buffers. Modules first declare their parameters,
@@ -64,6 +67,9 @@ class ParameterStore {
   void train_in_float8();
   /// Promises that the weights will not change again, so that kernels may fetch them early.
   void settle();
+  /// The same, and that they will only be used by forward passes, so that the device may rearrange
+  /// them.
+  void interleave();
 
   /// Call before each forward pass on a tape. Its gradients then replace the ones held, or add.
   void begin_gradients(bool accumulate = false);
@@ -90,6 +96,8 @@ class ParameterStore {
   Range share_of(int group, std::optional<int> data_rank = {}) const;
   /// The number of weights in the whole model.
   int64_t count() const;
+  /// What this rank's matrices take.
+  int64_t matrix_bytes() const;
 
  private:
   struct Constant {
@@ -97,6 +105,7 @@ class ParameterStore {
     Tensor tensor;
   };
 
+  void allocate_quantized();
   /// The matrices declared from this parameter on are the elements before the result.
   int64_t matrices_from(int64_t parameter) const;
 

@@ -73,7 +73,7 @@ kernel::LowRank AdapterPass::backward_term(const Tensor& dy) {
   du_ = scaled_product(dy, up_, false);
   const bool is_assembled = up_.data() != adapter_->parts[0].up->data();
   const Tensor leaf = is_assembled ? with_grad(up_) : up_;
-  add_weight_gradient(Grad(leaf), dy, u_);
+  add_weight_gradient(leaf, dy, u_);
   for_each_part([&](const Tensor& up, int64_t corner) {
     if (!is_assembled || !Grad(up)) return;
     launch(dy.device(), kernel::Copy{.from = grad_of(leaf).view(corner, {1}),
@@ -87,7 +87,7 @@ kernel::LowRank AdapterPass::backward_term(const Tensor& dy) {
 }
 
 void AdapterPass::add_down_gradient(const Tensor& x) const {
-  if (adapter_ != nullptr) add_weight_gradient(Grad(*adapter_->down), du_, dropped(x));
+  if (adapter_ != nullptr) add_weight_gradient(*adapter_->down, du_, dropped(x));
 }
 
 Target AdapterPass::add_input_gradient(Target dx) const {
@@ -102,7 +102,7 @@ Target AdapterPass::add_input_gradient(Target dx) const {
 }
 
 void add_gradients(const Matrix& weight, AdapterPass& adapter, const Tensor& x, const Tensor& dy) {
-  add_weight_gradient(Grad(weight), dy, x);
+  add_weight_gradient(weight, dy, x);
   adapter.backward_term(dy);
   adapter.add_down_gradient(x);
   // The thin product goes first: the thick one can hide the time that adding to a result takes.

@@ -38,7 +38,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
       kernel::Matmul{.a = a, .b = b, .c = {c}, .m = a.rows(), .n = b.columns(), .k = a.columns()});
   if (!needs_grad(a, b)) return c;
   ops::on_gradient(c, [a, b](const Tensor& dc) {
-    ops::add_weight_gradient(Grad(b), a, dc);  // a^T dc
+    ops::add_weight_gradient(b, a, dc);  // a^T dc
     if (const Grad da{a}) {
       launch(a.device(), kernel::Matmul{.a = dc,
                                         .b = b,

@@ -59,7 +59,7 @@ Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation) {
                                                      .activation = activation,
                                                      .adapter = down_adapter.backward_term(dy)});
           dup_bias.finish();
-          ops::add_weight_gradient(ddown, dy, act ? act : rebuilt);
+          ops::add_weight_gradient(weights.down, dy, act ? act : rebuilt);
           down_adapter.add_down_gradient(act ? act : rebuilt);
         }
         ops::add_gradients(weights.up, up_adapter, x, pre);

@@ -120,10 +120,13 @@ kernel::Matmul input_gradient(Target dx, const Tensor& dy, const Tensor& weight)
   return {.a = dy, .b = weight, .c = dx, .m = dy.rows(), .n = weight.columns(), .k = dy.columns()};
 }
 
-void add_weight_gradient(const Grad& dweight, const Tensor& dy, const Tensor& x) {
+void add_weight_gradient(const Tensor& weight, const Tensor& dy, const Tensor& x) {
+  const Grad dweight(weight);
   if (!dweight) return;
+  In inputs = x;
+  inputs.rounds_products = weight.rounds_products;
   launch(dy.device(), kernel::Matmul{.a = dy,
-                                     .b = x,
+                                     .b = inputs,
                                      .c = dweight.target(),
                                      .m = dy.columns(),
                                      .n = x.columns(),

@@ -41,8 +41,8 @@ Tensor map(kernel::Map::Function function, const Tensor& a, const Tensor& b = {}
 kernel::Matmul project(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y);
 /// The kernel for dx (+)= dy weight.
 kernel::Matmul input_gradient(Target dx, const Tensor& dy, const Tensor& weight);
-/// dweight += dy^T x.
-void add_weight_gradient(const Grad& dweight, const Tensor& dy, const Tensor& x);
+/// The gradient of `weight`, if it has one, += dy^T x.
+void add_weight_gradient(const Tensor& weight, const Tensor& dy, const Tensor& x);
 /// grad += the sum of `dy`'s runs of `columns` elements.
 void add_column_sums(const Grad& grad, const Tensor& dy, int64_t columns);
 

@@ -3,6 +3,10 @@
 // grid, and some such move nearly always fits better. For each move we round to levels q, and then
 // least squares gives the scale, x.q / q.q, whose error is x.x - (x.q)^2 / q.q.
 //
+// In those sums, weight i counts by x[i]^2 plus the block's mean square. If all counted alike, the
+// search would clip the large weights, which a model misses most, and it would predict no better
+// than after plain rounding.
+//
 // Each lane of a vector searches its own block and nothing is fused, so the result does not depend
 // on the vectors' width.
 #include "framework/quantization/quantize.h"
@@ -36,8 +40,7 @@ struct Grid {
   std::span<const float> aims;  ///< Where the largest weight may land. Plain rounding's is first.
 };
 constexpr float kAims8[] = {127, 126.4F, 125.8F, 125.2F, 124.6F, 124, 123.4F, 122.8F};
-constexpr float kAims4[] = {-8,    -6.9F, -7.2F, -7.5F, -7.75F, -8.25F,
-                            -8.5F, -8.8F, -9.2F, 6.8F,  7.3F};
+constexpr float kAims4[] = {-8, -7, -7.25F, -7.5F, -7.75F, -8.25F, -8.5F, -8.75F, -9};
 
 HWY_INLINE V splat(float value) { return hn::Set(kFloats, value); }
 
@@ -57,12 +60,12 @@ HWY_INLINE V rounded_to_float16(V v) {
   return hn::LoadU(kFloats, lanes);
 }
 
-HWY_INLINE V error_of(const V* x, V scale, const Grid& grid) {
+HWY_INLINE V error_of(const V* x, const V* importance, V scale, const Grid& grid) {
   const V inverse = ratio(splat(1), scale);
   V error = splat(0);
   for (int i = 0; i < kBlockWidth; ++i) {
     const V miss = x[i] - scale * level_of(x[i], inverse, grid);
-    error += miss * miss;
+    error += importance[i] * miss * miss;
   }
   return error;
 }
@@ -73,14 +76,18 @@ HWY_INLINE V best_scale(const V* x, const Grid& grid) {
     largest = hn::IfThenElse(hn::Abs(x[i]) > hn::Abs(largest), x[i], largest);
     poison += x[i] * splat(0);
   }
+  const V unit = ratio(splat(1), largest);
+  V importance[kBlockWidth], squares = splat(0);
+  for (int i = 0; i < kBlockWidth; ++i) squares += importance[i] = (x[i] * unit) * (x[i] * unit);
+  for (V& one : importance) one += squares * splat(1.0F / kBlockWidth);
   V best = splat(0), most_explained = splat(0);
   for (const float aim : grid.aims) {
     const V inverse = ratio(splat(aim), largest);
     V xq = splat(0), qq = splat(0);
     for (int i = 0; i < kBlockWidth; ++i) {
       const V q = level_of(x[i], inverse, grid);
-      xq += x[i] * q;
-      qq += q * q;
+      xq += importance[i] * q * x[i];
+      qq += importance[i] * q * q;
     }
     const V scale = ratio(xq, qq);
     best = hn::IfThenElse(scale * xq > most_explained, scale, best);
@@ -89,7 +96,9 @@ HWY_INLINE V best_scale(const V* x, const Grid& grid) {
   // Rounding the scale may spoil a narrow win.
   best = rounded_to_float16(best);
   const V plain = rounded_to_float16(largest / splat(grid.aims[0]));
-  return hn::IfThenElse(error_of(x, best, grid) < error_of(x, plain, grid), best, plain) + poison;
+  return hn::IfThenElse(error_of(x, importance, best, grid) < error_of(x, importance, plain, grid),
+                        best, plain) +
+         poison;
 }
 
 /// At most kLanes blocks.

@@ -9,8 +9,9 @@
 namespace backspool {
 
 /// Fills `to`, of a block type, from any float type. Each block's scale is searched for the least
-/// squared error, which is never above that of scaling by the largest weight. The bytes are the
-/// same on every processor. A block with a weight that is not finite gets such a scale.
+/// squared error, in which large weights count for more. That error is never above plain
+/// rounding's. The bytes are the same on every processor. A block with a weight that is not finite
+/// gets such a scale.
 void quantize(In from, Out to, int64_t count);
 
 /// Fills `to`, of any float type, from blocks. In float32 that is exact.

@@ -250,12 +250,14 @@ LoadedModel::LoadedModel(ModelSource from, Runtime where, bool prefers_speed)
   const DType arithmetic = runtime.arithmetic(device.info(), prefers_speed);
   if (auto* adapted = dynamic_cast<AdaptedModel*>(model.get())) {
     check_weights(*model, source);
-    load_for_inference(adapted->base(), *source.weights, device, arithmetic);
+    load_for_inference(adapted->base(), *source.weights, device, arithmetic, runtime.weight_type());
+    adapted->base().store().interleave();
     adapted->allocate(ParameterStore::Use::inference);
     TensorArray adapters(model->store());
     load_tensors(*model, *source.adapter_weights, adapters);
   } else {
-    load_for_inference(*model, *source.weights, device, arithmetic);
+    load_for_inference(*model, *source.weights, device, arithmetic, runtime.weight_type());
+    model->store().interleave();
   }
   source.weights = source.adapter_weights = nullptr;
   network = std::move(model);

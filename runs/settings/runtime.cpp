@@ -11,6 +11,12 @@
 namespace backspool {
 
 void Runtime::add_options(Options& options) {
+  add_training_options(options);
+  options.add("weights", &weights, "their type in memory [as they are stored]")
+      .one_of({"float32", "bfloat16", "float16", "q8_0", "q4_0"});
+}
+
+void Runtime::add_training_options(Options& options) {
   options.add("device", &device, "auto, cpu, cuda[:N] or hip[:N]");
   options.add("dtype", &dtype, "the arithmetic; outside training, float8 is bfloat16")
       .one_of({"auto", "float32", "bfloat16", "float8"});
@@ -55,9 +61,14 @@ Mesh Runtime::inference_mesh(const DecoderSpec& spec, const Group& world) const 
 }
 
 DType Runtime::arithmetic(const DeviceInfo& info, bool prefers_speed) const {
+  if (weights == "float32" || weights == "float16") return DType::float32;
   if (dtype == "float8") return DType::bfloat16;
   if (dtype != "auto") return dtype_named(dtype);
   return prefers_speed && info.is_gpu ? DType::bfloat16 : DType::float32;
+}
+
+std::optional<DType> Runtime::weight_type() const {
+  return weights.empty() ? std::nullopt : std::optional(dtype_named(weights));
 }
 
 ThreadScope::ThreadScope(const Runtime& runtime) : earlier_(omp_get_max_threads()) {

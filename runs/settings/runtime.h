@@ -16,8 +16,11 @@ struct Runtime {
   std::string dtype = "auto";
   std::optional<int64_t> threads, tensor_parallel, pipeline_parallel;
   std::string base_model;
+  std::string weights;  ///< Empty: as they are stored.
 
   void add_options(Options& options);
+  /// Without `weights`, which is only for inference.
+  void add_training_options(Options& options);
   void add_thread_option(Options& options);
 
   Device& find() const;
@@ -25,8 +28,9 @@ struct Runtime {
   Mesh training_mesh(const Group& world = Group::world()) const;
   /// Without the two keys: the widest tensor split that the model allows, and stages for the rest.
   Mesh inference_mesh(const DecoderSpec& spec, const Group& world = Group::world()) const;
-  /// What `dtype` means there.
+  /// What `dtype` means there. Only float32 arithmetic can use float32 or float16 `weights`.
   DType arithmetic(const DeviceInfo& info, bool prefers_speed) const;
+  std::optional<DType> weight_type() const;
 };
 
 /// While it lives, this thread's parallel work has the runtime's number of threads.

@@ -133,7 +133,7 @@ void add_run_keys(TrainConfig& c, Options& o) {
   o.add("xclbin", &c.xclbin,
         "the FPGA binary, or emulated [~/bins/adam.xclbin or topk_adam.xclbin]");
   o.add("shard_optimizer", &c.shard_optimizer, "split its state over the data-parallel ranks");
-  c.runtime.add_options(o);
+  c.runtime.add_training_options(o);
 }
 
 /// Absolute, so that a checkpoint finds its data from any folder.

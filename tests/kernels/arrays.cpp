@@ -153,9 +153,9 @@ void Arrays::prepare(const kernel::Any& kernel) {
   for (const Array& array : arrays_) upload(array);
 }
 
-void Arrays::check(const kernel::Any& kernel, double roundings) {
+void Arrays::check(const kernel::Any& kernel, const kernel::Any& equal, double roundings) {
   launch(device_, kernel);
-  run_reference(kernel, *this);
+  run_reference(equal, *this);
   for (size_t index = 0; index < arrays_.size(); ++index) {
     const auto& [whole, inside, expected] = arrays_[index];
     std::vector<double> got = downloaded(whole);

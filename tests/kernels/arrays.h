@@ -40,7 +40,9 @@ class Arrays {
   void prepare(const kernel::Any& kernel);
   /// Runs the kernel and its reference, and compares every array. Where the reference leaves NaN,
   /// anything goes. `roundings` is how many a result may have been through.
-  void check(const kernel::Any& kernel, double roundings = 1);
+  void check(const kernel::Any& kernel, double roundings = 1) { check(kernel, kernel, roundings); }
+  /// The same for a kernel whose operands are elsewhere or in another form, and one that it equals.
+  void check(const kernel::Any& kernel, const kernel::Any& equal, double roundings);
 
   const DType type;
 

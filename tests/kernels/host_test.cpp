@@ -86,8 +86,10 @@ std::string refusal_of(Action action) {
 
 TEST(Switches, AnUnknownInstructionSetIsRefused) {
   const Setting setting("BACKSPOOL_SIMD", "avx3");
-  EXPECT_EQ(refusal_of(cpu::instruction_set),
-            "BACKSPOOL_SIMD is 'avx3'; set it to avx2 or none, or unset it");
+  const std::string refusal = refusal_of(cpu::instruction_set);
+  EXPECT_TRUE(refusal.starts_with("BACKSPOOL_SIMD is 'avx3'; set it to ") &&
+              refusal.ends_with(" or none, or unset it"))
+      << refusal;
 }
 
 TEST(Switches, UnknownKernelsAreRefused) {

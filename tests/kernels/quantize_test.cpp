@@ -22,16 +22,23 @@ std::vector<float> through_blocks(const std::vector<float>& values, DType dtype)
   return result;
 }
 
-/// The squared error when a block's largest weight sets its scale.
-double plain_error(std::span<const float> block, DType dtype) {
+/// With the scale that a block's largest weight sets.
+std::vector<float> plainly_rounded(std::span<const float> block, DType dtype) {
   const float largest = std::ranges::max(block, {}, [](float x) { return std::abs(x); });
   const float lowest = dtype == DType::q8_0 ? -127 : -8, highest = dtype == DType::q8_0 ? 127 : 7;
   const float scale = largest / lowest;
-  double error = 0;
-  for (const float x : block) {
-    const float level = std::clamp(std::round(x / scale), lowest, highest);
-    error += std::pow(x - level * static_cast<float>(Float16(scale)), 2);
-  }
+  std::vector<float> result;
+  for (const float x : block)
+    result.push_back(std::clamp(std::round(x / scale), lowest, highest) *
+                     static_cast<float>(Float16(scale)));
+  return result;
+}
+
+double squared_error(std::span<const float> block, const float* rounded, bool is_weighted) {
+  double mean = 0, error = 0;
+  for (const double x : block) mean += x * x / kBlockWidth;
+  for (const double x : block)
+    error += (is_weighted ? x * x + mean : 1) * std::pow(x - *rounded++, 2);
   return error;
 }
 
@@ -60,13 +67,16 @@ TEST(Blocks, AreNearerThanPlainRounding) {
     const std::vector<float> result = through_blocks(values, dtype);
     double ratios = 0;
     for (size_t at = 0; at < values.size(); at += kBlockWidth) {
-      double error = 0;
-      for (size_t i = at; i < at + kBlockWidth; ++i) error += std::pow(values[i] - result[i], 2);
-      const double plain = plain_error(std::span(values).subspan(at, kBlockWidth), dtype);
-      ASSERT_LE(error, plain * 1.0001) << name_of(dtype) << " at " << at;
-      ratios += error / plain;
+      const auto block = std::span(values).subspan(at, kBlockWidth);
+      const std::vector<float> plain = plainly_rounded(block, dtype);
+      const auto ratio = [&](bool is_weighted) {
+        return squared_error(block, &result[at], is_weighted) /
+               squared_error(block, plain.data(), is_weighted);
+      };
+      ASSERT_LE(ratio(true), 1.0001) << name_of(dtype) << " at " << at;
+      ratios += ratio(false);
     }
-    EXPECT_LT(ratios / 1001, 0.93) << name_of(dtype);
+    EXPECT_LT(ratios / 1001, 1) << name_of(dtype);
   }
 }
 

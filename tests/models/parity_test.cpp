@@ -116,7 +116,7 @@ TEST_P(Parity, CachedDecodeEqualsTheFullPass) {
             {.cache = &cache, .sequences = sequences, .packing = {ints(positions)}}));
         parts.back() = parts.back().reshape({kBatch, parts.back().count() / kBatch});
       }
-      const bool is_exact = parts[0].dtype() == DType::float32;
+      const bool is_exact = arithmetic == DType::float32;
       EXPECT_LT(relative_error(concatenate(parts).to_floats(),
                                f.model->hidden_states(f.ids()).to_floats()),
                 is_exact ? 2e-6 : 2e-2);

@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "framework/backends/cpu/dispatch.h"
+#include "framework/backends/cpu/panels/layout.h"
 #include "framework/core/error.h"
 
 namespace backspool::cpu {
@@ -50,6 +51,11 @@ class CpuBackend final : public Backend {
                  .memory_bytes = memory_bytes()}) {}
 
   void run(const kernel::Any& kernel) override { run_kernel(kernel); }
+  bool interleave(Out matrix, int64_t rows, int64_t columns) override {
+    if (!panels::can_interleave(rows, columns)) return false;
+    panels::interleave(matrix, rows, columns);
+    return true;
+  }
   Memory allocate_pinned(int64_t bytes) override { return allocate(bytes); }
   int64_t free_bytes() const override {
     std::ifstream file("/proc/meminfo");

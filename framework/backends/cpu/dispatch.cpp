@@ -15,9 +15,11 @@
 #include <functional>
 #include <limits>
 #include <numbers>
+#include <numeric>
 #include <string_view>
 #include <vector>
 
+#include "framework/backends/cpu/panels/engine.h"
 #include "framework/backends/cpu/sampling.h"
 #include "framework/backends/cpu/scratch.h"
 #include "framework/core/error.h"
@@ -43,6 +45,7 @@ namespace backspool::cpu::HWY_NAMESPACE {
 #include "framework/backends/cpu/embedding-inl.h"
 #include "framework/backends/cpu/update-inl.h"
 #include "framework/backends/cpu/microkernels-inl.h"
+#include "framework/backends/cpu/panels/product-inl.h"
 #include "framework/backends/cpu/matmul-inl.h"
 #include "framework/backends/cpu/softmax-inl.h"
 #include "framework/backends/cpu/mlp-inl.h"
@@ -82,16 +85,11 @@ void run_kernel(const kernel::Any& kernel) {
 }
 
 std::string instruction_set() {
-  const char* setting = std::getenv("BACKSPOOL_SIMD");
-  const std::string_view limit = setting != nullptr ? setting : "";
-  if (limit == "avx2") {
-    hwy::DisableTargets(HWY_AVX3);
-  } else if (limit == "none") {
-    hwy::DisableTargets(HWY_AVX3 | HWY_AVX2);
-  } else if (!limit.empty()) {
-    refuse("BACKSPOOL_SIMD is '{}'; set it to avx2 or none, or unset it", limit);
-  }
-  return HWY_DYNAMIC_DISPATCH(target_name)();
+  const panels::Engine& engine = panels::choose_engine();
+  if (engine.name == "avx2" || engine.name == "avx-vnni") hwy::DisableTargets(HWY_AVX3);
+  if (engine.name == "none") hwy::DisableTargets(HWY_AVX3 | HWY_AVX2);
+  const std::string name = HWY_DYNAMIC_DISPATCH(target_name)();
+  return engine.extra.empty() ? name : fmt::format("{} with {}", name, engine.extra);
 }
 
 }  // namespace backspool::cpu

@@ -2,19 +2,22 @@
 
 void run(const kernel::Embedding& k) {
   const int64_t start = k.start != nullptr ? *k.start : 0;
-  visit_float_type(k.table.dtype, [&]<class T>(T) {
-    parallel_for(k.batch * k.length, k.width, [&](int64_t row) {
-      float* out = k.out.as<float>() + row * k.width;
-      const int64_t id = k.ids[row] - k.first_id;
-      if (id >= 0 && id < k.table_rows) {
-        copy_run(k.table.as<T>() + id * k.width, out, k.width, false);
-      } else {
-        std::fill_n(out, k.width, 0.0F);
-      }
-      if (k.positions) {
-        copy_run(k.positions.as<T>() + (start + row % k.length) * k.width, out, k.width, true);
-      }
-    });
+  parallel_for(k.batch * k.length, k.width, [&](int64_t row) {
+    float* out = k.out.as<float>() + row * k.width;
+    const auto look_up = [&](In table, int64_t index, bool adds) {
+      visit_float_type(table.dtype, [&]<class T>(T) {
+        copy_run(table.as<T>() + index * k.width, out, k.width, adds);
+      });
+    };
+    const int64_t id = k.ids[row] - k.first_id;
+    if (id < 0 || id >= k.table_rows) {
+      std::fill_n(out, k.width, 0.0F);
+    } else if (k.table.is_interleaved || is_quantized(k.table.dtype)) {
+      panels::read_row(k.table, id, k.width, out);
+    } else {
+      look_up(k.table, id, false);
+    }
+    if (k.positions) look_up(k.positions, start + row % k.length, true);
   });
 }
 

@@ -14,7 +14,9 @@
 // - Otherwise each thread takes a block of c, and packs what it needs of b for itself, so there is
 //   no barrier before the end.
 //
-// Within each way, every element is summed in the same order however the result is cut.
+// Within each way, every element is summed in the same order however the result is cut. Inference
+// interleaves its weights beforehand, and goes to panels/ with a few rows, as blocks and bfloat16
+// do.
 
 // AVX2's small tile reads the right operand slowly enough for the L3 cache to keep up, so
 // its blocks can be larger.
@@ -82,6 +84,7 @@ using Epilogue = std::function<void(Range rows)>;
 template <class T>
 Right pack_right(const kernel::Matmul& k, Range depth, Range columns, float* to) {
   const T* b = k.b.as<T>();
+  if (k.b.is_interleaved) return pack_interleaved(b, k.k, depth, columns, to);
   return k.b_transposed
              ? pack_transposed(b + columns.first * k.k + depth.first, k.k, depth.count(),
                                columns.count(), to)
@@ -147,11 +150,17 @@ void run(const kernel::Matmul& k, const Epilogue& epilogue = {}) {
       k.c.accumulate ? Result::added_to(data, k.n) : Result{data, k.n, k.bias.as<float>()};
   const bool is_banded = !k.a_transposed && k.m >= 4 * kBandRows * omp_get_max_threads() &&
                          k.k <= kMostDepth && k.k * round_up(k.n, kPanel) <= packed_floats();
-  visit_float_type(k.b.dtype, [&]<class T>(T) {
-    if (is_banded) return multiply_in_bands<T>(k, c, epilogue);
-    k.b_transposed&& k.m <= kMostGemvRows ? multiply_as_gemv<T>(k, c) : multiply_in_blocks<T>(k, c);
-    if (epilogue) parallel_for(k.m, 8 * k.n, [&](int64_t row) { epilogue({row, row + 1}); });
-  });
+  if (PanelProduct::takes(k)) {
+    PanelProduct(k, c).run();
+  } else {
+    visit_float_type(k.b.dtype, [&]<class T>(T) {
+      if (is_banded) return multiply_in_bands<T>(k, c, epilogue);
+      if (k.b_transposed && k.m <= kMostGemvRows) return multiply_as_gemv<T>(k, c);
+      multiply_in_blocks<T>(k, c);
+    });
+    if (is_banded) return;
+  }
+  if (epilogue) parallel_for(k.m, 8 * k.n, [&](int64_t row) { epilogue({row, row + 1}); });
 }
 
 void run(const kernel::BatchedMatmul& k) {
