@@ -144,6 +144,11 @@ class GpuBackend final : public Backend {
     std::visit([this](const auto& arguments) { gpu::run(gpu_, arguments); }, kernel);
   }
 
+  bool interleave(Out matrix, int64_t rows, int64_t columns) override {
+    select();
+    return gpu::interleave(gpu_, matrix, rows, columns);
+  }
+
   Memory allocate_pinned(int64_t bytes) override {
     void* block = nullptr;
     if (cudaMallocHost(&block, std::max<int64_t>(bytes, 1)) != cudaSuccess) {

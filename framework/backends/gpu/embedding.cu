@@ -2,7 +2,7 @@
 // repeats, and its time does not depend on how often an id occurs.
 #include <bit>
 
-#include "framework/backends/gpu/common.cuh"
+#include "framework/backends/gpu/blocks.cuh"
 #include "framework/backends/gpu/vendor.h"
 
 namespace backspool::gpu {
@@ -18,7 +18,8 @@ __global__ void look_up(kernel::Embedding k) {
   const int64_t place = ((k.start != nullptr ? *k.start : 0) + row % k.length) * k.width + column;
   float sums[N];
   if constexpr (N == 1) {
-    sums[0] = (is_held ? load(k.table, token) : 0) + (k.positions ? load(k.positions, place) : 0);
+    sums[0] = (is_held ? load_weight(k.table, k.width, id, column) : 0) +
+              (k.positions ? load(k.positions, place) : 0);
   } else {
     const auto a = is_held ? Pack<T, N>::at(k.table.data, token) : Pack<T, N>{};
     const auto b = k.positions ? Pack<T, N>::at(k.positions.data, place) : Pack<T, N>{};

@@ -88,6 +88,9 @@ void run(Gpu& gpu, const kernel::QuantizedActivation& k);
 void run(Gpu& gpu, const kernel::Feed& k);
 void run(Gpu& gpu, const kernel::Sample& k);
 
+/// As `Backend::interleave`.
+bool interleave(Gpu& gpu, Out matrix, int64_t rows, int64_t columns);
+
 /// Adds up [bands, targets, columns] partial sums into at most three targets. An absent one is
 /// skipped.
 void finish_column_sums(Gpu& gpu, const float* partial, int64_t bands, int64_t columns,

@@ -1,5 +1,5 @@
 // The portable matrix products, for any type and layout: a tiled GEMM with split-K, and a GEMV.
-#include "framework/backends/gpu/common.cuh"
+#include "framework/backends/gpu/blocks.cuh"
 #include "framework/backends/gpu/vendor.h"
 
 namespace backspool::gpu {
@@ -162,6 +162,7 @@ __global__ void gemv(kernel::Matmul k) {
 
 void run(Gpu& gpu, const kernel::Matmul& k) {
   if (gpu.vendor->run(gpu, k)) return;
+  if (is_quantized(k.b.dtype)) return multiply_blocks(gpu, k);
   if (k.m <= kMostGemvRows && k.b_transposed)
     return launch_kernel(gpu, gemv, grid_for(k.n * kWarp), k);
   // A weight's gradient has few tiles and a great depth, so the depth is split too.

@@ -1,5 +1,6 @@
 // The MLP's activation, where no product has it built in.
 #include "framework/backends/gpu/activation.cuh"
+#include "framework/backends/gpu/blocks.cuh"
 #include "framework/backends/gpu/vendor.h"
 
 namespace backspool::gpu {
@@ -40,6 +41,11 @@ void run(Gpu& gpu, const kernel::MlpUp& arguments) {
   if (gpu.vendor->run(gpu, arguments)) return;
   kernel::MlpUp k = arguments;
   const int64_t wide = k.hidden * inputs_per_output(k.activation);
+  if (is_quantized(k.weight.dtype) && k.rows > kMostBlockRows) {
+    const Expanded weight(gpu, k.weight, wide, k.width, k.x.dtype);
+    k.weight = weight.array();
+    return run(gpu, k);  // The vendor may have a fused product for these.
+  }
   const Scratch<char> temporary(gpu, k.pre ? 0 : k.rows * wide * size_of(k.out.dtype));
   if (!k.pre) k.pre = {temporary.data(), k.out.dtype};
   const kernel::Matmul product{.a = k.x,

@@ -11,6 +11,10 @@ namespace backspool::gpu {
 bool try_gemv(Gpu& gpu, const kernel::Matmul& k);
 bool try_gemv(Gpu& gpu, const kernel::MlpUp& k);
 
+/// Up to a few hundred rows against interleaved quantised weights.
+bool try_blocks(Gpu& gpu, const kernel::Matmul& k);
+bool try_blocks(Gpu& gpu, const kernel::MlpUp& k);
+
 /// Large products whose activation or softmax runs in the epilogue.
 bool try_fused(Gpu& gpu, const kernel::MlpUp& k);
 bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k);

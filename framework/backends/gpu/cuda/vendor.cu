@@ -20,6 +20,7 @@ bool fits_tensor_cores(const AttentionProblem& p) {
 class Nvidia final : public Vendor {
  public:
   bool run(Gpu& gpu, const kernel::Matmul& k) override {
+    if (is_quantized(k.b.dtype)) return try_blocks(gpu, k);
     if (size_of(k.a.dtype) == size_of(k.b.dtype)) {
       if (!try_gemv(gpu, k)) blas_.multiply(gpu, {k});
       return true;
@@ -37,6 +38,7 @@ class Nvidia final : public Vendor {
     return true;
   }
   bool run(Gpu& gpu, const kernel::MlpUp& k) override {
+    if (is_quantized(k.weight.dtype)) return try_blocks(gpu, k);
     return try_gemv(gpu, k) || try_fused(gpu, k);
   }
   bool run(Gpu& gpu, const kernel::MlpDownBackward& k) override { return try_fused(gpu, k); }
