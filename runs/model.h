@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "framework/core/observer.h"
@@ -27,12 +29,43 @@ struct Completions {
   int64_t decoded_tokens = 0;  ///< Those after each sample's first.
 };
 
+struct ChatMessage {
+  std::string role, content;
+};
+
+/// A conversation with more than roles and text: a JSON list of messages, or an object with
+/// `messages` and other variables for the chat template, such as `tools`.
+struct JsonChat {
+  std::string json;
+};
+
+/// Text or ids to continue, or a conversation to reply to.
+using Prompt = std::variant<std::string, std::vector<int32_t>, std::vector<ChatMessage>, JsonChat>;
+
 struct LoadedModel;
+
+/// One sample, which is generated as it is read. One thread may use it at a time, and dropping it
+/// ends the work.
+class CompletionStream {
+ public:
+  struct State;
+  explicit CompletionStream(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  /// The next whole characters, or nothing at the end. A stop throws Stopped, and loses nothing.
+  std::optional<std::string> next(const Control& control = {});
+  /// All that has been read.
+  const Completions& result() const;
+
+ private:
+  std::shared_ptr<State> state_;
+};
 
 /// A model on its device. Copies share the weights, and any thread may use one.
 class Model {
  public:
-  explicit Model(std::shared_ptr<const LoadedModel> loaded) : loaded_(std::move(loaded)) {}
+  /// `defaults` come before the settings of each call that generates.
+  explicit Model(std::shared_ptr<const LoadedModel> loaded, Settings defaults = {})
+      : loaded_(std::move(loaded)), defaults_(std::move(defaults)) {}
 
   int64_t vocab_size() const;
   int64_t context_length() const;
@@ -48,6 +81,15 @@ class Model {
                        const Control& control = {}) const;
   Completions generate_from_ids(const std::vector<int32_t>& prompt, const Settings& settings = {},
                                 const Control& control = {}) const;
+  Completions chat(const std::vector<ChatMessage>& messages, const Settings& settings = {},
+                   const Control& control = {}) const;
+  /// They run together, the Nth with the seed plus N, and the results keep their order. A stop
+  /// leaves out those that have not begun.
+  std::vector<Completions> generate_all(const std::vector<Prompt>& prompts,
+                                        const Settings& settings = {},
+                                        const Control& control = {}) const;
+  CompletionStream stream(const Prompt& prompt, const Settings& settings = {},
+                          const Control& control = {}) const;
   /// Row-major [ids.size(), vocab_size()]. Row i predicts the token after ids[i].
   std::vector<float> logits(const std::vector<int32_t>& ids) const;
 
@@ -55,10 +97,11 @@ class Model {
 
  private:
   std::shared_ptr<const LoadedModel> loaded_;
+  Settings defaults_;
 };
 
-/// `name` is a model folder, a run's out_dir or a name on the hub. `settings` may have `device`,
-/// `dtype` and `threads`.
+/// `name` is a model folder, a run's out_dir or a name on the hub. `settings` are the options of
+/// `sample`: those such as `device` apply now, and those such as `temperature` to each later call.
 Model load(const std::string& name, const Settings& settings = {}, const Control& control = {});
 
 }  // namespace backspool

@@ -93,8 +93,12 @@ void SampleOptions::add_options(Options& options) {
       .alias("p")
       .alias("start");
   options.add("file", &file, "a file that holds the prompt; - is standard input").alias("f");
+  add_request_options(options);
+}
+
+void SampleOptions::add_request_options(Options& options) {
   options.add("instruct", &instruct,
-              "the prompt is a user's message; --system and --chat-template imply it");
+              "the prompt is a user's message; a system turn or a chat template implies it");
   options.add("pre_tokenized", &pre_tokenized, "the prompt is ids separated by spaces");
   options.add("num_samples", &num_samples, "samples, decoded as one batch").between(1, 4096);
   add_sampling_options(options);

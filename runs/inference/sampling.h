@@ -34,6 +34,8 @@ struct SampleOptions {
   } defaults;
 
   void add_options(Options& options);
+  /// All but the two that give the prompt.
+  void add_request_options(Options& options);
   /// Only those that do not describe one prompt.
   void add_sampling_options(Options& options);
   /// Whether the prompt is a user's message, for the chat template.

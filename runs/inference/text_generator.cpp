@@ -4,13 +4,10 @@
 #include <iterator>
 #include <utility>
 
-#include "framework/core/reporting.h"
 #include "runs/inference/model_source.h"
 
 namespace backspool {
-namespace {
 
-/// No more room than these requests can use.
 SchedulerLimits limits_for(std::span<const GenerationRequest> requests) {
   int64_t samples = 0, most_at_once = SchedulerLimits().sequences, context = 1;
   for (const GenerationRequest& request : requests) {
@@ -21,13 +18,11 @@ SchedulerLimits limits_for(std::span<const GenerationRequest> requests) {
   return {.sequences = std::clamp<int64_t>(samples, 1, most_at_once), .context = context};
 }
 
-/// A request's result while it grows.
-struct GrowingResult {
-  Completions result;
-  Stopwatch watch;
-  int64_t unfinished = 0;
+GrowingResult::GrowingResult(const GenerationRequest& request)
+    : result{request.prompt, request.sampling.seed, std::vector<Completion>(request.samples)},
+      unfinished(request.samples) {}
 
-  void add(const TextUpdate& update) {
+void GrowingResult::add(const TextUpdate& update) {
     Completion& sample = result.samples[update.sample];
     if (sample.ids.empty()) result.prefill_seconds = watch.seconds();
     result.decode_seconds = std::max(watch.seconds() - result.prefill_seconds, 0.0);
@@ -39,10 +34,7 @@ struct GrowingResult {
     if (!update.text.empty()) observer().on_text(update.sample, update.text);
     if (update.finish != Finish::not_yet)
       sample.finish_reason = finish_reason(update.finish), --unfinished;
-  }
-};
-
-}  // namespace
+}
 
 int64_t TextGenerator::submit(GenerationRequest request) {
   const Sample blank{{tokenizer_, request.stop_strings}, request.stop_tokens};
@@ -92,18 +84,16 @@ const char* finish_reason(Finish finish) {
 
 void generate_all(const LanguageModel& model, const Tokenizer* tokenizer,
                   std::span<const GenerationRequest> requests,
-                  const std::function<void(Completions)>& take) {
+                  const std::function<void(Completions)>& take, Progress* tokens) {
   const SchedulerLimits limits = limits_for(requests);
   TextGenerator generator(model, tokenizer, limits);
   const bool can_stop = Group::world().size() == 1;  // Ranks would not all stop at the same token.
   std::map<int64_t, GrowingResult> begun;
   for (auto next = requests.begin(); next != requests.end() || !begun.empty();) {
-    for (; next != requests.end() && generator.stats().waiting < limits.sequences; ++next) {
-      begun[generator.submit(*next)] = {
-          .result = {next->prompt, next->sampling.seed, std::vector<Completion>(next->samples)},
-          .unfinished = next->samples};
-    }
+    for (; next != requests.end() && generator.stats().waiting < limits.sequences; ++next)
+      begun.emplace(generator.submit(*next), *next);
     for (const TextUpdate& update : generator.step()) begun.at(update.request).add(update);
+    if (tokens != nullptr) tokens->update(generator.stats().drawn_tokens);
     const bool stops = can_stop && stop_requested();
     for (; !begun.empty() && (stops || begun.begin()->second.unfinished == 0);
          begun.erase(begun.begin()))

@@ -5,6 +5,7 @@
 #include <map>
 #include <span>
 
+#include "framework/core/reporting.h"
 #include "framework/generation/scheduler.h"
 #include "runs/inference/text_stream.h"
 #include "runs/model.h"
@@ -48,6 +49,20 @@ class TextGenerator {
   std::map<std::pair<int64_t, int64_t>, Sample> samples_;  ///< By request and sample.
 };
 
+/// No more room than these requests can use.
+SchedulerLimits limits_for(std::span<const GenerationRequest> requests);
+
+/// A request's result while it grows.
+struct GrowingResult {
+  explicit GrowingResult(const GenerationRequest& request);
+  /// Its text also goes to the observer.
+  void add(const TextUpdate& update);
+
+  Completions result;
+  Stopwatch watch;
+  int64_t unfinished = 0;  ///< Samples.
+};
+
 /// `stop` or `length`. Throws for a sample that failed.
 const char* finish_reason(Finish finish);
 
@@ -55,7 +70,7 @@ const char* finish_reason(Finish finish);
 /// streams to the observer. When asked to stop, it hands over what has begun, and returns.
 void generate_all(const LanguageModel& model, const Tokenizer* tokenizer,
                   std::span<const GenerationRequest> requests,
-                  const std::function<void(Completions)>& take);
+                  const std::function<void(Completions)>& take, Progress* tokens = nullptr);
 
 /// The same for one request.
 Completions generate(const LoadedModel& model, const GenerationRequest& request);

@@ -148,6 +148,36 @@ TEST_P(Api, AStopEndsGenerationAndEvaluation) {
   EXPECT_EQ(model.generate("c", {{"k", 50}}).samples[0].ids.size(), 50);
 }
 
+TEST_P(Api, PromptsGiveTheSameTogetherAloneAndStreamed) {
+  write_file(path("chat.jinja"), "{% for m in messages %}{{ m.content }} {% endfor %}");
+  Settings settings = on_device();
+  settings.insert(settings.end(), {{"k", 12}, {"seed", 1}, {"chat_template", path("chat.jinja")}});
+  const Model model = load(train(tiny("run")).out_dir, settings);
+  const std::vector<ChatMessage> chat = {{"user", "café"}, {"user", "4"}};
+  const std::vector<Prompt> prompts = {chat, model.encode("1"), "caf",
+                                       JsonChat{R"([{"role": "user", "content": "9"}])"}};
+  const std::vector<Completions> all = model.generate_all(prompts);
+  ASSERT_EQ(all.size(), 4);
+  EXPECT_EQ(model.decode(all[0].prompt_ids), "café 4 ");
+  EXPECT_EQ(all[0].samples[0].ids, model.chat(chat).samples[0].ids);
+  EXPECT_EQ(all[2].samples[0].ids, model.generate("caf", {{"seed", 3}}).samples[0].ids);
+
+  Recorder stopped;
+  stopped.source.request_stop();
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    CompletionStream stream = model.stream(prompts[i], {{"seed", 1 + i}});
+    EXPECT_THROW(stream.next(stopped.control()), Stopped);
+    std::string text;
+    while (const auto piece = stream.next()) text += *piece;
+    EXPECT_EQ(text, all[i].samples[0].text);
+    EXPECT_EQ(stream.result().samples[0].ids.size(), 12);
+  }
+  EXPECT_THAT(([&] {
+                model.generate_all({"c", "?"});
+              }),
+              ThrowsMessage<InputError>(HasSubstr("prompt 2")));
+}
+
 TEST_P(Api, RunsGiveWhatEachGivesAloneAfterOrBesideAnother) {
   const Settings other = {
       {"model", "llama"}, {"optimizer", "sgd"}, {"offload", "host"}, {"seed", 2}};
