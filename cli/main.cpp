@@ -105,17 +105,6 @@ void report_lost_ranks(const std::string& message) {
   std::_Exit(1);
 }
 
-/// A path that cannot be used is bad input, unlike a disk that fails.
-int report(const fs::filesystem_error& error) {
-  const std::error_code code = error.code();
-  const bool is_bad_path = code == std::errc::filename_too_long ||
-                           code == std::errc::too_many_symbolic_link_levels ||
-                           code == std::errc::permission_denied;
-  if (!is_bad_path) return report(error.what(), 1);
-  return report(
-      fmt::format("cannot use {}: {}; check the path", error.path1().string(), code.message()), 2);
-}
-
 }  // namespace
 
 }  // namespace backspool::cli
@@ -135,7 +124,8 @@ int main(int argc, char** argv) {
   } catch (const InputError& error) {
     return cli::report(error.what(), 2);
   } catch (const fs::filesystem_error& error) {
-    return cli::report(error);
+    const std::optional<std::string> refusal = refusal_for(error);
+    return cli::report(refusal.value_or(error.what()), refusal ? 2 : 1);
   } catch (const std::bad_alloc&) {
     return cli::report("the host is out of memory", 1);
   } catch (const std::exception& error) {

@@ -127,4 +127,12 @@ std::string hint_for_key(std::string_view key, const std::vector<std::string>& k
   return suggestion(key, keys);
 }
 
+std::optional<std::string> refusal_for(const std::filesystem::filesystem_error& error) {
+  const std::error_code code = error.code();
+  if (code != std::errc::filename_too_long && code != std::errc::too_many_symbolic_link_levels &&
+      code != std::errc::permission_denied)
+    return std::nullopt;
+  return fmt::format("cannot use {}: {}; check the path", error.path1().string(), code.message());
+}
+
 }  // namespace backspool
