@@ -1,11 +1,31 @@
 #include "runs/bench.h"
+
+#include <algorithm>
+
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "framework/data/json_writer.h"
 
 namespace backspool::cli {
+namespace {
 
-void bench_command(const Invocation& invocation) {
+/// For the job that the arguments name, or for all three.
+std::set<std::string> unused_headings(const std::vector<std::string>& arguments) {
+  const auto names = [&](const char* job) { return std::ranges::count(arguments, job) > 0; };
+  std::set<std::string> unused = {"Validation", "Learning rate", "Length", "Logs and checkpoints"};
+  if (names("train") || names("infer")) unused.insert("Serving");
+  if (names("train") || names("serve")) unused.insert("Inference");
+  if (names("train")) unused.insert("Generating");
+  if (names("infer") || names("serve"))
+    unused.insert({"LoRA", "Data", "Conversations", "Batches", "Optimizer", "Memory"});
+  return unused;
+}
+
+}  // namespace
+
+void bench_command(const Invocation& given) {
+  Invocation invocation = given;
+  invocation.unused = unused_headings(given.arguments);
   BenchOptions wanted;
   Options options;
   wanted.add_options(options);

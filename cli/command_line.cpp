@@ -1,7 +1,5 @@
 #include "cli/command_line.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
 #include "framework/core/error.h"
@@ -9,10 +7,6 @@
 
 namespace backspool::cli {
 namespace {
-
-std::string spelled(const std::string& name) {
-  return (name.size() == 1 ? "-" : "--") + replaced(name, "_", "-");
-}
 
 /// A word that is not an option.
 struct BareWord {
@@ -90,21 +84,6 @@ CommandLine split_arguments(const Options& options, const std::vector<std::strin
   }
   place_words(std::move(words), least_operands, most_operands, line);
   return line;
-}
-
-std::string help_for(const Options& options) {
-  std::string text;
-  for (const Option& option : options.all()) {
-    std::string names = spelled(option.name);
-    for (const std::string& alias : option.aliases) names += ", " + spelled(alias);
-    const std::vector<std::string> values = option.values();
-    const bool has_default = !values.empty() && !values[0].empty() && !option.is_flag();
-    text += fmt::format(
-        "  {:<31} {}{}{}\n", names, option.help,
-        option.choices.empty() ? "" : fmt::format(": {}", fmt::join(option.choices, ", ")),
-        has_default ? " [" + values[0] + "]" : "");
-  }
-  return text;
 }
 
 }  // namespace backspool::cli

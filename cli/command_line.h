@@ -18,6 +18,4 @@ struct CommandLine {
 CommandLine split_arguments(const Options& options, const std::vector<std::string>& arguments,
                             size_t least_operands, size_t most_operands);
 
-std::string help_for(const Options& options);
-
 }  // namespace backspool::cli

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,6 +24,8 @@ struct Invocation {
   std::string_view usage;
   std::string introduction;
   std::vector<std::string> arguments;
+  /// The headings of options that are accepted but have no effect, which --help leaves out.
+  std::set<std::string> unused;
 
   /// Splits them, and refuses a number of operands outside the range. Answers --help.
   CommandLine read(const Options& options, size_t least_operands, size_t most_operands) const;

@@ -4,6 +4,7 @@
 #include "cli/console.h"
 #include "framework/core/error.h"
 #include "framework/core/reporting.h"
+#include "runs/settings/help.h"
 #include "runs/training/config.h"
 
 namespace backspool::cli {
@@ -14,7 +15,7 @@ CommandLine Invocation::read(const Options& options, size_t least_operands,
     const bool is_prompt = i > 0 && (arguments[i - 1] == "-p" || arguments[i - 1] == "--prompt" ||
                                      arguments[i - 1] == "--start");
     if (is_prompt || (arguments[i] != "--help" && arguments[i] != "-h")) continue;
-    print_result(introduction + help_for(options));
+    print_result(introduction + help_for(options, Spelling::flags, unused));
     throw HelpShown();
   }
   CommandLine line = split_arguments(options, arguments, least_operands, most_operands);

@@ -20,12 +20,13 @@ void tokenize_command(const Invocation& invocation) {
   options.add("file", &file, "a file that holds them [standard input]").alias("f");
   options.add("decode", &decode, "turn ids into text");
   options.add("no_special", &no_special, "add no BOS or EOS");
+  options.add("json", &json, "print a JSON object");
+  const Heading chat(options, "Chat");
   options.add("messages", &messages,
               "a JSON file of messages, for the chat template; - is standard input");
   options.add("render", &render, "print their text, not its ids");
   options.add("no_generation_prompt", &no_generation_prompt, "end them without a reply's header");
   options.add("chat_template", &chat_template, "a Jinja file for them [the model's]");
-  options.add("json", &json, "print a JSON object");
   runtime.add_training_options(options);
   invocation.parse(options);
   if (name.empty()) refuse("name a model or a tokenizer.json with -m");

@@ -254,20 +254,23 @@ BenchResults bench_serving(const Plan& plan, const BenchOptions& options) {
 void BenchOptions::add_options(Options& options) {
   options.add("profile", &profile, "time each kernel");
   options.add("rounds", &rounds, "the median of this many counts").between(1, 1000);
+  const Heading generating(options, "Generating");
   options.add("weights", &weights, "infer, serve: their type")
       .one_of({"float32", "bfloat16", "float16", "q8_0", "q4_0"});
   options
       .add("prompt_tokens", &prompt_tokens,
            "tokens in a prompt [infer: 1024, on a CPU 512; serve: 576]")
       .between(1, 1 << 20);
-  options.add("context", &context, "infer: tokens before decoding [32]").between(1, 1 << 20);
   options.add("new_tokens", &new_tokens, "tokens to decode [128; infer on a CPU: 16]")
       .between(1, 1 << 20);
-  options.add("num_samples", &num_samples, "infer: samples decoded together").between(1, 4096);
-  options.add("clients", &clients, "serve: prompts that come at once").between(1, 4096);
   options.add("temperature", &temperature, "infer, serve: as in sample").between(0, 1e6);
   options.add("top_k", &top_k, "infer, serve: as in sample [200]").at_least(0);
   options.add("top_p", &top_p, "infer, serve: as in sample").between(1e-9, 1);
+  const Heading inference(options, "Inference");
+  options.add("context", &context, "infer: tokens before decoding [32]").between(1, 1 << 20);
+  options.add("num_samples", &num_samples, "infer: samples decoded together").between(1, 4096);
+  const Heading serving(options, "Serving");
+  options.add("clients", &clients, "serve: prompts that come at once").between(1, 4096);
 }
 
 BenchResults bench(const std::string& job, const std::string& name, const Settings& overrides,

@@ -7,9 +7,11 @@ namespace backspool::server {
 void ServerOptions::add_options(Options& options) {
   options.add("model", &model, "a model folder, a run's out_dir or a hub name").alias("m");
   options.add("served_model_name", &served_model_name, "what requests call it [as given to -m]");
+  const Heading network(options, "Network");
   options.add("host", &host, "the address to listen on; 0.0.0.0 is all of them");
   options.add("port", &port, "0 is any that is free").between(0, 65535);
   options.add("api_key", &api_key, "what requests must bear [BACKSPOOL_API_KEY, or none]");
+  const Heading capacity(options, "Capacity");
   options.add("max_sequences", &limits.sequences, "sequences that run at once").between(1, 4096);
   options.add("max_queue", &max_queue, "sequences that may wait beyond those").between(0, 1e6);
   options.add("context", &limits.context, "the longest sequence; 0 is the model's")
@@ -17,6 +19,7 @@ void ServerOptions::add_options(Options& options) {
   options
       .add("cache_tokens", &limits.cache_tokens, "the KV cache's size; 0 goes by the free memory")
       .between(0, INT32_MAX);
+  const Heading timeout(options, "Network");
   options.add("idle_timeout", &idle_timeout, "seconds that a client may keep the server waiting")
       .above(0);
   sampling.defaults = kOpenAiDefaults;

@@ -268,9 +268,11 @@ Evaluation prepare_evaluation(const EvalOptions& options, const ModelSource& mod
 }  // namespace
 
 void EvalOptions::add_options(Options& options) {
+  const Heading sources(options, "Data");
   options.add("data", &data, "what to score [a run's own data]").alias("dataset");
   add_data_options(data_rules, options);
   add_conversation_options(data_rules, chat_template, options);
+  const Heading scoring(options, "Scoring");
   options.add("task", &task, "how to score").one_of({"loss", "lambada", "hellaswag", "choices"});
   options.add("reference", &reference, "a model to measure the divergence from");
   options.add("split", &split, "for loss; auto is all of --data, or a run's val")

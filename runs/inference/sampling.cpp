@@ -108,6 +108,7 @@ void SampleOptions::add_sampling_options(Options& options) {
   const auto with_default = [](const char* help, auto value) {
     return fmt::format("{} [the model's, or {}]", help, value);
   };
+  const Heading sampling(options, "Sampling");
   options
       .add("max_new_tokens", &max_new_tokens,
            with_default("tokens to generate", defaults.max_new_tokens))
@@ -138,6 +139,7 @@ void SampleOptions::add_sampling_options(Options& options) {
   options.add("ignore_eos", &ignore_eos, "go on past the end-of-text token");
   options.add("speculate", &speculate, "guess up to this many tokens from the context")
       .between(0, GenerationRequest::kMostGuesses);
+  const Heading chat(options, "Chat");
   options.add("system", &system, "a system turn before the conversation");
   options.add("chat_template", &chat_template, "a Jinja file [the model's]");
 }

@@ -23,17 +23,17 @@ GrowingResult::GrowingResult(const GenerationRequest& request)
       unfinished(request.samples) {}
 
 void GrowingResult::add(const TextUpdate& update) {
-    Completion& sample = result.samples[update.sample];
-    if (sample.ids.empty()) result.prefill_seconds = watch.seconds();
-    result.decode_seconds = std::max(watch.seconds() - result.prefill_seconds, 0.0);
-    for (const ScoredToken& token : update.tokens) {
-      result.decoded_tokens += sample.ids.empty() ? 0 : 1;
-      sample.ids.push_back(token.id), sample.logprobs.push_back(token.logprob);
-    }
-    sample.text += update.text;
-    if (!update.text.empty()) observer().on_text(update.sample, update.text);
-    if (update.finish != Finish::not_yet)
-      sample.finish_reason = finish_reason(update.finish), --unfinished;
+  Completion& sample = result.samples[update.sample];
+  if (sample.ids.empty()) result.prefill_seconds = watch.seconds();
+  result.decode_seconds = std::max(watch.seconds() - result.prefill_seconds, 0.0);
+  for (const ScoredToken& token : update.tokens) {
+    result.decoded_tokens += sample.ids.empty() ? 0 : 1;
+    sample.ids.push_back(token.id), sample.logprobs.push_back(token.logprob);
+  }
+  sample.text += update.text;
+  if (!update.text.empty()) observer().on_text(update.sample, update.text);
+  if (update.finish != Finish::not_yet)
+    sample.finish_reason = finish_reason(update.finish), --unfinished;
 }
 
 int64_t TextGenerator::submit(GenerationRequest request) {

@@ -8,6 +8,7 @@
 namespace backspool {
 
 void add_data_options(DataRules& rules, Options& options) {
+  const Heading heading(options, "Data");
   options.add("data_format", &rules.format, "auto goes by each file's extension")
       .one_of(data_format_names());
   options.add("text_field", &rules.text_field, "the field or column with a record's text");
@@ -17,6 +18,7 @@ void add_data_options(DataRules& rules, Options& options) {
 }
 
 void add_conversation_options(DataRules& rules, std::string& chat_template, Options& options) {
+  const Heading heading(options, "Conversations");
   options.add("prompt_field", &rules.prompt_field, "the field with a user's turn [prompt]");
   options.add("completion_field", &rules.completion_field, "the field with its reply [completion]");
   options.add("chat_template", &chat_template, "a Jinja file, or none [the model's]");

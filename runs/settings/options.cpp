@@ -130,7 +130,7 @@ void Option::set(const Setting& setting) {
 }
 
 Option& Options::add(std::string name, Option::Field field, std::string help) {
-  return options_.emplace_back(Option{std::move(name), field, std::move(help), on_resume_});
+  return add({std::move(name), field, std::move(help), on_resume_, heading_});
 }
 
 const Option* Options::find(std::string_view key) const {

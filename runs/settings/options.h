@@ -7,6 +7,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -36,6 +37,7 @@ struct Option {
   Field field;
   std::string help;
   OnResume on_resume = OnResume::fixed;
+  std::string heading;  ///< What help lists it under.
   std::vector<std::string> aliases, choices;
   double least = -std::numeric_limits<double>::infinity(), most = -least;
   bool excludes_least = false, excludes_most = false;
@@ -79,9 +81,26 @@ class Options {
   bool is_ignored(std::string_view key) const;
 
  private:
+  friend class Heading;
+
   std::deque<Option> options_;
   std::vector<std::string> ignored_;
   OnResume on_resume_ = OnResume::fixed;
+  std::string heading_ = "Options";
+};
+
+/// Options that are added while it is the latest one alive are listed under `title`.
+class Heading {
+ public:
+  Heading(Options& options, std::string title)
+      : options_(options), outer_(std::exchange(options.heading_, std::move(title))) {}
+  Heading(const Heading&) = delete;
+  Heading& operator=(const Heading&) = delete;
+  ~Heading() { options_.heading_ = std::move(outer_); }
+
+ private:
+  Options& options_;
+  std::string outer_;
 };
 
 /// A struct that has `add_options`, filled from `settings`.

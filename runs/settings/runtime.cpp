@@ -12,11 +12,13 @@ namespace backspool {
 
 void Runtime::add_options(Options& options) {
   add_training_options(options);
+  const Heading heading(options, "Device");
   options.add("weights", &weights, "their type in memory [as they are stored]")
       .one_of({"float32", "bfloat16", "float16", "q8_0", "q4_0"});
 }
 
 void Runtime::add_training_options(Options& options) {
+  const Heading heading(options, "Device");
   options.add("device", &device, "auto, cpu, cuda[:N] or hip[:N]");
   options.add("dtype", &dtype, "the arithmetic; outside training, float8 is bfloat16")
       .one_of({"auto", "float32", "bfloat16", "float8"});

@@ -17,6 +17,7 @@ constexpr double kMostIters = 1e12, kMostSequences = 1 << 20;
 
 void add_model_keys(TrainConfig& c, Options& o) {
   o.on_resume(OnResume::fixed);
+  const Heading model(o, "Model");
   o.add("model", &c.shape.model, "the family").one_of({"gpt2", "llama", "qwen3"});
   o.add("n_layer", &c.shape.n_layer, "blocks");
   o.add("n_head", &c.shape.n_head, "attention heads");
@@ -34,12 +35,15 @@ void add_model_keys(TrainConfig& c, Options& o) {
   o.add("tie_embeddings", &c.shape.tie_embeddings, "share the embedding with the head [true]");
   o.add("vocab_size", &c.vocab_size, "for bpe to learn, or for token files with no tokenizer")
       .between(1, DecoderSpec::kMaxSize);
+  const Heading batches(o, "Batches");
   o.add("block_size", &c.block_size, "tokens in a sequence [1024, or the model's context if less]")
       .between(1, DecoderSpec::kMaxSize);
+  const Heading seed(o, "Model");
   o.add("seed", &c.seed, "of the weights, the batches and dropout");
 }
 
 void add_lora_keys(TrainConfig& c, Options& o) {
+  const Heading lora(o, "LoRA");
   o.add("lora_rank", &c.lora_rank, "train LoRA adapters of this rank, and not the model; 0 is off")
       .between(0, LoraSpec::kMostRank);
   o.add("lora_alpha", &c.lora_alpha, "their change is scaled by this / the rank [2 x the rank]")
@@ -52,6 +56,7 @@ void add_lora_keys(TrainConfig& c, Options& o) {
 }
 
 void add_data_keys(TrainConfig& c, Options& o) {
+  const Heading data(o, "Data");
   o.add("val_fraction", &c.val_fraction,
         "the tail of each entry that validates, without val_dataset")
       .at_least(0)
@@ -62,10 +67,13 @@ void add_data_keys(TrainConfig& c, Options& o) {
         "each entry's share of the sequences [its share of the data]");
   o.on_resume(OnResume::inherited);
   o.add("dataset", &c.dataset, "files, folders, patterns or URLs of text, records or tokens");
+  const Heading validation(o, "Validation");
   o.add("val_dataset", &c.val_dataset, "the same, for validation");
   add_data_options(c.data_rules, o);
   add_conversation_options(c.data_rules, c.chat_template, o);
+  const Heading tokenizer(o, "Data");
   o.add("tokenizer", &c.tokenizer, "char, byte, bpe, a tokenizer.json or a model [char]");
+  const Heading batches(o, "Batches");
   o.add("batch_size", &c.batch_size, "sequences at a time").between(1, kMostSequences);
   o.add("gradient_accumulation_steps", &c.gradient_accumulation_steps, "batches in an update")
       .between(1, kMostSequences);
@@ -73,6 +81,7 @@ void add_data_keys(TrainConfig& c, Options& o) {
 
 void add_optimizer_keys(TrainConfig& c, Options& o) {
   o.on_resume(OnResume::fixed);
+  const Heading optimizer(o, "Optimizer");
   o.add("optimizer", &c.optimizer, "the update rule").one_of({"adamw", "sgd", "adagrad", "muon"});
   o.add("muon_momentum", &c.update.muon_momentum, "of Muon's matrices").at_least(0).below(1);
   o.add("beta1", &c.update.beta1, "also SGD's momentum").at_least(0).below(1);
@@ -82,13 +91,16 @@ void add_optimizer_keys(TrainConfig& c, Options& o) {
       .at_least(0);
   o.add("grad_clip", &c.update.grad_clip, "the largest gradient norm; 0 is off").at_least(0);
   o.on_resume(OnResume::inherited);
+  const Heading rates(o, "Learning rate");
   o.add("learning_rate", &c.learning_rate, "the peak rate").at_least(0);
   o.add("embedding_lr", &c.embedding_lr, "the embeddings' peak rate [learning_rate]").at_least(0);
   o.add("muon_lr", &c.muon_lr, "the peak rate of Muon's matrices").at_least(0);
+  const Heading length(o, "Length");
   o.add("epochs", &c.epochs, "passes over the data, in place of max_iters").above(0);
   o.add("max_tokens", &c.max_tokens, "tokens to train on, in place of max_iters").above(0);
   o.add("max_minutes", &c.max_minutes, "the time to train for, in place of max_iters").above(0);
   o.add("max_iters", &c.max_iters, "updates [5000]").between(0, kMostIters);
+  const Heading schedule(o, "Learning rate");
   o.add("decay_lr", &c.decay_lr, "follow lr_schedule; false is a constant rate [true]");
   o.add("lr_schedule", &c.lr_schedule, "how every rate falls after the warm-up")
       .one_of({"cosine", "linear", "wsd"});
@@ -103,14 +115,19 @@ void add_optimizer_keys(TrainConfig& c, Options& o) {
 }
 
 void add_run_keys(TrainConfig& c, Options& o) {
+  const Heading optimizer(o, "Optimizer");
   o.add("grad_keep_fraction", &c.grad_keep_fraction, "the share of gradients that top-k keeps")
       .between(0, 1)
       .above(0);
+  const Heading model(o, "Model");
   o.add("init_from", &c.init_from, "scratch, or a model to start from");
   o.on_resume(OnResume::free);
+  const Heading logs(o, "Logs and checkpoints");
   o.add("log_interval", &c.log_interval, "updates between log lines; 0 is off").at_least(0);
+  const Heading validation(o, "Validation");
   o.add("eval_interval", &c.eval_interval, "updates between evaluations; 0 is off").at_least(0);
   o.add("eval_iters", &c.eval_iters, "batches in an evaluation").between(1, 1e9);
+  const Heading checkpoints(o, "Logs and checkpoints");
   o.add("checkpoint_interval", &c.checkpoint_interval,
         "updates between saves of last/; 0 is off [eval_interval]")
       .at_least(0);
@@ -127,6 +144,7 @@ void add_run_keys(TrainConfig& c, Options& o) {
   o.add("resume", &c.resume, "continue from out_dir").one_of({"false", "true", "auto"});
   o.add("overwrite", &c.overwrite, "replace the run in out_dir");
   o.add("tensorboard", &c.tensorboard, "also write the metrics as TensorBoard's events");
+  const Heading memory(o, "Memory");
   o.add("recompute", &c.recompute, "run each block again in backward, to save memory");
   o.add("offload", &c.offload, "where the optimizer runs").one_of({"none", "host", "nvme", "fpga"});
   o.add("offload_dirs", &c.offload_dirs, "for its state, one on each drive [out_dir]");
