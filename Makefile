@@ -1,7 +1,7 @@
 # A thin front for the presets in CMakePresets.json.
 # BACKSPOOL_CUDA and its like are AUTO, ON or OFF, as in `make BACKSPOOL_CUDA=OFF`.
 PREFIX ?= /usr/local
-PARTS := BACKSPOOL_CUDA BACKSPOOL_HIP BACKSPOOL_MPI BACKSPOOL_PARQUET BACKSPOOL_XRT
+PARTS := BACKSPOOL_BINDINGS BACKSPOOL_CUDA BACKSPOOL_HIP BACKSPOOL_MPI BACKSPOOL_PARQUET BACKSPOOL_XRT
 JOBS ?= $(shell nproc)
 
 SWITCHES = $(foreach part,$(PARTS),-D$(part)=$(or $($(part)),AUTO)) $(CMAKE_ARGS)
@@ -30,6 +30,7 @@ test:
 	$(call build,release)
 	ctest --preset release
 
+asan: BACKSPOOL_BINDINGS ?= OFF
 asan: BACKSPOOL_CUDA ?= OFF
 asan: BACKSPOOL_HIP ?= OFF
 debug asan:

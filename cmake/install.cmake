@@ -1,8 +1,9 @@
 include(CMakePackageConfigHelpers)
 
-install(TARGETS backspool_cli DESTINATION bin)
-install(TARGETS backspool EXPORT backspool LIBRARY DESTINATION lib INCLUDES DESTINATION include include/backspool)
-install(DIRECTORY configs DESTINATION share/backspool)
+install(TARGETS backspool_cli DESTINATION bin COMPONENT program)
+install(TARGETS backspool EXPORT backspool LIBRARY DESTINATION lib COMPONENT program NAMELINK_COMPONENT Unspecified
+        INCLUDES DESTINATION include include/backspool)
+install(DIRECTORY configs DESTINATION share/backspool COMPONENT program)
 install(DIRECTORY docs DESTINATION share/doc/backspool)
 install(FILES README.md DESTINATION share/doc/backspool)
 

@@ -50,7 +50,7 @@ function(add_plugin name)
   set_target_properties(backspool_${name} PROPERTIES UNITY_BUILD OFF CXX_VISIBILITY_PRESET hidden
                         CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN;$ORIGIN/..")
   add_dependencies(program backspool_${name})
-  install(TARGETS backspool_${name} DESTINATION lib/backspool)
+  install(TARGETS backspool_${name} DESTINATION lib/backspool COMPONENT program)
 endfunction()
 
 # What CUDA and HIP share.

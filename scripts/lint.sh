@@ -7,7 +7,7 @@ python=${BACKSPOOL_PYTHON:-python3}
 git ls-files -z '*.h' '*.cpp' '*.cu' '*.cuh' | xargs -0 clang-format-14 --dry-run --Werror
 "$python" -m ruff format --check .
 "$python" -m ruff check .
-git ls-files -z '*.py' ':!tests' | xargs -0r "$python" -m mypy
+git ls-files -z '*.py' '*.pyi' ':!tests' | xargs -0r "$python" -m mypy
 "$python" scripts/check_reading_order.py
 
 # clang 14 cannot parse CUDA's device headers, so .cu files have only their compiler's warnings.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from program import ROOT, metrics, run
 
-PARTS = ["CUDA", "HIP", "MPI", "PARQUET", "XRT"]
+PARTS = ["BINDINGS", "CUDA", "HIP", "MPI", "PARQUET", "XRT"]
 
 
 @pytest.fixture(scope="module")
@@ -129,3 +130,10 @@ def test_the_demo_finds_its_text(tmp_path, monkeypatch):
         device="cpu",
     )
     assert metrics(tmp_path / "out", "loss")
+
+
+def test_pips_error_names_every_package_of_the_build():
+    script = (ROOT / "scripts/install_packages.sh").read_text()
+    needed = re.search(r'\[build\]="([^"]*)"', script)[1].split()
+    advice = re.search(r"apt-get install (.*?)\n\n", (ROOT / "pyproject.toml").read_text(), re.S)[1]
+    assert advice.replace("\\\n", "").split() == [*needed, "python3-dev"]

@@ -1,0 +1,112 @@
+"""Training, sweeping, scoring and exporting."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from backspool import _core
+from backspool._listener import Callback, Listener, Row
+from backspool._model import Model
+from backspool._settings import Setting, StrPath, keywords, text_of, with_keywords_of
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It stands for its `out_dir` as a path, and a notebook shows its loss plot."""
+
+    out_dir: str
+    step: int
+    best_val_loss: float
+    """NaN if nothing was validated."""
+    seconds: float
+    metrics: list[Row] = field(repr=False)
+    """The rows of metrics.jsonl."""
+    _plot: str | None = field(repr=False)
+
+    def __fspath__(self) -> str:
+        return self.out_dir
+
+    def _repr_svg_(self) -> str | None:
+        return self._plot
+
+
+def _read(out_dir: str, name: str) -> str:
+    """A run goes on even if its folder is moved."""
+    file = Path(out_dir, name).expanduser()
+    return file.read_text("utf-8") if file.exists() else ""
+
+
+@with_keywords_of("train")
+def train(
+    config: StrPath | None = None,
+    *,
+    on_step: Callback | None = None,
+    on_evaluation: Callback | None = None,
+    quiet: bool = False,
+    **settings: Setting,
+) -> Run:
+    """Trains a model, from scratch or further. Keywords override the YAML file `config`.
+
+    `dataset` and `val_dataset` may also be lists of texts or of records. The callbacks get each row
+    of metrics.jsonl as it is written. Ctrl-C, or an exception in a callback, is raised once the run
+    is saved, and `resume=True` then goes on from there. `quiet` hides notes and progress.
+    """
+    file = "" if config is None else text_of("config", config)
+    listener = Listener(quiet, on_step, on_evaluation)
+    folder, step, best_val_loss, seconds = _core.train(file, keywords(settings), listener)
+    out_dir = os.fsdecode(folder)
+    metrics = [json.loads(line) for line in _read(out_dir, "metrics.jsonl").splitlines()]
+    return Run(out_dir, step, best_val_loss, seconds, metrics, _read(out_dir, "loss.svg") or None)
+
+
+def _cell(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text or None
+
+
+@with_keywords_of("train")
+def sweep(
+    config: StrPath,
+    *,
+    on_step: Callback | None = None,
+    on_evaluation: Callback | None = None,
+    quiet: bool = False,
+    **settings: Setting,
+) -> list[Row]:
+    """Trains every combination in the file's `sweep` map, and returns the rows of results.csv.
+
+    A list replaces the values of a swept key. After a stop, the same call goes on from there. The
+    rest is as in `train`.
+    """
+    listener = Listener(quiet, on_step, on_evaluation)
+    names, *rows = _core.sweep(text_of("config", config), keywords(settings), listener)
+    return [dict(zip(names, map(_cell, row), strict=True)) for row in rows]
+
+
+@with_keywords_of("evaluate")
+def evaluate(
+    model: Model | StrPath, *, quiet: bool = False, **settings: Setting
+) -> dict[str, float]:
+    """Scores a model on text, conversations or a task. `data` may be a list, as in `train`.
+
+    A model that is named is loaded for this alone, by default in float32. One that is already
+    loaded takes no settings for the device.
+    """
+    if isinstance(model, Model):
+        return model._core.evaluate(keywords(settings), Listener(quiet or model._quiet))
+    return _core.evaluate(text_of("model", model), keywords(settings), Listener(quiet))
+
+
+@with_keywords_of("export")
+def export(
+    model: Model | StrPath, out: StrPath, *, quiet: bool = False, **settings: Setting
+) -> None:
+    """Writes a plain model folder, or a GGUF file if `out` ends in .gguf, with any adapter merged.
+
+    A loaded model is read again from where it came.
+    """
+    name = model.name if isinstance(model, Model) else text_of("model", model)
+    _core.export(name, text_of("out", out), keywords(settings), Listener(quiet))

@@ -1,0 +1,107 @@
+#include "python/call.h"
+
+#include <atomic>
+#include <csignal>
+#include <exception>
+
+#include "framework/core/reporting.h"
+#include "runs/training/run_folder.h"
+
+namespace backspool::python {
+namespace {
+
+/// Python only notes a signal, and runs its handler when the main thread next has the GIL. While
+/// this lives, SIGINT also asks for a stop at once. A call from a callback shares the outer one's.
+class StopOnCtrlC {
+ public:
+  explicit StopOnCtrlC(std::stop_source& source) : is_outermost_(source_ == nullptr) {
+    if (!is_outermost_) return;
+    source_ = &source;
+    sigaction(SIGINT, nullptr, &pythons_);
+    struct sigaction ours = pythons_;
+    ours.sa_flags = SA_RESTART | SA_ONSTACK;
+    ours.sa_handler = [](int signal) {
+      if (std::stop_source* const current = source_) current->request_stop();
+      PyErr_SetInterruptEx(signal);  // It is safe in a handler, and needs no GIL.
+    };
+    sigaction(SIGINT, &ours, nullptr);
+  }
+  StopOnCtrlC(const StopOnCtrlC&) = delete;
+  StopOnCtrlC& operator=(const StopOnCtrlC&) = delete;
+  ~StopOnCtrlC() {
+    if (!is_outermost_) return;
+    sigaction(SIGINT, &pythons_, nullptr);
+    source_ = nullptr;
+  }
+
+ private:
+  /// It has no callbacks, so a request is only an atomic write.
+  static inline std::atomic<std::stop_source*> source_ = nullptr;
+  bool is_outermost_;
+  struct sigaction pythons_ {};
+};
+
+class Relay final : public Observer {
+ public:
+  explicit Relay(nb::handle listener) : listener_(listener) {}
+
+  void on_note(std::string_view line) override { tell("note", std::string(line)); }
+  void on_progress(const ProgressReport& p) override {
+    if (p.has_ended) return tell("end_progress");
+    tell("progress", std::string(p.label), std::string(p.unit), p.done, p.total, p.seconds, p.rate);
+  }
+  void on_step(const StepMetrics& metrics) override {
+    if (!failure) tell("step", LogEntry(metrics).json);
+  }
+  void on_evaluation(const EvaluationMetrics& metrics) override {
+    const LogEntry entry(metrics);
+    on_note(entry.text.substr(0, entry.text.size() - 1));
+    if (!failure) tell("evaluation", entry.json);
+  }
+
+  std::stop_source source;
+  std::exception_ptr failure;
+
+ private:
+  template <class... Args>
+  void tell(const char* method, const Args&... args) noexcept {
+    const nb::gil_scoped_acquire gil;
+    if (!gil) return;  // The interpreter is ending.
+    try {
+      listener_.attr(method)(args...);
+    } catch (const std::exception&) {
+      if (!failure) failure = std::current_exception();
+      source.request_stop();
+    }
+  }
+
+  nb::handle listener_;
+};
+
+}  // namespace
+
+void run_for(nb::handle listener, const std::function<void()>& work) {
+  Relay relay(listener);
+  std::exception_ptr thrown;
+  {
+    std::optional<StopOnCtrlC> ctrl_c;
+    if (nb::cast<bool>(listener.attr("stops_on_ctrl_c")())) ctrl_c.emplace(relay.source);
+    const nb::gil_scoped_release released;
+    const ControlScope scope({&relay, relay.source.get_token()});
+    try {
+      work();
+    } catch (const Stopped& stopped) {
+      thrown = std::current_exception();
+      if (stopped.what() != std::string_view("interrupted")) relay.on_note(stopped.what());
+    } catch (const std::exception& error) {
+      thrown = std::current_exception();
+      // A failed save must not hide behind what asked for it.
+      if (relay.source.stop_requested()) relay.on_note(error.what());
+    }
+  }
+  if (relay.failure) std::rethrow_exception(relay.failure);
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  if (thrown) std::rethrow_exception(thrown);
+}
+
+}  // namespace backspool::python
