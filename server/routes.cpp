@@ -152,9 +152,13 @@ void Routes::screen(const HttpRequest& header) {
 
 void Routes::handle(HttpRequest request, const std::shared_ptr<Responder>& responder) {
   if (request.method != "POST") return responder->respond(get(request.path));
-  http_.offload(responder, [this, request = std::move(request), responder, age = Stopwatch()] {
-    return post(request, responder, age);
-  });
+  // Bodies whose clients have left would otherwise pile up before the workers.
+  const auto has_left = std::make_shared<std::atomic<bool>>(false);
+  responder->on_abandoned([has_left] { *has_left = true; });
+  http_.offload(responder,
+                [this, request = std::move(request), responder, has_left, age = Stopwatch()] {
+                  return *has_left ? Task([] {}) : post(request, responder, age);
+                });
 }
 
 HttpResponse Routes::get(const std::string& path) const {
