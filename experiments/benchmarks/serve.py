@@ -59,10 +59,12 @@ def stream_all(port: int, requests: list[bytes]) -> float:
 
 def over_http(options: argparse.Namespace, shared: list[str]) -> float:
     vocab_size = json.loads((options.model / "config.json").read_text())["vocab_size"]
-    command = [BACKSPOOL, "serve", "-m", options.model, "--port=0", *shared]
+    context = options.prompt_tokens + options.new_tokens
+    command = [BACKSPOOL, "serve", "-m", options.model, "--port=0", f"--context={context}", *shared]
+    # As in `bench serve`, each sequence has a page to spare.
     command += [
         f"--max-sequences={options.clients}",
-        f"--context={options.prompt_tokens + options.new_tokens}",
+        f"--cache-tokens={options.clients * (context + 127)}",
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -86,13 +88,19 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=576)
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3, help="the median of this many counts")
+    parser.add_argument("--turns", type=int, default=1, help="and the median of this many turns")
     options, shared = parser.parse_known_args()
-    load = {key: value for key, value in vars(options).items() if key != "model"} | SAMPLING
-    engine = figures_of(BACKSPOOL, "bench", "serve", options.model, "--json", *shared, **load)
-    ours, served = engine["output_tokens_per_s"], over_http(options, shared)
+    load = {key: value for key, value in vars(options).items() if key not in ("model", "turns")}
+    bench = [BACKSPOOL, "bench", "serve", options.model, "--json", *shared]
+    turns = [
+        (figures_of(*bench, **load, **SAMPLING)["output_tokens_per_s"], over_http(options, shared))
+        for _ in range(options.turns)
+    ]
+    print("turns:", turns, file=sys.stderr)
+    engine, served = (statistics.median(rates) for rates in zip(*turns, strict=True))
     print(
         json.dumps(
-            {"engine_tokens_per_s": ours, "http_tokens_per_s": served, "share": served / ours}
+            {"engine_tokens_per_s": engine, "http_tokens_per_s": served, "share": served / engine}
         )
     )
 
