@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import re
 import statistics
 import subprocess
@@ -19,12 +20,12 @@ PASSAGE = (
     "that passed in the night was a kind of visitor."
 )
 EDIT = f"{PASSAGE}\n\nRepeat the passage above word for word, but change Mondays to Fridays."
-# A frequency penalty makes every guess from the context wrong, and hardly stops them being made.
-WRONG = ["--ignore-eos", "--frequency-penalty=100"]
+# The latest digits have always come before, and what followed them says nothing about the next.
+DIGITS = "0." + "".join(random.Random(0).choices("0123456789", k=300))
 
 
 def decode_rate(model: str, arguments: list[str]) -> tuple[float, list[int]]:
-    command = [BACKSPOOL, "sample", "-m", model, "--instruct", "-p", EDIT, "-k", "100", "--json"]
+    command = [BACKSPOOL, "sample", "-m", model, "-k", "100", "--seed=1", "--json"]
     result = subprocess.run([*command, *arguments], capture_output=True, text=True, check=True)
     rate = re.findall(r"\(decode\).*\(([\d.]+) token/s", result.stderr)[0]
     return float(rate), json.loads(result.stdout.splitlines()[0])["ids"]
@@ -37,9 +38,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("out/benchmarks/generation.md"))
     options, others = parser.parse_known_args()
     cases = {
-        "8 samples": (["--ignore-eos", "--seed=1"], "--num-samples=8"),
-        "Speculation, repeating a passage": (["--temperature=0"], "--speculate=8"),
-        "Speculation, no right guess": (["--temperature=0", *WRONG], "--speculate=8"),
+        "8 samples": (["--instruct", "-p", EDIT, "--ignore-eos"], "--num-samples=8"),
+        "Speculation, an edit": (["--instruct", "-p", EDIT, "--temperature=0"], "--speculate=8"),
+        "Speculation, random digits": (["-p", DIGITS, "--top-k=10", "--temp=9"], "--speculate=8"),
     }
     rows = []
     for name, (common, change) in cases.items():
