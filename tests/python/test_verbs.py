@@ -162,8 +162,7 @@ def test_threads_share_a_model(model):
 
 
 def test_logits_are_those_of_transformers(device):
-    import numpy as np
-
+    np = pytest.importorskip("numpy")
     stored = pytest.importorskip("safetensors.numpy").load_file(
         MODELS / "llama/expected.safetensors"
     )

@@ -4,16 +4,17 @@ import importlib.util
 import os
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 from program import PROGRAM
 
 BUILT = PROGRAM.parent / "python"
-if any(BUILT.glob("backspool/_core*.so")):
+if (BUILT / f"backspool/_core{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
     sys.path.insert(0, str(BUILT))
     os.environ["PYTHONPATH"] = str(BUILT)
 elif importlib.util.find_spec("backspool") is None:
-    pytest.skip("this build has no Python package", allow_module_level=True)
+    pytest.skip("this build has no package for this Python", allow_module_level=True)
 
 backspool = importlib.import_module("backspool")
 
