@@ -17,11 +17,15 @@ libraries=$work/usr/lib/aarch64-linux-gnu
 compile=(aarch64-linux-gnu-g++ -std=c++20 -fopenmp -fno-math-errno -ffp-contract=off -DFMT_HEADER_ONLY
   -I. -idirafter /usr/include)
 printf '#include "%s"\n' framework/core/*.cpp framework/backends/{backend,devices}.cpp \
-  framework/backends/cpu/{cpu_backend,sampling,scratch}.cpp tests/support/devices.cpp \
+  framework/backends/cpu/{cpu_backend,sampling,scratch}.cpp framework/backends/cpu/panels/{engine,layout}.cpp \
+  tests/support/devices.cpp \
   tests/kernels/*.cpp >$work/rest.cpp
 "${compile[@]}" -O2 -c framework/backends/cpu/dispatch.cpp -o $work/kernels.o &
 "${compile[@]}" -O1 -c $work/rest.cpp -o $work/rest.o
+"${compile[@]}" -O2 -c framework/backends/cpu/panels/portable.cpp -o $work/panels.o
 "${compile[@]}" -O2 -c framework/quantization/quantize.cpp -o $work/quantize.o
 wait $!
 "${compile[@]}" $work/*.o -L$libraries -lhwy -lgtest_main -lgtest -o $work/kernels_tests
-qemu-aarch64 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH=$libraries $work/kernels_tests "$@"
+tests=(qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$libraries" "$work/kernels_tests")
+"${tests[@]}" "$@"
+BACKSPOOL_SIMD=neon "${tests[@]}" '--gtest_filter=Panels.*'  # Without dot products.

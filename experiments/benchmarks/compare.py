@@ -17,9 +17,11 @@ JOBS = {
 def measure(name: str, options: argparse.Namespace) -> list[Figures]:
     job, workload = ("infer", "llama-1b") if name == "infer" else ("train", name)
     peer = [sys.executable, Path(__file__).with_name("pytorch_peer.py"), job, workload]
+    peer += [f"--autocast={int(options.bfloat16)}"]
+    dtype = "bfloat16" if options.bfloat16 and job == "train" else "auto"
     ours, theirs = [], []
     for _ in range(options.turns):
-        ours.append(bench(job, workload, device=options.device))
+        ours.append(bench(job, workload, device=options.device, dtype=dtype))
         theirs.append(figures_of(*peer, device=options.device, autotune=int(options.autotune)))
     rows = []
     for key in (key for key in theirs[0] if key.endswith("tokens_per_s")):
@@ -49,6 +51,7 @@ def main() -> None:
     parser.add_argument("--device", choices=JOBS, default="cpu")
     parser.add_argument("--turns", type=int, default=1, help="the median of this many counts")
     parser.add_argument("--autotune", action="store_true", help="let PyTorch tune for minutes")
+    parser.add_argument("--bfloat16", action="store_true", help="train in it on a CPU too")
     parser.add_argument("--out", type=Path, default=Path("out/benchmarks"))
     options = parser.parse_args()
     rows = []

@@ -143,7 +143,7 @@ def seconds_for(work: Callable[[], object], calls: int, on_gpu: bool) -> float:
     return statistics.median(one_round() for _ in range(5))
 
 
-def train(shape: Shape, on_gpu: bool) -> dict[str, float]:
+def train(shape: Shape, on_gpu: bool, autocast: bool) -> dict[str, float]:
     model = Decoder(shape, torch.float32, on_gpu)
     weights = list(model.weights.values())
     ids, targets = (
@@ -155,7 +155,7 @@ def train(shape: Shape, on_gpu: bool) -> dict[str, float]:
 
     def step() -> None:
         adamw.zero_grad()
-        with torch.autocast(ids.device.type, torch.bfloat16, enabled=on_gpu):
+        with torch.autocast(ids.device.type, torch.bfloat16, enabled=on_gpu or autocast):
             loss = loss_of(ids, at, targets)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
@@ -202,6 +202,7 @@ def main() -> None:
     parser.add_argument("workload", choices=SHAPES, nargs="?", default="gpt2-124m")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--autotune", type=int, default=0, help="1 tunes kernels, for minutes")
+    parser.add_argument("--autocast", type=int, default=0, help="1 trains in bfloat16 on a CPU too")
     options = parser.parse_args()
     torch.set_default_device(options.device)
     torch._inductor.config.coordinate_descent_tuning = bool(options.autotune)
@@ -210,8 +211,11 @@ def main() -> None:
     with sdpa_kernel(
         [getattr(SDPBackend, name) for name in names[not on_gpu :]], set_priority=True
     ):
-        job = {"train": train, "infer": infer}.get(options.job)
-        figures = job(SHAPES[options.workload], on_gpu) if job else host_adamw()
+        shape = SHAPES[options.workload]
+        if options.job == "train":
+            figures = train(shape, on_gpu, bool(options.autocast))
+        else:
+            figures = infer(shape, on_gpu) if options.job == "infer" else host_adamw()
     print(json.dumps(figures | {"torch": torch.__version__}))
 
 

@@ -1,0 +1,113 @@
+"""Times Backspool and llama.cpp in turn on the CPU, for each type of weights, and writes a table.
+
+It makes a model of Llama 3.2 1B's shape with random weights, and exports the file that llama.cpp
+runs. That takes 7 GB in --out, which later runs use again. Only the standard library is needed.
+"""
+
+import argparse
+import json
+import math
+import os
+import random
+import statistics
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+from harness import BACKSPOOL, Figures, bench, figures_of, write_table
+
+TYPES = ["bfloat16", "q8_0", "q4_0"]
+LAYERS, WIDTH, HIDDEN, KV_WIDTH, VOCABULARY = 16, 2048, 8192, 512, 128256
+PROMPT, NEW_TOKENS = 512, 32
+
+
+def make_model(folder: Path) -> None:
+    block = {"input_layernorm": [WIDTH], "post_attention_layernorm": [WIDTH]}
+    block |= {f"self_attn.{x}_proj": [WIDTH if x in "qo" else KV_WIDTH, WIDTH] for x in "qkvo"}
+    block |= {"mlp.gate_proj": [HIDDEN, WIDTH], "mlp.up_proj": [HIDDEN, WIDTH]}
+    block |= {"mlp.down_proj": [WIDTH, HIDDEN]}
+    shapes = {"embed_tokens": [VOCABULARY, WIDTH], "norm": [WIDTH]}
+    shapes |= {f"layers.{i}.{name}": shape for i in range(LAYERS) for name, shape in block.items()}
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        span = [end, end := end + 2 * math.prod(shape)]
+        header[f"model.{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    generator = random.Random(0)
+    noise = b"".join(struct.pack("<f", generator.gauss(0, 0.02))[2:] for _ in range(1_000_003))
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for at in range(0, end, len(noise)):
+            file.write(noise[: end - at])
+    config = {"model_type": "llama", "num_hidden_layers": LAYERS, "hidden_size": WIDTH}
+    config |= {"intermediate_size": HIDDEN, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config |= {"vocab_size": VOCABULARY, "max_position_embeddings": 2048}
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+
+
+def llama_bench(file: Path, options: argparse.Namespace) -> Figures:
+    """Each figure is the better of those with and without flash attention."""
+    command = [options.llama_cpp / "llama-bench", "-m", file, "-p", PROMPT, "-n", NEW_TOKENS]
+    command += ["-t", options.threads, "-r", options.rounds, "-fa", "0,1", "-ngl", 0, "-o", "json"]
+    tests = json.loads(subprocess.check_output(list(map(str, command))))
+    return {
+        f"{phase}_tokens_per_s": max(statistics.median(t["samples_ts"]) for t in tests if t[key])
+        for phase, key in (("prefill", "n_prompt"), ("decode", "n_gen"))
+    }
+
+
+def one_token(model: Path, **keys: object) -> Figures:
+    """What it takes to load the model and draw a token."""
+    command = [BACKSPOOL, "sample", f"--model={model}", "--prompt=1 2 3", "--max_new_tokens=1"]
+    command += [f"--{key}={value}" for key, value in keys.items()]
+    start = time.monotonic()
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    if status != 0:
+        sys.exit("sample failed")
+    return {"Load s": time.monotonic() - start, "Peak MB": usage.ru_maxrss * 1024 / 1e6}
+
+
+def measure(weights: str, model: Path, options: argparse.Namespace) -> Figures:
+    file = options.out / f"llama-1b-{weights}.gguf"
+    if not file.exists():
+        figures_of(BACKSPOOL, "export", "--json", model=model, out=file, weights=weights)
+    keys = {"device": "cpu", "threads": options.threads, "weights": weights}
+    keys["dtype"] = "bfloat16" if weights == "bfloat16" else "float32"
+    ours, theirs = [], []
+    for _ in range(options.turns):
+        lengths = {"prompt_tokens": PROMPT, "new_tokens": NEW_TOKENS, "rounds": options.rounds}
+        ours.append(bench("infer", str(model), (), **keys, **lengths))
+        theirs.append(llama_bench(file, options))
+    row: Figures = {"Weights": weights, "File MB": file.stat().st_size / 1e6}
+    for phase in ("prefill", "decode"):
+        key = f"{phase}_tokens_per_s"
+        own, other = (statistics.median(turn[key] for turn in side) for side in (ours, theirs))
+        row |= {phase.title(): own, f"llama.cpp's {phase}": other, f"Ratio, {phase}": own / other}
+    shares = (turn["decode_gb_per_s"] / turn["read_gb_per_s"] for turn in ours)
+    return row | {"Share of bandwidth": statistics.median(shares)} | one_token(model, **keys)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_cpp", type=Path, help="the folder with a native llama-bench")
+    parser.add_argument("types", nargs="*", default=TYPES, help=f"of weights [{' '.join(TYPES)}]")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--turns", type=int, default=3, help="the median of this many counts")
+    parser.add_argument("--rounds", type=int, default=3, help="and of this many within a turn")
+    parser.add_argument("--out", type=Path, default=Path("out/benchmarks"))
+    options = parser.parse_args()
+    model = options.out / "llama-1b"
+    if not (model / "config.json").exists():
+        make_model(model)
+    rows = []
+    for weights in options.types:
+        rows.append(measure(weights, model, options))
+        write_table(options.out / "llama_cpp.md", rows)
+
+
+if __name__ == "__main__":
+    main()
