@@ -15,11 +15,10 @@ fi
 
 libraries=$work/usr/lib/aarch64-linux-gnu
 compile=(aarch64-linux-gnu-g++ -std=c++20 -fopenmp -fno-math-errno -ffp-contract=off -DFMT_HEADER_ONLY
-  -I. -idirafter /usr/include)
+  '-DBACKSPOOL_PLUGIN_STAMP=""' -I. -idirafter /usr/include)
 printf '#include "%s"\n' framework/core/*.cpp framework/backends/{backend,devices}.cpp \
-  framework/backends/cpu/{cpu_backend,sampling,scratch}.cpp framework/backends/cpu/panels/{engine,layout}.cpp \
-  tests/support/devices.cpp \
-  tests/kernels/*.cpp >$work/rest.cpp
+  framework/backends/cpu/{cpu_backend,sampling,scratch,panels/engine,panels/layout}.cpp \
+  tests/support/devices.cpp tests/kernels/*.cpp >$work/rest.cpp
 "${compile[@]}" -O2 -c framework/backends/cpu/dispatch.cpp -o $work/kernels.o &
 "${compile[@]}" -O1 -c $work/rest.cpp -o $work/rest.o
 "${compile[@]}" -O2 -c framework/backends/cpu/panels/portable.cpp -o $work/panels.o

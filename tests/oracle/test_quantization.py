@@ -1,7 +1,7 @@
-"""--weights runs the very blocks that `export` writes."""
+"""--weights runs the very blocks that `export` writes, and loses less than plain rounding."""
 
 import pytest
-from program import row, run
+from program import row, run, shared
 
 gguf = pytest.importorskip("gguf")
 torch = pytest.importorskip("torch")
@@ -36,3 +36,20 @@ def test_transformers_agrees_given_the_exported_blocks(family, device):
         values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
         p.copy_(values.t() if ".c_" in name else values)
     assert distance() < from_original / 4  # What is left is the rounding of activations.
+
+
+def test_q4_0_is_nearer_a_real_model_than_plain_rounding(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer.encode(shared("text/wikitext2_valid.txt").read_text()[:20000])
+    (tmp_path / "text.txt").write_text(tokenizer.decode(ids[:2048]))
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    for key, p in model.named_parameters():
+        kind = gguf.GGMLQuantizationType["Q8_0" if "embed" in key else "Q4_0"]
+        if p.dim() == 2:
+            p.copy_(torch.tensor(gguf.dequantize(gguf.quantize(p.numpy(), kind), kind)))
+    model.save_pretrained("plain")
+    tokenizer.save_pretrained("plain")
+    keys = {"reference": name, "data": "text.txt", "context": 2048, "device": "cpu"}
+    searched = row("eval", m=name, weights="q4_0", **keys)["kl_divergence"]
+    assert searched < row("eval", m="plain", **keys)["kl_divergence"]
