@@ -97,9 +97,9 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   void take_request();
 
   /// Answers a request whose end cannot be found, so no other may follow.
-  void give_up(HttpResponse response) {
+  void give_up(const HttpResponse& response) {
     keeps_alive_ = false;
-    respond(std::move(response));
+    respond(response);
   }
 
   void send_header(const HttpResponse& response, std::string_view framing) {
@@ -112,7 +112,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
         framing, keeps_alive_ ? "" : "Connection: close\r\n");
   }
 
-  void respond(HttpResponse response) {
+  void respond(const HttpResponse& response) {
     send_header(response, fmt::format("Content-Length: {}\r\n", response.body.size()));
     if (!omits_body_) unsent_ += response.body;
     end_answer();
@@ -196,8 +196,8 @@ class HttpServer::Answer final : public Responder {
   explicit Answer(std::shared_ptr<Connection> connection)
       : connection_(std::move(connection)), request_(++connection_->requests_) {}
 
-  void respond(HttpResponse response) override {
-    if (is_open()) connection_->respond(std::move(response));
+  void respond(const HttpResponse& response) override {
+    if (is_open()) connection_->respond(response);
   }
   void begin_stream() override {
     if (is_open()) connection_->begin_stream();

@@ -19,7 +19,7 @@ class Responder {
  public:
   virtual ~Responder() = default;
 
-  virtual void respond(HttpResponse response) = 0;
+  virtual void respond(const HttpResponse& response) = 0;
   /// In place of `respond`, for server-sent events.
   virtual void begin_stream() = 0;
   virtual void stream(std::string_view text, bool is_last) = 0;
