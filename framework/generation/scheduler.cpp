@@ -166,6 +166,11 @@ void Scheduler::add(Batch& batch, const Shared& sequence) {
 }
 
 void Scheduler::admit_waiting(Batch& batch) {
+  const auto may_grow = [&](const Shared& s) {
+    return std::min(std::ssize(s->tokens()) + s->room(), context_) >
+           std::ssize(s->lease.pages) * kPageTokens;
+  };
+  int64_t growing = std::ranges::count_if(running_, may_grow);
   for (int64_t i = 0; i < std::ssize(waiting_) && batch.spare_tokens > 0 &&
                       std::ssize(running_) + i < limits_.sequences;) {
     Sequence& s = *waiting_[i];
@@ -177,7 +182,7 @@ void Scheduler::admit_waiting(Batch& batch) {
     }
     // Some pages stay free for those that run, or this one would soon have to give way.
     const int64_t wanted = ceil_div(s.needed(), kPageTokens) - prefix.held;
-    if (wanted + std::ssize(running_) / 4 > pages_.free_pages()) return;
+    if (wanted + growing / 4 > pages_.free_pages()) return;
     s.lease = pages_.share(prefix);
     pages_.grow(s.lease, s.needed());
     if (prefix.length > s.lease.listed)
@@ -187,6 +192,7 @@ void Scheduler::admit_waiting(Batch& batch) {
     stats_.cached_tokens += prefix.length;
     running_.push_back(std::move(waiting_[i]));
     waiting_.erase(waiting_.begin() + i);
+    growing += may_grow(running_.back()) ? 1 : 0;
     add(batch, running_.back());
   }
 }

@@ -167,6 +167,16 @@ TEST_P(Scheduling, ASharedStartIsComputedOnce) {
   expect_plain_logprobs(*model, request, second);
 }
 
+TEST_P(Scheduling, ACacheWithJustEnoughRoomRunsEverySequenceAtOnce) {
+  const auto model = model_like("llama", 128);
+  for (const int64_t new_tokens : {20, 70}) {
+    Scheduler scheduler(*model, {.sequences = 24, .context = 3 + new_tokens});
+    scheduler.submit({.prompt = {1, 2, 3}, .max_new_tokens = new_tokens, .samples = 24});
+    drain(scheduler);
+    EXPECT_EQ(scheduler.stats().steps, new_tokens + 1);
+  }
+}
+
 TEST_P(Scheduling, ALongPromptDoesNotStallThoseThatDecode) {
   const int64_t length = device().info().is_gpu ? 4200 : 600;
   const auto model = model_like("mistral", length + 1);
