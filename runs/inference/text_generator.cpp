@@ -24,7 +24,7 @@ GrowingResult::GrowingResult(const GenerationRequest& request)
 
 void GrowingResult::add(const TextUpdate& update) {
   Completion& sample = result.samples[update.sample];
-  if (sample.ids.empty()) result.prefill_seconds = watch.seconds();
+  if (result.prefill_seconds == 0) result.prefill_seconds = watch.seconds();
   result.decode_seconds = std::max(watch.seconds() - result.prefill_seconds, 0.0);
   for (const ScoredToken& token : update.tokens) {
     result.decoded_tokens += sample.ids.empty() ? 0 : 1;
