@@ -1,6 +1,7 @@
 #include "framework/backends/cpu/sampling.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <span>
@@ -73,6 +74,13 @@ void alter(const kernel::Sample& k, const kernel::Draw& draw, const float* logit
   std::for_each_n(k.marks_of(draw), draw.marks, apply);
 }
 
+/// At least `random_gumbel`, without its logarithms: -log(-log u) <= -log(1 - u), and the leading
+/// ones of u bound that.
+float gumbel_ceiling(uint64_t key, int64_t index) {
+  const int ones = std::countl_one(static_cast<uint32_t>(random_bits(key, index)) << 9);
+  return 0.7F * static_cast<float>(ones + 1);
+}
+
 int32_t draw_token(const kernel::Draw& draw, std::span<const float> scores, float* room) {
   int64_t winner = std::ranges::max_element(scores) - scores.begin();
   if (draw.temperature == 0) return static_cast<int32_t>(winner);
@@ -84,7 +92,7 @@ int32_t draw_token(const kernel::Draw& draw, std::span<const float> scores, floa
   for (int64_t i = 0; i < std::ssize(scores); ++i) {
     if (scores[i] < floor) continue;
     const float behind = (scores[i] - top) / draw.temperature;
-    if (behind + kLargestGumbel < best) continue;
+    if (behind + kLargestGumbel < best || behind + gumbel_ceiling(draw.key(), i) < best) continue;
     if (const float drawn = behind + random_gumbel(draw.key(), i); drawn > best) {
       best = drawn;
       winner = i;
