@@ -36,11 +36,15 @@ def shown(value: object) -> str:
     return f"{float(f'{value:.4g}'):,.0f}" if value >= 1000 else f"{value:.3g}"
 
 
-def write_table(file: Path, rows: Sequence[Figures]) -> None:
-    """As Markdown, to the file and to standard output."""
+def markdown_table(rows: Sequence[Figures]) -> str:
     columns = list(dict.fromkeys(key for row in rows for key in row))
     lines = [columns, ["---"] * len(columns), *([shown(r.get(c)) for c in columns] for r in rows)]
-    text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def write_table(file: Path, rows: Sequence[Figures]) -> None:
+    """As Markdown, to the file and to standard output."""
+    text = markdown_table(rows)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(text)
     print(text)

@@ -9,6 +9,7 @@ git ls-files -z '*.h' '*.cpp' '*.cu' '*.cuh' | xargs -0 clang-format-14 --dry-ru
 "$python" -m ruff check .
 git ls-files -z '*.py' '*.pyi' ':!tests' | xargs -0r "$python" -m mypy
 "$python" scripts/check_reading_order.py
+"$python" experiments/benchmarks/measurements.py --check
 
 # clang 14 cannot parse CUDA's device headers, so .cu files have only their compiler's warnings.
 cmake --preset lint >/dev/null

@@ -1,64 +1,102 @@
-"""Runs Backspool and PyTorch in turn on each workload, and writes a table and a chart."""
+"""Runs Backspool and PyTorch in turn on each workload, and records the figures."""
 
 import argparse
+import os
 import statistics
 import sys
 from pathlib import Path
+from typing import NamedTuple
+
+import measurements
 
 sys.path.append(str(Path(__file__).parents[1]))
-from harness import Figures, bench, figures_of, new_figure, save_figure, write_table
+from harness import BACKSPOOL, Figures, figures_of
 
-JOBS = {
-    "cuda": ["gpt2-124m", "llama-1b", "llama-135m", "sweep", "char", "infer"],
-    "cpu": ["char-cpu", "gpt2-124m-cpu", "infer"],
+
+class Case(NamedTuple):
+    ours: str  # The arguments of `bench`.
+    theirs: str | None  # Those of pytorch_peer.py.
+    works: dict[str, str]  # What each figure is called in the docs.
+
+
+def train(workload: str, label: str = "", ours: str = "", theirs: str | None = "") -> Case:
+    peer = None if theirs is None else f"train {workload} {theirs}"
+    return Case(f"train {workload} {ours}", peer, {"tokens_per_s": f"Train `{workload}`{label}"})
+
+
+def decode(job: str, workload: str, label: str, ours: str = "") -> Case:
+    works = {"decode_tokens_per_s": f"Decode `{workload}`{label}"}
+    return Case(f"{job} {workload} {ours}", None, works)
+
+
+INFER = Case(
+    "infer llama-1b",
+    "infer llama-1b",
+    {"prefill_tokens_per_s": "Prefill `llama-1b`", "decode_tokens_per_s": "Decode `llama-1b`"},
+)
+CASES = {
+    "cuda": {
+        **{name: train(name) for name in ("gpt2-124m", "llama-1b", "llama-135m", "sweep", "char")},
+        "float8": train("llama-1b", " in FP8", "--dtype=float8", "--float8=1"),
+        "float8-gpt2": train("gpt2-124m", " in FP8", "--dtype=float8", None),
+        "lora": train("llama-1b", " with LoRA", "--lora_rank=16", None),
+        "offload": train("llama-1b", " with Adam on the host", "--offload=host", None),
+        "infer": INFER,
+        "serve-64": decode("serve", "llama-1b", ", 64 sequences", "--clients=64"),
+        "serve-256": decode("serve", "llama-1b", ", 256 sequences", "--clients=256"),
+        "8b": decode("infer", "llama-8b", ""),
+        "8b-q8_0": decode("infer", "llama-8b", " from `q8_0`", "--weights=q8_0"),
+        "8b-q4_0": decode("infer", "llama-8b", " from `q4_0`", "--weights=q4_0"),
+        "8b-serve": decode(
+            "serve", "llama-8b", ", 128 sequences", "--clients=128 --prompt_tokens=1000 --rounds=1"
+        ),
+    },
+    "cpu": {
+        **{name: train(name) for name in ("char-cpu", "gpt2-124m-cpu")},
+        "bfloat16": train("gpt2-124m-cpu", " in bfloat16", "--dtype=bfloat16", "--autocast=1"),
+        "infer": INFER,
+    },
 }
 
 
-def measure(name: str, options: argparse.Namespace) -> list[Figures]:
-    job, workload = ("infer", "llama-1b") if name == "infer" else ("train", name)
-    peer = [sys.executable, Path(__file__).with_name("pytorch_peer.py"), job, workload]
-    peer += [f"--autocast={int(options.bfloat16)}"]
-    dtype = "bfloat16" if options.bfloat16 and job == "train" else "auto"
+def measure(case: Case, options: argparse.Namespace) -> list[Figures]:
+    peer = [sys.executable, Path(__file__).with_name("pytorch_peer.py")]
     ours, theirs = [], []
     for _ in range(options.turns):
-        ours.append(bench(job, workload, device=options.device, dtype=dtype))
-        theirs.append(figures_of(*peer, device=options.device, autotune=int(options.autotune)))
-    rows = []
-    for key in (key for key in theirs[0] if key.endswith("tokens_per_s")):
-        speeds = [statistics.median(turn[key] for turn in side) for side in (ours, theirs)]
-        row = {"Workload": f"{key.removesuffix('tokens_per_s').rstrip('_') or job} {workload}"}
-        rows.append(
-            row | {"Backspool": speeds[0], "PyTorch": speeds[1], "Ratio": speeds[0] / speeds[1]}
+        ours.append(
+            figures_of(BACKSPOOL, "bench", *case.ours.split(), "--json", device=options.device)
         )
-        if "peak_gib" in theirs[0]:
-            rows[-1] |= {"Backspool GiB": ours[0]["peak_gib"], "PyTorch GiB": theirs[0]["peak_gib"]}
+        if case.theirs:
+            keys = {"device": options.device, "autotune": int(options.autotune)}
+            theirs.append(figures_of(*peer, *case.theirs.split(), **keys))
+    rows = []
+    for key, work in case.works.items():
+        row: Figures = {"work": work, "ours": statistics.median(turn[key] for turn in ours)}
+        if theirs:
+            row |= {"peer": "PyTorch", "version": theirs[0]["torch"].split("+")[0]}
+            row |= {"theirs": statistics.median(turn[key] for turn in theirs)}
+        for name, turns in (("our_gib", ours), ("their_gib", theirs)):
+            if options.device != "cpu" and turns and "peak_gib" in turns[0]:
+                row[name] = turns[0]["peak_gib"]
+        rows.append(row)
     return rows
-
-
-def draw(rows: list[Figures], file: Path) -> None:
-    figure, (axis,) = new_figure(1, 0.9 + 0.35 * len(rows))
-    bars = axis.barh([row["Workload"] for row in rows], [row["Ratio"] for row in rows])
-    axis.bar_label(bars, fmt="%.2f×", padding=3)
-    axis.axvline(1, color="black", linewidth=1)
-    axis.invert_yaxis()
-    axis.set_xlabel("Backspool's tokens/s over PyTorch's")
-    save_figure(figure, file)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", help="training workloads, or infer [all for the device]")
-    parser.add_argument("--device", choices=JOBS, default="cpu")
+    names = "; ".join(f"{device}: {', '.join(cases)}" for device, cases in CASES.items())
+    parser.add_argument("cases", nargs="*", help=f"[all for the device] {names}")
+    parser.add_argument("--device", choices=CASES, default="cpu")
     parser.add_argument("--turns", type=int, default=1, help="the median of this many counts")
     parser.add_argument("--autotune", action="store_true", help="let PyTorch tune for minutes")
-    parser.add_argument("--bfloat16", action="store_true", help="train in it on a CPU too")
-    parser.add_argument("--out", type=Path, default=Path("out/benchmarks"))
+    measurements.add_options(parser)
     options = parser.parse_args()
-    rows = []
-    for name in options.jobs or JOBS[options.device]:
-        rows += measure(name, options)
-        write_table(options.out / f"{options.device}.md", rows)
-    draw(rows, options.out / f"{options.device}.svg")
+    cases = CASES[options.device]
+    for name in set(options.cases) - set(cases):
+        parser.error(f"{options.device} has no case called {name}")
+    threads = int(os.environ.get("OMP_NUM_THREADS", len(os.sched_getaffinity(0))))
+    for name in options.cases or cases:
+        measurements.record(measure(cases[name], options), options.device, threads, options)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times Backspool and llama.cpp in turn on the CPU, for each type of weights, and writes a table.
+"""Times Backspool and llama.cpp in turn on the CPU, for each type of weights.
 
 It makes a model of Llama 3.2 1B's shape with random weights, and exports the file that llama.cpp
 runs. That takes 7 GB in --out, which later runs use again. Only the standard library is needed.
@@ -15,6 +15,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import measurements
 
 sys.path.append(str(Path(__file__).parents[1]))
 from harness import BACKSPOOL, Figures, bench, figures_of, write_table
@@ -54,7 +56,7 @@ def llama_bench(file: Path, options: argparse.Namespace) -> Figures:
     command = [options.llama_cpp / "llama-bench", "-m", file, "-p", PROMPT, "-n", NEW_TOKENS]
     command += ["-t", options.threads, "-r", options.rounds, "-fa", "0,1", "-ngl", 0, "-o", "json"]
     tests = json.loads(subprocess.check_output(list(map(str, command))))
-    return {
+    return {"version": tests[0]["build_commit"]} | {
         f"{phase}_tokens_per_s": max(statistics.median(t["samples_ts"]) for t in tests if t[key])
         for phase, key in (("prefill", "n_prompt"), ("decode", "n_gen"))
     }
@@ -87,6 +89,13 @@ def measure(weights: str, model: Path, options: argparse.Namespace) -> Figures:
         key = f"{phase}_tokens_per_s"
         own, other = (statistics.median(turn[key] for turn in side) for side in (ours, theirs))
         row |= {phase.title(): own, f"llama.cpp's {phase}": other, f"Ratio, {phase}": own / other}
+        figure = {
+            "work": f"{phase.title()} `llama-1b` from `{weights}`",
+            "ours": own,
+            "theirs": other,
+        }
+        peer = {"peer": "llama.cpp", "version": options.version or theirs[0]["version"]}
+        measurements.record([figure | peer], "cpu", options.threads, options)
     shares = (turn["decode_gb_per_s"] / turn["read_gb_per_s"] for turn in ours)
     return row | {"Share of bandwidth": statistics.median(shares)} | one_token(model, **keys)
 
@@ -99,6 +108,8 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=3, help="the median of this many counts")
     parser.add_argument("--rounds", type=int, default=3, help="and of this many within a turn")
     parser.add_argument("--out", type=Path, default=Path("out/benchmarks"))
+    parser.add_argument("--version", help="what to call that build [its commit]")
+    measurements.add_options(parser)
     options = parser.parse_args()
     model = options.out / "llama-1b"
     if not (model / "config.json").exists():

@@ -48,6 +48,7 @@ class Decoder:
         width, self.size = shape.n_embd, shape.n_embd // shape.n_head
         self.kv_heads, hidden = shape.llama or (shape.n_head, 4 * width)
         self.weights: Weights = {}
+        self.in_float8: dict[str, Any] = {}
         sizes = {"tokens": (shape.vocab_size, width), "norm": (width,)}
         if not shape.llama:
             sizes["places"] = (max(shape.block_size, 1024), width)
@@ -65,7 +66,20 @@ class Decoder:
         turns = torch.arange(2048)[:, None] / 1e4 ** torch.linspace(0, 1, self.size // 2)
         self.cosines, self.sines = turns.cos(), turns.sin()
 
+    def use_float8(self, emulate: bool) -> None:
+        """The blocks' products become torchao's, which scales each operand as a whole."""
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        for name, weight in self.weights.items():
+            if name.endswith((".qkv", ".out", ".up", ".down")):
+                layer = torch.nn.Linear(weight.size(1), weight.size(0), bias=False, device="meta")
+                layer.weight, layer.bias = weight, self.weights.get(name + ".bias")
+                config = Float8LinearConfig(emulate=emulate)
+                self.in_float8[name] = convert_to_float8_training(layer, config=config)
+
     def linear(self, name: str, x: Tensor) -> Tensor:
+        if name in self.in_float8:
+            return self.in_float8[name](x)
         return fn.linear(x, self.weights[name], self.weights.get(name + ".bias"))
 
     def norm(self, name: str, x: Tensor) -> Tensor:
@@ -143,8 +157,10 @@ def seconds_for(work: Callable[[], object], calls: int, on_gpu: bool) -> float:
     return statistics.median(one_round() for _ in range(5))
 
 
-def train(shape: Shape, on_gpu: bool, autocast: bool) -> dict[str, float]:
+def train(shape: Shape, on_gpu: bool, autocast: bool, float8: bool) -> dict[str, float]:
     model = Decoder(shape, torch.float32, on_gpu)
+    if float8:
+        model.use_float8(emulate=not on_gpu)
     weights = list(model.weights.values())
     ids, targets = (
         torch.randint(shape.vocab_size, (shape.batch_size, shape.block_size)) for _ in "xy"
@@ -203,6 +219,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--autotune", type=int, default=0, help="1 tunes kernels, for minutes")
     parser.add_argument("--autocast", type=int, default=0, help="1 trains in bfloat16 on a CPU too")
+    parser.add_argument("--float8", type=int, default=0, help="1 trains in FP8; it needs torchao")
     options = parser.parse_args()
     torch.set_default_device(options.device)
     torch._inductor.config.coordinate_descent_tuning = bool(options.autotune)
@@ -213,7 +230,7 @@ def main() -> None:
     ):
         shape = SHAPES[options.workload]
         if options.job == "train":
-            figures = train(shape, on_gpu, bool(options.autocast))
+            figures = train(shape, on_gpu, bool(options.autocast), bool(options.float8))
         else:
             figures = infer(shape, on_gpu) if options.job == "infer" else host_adamw()
     print(json.dumps(figures | {"torch": torch.__version__}))
