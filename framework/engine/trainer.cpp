@@ -54,6 +54,13 @@ Trainer::Trainer(LanguageModel& model, Optimizer& optimizer,
          mesh_.data.size(), batching.sequences());
 }
 
+Range Trainer::sequences_of(int64_t iter) const {
+  Range rows = Range{iter, iter + 1}.scaled(batching_.sequences());
+  if (device_.info().is_gpu) return rows;  // A new shape would be tuned and captured first.
+  while (rows.count() > mesh_.data.size() && data_->counted(rows.end - 1) == 0) --rows.end;
+  return rows;
+}
+
 std::vector<Range> Trainer::batches_of(Range sequences) const {
   const Range own = mesh_.data.share(sequences);
   // With 4 (stages - 1) micro-batches, the pipeline bubble is a fifth of the time.
@@ -159,7 +166,7 @@ void Trainer::find_totals() {
 }
 
 void Trainer::enqueue_gradient(int64_t iter) {
-  const Range sequences = Range{iter, iter + 1}.scaled(batching_.sequences());
+  const Range sequences = sequences_of(iter);
   const std::vector<Range> batches = batches_of(sequences);
   scale_ = 1 / static_cast<float>(counted_in(*data_, sequences));
   if (mesh_.pipeline.size() > 1)
@@ -191,7 +198,7 @@ StepReport Trainer::collect() {
   pending_.pop_front();
   const double seconds = step.end->seconds_since(*step.begin);
   const StepReport report{step.iter, results_of(step.iter)[0], std::sqrt(results_of(step.iter)[1]),
-                          seconds};
+                          seconds, sequences_of(step.iter).count() * batching_.length};
   if (std::isfinite(report.grad_norm)) return report;
   throw Diverged(fmt::format("training diverged at iter {}: the loss is {}{}", step.iter,
                              std::abs(report.loss), diagnosis(step.iter)));

@@ -28,6 +28,7 @@ struct StepReport {
   int64_t iter = 0;
   float loss = 0, grad_norm = 0;  ///< Before the update, and before clipping.
   double seconds = 0;
+  int64_t tokens = 0;
 };
 
 /// Runs training steps. A GPU works ahead of the reports, so that it never waits for the host.
@@ -63,6 +64,8 @@ class Trainer {
     Packing packing;
   };
 
+  /// An update's, without the empty ones that may end an epoch.
+  Range sequences_of(int64_t iter) const;
   /// This rank's share of some sequences, in batches.
   std::vector<Range> batches_of(Range sequences) const;
   void feed(const BatchSource& data, Range sequences);

@@ -128,14 +128,16 @@ class Run {
     state_.step = report.iter + 1;
     state_.step_seconds += report.seconds;
     if (!folder_ || config_.log_interval == 0 || report.iter % config_.log_interval != 0) return;
+    const auto tokens = static_cast<double>(report.tokens);
     folder_->log(StepMetrics{
         .iter = report.iter,
         .loss = report.loss,
         .grad_norm = report.grad_norm,
         .learning_rate = learner_.schedule.rate_at(report.iter) * config_.update.other_factor,
         .seconds = report.seconds,
-        .tokens_per_s = static_cast<double>(learner_.batching.tokens()) / report.seconds,
-        .mfu = learner_.utilization(report.seconds)});
+        .tokens_per_s = tokens / report.seconds,
+        .mfu = learner_.utilization(report.seconds *
+                                    static_cast<double>(learner_.batching.tokens()) / tokens)});
   }
 
   /// Evaluates, samples and saves, as far as each is due.
