@@ -61,6 +61,7 @@ void check_earlier_run(const SweepRun& run) {
   const bool grows = is_extended(run);
   const bool is_timed = !config.max_iters;
   const auto matters = [&](const Option& key) {
+    if (key.name == "checkpoint_interval") return false;
     if (std::ranges::count(kLengthKeys, key.name) > 0)
       return !grows && key.name == (is_timed ? "max_minutes" : "max_iters");
     if (std::ranges::count(kScheduleKeys, key.name) == 0) return key.on_resume != OnResume::local;

@@ -129,7 +129,7 @@ void add_run_keys(TrainConfig& c, Options& o) {
   o.add("eval_iters", &c.eval_iters, "batches in an evaluation").between(1, 1e9);
   const Heading checkpoints(o, "Logs and checkpoints");
   o.add("checkpoint_interval", &c.checkpoint_interval,
-        "updates between saves of last/; 0 is off [eval_interval]")
+        "updates between saves of last/; 0 is off [eval_interval, or 1000 if that is 0]")
       .at_least(0);
   o.add("keep_interval", &c.keep_interval,
         "updates between models that are kept, as step_<N>/; 0 is off")
@@ -213,7 +213,7 @@ void TrainConfig::resolve() {
   min_lr = std::min(
       min_lr.value_or(std::strtod(fmt::format("{:.15g}", learning_rate / 10).c_str(), nullptr)),
       learning_rate);
-  checkpoint_interval = checkpoint_interval.value_or(eval_interval);
+  checkpoint_interval = checkpoint_interval.value_or(eval_interval > 0 ? eval_interval : 1000);
   std::set<std::string> targets;
   for (const std::string& list : lora_targets) {
     for (const std::string& target : split_list(list)) targets.insert(target);
