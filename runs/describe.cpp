@@ -40,24 +40,16 @@ int64_t sampling_bytes(const DecoderSpec& spec, const DeviceInfo& device, Precis
   return stand_in.peak_bytes();
 }
 
-void check_apply_to_sampling(const Settings& overrides) {
-  Runtime runtime;
-  Options options;
-  runtime.add_training_options(options);
-  for (const Setting& setting : overrides) {
-    if (setting.key == "block_size" || options.find(setting.key) != nullptr) continue;
-    refuse("{} is a key of training; give info a config that has this model as init_from",
-           setting.key);
-  }
-}
-
-Footprint describe_model(const std::string& name, const Settings& overrides, int64_t ranks) {
-  const TrainConfig config = TrainConfig::from(layered(name, {{"out_dir", {"."}}}, overrides));
-  check_apply_to_sampling(overrides);
+Footprint describe_model(const std::string& name, const Settings& overrides, int64_t ranks,
+                         const std::string& weights) {
+  TrainConfig config = TrainConfig::from(layered(name, {{"out_dir", {"."}}}, overrides));
+  if (const Setting* other = training_key_in(overrides))
+    refuse("{} is a key of training; to size a run, name this model with --init_from", other->key);
+  config.runtime.weights = weights;
   const ModelSource source(name, config.runtime.base_model, ModelPart::config);
   const DeviceInfo& device = config.runtime.find().info();
-  const Precision precision =
-      Precision::choose(device, config.runtime.arithmetic(device, true), source.spec.stored);
+  const Precision precision = Precision::choose(device, config.runtime.arithmetic(device, true),
+                                                source.spec.stored, config.runtime.weight_type());
   const int64_t tokens = std::min(config.block_size.value_or(kUsualContext), source.spec.context);
   const auto bytes_of = [&](const Group& world) {
     return sampling_bytes(source.spec, device, precision, tokens,
@@ -69,10 +61,9 @@ Footprint describe_model(const std::string& name, const Settings& overrides, int
   return footprint;
 }
 
-Footprint describe_run(const fs::path& file, const Settings& overrides, int64_t ranks) {
+Footprint describe_run(const Settings& settings, int64_t ranks) {
   DataLoader loader;
-  const Plan plan = plan_model(layered(file, read_config_file(file).settings, overrides), loader,
-                               ModelPart::config);
+  const Plan plan = plan_model(settings, loader, ModelPart::config);
   const DeviceInfo& device = plan.config.runtime.find().info();
   const auto bytes_of = [&](const Group& world) {
     return training_bytes(plan.config, plan.model.spec, device, world.size(), world.rank());
@@ -101,11 +92,27 @@ std::vector<BackendStatus> survey_machine() {
   return all;
 }
 
-Footprint describe(const std::string& name, const Settings& overrides, int64_t ranks) {
+const Setting* training_key_in(const Settings& settings) {
+  Runtime runtime;
+  Options options;
+  runtime.add_training_options(options);
+  const auto found = std::ranges::find_if(settings, [&](const Setting& setting) {
+    return setting.key != "block_size" && options.find(setting.key) == nullptr;
+  });
+  return found != settings.end() ? &*found : nullptr;
+}
+
+Footprint describe(const std::string& name, const Settings& overrides, int64_t ranks,
+                   const std::string& weights) {
   const fs::path path = expand_home(name);
   const bool is_config =
       path.extension() == ".yaml" || path.extension() == ".yml" || path.extension() == ".py";
-  return is_config ? describe_run(path, overrides, ranks) : describe_model(name, overrides, ranks);
+  if (!name.empty() && !is_config) return describe_model(name, overrides, ranks, weights);
+  if (!weights.empty())
+    refuse("weights is for sampling from a model, so name one, or leave it out");
+  return describe_run(name.empty() ? layered("run", {}, overrides)
+                                   : layered(path, read_config_file(path).settings, overrides),
+                      ranks);
 }
 
 }  // namespace backspool

@@ -22,6 +22,7 @@ struct Runtime {
   /// Without `weights`, which is only for inference.
   void add_training_options(Options& options);
   void add_thread_option(Options& options);
+  static void add_weights_option(Options& options, std::string& weights);
 
   Device& find() const;
   /// Ranks that the two keys leave over share the data.

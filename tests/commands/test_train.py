@@ -118,6 +118,20 @@ def test_the_estimate_for_a_model_takes_only_the_keys_of_sampling(tiny):
         refused([key, "init_from"], "info", "out", **{key: 2})
 
 
+def test_the_estimate_takes_keys_alone_and_a_type_of_weights(tiny):
+    keys = {"dataset": "text.txt", "n_layer": 2, "n_head": 4, "n_embd": 256, "block_size": 16}
+    assert row("info", batch_size=4, device="cpu", **keys) == row("info", tiny, **keys)
+    run("train", tiny, max_iters=1, **keys)
+    sizes = [row("info", "out", weights=name)["peak_gib"] for name in ("q4_0", "q8_0", "float32")]
+    assert sizes == sorted(set(sizes))
+    refused("weights", "info", tiny, weights="q8_0")
+
+
+def test_a_run_without_evaluations_still_saves_its_model(tiny):
+    run("train", tiny, eval_interval=0)
+    assert json.loads(Path("out/last/trainer.json").read_text())["step"] == 20
+
+
 def test_a_run_too_large_for_memory_says_what_would_fit(tiny):
     keys = {"batch_size": 65536, "block_size": 1024, "n_layer": 64, "n_embd": 512}
     refused(["memory", "batch_size: "], "train", tiny, **keys)
