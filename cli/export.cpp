@@ -18,6 +18,7 @@ void export_command(const Invocation& invocation) {
   invocation.parse(options);
   if (name.empty() || out.empty())
     refuse("name a model with -m, and a new folder or .gguf file with -o");
+  const DeferredSignals signals;  // So that what is unfinished is removed.
   export_model(name, out, wanted);
   print_result(json ? json_line({{"model", name}, {"out", out}}) : fmt::format("wrote {}\n", out));
 }

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <csignal>
 #include <exception>
+#include <set>
+#include <thread>
 
 #include "framework/core/reporting.h"
 #include "runs/training/run_folder.h"
@@ -78,10 +80,54 @@ class Relay final : public Observer {
   nb::handle listener_;
 };
 
+/// Lists a call while it runs. Python kills a daemon thread that wants the GIL after the exit, and
+/// C++ code cannot survive that. So once the exit has begun, such a thread sleeps here for good.
+class RunningCall {
+ public:
+  explicit RunningCall(std::stop_source& source) : source_(&source) {
+    sleep_if_left_behind();
+    ++depth_;
+    all_.insert(source_);
+  }
+  RunningCall(const RunningCall&) = delete;
+  RunningCall& operator=(const RunningCall&) = delete;
+  ~RunningCall() {
+    all_.erase(source_);
+    --depth_;
+    sleep_if_left_behind();
+  }
+
+  static void end_all() {
+    exiting_ = std::this_thread::get_id();
+    while (!all_.empty() && PyErr_CheckSignals() == 0) {
+      for (std::stop_source* source : all_) source->request_stop();
+      const nb::gil_scoped_release released;
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    }
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  }
+
+ private:
+  static void sleep_if_left_behind() {
+    if (!exiting_ || exiting_ == std::this_thread::get_id() || depth_ > 0) return;
+    const nb::gil_scoped_release released;
+    while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+  }
+
+  // The GIL guards these.
+  static inline std::set<std::stop_source*> all_;
+  static inline std::optional<std::thread::id> exiting_;
+  static inline thread_local int depth_ = 0;  ///< A callback may make a call of its own.
+  std::stop_source* source_;
+};
+
 }  // namespace
+
+void end_calls() { RunningCall::end_all(); }
 
 void run_for(nb::handle listener, const std::function<void()>& work) {
   Relay relay(listener);
+  const RunningCall running(relay.source);
   std::exception_ptr thrown;
   {
     std::optional<StopOnCtrlC> ctrl_c;

@@ -14,6 +14,10 @@ namespace backspool::python {
 /// that, or a Ctrl-C, asks the work to stop, and is raised when it has.
 void run_for(nb::handle listener, const std::function<void()>& work);
 
+/// For the interpreter's exit. It stops the calls of daemon threads and waits for them, so that a
+/// run is saved.
+void end_calls();
+
 template <class Work>
 auto call(nb::handle listener, const Work& work) {
   std::optional<decltype(work())> result;

@@ -109,6 +109,11 @@ void bind_models(nb::module_& module) {
              });
            })
       .def("logits", logits_for)
+      .def("export",
+           [](const HeldModel& model, const std::string& out, const Keywords& keywords,
+              nb::handle listener) {
+             run_for(listener, [&] { export_model(*model, out, settings_from(keywords)); });
+           })
       .def("evaluate", [](const HeldModel& model, const Keywords& keywords, nb::handle listener) {
         return dict_of(call(listener, [&] { return evaluate(*model, settings_from(keywords)); }));
       });
@@ -145,6 +150,7 @@ NB_MODULE(_core, module) {
   using namespace backspool::python;
   nb::set_leak_warnings(false);  // A notebook or a traceback may keep a model to the end.
   translate_errors();
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(end_calls));
   module.attr("version") = BACKSPOOL_VERSION;
   module.def("keywords_of", keywords_of);
   bind_models(module);

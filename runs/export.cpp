@@ -1,5 +1,7 @@
 #include "runs/export.h"
 
+#include <algorithm>
+
 #include "framework/core/reporting.h"
 #include "framework/data/text.h"
 #include "models/hugging_face.h"
@@ -14,7 +16,10 @@ void write_folder(const ModelSource& source, const MergedWeights& weights, DType
                   const fs::path& folder) {
   make_folder(folder);
   std::map<std::string, Shape> shapes;
-  for (const StoredTensor& tensor : weights.tensors()) shapes[tensor.name] = tensor.shape;
+  int64_t elements = 0;
+  for (const StoredTensor& tensor : weights.tensors())
+    shapes[tensor.name] = tensor.shape, elements += tensor.shape.count();
+  check_room(folder, bytes_of(dtype, elements));
   const SafetensorsWriter writer(folder, "model", shapes, dtype);
   writer.write_headers();
   Progress progress("writing", "tensors", std::ssize(shapes));
@@ -36,6 +41,80 @@ void write_folder(const ModelSource& source, const MergedWeights& weights, DType
   source.save_text_files(folder);
 }
 
+/// Where the output goes, and the folder on the same disk in which it lies until it is whole.
+class Destination {
+ public:
+  explicit Destination(const std::string& out) : name_(out) {
+    if (out.empty()) refuse("the output has no name; give a new folder or .gguf file");
+    path_ = fs::absolute(expand_home(out)).lexically_normal();
+    if (!path_.has_filename()) path_ = path_.parent_path();
+    // A folder that exists may be a mount point or someone's working directory, so it stays.
+    fills_folder_ = !is_gguf() && fs::is_directory(status_of(path_));
+    staging_ = (fills_folder_ ? path_ / "model" : path_).string() + kBeingWritten;
+    check_free();
+  }
+
+  bool is_gguf() const { return lowered(path_.extension().string()) == ".gguf"; }
+
+  void write(const std::function<void(const fs::path&)>& write_to) const {
+    make_folder(staging_);
+    const File lock = File::edit(staging_ / "lock");
+    if (!lock.try_lock()) refuse("another export is writing {}; choose another name", name_);
+    const fs::path unfinished = staging_ / "output";
+    try {
+      fs::remove_all(unfinished);
+      write_to(unfinished);
+      check_stop();
+      check_free();
+      fills_folder_ ? move_files(unfinished) : fs::rename(unfinished, path_);
+    } catch (...) {
+      fs::remove_all(staging_);
+      throw;
+    }
+    fs::remove_all(staging_);
+    sync_folder(staging_.parent_path());
+  }
+
+ private:
+  void check_free() const {
+    const auto is_someones = [&](const fs::path& entry) {
+      return entry != staging_ && entry.filename() != "lost+found";
+    };
+    if (fills_folder_ ? std::ranges::any_of(fs::directory_iterator(path_), is_someones)
+                      : is_present(path_))
+      refuse("{} already exists; name a new {}", name_, is_gguf() ? "file" : "folder");
+  }
+
+  /// It is no model until it has its config, so that goes last.
+  void move_files(const fs::path& from) const {
+    std::vector<fs::path> files(fs::directory_iterator(from), fs::directory_iterator{});
+    std::ranges::partition(files, [](const fs::path& f) { return f.filename() != "config.json"; });
+    for (const fs::path& file : files) fs::rename(file, path_ / file.filename());
+  }
+
+  std::string name_;
+  fs::path path_, staging_;
+  bool fills_folder_;
+};
+
+void export_to(const Destination& to, const ExportOptions& options,
+               const std::function<ModelSource()>& open) {
+  if (!to.is_gguf() && !options.weights.empty() && is_quantized(dtype_named(options.weights))) {
+    refuse(
+        "a model folder cannot hold {} weights; end -o with .gguf, or give --weights to the "
+        "command that runs the model",
+        options.weights);
+  }
+  const ModelSource source = open();
+  const ComputeScope compute(options.runtime);
+  const MergedWeights weights(source);
+  const DType dtype =
+      options.weights.empty() ? weights.stored_type() : dtype_named(options.weights);
+  to.write([&](const fs::path& path) {
+    (to.is_gguf() ? gguf::write : write_folder)(source, weights, dtype, path);
+  });
+}
+
 }  // namespace
 
 void ExportOptions::add_options(Options& options) {
@@ -46,42 +125,30 @@ void ExportOptions::add_options(Options& options) {
 }
 
 void export_model(const std::string& name, const std::string& out, const ExportOptions& options) {
-  fs::path path = fs::absolute(expand_home(out)).lexically_normal();
-  if (!path.has_filename()) path = path.parent_path();
-  const bool is_gguf = lowered(path.extension().string()) == ".gguf";
-  if (is_present(path) && (is_gguf || !fs::is_directory(path) || !fs::is_empty(path)))
-    refuse("{} already exists; name a new {}", out, is_gguf ? "file" : "folder");
-  if (!is_gguf && !options.weights.empty() && is_quantized(dtype_named(options.weights))) {
-    refuse(
-        "a model folder cannot hold {} weights; end -o with .gguf, or give --weights to the "
-        "command that runs the model",
-        options.weights);
-  }
-
-  const ModelSource source(name, options.runtime.base_model);
-  const ComputeScope compute(options.runtime);
-  const MergedWeights weights(source);
-  const DType dtype =
-      options.weights.empty() ? weights.stored_type() : dtype_named(options.weights);
-
-  make_folder(path.parent_path());
-  const fs::path unfinished = path.string() + kBeingWritten;
-  fs::remove_all(unfinished);
-  try {
-    (is_gguf ? gguf::write : write_folder)(source, weights, dtype, unfinished);
-    check_stop();
-    fs::rename(unfinished, fs::weakly_canonical(path));
-  } catch (...) {
-    fs::remove_all(unfinished);
-    throw;
-  }
-  sync_folder(path.parent_path());
+  export_to(Destination(out), options,
+            [&] { return ModelSource(name, options.runtime.base_model); });
 }
 
 void export_model(const std::string& name, const std::string& out, const Settings& settings,
                   const Control& control) {
   const ControlScope scope(control);
   export_model(name, out, options_from<ExportOptions>(settings));
+}
+
+void export_model(const Model& model, const std::string& out, const Settings& settings,
+                  const Control& control) {
+  const ControlScope scope(control);
+  const auto options = options_from<ExportOptions>(settings);
+  const LoadedModel& loaded = model.loaded();
+  export_to(Destination(out), options, [&] {
+    const ModelSource& first = loaded.source;
+    const std::string& moved = options.runtime.base_model;
+    ModelSource again(first.on_hub.empty() ? first.name : first.on_hub,
+                      moved.empty() && first.folder != first.base_folder ? first.lora.base : moved);
+    if (again.fingerprint() != loaded.fingerprint)
+      refuse("{} has changed since it was loaded; export it by name, or load it again", first.name);
+    return again;
+  });
 }
 
 }  // namespace backspool

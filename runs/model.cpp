@@ -119,7 +119,9 @@ Model load(const std::string& name, const Settings& settings, const Control& con
   all.apply(settings);
   Settings defaults = settings;
   std::erase_if(defaults, [&](const Setting& s) { return later.find(s.key) == nullptr; });
-  return Model(std::make_shared<LoadedModel>(ModelSource(name, runtime.base_model), runtime),
+  // The program may change its working directory while it has the model.
+  const std::string lasting = is_local(name) ? fs::absolute(expand_home(name)).string() : name;
+  return Model(std::make_shared<LoadedModel>(ModelSource(lasting, runtime.base_model), runtime),
                std::move(defaults));
 }
 

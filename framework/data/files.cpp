@@ -14,7 +14,7 @@
 #include <cstring>
 #include <utility>
 
-#include "framework/core/error.h"
+#include "framework/core/reporting.h"
 
 namespace backspool {
 namespace {
@@ -179,6 +179,13 @@ int64_t free_disk_bytes(const fs::path& path) {
   std::error_code ignored;
   while (!fs::exists(existing, ignored)) existing = existing.parent_path();
   return static_cast<int64_t>(fs::space(existing).available);
+}
+
+void check_room(const fs::path& path, int64_t bytes) {
+  const int64_t room = free_disk_bytes(path);
+  if (room >= bytes) return;
+  refuse("the output needs {} of disk, and {} is free; make room, or choose another place",
+         format_bytes(bytes), format_bytes(room));
 }
 
 fs::path expand_home(std::string_view path) {

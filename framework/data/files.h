@@ -82,6 +82,8 @@ void make_folder(const fs::path& folder);
 void sync_folder(const fs::path& folder);
 /// Free space on the disk that holds `path`, which need not exist yet.
 int64_t free_disk_bytes(const fs::path& path);
+/// Refuses to begin an output of this size there, if it would not fit.
+void check_room(const fs::path& path, int64_t bytes);
 
 /// Replaces a leading `~` with the home folder.
 fs::path expand_home(std::string_view path);

@@ -12,12 +12,16 @@ from typing import Any
 
 from backspool._errors import InputError
 
+_DATA_FILE = re.compile(r"(?i).{1,255}\.(txt|md|jsonl?|[ct]sv|parquet|bin|gz|bz2|xz|zst)")
+
 
 def _plain(value: Any) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):
         return value.tolist()
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
     raise TypeError(f"a {type(value).__name__} is not text, a number, a list or a dict")
 
 
@@ -32,7 +36,7 @@ def _is_name(item: object) -> bool:
     """A name that is mistyped should be reported as missing, not learnt as a text."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
-    if re.fullmatch(r"\S*(/\S*|\.[A-Za-z]\w{1,7})", item):
+    if re.fullmatch(r"\S*(/\S*|\.[A-Za-z]\w{1,7})", item) or _DATA_FILE.fullmatch(item):
         return True
     if "\0" in item or "\n" in item or len(item) > 4096:
         return False

@@ -23,17 +23,17 @@ class Run:
     metrics: list[Row] = field(repr=False)
     """The rows of metrics.jsonl."""
     _plot: str | None = field(repr=False)
+    _folder: Path = field(repr=False)
 
     def __fspath__(self) -> str:
-        return self.out_dir
+        return str(self._folder)
 
     def _repr_svg_(self) -> str | None:
         return self._plot
 
 
-def _read(out_dir: str, name: str) -> str:
+def _read(file: Path) -> str:
     """A run goes on even if its folder is moved."""
-    file = Path(out_dir, name).expanduser()
     return file.read_text("utf-8") if file.exists() else ""
 
 
@@ -54,10 +54,12 @@ def train(
     """
     file = "" if config is None else text_of("config", config)
     listener = Listener(quiet, on_step, on_evaluation)
-    folder, step, best_val_loss, seconds = _core.train(file, keywords(settings), listener)
-    out_dir = os.fsdecode(folder)
-    metrics = [json.loads(line) for line in _read(out_dir, "metrics.jsonl").splitlines()]
-    return Run(out_dir, step, best_val_loss, seconds, metrics, _read(out_dir, "loss.svg") or None)
+    name, step, best_val_loss, seconds = _core.train(file, keywords(settings), listener)
+    out_dir = os.fsdecode(name)
+    folder = Path(out_dir).expanduser().absolute()
+    metrics = [json.loads(line) for line in _read(folder / "metrics.jsonl").splitlines()]
+    plot = _read(folder / "loss.svg") or None
+    return Run(out_dir, step, best_val_loss, seconds, metrics, plot, folder)
 
 
 def _cell(text: str) -> object:
@@ -106,7 +108,10 @@ def export(
 ) -> None:
     """Writes a plain model folder, or a GGUF file if `out` ends in .gguf, with any adapter merged.
 
-    A loaded model is read again from where it came.
+    A loaded model is read again from its files, which must not have changed.
     """
-    name = model.name if isinstance(model, Model) else text_of("model", model)
-    _core.export(name, text_of("out", out), keywords(settings), Listener(quiet))
+    arguments = text_of("out", out), keywords(settings), Listener(quiet)
+    if isinstance(model, Model):
+        model._core.export(*arguments)
+    else:
+        _core.export(text_of("model", model), *arguments)

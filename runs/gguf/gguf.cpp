@@ -81,10 +81,7 @@ void write(const ModelSource& source, const MergedWeights& weights, DType dtype,
   if (!network.rope_divisors.empty())
     entries.push_back({"rope_freqs.weight", {std::ssize(network.rope_divisors)}});
   const Layout layout(keys, entries);
-  if (const int64_t room = free_disk_bytes(path.parent_path()); room < layout.bytes) {
-    refuse("the file needs {} of disk in {}, and {} is free; make room, or choose another place",
-           format_bytes(layout.bytes), path.parent_path().string(), format_bytes(room));
-  }
+  check_room(path, layout.bytes);
 
   const File file = File::create(path);
   file.append(layout.header);

@@ -102,7 +102,18 @@ void adopt_stored_head(ModelSource& source) try {
   return;
 }
 
+std::string fingerprint_of(const SafetensorsReader& files) {
+  uint64_t hash = 0;
+  for (const auto& [key, entry] : files.entries()) {
+    hash = checksum(entry.bytes.substr(0, 1 << 16), hash);
+    entry.file->release_pages();
+  }
+  return fmt::format("{:016x}", hash);
+}
+
 }  // namespace
+
+bool is_local(const std::string& name) { return is_present(current_version(expand_home(name))); }
 
 fs::path find_model(const std::string& name, ModelPart part) {
   fs::path path = current_version(expand_home(name));
@@ -180,9 +191,6 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
   folder = own.path, base_folder = base.path;
   config = base.config, spec = base.spec, lora = own.lora;
   // A folder's name must hold from any working directory, and a name on the hub at any time.
-  const auto is_local = [](const std::string& model) {
-    return is_present(current_version(expand_home(model)));
-  };
   lora.base = is_local(base_name) ? fs::absolute(base_folder).lexically_normal().string()
                                   : pinned_name(base_name, base_folder);
   if (!is_local(name)) on_hub = pinned_name(name, folder);
@@ -192,6 +200,7 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
         Json::parse(length.string(), length.place()).integer(1, DecoderSpec::kMaxSize);
     if (!spec.learned_positions) spec.context = std::max(spec.context, trained);
   }
+  trained_base = own.run["base_fingerprint"].string("");
   weights = base.weights, adapter_weights = own.adapter_weights;
   generation = own.generation.value_or(base.generation.value_or(GenerationConfig()));
   tokenizer = Tokenizer::from(own.tokenizer.texts.empty() ? base.tokenizer : own.tokenizer);
@@ -207,11 +216,10 @@ ModelSource ModelSource::opened() const {
   return copy;
 }
 
-std::string ModelSource::base_fingerprint() const {
-  uint64_t hash = 0;
-  for (const auto& [key, entry] : weights->entries())
-    hash = checksum(entry.bytes.substr(0, 1 << 16), hash);
-  return fmt::format("{:016x}", hash);
+std::string ModelSource::base_fingerprint() const { return fingerprint_of(*weights); }
+
+std::string ModelSource::fingerprint() const {
+  return base_fingerprint() + (adapter_weights ? fingerprint_of(*adapter_weights) : "");
 }
 
 void check_weights(const LanguageModel& model, const ModelSource& source) {
@@ -225,12 +233,16 @@ void check_weights(const LanguageModel& model, const ModelSource& source) {
            entry.path.string(), excerpt(key));
   }
   check_tensors(model, *source.adapter_weights);
+  if (!source.trained_base.empty() && source.trained_base != source.base_fingerprint()) {
+    note_once(fmt::format("warning: {} was trained on other weights than those in {}", source.name,
+                          source.base_folder.string()));
+  }
 }
 
 void ModelSource::revisit(const std::function<void(const fs::path&)>& read) const {
   const auto places = places_of(expand_home(name));
-  const bool is_local = folder.string().starts_with(places[0].string());
-  read_steadily(places, [&] { read(is_local ? find_model(name, ModelPart::config) : folder); });
+  const bool may_be_live = on_hub.empty() && is_local(name);
+  read_steadily(places, [&] { read(may_be_live ? find_model(name, ModelPart::config) : folder); });
 }
 
 void ModelSource::save_text_files(const fs::path& to) const {
@@ -259,6 +271,7 @@ LoadedModel::LoadedModel(ModelSource from, Runtime where, bool prefers_speed)
     load_for_inference(*model, *source.weights, device, arithmetic, runtime.weight_type());
     model->store().interleave();
   }
+  fingerprint = source.fingerprint();
   source.weights = source.adapter_weights = nullptr;
   network = std::move(model);
 }

@@ -17,6 +17,9 @@
 
 namespace backspool {
 
+/// Whether it names something on this machine, rather than on the hub.
+bool is_local(const std::string& name);
+
 /// The folder with the model's files, of which only `part` need be there.
 fs::path find_model(const std::string& name, ModelPart part);
 
@@ -46,6 +49,8 @@ struct ModelSource {
   ModelSource opened() const;
   /// It changes with the weights under any adapter.
   std::string base_fingerprint() const;
+  /// It changes with the adapter too.
+  std::string fingerprint() const;
 
   std::string name;    ///< As it was given.
   std::string on_hub;  ///< "owner/model@commit"; empty unless it came from there.
@@ -56,7 +61,8 @@ struct ModelSource {
   DecoderSpec spec;
   std::shared_ptr<const Tokenizer> tokenizer;  ///< Null if the model works on ids.
   GenerationConfig generation;
-  LoraSpec lora;  ///< Without an adapter its rank is 0, and its base is this model.
+  std::string trained_base;  ///< The `base_fingerprint` that a run's adapter was trained on.
+  LoraSpec lora;             ///< Without an adapter its rank is 0, and its base is this model.
   /// Null unless `part` includes them.
   std::shared_ptr<const SafetensorsReader> weights, adapter_weights;
 };
@@ -75,6 +81,7 @@ struct LoadedModel {
 
   ModelSource source;
   Runtime runtime;
+  std::string fingerprint;  ///< The source's, as its weights were.
   std::unique_ptr<LanguageModel> network;
 };
 

@@ -66,6 +66,22 @@ def test_a_signal_saves_the_run(tiny, number):
     check_it_resumes(tiny)
 
 
+def test_an_exit_saves_a_daemon_threads_run(tiny, chat_model):
+    process = start_python(
+        "import backspool, threading\n"
+        f"model, begun = backspool.load({str(chat_model)!r}), threading.Event()\n"
+        "def talk():\n"
+        "    while True: list(model.stream('a', max_new_tokens=10**6, ignore_eos=True))\n"
+        "def learn():\n"
+        f"    backspool.train('tiny.yaml', on_step=lambda _: begun.set(), **{ENDLESS})\n"
+        "for work in (talk, learn): threading.Thread(target=work, daemon=True).start()\n"
+        "begun.wait()"
+    )
+    _, err = process.communicate(timeout=120)
+    assert process.returncode == 0 and "Traceback" not in err, err
+    check_it_resumes(tiny)
+
+
 def test_a_programs_own_handler_decides(tiny):
     heard = []
     earlier = signal.signal(signal.SIGINT, lambda *_: heard.append(1))

@@ -5,6 +5,7 @@ import gc
 import json
 import random
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -85,6 +86,8 @@ def test_a_list_of_names_is_of_files(tiny):
         assert weights(backspool.train(tiny, dataset=names, overwrite=True)) == weights("command")
     with pytest.raises(backspool.InputError, match="txet.txt"):
         backspool.train(tiny, dataset=["text.txt", "txet.txt"], overwrite=True)
+    with pytest.raises(backspool.InputError, match="my ntoes"):
+        backspool.train(tiny, dataset=["text.txt", "my ntoes/more.txt"], overwrite=True)
 
 
 def test_a_sweep_gives_its_rows(tiny):
@@ -104,6 +107,29 @@ def test_an_adapter_is_exported_as_the_command_does(chat_model):
     backspool.export(backspool.load(done), Path("python"), weights="bfloat16")
     files = [Path(folder, "model.safetensors").read_bytes() for folder in ("python", "command")]
     assert files[0] == files[1]
+
+
+def test_a_model_and_a_run_outlast_their_names(tiny, monkeypatch, tmp_path):
+    backspool.train(tiny, out_dir="first")
+    keys = {"init_from": "first", "lora_rank": 2, "max_iters": 10}
+    done = backspool.train(tiny, **keys)
+    Path("first").rename("moved")
+    model = backspool.load("out", base="moved", device="cpu")
+    scores = backspool.evaluate(model, data="text.txt")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert backspool.evaluate(model, data="../text.txt") == scores
+    backspool.export(model, "loaded")
+    backspool.export(done, "named", base="../moved")
+    files = [Path(folder, "model.safetensors").read_bytes() for folder in ("loaded", "named")]
+    assert files[0] == files[1]
+
+    monkeypatch.chdir(tmp_path)
+    backspool.train(tiny, overwrite=True, seed=2, **keys | {"init_from": "moved"})
+    with pytest.raises(backspool.InputError, match="changed since it was loaded"):
+        backspool.export(model, "stale")
+    shutil.rmtree("out")
+    assert backspool.evaluate(model, data="text.txt") == scores
 
 
 def test_prompts_give_what_the_command_does(model, chat_model, device):
@@ -200,6 +226,7 @@ def test_text_becomes_ids_and_back(model, chat_model):
         ("backspool.load('./' + 'a' * 5000)", "aaa"),
         ("backspool.load(model.name, temperature=-1)", "at least 0"),
         ("backspool.export(model, '.')", "already exists"),
+        ("backspool.export(model, '')", "no name"),
         ("backspool.evaluate(model, device='cpu')", "device"),
         ("model.generate(None)", "the prompt is a NoneType"),
         ("model.generate(b'a')", "the prompt is a bytes"),
