@@ -14,15 +14,16 @@
 namespace backspool::cli {
 namespace {
 
-std::atomic<bool> is_replying = false;
+std::atomic<bool> is_replying = false, was_interrupted = false;
 
 void write_prompt(std::string_view text) {
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, text.data(), text.size());
 }
 
-/// Ctrl-C ends a reply. Between replies it gives a hint, unless no one is typing.
+/// Ctrl-C ends a reply. Between replies it drops what has been typed, unless no one is typing.
 void on_ctrl_c(int signal) {
   if (is_replying.exchange(false)) return;
+  was_interrupted = true;
   if (isatty(STDIN_FILENO) != 0) return write_prompt("\n(Ctrl-D ends the chat.)\n> ");
   std::signal(signal, SIG_DFL);
   std::raise(signal);
@@ -30,11 +31,18 @@ void on_ctrl_c(int signal) {
 
 /// A line that ends with a backslash goes on in the next.
 std::optional<std::string> read_message() {
+  constexpr size_t kLongestTyped = 4095;  // A terminal drops the rest of a line.
   std::string message;
   for (std::string line;; message.back() = '\n') {
     if (isatty(STDIN_FILENO) != 0) write_prompt(message.empty() ? "> " : "  ");
     if (!std::getline(std::cin, line))
       return message.empty() ? std::nullopt : std::optional(message);
+    if (was_interrupted.exchange(false)) message.clear();
+    if (line.size() >= kLongestTyped && isatty(STDIN_FILENO) != 0) {
+      note("the terminal cut that line at {} bytes, so it was not sent; split it with \\",
+           kLongestTyped);
+      return "";
+    }
     if (line.ends_with('\r')) line.pop_back();
     message += line;
     if (!line.ends_with('\\')) return message;

@@ -11,10 +11,11 @@ namespace backspool::cli {
 
 CommandLine Invocation::read(const Options& options, size_t least_operands,
                              size_t most_operands) const {
+  static const std::set<std::string_view> kTextOptions = {"-p", "--prompt", "--start", "--stop",
+                                                          "--system"};
   for (size_t i = 0; i < arguments.size(); ++i) {
-    const bool is_prompt = i > 0 && (arguments[i - 1] == "-p" || arguments[i - 1] == "--prompt" ||
-                                     arguments[i - 1] == "--start");
-    if (is_prompt || (arguments[i] != "--help" && arguments[i] != "-h")) continue;
+    const bool is_text = i > 0 && kTextOptions.contains(arguments[i - 1]);
+    if (is_text || (arguments[i] != "--help" && arguments[i] != "-h")) continue;
     print_result(introduction + help_for(options, Spelling::flags, unused));
     throw HelpShown();
   }

@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "framework/data/json_writer.h"
+#include "framework/data/text.h"
 #include "server/server.h"
 
 namespace backspool::cli {
@@ -15,11 +16,9 @@ void serve_command(const Invocation& invocation) {
   options.add("json", &json, "print the URL as a JSON object");
   invocation.parse(options);
   if (wanted.model.empty()) refuse("name a model with -m");
-  if (!options.is_given("api_key")) {
-    wanted.api_key = environment("BACKSPOOL_API_KEY");
-  } else if (wanted.api_key.empty()) {
+  if (!options.is_given("api_key")) wanted.api_key = environment("BACKSPOOL_API_KEY");
+  if ((options.is_given("api_key") || !wanted.api_key.empty()) && trimmed(wanted.api_key).empty())
     refuse("api_key is empty; give a key, or leave the option out");
-  }
 
   rlimit files{};  // Each connection is one, and the usual limit is 1,024.
   getrlimit(RLIMIT_NOFILE, &files);

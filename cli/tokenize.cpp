@@ -9,7 +9,9 @@
 
 namespace backspool::cli {
 
-void tokenize_command(const Invocation& invocation) {
+void tokenize_command(const Invocation& given) {
+  Invocation invocation = given;
+  invocation.unused = {"Device"};
   std::string name, text, file, messages, chat_template;
   bool decode = false, no_special = false, render = false, no_generation_prompt = false,
        json = false;

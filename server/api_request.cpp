@@ -36,6 +36,9 @@ const std::set<std::string_view> kHarmlessFields = {"user",
 /// Fields that are not supported, with the values at which they ask for nothing.
 const std::multimap<std::string_view, std::string_view> kIdleValues = {
     {"suffix", R"("")"},
+    {"echo", "false"},
+    {"best_of", "1"},
+    {"add_special_tokens", "false"},
     {"tools", "[]"},
     {"functions", "[]"},
     {"tool_choice", R"("none")"},
@@ -98,18 +101,6 @@ std::map<int32_t, float> biases_in(const Json& field, int64_t vocab_size) {
     biases[id] = static_cast<float>(bias.number());
   }
   return biases;
-}
-
-/// Text parts are joined by line ends, since most templates take only a string.
-std::string text_of(const Json& content) {
-  if (!content.is_array()) return content.string();
-  std::string text;
-  const std::vector<Json> parts = content.items();
-  for (const Json& part : parts) {
-    if (part["type"].string() != "text") part["type"].refuse_value("only text is supported");
-    text += (&part == parts.data() ? "" : "\n") + part["text"].string();
-  }
-  return text;
 }
 
 std::string role_of(const Json& field, const ChatTemplate& format) {
@@ -227,8 +218,6 @@ Chat ApiReader::read_chat(Body& body) const {
       const std::string role = role_of(message["role"], format);
       jinja::Entries entries = all.find("messages")->items()[chat.messages.size()].entries();
       jinja::put(entries, "role", role);
-      if (message["content"] || !message["tool_calls"])
-        jinja::put(entries, "content", text_of(message["content"]));
       chat.messages.emplace_back(std::move(entries));
     }
   });
@@ -260,6 +249,11 @@ void ApiReader::complete(Body& body, const char* limit_field, int64_t alternativ
                       api.is_chat ? "messages" : "prompt", "context_length_exceeded");
     }
     request.max_new_tokens = limit >= 0 ? limit : std::min(request.max_new_tokens, room);
+    if (limit < 0 && api.is_chat && api.has_logprobs) {
+      const int64_t each =
+          (kMostListed - std::ssize(biases)) / (request.samples * (1 + alternatives));
+      request.max_new_tokens = std::min(request.max_new_tokens, each);
+    }
     if (!is_seeded) request.sampling.seed = seeds();
     request.logit_bias = biases;
     request.alternatives = alternatives;
@@ -276,8 +270,11 @@ void ApiReader::complete(Body& body, const char* limit_field, int64_t alternativ
 
 ApiRequest ApiReader::completion(std::string_view text) const {
   Body body(text, *this);
-  ApiRequest api{.echoes = body.flag("echo"), .has_logprobs = body.has("logprobs")};
-  const int64_t alternatives = body.integer("logprobs", 0, GenerationRequest::kMostAlternatives, 0);
+  const int64_t alternatives = body.read("logprobs", [](const Json& field) -> int64_t {
+    if (!field || field.dump() == "false") return -1;
+    return field.integer(0, GenerationRequest::kMostAlternatives);
+  });
+  ApiRequest api{.echoes = body.flag("echo"), .has_logprobs = alternatives >= 0};
   SampleOptions options = read_options(body, api);
   options.seed = options.seed.value_or(0);  // `complete` draws any that is missing.
   body.read("best_of", [&](const Json& field) {
@@ -299,7 +296,7 @@ ApiRequest ApiReader::completion(std::string_view text) const {
                                                    : prompt.string(""));
     }
   });
-  complete(body, "max_tokens", alternatives, api);
+  complete(body, "max_tokens", std::max<int64_t>(alternatives, 0), api);
   return api;
 }
 

@@ -12,7 +12,7 @@ constexpr int64_t kLargestHeader = 32 << 10, kLargestBody = 8 << 20;
 
 struct HttpRequest {
   std::string method, path;  ///< The path has no query.
-  std::string authorization, content_type;
+  std::string host, authorization, content_type;
   bool has_origin = false;  ///< Then a browser sent it, for some page.
   bool keeps_alive = false, takes_chunks = false, expects_continue = false;
   std::string body;

@@ -48,6 +48,7 @@ struct RequestReader::Parser : http::request_parser<http::string_body> {
       throw HttpError(415, "the body has a Content-Encoding; send it plain");
     return {.method = text(message.method_string()),
             .path = target.substr(0, target.find('?')),
+            .host = lowered(text(message[http::field::host])),
             .authorization = text(message[http::field::authorization]),
             .content_type = lowered(text(message[http::field::content_type])),
             .has_origin = message.count(http::field::origin) > 0,

@@ -47,6 +47,13 @@ std::string percent_decoded(std::string_view path) {
   return text;
 }
 
+/// Whether a Host header is `localhost` or an address, which no site can own.
+bool is_this_machine(std::string_view host) {
+  const std::string_view name = host.substr(0, host.rfind(':'));
+  return name == "localhost" || name.starts_with('[') ||
+         name.find_first_not_of("0123456789.") == std::string_view::npos;
+}
+
 }  // namespace
 
 /// Carries one request's updates from the engine's thread to its client. That thread only adds to a
@@ -120,11 +127,11 @@ class Routes::Job : public std::enable_shared_from_this<Job> {
 };
 
 Routes::Routes(HttpServer& http, GenerationQueue& queue, const ApiReader& reader,
-               std::string api_key)
+               std::string_view api_key)
     : http_(http),
       queue_(queue),
       reader_(reader),
-      api_key_(std::move(api_key)),
+      api_key_(trimmed(api_key)),
       start_time_(std::time(nullptr)) {}
 
 void Routes::screen(const HttpRequest& header) {
@@ -148,6 +155,9 @@ void Routes::screen(const HttpRequest& header) {
   // Any site may make a browser post a form here. To post JSON it must ask first, and is refused.
   if (takes_post && header.has_origin && !header.content_type.starts_with("application/json"))
     throw HttpError(415, "from a browser, the Content-Type must be application/json");
+  // A site need not ask if its own name has been pointed at this machine (DNS rebinding).
+  if (header.has_origin && api_key_.empty() && http_.is_loopback() && !is_this_machine(header.host))
+    throw HttpError(403, "open the page as localhost, or start the server with --api-key");
 }
 
 void Routes::handle(HttpRequest request, const std::shared_ptr<Responder>& responder) {

@@ -12,7 +12,8 @@ namespace backspool::server {
 class Routes final : public HttpHandler {
  public:
   /// An empty `api_key` lets anyone in.
-  Routes(HttpServer& http, GenerationQueue& queue, const ApiReader& reader, std::string api_key);
+  Routes(HttpServer& http, GenerationQueue& queue, const ApiReader& reader,
+         std::string_view api_key);
 
   void screen(const HttpRequest& header) override;
   void handle(HttpRequest request, const std::shared_ptr<Responder>& responder) override;

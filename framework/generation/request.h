@@ -27,6 +27,7 @@ struct GenerationRequest {
   int64_t speculate = 0;                  ///< The most tokens to guess at once.
   int64_t alternatives = 0;               ///< How many of the likeliest tokens to list each time.
   bool scores_prompt = false;             ///< Whether the prompt's own tokens get logprobs.
+  bool starts_text = false;  ///< As a reply does. Otherwise the text goes on from the prompt's.
 
   /// Refuses a prompt that is empty or longer than the context, an id past the vocabulary, and a
   /// number past its limit.

@@ -46,8 +46,8 @@ struct Parcel {
 
   void pass(GenerationRequest& request) {
     // A new field does not compile until it is passed too.
-    auto& [a, b, c, d, e, f, g, h, i, j, k, l] = request;
-    [this](auto&... fields) { (this->pass(fields), ...); }(a, b, c, d, e, f, g, h, i, j, k, l);
+    auto& [a, b, c, d, e, f, g, h, i, j, k, l, m] = request;
+    [this](auto&... fields) { (this->pass(fields), ...); }(a, b, c, d, e, f, g, h, i, j, k, l, m);
   }
 
   bool is_filling = false;

@@ -8,6 +8,8 @@ namespace backspool {
 namespace {
 
 Setting setting_from(std::string_view key, const Json& value) {
+  if (value.is_object() || (value.is_array() && key != "stop"))
+    value.refuse_value("give a text, a number, true or false");
   Setting setting{std::string(key)};
   for (const Json& item : value.is_array() ? value.items() : std::vector{value})
     setting.values.push_back(item.is_string() ? item.string() : item.dump());
@@ -22,6 +24,7 @@ GenerationRequest request_of_line(const std::string& text, SampleOptions own,
   Options options;
   own.add_sampling_options(options);
   options.add("num_samples", &own.num_samples, "").alias("n").between(1, 4096);
+  options.add("max_completion_tokens", &own.max_new_tokens, "").at_least(0);
   options.add("instruct", &own.instruct, "");
   for (const auto& [key, value] : line.members()) {
     if (key == "prompt" || key == "messages" || !value) continue;

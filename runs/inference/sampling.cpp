@@ -72,14 +72,15 @@ Sampling sampling_of(const SampleOptions& options, const GenerationConfig& own) 
       own[key].refuse_value(may_be_0 ? "it must be at least 0" : "it must be more than 0");
     return static_cast<float>(given.value_or(value));
   };
-  const bool is_greedy = !options.temperature && !own["do_sample"].boolean(true);
+  const float top_p = number(options.top_p, "top_p", 1, true);
+  const bool is_greedy = top_p == 0 || (!options.temperature && !own["do_sample"].boolean(true));
   return {
       .presence_penalty = static_cast<float>(options.presence_penalty),
       .temperature = is_greedy ? 0
                                : number(options.temperature, "temperature",
                                         options.defaults.temperature, true),
       .top_k = options.top_k.value_or(own["top_k"].integer(0, INT32_MAX, options.defaults.top_k)),
-      .top_p = number(options.top_p, "top_p", 1, false),
+      .top_p = top_p > 0 ? top_p : 1,
       .seed = static_cast<uint64_t>(options.seed ? *options.seed : random_seed()),
       .min_p = std::min(number(options.min_p, "min_p", 0, true), 1.0F),
       .repetition_penalty = number(options.repetition_penalty, "repetition_penalty", 1, false),
@@ -120,10 +121,9 @@ void SampleOptions::add_sampling_options(Options& options) {
       .between(0, 1e6);
   options.add("top_k", &top_k, with_default("keep this many tokens; 0 is off", defaults.top_k))
       .at_least(0);
-  options.add("top_p", &top_p, with_default("keep this share of the probability", 1))
-      .between(0, 1)
-      .above(0);
-  options.add("min_p", &min_p, with_default("keep tokens this much as likely as the likeliest", 0))
+  options.add("top_p", &top_p, with_default("keep this share of the probability", 1)).between(0, 1);
+  options
+      .add("min_p", &min_p, with_default("drop tokens below this share of the top probability", 0))
       .between(0, 1);
   options
       .add("repetition_penalty", &repetition_penalty,
@@ -189,13 +189,17 @@ GenerationRequest RequestMaker::from_text(const SampleOptions& options, std::str
 }
 
 GenerationRequest RequestMaker::from_chat(const SampleOptions& options, Chat chat) const {
+  chat.messages = with_plain_content(std::move(chat.messages), "messages");
   const bool has_system =
       !chat.messages.empty() && *chat.messages[0].find("role") == jinja::Value("system");
   if (!options.system.empty() && !has_system) {
     chat.add("system", options.system);
     std::rotate(chat.messages.begin(), chat.messages.end() - 1, chat.messages.end());
   }
-  return request(options, chat_template().encode(chat), chat_template().end_of_turn());
+  GenerationRequest reply =
+      request(options, chat_template().encode(chat), chat_template().end_of_turn());
+  reply.starts_text = chat.add_generation_prompt;
+  return reply;
 }
 
 GenerationRequest RequestMaker::from_prompt(const SampleOptions& options,

@@ -37,7 +37,7 @@ void GrowingResult::add(const TextUpdate& update) {
 }
 
 int64_t TextGenerator::submit(GenerationRequest request) {
-  const Sample blank{{tokenizer_, request.stop_strings}, request.stop_tokens};
+  const Sample blank{{tokenizer_, request.stop_strings, request.starts_text}, request.stop_tokens};
   const int64_t samples = request.samples, number = scheduler_.submit(std::move(request));
   for (int64_t sample = 0; sample < samples; ++sample) samples_.insert({{number, sample}, blank});
   return number;

@@ -11,7 +11,8 @@ namespace backspool {
 
 std::string TextStream::add(int32_t token) {
   if (tokenizer_ == nullptr) return scan(fmt::format(" {}", token));
-  unfinished_ += tokenizer_->bytes_of(token);
+  unfinished_ += std::exchange(is_at_start_, false) ? tokenizer_->decode({&token, 1})
+                                                    : std::string(tokenizer_->bytes_of(token));
   const size_t whole = unfinished_.size() - unfinished_length(unfinished_);
   const std::string text = repaired(unfinished_.substr(0, whole));
   unfinished_.erase(0, whole);

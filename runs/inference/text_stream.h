@@ -10,9 +10,10 @@ namespace backspool {
 /// Turns a sample into text a token at a time, and ends it before the first stop string.
 class TextStream {
  public:
-  /// Without a tokenizer, the text is the ids.
-  TextStream(const Tokenizer* tokenizer, std::vector<std::string> stops)
-      : tokenizer_(tokenizer), stops_(std::move(stops)) {}
+  /// Without a tokenizer, the text is the ids. At the start of a text, SentencePiece's space is
+  /// dropped.
+  TextStream(const Tokenizer* tokenizer, std::vector<std::string> stops, bool starts_text = false)
+      : tokenizer_(tokenizer), stops_(std::move(stops)), is_at_start_(starts_text) {}
 
   /// Returns the text that is now certain: whole characters that are no part of a stop string.
   std::string add(int32_t token);
@@ -32,7 +33,7 @@ class TextStream {
   std::vector<std::string> stops_;
   std::string unfinished_, unsure_;
   int64_t length_ = 0;
-  bool has_stopped_ = false;
+  bool is_at_start_, has_stopped_ = false;
 };
 
 }  // namespace backspool

@@ -5,6 +5,7 @@ import signal
 import subprocess
 
 import pytest
+from chats import turns, write_records
 from program import HAS_MPI, MODELS, command_line, mpirun, prose, refused, row, rows, run
 
 GREEDY = {"temperature": 0, "k": 12, "dtype": "float32", "threads": 1}
@@ -49,6 +50,16 @@ def test_a_long_chat_drops_its_oldest_turns(chat_model):
     assert replies[at]["ids"] == kept["ids"]
 
 
+def test_messages_are_text_whichever_way_they_come(chat_model):
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    write_records("p.jsonl", [{"messages": turns(content)} for content in (parts, "a\nb")])
+    joined, plain = rows("sample", m=chat_model, prompts="p.jsonl", k=1)
+    assert joined["prompt_ids"] == plain["prompt_ids"]
+    for content in (None, 3, [], [{"type": "image"}]):
+        write_records("p.jsonl", [{"messages": turns(content)}])
+        refused(["line 1", "message 1"], "sample", m=chat_model, prompts="p.jsonl")
+
+
 def test_refusals(chat_model):
     refused("shorten", "chat", m=chat_model, context=64, input=lines("z" * 64))
     refused("UTF-8", "chat", m=chat_model, input=b"\xff\n")
@@ -70,10 +81,14 @@ def test_at_a_terminal_only_ctrl_d_ends_it(chat_model):
 
     try:
         wait_for(b"\n> ")
+        os.write(keyboard, b"dropped\\\n")
+        wait_for(b"  ")
         chat.send_signal(signal.SIGINT)
         wait_for(b"Ctrl-D ends the chat.)\n> ")
         os.write(keyboard, b"\xff\n")
         wait_for(b"not UTF-8 at byte 1\n> ")
+        os.write(keyboard, b"a" * 4200 + b"\n")
+        wait_for(b"not sent; split it with \\\n> ")
         for _ in range(2):
             os.write(keyboard, b"the cat\n")
             assert chat.stdout.read(1)

@@ -61,6 +61,7 @@ PAIR = {"prompt": "Hi", "completion": "Yo"}
         ({"messages": turns("A", "")}, {}, "u:A. a:⟦.⟧ "),
         ({"conversations": SHARE_GPT}, {}, "s:system. u:human. a:⟦gpt.⟧ "),
         (PAIR, {}, "u:Hi. a:⟦Yo.⟧ "),
+        ({"messages": turns("A", [{"type": "text", "text": "B"}])}, {}, "u:A. a:⟦B.⟧ "),
         (PAIR, {"train_on": "all"}, "u⟦:Hi. a:Yo. ⟧"),
         (PAIR, {"chat_template": "none"}, r"Hi⟦Yo\n⟧"),
         (PAIR, {"tokenizer": "char"}, "u:Hi. a:⟦Yo.⟧ "),
@@ -230,3 +231,15 @@ def test_only_a_rotary_model_outgrows_its_context():
     refused("context", "train", init_from=MODELS / "gpt2", **keys)
     assert "grows from 40" in run("train", init_from=MODELS / "llama3", out_dir="out", **keys).err
     assert json.loads(Path("out/last/config.json").read_text())["max_position_embeddings"] == 50
+
+
+def test_empty_rows_are_not_computed_or_counted(chat):
+    write_records("few.jsonl", pairs(1))
+    keys = {"dataset": "few.jsonl", "val_fraction": 0, "max_iters": 3}
+    run("train", chat, out_dir="one", batch_size=1, **keys)
+    log = run("train", chat, batch_size=8, gradient_accumulation_steps=2, **keys).out
+    assert weights("out") == weights("one")
+    for rate, ms in zip(
+        metrics("out", "tokens_per_s"), re.findall(r"time (\S+)ms", log), strict=True
+    ):
+        assert 64 / rate * 1000 == pytest.approx(float(ms), abs=0.01)

@@ -77,7 +77,7 @@ def test_tokenize_and_detokenize(server, chat_model):
         (COMPLETIONS, "prompt", ["a"] * 2000),
         (COMPLETIONS, "temperature", -1),
         (COMPLETIONS, "temperature", "1"),
-        (COMPLETIONS, "top_p", 0),
+        (COMPLETIONS, "top_p", -1),
         (COMPLETIONS, "top_k", 1.5),
         (COMPLETIONS, "n", 129),
         (COMPLETIONS, "max_tokens", -1),
@@ -117,7 +117,34 @@ def test_a_bad_field_is_named(server, path, field, value):
 
 def test_fields_that_ask_for_nothing_pass(server):
     idle = {"tools": [], "response_format": {"type": "text"}, "user": "u", "seed": None, "a": None}
+    idle |= {"echo": False, "best_of": 1, "logprobs": False}
     server.ask(CHAT, {"messages": turns("a"), "max_tokens": 1, "top_k": -1} | idle)
+    assert server.complete(prompt="a", **idle)["choices"][0]["logprobs"] is None
+
+
+def test_a_top_p_of_0_is_greedy(server):
+    first, second = (server.complete(prompt="a", **{key: 0}) for key in ("top_p", "temperature"))
+    assert first["choices"] == second["choices"]
+
+
+def test_a_default_length_fits_the_limit_on_logprobs(server):
+    body = {"messages": turns("a"), "n": 8, "logprobs": True, "top_logprobs": 20, "stop": " "}
+    assert len(server.ask(CHAT, body)["choices"]) == 8
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [("localhost:1", 200), ("127.0.0.1", 200), ("[::1]:1", 200), ("site.invalid:1", 403)],
+)
+def test_only_a_page_of_this_machine_may_post(server, host, status):
+    headers = {"Host": host, "Origin": f"http://{host}", "Content-Type": "application/json"}
+    server.ask("/tokenize", {"prompt": "a"}, status, headers=headers)
+
+
+def test_a_key_read_from_a_file_may_end_its_line(chat_model):
+    with Server(chat_model, env={"BACKSPOOL_API_KEY": "key\n"}) as keyed:
+        keyed.ask("/v1/models", headers={"Authorization": "Bearer key"})
+        keyed.ask("/v1/models", status=401)
 
 
 @pytest.mark.parametrize(

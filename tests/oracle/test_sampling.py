@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from program import MODELS, row, rows
+from program import MODELS, row, rows, run
+from vocabularies import convert
 
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
@@ -54,3 +55,14 @@ def test_min_p_keeps_the_same_tokens(model, device, temperature, top_p, min_p):
     keys = {"temperature": temperature, "top_p": top_p, "min_p": min_p, "num_samples": 2000}
     drawn = rows("sample", m=MODELS / "llama", k=1, seed=0, device=device, **keys, **OURS)
     assert {sample["ids"][0] for sample in drawn} == set(kept.flatten().tolist())
+
+
+def test_a_reply_lacks_the_space_that_sentencepiece_puts_first(tiny):
+    theirs = convert("llama2", Path())
+    theirs.save("tokenizer.json")
+    run("train", tiny, tokenizer="tokenizer.json", eval_interval=0)
+    Path("short.jinja").write_text("{{ messages[0].content }}")
+    keys = {"m": "out", "p": "the cat", "k": 3, "temperature": 0}
+    continued, reply = row("sample", **keys), row("sample", chat_template="short.jinja", **keys)
+    assert reply["text"] == theirs.decode(reply["ids"])
+    assert continued["text"].startswith(" ") and not reply["text"].startswith(" ")

@@ -12,6 +12,22 @@ namespace backspool {
 
 using jinja::Kind;
 
+namespace {
+
+std::optional<std::string> joined_parts(const jinja::Value& content) {
+  if (!content.is(Kind::list)) return std::nullopt;
+  std::vector<std::string> texts;
+  for (const jinja::Value& part : content.items()) {
+    const jinja::Value* type = part.is(Kind::dict) ? part.find("type") : nullptr;
+    const jinja::Value* text = type != nullptr && *type == "text" ? part.find("text") : nullptr;
+    if (text == nullptr || !text->is(Kind::string)) return std::nullopt;
+    texts.push_back(text->string());
+  }
+  return fmt::to_string(fmt::join(texts, "\n"));
+}
+
+}  // namespace
+
 Chat Chat::from_json(std::string_view text, const std::string& place) {
   const Json checked = Json::parse(text, place);
   jinja::Value messages = jinja::Value::from_json(text);
@@ -41,6 +57,26 @@ void check_messages(const jinja::Value& messages, const std::string& place) {
     if (role == nullptr || !role->is(Kind::string))
       refuse("{}: message {} has no role; give it one, such as user or assistant", place, number);
   }
+}
+
+jinja::List with_plain_content(jinja::List messages, const std::string& place) {
+  int64_t number = 0;
+  for (jinja::Value& message : messages) {
+    ++number;
+    const jinja::Value* content = message.find("content");
+    if (content == nullptr || content->is_null()) {
+      if (message.find("tool_calls") == nullptr)
+        refuse("{}: message {} has no content; give it a text", place, number);
+    } else if (const auto text = joined_parts(*content); text && content->is_true()) {
+      jinja::Entries entries = message.entries();
+      jinja::put(entries, "content", *text);
+      message = std::move(entries);
+    } else if (*message.find("role") != "tool" && !content->is(Kind::string)) {
+      refuse("{}: message {} has the content {}; only text is supported, so make it a string",
+             place, number, excerpt(to_repr(*content)));
+    }
+  }
+  return messages;
 }
 
 ChatTemplate::ChatTemplate(std::shared_ptr<const Tokenizer> tokenizer)

@@ -30,6 +30,9 @@ struct Chat {
 
 /// Refuses what is not a list of objects that each have a role.
 void check_messages(const jinja::Value& messages, const std::string& place);
+/// Joins each message's text parts by line ends, and refuses other content that is no text, unless
+/// it is a tool's. Most templates would drop or misprint those without a word.
+jinja::List with_plain_content(jinja::List messages, const std::string& place);
 
 /// Any number of threads may use one. Every failure is an InputError.
 class ChatTemplate {

@@ -77,25 +77,12 @@ jinja::Value in_usual_spelling(const jinja::Value& message) {
   return entries;
 }
 
-/// Most templates would drop or misprint such a message without a word.
-void check_message(const jinja::Value& message, const std::string& place) {
-  const std::string& role = message.find("role")->string();
-  const jinja::Value* content = message.find("content");
-  if (content == nullptr || content->is_null()) {
-    if (message.find("tool_calls") == nullptr) refuse("{} has no content; give it a text", place);
-  } else if (role != "tool" && !content->is(jinja::Kind::string) &&
-             !content->is(jinja::Kind::list)) {
-    refuse("{} has the content {}; make it a string", place, excerpt(to_repr(*content)));
-  }
-}
-
 void add_messages(const jinja::Value& list, bool has_replies, const std::string& place,
                   Conversation& to) {
   jinja::List messages = list.is(jinja::Kind::list) ? list.items() : jinja::List();
   for (jinja::Value& message : messages) message = in_usual_spelling(message);
   check_messages(messages, place);
-  for (const jinja::Value& message : messages) {
-    check_message(message, fmt::format("{}: message {}", place, &message - messages.data() + 1));
+  for (const jinja::Value& message : with_plain_content(std::move(messages), place)) {
     const jinja::Value* weight = message.find("weight");
     if (has_replies && *message.find("role") == "assistant" &&
         (weight == nullptr || weight->is_true()))
