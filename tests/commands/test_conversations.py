@@ -61,6 +61,17 @@ PAIR = {"prompt": "Hi", "completion": "Yo"}
         ({"messages": turns("A", "")}, {}, "u:A. a:⟦.⟧ "),
         ({"conversations": SHARE_GPT}, {}, "s:system. u:human. a:⟦gpt.⟧ "),
         (PAIR, {}, "u:Hi. a:⟦Yo.⟧ "),
+        ({"conversation": turns("A", "B")}, {}, "u:A. a:⟦B.⟧ "),
+        (
+            {"instruction": "C", "output": "D", "history": [["A", "B"]]},
+            {},
+            "u:A. a:⟦B.⟧ u:C. a:⟦D.⟧ ",
+        ),
+        (
+            {"instruction": "A", "input": "B", "to": "C"},
+            {"prompt_field": "Instruction", "completion_field": "to"},
+            r"u:A\n\nB. a:⟦C.⟧ ",
+        ),
         ({"messages": turns("A", [{"type": "text", "text": "B"}])}, {}, "u:A. a:⟦B.⟧ "),
         (PAIR, {"train_on": "all"}, "u⟦:Hi. a:Yo. ⟧"),
         (PAIR, {"chat_template": "none"}, r"Hi⟦Yo\n⟧"),
@@ -125,6 +136,8 @@ def test_every_format_gives_the_same_examples(chat, name):
         ({"conversations": [{"from": "robot", "value": "A"}]}, "robot"),
         ({"prompt": "A", "completion": 4}, "completion"),
         ({"prompt": "A"}, "completion_field"),
+        ({"prompt": "A", "completion": None}, "completion is"),
+        ({"instruction": "A", "output": "B", "history": ["C"]}, "pairs"),
         (PAIR | {"tools": 1}, "tools"),
         (PAIR | {"system": 1}, "system"),
     ],
@@ -133,6 +146,20 @@ def test_a_bad_record_is_refused_with_its_line(chat, record, words):
     write_records("chats.jsonl", [PAIR, PAIR, record])
     refused(["chats.jsonl:3", words], "train", chat)
     assert not Path("out").exists()
+
+
+def test_a_table_has_lists_and_missing_values_in_its_cells(chat, has_tables):
+    lists = [json.dumps([message]) for message in turns("A", "B")]
+    table = [["text", "prompt", "completion"], ["", *lists], ["Doc", "", ""], ["", "C", ""]]
+    with open("mix.csv", "w", newline="") as file:
+        csv.writer(file).writerows(table)
+    log = run("train", chat, dataset="mix.csv", max_iters=0, val_fraction=0).err
+    assert "u:A. a:⟦B.⟧" in log and "1 with no reply" in log and "training: 2 examples" in log
+
+
+def test_a_field_that_no_record_has_is_refused(chat):
+    write_records("chats.jsonl", [{"text": "T", "question": "A", "answer": "B"}])
+    refused("questoin", "train", chat, prompt_field="questoin", completion_field="anwser")
 
 
 def test_what_cannot_be_learnt_is_refused(chat):

@@ -181,6 +181,26 @@ def test_public_templates_count_the_replies_and_nothing_else():
     assert checked > len(files) * 0.8
 
 
+@pytest.mark.parametrize(
+    ("name", "between", "ending"),
+    [
+        ("openai-gpt-oss-120b", [{"role": "system", "content": "Asked"}], "<|return|>"),
+        ("microsoft-Phi-3.5-mini-instruct", with_call({})[2:], "<|end|>"),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", with_call({}), "<|im_end|>"),
+        ("CohereForAI-c4ai-command-r-plus-tool_use", [], "<|END_OF_TURN_TOKEN|>"),
+        ("GLM-4.6", [], "<|user|>"),
+        ("Apertus-8B-Instruct", [], "<|assistant_end|>"),
+    ],
+)
+def test_turns_that_a_template_drops_adds_or_leaves_open(name, between, ending):
+    last = turns("Asked", "Reply2")[len(between) == 3 :]
+    record = {"messages": turns("Asked", "Reply1") + between + last, "tools": TOOLS}
+    replies = replies_under(shared(f"chat_templates/{name}.jinja"), record)
+    others = r"Asked|-3\.5|<\|im_start|_OF_TURN_TOKEN\|>.|<\|assistant\|>|<\|start\|>"
+    assert not any(re.search(others, reply) for reply in replies), replies
+    assert "Reply1" in replies[0] and replies[-1].endswith("Reply2" + ending)
+
+
 def test_turns_that_a_template_rewrites():
     thought = "<think>\nHm\n</think>\n\n"
     messages = (

@@ -87,7 +87,8 @@ ChatTemplate::ChatTemplate(std::shared_ptr<const Tokenizer> tokenizer)
   if (sources.contains("default")) usual_.emplace(sources.at("default"), "the chat template");
   if (sources.contains("tool_use"))
     for_tools_.emplace(sources.at("tool_use"), "the chat template for tools");
-  find_closings();
+  // Some templates must have tools.
+  if (!find_closings({})) find_closings({{"tools", jinja::List()}});
 }
 
 const jinja::Template& ChatTemplate::template_for(const Chat& chat) const {
@@ -123,9 +124,9 @@ bool ChatTemplate::mentions(std::string_view text) const {
 
 // No file names the end of a turn, so this looks at what follows a reply: when it is the last
 // message, and when another comes.
-void ChatTemplate::find_closings() try {
+bool ChatTemplate::find_closings(jinja::Entries variables) try {
   constexpr std::string_view kReply = "Qz7reply", kNext = "Qz7next";
-  Chat chat{.add_generation_prompt = false};
+  Chat chat{.variables = std::move(variables), .add_generation_prompt = false};
   const auto after_reply = [&] {
     const std::string text = render(chat).text;
     const size_t at = text.find(kReply);
@@ -151,11 +152,16 @@ void ChatTemplate::find_closings() try {
     if (end_of_turn_ < 0) end_of_turn_ = *first;
     closings_.emplace_back(tokenizer_->bytes_of(*first));
   }
+  if (!closings_.empty() && trimmed(last).empty()) {
+    const size_t at = earlier.find(closings_[0]);
+    if (at != std::string::npos)
+      unwritten_ending_ = earlier.substr(0, at + closings_[0].size()).substr(shared.size());
+  }
   if (closings_.empty() && !shared.empty())
     closings_.emplace_back(trimmed(shared).empty() ? shared : trimmed(shared));
-} catch (
-    const InputError&) {  // The template needs more than such a chat, and `render` will say so.
-  return;
+  return true;
+} catch (const InputError&) {
+  return false;  // The template needs more than such a chat, and `render` will say so.
 }
 
 std::shared_ptr<const Tokenizer> with_chat_template(std::shared_ptr<const Tokenizer> tokenizer,

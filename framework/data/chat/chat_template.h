@@ -48,6 +48,8 @@ class ChatTemplate {
   int32_t end_of_turn() const { return end_of_turn_; }
   /// The texts that may end a reply: that token's, and another if earlier replies end otherwise.
   const std::vector<std::string>& closings() const { return closings_; }
+  /// What ends an earlier reply, if the template leaves the last one open, as GLM's does.
+  const std::string& unwritten_ending() const { return unwritten_ending_; }
   /// Whether {% generation %} tags say which text of this chat is the model's.
   bool marks_replies(const Chat& chat) const { return template_for(chat).marks_generation(); }
   /// Whether a template's source has this text.
@@ -55,12 +57,13 @@ class ChatTemplate {
 
  private:
   const jinja::Template& template_for(const Chat& chat) const;
-  void find_closings();
+  bool find_closings(jinja::Entries variables);
 
   std::shared_ptr<const Tokenizer> tokenizer_;
   std::optional<jinja::Template> usual_, for_tools_;
   int32_t end_of_turn_ = -1;
   std::vector<std::string> closings_;
+  std::string unwritten_ending_;
 };
 
 /// What `chat_template` names: a Jinja file in place of the tokenizer's templates, or `none`. An

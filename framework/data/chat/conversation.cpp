@@ -1,6 +1,7 @@
 #include "framework/data/chat/conversation.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "framework/core/reporting.h"
@@ -8,6 +9,8 @@
 
 namespace backspool {
 namespace {
+
+constexpr std::array kListFields = {"messages", "conversations", "conversation"};
 
 /// A record's fields, by their names in any letter case.
 class RecordFields {
@@ -25,6 +28,15 @@ class RecordFields {
   bool has(const std::string& name) const {
     const Json field = (*this)[name];
     return !name.empty() && field && !(field.is_string() && field.string().empty());
+  }
+
+  bool is_table() const { return format_ == DataFormat::csv || format_ == DataFormat::tsv; }
+  /// Whether it is a list, or a cell with a list of messages in JSON.
+  bool has_messages(const std::string& name) const {
+    const Json field = (*this)[name];
+    return field.is_array() ||
+           (is_table() && field.is_string() && field.string().starts_with("[{") &&
+            field.string().find("\"role\"") != std::string::npos);
   }
 
   /// A list or an object, with its keys in their order. A table holds it as JSON in a string.
@@ -91,19 +103,39 @@ void add_messages(const jinja::Value& list, bool has_replies, const std::string&
   }
 }
 
+/// Alpaca's earlier turns, as pairs of texts.
+void add_history(const RecordFields& fields, Conversation& to) {
+  const jinja::Value history = fields.structure("history");
+  const auto is_text = [](const jinja::Value& value) { return value.is(jinja::Kind::string); };
+  const auto is_pair = [&](const jinja::Value& turn) {
+    return turn.is(jinja::Kind::list) && turn.length() == 2 &&
+           std::ranges::all_of(turn.items(), is_text);
+  };
+  if (!history.is(jinja::Kind::list) || !std::ranges::all_of(history.items(), is_pair))
+    fields["history"].refuse_value("it must be a list of [question, answer] pairs");
+  for (const jinja::Value& turn : history.items()) {
+    to.chat.add("user", turn.items()[0].string());
+    to.replies.push_back(to.chat.messages.size());
+    to.chat.add("assistant", turn.items()[1].string());
+  }
+}
+
 void add_turn(const RecordFields& fields, const std::string& prompt, const std::string& completion,
               const std::string& place, Conversation& to) {
-  if (fields[prompt].is_array()) {
+  if (fields.has_messages(prompt)) {
     add_messages(fields.structure(prompt), false, place, to);
-    if (fields[completion].is_array())
+    if (fields.has_messages(completion))
       return add_messages(fields.structure(completion), true, place, to);
   } else {
     std::string asked = fields[prompt].string();
-    if (prompt == "instruction" && fields.has("input")) asked += "\n\n" + fields["input"].string();
+    if (lowered(prompt) == "instruction" && fields.has("input"))
+      asked += "\n\n" + fields["input"].string();
+    if (lowered(prompt) == "instruction" && fields.has("history")) add_history(fields, to);
+    if (to.replies.empty()) to.pair = {asked, fields[completion].string()};
     to.chat.add("user", asked);
-    to.pair = {asked, fields[completion].string()};
   }
-  to.replies.push_back(to.chat.messages.size());
+  // An empty cell is a missing value.
+  if (!fields.is_table() || fields.has(completion)) to.replies.push_back(to.chat.messages.size());
   to.chat.add("assistant", fields[completion].string());
 }
 
@@ -137,14 +169,20 @@ std::optional<Conversation> Conversation::in(const Json& record, const DataRules
       rules.completion_field.empty() ? "completion" : rules.completion_field;
   const bool is_named = (!rules.prompt_field.empty() || !rules.completion_field.empty()) &&
                         (fields.has(prompt) || fields.has(completion));
-  if (!is_named && !rules.text_field.empty() && fields[rules.text_field]) return std::nullopt;
+  const auto* const list =
+      std::ranges::find_if(kListFields, [&](const char* name) { return fields.has(name); });
+  // In a table of both kinds, a conversation has an empty cell for its text.
+  const bool has_text = !rules.text_field.empty() && fields[rules.text_field];
+  const bool lacks_text =
+      fields.is_table() && !fields.has(rules.text_field) &&
+      (list != kListFields.end() || fields.has(prompt) || fields.has("instruction"));
+  if (!is_named && has_text && !lacks_text) return std::nullopt;
 
   Conversation found;
   const std::string place = record.place();
-  if (!is_named && (fields.has("messages") || fields.has("conversations"))) {
-    add_messages(fields.structure(fields.has("messages") ? "messages" : "conversations"), true,
-                 place, found);
-  } else if (is_named || (fields[prompt] && fields[completion])) {
+  if (!is_named && list != kListFields.end()) {
+    add_messages(fields.structure(*list), true, place, found);
+  } else if (is_named || (fields[prompt] && (fields[completion] || record.has(completion)))) {
     add_turn(fields, prompt, completion, place, found);
   } else if (fields["instruction"] && fields["output"]) {
     add_turn(fields, "instruction", "output", place, found);
@@ -161,6 +199,8 @@ std::vector<std::string> Conversation::fields(const DataRules& rules) {
           rules.completion_field,
           "messages",
           "conversations",
+          "conversation",
+          "history",
           "prompt",
           "completion",
           "instruction",

@@ -123,12 +123,20 @@ class ExampleEncoder {
 
   Example templated(Conversation conversation, const std::tm& time) const {
     conversation.chat.time = time;
-    const jinja::Rendering whole = format_->render(conversation.chat);
+    jinja::Rendering whole = format_->render(conversation.chat);
     const bool counts_all = rules_.train_on == "all";
+    std::vector<Range> replies;
+    if (!counts_all) replies = find_replies(*format_, conversation, whole);
+    const jinja::Value& last = conversation.chat.messages.back();
+    if (*last.find("role") == "assistant" && last.find("tool_calls") == nullptr &&
+        !format_->marks_replies(conversation.chat)) {  // Or the model would not learn to stop.
+      const bool counts = !replies.empty() && replies.back().end == std::ssize(whole.text);
+      whole.text += format_->unwritten_ending();
+      if (counts) replies.back().end = std::ssize(whole.text);
+    }
     // Whether there is a BOS is the template's choice, unless one is asked for.
-    return finished(marked(
-        whole.text, counts_all ? std::vector<Range>() : find_replies(*format_, conversation, whole),
-        counts_all, rules_.add_bos == "true" ? start_ : std::span<const int32_t>()));
+    return finished(marked(whole.text, replies, counts_all,
+                           rules_.add_bos == "true" ? start_ : std::span<const int32_t>()));
   }
 
   /// Most templates drop or misprint a role that they do not know, without a word.
@@ -154,6 +162,8 @@ class ExampleEncoder {
       if (reads_clock_) example.digest = templated(*conversation, {.tm_mday = 1}).digest;
       return example;
     }
+    if (conversation->pair && conversation->replies.empty())
+      return finished(marked(conversation->pair->first, {}, rules_.train_on == "all", start_));
     if (!conversation->pair)
       refuse(
           "messages need a chat template, and the model has none; set chat_template to a Jinja "

@@ -5,6 +5,7 @@
 #include "framework/data/chat/replies.h"
 
 #include <algorithm>
+#include <set>
 
 #include "framework/data/text.h"
 
@@ -27,48 +28,74 @@ class ReplyFinder {
   size_t start_of(size_t reply) const {
     const std::string prompt = variant(reply, true);
     if (!prompt.empty() && whole_.starts_with(prompt)) return prompt.size();
-    if (reply > 0) {
-      const std::string marked = variant(count(), false, reply - 1);
-      const std::string marked_prompt = variant(reply, true, reply - 1);
-      const size_t at = marked.rfind(kMarker), prompt_at = marked_prompt.rfind(kMarker);
-      if (at != std::string::npos && prompt_at != std::string::npos) {
-        // A prompt may go further than a finished reply's header, as with an opening <think>.
-        std::string_view rest = std::string_view(marked).substr(at);
-        rest.remove_prefix(shared_start(rest, std::string_view(marked_prompt).substr(prompt_at)));
-        if (whole_.ends_with(rest)) return whole_.size() - rest.size();
-      }
-    }
-    return content_of(reply);
+    if (reply == 0) return content_of(reply);
+    const std::string marked = variant(count(), false, reply - 1);
+    const std::string marked_prompt = variant(reply, true, reply - 1);
+    const size_t at = marked.rfind(kMarker), prompt_at = marked_prompt.rfind(kMarker);
+    if (at == std::string::npos || prompt_at == std::string::npos) return content_of(reply);
+    // A prompt may go further than a finished reply's header, as with an opening <think>.
+    const std::string_view asked = std::string_view(marked_prompt).substr(prompt_at);
+    std::string_view rest = std::string_view(marked).substr(at);
+    const size_t shared = shared_start(rest, asked);
+    rest.remove_prefix(shared);
+    if (!whole_.ends_with(rest)) return content_of(reply);
+    const size_t start = whole_.size() - rest.size();
+    // Or it may differ before the header, as where Hermes ends a tool's result.
+    const std::string header = prompt.substr(shared_start(prompt, variant(reply, false)));
+    if (header.empty() || shared + header.size() > asked.size()) return start;
+    const size_t found = whole_.find(header, start - std::min(start, header.size() - 1));
+    return found != std::string_view::npos && found < content_of(reply) ? found + header.size()
+                                                                        : start;
   }
 
   size_t end_of(size_t reply, size_t start) const {
-    size_t bound = whole_.size();
-    if (reply + 1 < count()) {
-      const std::string so_far = variant(reply + 1, false);
-      bound = so_far.size() > start && whole_.starts_with(so_far) ? so_far.size()
-                                                                  : content_of(reply + 1);
-    }
-    const std::string_view turn = whole_.substr(start, std::max(bound, start) - start);
-    size_t end = 0;
+    const size_t bound = std::max(bound_of(reply, start), start);
+    std::set<size_t> ends;
     for (const std::string& closing : format_.closings()) {
-      const size_t at = turn.rfind(closing);
-      if (at != std::string_view::npos) end = std::max(end, at + closing.size());
+      for (size_t at = start;
+           (at = whole_.substr(0, bound).find(closing, at)) != std::string_view::npos;)
+        ends.insert(at += closing.size());
     }
-    if (end > 0) return start + end;
+    // Reasoning may have a closing before the content, and a template may add a turn of its own.
+    if (ends.size() > 1 && chat_.messages[reply].find("tool_calls") == nullptr) {
+      const auto first = ends.upper_bound(end_of_content(reply));
+      if (first != ends.end()) return *first;
+    }
+    if (!ends.empty()) return *ends.rbegin();
     // Some models end their turn by beginning the next.
     for (const std::string& closing : format_.closings()) {
-      if (whole_.substr(start + turn.size()).starts_with(closing))
-        return start + turn.size() + closing.size();
+      const size_t at = whole_.find(closing, bound);
+      if (at != std::string_view::npos && trimmed(whole_.substr(bound, at - bound)).empty())
+        return at + closing.size();
     }
-    return start + turn.size();
+    return bound;
   }
 
  private:
   size_t count() const { return chat_.messages.size(); }
-  size_t content_of(size_t message) const {
-    const std::string marked = variant(count(), false, message);
+
+  /// A place between a reply and the content of the next message that the template does not drop.
+  size_t bound_of(size_t reply, size_t start) const {
+    if (reply + 1 == count()) return whole_.size();
+    const std::string so_far = variant(reply + 1, false);
+    if (so_far.size() > start && whole_.starts_with(so_far)) return so_far.size();
+    size_t bound = whole_.size();
+    for (size_t next = reply + 1; next < count() && bound == whole_.size(); ++next) {
+      if (const size_t at = content_of(next); at >= start) bound = at;
+    }
+    return bound;
+  }
+
+  size_t content_of(size_t message) const { return shared_start(whole_, with_marker(message)); }
+  size_t end_of_content(size_t message) const {
+    const std::string marked = with_marker(message);
+    return whole_.rend() -
+           std::mismatch(whole_.rbegin(), whole_.rend(), marked.rbegin(), marked.rend()).first;
+  }
+  std::string with_marker(size_t message) const {
+    std::string marked = variant(count(), false, message);
     if (marked.empty()) refuse("the chat template hides where message {} is", message + 1);
-    return shared_start(whole_, marked);
+    return marked;
   }
 
   /// Of the first `messages`, with the marker as the content of one. Empty if the template objects.
