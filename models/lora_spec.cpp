@@ -37,6 +37,7 @@ void refuse_other_settings(const Json& config) {
       {"init_lora_weights", {"true", R"("gaussian")", R"("eva")", R"("orthogonal")"}}};
   const auto check = [&](std::string_view key, const Json& value) {
     if (!value || kReadOrHarmless.contains(key) || kEmpty.contains(value.dump())) return;
+    if (key.starts_with("unsloth_")) return;  // That trainer's remarks.
     if (kAllowed.contains(key) && kAllowed.at(key).contains(value.dump())) return;
     value.refuse_value("only plain LoRA is supported, so merge it with peft's merge_and_unload");
   };

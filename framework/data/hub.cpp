@@ -158,7 +158,8 @@ class Repository {
         take_blob_lock(root_.parent_path() / ".locks" / root_.filename() / (key + ".lock"));
     if (!is_present(blob) && !is_present(link)) {
       note("Downloading {} of {}", file, name_);
-      // A large file's version is its SHA-256.
+      // A large file's version is its SHA-256. A small one has git's, and starts afresh instead.
+      if (is_hexadecimal(version, 40)) fs::remove(blob.string() + ".incomplete");
       check_download(download(request_to_download(url(file)), blob, size_in(*about), file,
                               is_hexadecimal(version, 64) ? version : ""),
                      url(file));

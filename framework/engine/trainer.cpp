@@ -223,9 +223,9 @@ std::string Trainer::first_fault() const {
                             : "the gradient's norm is not finite";
 }
 
-double Trainer::estimate_loss(const BatchSource& data, int64_t batches) {
+double Trainer::estimate_loss(const BatchSource& data, int64_t rows) {
   estimate_.fill(0);
-  const int64_t sequences = std::min(batches * batching_.batch, data.distinct_rows());
+  const int64_t sequences = std::min(rows, data.distinct_rows());
   for (int64_t first = 0; first < sequences; first += batching_.sequences()) {
     for (const Range own :
          batches_of({first, std::min(sequences, first + batching_.sequences())})) {

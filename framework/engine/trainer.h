@@ -46,8 +46,8 @@ class Trainer {
   /// nor any step after it has then changed the weights.
   StepReport collect();
 
-  /// The mean loss without dropout, over the first `batches` of `data`, or all if it has fewer.
-  double estimate_loss(const BatchSource& data, int64_t batches);
+  /// The mean loss without dropout, over the first `rows` of `data`, or all if it has fewer.
+  double estimate_loss(const BatchSource& data, int64_t rows);
   /// The end of a message about divergence before update `iter`: the first tensor at fault, and
   /// the cure. All ranks call it together.
   std::string diagnosis(int64_t iter);

@@ -105,7 +105,9 @@ void adopt_stored_head(ModelSource& source) try {
 std::string fingerprint_of(const SafetensorsReader& files) {
   uint64_t hash = 0;
   for (const auto& [key, entry] : files.entries()) {
-    hash = checksum(entry.bytes.substr(0, 1 << 16), hash);
+    const size_t part = std::min<size_t>(entry.bytes.size(), 1 << 16);  // Of each end.
+    hash = checksum(entry.bytes.substr(entry.bytes.size() - part),
+                    checksum(entry.bytes.substr(0, part), hash));
     entry.file->release_pages();
   }
   return fmt::format("{:016x}", hash);
@@ -136,7 +138,10 @@ fs::path find_model(const std::string& name, ModelPart part) {
   }
   for (const fs::path& place : places_of(path)) {
     fs::path folder = current_version(place);
-    if (holds_model(folder)) return folder;
+    if (!holds_model(folder)) continue;
+    if (place == path && is_checkpoint(path / "last"))
+      note_once(fmt::format("note: {0} has a model of its own; that of its run is {0}/last", name));
+    return folder;
   }
   if (part == ModelPart::tokenizer) return path;
   if (is_present(path / "log.txt")) refuse("the run in {} has no checkpoint yet", name);
@@ -203,7 +208,11 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
   trained_base = own.run["base_fingerprint"].string("");
   weights = base.weights, adapter_weights = own.adapter_weights;
   generation = own.generation.value_or(base.generation.value_or(GenerationConfig()));
-  tokenizer = Tokenizer::from(own.tokenizer.texts.empty() ? base.tokenizer : own.tokenizer);
+  TokenizerFiles files = own.tokenizer.texts.empty() ? base.tokenizer : own.tokenizer;
+  if (const char* own_template = "chat_template.jinja";
+      !files.texts.empty() && own.tokenizer.texts.empty() && is_present(folder / own_template))
+    files.texts[own_template] = read_json_text(folder / own_template);
+  tokenizer = Tokenizer::from(files);
   adopt_stored_head(*this);
 }
 

@@ -219,7 +219,15 @@ class Report {
     if (is_split) {
       said.emplace_back(
           "The runs were validated on different text, so their losses do not compare. Give them "
-          "one val_dataset.");
+          "one val_dataset, and the same keys for reading it.");
+    }
+    std::set<int64_t> rows;
+    for (const RunResult& r : results_) rows.insert(r.run->plan.config.evaluated_rows());
+    if (rows.size() > 1) {
+      said.push_back(fmt::format(
+          "The runs were validated on samples of {} to {} sequences, eval_iters x batch_size, so a "
+          "small lead may be chance. `backspool eval` scores runs on all of the text.",
+          *rows.begin(), *rows.rbegin()));
     }
     for (const auto& ranking : all_.rankings) {
       if (is_split && ranking.size() == 1) continue;

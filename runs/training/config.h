@@ -73,6 +73,7 @@ struct TrainConfig {
   Settings settings() const;
 
   Batching batching() const;
+  int64_t evaluated_rows() const { return eval_iters * batch_size; }
   LoraSpec lora() const;
   /// `dataset_weights` as numbers; none if it is not set.
   std::vector<double> entry_weights() const;

@@ -40,6 +40,19 @@ void note_overlap(const std::vector<DataFile>& training, const std::vector<DataF
         fmt::format("note: in both dataset and val_dataset, so trained on: {}", some_of(both)));
 }
 
+/// Token files without a header cannot say what made them, but a tokenizer beside them may.
+void note_other_tokenizer(const DatasetEntry& entry, const Tokenizer& used,
+                          const DataRules& rules) try {
+  const fs::path& folder = entry.tokenizer_folder;
+  if (folder.empty() || !is_present(folder / "tokenizer.json")) return;
+  if (used.has_fingerprint(find_tokenizer(folder, rules.rule)->fingerprint())) return;
+  note_once(fmt::format(
+      "warning: the tokenizer beside {} is not the one in use, so its ids may be misread",
+      entry.name));
+} catch (const InputError&) {  // Nothing else needs that one.
+  return;
+}
+
 std::string counted(int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
 }
@@ -203,6 +216,13 @@ TrainingData DataLoader::load_examples(const TrainConfig& config, const RunFiles
           entry.name);
     entries.push_back(examples_of(entry.files));
   }
+  const auto has_conversations = [](const Examples& examples) {
+    return !std::ranges::all_of(examples, &Example::is_document);
+  };
+  if (!config.data_rules.prompt_field.empty() && std::ranges::none_of(entries, has_conversations)) {
+    refuse("no record of {} has the field {}; check prompt_field and completion_field",
+           config.dataset[0], excerpt(config.data_rules.prompt_field));
+  }
   data.conversations = std::make_shared<ConversationData>(
       config, entries, found.held_out.empty() ? nullptr : &examples_of(found.held_out));
   data.train = data.conversations->train.tokens(false);
@@ -237,6 +257,7 @@ TrainingData DataLoader::load_stream(const TrainConfig& config, const RunFiles& 
   int64_t total = 0;
   bool has_own_split = !found.held_out.empty();
   for (const DatasetEntry& entry : found.entries) {
+    if (tokenizer != nullptr) note_other_tokenizer(entry, *tokenizer, rules);
     const int64_t size = data.entries.emplace_back(tokens_of(entry.files)).size();
     if (size == 0) note_once(fmt::format("note: the dataset {} is empty", entry.name));
     total += size;

@@ -45,6 +45,8 @@ TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
   }
   keep_last_length(config, settings, &before);
   config.resolve();
+  if (config.init_from != before.init_from && config.init_from != "scratch")
+    note_once("note: the run goes on from its own checkpoint, so the new init_from is not used");
   config.init_from = before.init_from;
   if (config.batch_size * config.gradient_accumulation_steps !=
       before.batch_size * before.gradient_accumulation_steps) {
@@ -261,6 +263,11 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
 Plan plan_run(const Settings& settings, DataLoader& loader) {
   Plan plan = plan_model(settings, loader, ModelPart::weights);
   const TrainConfig& config = plan.config;
+  if (config.lora_rank == 0 &&
+      (config.lora_alpha || config.lora_dropout > 0 || !config.lora_targets.empty()))
+    note_once(
+        "note: lora_rank is not set, so the whole model is trained and the other LoRA keys are not "
+        "used");
   if (!plan.model.folder.empty())
     check_weights(*make_trained_model(config, plan.model), plan.model.opened());
   if (plan.resumed && config.lora_rank > 0 &&
@@ -273,6 +280,11 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
   plan.data = loader.load(config, plan.model.tokenizer, plan.model.spec.vocab_size,
                           plan.resumed ? plan.resumed->data_fingerprint : "");
   plan.data.conversations ? plan.data.conversations->check(config) : check_stream(plan);
+  if (config.lora_rank > 0 && plan.data.end_of_turn >= 0 &&
+      std::ranges::count(plan.model.spec.eos_tokens, plan.data.end_of_turn) == 0)
+    note_once(
+        "note: peft stops only at the base's EOS, which does not end these replies; use `export` "
+        "for transformers");
   stop_at(plan.data.end_of_turn, plan.model);
   if (plan.resumed && !plan.data.has_fingerprint(plan.resumed->data_fingerprint)) {
     refuse(

@@ -131,7 +131,7 @@ RunTimes rehearse(const Plan& plan, double budget, FolderLock& lock) {
   };
   const double batch = timed(glance, [&](int64_t count) {
     const Stopwatch watch;
-    learner.trainer->estimate_loss(*rows, count);
+    learner.trainer->estimate_loss(*rows, count * config.batch_size);
     return watch.seconds() / batches_of(*rows, count);
   });
   double evaluation = batch * batches_of(*rows, config.eval_iters);

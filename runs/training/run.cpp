@@ -44,6 +44,8 @@ class Run {
     if (folder_ && plan.resumed) log_changed_rates();
     world_.barrier();
     out_dir_.emplace(expand_home(config_.out_dir));
+    if (std::isnan(state_.best_val_loss)) state_.best_rows = config_.evaluated_rows();
+    if (state_.best_rows == 0) state_.best_rows = TrainConfig::from(state_.config).evaluated_rows();
     state_.config = config_.settings();
     if (!plan.resumed) state_.hub_model = plan.model.on_hub;
     if (!plan.model.on_hub.empty()) note("starting from {}", plan.model.on_hub);
@@ -160,19 +162,24 @@ class Run {
     if (may_save && is_due(state_.step, config_.checkpoint_interval.value_or(0))) save_last();
   }
 
+  /// Returns the loss to compare with the best, over the same rows even if a resume changed the
+  /// keys.
   double evaluate() {
-    const auto loss_on = [&](const BatchSource& split) {
-      const double loss = learner_.trainer->estimate_loss(split, config_.eval_iters);
+    const int64_t usual = config_.evaluated_rows();
+    const auto loss_on = [&](const BatchSource& split, int64_t rows) {
+      const double loss = learner_.trainer->estimate_loss(split, rows);
       if (std::isfinite(loss)) return loss;
       throw Diverged(
           fmt::format("training diverged at step {}: the evaluation's loss is not finite{}",
                       state_.step, learner_.trainer->diagnosis(state_.step)));
     };
-    const double train_loss = loss_on(*training_batches(plan_, "evaluation"));
-    const double val_loss =
-        plan_.data.validation.size() > 0 ? loss_on(*validation_batches(plan_)) : RunState::kNone;
+    const double train_loss = loss_on(*training_batches(plan_, "evaluation"), usual);
+    const double val_loss = plan_.data.validation.size() > 0
+                                ? loss_on(*validation_batches(plan_), usual)
+                                : RunState::kNone;
     if (folder_) folder_->log(EvaluationMetrics{state_.step, train_loss, val_loss});
-    return val_loss;
+    if (std::isnan(val_loss) || state_.best_rows == usual) return val_loss;
+    return loss_on(*validation_batches(plan_), state_.best_rows);
   }
 
   void save_last() {

@@ -17,6 +17,7 @@ RunState RunState::read(const fs::path& checkpoint) {
                  json["metrics_bytes"].integer(0, INT64_MAX),
                  json["data_fingerprint"].string()};
   state.base_fingerprint = json["base_fingerprint"].string("");
+  state.best_rows = json["best_rows"].integer(0, INT64_MAX, 0);
   state.hub_model = json["hub_model"].string("");
   for (const auto& [key, values] : json["config"].members()) {
     Setting& setting = state.config.emplace_back(
@@ -33,6 +34,7 @@ void RunState::write(const fs::path& checkpoint) const {
   for (const Setting& setting : config) settings[setting.key] = setting.values;
   write_file(checkpoint / kFile, json_file({{"step", step},
                                             {"best_val_loss", best_val_loss},
+                                            {"best_rows", best_rows},
                                             {"seconds", seconds},
                                             {"step_seconds", step_seconds},
                                             {"log_bytes", log_bytes},

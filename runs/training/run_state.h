@@ -22,6 +22,7 @@ struct RunState {
   int64_t log_bytes = 0, metrics_bytes = 0;
   std::string data_fingerprint;
   Settings config;
+  int64_t best_rows = 0;         ///< Of the validation that `best_val_loss` is over.
   std::string base_fingerprint;  ///< Of the model under its adapters, if it has any.
   std::string hub_model;         ///< "owner/model@commit", if it started from one.
 

@@ -258,3 +258,36 @@ def test_a_terminal_gets_escapes_and_a_pipe_gets_the_text(flags):
     assert_harmless(shown)
     piped = run(*arguments, **keys).out
     assert json.loads(shown) == json.loads(piped) if flags else piped == OBEYED + "\n"
+
+
+def test_best_is_chosen_on_the_same_rows_after_a_resume(tiny):
+    keys = {"lr_decay_iters": 30, "warmup_iters": 0, "eval_iters": 20}
+    run("train", tiny, out_dir="whole", max_iters=30, **keys)
+    run("train", tiny, max_iters=10, **keys)
+    for end in (20, 30):
+        run("train", tiny, resume=True, max_iters=end, **keys | {"eval_iters": 1})
+    states = [json.loads(Path(out, "best/trainer.json").read_text()) for out in ("out", "whole")]
+    assert states[0]["best_val_loss"] == states[1]["best_val_loss"]
+
+
+def test_a_copys_config_does_not_write_to_the_original(tiny):
+    run("train", tiny, max_iters=1)
+    shutil.copytree("out", "copy")
+    refused(["another", "--out_dir"], "train", "copy/config.yaml", resume=True, max_iters=2)
+    run("train", "copy/config.yaml", resume=True, max_iters=2, out_dir="copy")
+    run("train", "out/config.yaml", resume=True, max_iters=2)
+
+
+@pytest.mark.parametrize("dataset", [".", "*.txt"])
+def test_a_run_beside_its_data_does_not_read_its_own_files(tiny, dataset):
+    run("train", tiny, dataset=dataset, out_dir=".", max_iters=1)
+    run("export", m=".", o="mine")
+    run("train", tiny, dataset=dataset, out_dir=".", max_iters=2, resume=True)
+
+
+def test_keys_and_models_that_go_unused_are_named(tiny):
+    assert "lora_rank is not set" in run("train", tiny, max_iters=1, lora_alpha=8).err
+    run("export", m="out", o="own")
+    assert "init_from is not used" in run("train", tiny, resume=True, init_from="own").err
+    run("train", tiny, init_from="own", out_dir="own")
+    assert "own/last" in run("sample", m="own", k=1).err

@@ -303,3 +303,12 @@ def test_invalid_utf8_is_replaced_as_python_replaces_it():
         run("sample", "--pre-tokenized", m="out/ids", f="ids", k=0).stdout.decode()
         == expected + "\n"
     )
+
+
+def test_ids_beside_another_tokenizer_get_a_warning(tiny):
+    run("prepare", "text.txt", tokenizer="char", o="tokens")
+    Path("tokens/train.bin").write_bytes(bytes(2000))
+    Path("tokens/val.bin").write_bytes(bytes(200))
+    keys = {"dataset": "tokens", "max_iters": 0, "overwrite": True}
+    assert "misread" in run("train", tiny, tokenizer="byte", **keys).err
+    assert "misread" not in run("train", tiny, **keys).err

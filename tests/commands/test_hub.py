@@ -6,6 +6,7 @@ import itertools
 import json
 import operator
 import os
+import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -53,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
         if name not in files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         body = files[name]
-        about = {"X-Repo-Commit": commit, "ETag": f'"{sha256(body)}"'}
+        about = {"X-Repo-Commit": commit, "ETag": f'"{version_of(name, body)}"'}
         if site.file_host and name.endswith(".safetensors") and files is site.files:
             link = {"Location": f"{site.file_host.url}/{name}", "X-Linked-Size": len(body)}
             return self.answer(302, about | link | {"X-Linked-ETag": about["ETag"]})
@@ -68,6 +69,11 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(status, about, sent)
 
     do_HEAD = do_GET
+
+
+def version_of(name, body):
+    """Only large files have their SHA-256."""
+    return sha256(body)[: 40 if name == "config.json" else 64]
 
 
 def sha256(body):
@@ -185,6 +191,9 @@ def test_a_bad_part_never_becomes_a_blob(hub):
     assert blob.with_suffix(".incomplete").read_bytes() == b""
     hub.file_host.files[SHARD] = good
     blob.with_suffix(".incomplete").write_bytes(b"left by another client")
+    shutil.rmtree(CACHE / "snapshots")
+    small = CACHE / "blobs" / version_of("config.json", hub.files["config.json"])
+    small.rename(small.with_suffix(".incomplete")).write_bytes(bytes(9))
     assert greedy("owner/tiny") == greedy(MODELS / "qwen2")
     assert blob.read_bytes() == good
 

@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <array>
 #include <set>
 #include <span>
 
@@ -34,8 +35,21 @@ PathSet children_of(const fs::path& folder) {
   return children;
 }
 
+bool holds_weights(const fs::path& folder) {
+  return std::ranges::any_of(
+      std::array{"model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"},
+      [&](const char* name) { return is_present(folder / name); });
+}
+
+/// What a run writes beside its data, if that is its out_dir.
+bool is_of_a_run(const fs::path& file) {
+  static const PathSet kNames = {"log.txt", "metrics.jsonl", "samples.txt", "result.json"};
+  return kNames.contains(file.filename()) && is_present(file.parent_path() / ".lock");
+}
+
 /// `top` and the folders below it that are not hidden, each once however many links lead to it.
-/// A run's folder is left out, or its log would be in its data by the time that it resumed.
+/// Runs and models are left out, or their files would be in the data by the time that a run
+/// resumed.
 std::vector<fs::path> folders_from(const fs::path& top) {
   if (!top.empty() && !leads_to_folder(top)) return {};
   std::vector<fs::path> folders = {top};
@@ -43,8 +57,9 @@ std::vector<fs::path> folders_from(const fs::path& top) {
   for (size_t i = 0; i < folders.size(); ++i) {
     for (const fs::path& child : children_of(folders[i])) {
       if (is_hidden(child) || !leads_to_folder(child)) continue;
-      if (is_present(child / ".lock")) {
-        note_once(fmt::format("note: skipped {}, which is a run's folder", child.string()));
+      if (is_present(child / ".lock") || holds_weights(child)) {
+        note_once(
+            fmt::format("note: skipped {}, which is a run's folder or a model", child.string()));
       } else if (seen.insert(fs::canonical(child)).second) {
         folders.push_back(child);
       }
@@ -86,6 +101,7 @@ PathSet matches_of(const fs::path& pattern, const DataRules& rules) {
   }
   // What is under those folders has matched already.
   if (is_deep && pattern.string().ends_with('*')) std::erase_if(found, leads_to_folder);
+  if (rules.rule > 1) std::erase_if(found, is_of_a_run);
   if (found.empty()) refuse("the dataset {} does not exist; check the path", pattern.string());
   return found;
 }
@@ -136,7 +152,7 @@ bool add_shards(const fs::path& folder, const DataRules& rules, DatasetEntry& en
 std::vector<fs::path> data_among(std::vector<fs::path> files, const DataRules& rules) {
   std::erase_if(files, [](const fs::path& file) {
     std::error_code broken;
-    return is_description(file) || !fs::is_regular_file(file, broken);
+    return is_description(file) || is_of_a_run(file) || !fs::is_regular_file(file, broken);
   });
   const auto is_choice = [&](const fs::path& path, bool is_first) {
     const DataFile by_name = DataFile::named(path), file = DataFile::named(path, rules);
