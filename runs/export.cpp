@@ -88,7 +88,8 @@ class Destination {
   /// It is no model until it has its config, so that goes last.
   void move_files(const fs::path& from) const {
     std::vector<fs::path> files(fs::directory_iterator(from), fs::directory_iterator{});
-    std::ranges::partition(files, [](const fs::path& f) { return f.filename() != "config.json"; });
+    std::partition(files.begin(), files.end(),
+                   [](const fs::path& f) { return f.filename() != "config.json"; });
     for (const fs::path& file : files) fs::rename(file, path_ / file.filename());
   }
 

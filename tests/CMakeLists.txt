@@ -75,4 +75,8 @@ foreach(suite ${python_tests})
   # pytest exits with 5 when it has skipped the whole file.
   set_tests_properties(${suite} PROPERTIES ENVIRONMENT BACKSPOOL=$<TARGET_FILE:backspool_cli>
                        SKIP_RETURN_CODE 5)
+  # The long ones start first, so that none is left to run alone at the end.
+  if(suite MATCHES "test_(docs|gguf|models|offload|quantization|ranks|resume)")
+    set_tests_properties(${suite} PROPERTIES COST 100)
+  endif()
 endforeach()

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 from program import DEVICES, ROOT, attempt, prose
 from serving import make_chat_model
@@ -41,3 +43,16 @@ def has_tables(tmp_path_factory):
 def pytest_addoption(parser):
     parser.addoption("--tasks", type=int, default=12, help="HellaSwag tasks to compare")
     parser.addoption("--requests", type=int, default=10_000, help="in the server's soak")
+    parser.addoption("--thin", action="store_true", help="run a third of the costly tests' cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thin"):
+        return
+    seen = Counter()
+
+    def is_kept(item):
+        seen[item.function] += 1
+        return not item.get_closest_marker("costly") or seen[item.function] % 3 == 1
+
+    items[:] = filter(is_kept, items)

@@ -72,9 +72,9 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
   for (Segment& segment : segments) order.push_back(&segment), tokens += std::ssize(segment.ids);
   if (device_.info().is_gpu && (only_decodes || tokens > 64))
     order.insert(order.end(), padded_size(tokens) - tokens, &padding);
-  const auto longer =
-      std::ranges::stable_partition(order, [](const Segment* s) { return s->ids.size() == 1; });
-  Layout layout{.sequences = std::ssize(order), .singles = longer.begin() - order.begin()};
+  const auto longer = std::stable_partition(order.begin(), order.end(),
+                                            [](const Segment* s) { return s->ids.size() == 1; });
+  Layout layout{.sequences = std::ssize(order), .singles = longer - order.begin()};
   for (const Segment* segment : order) {
     layout.tokens += std::ssize(segment->ids), layout.rows += std::ssize(segment->draws);
     layout.longest = std::max(layout.longest, std::ssize(segment->ids));

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from program import BACKENDS, metrics, refused, row, rows, run, start, wait_for, weights
 
+pytestmark = pytest.mark.costly
+
 HAS_EMULATOR = BACKENDS["xrt"]["why_unavailable"] in ("", "XRT finds no FPGA card")
 needs_xrt = pytest.mark.skipif(not HAS_EMULATOR, reason="this build has no XRT")
 TARGETS = ["host", "nvme", pytest.param("fpga", marks=needs_xrt)]

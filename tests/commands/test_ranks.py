@@ -25,6 +25,8 @@ from program import (
     weights,
 )
 
+pytestmark = pytest.mark.costly
+
 if not HAS_MPI:
     pytest.skip(
         "no ranks were tested: install Open MPI (Debian's libopenmpi-dev, or conda-forge's openmpi)"

@@ -24,6 +24,8 @@ from program import (
     weights,
 )
 
+pytestmark = pytest.mark.costly
+
 
 def assert_same_run(out_dir, whole):
     assert weights(out_dir) == weights(whole)
