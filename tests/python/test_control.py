@@ -135,7 +135,7 @@ def test_a_terminal_gets_a_bar(tiny):
     with start_python(code, stderr=theirs) as process:
         os.close(theirs)
         shown = b""
-        while b"left\033[K" not in shown:
+        while b" updates, " not in shown:
             shown += os.read(ours, 4096)
         process.kill()
     os.close(ours)
