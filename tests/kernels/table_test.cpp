@@ -156,6 +156,40 @@ TEST_P(Kernels, Matmul) {
   }
 }
 
+// A server's batches. On a GPU, they have one split and many, and wrap a ring buffer.
+TEST_P(Kernels, ProductsOfTensOfRows) {
+  for (const auto& size : Triples{{17, 70, 64}, {64, 200, 136}, {33, 72, 600}, {20, 66, 3400}}) {
+    const int64_t m = size[0], n = size[1], k = size[2];
+    const std::string name = fmt::format(" {} x {} x {}", m, n, k);
+    const auto weights = [&](Arrays& a, int64_t rows) {
+      In array = a.random(rows * k, 1 / root(k));
+      array.is_settled = m % 2 == 0;
+      return array;
+    };
+    row("linear" + name, [&](Arrays& a) {
+      a.check(
+          kernel::Matmul{
+              a.random(m * k), weights(a, n), a.random(n), {a.blank(m * n)}, m, n, k, false, true},
+          2);
+    });
+    for (const Activation kind : kActivations) {
+      const int64_t wide = n * inputs_per_output(kind);
+      row(fmt::format("up{}, activation {}", name, static_cast<int>(kind)), [&](Arrays& a) {
+        a.check(kernel::MlpUp{a.random(m * k),
+                              weights(a, wide),
+                              a.random(wide),
+                              {},
+                              a.blank(m * n),
+                              m,
+                              k,
+                              n,
+                              kind},
+                6);
+      });
+    }
+  }
+}
+
 TEST_P(Kernels, Mlp) {
   // The last sizes are large enough for a GPU's fused products, and give a block several tiles.
   for (const auto& size : Triples{{1, 24, 64},

@@ -18,6 +18,18 @@ void with_activation(Activation kind, Body body) {
   }
 }
 
+/// x weight^T + bias.
+inline kernel::Matmul product_of(const kernel::MlpUp& k, Out into) {
+  return {.a = k.x,
+          .b = k.weight,
+          .bias = k.bias,
+          .c = {into},
+          .m = k.rows,
+          .n = k.hidden * inputs_per_output(k.activation),
+          .k = k.width,
+          .b_transposed = true};
+}
+
 /// (1 + tanh(u)) / 2.
 template <class T>
 BACKSPOOL_DEVICE float rising(float u) {
@@ -46,6 +58,21 @@ BACKSPOOL_DEVICE Activated activate(float x) {
     const float gate = 0.5F * erfcf(-0.7071067812F * x);
     return {x * gate, x * 0.3989422804F * expf(-0.5F * x * x) + gate};
   }
+}
+
+/// For epilogues that learn the kind at run time. Only a gated one uses `value`. Both are rounded
+/// as if they had been stored, so that a pass that keeps them gets the same bits.
+BACKSPOOL_DEVICE float activated(Activation kind, float x, float value) {
+  x = float(bf16(x));
+  switch (kind) {
+    case Activation::swiglu:
+      return activate<Activation::swiglu, bf16>(x).value * float(bf16(value));
+    case Activation::gelu_tanh:
+      return activate<Activation::gelu_tanh, bf16>(x).value;
+    case Activation::gelu_erf:
+      return activate<Activation::gelu_erf, bf16>(x).value;
+  }
+  __builtin_unreachable();
 }
 
 /// The inputs of N neighbouring outputs: one pack, or for a gated activation, gates and values.

@@ -48,15 +48,7 @@ void run(Gpu& gpu, const kernel::MlpUp& arguments) {
   }
   const Scratch<char> temporary(gpu, k.pre ? 0 : k.rows * wide * size_of(k.out.dtype));
   if (!k.pre) k.pre = {temporary.data(), k.out.dtype};
-  const kernel::Matmul product{.a = k.x,
-                               .b = k.weight,
-                               .bias = k.bias,
-                               .c = {k.pre},
-                               .m = k.rows,
-                               .n = wide,
-                               .k = k.width,
-                               .b_transposed = true};
-  run(gpu, k.adapter.before(product, [&](const auto& step) { run(gpu, step); }));
+  run(gpu, k.adapter.before(product_of(k, k.pre), [&](const auto& step) { run(gpu, step); }));
   with_activation(k.activation, [&](auto kind) {
     with_packs(k.out.dtype, k.hidden % 8 == 0 && is_aligned(k.pre.data, k.out.data),
                [&]<class T>(T, auto n) {

@@ -139,9 +139,15 @@ bool launch_gemm(Gpu& gpu, const Product& k) {
   return true;
 }
 
-bool try_product(Gpu& gpu, const kernel::Matmul& k, const Activation* activation) {
+}  // namespace
+}  // namespace blocks
+
+bool try_blocks(Gpu& gpu, const kernel::Matmul& k, const Activation* activation) {
+  using namespace blocks;
+  // A gate and its value must lie at the same row of their strips.
+  const int64_t outputs = activation != nullptr ? k.n / inputs_per_output(*activation) : k.n;
   if (k.a.dtype != DType::bfloat16 || !k.b.is_interleaved || k.m > kMostBlockRows ||
-      k.k > 1 << 22 || k.n > 1 << 29 || !is_aligned(k.a.data)) {
+      k.k > 1 << 22 || k.n > 1 << 29 || outputs % kBrickRows != 0 || !is_aligned(k.a.data)) {
     return false;
   }
   const Product product{.x = k.a.as<bf16>(),
@@ -154,30 +160,11 @@ bool try_product(Gpu& gpu, const kernel::Matmul& k, const Activation* activation
                         .pairs = int(round_up(k.n / 2, kBrickRows)),
                         .is_activated = activation != nullptr,
                         .activation = activation != nullptr ? *activation : Activation{}};
-  if (k.m <= kInputRows) return try_gemv(gpu, product);
+  if (k.m <= kInputRows) return blocks::try_gemv(gpu, product);
   bool fits = false;
   with_block_type(k.b.dtype,
                   [&]<class Block>(Block) { fits = launch_gemm<Block, 8>(gpu, product); });
   return fits;
-}
-
-}  // namespace
-}  // namespace blocks
-
-bool try_blocks(Gpu& gpu, const kernel::Matmul& k) { return blocks::try_product(gpu, k, nullptr); }
-
-bool try_blocks(Gpu& gpu, const kernel::MlpUp& k) {
-  const kernel::Matmul product{.a = k.x,
-                               .b = k.weight,
-                               .bias = k.bias,
-                               .c = {k.out},
-                               .m = k.rows,
-                               .n = k.hidden * inputs_per_output(k.activation),
-                               .k = k.width,
-                               .b_transposed = true};
-  // A gate and its value must lie at the same row of their strips.
-  return !k.pre && !k.adapter.left && k.hidden % kBrickRows == 0 &&
-         blocks::try_product(gpu, product, &k.activation);
 }
 
 }  // namespace backspool::gpu

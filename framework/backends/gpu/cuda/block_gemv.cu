@@ -1,6 +1,6 @@
 // Quantised weights against a few rows of x, as in decoding. As in gemv.cu, reading the matrix is
 // the cost, two blocks of threads fit on a multiprocessor, and the next product fills its ring
-// while this one runs. But an H100 delivers q4_0 weights so fast that there is time for only five
+// while this one ends. But an H100 delivers q4_0 weights so fast that there is time for only five
 // instructions each. This takes about half of that.
 //
 // A block of threads takes one tile after another. Its warps take turns along the depth (split-K),
@@ -34,13 +34,13 @@ __global__ void __launch_bounds__(kThreads, 3) block_gemv(const __grid_constant_
   const auto fetch = [&](int stage) {
     if (next_tile < k.tiles()) ring[stage].fetch(k, next_tile, next_column);
     if ((next_column += kStep) >= k.depth) next_column = warp * kOwn, next_tile += gridDim.x;
+    if (next_tile >= k.tiles()) pdl_launch_dependents();
     cp_async_commit();
   };
-  pdl_launch_dependents();
-  if (!k.weights.is_settled) pdl_wait();
+  if (!k.weights.is_settled) pdl_wait_alone();
 #pragma unroll 1
   for (int stage = 0; stage < kRingStages && warp * kOwn < k.depth; ++stage) fetch(stage);
-  pdl_wait();
+  pdl_wait_alone();
 
   // Past the depth, old inputs stay in these registers, and meet a scale of 0.
   Pack<bf16, 8> x[kOwn / kBlockWidth] = {};

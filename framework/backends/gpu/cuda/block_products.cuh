@@ -38,15 +38,11 @@ struct Product {
     if (bias != nullptr) first += float(bias[pair]);
     if (bias != nullptr && has_second) second += float(bias[pair + pairs]);
     if (is_activated && activation == Activation::swiglu) {
-      return write(out, int64_t{row} * pairs + pair,
-                   activate<Activation::swiglu, bf16>(first).value * second);
+      return write(out, int64_t{row} * pairs + pair, activated(activation, first, second));
     }
     const auto put = [&](int column, float y) {
-      if (is_activated) {
-        y = activation == Activation::gelu_tanh ? activate<Activation::gelu_tanh, bf16>(y).value
-                                                : activate<Activation::gelu_erf, bf16>(y).value;
-      }
-      write(out, int64_t{row} * weight_rows + column, y);
+      write(out, int64_t{row} * weight_rows + column,
+            is_activated ? activated(activation, y, 1) : y);
     };
     put(pair, first);
     if (has_second) put(pair + pairs, second);

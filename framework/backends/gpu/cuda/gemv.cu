@@ -8,8 +8,9 @@
 // the epilogue adds up their sums. A sum does not care in which order its terms come, so a lane
 // feeds the tensor cores whichever 16 bytes are easiest to load, and does the same for the inputs.
 //
-// Two blocks fit on a multiprocessor. So with programmatic dependent launch, while one product and
-// the small kernels after it run, the next is already filling its ring.
+// Two blocks fit on a multiprocessor. So with programmatic dependent launch, the next product fills
+// its ring while this one ends and the small kernels between them run. It may start only when this
+// one has asked for its last weights: earlier, it would take bandwidth and leave that gap unused.
 #include "framework/backends/gpu/activation.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 #include "framework/backends/gpu/cuda/tensor_cores.cuh"
@@ -65,12 +66,7 @@ BACKSPOOL_DEVICE void epilogue(const Gemv& k, int batch, int tiles, const float*
     float y = bias;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) y += of_warp[(row * kWarps + w) * kWarp + threadIdx.x % kWarp];
-    if (k.is_gated) {
-      y = activate<Activation::swiglu, bf16>(y).value * __shfl_down_sync(~0U, y, 8);
-    } else if (k.is_activated) {
-      y = k.activation == Activation::gelu_tanh ? activate<Activation::gelu_tanh, bf16>(y).value
-                                                : activate<Activation::gelu_erf, bf16>(y).value;
-    }
+    if (k.is_activated) y = activated(k.activation, y, __shfl_down_sync(~0U, y, 8));
     if (which < tiles && (which & k.is_gated) == 0)
       write(k.out, int64_t{row} * k.outputs + column, y);
   }
@@ -102,6 +98,7 @@ __global__ void __launch_bounds__(kThreads, kInputTiles == 1 ? 3 : 2)
         cp_async(to + stage * kStageBytes + row * 2 * kOwn, from + row * k.depth, exists);
       ahead.advance(k, end);
     }
+    if (ahead.batch >= end) pdl_launch_dependents();
     cp_async_commit();
   };
   struct Inputs {
@@ -118,11 +115,10 @@ __global__ void __launch_bounds__(kThreads, kInputTiles == 1 ? 3 : 2)
     }
     return x;
   };
-  pdl_launch_dependents();
   // Weights that no earlier kernel writes can be fetched while those kernels still run.
-  if (!k.has_constant_weights) pdl_wait();
+  if (!k.has_constant_weights) pdl_wait_alone();
   for (int stage = 0; stage < kRing; ++stage) fetch(stage);
-  pdl_wait();
+  pdl_wait_alone();
 
   Inputs next = load_inputs(0);
   int stage = 0;
@@ -171,45 +167,36 @@ __global__ void __launch_bounds__(kThreads, kInputTiles == 1 ? 3 : 2)
   }
 }
 
-bool try_gemv(Gpu& gpu, In x, In weight, In bias, Target out, int64_t rows, int64_t outputs,
-              int64_t depth, const Activation* activation) {
+}  // namespace
+
+bool try_gemv(Gpu& gpu, const kernel::Matmul& k, const Activation* activation) {
+  const bool is_gated = activation != nullptr && *activation == Activation::swiglu;
+  const int64_t outputs = k.n >> is_gated;
   const int64_t shared_bytes =
-      (rows <= 8 ? kStages<1> : kStages<2>)*kStageBytes + rows * kWarps * kBatch * 8 * 4;
-  if (x.dtype != DType::bfloat16 || rows > kMostRows || depth % 8 != 0 || outputs % 8 != 0 ||
-      depth > 1 << 26 || outputs > 1 << 29 || !is_aligned(x.data, weight.data) ||
+      (k.m <= 8 ? kStages<1> : kStages<2>)*kStageBytes + k.m * kWarps * kBatch * 8 * 4;
+  if (k.a.dtype != DType::bfloat16 || k.m > kMostRows || k.k % 8 != 0 || outputs % 8 != 0 ||
+      k.k > 1 << 26 || outputs > 1 << 29 || !is_aligned(k.a.data, k.b.data) ||
       shared_bytes > gpu.shared_bytes) {
     return false;
   }
-  const bool is_gated = activation != nullptr && *activation == Activation::swiglu;
   // A wide product is long enough to gain more from a second block than from the next one's start.
   const int64_t blocks = gpu.multiprocessors * (outputs >= 8000 ? 2 : 1);
   const int64_t all_tiles = ceil_div(outputs, 8), each = ceil_div(all_tiles, blocks);
-  const Gemv k{.x = x.as<bf16>(),
-               .weight = weight.as<bf16>(),
-               .bias = bias.as<bf16>(),
-               .out = out,
-               .rows = int(rows),
-               .outputs = int(outputs),
-               .depth = int(depth),
-               .tiles_each = int(each << is_gated),
-               .is_gated = is_gated,
-               .is_activated = activation != nullptr,
-               .has_constant_weights = weight.is_settled,
-               .activation = activation != nullptr ? *activation : Activation{}};
-  launch_kernel(gpu, rows > 8 ? gemv<2> : gemv<1>,
-                {dim3(ceil_div(all_tiles, each)), kThreads, shared_bytes}, k);
+  const Gemv product{.x = k.a.as<bf16>(),
+                     .weight = k.b.as<bf16>(),
+                     .bias = k.bias.as<bf16>(),
+                     .out = k.c,
+                     .rows = int(k.m),
+                     .outputs = int(outputs),
+                     .depth = int(k.k),
+                     .tiles_each = int(each << is_gated),
+                     .is_gated = is_gated,
+                     .is_activated = activation != nullptr,
+                     .has_constant_weights = k.b.is_settled,
+                     .activation = activation != nullptr ? *activation : Activation{}};
+  launch_kernel(gpu, k.m > 8 ? gemv<2> : gemv<1>,
+                {dim3(ceil_div(all_tiles, each)), kThreads, shared_bytes}, product);
   return true;
-}
-
-}  // namespace
-
-bool try_gemv(Gpu& gpu, const kernel::Matmul& k) {
-  return k.b_transposed && try_gemv(gpu, k.a, k.b, k.bias, k.c, k.m, k.n, k.k, nullptr);
-}
-
-bool try_gemv(Gpu& gpu, const kernel::MlpUp& k) {
-  return !k.pre && !k.adapter.left &&
-         try_gemv(gpu, k.x, k.weight, k.bias, {k.out}, k.rows, k.hidden, k.width, &k.activation);
 }
 
 }  // namespace backspool::gpu

@@ -42,6 +42,7 @@ struct WarpRing {
         cp_async(values(step).chunk(row, column), k.values.array.as<bf16>() + at, exists);
       }
     }
+    if (first + kKeyTile > cached.position) pdl_launch_dependents();
     cp_async_commit();
   }
 };
@@ -55,7 +56,6 @@ __global__ void __launch_bounds__(kWarps* kWarp, D == 128 ? 3 : 4)
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, size = k.keys.size;
   const int groups = ceil_div(k.gqa_ratio, kHeads), group = blockIdx.x % groups;
   const int sequence = blockIdx.x / groups / k.keys.count;
-  pdl_launch_dependents();
   prefetch_constants<bf16>(k);
   const CachedHead cached(k, sequence, blockIdx.x / groups % k.keys.count);
   const int first_head = cached.head * k.gqa_ratio + group * kHeads;
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, D == 128 ? 3 : 4)
   const Ring ring{shared_address(memory)};
   for (int step = 0; step < Ring::kStages; ++step) ring.fetch(k, cached, step, first_of(step));
 
-  pdl_wait();
+  pdl_wait_alone();
   for (int i = warp; i < 2 + heads; i += kWarps) {
     take_head(k, i < 2 ? Part(i + 1) : Part::query, sequence, first_head + i - 2, cached, token[i],
               i < 2 && blockIdx.y == 0 && group == 0);

@@ -7,13 +7,13 @@ namespace backspool::gpu {
 
 // Matrix products for the cases in which they beat cuBLASLt. Each returns false for any other.
 
+// These three take transposed weights, and apply the activation if there is one.
 /// A few rows against a large matrix, as in decoding.
-bool try_gemv(Gpu& gpu, const kernel::Matmul& k);
-bool try_gemv(Gpu& gpu, const kernel::MlpUp& k);
-
+bool try_gemv(Gpu& gpu, const kernel::Matmul& k, const Activation* activation);
+/// A server's tens of rows, on Hopper.
+bool try_thin_gemm(Gpu& gpu, const kernel::Matmul& k, const Activation* activation);
 /// Up to a few hundred rows against interleaved quantised weights.
-bool try_blocks(Gpu& gpu, const kernel::Matmul& k);
-bool try_blocks(Gpu& gpu, const kernel::MlpUp& k);
+bool try_blocks(Gpu& gpu, const kernel::Matmul& k, const Activation* activation);
 
 /// Large products whose activation or softmax runs in the epilogue.
 bool try_fused(Gpu& gpu, const kernel::MlpUp& k);

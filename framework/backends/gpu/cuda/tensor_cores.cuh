@@ -177,7 +177,7 @@ BACKSPOOL_DEVICE void wgmma_wait() {}
 template <int N>
 BACKSPOOL_DEVICE void fence_registers(float (&registers)[N]) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+  for (int i = 0; i < N && BACKSPOOL_HOPPER; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 }  // namespace backspool::gpu

@@ -87,7 +87,19 @@ BACKSPOOL_DEVICE void tma_load(uint32_t to, const CUtensorMap& from, Mbarrier do
       : "memory");
 }
 
-/// The same, multicast: one read of the L2 cache fills both blocks of a cluster of two.
+/// The same, for a matrix that is read once: the L2 cache evicts it first, so activations and code
+/// stay. `cp.async` takes such a hint too, but the ptxas of CUDA 13.1 and 13.3 can miscompile it.
+BACKSPOOL_DEVICE void tma_load_once(uint32_t to, const CUtensorMap& from, Mbarrier done, int column,
+                                    int row) {
+  constexpr uint64_t kEvictFirst = 0x12f0'0000'0000'0000;  // As `createpolicy` encodes it.
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %5}], [%2], %6;" ::"r"(to),
+      "l"(&from), "r"(done.address), "r"(column), "r"(row), "r"(0), "l"(kEvictFirst)
+      : "memory");
+}
+
+/// A multicast load: one read of the L2 cache fills both blocks of a cluster of two.
 BACKSPOOL_DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& from, Mbarrier done,
                                          int column, int row) {
   asm volatile(
@@ -95,6 +107,10 @@ BACKSPOOL_DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& from, M
       ".multicast::cluster [%0], [%1, {%3, %4, %5, %5}], [%2], %6;" ::"r"(to),
       "l"(&from), "r"(done.address), "r"(column), "r"(row), "r"(0), "h"(uint16_t{3})
       : "memory");
+}
+
+BACKSPOOL_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 BACKSPOOL_DEVICE void tma_load_bytes(uint32_t to, const void* from, int bytes, Mbarrier done) {

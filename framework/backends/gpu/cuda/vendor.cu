@@ -2,6 +2,7 @@
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
+#include "framework/backends/gpu/activation.cuh"
 #include "framework/backends/gpu/attention_decode.cuh"
 #include "framework/backends/gpu/cuda/blas.h"
 #include "framework/backends/gpu/cuda/kernels.h"
@@ -17,12 +18,19 @@ bool fits_tensor_cores(const AttentionProblem& p) {
   return is_packable(p) && p.keys.size <= 128 && p.keys.array.dtype == DType::bfloat16;
 }
 
+/// The products of decoding, whose time goes into reading the weights.
+bool try_thin(Gpu& gpu, const kernel::Matmul& k, const Activation* activation = nullptr) {
+  if (is_quantized(k.b.dtype)) return try_blocks(gpu, k, activation);
+  return k.b_transposed && (try_gemv(gpu, k, activation) || try_thin_gemm(gpu, k, activation));
+}
+
 class Nvidia final : public Vendor {
  public:
   bool run(Gpu& gpu, const kernel::Matmul& k) override {
-    if (is_quantized(k.b.dtype)) return try_blocks(gpu, k);
+    if (try_thin(gpu, k)) return true;
+    if (is_quantized(k.b.dtype)) return false;
     if (size_of(k.a.dtype) == size_of(k.b.dtype)) {
-      if (!try_gemv(gpu, k)) blas_.multiply(gpu, {k});
+      blas_.multiply(gpu, {k});
       return true;
     }
     if (k.m <= kMostGemvRows) return false;  // The portable kernel widens as it reads.
@@ -38,8 +46,9 @@ class Nvidia final : public Vendor {
     return true;
   }
   bool run(Gpu& gpu, const kernel::MlpUp& k) override {
-    if (is_quantized(k.weight.dtype)) return try_blocks(gpu, k);
-    return try_gemv(gpu, k) || try_fused(gpu, k);
+    if (!k.pre && !k.adapter.left && try_thin(gpu, product_of(k, k.out), &k.activation))
+      return true;
+    return !is_quantized(k.weight.dtype) && try_fused(gpu, k);
   }
   bool run(Gpu& gpu, const kernel::MlpDownBackward& k) override { return try_fused(gpu, k); }
   bool run(Gpu& gpu, const kernel::HeadLoss& k) override { return try_fused(gpu, k); }
