@@ -22,6 +22,14 @@ using namespace flash;
 /// both deltas, in whole tiles.
 constexpr int kStatisticBytes = kTile * 2 * sizeof(float);
 
+template <int D>
+using DqPlan = Plan<D, 2, D == 128 ? 1 : 2, D == 64 ? 32 : 64>;
+/// The widest heads' two gradients leave registers for few queries at a time.
+template <int D, bool kHopper = BACKSPOOL_HOPPER>
+using DkvPlan = std::conditional_t<
+    D == 128, Plan<D, 2, 1, 16>,
+    std::conditional_t<D == 64 && !kHopper, Plan<D, 1, 2, 64>, Plan<D, 1, D == 64 ? 3 : 4, 32>>>;
+
 struct Backward {
   AttentionProblem p;
   AttentionGradients d;
@@ -33,14 +41,16 @@ struct Backward {
     return statistics + 2 * ((int64_t{sequence} * p.queries.count + head) * padded + query);
   }
 
-  template <int D>
-  BACKSPOOL_DEVICE void store(const float (&sums)[D / 2], const Heads& to,
+  template <class P>
+  BACKSPOOL_DEVICE void store(const Sums<P, P::kWidth>& sums, const Heads& to,
                               const Assignment& mine) const {
-    Fragment<D>::round(sums).store(to, mine);
+    static_assert(P::kBands == 1);
+    constexpr int D = P::kWidth;
+    Fragment<P>::round(sums).store(to, mine);
     if (column_sums == nullptr || mine.own_first >= p.length) return;
-    float own[D / 4];  // Element j is in the column of sum j / 2 * 4 + j % 2.
+    float own[D / 4] = {};  // The thread's columns, in order.
 #pragma unroll
-    for (int j = 0; j < D / 4; ++j) own[j] = sums[j / 2 * 4 + j % 2] + sums[j / 2 * 4 + j % 2 + 2];
+    for (int i = 0; i < std::size(sums); ++i) own[i / 4 * 2 + i % 2] += sums[i];
     // Eight lanes share each column. At every exchange, a lane gives away half of what it has.
     int first = 0;
 #pragma unroll
@@ -58,172 +68,171 @@ struct Backward {
     }
     const int tiles = (p.length + kTile - 1) / kTile;
     const int64_t band =
-        (int64_t{mine.sequence} * tiles + mine.own_first / kTile) * 4 + row_of(0) / 16;
+        (int64_t{mine.sequence} * tiles + mine.own_first / kTile) * 4 + P::row_in(0) / 16;
     float* head = column_sums + band * to.row_stride +
                   (to.row<bf16>(0, mine.head, 0) - d.queries.array.as<bf16>());
 #pragma unroll
     for (int j = 0; j < (D + 31) / 32; ++j) {
-      const int column = column_of((first + j) / 2 * 4 + (first + j) % 2);
+      const int column = P::column_of((first + j) / 2 * 4 + (first + j) % 2);
       if (column < to.size) head[column] = own[j];
     }
   }
 
   /// Scales the gradient of queries or keys, and rotates it back.
-  template <int D>
-  BACKSPOOL_DEVICE void store_unrotated(float (&sums)[D / 2], const Heads& to,
+  template <class P>
+  BACKSPOOL_DEVICE void store_unrotated(Sums<P, P::kWidth>& sums, const Heads& to,
                                         const Assignment& mine) const {
     const float factor = p.scale * (p.dropout ? p.dropout.scale() : 1);
 #pragma unroll
     for (float& sum : sums) sum *= factor;
     if (d.frequencies != nullptr) {
-      const int positions[2] = {p.position_of(mine.sequence, mine.own_first + row_of(0)),
-                                p.position_of(mine.sequence, mine.own_first + row_of(2))};
+      constexpr int kHalf = P::kWidth / 4;
+      int positions[P::kRows];
 #pragma unroll
-      for (int i = 0; i < D / 4; ++i)
-        rotate(sums[i], sums[i + D / 4], -positions[i / 2 % 2] * d.frequencies[column_of(i)]);
+      for (int r = 0; r < P::kRows; ++r)
+        positions[r] = p.position_of(mine.sequence, mine.own_first + P::row_in(r));
+#pragma unroll
+      for (int i = 0; i < kHalf; ++i)
+        rotate(sums[i], sums[i + kHalf],
+               -positions[P::slot_of(i)] * d.frequencies[P::column_of(i)]);
     }
-    store<D>(sums, to, mine);
+    store<P>(sums, to, mine);
   }
 };
 
-/// Takes kStep keys at a time. Dropout's scale is left to the end, so deltas are divided by it.
-template <int D, bool kDrops, int kWarpgroups, int kBlocks, int kStep>
-__global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
+/// Dropout's scale is left to the end, so deltas are divided by it.
+template <int D, bool kDrops>
+__global__ void __launch_bounds__(DqPlan<D>::kThreads, DqPlan<D>::kBlocks)
     flash_dq(const __grid_constant__ Backward k, const __grid_constant__ Sources sources) {
+  using P = DqPlan<D>;
   const AttentionProblem& p = k.p;
-  const Assignment mine(p.queries.count, kWarpgroups, true);
+  const Assignment mine(P{}, p.queries.count, true);
   const int top = mine.own_first, kv_head = unsigned(mine.head) / p.gqa_ratio;
   pdl_wait();
   if (mine.sequence >= p.batch) return;
   const int oldest = p.keys_of(mine.sequence, mine.first).first / kTile * kTile;
-  const int steps = (min(mine.first + kWarpgroups * kTile, p.length) - 1 - oldest) / kTile + 1;
-  const Mask<false> mask(p, mine.sequence, top);
-  Fragment<D> queries = Fragment<D>::load(p.queries, mine),
-              douts = Fragment<D>::load(k.d.out, mine);
-  const Fragment<D> outs = Fragment<D>::load(p.out, mine);
-  float lse[2], delta[2] = {};
+  const int steps = (min(mine.first + P::kTeams * kTile, p.length) - 1 - oldest) / kTile + 1;
+  const Mask<P, false> mask(p, mine.sequence, top);
+  auto queries = Fragment<P>::load(p.queries, mine), douts = Fragment<P>::load(k.d.out, mine);
+  auto outs = Fragment<P>::load(p.out, mine);
+  float lse[P::kRows], delta[P::kRows] = {};
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const int query = top + row_of(2 * r);
+  for (int r = 0; r < P::kRows; ++r) {
+    const int query = top + P::row_in(r);
     lse[r] =
         query < p.length ? p.log_sum_exp[p.statistic(mine.sequence, mine.head, query)] : INFINITY;
   }
-  auto ring = make_ring<D>(sources, steps, [&](int step) {
+  auto ring = make_ring<P>(sources, steps, [&](int step) {
     return Origin{mine.sequence, kv_head, oldest + step * kTile};
   });
   const DropoutMask dropout = dropout_of<kDrops>(p, mine.sequence, mine.head);
   const float scale = p.scale * kLog2e;
+  Sums<P, D> sums = {};
 #pragma unroll
-  for (int i = 0; i < D / 2; ++i) delta[i / 2 % 2] += douts[i] * outs[i];
+  for (int i = 0; i < std::size(sums); ++i) delta[P::slot_of(i)] += douts[i] * outs[i];
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
+  for (int r = 0; r < P::kRows; ++r) {
     lse[r] *= kLog2e;
     delta[r] = warp_reduce(delta[r], Add(), 4) * (1 - p.dropout.rate);
-    const int row = row_of(2 * r);
+    const int row = P::row_in(r);
     float* pair = k.statistics_of(mine.sequence, mine.head, top + row / 2 * 2) + row % 2;
     if (top < p.length && threadIdx.x % 4 == 0) pair[0] = lse[r], pair[2] = delta[r];
   }
   queries.fence_registers(), douts.fence_registers();
 
-  float sums[D / 2] = {};
   for (int step = 0; step < steps; ring.release(step++)) {
     ring.acquire(step);
 #pragma unroll
-    for (int part = 0; part < kTile; part += kStep) {
+    for (int part = 0; part < kTile; part += P::kStep) {
       const int key = oldest + step * kTile + part;
-      if (mask.hides_all(key, kStep)) continue;
-      float scores[kStep / 2], dweights[kStep / 2];
-      issue_scores<kStep>(scores, queries, ring.first(), part);
-      issue_scores<kStep>(dweights, douts, ring.second(), part);
+      if (mask.hides_all(key, P::kStep)) continue;
+      Sums<P, P::kStep> scores, dweights;
+      issue_scores(scores, queries, ring.first(), part);
+      issue_scores(dweights, douts, ring.second(), part);
       finish<1>(scores);
 #pragma unroll
-      for (int i = 0; i < kStep / 2; ++i)
-        scores[i] = fast_exp2(fmaf(scores[i], scale, -lse[i / 2 % 2]));
+      for (int i = 0; i < std::size(scores); ++i)
+        scores[i] = fast_exp2(fmaf(scores[i], scale, -lse[P::slot_of(i)]));
       finish(dweights);
       mask.apply(scores, key, 0);
 #pragma unroll
-      for (int i = 0; i < kStep / 2; ++i) {
-        const bool is_kept = !kDrops || dropout.keeps(top + row_of(i), key + column_of(i));
-        scores[i] *= (is_kept ? dweights[i] : 0) - delta[i / 2 % 2];
+      for (int i = 0; i < std::size(scores); ++i) {
+        const int r = P::slot_of(i);
+        const bool is_kept = !kDrops || dropout.keeps(top + P::row_in(r), key + P::column_of(i));
+        scores[i] *= (is_kept ? dweights[i] : 0) - delta[r];
       }
-      issue_accumulate(sums, Fragment<kStep>::round(scores), ring.first(), part);
+      issue_accumulate(sums, Fragment<P, P::kStep>::round(scores), ring.first(), part);
       finish(sums);
     }
   }
-  k.store_unrotated<D>(sums, k.d.queries, mine);
+  k.store_unrotated<P>(sums, k.d.queries, mine);
 }
 
-/// The widest heads have too few registers for both gradients, and take them in turn.
-enum Wanted { kDk = 1, kDv = 2, kBoth = 3 };
-
 /// Scores are transposed here: a row is a key. It meets the queries of all heads that share it.
-template <int D, bool kDrops, int kWarpgroups, int kBlocks, int kStep, int kWanted>
-__global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kBlocks)
+template <int D, bool kDrops>
+__global__ void __launch_bounds__(DkvPlan<D>::kThreads, DkvPlan<D>::kBlocks)
     flash_dkv(const __grid_constant__ Backward k, const __grid_constant__ Sources sources) {
+  using P = DkvPlan<D>;
   const AttentionProblem& p = k.p;
-  const Assignment mine(p.keys.count, kWarpgroups, false);
+  const Assignment mine(P{}, p.keys.count, false);
   const int top = mine.own_first, first_head = mine.head * p.gqa_ratio;
   pdl_wait();
   if (mine.sequence >= p.batch) return;
-  const int last_key = min(mine.first + kWarpgroups * kTile, p.length) - 1;
+  const int last_key = min(mine.first + P::kTeams * kTile, p.length) - 1;
   const int tiles = (p.queries_of(mine.sequence, last_key).last - mine.first) / kTile + 1;
   const int steps = tiles * p.gqa_ratio;
-  const Mask<true> mask(p, mine.sequence, top);
-  Fragment<D> keys = Fragment<D>::load(p.keys, mine), values = Fragment<D>::load(p.values, mine);
-  auto ring = make_ring<D, kStatisticBytes>(sources, steps, [&](int step) {
+  const Mask<P, true> mask(p, mine.sequence, top);
+  auto keys = Fragment<P>::load(p.keys, mine), values = Fragment<P>::load(p.values, mine);
+  auto ring = make_ring<P, kStatisticBytes>(sources, steps, [&](int step) {
     const int head = first_head + step / tiles, query = mine.first + step % tiles * kTile;
     return Origin{mine.sequence, head, query, k.statistics_of(mine.sequence, head, query)};
   });
   const float scale = p.scale * kLog2e;
-  keys.fence_registers();
-  if (kWanted & kDk) values.fence_registers();
+  keys.fence_registers(), values.fence_registers();
 
-  float dkeys[D / 2] = {}, dvalues[D / 2] = {};
+  Sums<P, D> dkeys = {}, dvalues = {};
   for (int step = 0, head = first_head; step < steps; ++head) {
     const DropoutMask dropout = dropout_of<kDrops>(p, mine.sequence, head);
     for (int tile = 0; tile < tiles; ++tile, ring.release(step++)) {
       ring.acquire(step);
 #pragma unroll
-      for (int part = 0; part < kTile; part += kStep) {
+      for (int part = 0; part < kTile; part += P::kStep) {
         const int query = mine.first + tile * kTile + part;
-        if (mask.hides_all(query, kStep)) continue;
-        float scores[kStep / 2], dweights[kStep / 2];
-        issue_scores<kStep>(scores, keys, ring.first(), part);
-        if (kWanted & kDk) issue_scores<kStep>(dweights, values, ring.second(), part);
-        finish<kWanted & kDk>(scores);
-        const float4* statistics = ring.extra() + part / 2 + threadIdx.x % 4;
+        if (mask.hides_all(query, P::kStep)) continue;
+        Sums<P, P::kStep> scores, dweights;
+        issue_scores(scores, keys, ring.first(), part);
+        issue_scores(dweights, values, ring.second(), part);
+        finish<1>(scores);
+        const auto statistics_of = [&](int i) -> const float4& {
+          return ring.extra()[part / 2 + i / 4 * 4 + threadIdx.x % 4];
+        };
 #pragma unroll
-        for (int i = 0; i < kStep / 2; ++i) {
-          const float4& pair = statistics[i / 4 * 4];
+        for (int i = 0; i < std::size(scores); ++i) {
+          const float4& pair = statistics_of(i);
           scores[i] = fast_exp2(fmaf(scores[i], scale, i % 2 == 0 ? -pair.x : -pair.y));
         }
-        if (kWanted & kDk) finish(dweights);
+        finish(dweights);
         mask.apply(scores, query, 0);
 #pragma unroll
-        for (int i = 0; i < kStep / 2; ++i) {
-          const float4& pair = statistics[i / 4 * 4];
-          const bool is_kept = !kDrops || dropout.keeps(query + column_of(i), top + row_of(i));
-          if (kWanted & kDk) {
-            dweights[i] =
-                scores[i] * ((is_kept ? dweights[i] : 0) - (i % 2 == 0 ? pair.z : pair.w));
-          }
+        for (int i = 0; i < std::size(scores); ++i) {
+          const float4& pair = statistics_of(i);
+          const bool is_kept =
+              !kDrops || dropout.keeps(query + P::column_of(i), top + P::row_in(P::slot_of(i)));
+          dweights[i] = scores[i] * ((is_kept ? dweights[i] : 0) - (i % 2 == 0 ? pair.z : pair.w));
           if (!is_kept) scores[i] = 0;
         }
-        if (kWanted & kDv)
-          issue_accumulate(dvalues, Fragment<kStep>::round(scores), ring.second(), part);
-        if (kWanted & kDk)
-          issue_accumulate(dkeys, Fragment<kStep>::round(dweights), ring.first(), part);
-        if (kWanted & kDv) finish(dvalues);
-        if (kWanted & kDk) finish(dkeys);
+        using Weights = Fragment<P, P::kStep>;
+        issue_accumulate(dvalues, Weights::round(scores), ring.second(), part);
+        issue_accumulate(dkeys, Weights::round(dweights), ring.first(), part);
+        finish(dvalues);
+        finish(dkeys);
       }
     }
   }
-  if (kWanted & kDk) k.store_unrotated<D>(dkeys, k.d.keys, mine);
-  if (kWanted & kDv) {
+  k.store_unrotated<P>(dkeys, k.d.keys, mine);
 #pragma unroll
-    for (float& sum : dvalues) sum *= kDrops ? p.dropout.scale() : 1;
-    k.store<D>(dvalues, k.d.values, mine);
-  }
+  for (float& sum : dvalues) sum *= kDrops ? p.dropout.scale() : 1;
+  k.store<P>(dvalues, k.d.values, mine);
 }
 
 }  // namespace
@@ -242,24 +251,12 @@ void flash_attention_backward(Gpu& gpu, const AttentionProblem& p, const Attenti
     const auto sources = [&](const Heads& first, const Heads& second) {
       return Sources{Source::of(gpu, first, p.batch, D), Source::of(gpu, second, p.batch, D)};
     };
-    const auto queries = [&]<int kWarpgroups, int kBlocks, int kStep>() {
-      launch_kernel(gpu, flash_dq<D, kDrops, kWarpgroups, kBlocks, kStep>,
-                    grid_over(p, p.queries.count, kWarpgroups, RingLayout<D, 0>::kBytes), k,
-                    sources(p.keys, p.values));
-    };
-    const auto keys = [&]<int kWarpgroups, int kBlocks, int kStep, int kWanted = kBoth>() {
-      launch_kernel(gpu, flash_dkv<D, kDrops, kWarpgroups, kBlocks, kStep, kWanted>,
-                    grid_over(p, p.keys.count, kWarpgroups, RingLayout<D, kStatisticBytes>::kBytes),
-                    k, sources(p.queries, d.out));
-    };
-    if constexpr (D == 128) {
-      queries.template operator()<2, 1, 64>();
-      keys.template operator()<2, 1, 64, kDk>();
-      keys.template operator()<2, 1, 64, kDv>();
-    } else {
-      queries.template operator()<2, 2, D == 64 ? 32 : 64>();
-      keys.template operator()<1, D == 64 ? 3 : 4, 32>();
-    }
+    launch_kernel(gpu, flash_dq<D, kDrops>, grid_over<DqPlan<D>>(p, p.queries.count), k,
+                  sources(p.keys, p.values));
+    launch_kernel(gpu, flash_dkv<D, kDrops>,
+                  gpu.is_hopper ? grid_over<DkvPlan<D, true>, kStatisticBytes>(p, p.keys.count)
+                                : grid_over<DkvPlan<D, false>, kStatisticBytes>(p, p.keys.count),
+                  k, sources(p.queries, d.out));
   });
   if (d.bias)
     run(gpu, kernel::ColumnSum{
