@@ -8,7 +8,9 @@
 // operands are read straight through, and a row's result does not depend on the other rows.
 
 constexpr int kUnits = 8;
-constexpr int64_t kLine = 64, kFetchAhead = 8192;
+/// Weights are fetched twice: from memory into the L2 cache, which can await more lines at once
+/// than the L1 can, and from there into the L1.
+constexpr int64_t kLine = 64, kFarAhead = 8192, kNearAhead = 1024;
 
 template <class T>
 HWY_INLINE T load(const char* from) {
@@ -105,8 +107,10 @@ HWY_INLINE void multiply_band(const char* left, const char* right, int64_t steps
     for (int64_t turn = 0; turn < Format::kParts * kPasses; ++turn) {
       const int64_t part = turn / kPasses, first = turn % kPasses * kGroup;
 #pragma GCC unroll 32
-      for (int64_t line = 0; line < kLines; ++line)
-        __builtin_prefetch(right + kFetchAhead + (turn * kLines + line) * kLine);
+      for (int64_t line = 0; line < kLines; ++line) {
+        const char* at = right + (turn * kLines + line) * kLine;
+        __builtin_prefetch(at + kNearAhead), __builtin_prefetch(at + kFarAhead, 0, 2);
+      }
       const char* units = right + part * (kStepBytes / Format::kParts);
       typename Format::Unit weights[kUnits][kGroup];
       F scales[kGroup];
