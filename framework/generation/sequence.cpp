@@ -92,7 +92,7 @@ void Sequence::take(ScoredToken token, SampleUpdate& update) {
 }
 
 // Prompt lookup: if the latest tokens have come before, what followed then may follow now. A longer
-// match earns a longer guess, and after a guess that was all wrong it takes a longer match.
+// match earns a longer guess, and each guess that was all wrong discounts the match by a token.
 std::vector<int32_t> Sequence::guess(int64_t most) const {
   const int64_t count = std::ssize(tokens_);
   int64_t longest = 0, next = 0;
@@ -104,8 +104,8 @@ std::vector<int32_t> Sequence::guess(int64_t most) const {
     if (alike > longest) longest = alike, next = end;
   }
   std::vector<int32_t> guessed;
-  if (longest < kShortestNgram + doubt_) return guessed;
-  for (int64_t i = next; i < next + std::min(most, 2 * longest - 1); ++i)
+  const int64_t trusted = longest - doubt_ - kShortestNgram + 1;
+  for (int64_t i = next; i < next + std::min(most, 2 * trusted); ++i)
     guessed.push_back(i < count ? tokens_[i] : int32_t{guessed[i - count]});
   return guessed;
 }
