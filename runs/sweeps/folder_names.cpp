@@ -3,7 +3,6 @@
 #include <utf8proc.h>
 
 #include <algorithm>
-#include <array>
 
 #include "framework/core/reporting.h"
 #include "framework/data/text.h"
@@ -51,14 +50,47 @@ bool has_values_of(const fs::path& saved, const Settings& swept, TrainConfig con
   });
 }
 
+/// The same for every spelling of the swept values, such as 1e-3 and 0.001.
+std::string meaning_of(const Settings& swept, const Settings& all) {
+  Settings own;
+  for (const Setting& setting : swept) {
+    const auto found = std::ranges::find(all, canonical_key(setting.key), &Setting::key);
+    if (found != all.end()) own.push_back(*found);
+  }
+  return to_yaml(own);
+}
+
+bool is_named_by(const std::string& name, const Settings& swept) {
+  const std::vector<std::string> parts = split_list(name);
+  return std::ranges::equal(parts, swept, [](const std::string& part, const Setting& setting) {
+    return part.starts_with(setting.key);
+  });
+}
+
+/// The folders of the runs over these keys that have begun, by the meaning of their values.
+std::map<std::string, std::string> begun_runs(const fs::path& out_dir, const Settings& swept) {
+  std::map<std::string, std::string> names;
+  std::error_code none;
+  for (const fs::path& folder : fs::directory_iterator(out_dir, none)) {
+    if (!is_named_by(folder.filename().string(), swept) || !is_present(folder / "config.yaml"))
+      continue;
+    names.emplace(meaning_of(swept, read_config_file(folder / "config.yaml").settings),
+                  folder.filename());
+  }
+  return names;
+}
+
 }  // namespace
 
 std::string FolderNames::take(const Settings& swept, const TrainConfig& config) {
   const std::string plain = folder_name(swept, false), written = to_yaml(swept);
   if (!seen_.insert(written).second)
     refuse("the sweep has the run {} twice; remove a value", plain);
-  // The last is for sweeps that were begun when names were ASCII.
-  const std::array names = {plain, with_hash(plain, written), folder_name(swept, true)};
+  if (!begun_) begun_ = begun_runs(out_dir_, swept);
+  // The third is for sweeps that were begun when names were ASCII.
+  std::vector names = {plain, with_hash(plain, written), folder_name(swept, true)};
+  const auto respelled = begun_->find(meaning_of(swept, config.settings()));
+  if (respelled != begun_->end()) names.push_back(respelled->second);
   for (const bool has_begun : {true, false}) {
     for (const std::string& name : names) {
       const fs::path saved = out_dir_ / name / "config.yaml";

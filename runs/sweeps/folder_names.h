@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <set>
 #include <string>
 
@@ -20,6 +22,7 @@ class FolderNames {
   fs::path out_dir_;
   std::set<std::string> taken_;  ///< In lower case, as some file systems see them.
   std::set<std::string> seen_;
+  std::optional<std::map<std::string, std::string>> begun_;
 };
 
 }  // namespace backspool

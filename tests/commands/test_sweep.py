@@ -49,6 +49,16 @@ def test_a_rerun_notices_other_samples_and_other_data(sweep):
     refused(["text.txt", "changed"], "sweep", sweep)
 
 
+def test_a_value_spelled_another_way_keeps_its_run(tiny):
+    Path("sweep.yaml").write_text("base: tiny.yaml\nsweep:\n  learning_rate: [1e-3]\n")
+    run("sweep", "sweep.yaml")
+    assert run("sweep", "sweep.yaml", learning_rate="0.001,0.002").err.count("skipped") == 1
+    assert {folder.name for folder in Path("out").glob("learning_rate*")} == {
+        "learning_rate1e-3",
+        "learning_rate0.002",
+    }
+
+
 @pytest.mark.parametrize("name", ["results.csv", "report.md"])
 def test_a_report_of_the_users_own_is_kept(sweep, name):
     Path("out").mkdir()
