@@ -207,8 +207,10 @@ File open_unpacked(const fs::path& path) {
   return copy;
 }
 
+int64_t most_unpacked(int64_t packed) { return kFreeExpansion + kMostExpansion * packed; }
+
 void check_expansion(const fs::path& path, int64_t packed, int64_t unpacked) {
-  if (unpacked <= kFreeExpansion + kMostExpansion * packed) return;
+  if (unpacked <= most_unpacked(packed)) return;
   refuse(
       "{} expands past the limit of {} and {} times its size; if that is meant, store it "
       "uncompressed",

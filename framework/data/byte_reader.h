@@ -42,7 +42,9 @@ class ByteReader {
 /// one.
 File open_unpacked(const fs::path& path);
 
-/// Refuses a file whose first `packed` bytes have become more than any real data would.
+/// More than `packed` bytes of any real data would become.
+int64_t most_unpacked(int64_t packed);
+/// Refuses a file whose first `packed` bytes have become more than that.
 void check_expansion(const fs::path& path, int64_t packed, int64_t unpacked);
 
 }  // namespace backspool

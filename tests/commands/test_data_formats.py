@@ -341,6 +341,14 @@ def test_parquet_that_expands_without_end_is_refused():
     refused(["huge.parquet", "limit"], "prepare", name, **INTO, **under_a_memory_cap())
 
 
+def test_a_small_parquet_file_cannot_ask_for_gigabytes():
+    data = as_parquet([{"text": "a" * 40}], compression="none")
+    # Its dictionary's header now counts 2^26 entries, and four letters make room for that.
+    one, many = b"\x4c\x15\x02", b"\x4c\x15\x80\x80\x80\xc0\x00"
+    damaged = data.replace(one, many, 1).replace(b"a" * 40, b"a" * 36, 1)
+    refused(["a.parquet", "512.", "damaged"], "prepare", write("a.parquet", damaged), **INTO)
+
+
 def test_parquet_decodes_few_large_rows_at_once():
     arrow, parquet = arrow_and_parquet()
     texts = arrow.DictionaryArray.from_arrays([0] * 99, ["Z " * (8 << 20)])

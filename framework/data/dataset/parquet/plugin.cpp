@@ -116,12 +116,16 @@ std::vector<int> columns_for(const parquet::arrow::FileReader& reader,
 
 void read_rows(const File& file, const fs::path& name, const std::vector<std::string>& fields,
                const RecordSink& use) {
+  // A damaged header can ask for any amount of memory, so a small file gets less.
+  const int64_t stored = file.size();
+  const int64_t most_bytes = std::min(kMostDecoderBytes, 2 * most_unpacked(stored));
   const auto check = [&](const arrow::Status& status) {
     if (status.ok()) return;
     if (status.IsOutOfMemory()) {
       refuse(
-          "{} passes the limit of {} for decoding, or the memory that there is; split its records",
-          name.string(), format_bytes(kMostDecoderBytes));
+          "{} passes the limit of {} for decoding, or the memory that there is; it is damaged, or "
+          "its records are too large",
+          name.string(), format_bytes(most_bytes));
     }
     refuse("{} is not a whole Parquet file ({}); is it cut short or damaged?", name.string(),
            repaired(trimmed(status.message().substr(0, status.message().find('\n')))));
@@ -130,7 +134,7 @@ void read_rows(const File& file, const fs::path& name, const std::vector<std::st
     check(result.status());
     return std::move(result).ValueUnsafe();
   };
-  arrow::CappedMemoryPool pool(arrow::system_memory_pool(), kMostDecoderBytes);
+  arrow::CappedMemoryPool pool(arrow::system_memory_pool(), most_bytes);
   parquet::ReaderProperties pages(&pool);
   pages.enable_buffered_stream();  // Otherwise a row group is read whole.
   pages.set_page_checksum_verification(true);
@@ -144,7 +148,6 @@ void read_rows(const File& file, const fs::path& name, const std::vector<std::st
   std::iota(groups.begin(), groups.end(), 0);
   const auto stream = checked(reader->GetRecordBatchReader(groups, columns_for(*reader, fields)));
 
-  const int64_t stored = file.size();
   int64_t rows = 0, bytes = 0;
   while (const std::shared_ptr<arrow::RecordBatch> batch = checked(stream->Next())) {
     check(batch->ValidateFull());
