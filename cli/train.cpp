@@ -11,7 +11,8 @@ void train_command(const Invocation& invocation) {
       train(request.operands.empty() ? request.overrides
                                      : read_config(request.operands[0], request.overrides),
             {&console});
-  note("finished {} updates in {:.1f} s; the run is in {}", run.step, run.seconds, run.out_dir);
+  note("finished {} in {:.1f} s; the run is in {}", format_count(run.step, "update"), run.seconds,
+       run.out_dir);
 }
 
 }  // namespace backspool::cli

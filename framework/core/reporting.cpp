@@ -77,6 +77,10 @@ std::string format_count(int64_t count) {
   return digits;
 }
 
+std::string format_count(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
+}
+
 std::string excerpt(std::string_view text) {
   size_t end = std::min<size_t>(text.size(), 80);
   while (end < text.size() && end > 0 && (text[end] & 0xc0) == 0x80) --end;

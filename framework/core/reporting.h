@@ -76,6 +76,8 @@ class Progress {
 std::string format_bytes(int64_t bytes);
 /// Such as "124,439,808".
 std::string format_count(int64_t count);
+/// Such as "1 row" or "2,048 rows".
+std::string format_count(int64_t count, std::string_view noun);
 /// `text` between quotes and on one line, cut if it is long.
 std::string excerpt(std::string_view text);
 

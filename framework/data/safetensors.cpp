@@ -51,6 +51,12 @@ std::optional<DType> float_type(std::string_view name) {
       refuse("{} has {} but no {}; load it in transformers and call save_pretrained to convert it",
              folder.string(), other.filename().string(), file);
     }
+    if (other.filename() == "adapter_model.bin") {
+      refuse(
+          "{} has adapter_model.bin but no {}; load it in peft and call save_pretrained to convert "
+          "it",
+          folder.string(), file);
+    }
   }
   refuse("{} has no {}", folder.string(), file);
 }

@@ -117,15 +117,23 @@ void TokenFile::read_header(const File& file, const DataFile& named, const Token
 /// Fewer than `count` at the end.
 std::vector<int32_t> TokenFile::read_unchecked(const File& file, int64_t first,
                                                int64_t count) const {
-  if (file.size() < offset_ + size_ * width_)
-    refuse("{} was cut short while in use; restore it, and resume", path_.string());
+  const auto check_size = [&] {
+    if (file.size() < offset_ + size_ * width_)
+      refuse("{} was cut short while in use; restore it, and resume", path_.string());
+  };
+  check_size();
   count = std::min(count, size_ - first);
   std::vector<int32_t> ids(count);
   std::vector<uint16_t> narrow(width_ == 2 ? count : 0);
   int32_t* to = ids.data();
   uint16_t* from = narrow.data();
-  file.read_at(offset_ + first * width_, width_ == 2 ? static_cast<void*>(from) : to,
-               count * width_);
+  try {
+    file.read_at(offset_ + first * width_, width_ == 2 ? static_cast<void*>(from) : to,
+                 count * width_);
+  } catch (const Error&) {
+    check_size();  // It may have been cut just now.
+    throw;
+  }
   if (width_ == 4) return ids;
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) to[i] = from[i];

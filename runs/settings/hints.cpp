@@ -27,6 +27,7 @@ constexpr ForeignKey kForeignKeys[] = {
     {"max_seq_length", "block_size"},
     {"max_position_embeddings", "block_size"},
     {"n_positions", "block_size"},
+    {"packing", "block_size", "the length of the rows, which are always packed"},
     {"gradient_checkpointing", "recompute"},
     {"lr", "learning_rate"},
     {"lr_scheduler_type", "lr_schedule"},

@@ -98,7 +98,7 @@ ComputeScope::ComputeScope(const Runtime& runtime)
 Device& ComputeScope::announced() const {
   const DeviceInfo& info = device_.info();
   note_once(fmt::format("device: {}, {}{}", info.id, info.model,
-                        info.is_gpu ? "" : fmt::format(", {} threads", omp_get_max_threads())));
+                        info.is_gpu ? "" : ", " + format_count(omp_get_max_threads(), "thread")));
   connect_device(device_);
   return device_;
 }

@@ -53,11 +53,10 @@ std::string line_on(std::string_view name, const ExampleSplit& split, const Pack
   int64_t tokens = 0, counted = 0;
   for (const auto& example : split.examples)
     tokens += example->size(), counted += example->counted();
-  return fmt::format("{}: {} example{} with {} tokens, of which {} count, in {} row{} {:.1f}% full",
-                     name, format_count(std::ssize(split.examples)),
-                     split.examples.size() == 1 ? "" : "s", format_count(tokens),
-                     format_count(counted), format_count(std::ssize(rows.rows)),
-                     rows.rows.size() == 1 ? "" : "s", 100 * rows.fullness());
+  return fmt::format("{}: {} with {} tokens, of which {} count, in {} {:.1f}% full", name,
+                     format_count(std::ssize(split.examples), "example"), format_count(tokens),
+                     format_count(counted), format_count(std::ssize(rows.rows), "row"),
+                     100 * rows.fullness());
 }
 
 }  // namespace

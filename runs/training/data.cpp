@@ -53,22 +53,18 @@ void note_other_tokenizer(const DatasetEntry& entry, const Tokenizer& used,
   return;
 }
 
-std::string counted(int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
-}
-
 std::string files_read(const std::vector<DataFile>& files) {
   std::vector<std::string> names;
   names.reserve(files.size());
   for (const DataFile& file : files) names.push_back(file.path.filename());
-  return fmt::format("read {} ({})", counted(std::ssize(files), "file"), some_of(names));
+  return fmt::format("read {} ({})", format_count(std::ssize(files), "file"), some_of(names));
 }
 
 std::string summary_of(const TrainingData& data, const std::vector<DataFile>& files,
                        int64_t documents, const std::string& tokenizer) {
   const bool has_text = !std::ranges::all_of(files, &DataFile::holds_tokens);
   return fmt::format("{}{}: {} training tokens and {} validation tokens, {}", files_read(files),
-                     has_text ? " with " + counted(documents, "document") : "",
+                     has_text ? " with " + format_count(documents, "document") : "",
                      format_count(data.train.size()), format_count(data.validation.size()),
                      tokenizer.empty() ? "with no tokenizer" : "by the tokenizer " + tokenizer);
 }

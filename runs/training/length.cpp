@@ -12,7 +12,7 @@ namespace {
 void set_remaining(Plan& plan, double updates, const std::string& reason) {
   const int64_t done = plan.resumed ? plan.resumed->step : 0;
   plan.config.set_length(done + static_cast<int64_t>(std::min(updates, 1e18)));
-  note("{} makes {} updates", reason, *plan.config.max_iters);
+  note("{} makes {}", reason, format_count(*plan.config.max_iters, "update"));
 }
 
 double updates_in_epoch(const Plan& plan) {

@@ -34,6 +34,7 @@ def test_commands_get_the_same_hints():
     [
         ("per_device_train_batch_size", "batch_size"),
         ("num_train_epochs", "epochs"),
+        ("packing", "block_size"),
         ("max_steps", "max_iters"),
         ("max_length", "block_size"),
         ("model_name_or_path", "init_from"),

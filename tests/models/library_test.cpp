@@ -110,7 +110,8 @@ TEST_P(Library, NcclIsCapturedWhileAnotherThreadWatches) {
     nccl->sum({0}, x, false);
   }
   EXPECT_EQ(x.to_floats(), std::vector<float>(1000, 32));
-  EXPECT_EQ(host_runs, card.uses_graphs() ? 2 : 5);
+  // The portable kernels are launched anew each time.
+  EXPECT_EQ(host_runs, card.uses_graphs() && !wants_portable_kernels() ? 2 : 5);
 }
 
 }  // namespace

@@ -143,3 +143,8 @@ def test_other_tensors_are_refused():
     refused("also holds", "sample", m="adapter")
     adapter_by_peft("llama", ["q_proj", "embed_tokens"])
     refused("embed_tokens", "sample", m="adapter")
+
+
+def test_a_pickled_adapter_says_how_to_convert_it():
+    adapter_by_peft("llama").save_pretrained("pickled", safe_serialization=False)
+    refused(["adapter_model.bin", "save_pretrained"], "sample", m="pickled")
