@@ -10,7 +10,7 @@ n_embd: 512
 block_size: 1024
 batch_size: 32
 
-max_iters: 544
+max_iters: 528
 eval_interval: 0
 checkpoint_interval: 10000
 log_interval: 4
