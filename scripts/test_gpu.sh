@@ -49,7 +49,7 @@ jobs_for() {
   for program in build/*_tests; do
     [[ $program == */kernels_tests ]] || echo "${program#build/} $program --gtest_filter=*/cuda"
   done
-  if $has_pytest; then echo "pytest $python -m pytest tests -k cuda"; fi
+  if $has_pytest; then echo "pytest $python -m pytest tests -k cuda${xdist:+ -n $shards}"; fi
 }
 
 python=${BACKSPOOL_PYTHON:-python3} has_pytest=true
@@ -57,6 +57,7 @@ if ! "$python" -c 'import pytest' 2>/dev/null; then
   has_pytest=false
   echo "$python has no pytest, so the commands are not tested."
 fi
+xdist=$("$python" -c 'import xdist; print(1)' 2>/dev/null) || true
 
 logs=build/gpu_logs status=0
 rm -rf $logs

@@ -66,7 +66,7 @@ def measure(case: Case, options: argparse.Namespace) -> list[Figures]:
         ours.append(
             figures_of(BACKSPOOL, "bench", *case.ours.split(), "--json", device=options.device)
         )
-        if case.theirs:
+        if case.theirs and not options.alone:
             keys = {"device": options.device, "autotune": int(options.autotune)}
             theirs.append(figures_of(*peer, *case.theirs.split(), **keys))
     rows = []
@@ -89,6 +89,7 @@ def main() -> None:
     parser.add_argument("--device", choices=CASES, default="cpu")
     parser.add_argument("--turns", type=int, default=1, help="the median of this many counts")
     parser.add_argument("--autotune", action="store_true", help="let PyTorch tune for minutes")
+    parser.add_argument("--alone", action="store_true", help="keep PyTorch's recorded figures")
     measurements.add_options(parser)
     options = parser.parse_args()
     cases = CASES[options.device]

@@ -29,36 +29,37 @@ def hardware(device: str, threads: int) -> str:
 
 
 def record(rows: list[Figures], device: str, threads: int, options: argparse.Namespace) -> None:
-    """Each row replaces the one of the same work, on the same hardware, beside the same peer."""
+    """Each row updates the one of the same work on the same hardware."""
     head = ["git", "-C", str(ROOT), "rev-parse", "--short", "HEAD"]
     commit = options.commit or subprocess.check_output(head, text=True).strip()
     machine = options.hardware or hardware(device, threads)
     where = {"device": "cpu" if device == "cpu" else "gpu", "hardware": machine}
     earlier = json.loads(options.data.read_text()) if options.data.exists() else []
-    kept = {
-        (row["hardware"], row["work"], row.get("peer")): row
-        for row in [*earlier, *(where | row | {"commit": commit} for row in rows)]
-    }
+    kept = {(row["hardware"], row["work"]): row for row in earlier}
+    for row in rows:
+        key = machine, row["work"]
+        kept[key] = kept.get(key, where) | row | {"commit": commit}
     options.data.write_text("[\n" + ",\n".join(map(json.dumps, kept.values())) + "\n]\n")
 
 
 def table_of(rows: list[Figures]) -> str:
-    parts = []
-    for machine in dict.fromkeys(row["hardware"] for row in rows):
-        own = [row for row in rows if row["hardware"] == machine]
-        lines = []
-        for row in own:
-            line = {"Work": row["work"], "Backspool": row["ours"]}
-            if "peer" in row:
-                line |= {"Peer": f"{row['peer']} {row['version']}", "Its rate": row["theirs"]}
-                line |= {"Ratio": f"{row['ours'] / row['theirs']:.2f}"}
-            sizes = [f"{row[key]:.3g}" for key in ("our_gib", "their_gib") if key in row]
-            lines.append(line | ({"GiB, and the peer's": ", ".join(sizes)} if sizes else {}))
-        commits = ", ".join(dict.fromkeys(row["commit"] for row in own))
-        parts.append(
-            f"Tokens/s on {machine}, with Backspool at {commits}:\n\n{markdown_table(lines)}"
-        )
-    return "\n".join(parts)
+    machines = list(dict.fromkeys(row["hardware"] for row in rows))
+    lines = []
+    for row in sorted(rows, key=lambda row: machines.index(row["hardware"])):
+        line = {"Machine": row["hardware"]} if len(machines) > 1 else {}
+        line |= {"Work": row["work"], "Backspool": row["ours"]}
+        if "peer" in row:
+            line |= {"Peer": row["peer"], "Its rate": row["theirs"]}
+            line |= {"Ratio": f"{row['ours'] / row['theirs']:.2f}"}
+        sizes = [f"{row[key]:.3g}" for key in ("our_gib", "their_gib") if key in row]
+        lines.append(line | ({"GiB, and the peer's": ", ".join(sizes)} if sizes else {}))
+    commits = ", ".join(dict.fromkeys(row["commit"] for row in rows))
+    peers = dict.fromkeys(f"{row['peer']} {row['version']}" for row in rows if "peer" in row)
+    where = f" on {machines[0]}" if len(machines) == 1 else ""
+    return (
+        f"Tokens/s{where}, with Backspool at {commits}, beside {', '.join(peers)}:\n\n"
+        + markdown_table(lines)
+    )
 
 
 def filled(page: str, rows: list[Figures]) -> str:

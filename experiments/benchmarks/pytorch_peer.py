@@ -203,6 +203,23 @@ def infer(shape: Shape, on_gpu: bool) -> dict[str, float]:
     return {"prefill_tokens_per_s": length / prefill, "decode_tokens_per_s": 1 / decode}
 
 
+def flash_attention(shape: Shape) -> dict[str, float]:
+    """FlashAttention-2's kernels inside a block's passes, in TFLOP/s as `--profile` counts them."""
+    model = Decoder(shape._replace(n_layer=4, vocab_size=8), torch.bfloat16, on_gpu=True)
+    ids, at = torch.randint(8, (shape.batch_size, shape.block_size)), torch.arange(shape.block_size)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), torch.profiler.profile() as profile:
+        for _ in range(5):
+            model.hidden_states(ids, at).square().mean().backward()
+        torch.cuda.synchronize()
+    flops = 2 * ids.numel() * shape.block_size * shape.n_embd
+    figures = {}
+    for way, products in (("forward", 1), ("backward", 2.5)):
+        calls = [e for e in profile.events() if e.name == f"aten::_flash_attention_{way}"]
+        microseconds = statistics.median(call.device_time_total for call in calls)
+        figures[f"{way}_tflops"] = products * flops / microseconds / 1e6
+    return figures
+
+
 def host_adamw() -> dict[str, float]:
     """Each weight moves 28 bytes: four numbers are read, and three written."""
     weights = [torch.nn.Parameter(torch.ones(1 << 24)) for _ in range(15)]
@@ -214,7 +231,7 @@ def host_adamw() -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["train", "infer", "adam"])
+    parser.add_argument("job", choices=["train", "infer", "attention", "adam"])
     parser.add_argument("workload", choices=SHAPES, nargs="?", default="gpt2-124m")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--autotune", type=int, default=0, help="1 tunes kernels, for minutes")
@@ -231,6 +248,8 @@ def main() -> None:
         shape = SHAPES[options.workload]
         if options.job == "train":
             figures = train(shape, on_gpu, bool(options.autocast), bool(options.float8))
+        elif options.job == "attention":
+            figures = flash_attention(shape)
         else:
             figures = infer(shape, on_gpu) if options.job == "infer" else host_adamw()
     print(json.dumps(figures | {"torch": torch.__version__}))
