@@ -62,8 +62,6 @@ class Arrays {
 
 /// What the kernel's contract says, in plain loops.
 void run_reference(const kernel::Any& kernel, const Arrays& arrays);
-void run_reference(const kernel::Feed& k, const Arrays& m);
-void run_reference(const kernel::Sample& k, const Arrays& m);
 
 /// `value` as that type would hold it.
 double rounded(double value, DType dtype);

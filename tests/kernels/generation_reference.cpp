@@ -4,7 +4,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "tests/kernels/arrays.h"
+#include "tests/kernels/reference.h"
 
 namespace backspool {
 namespace {
@@ -16,13 +16,6 @@ T record_at(const double* words, int64_t index) {
   T record;
   std::memcpy(static_cast<void*>(&record), bits.data(), sizeof(T));
   return record;
-}
-
-double total_of(const std::vector<double>& scores) {
-  const double top = std::ranges::max(scores);
-  double sum = 0;
-  for (const double score : scores) sum += std::exp(score - top);
-  return top + std::log(sum);
 }
 
 std::vector<double> altered_scores(std::vector<double> x, const kernel::Draw& d, double* table) {
@@ -50,7 +43,7 @@ int64_t winner_among(std::vector<double> x, const kernel::Draw& d) {
   std::ranges::sort(sorted, std::greater());
   const double kth = sorted[d.top_k > 0 ? std::min(d.top_k, d.drawable) - 1 : d.drawable - 1];
   std::erase_if(sorted, [&](double value) { return value < kth; });
-  const double total = total_of(sorted);
+  const double total = log_sum_exp(sorted.data(), std::ssize(sorted));
   double least = sorted[0], likelier = 0;
   for (size_t i = 0; i < sorted.size() && (likelier < d.top_p || d.top_p == 1); ++i)
     likelier += std::exp((least = sorted[i]) - total);
@@ -75,7 +68,7 @@ void run_reference(const kernel::Sample& k, const Arrays& m) {
     const auto d = record_at<kernel::Draw>(m.at(k.table) + k.draws_at, r);
     const double* row = m.at(k.logits) + r * k.columns;
     const std::vector<double> logits(row, row + k.classes);
-    const double total = total_of(logits);
+    const double total = log_sum_exp(logits.data(), std::ssize(logits));
     const std::vector<double> scores = altered_scores(logits, d, m.at(k.table));
     std::vector<int64_t> ids(k.classes);
     std::iota(ids.begin(), ids.end(), 0);

@@ -72,24 +72,22 @@ class GpuBlocks : public Kernels {
 };
 TEST_ON_EVERY_DEVICE(GpuBlocks);
 
-using BlockSizes = std::vector<std::array<int64_t, 3>>;
-
 TEST_P(GpuBlocks, Matmul) {
   // They end inside a tile, a span and a band of rows. The widest give a block several tiles, and
   // the deepest go round its ring.
-  for (const auto& size : BlockSizes{{1, 1, 32},
-                                     {1, 8, 64},
-                                     {3, 37, 96},
-                                     {4, 24, 576},
-                                     {1, 40, 14'400},
-                                     {8, 6408, 128},
-                                     {2, 2136, 2112},
-                                     {9, 24, 64},
-                                     {16, 264, 832},
-                                     {31, 40, 8512},
-                                     {70, 136, 320},
-                                     {256, 16, 128},
-                                     {257, 24, 192}}) {
+  for (const auto& size : Triples{{1, 1, 32},
+                                  {1, 8, 64},
+                                  {3, 37, 96},
+                                  {4, 24, 576},
+                                  {1, 40, 14'400},
+                                  {8, 6408, 128},
+                                  {2, 2136, 2112},
+                                  {9, 24, 64},
+                                  {16, 264, 832},
+                                  {31, 40, 8512},
+                                  {70, 136, 320},
+                                  {256, 16, 128},
+                                  {257, 24, 192}}) {
     const int64_t m = size[0], n = size[1], k = size[2];
     const auto all = [&](Arrays& a, BlockForm form) {
       const auto check = [&](In bias, Target c, bool is_exact) {
@@ -109,7 +107,7 @@ TEST_P(GpuBlocks, Matmul) {
 
 TEST_P(GpuBlocks, Mlp) {
   // The last is large enough for a fused product.
-  for (const auto& size : BlockSizes{
+  for (const auto& size : Triples{
            {1, 24, 64}, {2, 12, 64}, {7, 104, 2112}, {12, 8, 64}, {40, 72, 576}, {520, 256, 64}}) {
     const int64_t rows = size[0], hidden = size[1], width = size[2];
     for (const Activation kind :

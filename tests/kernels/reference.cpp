@@ -1,30 +1,16 @@
 // Every kernel's contract as plain loops over doubles.
+#include "tests/kernels/reference.h"
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <numbers>
 #include <numeric>
 
-#include "tests/kernels/arrays.h"
-
 namespace backspool {
 namespace {
 
-using Doubles = std::vector<double>;
-
-double real(int64_t n) { return static_cast<double>(n); }
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-
-double log_sum_exp(const double* x, int64_t count) {
-  const double top = *std::max_element(x, x + count);
-  return top + std::log(std::accumulate(x, x + count, 0.0, [&](double sum, double v) {
-           return sum + std::exp(v - top);
-         }));
-}
-
-double dot(const double* a, const double* b, int64_t count) {
-  return std::inner_product(a, a + count, b, 0.0);
-}
 
 double activated(Activation kind, double x) {
   if (kind == Activation::swiglu) return x * sigmoid(x);
@@ -36,34 +22,8 @@ double slope(Activation kind, double x) {
   return (activated(kind, x + 1e-6) - activated(kind, x - 1e-6)) / 2e-6;
 }
 
-void turn(double* head, int64_t size, const double* frequencies, int64_t position) {
-  for (int64_t i = 0; frequencies != nullptr && i < size / 2; ++i) {
-    const double angle = static_cast<float>(real(position) * frequencies[i]), x = head[i],
-                 y = head[i + size / 2];
-    head[i] = x * std::cos(angle) - y * std::sin(angle);
-    head[i + size / 2] = y * std::cos(angle) + x * std::sin(angle);
-  }
-}
-
-struct Reference {
-  const Arrays& m;
-
-  void put(Target to, const Doubles& values) const {
-    double* out = m.at(to);
-    for (size_t i = 0; out != nullptr && i < values.size(); ++i)
-      out[i] = values[i] + (to.accumulate ? out[i] : 0);
-  }
-  double optional(In array, int64_t i) const { return array ? m.at(array)[i] : 0; }
-  double value_of(kernel::Scale scale) const {
-    return scale.value * (scale.factor != nullptr ? *m.at(scale.factor) : 1);
-  }
-  double kept(Dropout dropout, int64_t sequence, int64_t head, int64_t index) const {
-    if (!dropout) return 1;
-    const auto key = static_cast<uint32_t>(m.at(dropout.keys)[sequence]);
-    dropout.keys = &key;
-    return Dropout::keeps(dropout.stream(0, head), index, dropout.threshold()) ? dropout.scale()
-                                                                               : 0;
-  }
+struct Reference : ReferenceTools {
+  using ReferenceTools::kept;
 
   void operator()(const kernel::Fill& k) const { std::fill_n(m.at(k.out), k.count, k.value); }
   void operator()(const kernel::FillNormal& k) const {
@@ -268,128 +228,6 @@ struct Reference {
     put(k.ddelta_bias, ddelta_bias);
   }
 
-  /// Heads are counted across queries, keys and values.
-  template <class Kernel>
-  double* head_of(In qkv, const Kernel& k, int64_t sequence, int64_t token, int64_t head) const {
-    return m.at(qkv) + (sequence * k.length + token) * k.shape.qkv_width() +
-           head * k.shape.head_size;
-  }
-  template <class Kernel, class Body>
-  static void each_head(const Kernel& k, int64_t heads, Body body) {
-    for (int64_t i = 0; i < k.batch * k.length * heads; ++i)
-      body(i / heads / k.length, i / heads % k.length, i % heads);
-  }
-  template <class Kernel>
-  int64_t position_of(const Kernel& k, int64_t row, int64_t index) const {
-    return k.packing ? std::lround(m.at(k.packing.positions)[row * k.length + index]) : index;
-  }
-  template <class Kernel>
-  int64_t first_key(const Kernel& k, int64_t row, int64_t index) const {
-    return std::max(index - position_of(k, row, index),
-                    k.shape.window > 0 ? index - k.shape.window + 1 : 0);
-  }
-
-  void operator()(const kernel::Attention& k) const {
-    const AttentionShape& s = k.shape;
-    const int64_t size = s.head_size;
-    // With a cache: each token's position, and its sequence's pages.
-    std::vector<std::pair<int64_t, const double*>> cached;
-    for (int64_t i = 0; i < k.sequences.count; ++i) {
-      const double* table = m.at(k.sequences.table);
-      const int64_t position = std::lround(table[4 * i + 2]);
-      for (int64_t t = 0; real(t) < table[4 * i + 1]; ++t)
-        cached.emplace_back(position + t, table + std::lround(table[4 * i + 3]));
-    }
-    const auto index_of = [&](int64_t t) { return k.key_cache ? cached[t].first : t; };
-    const auto held = [&](int64_t b, int64_t t, int64_t index, int64_t kv) {  // Keys, then values.
-      if (!k.key_cache) return head_of(k.qkv, k, b, index, s.heads + kv);
-      const int64_t page = std::lround(cached[t].second[index / k.page_size]);
-      return m.at(kv < s.kv_heads ? k.key_cache : k.value_cache) +
-             ((page * s.kv_heads + kv % s.kv_heads) * k.page_size + index % k.page_size) * size;
-    };
-    each_head(k, s.heads + 2 * s.kv_heads, [&](int64_t b, int64_t t, int64_t h) {
-      double* head = head_of(k.qkv, k, b, t, h);
-      if (k.norm && h < s.heads + s.kv_heads) {
-        const int64_t kept_at = ((b * k.length + t) * (s.heads + s.kv_heads) + h) * size;
-        if (k.norm.inputs) std::copy_n(head, size, m.at(k.norm.inputs) + kept_at);
-        const double rms = std::sqrt(dot(head, head, size) / real(size) + k.norm.eps);
-        for (int64_t i = 0; i < size; ++i)
-          head[i] *= m.at(h < s.heads ? k.norm.query_gain : k.norm.key_gain)[i] / rms;
-      }
-      if (h < s.heads + s.kv_heads)
-        turn(head, size, m.at(k.frequencies), position_of(k, b, index_of(t)));
-      for (int64_t i = 0; i < size; ++i) head[i] = rounded(head[i], k.qkv.dtype);
-      if (k.key_cache && h >= s.heads)
-        std::copy_n(head, size, held(b, t, index_of(t), h - s.heads));
-    });
-    each_head(k, s.heads, [&](int64_t b, int64_t t, int64_t h) {
-      const int64_t first = first_key(k, b, index_of(t));
-      Doubles scores;
-      for (int64_t key = first; key <= index_of(t); ++key) {
-        scores.push_back(dot(head_of(k.qkv, k, b, t, h), held(b, t, key, h / s.group()), size) /
-                         std::sqrt(real(size)));
-      }
-      const double total = log_sum_exp(scores.data(), std::ssize(scores));
-      if (k.log_sum_exp != nullptr) m.at(k.log_sum_exp)[(b * s.heads + h) * k.length + t] = total;
-      double* out = m.at(k.out) + ((b * k.length + t) * s.heads + h) * size;
-      std::fill_n(out, size, 0);
-      for (int64_t key = first; key <= index_of(t); ++key) {
-        const double weight =
-            std::exp(scores[key - first] - total) * kept(k.dropout, b, h, t * k.length + key);
-        const double* value = held(b, t, key, s.kv_heads + h / s.group());
-        for (int64_t i = 0; i < size; ++i) out[i] += weight * value[i];
-      }
-    });
-    if (k.key_cache) std::fill_n(m.at(k.qkv), k.batch * k.length * s.qkv_width(), NAN);
-  }
-  void operator()(const kernel::AttentionBackward& k) const {
-    const AttentionShape& s = k.shape;
-    const int64_t size = s.head_size;
-    const double scale = 1 / std::sqrt(real(size));
-    std::fill_n(m.at(k.dqkv), k.batch * k.length * s.qkv_width(), 0);
-    each_head(k, s.heads, [&](int64_t b, int64_t t, int64_t h) {
-      const int64_t key_head = s.heads + h / s.group(), value_head = key_head + s.kv_heads;
-      const int64_t at = ((b * k.length + t) * s.heads + h) * size;
-      const double *query = head_of(k.qkv, k, b, t, h), *dout = m.at(k.dout) + at;
-      const double delta = dot(dout, m.at(k.out) + at, size),
-                   total = m.at(k.log_sum_exp)[(b * s.heads + h) * k.length + t];
-      for (int64_t u = first_key(k, b, t); u <= t; ++u) {
-        const double* key = head_of(k.qkv, k, b, u, key_head);
-        const double weight = std::exp(dot(query, key, size) * scale - total),
-                     factor = kept(k.dropout, b, h, t * k.length + u);
-        const double dscore =
-            weight * (factor * dot(dout, head_of(k.qkv, k, b, u, value_head), size) - delta) *
-            scale;
-        double *dquery = head_of(k.dqkv, k, b, t, h), *dkey = head_of(k.dqkv, k, b, u, key_head);
-        double* dvalue = head_of(k.dqkv, k, b, u, value_head);
-        for (int64_t i = 0; i < size; ++i)
-          dquery[i] += dscore * key[i], dkey[i] += dscore * query[i],
-              dvalue[i] += weight * factor * dout[i];
-      }
-    });
-    each_head(k, s.heads + s.kv_heads, [&](int64_t b, int64_t t, int64_t h) {
-      turn(head_of(k.dqkv, k, b, t, h), size, m.at(k.frequencies), -position_of(k, b, t));
-    });
-    if (k.dbias) (*this)(kernel::ColumnSum{k.dqkv, k.dbias, k.batch * k.length, s.qkv_width()});
-  }
-
-  void operator()(const kernel::HeadNormBackward& k) const {
-    const int64_t size = k.shape.head_size, heads = k.shape.heads + k.shape.kv_heads;
-    std::array dgains = {Doubles(size), Doubles(size)};
-    for (int64_t h = 0; h < k.rows * heads; ++h) {
-      const bool is_key = h % heads >= k.shape.heads;
-      const double *x = m.at(k.norm.inputs) + h * size,
-                   *gain = m.at(is_key ? k.norm.key_gain : k.norm.query_gain);
-      double* d = m.at(k.dqkv) + h / heads * k.shape.qkv_width() + h % heads * size;
-      const double rms = std::sqrt(dot(x, x, size) / real(size) + k.norm.eps);
-      for (int64_t i = 0; i < size; ++i)
-        dgains[is_key ? 1 : 0][i] += d[i] * x[i] / rms, d[i] *= gain[i];
-      const double along = dot(d, x, size) / real(size) / (rms * rms);
-      for (int64_t i = 0; i < size; ++i) d[i] = (d[i] - x[i] * along) / rms;
-    }
-    put(k.dquery_gain, dgains[0]), put(k.dkey_gain, dgains[1]);
-  }
-
   void operator()(const kernel::CrossEntropy& k) const {
     for (int64_t r = 0; r < k.rows; ++r) {
       double* row = m.at(k.logits) + r * k.columns;
@@ -534,6 +372,9 @@ struct Reference {
     }
   }
 
+  void operator()(const kernel::Attention& k) const { run_reference(k, m); }
+  void operator()(const kernel::AttentionBackward& k) const { run_reference(k, m); }
+  void operator()(const kernel::HeadNormBackward& k) const { run_reference(k, m); }
   void operator()(const kernel::Feed& k) const { run_reference(k, m); }
   void operator()(const kernel::Sample& k) const { run_reference(k, m); }
 };
@@ -541,7 +382,7 @@ struct Reference {
 }  // namespace
 
 void run_reference(const kernel::Any& kernel, const Arrays& arrays) {
-  std::visit(Reference{arrays}, kernel);
+  std::visit(Reference{{arrays}}, kernel);
 }
 
 }  // namespace backspool

@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <functional>
 
 #include "tests/kernels/arrays.h"
@@ -11,6 +12,9 @@
 namespace backspool {
 
 constexpr DType kFloat = DType::float32;
+
+using Sizes = std::vector<std::array<int64_t, 2>>;
+using Triples = std::vector<std::array<int64_t, 3>>;
 
 class Kernels : public DeviceTest {
  protected:

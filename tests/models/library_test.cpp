@@ -63,8 +63,12 @@ TEST_P(Library, StepsOutOfOrderThrowOrWork) {
   EXPECT_EQ(store.groups()[0].values.to_floats(), before);
 }
 
+bool has_nccl() try { return !find_plugin("nccl").empty(); } catch (const Error&) {
+  return false;
+}
+
 TEST_P(Library, NcclRunsInAGroupOfOne) {
-  if (GetParam() != "cuda") GTEST_SKIP() << "NCCL needs an NVIDIA card";
+  if (GetParam() != "cuda" || !has_nccl()) GTEST_SKIP() << "it needs an NVIDIA card, and NCCL";
   const auto nccl =
       load_plugin<NcclPlugin>("nccl").connect(device(), 0, [](const Ranks&, std::span<double>) {});
   const std::vector<float> values = {1, -2, 3.5};
@@ -81,7 +85,7 @@ TEST_P(Library, NcclRunsInAGroupOfOne) {
 }
 
 TEST_P(Library, NcclIsCapturedWhileAnotherThreadWatches) {
-  if (GetParam() != "cuda") GTEST_SKIP() << "NCCL needs an NVIDIA card";
+  if (GetParam() != "cuda" || !has_nccl()) GTEST_SKIP() << "it needs an NVIDIA card, and NCCL";
   Device& card = device();
   const auto nccl =
       load_plugin<NcclPlugin>("nccl").connect(card, 0, [](const Ranks&, std::span<double>) {});
