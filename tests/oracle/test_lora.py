@@ -25,7 +25,7 @@ CASES = [
     ("llama", ["q_proj", "v_proj"]),
     ("llama_biased", "all-linear"),
     ("mistral", ["k_proj", "up_proj", "layers.1.mlp.down_proj"]),
-    ("qwen2", ["gate_proj", "o_proj"]),
+    ("qwen2", ["gate_proj", "o_proj", "c_attn"]),
     ("qwen3", "all-linear"),
 ]
 
@@ -143,6 +143,8 @@ def test_other_tensors_are_refused():
     refused("also holds", "sample", m="adapter")
     adapter_by_peft("llama", ["q_proj", "embed_tokens"])
     refused("embed_tokens", "sample", m="adapter")
+    adapter_by_peft("gpt2", ["c_attn", "lm_head"])
+    refused("lm_head", "sample", m="adapter")
 
 
 def test_a_pickled_adapter_says_how_to_convert_it():
