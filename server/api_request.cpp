@@ -38,6 +38,9 @@ const std::multimap<std::string_view, std::string_view> kIdleValues = {
     {"suffix", R"("")"},
     {"echo", "false"},
     {"best_of", "1"},
+    {"min_tokens", "0"},
+    {"use_beam_search", "false"},
+    {"continue_final_message", "false"},
     {"add_special_tokens", "false"},
     {"tools", "[]"},
     {"functions", "[]"},
@@ -101,14 +104,6 @@ std::map<int32_t, float> biases_in(const Json& field, int64_t vocab_size) {
     biases[id] = static_cast<float>(bias.number());
   }
   return biases;
-}
-
-std::string role_of(const Json& field, const ChatTemplate& format) {
-  std::string role = field.string();
-  if (role == "system" || role == "user" || role == "assistant" || role == "tool") return role;
-  if (format.mentions("'" + role + "'") || format.mentions('"' + role + '"')) return role;
-  if (role != "developer") field.refuse_value("choose system, user, assistant or tool");
-  return "system";
 }
 
 /// The context is checked here instead, to refuse as OpenAI does.
@@ -209,17 +204,13 @@ SampleOptions ApiReader::read_options(Body& body, ApiRequest& api) const {
 }
 
 Chat ApiReader::read_chat(Body& body) const {
-  const ChatTemplate& format = maker_.chat_template();
+  maker_.chat_template();  // Without one, the messages are not to blame.
   const jinja::Value all = body.for_template();
   Chat chat;
   body.read("messages", [&](const Json& field) {
     if (field.items().empty()) field.refuse_value("give objects that each have a role and content");
-    for (const Json& message : field.items()) {
-      const std::string role = role_of(message["role"], format);
-      jinja::Entries entries = all.find("messages")->items()[chat.messages.size()].entries();
-      jinja::put(entries, "role", role);
-      chat.messages.emplace_back(std::move(entries));
-    }
+    check_messages(*all.find("messages"), "messages");
+    chat.messages = all.find("messages")->items();
   });
   body.read("chat_template_kwargs", [&](const Json& field) {
     chat.add_generation_prompt = field["add_generation_prompt"].boolean(true);
@@ -281,15 +272,19 @@ ApiRequest ApiReader::completion(std::string_view text) const {
     if (field && field.integer(1, INT32_MAX) > options.num_samples)
       field.refuse_value("more than n is not supported");
   });
+  const bool adds_special = body.flag("add_special_tokens", true);
+  const auto request_for = [&](const Json& prompt) {
+    if (prompt.is_array()) return maker_.from_ids(options, ids_in(prompt));
+    if (adds_special) return maker_.from_text(options, prompt.string(""));
+    return maker_.from_ids(options, encode_prompt(needed_tokenizer(), prompt.string(""), false));
+  };
   body.read("prompt", [&](const Json& field) {
     const std::vector<Json> prompts = prompts_in(field);
     if (std::ssize(prompts) * options.num_samples > most_samples_)
       refuse("the prompts times n pass the limit of {} choices; send fewer", most_samples_);
     for (const Json& prompt : prompts) {
       if (prompt.is_array() && prompt.items().empty()) prompt.refuse_value("it needs a token");
-      const GenerationRequest& request = api.requests.emplace_back(
-          prompt.is_array() ? maker_.from_ids(options, ids_in(prompt))
-                            : maker_.from_text(options, prompt.string("")));
+      const GenerationRequest& request = api.requests.emplace_back(request_for(prompt));
       if (!api.echoes && !api.has_logprobs) continue;
       api.prompts.push_back(tokenizer() == nullptr ? prompt_text(nullptr, request.prompt)
                             : prompt.is_array()    ? tokenizer()->decode(request.prompt)
@@ -329,7 +324,8 @@ std::vector<int32_t> ApiReader::tokenize(std::string_view text) const {
   if (body.has("messages")) {
     SampleOptions options = defaults_;
     options.seed = 0;
-    ids = maker_.from_chat(options, read_chat(body)).prompt;
+    Chat chat = read_chat(body);
+    ids = blaming("messages", [&] { return maker_.from_chat(options, std::move(chat)).prompt; });
   } else {
     const bool adds_special = body.flag("add_special_tokens", true);
     ids = body.read("prompt", [&](const Json& field) {

@@ -1,5 +1,6 @@
 #include "server/routes.h"
 
+#include <fmt/ranges.h>
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
 
@@ -147,7 +148,9 @@ void Routes::screen(const HttpRequest& header) {
   }
   const bool takes_post = kPostPaths.contains(path);
   if (!takes_post && !kGetPaths.contains(path) && !path.starts_with(kOneModel))
-    throw HttpError(404, fmt::format("there is nothing at {}; the API is under /v1", excerpt(path)),
+    throw HttpError(404,
+                    fmt::format("there is nothing at {}; the routes are {}, {}", excerpt(path),
+                                fmt::join(kPostPaths, ", "), fmt::join(kGetPaths, ", ")),
                     "", "unknown_url");
   if (takes_post ? header.method != "POST" : header.method != "GET" && header.method != "HEAD")
     throw HttpError(405, fmt::format("{} takes {}", excerpt(path), takes_post ? "POST" : "GET"))

@@ -184,8 +184,7 @@ void add_sampling(const GenerationConfig& defaults, Keys& keys) {
       keys[fmt::format("general.sampling.{}", ours)] = static_cast<float>(value.number());
   }
   if (!defaults["do_sample"].boolean(true)) keys["general.sampling.temp"] = 0.0F;
-  if (const Json top_k = defaults["top_k"])
-    keys["general.sampling.top_k"] = static_cast<int32_t>(top_k.integer(0, INT32_MAX));
+  if (defaults["top_k"]) keys["general.sampling.top_k"] = static_cast<int32_t>(defaults.top_k(0));
 }
 
 }  // namespace

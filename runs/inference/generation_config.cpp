@@ -60,6 +60,10 @@ GenerationConfig::GenerationConfig(const fs::path& folder, const Json& config)
   keys_ = has_file_ ? Json::read(folder / kFile) : config;
 }
 
+int64_t GenerationConfig::top_k(int64_t fallback) const {
+  return std::max<int64_t>(keys_["top_k"].integer(-1, INT32_MAX, fallback), 0);
+}
+
 std::vector<int32_t> GenerationConfig::banned_tokens() const {
   std::vector<int32_t> ids = token_ids_in(keys_["suppress_tokens"]);
   for (const Json& word : keys_["bad_words_ids"].items()) {

@@ -17,6 +17,8 @@ class GenerationConfig {
   GenerationConfig(const fs::path& folder, const Json& config);
 
   Json operator[](std::string_view key) const { return keys_[key]; }
+  /// 0 is off, which a file written for vLLM spells -1.
+  int64_t top_k(int64_t fallback) const;
   /// Those of `suppress_tokens`, and the `bad_words_ids` that are single tokens.
   std::vector<int32_t> banned_tokens() const;
   std::vector<std::string> stop_strings() const;

@@ -27,7 +27,7 @@ GenerationRequest request_of_line(const std::string& text, SampleOptions own,
   options.add("max_completion_tokens", &own.max_new_tokens, "").at_least(0);
   options.add("instruct", &own.instruct, "");
   for (const auto& [key, value] : line.members()) {
-    if (key == "prompt" || key == "messages" || !value) continue;
+    if (key == "prompt" || key == "messages" || key == "chat_template_kwargs" || !value) continue;
     if (key == "chat_template") refuse("give the chat template with --chat-template");
     if (options.find(key) != nullptr) {
       options.apply({setting_from(key, value)});
@@ -37,10 +37,14 @@ GenerationRequest request_of_line(const std::string& text, SampleOptions own,
     }
   }
   if (line["messages"]) return maker.from_chat(own, Chat::from_json(text, "it"));
-  if (!line["prompt"].is_array()) return maker.from_prompt(own, line["prompt"].string());
+  if (!line["prompt"].is_array())
+    return maker.from_prompt(own, line["prompt"].string(), Chat::with_variables_of(text, "it"));
   std::vector<int32_t> ids;
-  for (const Json& id : line["prompt"].items())
+  for (const Json& id : line["prompt"].items()) {
+    if (id.is_object() || id.is_string())
+      refuse("its prompt must be one text or a list of ids; a conversation goes under messages");
     ids.push_back(static_cast<int32_t>(id.integer(0, INT32_MAX)));
+  }
   return maker.from_ids(own, std::move(ids));
 }
 

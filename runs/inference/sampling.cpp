@@ -67,24 +67,24 @@ std::vector<int32_t> banned_tokens(const ModelSource& source, std::vector<int32_
 Sampling sampling_of(const SampleOptions& options, const GenerationConfig& own) {
   const auto number = [&](std::optional<double> given, const char* key, double usual,
                           bool may_be_0) {
+    if (given) return static_cast<float>(*given);
     const double value = own[key].number(usual);
     if (value < 0 || (value == 0 && !may_be_0))
       own[key].refuse_value(may_be_0 ? "it must be at least 0" : "it must be more than 0");
-    return static_cast<float>(given.value_or(value));
+    return static_cast<float>(value);
   };
   const float top_p = number(options.top_p, "top_p", 1, true);
   const bool is_greedy = top_p == 0 || (!options.temperature && !own["do_sample"].boolean(true));
-  return {
-      .presence_penalty = static_cast<float>(options.presence_penalty),
-      .temperature = is_greedy ? 0
-                               : number(options.temperature, "temperature",
-                                        options.defaults.temperature, true),
-      .top_k = options.top_k.value_or(own["top_k"].integer(0, INT32_MAX, options.defaults.top_k)),
-      .top_p = top_p > 0 ? top_p : 1,
-      .seed = static_cast<uint64_t>(options.seed ? *options.seed : random_seed()),
-      .min_p = std::min(number(options.min_p, "min_p", 0, true), 1.0F),
-      .repetition_penalty = number(options.repetition_penalty, "repetition_penalty", 1, false),
-      .frequency_penalty = static_cast<float>(options.frequency_penalty)};
+  return {.presence_penalty = static_cast<float>(options.presence_penalty),
+          .temperature = is_greedy ? 0
+                                   : number(options.temperature, "temperature",
+                                            options.defaults.temperature, true),
+          .top_k = options.top_k ? *options.top_k : own.top_k(options.defaults.top_k),
+          .top_p = top_p > 0 ? top_p : 1,
+          .seed = static_cast<uint64_t>(options.seed ? *options.seed : random_seed()),
+          .min_p = std::min(number(options.min_p, "min_p", 0, true), 1.0F),
+          .repetition_penalty = number(options.repetition_penalty, "repetition_penalty", 1, false),
+          .frequency_penalty = static_cast<float>(options.frequency_penalty)};
 }
 
 }  // namespace
@@ -189,7 +189,8 @@ GenerationRequest RequestMaker::from_text(const SampleOptions& options, std::str
 }
 
 GenerationRequest RequestMaker::from_chat(const SampleOptions& options, Chat chat) const {
-  chat.messages = with_plain_content(std::move(chat.messages), "messages");
+  chat.messages =
+      chat_template().as_it_knows(with_plain_content(std::move(chat.messages), "messages"));
   const bool has_system =
       !chat.messages.empty() && *chat.messages[0].find("role") == jinja::Value("system");
   if (!options.system.empty() && !has_system) {
@@ -202,8 +203,8 @@ GenerationRequest RequestMaker::from_chat(const SampleOptions& options, Chat cha
   return reply;
 }
 
-GenerationRequest RequestMaker::from_prompt(const SampleOptions& options,
-                                            const std::string& text) const try {
+GenerationRequest RequestMaker::from_prompt(const SampleOptions& options, const std::string& text,
+                                            Chat chat) const try {
   if (options.is_chat() && (text.empty() || options.pre_tokenized || !source_.tokenizer)) {
     refuse(
         "--instruct, --system and --chat-template need a prompt in text, and a model with a "
@@ -213,7 +214,6 @@ GenerationRequest RequestMaker::from_prompt(const SampleOptions& options,
     refuse("the prompt is not UTF-8 at byte {}", valid_length(text) + 1);
   if (options.pre_tokenized && !text.empty()) return from_ids(options, parse_ids(text));
   if (!options.is_chat()) return from_text(options, text);
-  Chat chat;
   chat.add("user", text);
   return from_chat(options, std::move(chat));
 } catch (const UnknownCharacter& error) {
@@ -226,8 +226,9 @@ GenerationRequest RequestMaker::request(const SampleOptions& options, std::vecto
   own.note_unapplied(options.max_new_tokens.has_value());
   GenerationRequest request{
       .prompt = std::move(prompt),
-      .max_new_tokens = options.max_new_tokens.value_or(
-          own["max_new_tokens"].integer(0, INT32_MAX, options.defaults.max_new_tokens)),
+      .max_new_tokens = options.max_new_tokens ? *options.max_new_tokens
+                                               : own["max_new_tokens"].integer(
+                                                     0, INT32_MAX, options.defaults.max_new_tokens),
       .samples = options.num_samples,
       .sampling = sampling_of(options, own),
       .stop_tokens =

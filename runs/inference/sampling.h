@@ -58,8 +58,9 @@ class RequestMaker {
   GenerationRequest from_text(const SampleOptions& options, std::string_view text) const;
   /// `options.system` goes first, unless the chat has a system turn.
   GenerationRequest from_chat(const SampleOptions& options, Chat chat) const;
-  /// Any of the three, as `is_chat` and `pre_tokenized` say.
-  GenerationRequest from_prompt(const SampleOptions& options, const std::string& text) const;
+  /// Any of the three, as `is_chat` and `pre_tokenized` say. A message is added to `chat`.
+  GenerationRequest from_prompt(const SampleOptions& options, const std::string& text,
+                                Chat chat = {}) const;
 
   /// Refuses a model that has none.
   const ChatTemplate& chat_template() const;

@@ -191,7 +191,7 @@ TrainingData DataLoader::load_examples(const TrainConfig& config, const RunFiles
   if (has_template) {
     const ChatTemplate format(tokenizer);
     data.end_of_turn = format.end_of_turn();
-    if (format.mentions("strftime_now")) data.template_time = time_for_template(saved, made_);
+    if (format.reads_clock()) data.template_time = time_for_template(saved, made_);
   }
   const std::time_t seconds = data.template_time.value_or(0);
   std::tm time{};

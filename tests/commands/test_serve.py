@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 from chats import turns
-from program import HAS_MPI, MODELS, mpirun, refused, row, rows
+from corpora import WITH_BOS
+from program import HAS_MPI, MODELS, mpirun, refused, row, rows, run
 from serving import ENDLESS, Server, events, message, response_on, until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -51,6 +52,14 @@ def test_a_model_without_a_tokenizer_works_on_ids():
         assert list(map(int, answer["choices"][0]["logprobs"]["tokens"])) == expected["ids"]
         assert "tokenizer" in server.ask("/tokenize", {"prompt": "a"}, 400)["error"]["message"]
         assert "tokenizer" in server.ask(CHAT, {"messages": turns("a")}, 400)["error"]["message"]
+
+
+def test_a_completion_may_do_without_bos(tiny):
+    run("train", tiny, tokenizer=WITH_BOS, max_iters=1)
+    with Server("out") as server:
+        usual = server.complete(prompt="a", max_tokens=1)
+        bare = server.complete(prompt="a", max_tokens=1, add_special_tokens=False)
+    assert (usual["usage"]["prompt_tokens"], bare["usage"]["prompt_tokens"]) == (2, 1)
 
 
 def test_tokenize_and_detokenize(server, chat_model):
@@ -99,6 +108,8 @@ def test_tokenize_and_detokenize(server, chat_model):
         (CHAT, "messages", [{"role": "user"}]),
         (CHAT, "messages", [{"role": "king", "content": "a"}]),
         (CHAT, "messages", turns([{"type": "image_url", "image_url": {"url": "a.png"}}])),
+        (CHAT, "messages", [*turns("a"), {"role": "assistant", "tool_calls": [{}]}]),
+        (CHAT, "add_special_tokens", True),
         (CHAT, "top_logprobs", 2),
         (CHAT, "chat_template_kwargs", []),
         (CHAT, "chat_template", "own.jinja"),

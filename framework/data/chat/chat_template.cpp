@@ -33,12 +33,23 @@ Chat Chat::from_json(std::string_view text, const std::string& place) {
   jinja::Value messages = jinja::Value::from_json(text);
   Chat chat;
   if (checked.is_object()) {
-    chat.add_generation_prompt = checked["add_generation_prompt"].boolean(true);
-    chat.variables = messages.entries();
-    messages = checked["messages"] ? *jinja::find(chat.variables, "messages") : jinja::Value();
+    chat = with_variables_of(text, place);
+    messages = checked["messages"] ? jinja::Value(*messages.find("messages")) : jinja::Value();
   }
   check_messages(messages, place);
   chat.messages = messages.items();
+  return chat;
+}
+
+Chat Chat::with_variables_of(std::string_view object, const std::string& place) {
+  const Json checked = Json::parse(object, place), nested = checked["chat_template_kwargs"];
+  const jinja::Value all = jinja::Value::from_json(object);
+  Chat chat{.variables = all.entries(),
+            .add_generation_prompt = checked["add_generation_prompt"].boolean(
+                nested["add_generation_prompt"].boolean(true))};
+  if (!nested) return chat;
+  for (const auto& [name, value] : all.find("chat_template_kwargs")->entries())
+    jinja::put(chat.variables, name, value);
   return chat;
 }
 
@@ -120,6 +131,27 @@ bool ChatTemplate::mentions(std::string_view text) const {
   return std::ranges::any_of(tokenizer_->chat_settings().templates, [&](const auto& named) {
     return named.second.find(text) != std::string::npos;
   });
+}
+
+jinja::List ChatTemplate::as_it_knows(jinja::List messages) const {
+  for (jinja::Value& message : messages) {
+    const jinja::Value* content = message.find("content");
+    if ((content == nullptr || content->is_null()) && !mentions("tool_calls"))
+      refuse("the chat template knows no tool_calls; give those messages a content");
+    const std::string role = message.find("role")->string();
+    if (role == "system" || role == "user" || role == "assistant" || role == "tool" ||
+        mentions("'" + role + "'") || mentions('"' + role + '"'))
+      continue;
+    if (role != "developer") {
+      refuse(
+          "the chat template knows no role {}; messages may be of system, user, assistant or tool",
+          excerpt(role));
+    }
+    jinja::Entries entries = message.entries();
+    jinja::put(entries, "role", "system");
+    message = std::move(entries);
+  }
+  return messages;
 }
 
 // No file names the end of a turn, so this looks at what follows a reply: when it is the last

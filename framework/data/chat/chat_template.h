@@ -18,6 +18,8 @@ struct Chat {
   /// A JSON list of messages, or an object with `messages` and other variables. `place` is what a
   /// refusal calls the text.
   static Chat from_json(std::string_view text, const std::string& place);
+  /// With no messages yet. The variables are an object's keys, and its `chat_template_kwargs`.
+  static Chat with_variables_of(std::string_view object, const std::string& place);
   void add(std::string_view role, std::string_view content);
 
   jinja::List messages;
@@ -52,10 +54,14 @@ class ChatTemplate {
   const std::string& unwritten_ending() const { return unwritten_ending_; }
   /// Whether {% generation %} tags say which text of this chat is the model's.
   bool marks_replies(const Chat& chat) const { return template_for(chat).marks_generation(); }
-  /// Whether a template's source has this text.
-  bool mentions(std::string_view text) const;
+  bool reads_clock() const { return mentions("strftime_now"); }
+  /// Most templates drop or misprint what they do not know, without a word. So this refuses such
+  /// a role, or a message of nothing but such tool calls. An unknown `developer` becomes `system`.
+  jinja::List as_it_knows(jinja::List messages) const;
 
  private:
+  /// Whether a template's source has this text.
+  bool mentions(std::string_view text) const;
   const jinja::Template& template_for(const Chat& chat) const;
   bool find_closings(jinja::Entries variables);
 

@@ -62,7 +62,7 @@ class ExampleEncoder {
         time_(time),
         start_(document_start(*tokenizer, rules)) {
     if (!tokenizer->chat_settings().templates.empty()) format_.emplace(tokenizer);
-    reads_clock_ = format_ && format_->mentions("strftime_now");
+    reads_clock_ = format_ && format_->reads_clock();
   }
 
   void add(DocumentPiece record) {
@@ -123,6 +123,7 @@ class ExampleEncoder {
 
   Example templated(Conversation conversation, const std::tm& time) const {
     conversation.chat.time = time;
+    conversation.chat.messages = format_->as_it_knows(std::move(conversation.chat.messages));
     jinja::Rendering whole = format_->render(conversation.chat);
     const bool counts_all = rules_.train_on == "all";
     std::vector<Range> replies;
@@ -139,15 +140,6 @@ class ExampleEncoder {
                            rules_.add_bos == "true" ? start_ : std::span<const int32_t>()));
   }
 
-  /// Most templates drop or misprint a role that they do not know, without a word.
-  void check_role(const std::string& role) const {
-    if (role == "system" || role == "user" || role == "assistant" || role == "tool" ||
-        format_->mentions("'" + role + "'") || format_->mentions('"' + role + '"'))
-      return;
-    refuse("the chat template knows no role {}; use system, user, assistant or tool",
-           excerpt(role));
-  }
-
   Example encode(const DocumentPiece& record) const {
     const Conversation* conversation = record.conversation.get();
     if (conversation == nullptr) {
@@ -156,8 +148,6 @@ class ExampleEncoder {
       return example;
     }
     if (format_) {
-      for (const jinja::Value& message : conversation->chat.messages)
-        check_role(message.find("role")->string());
       Example example = templated(*conversation, time_);
       if (reads_clock_) example.digest = templated(*conversation, {.tm_mday = 1}).digest;
       return example;
