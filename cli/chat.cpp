@@ -83,10 +83,9 @@ std::string print_reply(GenerationQueue& queue, GenerationRequest request, bool 
     }
   }
   is_replying = false;
-  const char* reason = finish == Finish::not_yet ? "stop" : finish_reason(finish);
   print_result(json ? json_line({{"text", text},
                                  {"ids", ids},
-                                 {"finish_reason", reason},
+                                 {"finish_reason", finish_reason(finish)},
                                  {"prompt_tokens", prompt_tokens},
                                  {"cached_tokens", cached_tokens}})
                     : "\n");

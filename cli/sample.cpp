@@ -93,11 +93,17 @@ void sample_command(const Invocation& invocation) {
       .alias("m")
       .alias("out_dir");
   wanted.add_options(options);
-  options.add("prompts", &prompts, "JSON Lines, each with a prompt or messages; all run together");
+  options.add("prompts", &prompts, "JSON Lines, each with a prompt or messages; all run together")
+      .not_empty();
   runtime.add_options(options);
   options.add("json", &json, "print a JSON object for each sample");
   invocation.parse(options);
   if (name.empty()) refuse("name a model with -m");
+
+  for (const std::string& stop : wanted.stop) {
+    if (stop.find("\\n") != std::string::npos)
+      note_once(R"(note: --stop has a backslash and an n; in bash, a line end is $'\n')");
+  }
 
   const ModelSource source(name, runtime.base_model);
   if (!wanted.seed) wanted.seed = random_seed();

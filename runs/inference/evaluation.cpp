@@ -269,7 +269,7 @@ Evaluation prepare_evaluation(const EvalOptions& options, const ModelSource& mod
 
 void EvalOptions::add_options(Options& options) {
   const Heading sources(options, "Data");
-  options.add("data", &data, "what to score [a run's own data]").alias("dataset");
+  options.add("data", &data, "what to score [a run's own data]").alias("dataset").not_empty();
   add_data_options(data_rules, options);
   add_conversation_options(data_rules, chat_template, options);
   const Heading scoring(options, "Scoring");

@@ -29,6 +29,7 @@ constexpr ForeignKey kForeignKeys[] = {
     {"n_positions", "block_size"},
     {"packing", "block_size", "the length of the rows, which are always packed"},
     {"gradient_checkpointing", "recompute"},
+    {"n", "num_samples"},
     {"lr", "learning_rate"},
     {"lr_scheduler_type", "lr_schedule"},
     {"warmup_steps", "warmup_iters"},

@@ -125,6 +125,8 @@ std::vector<std::string> Option::values() const {
 }
 
 void Option::set(const Setting& setting) {
+  if (refuses_empty && std::ranges::all_of(setting.values, &std::string::empty))
+    refuse("{}{} is empty; give it a value, or leave it out", setting.place, setting.key);
   std::visit([&](auto* value) { Reader{*this, setting}.read(*value); }, field);
   is_given = true;
 }

@@ -41,7 +41,7 @@ struct Option {
   std::vector<std::string> aliases, choices;
   double least = -std::numeric_limits<double>::infinity(), most = -least;
   bool excludes_least = false, excludes_most = false;
-  bool is_given = false;
+  bool refuses_empty = false, is_given = false;
 
   Option& alias(std::string other) { return aliases.push_back(std::move(other)), *this; }
   Option& one_of(std::vector<std::string> words) { return choices = std::move(words), *this; }
@@ -49,6 +49,8 @@ struct Option {
   Option& at_least(double low) { return least = low, *this; }
   Option& above(double low) { return least = low, excludes_least = true, *this; }
   Option& below(double high) { return most = high, excludes_most = true, *this; }
+  /// For one whose absence means something else, as an unset shell variable would then do.
+  Option& not_empty() { return refuses_empty = true, *this; }
 
   /// Whether its name alone means true.
   bool is_flag() const;

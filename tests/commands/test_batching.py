@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -68,12 +69,14 @@ def test_lines_may_be_text_or_messages(tiny):
     lines = [
         {"messages": [{"role": "user", "content": "é"}], "end": "!", "n": 2},
         {"prompt": "b", "system": "S", "id": 7, "max_tokens": 1},
+        {"prompt": "c", "end": "?"},
+        {"messages": [{"role": "user", "content": "d"}], "chat_template_kwargs": {"end": "."}},
     ]
     Path("prompts.jsonl").write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, lines)))
     results = rows("sample", m="out", prompts="prompts.jsonl", chat_template="t.jinja", k=3)
     prompts = [bytes(result["prompt_ids"]).decode() for result in results]
-    assert prompts == ["é!", "é!", "Sb"]
-    assert [len(result["ids"]) for result in results] == [3, 3, 1]
+    assert prompts == ["é!", "é!", "Sb", "c?", "d."]
+    assert [len(result["ids"]) for result in results] == [3, 3, 1, 3, 3]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +87,7 @@ def test_lines_may_be_text_or_messages(tiny):
         ('{"text": "1"}', "prompt or messages"),
         ('{"prompt": [99]}', "vocabulary"),
         ('{"prompt": []}', "no tokens"),
+        ('{"prompt": [{"role": "user", "content": "a"}]}', "under messages"),
         ('{"prompt": [1], "top_p": 2}', "top_p"),
         ('{"prompt": [1], "temperature": "hot"}', "temperature"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "tokenizer"),
@@ -92,6 +96,24 @@ def test_lines_may_be_text_or_messages(tiny):
 def test_a_bad_line_is_named(line, cause):
     Path("prompts.jsonl").write_text('{"prompt": [1]}\n\n' + line)
     refused(["prompts.jsonl, line 3", cause], "sample", m=LLAMA, prompts="prompts.jsonl")
+
+
+def test_an_empty_name_is_not_taken_for_the_default(tiny):
+    run("train", tiny, max_iters=1)
+    refused("prompts is empty", "sample", m="out", prompts="")
+    refused("data is empty", "eval", m="out", data="")
+
+
+def test_an_option_replaces_a_bad_default_of_the_models():
+    shutil.copytree(LLAMA, "model")
+    Path("model/generation_config.json").write_text('{"top_k": -1, "repetition_penalty": 0}')
+    common = {"p": "1 2", "k": 9, "seed": 0, "repetition_penalty": 1}
+    assert row("sample", m="model", **common) == row("sample", m=LLAMA, top_k=0, **common)
+    refused("repetition_penalty", "sample", m="model")
+
+
+def test_a_stop_that_the_shell_did_not_expand_gets_a_note():
+    assert "a line end is $'" in run("sample", m=LLAMA, k=1, stop="\\n").err
 
 
 def test_a_stop_string_may_span_tokens(tiny):
