@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 Ids = Iterable[SupportsIndex]
 Messages = Sequence[Mapping[str, Any]]
-Variables = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Completion:
     logprobs: list[float] = field(repr=False)
     """Of each of `ids`, at temperature 1."""
     finish_reason: str
-    """`stop` or `length`."""
+    """`stop` at a stop token or string, and otherwise `length`."""
     prompt_ids: list[int] = field(repr=False)
     seed: int = field(repr=False)
 
@@ -54,33 +53,53 @@ def _items(given: Any) -> list[Any]:
     return list(given.tolist() if hasattr(given, "tolist") else given)
 
 
-def _prompt(given: Any, variables: Variables | None) -> str | _core.JsonChat | list[int]:
-    if isinstance(given, str):
-        return given
-    items = _items(given)
+def _take_variables(settings: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that are for the chat template, as a JSON request has them."""
+    taken = {key: settings.pop(key, None) for key in ("tools", "chat_template_kwargs")}
+    return {key: value for key, value in taken.items() if value is not None}
+
+
+def _prompt(given: Any, variables: dict[str, Any]) -> str | _core.JsonChat | list[int]:
+    items = [] if isinstance(given, str) else _items(given)
     if items and isinstance(items[0], Mapping):
-        return _core.JsonChat(to_json({**(variables or {}), "messages": items}, "the chat"))
-    return _ids(items)
+        return _core.JsonChat(to_json({**variables, "messages": items}, "the chat"))
+    if variables:
+        raise InputError(f"{next(iter(variables))} is for a chat; give a list of messages")
+    return given if isinstance(given, str) else _ids(items)
 
 
 class Stream(Iterator[str]):
     """A sample's text in pieces of whole characters, generated as they are read."""
 
     def __init__(self, core: _core.Stream, listener: Listener) -> None:
-        self._core, self._listener, self._lock = core, listener, threading.Lock()
+        self._source: _core.Stream | Completion = core
+        self._listener, self._lock = listener, threading.RLock()
 
     def __next__(self) -> str:
         with self._lock:
-            piece = self._core.next(self._listener)
+            source = self._source
+            piece = None if isinstance(source, Completion) else source.next(self._listener)
         if piece is None:
             raise StopIteration
         return piece
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends it early and frees its cache, as dropping it does. `result` stays."""
+        with self._lock:
+            self._source = self.result
 
     @property
     def result(self) -> Completion:
         """All that has been generated so far."""
         with self._lock:
-            return Completion(*self._core.samples()[0])
+            source = self._source
+            return source if isinstance(source, Completion) else Completion(*source.samples()[0])
 
 
 class Model:
@@ -100,8 +119,9 @@ class Model:
         return Listener(self._quiet, seen=self._seen)
 
     def _complete(
-        self, given: Any, variables: Variables | None, settings: dict[str, Any], is_chat: bool
+        self, given: Any, settings: dict[str, Any], is_chat: bool
     ) -> Completion | list[Completion]:
+        variables = _take_variables(settings)
         if not isinstance(given, str):
             given = _items(given)
         is_one = isinstance(given, str) or (
@@ -130,49 +150,29 @@ class Model:
         A list of prompts runs together, the Nth with the seed plus N. That or `num_samples` gives a
         list: each prompt's samples in turn.
         """
-        return self._complete(prompt, None, settings, is_chat=False)
+        return self._complete(prompt, settings, is_chat=False)
 
     @overload
     def chat(  # type: ignore[overload-overlap]
-        self,
-        messages: Messages,
-        *,
-        chat_template_kwargs: Variables | None = None,
-        num_samples: None = None,
-        **settings: Setting,
+        self, messages: Messages, *, num_samples: None = None, **settings: Setting
     ) -> Completion: ...
     @overload
     def chat(
-        self,
-        messages: Iterable[Messages] | Messages,
-        *,
-        chat_template_kwargs: Variables | None = None,
-        **settings: Setting,
+        self, messages: Iterable[Messages] | Messages, **settings: Setting
     ) -> list[Completion]: ...
     @with_keywords_of("generate")
-    def chat(
-        self, messages: Any, *, chat_template_kwargs: Variables | None = None, **settings: Any
-    ) -> Completion | list[Completion]:
+    def chat(self, messages: Any, **settings: Any) -> Completion | list[Completion]:
         """Replies to a list of messages, or as `generate` does to a list of those.
 
-        `chat_template_kwargs` are more variables for the template, such as `tools`.
+        The template also sees `tools`, and the variables in the dict `chat_template_kwargs`.
         """
-        return self._complete(messages, chat_template_kwargs, settings, is_chat=True)
+        return self._complete(messages, settings, is_chat=True)
 
     @with_keywords_of("generate")
-    def stream(
-        self,
-        prompt: str | Ids | Messages,
-        *,
-        chat_template_kwargs: Variables | None = None,
-        **settings: Setting,
-    ) -> Stream:
-        """Continues a text or ids, or replies to messages, a piece at a time."""
-        listener = self._listener()
-        core = self._core.stream(
-            _prompt(prompt, chat_template_kwargs), keywords(settings), listener
-        )
-        return Stream(core, listener)
+    def stream(self, prompt: str | Ids | Messages, **settings: Setting) -> Stream:
+        """Continues a text or ids, or replies to messages as `chat` does, a piece at a time."""
+        given, listener = _prompt(prompt, _take_variables(settings)), self._listener()
+        return Stream(self._core.stream(given, keywords(settings), listener), listener)
 
     def logits(self, ids: Ids) -> "NDArray[np.float32]":
         """[length, vocabulary]. Row i predicts the token after `ids[i]`."""

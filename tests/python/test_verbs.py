@@ -157,6 +157,10 @@ def test_a_template_gets_its_variables(model):
     chat = [{"role": "user", "content": "", "extra": [" cat"]}]
     result = model.chat(chat, chat_template="own.jinja", chat_template_kwargs={"word": "the"})
     assert model.decode(result.prompt_ids) == "the cat"
+    Path("own.jinja").write_text("{{ tools[0].name }} {{ messages[0].role }}")
+    chat = [{"role": "developer", "content": ""}]
+    stream = model.stream(chat, chat_template="own.jinja", tools=[{"name": "a"}])
+    assert model.decode(stream.result.prompt_ids) == "a system"
 
 
 def test_streams_join_into_what_generate_gives(model):
@@ -173,6 +177,13 @@ def test_streams_join_into_what_generate_gives(model):
         whole = model.generate(prompt, **keys)
         assert all(pieces) and "".join(pieces) == whole.text
         assert (stream.result.ids, stream.result.finish_reason) == (whole.ids, whole.finish_reason)
+
+
+def test_a_closed_stream_ends_and_keeps_its_result(model):
+    with model.stream("the", max_new_tokens=30, ignore_eos=True) as stream:
+        first = next(stream)
+    assert list(stream) == [] and stream.result.text == first
+    assert 0 < len(stream.result.ids) < 30
 
 
 def test_a_stream_outlives_its_model(chat_model):
@@ -238,6 +249,11 @@ def test_text_becomes_ids_and_back(model, chat_model):
         ("model.chat('Hi')", "a list of messages"),
         ("model.chat([])", "a list of messages"),
         ("model.chat([{'content': 'Hi'}])", "role"),
+        ("model.chat([{'role': 'User', 'content': 'Hi'}])", "knows no role"),
+        ("model.chat([{'role': 'user'}], chat_template_kwargs='a')", "chat_template_kwargs"),
+        ("model.generate('a', tools=[{}])", "is for a chat"),
+        ("model.generate('a', n=2)", "use num_samples"),
+        ("backspool.evaluate(model, data=[])", "data is empty"),
         ("model.stream('a', num_samples=2)", "one sample"),
         ("model.logits([])", "no tokens"),
         ("model.encode(['a'])", "give a str"),
