@@ -55,6 +55,7 @@ def test_a_model_without_a_tokenizer_works_on_ids():
 
 
 def test_a_completion_may_do_without_bos(tiny):
+    Path("text.txt").write_text("ab" * 300)
     run("train", tiny, tokenizer=WITH_BOS, max_iters=1)
     with Server("out") as server:
         usual = server.complete(prompt="a", max_tokens=1)
