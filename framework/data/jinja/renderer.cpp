@@ -117,9 +117,9 @@ class Renderer {
       scope.variables[target.name] = value;
     } else if (target.form == Form::attribute) {
       const Value owner = evaluate(target.parts[0], scope);
-      std::optional<Entries>& fields = owner.object().fields;
-      if (!fields) owner.refuse_for("setting an attribute");
-      put(*fields, target.value, value);
+      if (!owner.is(Kind::object) || !owner.object().fields)
+        owner.refuse_for("setting an attribute");
+      put(*owner.object().fields, target.value, value);
     } else {
       const List items = list_of(value);
       if (items.size() != target.parts.size())
