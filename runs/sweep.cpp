@@ -15,11 +15,8 @@ namespace backspool {
 namespace {
 
 void check_report(const fs::path& out_dir) {
-  for (const char* name : {"results.csv", "report.md", "report.html", "curves.svg"}) {
-    if (!fs::exists(out_dir / name)) continue;
-    refuse("{} was not written by Backspool; move it, or choose another out_dir",
-           (out_dir / name).string());
-  }
+  for (const char* name : {"results.csv", "report.md", "report.html", "curves.svg"})
+    RunFolder::check_absent(out_dir / name);
 }
 
 std::string fingerprint_of(const GenerationRequest& request) {
@@ -107,6 +104,7 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
   }
   if (!outcome.message.empty()) note("{}", outcome.message);
   outcome.data_fingerprint = plan.data.fingerprint();
+  outcome.model_fingerprint = first_weights(run.plan);
   outcome.extended_from = plan.resumed ? earlier.extended_from : 0;
   lock.acquire();
   outcome.write(config.out_dir);

@@ -127,7 +127,8 @@ class Parser {
   Setting with_values(Setting setting, const YAML::Node& value) {
     const auto take = [&](const YAML::Node& item) {
       if (!item.IsScalar())
-        refuse("{}{} must be a plain value or a list of them", setting.place, excerpt(setting.key));
+        refuse("{}{} must be a plain value or a list of them; write an inner list as \"a,b\"",
+               setting.place, excerpt(setting.key));
       expanded_ += item.Scalar().size() + sizeof(std::string);
       if (expanded_ > kLargestExpansion)
         refuse("{}aliases expand the config past the limit of 16 MiB", setting.place);

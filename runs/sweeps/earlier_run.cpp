@@ -5,13 +5,12 @@
 
 #include "offload/fpga/cards.h"
 #include "runs/settings/data_keys.h"
+#include "runs/training/length.h"
 #include "runs/training/run_folder.h"
 
 namespace backspool {
 namespace {
 
-constexpr std::array<std::string_view, 4> kLengthKeys = {"max_iters", "epochs", "max_tokens",
-                                                         "max_minutes"};
 /// Their defaults follow from the length, and an extended run keeps the values that it began with.
 constexpr std::array<std::string_view, 2> kScheduleKeys = {"warmup_iters", "lr_decay_iters"};
 
@@ -47,6 +46,10 @@ Settings settings_to_go_on(const SweepRun& run, const Outcome& earlier) {
   return settings;
 }
 
+std::string first_weights(const Plan& plan) {
+  return plan.model.folder.empty() ? "" : plan.model.fingerprint();
+}
+
 void check_earlier_run(const SweepRun& run) {
   constexpr std::string_view kCure = "restore it, choose another out_dir, or add --overwrite";
   Plan plan = run.plan;
@@ -55,23 +58,28 @@ void check_earlier_run(const SweepRun& run) {
   config.runtime.find();
   if (config.offload == "fpga") const offload::Xclbin found(config.offload_settings().xclbin);
   RunFolder::check(plan);
+  if (!fs::exists(fs::path(config.out_dir) / "config.yaml"))
+    RunFolder::check_absent(fs::path(config.out_dir) / "samples.txt");
   if (!has_begun(config)) return;
 
   const Outcome earlier = Outcome::read(config.out_dir);
   const bool grows = is_extended(run);
   const bool is_timed = !config.max_iters;
   const auto matters = [&](const Option& key) {
-    if (key.name == "checkpoint_interval") return false;
-    if (std::ranges::count(kLengthKeys, key.name) > 0)
+    if (key.name == "checkpoint_interval" || names_data(key.name)) return false;
+    if (is_length_key(key.name))
       return !grows && key.name == (is_timed ? "max_minutes" : "max_iters");
     if (std::ranges::count(kScheduleKeys, key.name) == 0) return key.on_resume != OnResume::local;
     return !grows && (is_given(run, key.name) || (earlier.extended_from == 0 && !is_timed));
   };
-  check_unchanged(saved_config(config.out_dir).settings(), config, matters, kCure);
-  if (earlier.data_fingerprint.empty() || plan.data.has_fingerprint(earlier.data_fingerprint))
-    return;
-  refuse("the dataset {} has changed since the run in {}; {}", config.dataset[0], config.out_dir,
-         kCure);
+  const Settings saved = saved_config(config.out_dir).settings();
+  // A run that has not ended has no fingerprint here, and checks its data when it resumes.
+  if (!earlier.data_fingerprint.empty())
+    check_same_data(saved, earlier.data_fingerprint, plan, kCure);
+  check_unchanged(saved, config, matters, kCure);
+  if (!earlier.model_fingerprint.empty() && earlier.model_fingerprint != first_weights(plan))
+    refuse("the model {} has changed since the run in {} began from it; {}", config.init_from,
+           config.out_dir, kCure);
 }
 
 }  // namespace backspool

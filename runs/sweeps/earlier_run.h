@@ -15,8 +15,11 @@ bool is_extended(const SweepRun& run);
 /// Those that start the run, or resume it.
 Settings settings_to_go_on(const SweepRun& run, const Outcome& earlier);
 
-/// Refuses a folder whose run had another config or other data. Where a run ran, and with how much
-/// memory, may change, and its length may grow.
+/// A fingerprint of the model that a new run starts from. Random weights have none.
+std::string first_weights(const Plan& plan);
+
+/// Refuses a folder whose run had another config, other data or other first weights. Where a run
+/// ran, and with how much memory, may change, and its length may grow.
 void check_earlier_run(const SweepRun& run);
 
 }  // namespace backspool

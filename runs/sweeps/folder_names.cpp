@@ -40,13 +40,18 @@ std::string folder_name(const Settings& swept, bool only_ascii) {
   return name.size() > kLongestName ? with_hash(name, name) : name;
 }
 
-/// Only free text, such as a path, can be spelled like another value.
+/// Only free text, such as a path, can be spelled like another value. A path that is gone has
+/// moved with its project.
 bool has_values_of(const fs::path& saved, const Settings& swept, TrainConfig config) {
   const Options options = config.options();
   return std::ranges::all_of(read_config_file(saved).settings, [&](const Setting& then) {
     if (std::ranges::count(swept, then.key, &Setting::key) == 0) return true;
     const Option& now = options.at(then.key);
-    return !now.takes_any_text() || now.values() == then.values;
+    const auto is_gone = [](const std::string& old) {
+      return old.starts_with('/') && !is_present(old);
+    };
+    return !now.takes_any_text() || now.values() == then.values ||
+           std::ranges::any_of(then.values, is_gone);
   });
 }
 

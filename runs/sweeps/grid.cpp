@@ -6,6 +6,7 @@
 #include "framework/core/reporting.h"
 #include "runs/settings/data_keys.h"
 #include "runs/sweeps/folder_names.h"
+#include "runs/training/length.h"
 #include "runs/training/samples.h"
 
 namespace backspool {
@@ -31,6 +32,11 @@ Settings take_lists(const Settings& overrides, Settings& swept) {
     const auto list = std::ranges::find(swept, setting.key, &Setting::key);
     if (list == swept.end()) {
       check_unswept(setting);
+      for (const Setting& axis : swept) {
+        if (is_length_key(axis.key) && is_length_key(setting.key))
+          refuse("{} cannot be set, as the sweep is over {}; give that a list", setting.key,
+                 axis.key);
+      }
       others.push_back(setting);
     } else {
       *list = {setting.key,

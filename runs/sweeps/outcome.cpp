@@ -12,6 +12,7 @@ Outcome Outcome::read(const fs::path& run_dir) {
                   json["seconds"].number(RunState::kNone)};
   for (const Json& sample : json["samples"].items()) outcome.samples.push_back(sample.string());
   outcome.data_fingerprint = json["data_fingerprint"].string("");
+  outcome.model_fingerprint = json["model_fingerprint"].string("");
   outcome.sampling_fingerprint = json["sampling_fingerprint"].string("");
   outcome.extended_from = json["extended_from"].integer(0, INT64_MAX, 0);
   return outcome;
@@ -25,6 +26,7 @@ void Outcome::write(const fs::path& run_dir) const {
                                          {"seconds", seconds},
                                          {"samples", samples},
                                          {"data_fingerprint", data_fingerprint},
+                                         {"model_fingerprint", model_fingerprint},
                                          {"sampling_fingerprint", sampling_fingerprint},
                                          {"extended_from", extended_from}}));
 }

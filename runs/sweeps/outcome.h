@@ -18,7 +18,7 @@ struct Outcome {
   std::string device;
   double tokens_per_s = RunState::kNone, seconds = RunState::kNone;
   std::vector<std::string> samples;
-  std::string data_fingerprint, sampling_fingerprint;
+  std::string data_fingerprint, model_fingerprint, sampling_fingerprint;
   int64_t extended_from = 0;  ///< The length that it was first planned for, if it has outgrown it.
 
   static Outcome read(const fs::path& run_dir);

@@ -29,8 +29,13 @@ int64_t kept_of(int64_t tokens, double val_fraction) {
 void note_overlap(const std::vector<DataFile>& training, const std::vector<DataFile>& held_out) {
   std::error_code unknown;  // A pipe has no such name.
   std::set<fs::path> trained;
-  for (const DataFile& file : training) trained.insert(fs::canonical(file.path, unknown));
-  std::vector<std::string> both;
+  std::vector<std::string> twice, both;
+  for (const DataFile& file : training) {
+    if (!trained.insert(fs::canonical(file.path, unknown)).second && !unknown)
+      twice.push_back(file.path.filename());
+  }
+  if (!twice.empty())
+    note_once(fmt::format("note: in dataset more than once, so read again: {}", some_of(twice)));
   for (const DataFile& file : held_out) {
     if (trained.contains(fs::canonical(file.path, unknown)) && !unknown)
       both.push_back(file.path.filename());
@@ -101,9 +106,9 @@ RunFiles::RunFiles(const TrainConfig& config) {
     const auto& files = has_own(entry) || takes_only_own ? entry.validation : entry.files;
     held_out.insert(held_out.end(), files.begin(), files.end());
   }
+  note_overlap(files_in(entries), held_out);
   if (held_out.empty()) return;
   for (DatasetEntry& entry : entries) entry.validation.clear();
-  note_overlap(files_in(entries), held_out);
 }
 
 std::vector<DataFile> RunFiles::all() const {

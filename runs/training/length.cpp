@@ -25,14 +25,17 @@ double updates_in_epoch(const Plan& plan) {
 
 }  // namespace
 
+bool is_length_key(std::string_view key) {
+  return key == "max_iters" || key == "epochs" || key == "max_tokens" || key == "max_minutes";
+}
+
 void keep_last_length(TrainConfig& config, const Settings& settings, const TrainConfig* saved) {
   const std::map<std::string, std::optional<double> TrainConfig::*> keys = {
       {"epochs", &TrainConfig::epochs},
       {"max_tokens", &TrainConfig::max_tokens},
       {"max_minutes", &TrainConfig::max_minutes}};
   const auto last = std::find_if(settings.rbegin(), settings.rend(), [&](const Setting& s) {
-    const std::string key = canonical_key(s.key);
-    return !s.values.empty() && (key == "max_iters" || keys.contains(key));
+    return !s.values.empty() && is_length_key(canonical_key(s.key));
   });
   if (last == settings.rend() || canonical_key(last->key) == "max_iters") return;
   const auto chosen = keys.at(canonical_key(last->key));

@@ -6,6 +6,8 @@
 
 namespace backspool {
 
+bool is_length_key(std::string_view key);
+
 /// Of the four keys for a run's length, keeps the last that `settings` gives, so that a command
 /// line or a config replaces its base's choice. `max_iters` leaves the others, which it may record.
 /// A resumed run whose key is as it was in `saved` keeps that run's `max_iters`.

@@ -19,6 +19,7 @@ namespace backspool {
 namespace {
 
 constexpr int64_t kDefaultBlock = 1024, kMostTokensAtOnce = 1 << 26;
+constexpr std::string_view kCure = "restore it, or start a new run with init_from";
 
 bool is_set(const Settings& settings, std::string_view key) {
   return std::ranges::any_of(settings,
@@ -57,8 +58,7 @@ TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
         config.gradient_accumulation_steps);
   }
   check_unchanged(
-      saved.config, config, [](const Option& o) { return o.on_resume == OnResume::fixed; },
-      "restore it, or start a new run with init_from");
+      saved.config, config, [](const Option& o) { return o.on_resume == OnResume::fixed; }, kCure);
   return config;
 }
 
@@ -111,6 +111,36 @@ void note_own_dropout(const ModelSource& model, const Settings& settings) {
     if (const double rate = model.config[key].number(0); rate > 0)
       return note_once(
           fmt::format("note: the model's {} of {} is not applied; set dropout", key, rate));
+  }
+}
+
+void note_unused_keys(const TrainConfig& config) {
+  const TrainConfig usual;
+  if (config.lora_rank == 0 &&
+      (config.lora_alpha || config.lora_dropout > 0 || !config.lora_targets.empty()))
+    note_once(
+        "note: lora_rank is not set, so the whole model is trained and the other LoRA keys are not "
+        "used");
+  if (!config.update.uses_muon && (config.muon_lr != usual.muon_lr ||
+                                   config.update.muon_momentum != usual.update.muon_momentum))
+    note_once("note: optimizer is not muon, so muon_lr and muon_momentum are not used");
+  if (config.lr_schedule != "wsd" && config.cooldown_fraction != usual.cooldown_fraction)
+    note_once("note: lr_schedule is not wsd, so cooldown_fraction is not used");
+}
+
+/// A checkpoint has its template, whatever has become of the file.
+void adopt_template(Plan& plan) {
+  const std::string& name = plan.config.chat_template;
+  std::shared_ptr<const Tokenizer>& own = plan.model.tokenizer;
+  if (!plan.resumed || TrainConfig::from(plan.resumed->config).chat_template != name) {
+    own = with_chat_template(own, name);
+    return;
+  }
+  try {
+    if (with_chat_template(own, name)->chat_settings().templates != own->chat_settings().templates)
+      note_once(fmt::format("note: {} has changed; the run keeps its own chat template", name));
+  } catch (const InputError&) {  // It is not needed.
+    return;
   }
 }
 
@@ -207,6 +237,23 @@ void check_unchanged(const Settings& saved, const TrainConfig& config,
   }
 }
 
+void check_same_data(const Settings& saved, std::string_view fingerprint, const Plan& plan,
+                     std::string_view cure) {
+  if (plan.data.has_fingerprint(fingerprint)) return;
+  TrainConfig config = plan.config;
+  Options readers;
+  add_data_options(config.data_rules, readers);
+  add_conversation_options(config.data_rules, config.chat_template, readers);
+  const auto reads_data = [&](const Option& key) {
+    return names_data(key.name) || readers.find(key.name) != nullptr;
+  };
+  check_unchanged(saved, config, reads_data, fmt::format("the data has changed, so {}", cure));
+  std::vector<std::string> inputs = config.dataset;
+  inputs.insert(inputs.end(), config.val_dataset.begin(), config.val_dataset.end());
+  refuse("the dataset {}{} has changed since the run in {} was saved; {}", some_of(inputs),
+         plan.data.conversations ? " or the chat template" : "", config.out_dir, cure);
+}
+
 Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
   Plan plan{TrainConfig::from(settings)};
   TrainConfig& config = plan.config;
@@ -242,12 +289,8 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
   } else {
     build_from_shape(plan, loader, part);
   }
-  // A checkpoint has its template, whatever has become of the file.
-  const bool has_template =
-      plan.resumed && TrainConfig::from(plan.resumed->config).chat_template == config.chat_template;
   if (plan.model.tokenizer) {
-    if (!has_template)
-      plan.model.tokenizer = with_chat_template(plan.model.tokenizer, config.chat_template);
+    adopt_template(plan);
     stop_at(plan.model.tokenizer->eos(), plan.model);
   }
   config.block_size = config.shape.block_size;
@@ -263,11 +306,7 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
 Plan plan_run(const Settings& settings, DataLoader& loader) {
   Plan plan = plan_model(settings, loader, ModelPart::weights);
   const TrainConfig& config = plan.config;
-  if (config.lora_rank == 0 &&
-      (config.lora_alpha || config.lora_dropout > 0 || !config.lora_targets.empty()))
-    note_once(
-        "note: lora_rank is not set, so the whole model is trained and the other LoRA keys are not "
-        "used");
+  note_unused_keys(config);
   if (!plan.model.folder.empty())
     check_weights(*make_trained_model(config, plan.model), plan.model.opened());
   if (plan.resumed && config.lora_rank > 0 &&
@@ -286,13 +325,10 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
         "note: peft stops only at the base's EOS, which does not end these replies; use `export` "
         "for transformers");
   stop_at(plan.data.end_of_turn, plan.model);
-  if (plan.resumed && !plan.data.has_fingerprint(plan.resumed->data_fingerprint)) {
-    refuse(
-        "the dataset {} has changed since the run in {} was saved, or the keys that read it have; "
-        "restore it, or start a new run with init_from",
-        config.dataset[0], config.out_dir);
+  if (plan.resumed) {
+    check_same_data(plan.resumed->config, plan.resumed->data_fingerprint, plan, kCure);
+    plan.resumed->data_fingerprint = plan.data.fingerprint();
   }
-  if (plan.resumed) plan.resumed->data_fingerprint = plan.data.fingerprint();
   count_length(plan);
   if (plan.resumed && config.max_iters && *config.max_iters < plan.resumed->step) {
     refuse("max_iters is {}, but the run has already made {} updates", *config.max_iters,

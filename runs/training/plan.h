@@ -27,4 +27,13 @@ Plan plan_run(const Settings& settings, DataLoader& loader);
 void check_unchanged(const Settings& saved, const TrainConfig& config,
                      const std::function<bool(const Option&)>& matters, std::string_view cure);
 
+/// Whether the key says where the data is, and so may change while the data stays the same.
+inline bool names_data(std::string_view key) {
+  return key == "dataset" || key == "val_dataset" || key == "tokenizer";
+}
+
+/// Refuses data that has not the `fingerprint` of the saved run's, and names the likely cause.
+void check_same_data(const Settings& saved, std::string_view fingerprint, const Plan& plan,
+                     std::string_view cure);
+
 }  // namespace backspool

@@ -63,6 +63,9 @@ class Run {
       note("note: checkpoint_interval is 0, so {} saved",
            saves_best ? "last/ is not" : "no model will be");
     }
+    if (config_.eval_interval == 0 && !std::isnan(state_.best_val_loss))
+      note("note: eval_interval is 0, so best/ stays as it is; name {}/last as the model",
+           config_.out_dir);
     if (state_.step < max_iters_ && learner_.schedule.rate_at(state_.step) == 0)
       note("note: the schedule has ended at a rate of 0, so raise lr_decay_iters or min_lr");
     Progress progress("training", "updates", max_iters_, state_.step);

@@ -31,7 +31,7 @@ bool has_own_samples(const fs::path& out_dir) {
   const fs::path file = out_dir / "samples.txt";
   return fs::exists(out_dir / "result.json") ||
          (fs::is_regular_file(file) &&
-          File::open(file).read(kSampleHeading.size()) == kSampleHeading);
+          kSampleHeading.starts_with(File::open(file).read(kSampleHeading.size())));
 }
 
 bool holds_run(const fs::path& folder) {
@@ -136,21 +136,25 @@ LogEntry::LogEntry(const EvaluationMetrics& m)
                        std::isnan(m.val_loss) ? "" : fmt::format(", val loss {:.4f}", m.val_loss))),
       json(json_line({{"step", m.step}, {"train_loss", m.train_loss}, {"val_loss", m.val_loss}})) {}
 
+void RunFolder::check_absent(const fs::path& path) {
+  if (fs::exists(path))
+    refuse("{} was not written by Backspool; move it, or choose another out_dir", path.string());
+}
+
 void RunFolder::check(const Plan& plan) {
   const TrainConfig& config = plan.config;
   const fs::path folder = expand_home(config.out_dir);
   if (fs::exists(folder) && !fs::is_directory(folder))
     refuse("out_dir {} is a file, not a folder", config.out_dir);
+  if (config.sample_interval > 0 && !has_own_samples(folder)) check_absent(folder / "samples.txt");
   if (plan.resumed) return;
   if (config.lora_rank > 0 && plan.model.folder.empty())
     refuse("lora_rank needs a model to adapt; name one with init_from");
   if (!holds_run(folder)) {
     for (const char* name :
          {"config.yaml", "log.txt", "metrics.jsonl", "loss.svg", "best", "last"}) {
-      if (fs::is_regular_file(folder / name) || holds_model(folder / name)) {
-        refuse("{} was not written by Backspool; move it, or choose another out_dir",
-               (folder / name).string());
-      }
+      if (fs::is_regular_file(folder / name) || holds_model(folder / name))
+        check_absent(folder / name);
     }
     return;
   }

@@ -50,6 +50,8 @@ class RunFolder {
  public:
   /// Refuses a folder that holds another run, or files of the user's under our names.
   static void check(const Plan& plan);
+  /// Refuses a path that exists, as one of the user's.
+  static void check_absent(const fs::path& path);
   /// Removes the files of the run that is there. Its models are set aside instead, unless
   /// `overwrite` is set and they are as they were saved.
   static void clear(const fs::path& out_dir, bool overwrite);

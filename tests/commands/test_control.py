@@ -175,3 +175,22 @@ def test_muon_gives_the_same_run_on_any_ranks_and_resumes_on_one(tiny, ranks, ke
 def test_shapes_that_transformers_lacks_are_refused(tiny):
     refused("head_dim", "train", tiny, head_dim=16)
     refused("head_dim is 7", "train", tiny, model="qwen3", head_dim=7)
+
+
+@pytest.mark.parametrize(
+    ("keys", "note"),
+    [
+        ({"muon_lr": 0.5}, "muon_lr and muon_momentum are not used"),
+        ({"cooldown_fraction": 0.9}, "cooldown_fraction is not used"),
+        ({"dataset": "text.txt,./text.txt"}, "more than once"),
+    ],
+)
+def test_a_likely_slip_gets_a_note(tiny, keys, note):
+    assert note in run("train", tiny, max_iters=1, **keys).err
+
+
+def test_a_resume_names_what_it_leaves_or_cannot_take(tiny):
+    assert "note" not in run("train", tiny).err
+    assert "out/last" in run("train", tiny, "--resume", max_iters=30, eval_interval=0).err
+    Path("other.txt").write_text(Path("text.txt").read_text()[:2000])
+    refused("val_dataset", "train", tiny, "--resume", max_iters=40, val_dataset="other.txt")

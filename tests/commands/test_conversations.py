@@ -221,7 +221,9 @@ def test_a_run_resumes_exactly_on_another_day_and_without_its_template(chat):
     assert row("eval", m="out/last")["loss"] == pytest.approx(
         metrics("out", "val_loss")[-1], abs=1e-5
     )
-    refused("changed", "train", chat, "--resume", train_on="all")
+    refused(["train_on", "changed"], "train", chat, "--resume", train_on="all")
+    Path("own.jinja").write_text("Be brief. " + TEMPLATE)
+    assert "own.jinja has changed" in run("train", chat, "--resume", max_iters=31).err
     write_records("chats.jsonl", [*pairs(60)[:-1], PAIR])
     refused(["chats.jsonl", "changed"], "train", chat, "--resume")
 

@@ -49,6 +49,43 @@ def test_a_rerun_notices_other_samples_and_other_data(sweep):
     refused(["text.txt", "changed"], "sweep", sweep)
 
 
+def test_a_rerun_notices_other_first_weights(tiny):
+    run("train", tiny, out_dir="base", max_iters=5)
+    Path("sweep.yaml").write_text("base: tiny.yaml\ninit_from: base\nsweep:\n  seed: [1]\n")
+    run("sweep", "sweep.yaml")
+    assert "skipped" in run("sweep", "sweep.yaml").err
+    run("train", tiny, "--resume", out_dir="base", max_iters=40)
+    refused("the model base has changed", "sweep", "sweep.yaml", seed="1,2")
+
+
+@pytest.mark.parametrize("swept", ["seed: [1]", "dataset: [text.txt]"])
+def test_a_sweep_goes_on_after_its_project_has_moved(tiny, monkeypatch, swept):
+    Path("old").mkdir()
+    for name in ("tiny.yaml", "text.txt"):
+        Path(name).rename(f"old/{name}")
+    Path("old/sweep.yaml").write_text(f"base: tiny.yaml\nsweep:\n  {swept}\n")
+    monkeypatch.chdir("old")
+    run("sweep", "sweep.yaml")
+    Path.cwd().rename(Path.cwd().with_name("new"))
+    assert "skipped" in run("sweep", "sweep.yaml").err
+    assert "from step 20" in run("sweep", "sweep.yaml", max_iters=30).err
+
+
+def test_a_length_that_the_sweep_would_override_is_refused(tiny):
+    Path("sweep.yaml").write_text("base: tiny.yaml\nsweep:\n  epochs: [0.1]\n")
+    refused(["max_iters", "epochs"], "sweep", "sweep.yaml", max_iters=5)
+
+
+def test_samples_of_the_users_own_are_kept(sweep, tiny):
+    own = Path("out/n_layer2/samples.txt")
+    own.parent.mkdir(parents=True)
+    own.write_text("mine")
+    refused(["samples.txt", "not written by"], "sweep", sweep)
+    run("train", tiny, out_dir=own.parent)
+    refused("samples.txt", "train", tiny, "--resume", out_dir=own.parent, sample_interval=1)
+    assert own.read_text() == "mine"
+
+
 def test_a_value_spelled_another_way_keeps_its_run(tiny):
     Path("sweep.yaml").write_text("base: tiny.yaml\nsweep:\n  learning_rate: [1e-3]\n")
     run("sweep", "sweep.yaml")
