@@ -28,8 +28,7 @@ Range rows_of(const StoredTensor& tensor) {
 
 /// The tensors that the spec's targets name. If it has none, it gets them all.
 std::vector<StoredTensor> targeted(const LanguageModel& base, LoraSpec& spec) {
-  const std::vector<StoredTensor> stored = base.stored_tensors();
-  std::vector<StoredTensor> tensors = stored;
+  std::vector<StoredTensor> tensors = base.stored_tensors();
   std::erase_if(tensors, [](const StoredTensor& tensor) {
     return tensor.parameter == nullptr || tensor.parameter->role != Role::matrix;
   });
@@ -37,20 +36,17 @@ std::vector<StoredTensor> targeted(const LanguageModel& base, LoraSpec& spec) {
   for (const StoredTensor& tensor : tensors)
     all.insert(module_of(tensor).substr(module_of(tensor).rfind('.') + 1));
   if (spec.targets.empty()) spec.targets.assign(all.begin(), all.end());
+  for (const std::string& target : spec.targets) {
+    const auto is_named = [&](const auto& t) { return LoraSpec::names(target, module_of(t)); };
+    if (std::ranges::any_of(tensors, is_named)) continue;
+    refuse("LoRA's target {} is not a matrix of this model's blocks; those are {}", excerpt(target),
+           fmt::join(all, ", "));
+  }
   std::erase_if(tensors, [&](const StoredTensor& tensor) {
     return std::ranges::none_of(spec.targets, [&](const std::string& target) {
       return LoraSpec::names(target, module_of(tensor));
     });
   });
-  for (const std::string& target : spec.targets) {
-    const auto is_named = [&](const auto& t) { return LoraSpec::names(target, module_of(t)); };
-    if (std::ranges::any_of(tensors, is_named)) continue;
-    // A tied head is a module with no tensor of its own.
-    const bool is_module = target == "lm_head" || std::ranges::any_of(stored, is_named);
-    if (spec.skips_absent_targets && !is_module && !tensors.empty()) continue;
-    refuse("LoRA's target {} is not a matrix of this model's blocks; those are {}", excerpt(target),
-           fmt::join(all, ", "));
-  }
   return tensors;
 }
 
@@ -109,6 +105,17 @@ void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor
     adapter.parts.push_back({&up.value, first_output});
   }
   base_->store().adapt(weight, adapter);
+}
+
+void drop_absent_targets(LoraSpec& spec, const LanguageModel& base) {
+  const std::vector<StoredTensor> stored = base.stored_tensors();
+  const auto is_absent = [&](const std::string& target) {
+    // A tied head is a module with no tensor of its own.
+    return target != "lm_head" && std::ranges::none_of(stored, [&](const StoredTensor& tensor) {
+             return LoraSpec::names(target, module_of(tensor));
+           });
+  };
+  if (!std::ranges::all_of(spec.targets, is_absent)) std::erase_if(spec.targets, is_absent);
 }
 
 std::unique_ptr<LanguageModel> with_adapters(std::unique_ptr<LanguageModel> base,

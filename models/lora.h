@@ -57,4 +57,8 @@ class AdaptedModel final : public LanguageModel {
 std::unique_ptr<LanguageModel> with_adapters(std::unique_ptr<LanguageModel> base,
                                              const LoraSpec& spec);
 
+/// Keeps the targets that name a module of `base`, if any do. peft does the same, so its users save
+/// one list for several families.
+void drop_absent_targets(LoraSpec& spec, const LanguageModel& base);
+
 }  // namespace backspool

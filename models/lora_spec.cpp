@@ -52,8 +52,7 @@ LoraSpec LoraSpec::from_config(const Json& config) {
   LoraSpec spec{.rank = config["r"].integer(1, kMostRank, 8),
                 .alpha = config["lora_alpha"].number(8),
                 .dropout = config["lora_dropout"].number(0),
-                .base = config["base_model_name_or_path"].string(""),
-                .skips_absent_targets = true};
+                .base = config["base_model_name_or_path"].string("")};
   // As in peft, a folder has no revisions.
   const std::string revision = config["revision"].string("main");
   if (revision != "main" && is_hub_name(spec.base) && !is_present(spec.base)) {

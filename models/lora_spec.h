@@ -20,8 +20,6 @@ struct LoraSpec {
   /// Ends of modules' names in transformers, such as q_proj. None: all of the blocks' matrices.
   std::vector<std::string> targets;
   std::string base;  ///< The model that it changes.
-  /// As peft does, whose users keep one list for several families. In a config, that is a typo.
-  bool skips_absent_targets = false;
 
   /// Refuses, by name, any other setting that would change the output or the training.
   static LoraSpec from_config(const Json& config);

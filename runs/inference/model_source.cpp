@@ -195,6 +195,7 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
   const ModelFolder base = own.config ? own : open_base(name, base_name, part, data_rule);
   folder = own.path, base_folder = base.path;
   config = base.config, spec = base.spec, lora = own.lora;
+  if (lora.rank > 0) drop_absent_targets(lora, *make_decoder(spec));
   // A folder's name must hold from any working directory, and a name on the hub at any time.
   lora.base = is_local(base_name) ? fs::absolute(base_folder).lexically_normal().string()
                                   : pinned_name(base_name, base_folder);

@@ -40,7 +40,6 @@ std::unique_ptr<LanguageModel> make_trained_model(const TrainConfig& config,
                                                   const ModelSource& source, const Mesh& mesh) {
   LoraSpec lora = config.lora();
   lora.base = source.lora.base;
-  lora.skips_absent_targets = source.lora.skips_absent_targets;
   return with_adapters(make_decoder(source.spec, mesh), lora);
 }
 
