@@ -5,6 +5,7 @@
 
 #include "framework/backends/devices.h"
 #include "framework/core/error.h"
+#include "framework/data/chat/examples.h"
 #include "framework/data/dataset/records.h"
 #include "framework/data/jinja/template.h"
 #include "framework/data/token_file.h"
@@ -95,6 +96,21 @@ void read_data(const char* name, std::string_view bytes) {
   if (total < kEnoughText &&
       std::ssize(ByteReader(file.path, true).read(kEnoughText)) < kEnoughText)
     load_corpus({&file, 1}, kTokenizer.get(), {}, kTokenizer->size());
+}
+
+/// Conversations in JSON Lines, and then the model's template, if it has one.
+void read_chats(std::string_view bytes) {
+  const auto [records, source] = two_files(bytes, "");
+  TokenizerFiles files;
+  files.texts["tokenizer.json"] = read_file("tests/fuzz/seeds/tokenizer/metaspace.json");
+  if (!source.empty()) files.texts["chat_template.jinja"] = source;
+  const auto tokenizer = Tokenizer::from(files);
+  const DataFile file = DataFile::named(put("chat", "chats.jsonl", records));
+  for (const auto& example :
+       read_examples({&file, 1}, tokenizer, {}, tokenizer->size(), {.tm_mday = 1})) {
+    require(example->counts.size() == example->ids.size(), "a token is not marked");
+    require(example->size() == 0 || !example->counts[0], "a first token counts");
+  }
 }
 
 /// A model's config.json, or a run's YAML. What we would write of it must read back the same.
@@ -191,6 +207,7 @@ bool is_accepted(std::string_view reader, std::string_view bytes) {
       {"tokens", read_tokens},
       {"config", read_any_config},
       {"state", read_state},
+      {"chat", read_chats},
       {"template", read_template},
       {"http", read_http},
       {"request", read_request},
