@@ -1,6 +1,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "framework/backends/backend.h"
 #include "tests/kernels/table.h"
 
 namespace backspool {
@@ -65,6 +66,8 @@ std::vector<AttentionCase> training_cases() {
                                       {129, {4, 2, 32}, true, 0.2F},
                                       {400, {3, 1, 64}, true},
                                       {300, {2, 1, 64, 70}},
+                                      {40, {2, 2, 64}},
+                                      {700, {1, 1, 64, 290}},
                                       {257, {2, 2, 64}, false, 0.2F},
                                       {330, {1, 1, 16, 5}},
                                       {200, {2, 1, 128, 130}, true, 0.1F},
@@ -106,6 +109,37 @@ TEST_P(Kernels, AttentionBackward) {
         },
         c.length < 65);
   }
+}
+
+// The whole batch is several times the work that a GPU's blocks take at once.
+TEST_P(Kernels, AttentionGivesASequenceTheSameGradientInAnyBatch) {
+  if (!device().info().is_gpu) GTEST_SKIP() << "it is too large for a CPU";
+  constexpr int64_t kBatch = 67, kLength = 400;
+  const AttentionShape shape{10, 5, 64};
+  const auto random = [](int64_t width, uint64_t key) {
+    Tensor all = Tensor::empty(device(), {kBatch, kLength * width}, DType::bfloat16);
+    launch(device(), kernel::FillNormal{all, all.count(), 1, key});
+    return all;
+  };
+  const Tensor qkv = random(shape.qkv_width(), 1), dout = random(shape.query_width(), 2);
+  const auto gradient = [&](int64_t first, int64_t batch) {
+    const Tensor own = qkv.view_rows(first, batch), own_dout = dout.view_rows(first, batch);
+    Tensor out = own_dout.empty_like(), dqkv = own.empty_like();
+    const Tensor statistics = Tensor::empty(device(), {batch, shape.heads, kLength});
+    auto* const lse = statistics.data<float>();
+    launch(device(), kernel::Attention{.qkv = own,
+                                       .out = out,
+                                       .log_sum_exp = lse,
+                                       .batch = batch,
+                                       .length = kLength,
+                                       .shape = shape});
+    launch(device(), kernel::AttentionBackward{own, out, lse, nullptr, own_dout, dqkv, batch,
+                                               kLength, shape});
+    return dqkv;
+  };
+  const Tensor all = gradient(0, kBatch);
+  for (int64_t i = 0; i < kBatch; i += 11)
+    EXPECT_TRUE(gradient(i, 1).to_floats() == all.view_rows(i, 1).to_floats()) << i;
 }
 
 /// Sequences as pairs of how many new tokens each has, and how many cached. Their pages are

@@ -54,6 +54,8 @@ struct Assignment {
   int first;      ///< The block's first row,
   int own_first;  ///< and this team's.
 
+  BACKSPOOL_DEVICE Assignment(int sequence, int head, int top)
+      : sequence(sequence), head(head), first(top), own_first(top) {}
   template <class P>
   BACKSPOOL_DEVICE Assignment(P /*plan*/, int heads, bool last_is_heaviest) {
     const unsigned index = blockIdx.z * gridDim.x + blockIdx.x;

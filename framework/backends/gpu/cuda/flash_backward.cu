@@ -10,17 +10,14 @@
 // another owns keys and streams queries. Both rebuild S and dP, which makes seven products where
 // five would do. In return no two blocks add to the same gradient: there are no atomics, and every
 // run gives the same bits. As in forward, nothing of size length^2 reaches memory.
-#include "framework/backends/gpu/cuda/flash.cuh"
+// flash_single_pass.cu does it in five, where Hopper's registers and barriers allow.
+#include "framework/backends/gpu/cuda/flash_backward.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 
 namespace backspool::gpu {
 namespace {
 
 using namespace flash;
-
-/// The first kernel leaves the second, for each pair of queries, both log-sum-exps (base 2) and
-/// both deltas, in whole tiles.
-constexpr int kStatisticBytes = kTile * 2 * sizeof(float);
 
 template <int D>
 using DqPlan = Plan<D, 2, D == 128 ? 1 : 2, D == 64 ? 32 : 64>;
@@ -29,76 +26,6 @@ template <int D, bool kHopper = BACKSPOOL_HOPPER>
 using DkvPlan = std::conditional_t<
     D == 128, Plan<D, 2, 1, 16>,
     std::conditional_t<D == 64 && !kHopper, Plan<D, 1, 2, 64>, Plan<D, 1, D == 64 ? 3 : 4, 32>>>;
-
-struct Backward {
-  AttentionProblem p;
-  AttentionGradients d;
-  float* statistics;
-  float* column_sums;  ///< Of each warp's rows, for the bias. Optional.
-
-  BACKSPOOL_DEVICE float* statistics_of(int sequence, int head, int query) const {
-    const int padded = (p.length + kTile - 1) / kTile * kTile;
-    return statistics + 2 * ((int64_t{sequence} * p.queries.count + head) * padded + query);
-  }
-
-  template <class P>
-  BACKSPOOL_DEVICE void store(const Sums<P, P::kWidth>& sums, const Heads& to,
-                              const Assignment& mine) const {
-    static_assert(P::kBands == 1);
-    constexpr int D = P::kWidth;
-    Fragment<P>::round(sums).store(to, mine);
-    if (column_sums == nullptr || mine.own_first >= p.length) return;
-    float own[D / 4] = {};  // The thread's columns, in order.
-#pragma unroll
-    for (int i = 0; i < std::size(sums); ++i) own[i / 4 * 2 + i % 2] += sums[i];
-    // Eight lanes share each column. At every exchange, a lane gives away half of what it has.
-    int first = 0;
-#pragma unroll
-    for (int turn = 0; turn < 3; ++turn) {
-      const int lanes = 4 << turn, half = D / 8 >> turn;
-      const bool is_upper = threadIdx.x & lanes;
-      if (half == 0) own[0] += __shfl_xor_sync(~0U, own[0], lanes);
-#pragma unroll
-      for (int j = 0; j < D / 8; ++j) {
-        if (j >= half) continue;
-        const float low = own[j], high = own[j + half];
-        own[j] = (is_upper ? high : low) + __shfl_xor_sync(~0U, is_upper ? low : high, lanes);
-      }
-      first += is_upper ? half : 0;
-    }
-    const int tiles = (p.length + kTile - 1) / kTile;
-    const int64_t band =
-        (int64_t{mine.sequence} * tiles + mine.own_first / kTile) * 4 + P::row_in(0) / 16;
-    float* head = column_sums + band * to.row_stride +
-                  (to.row<bf16>(0, mine.head, 0) - d.queries.array.as<bf16>());
-#pragma unroll
-    for (int j = 0; j < (D + 31) / 32; ++j) {
-      const int column = P::column_of((first + j) / 2 * 4 + (first + j) % 2);
-      if (column < to.size) head[column] = own[j];
-    }
-  }
-
-  /// Scales the gradient of queries or keys, and rotates it back.
-  template <class P>
-  BACKSPOOL_DEVICE void store_unrotated(Sums<P, P::kWidth>& sums, const Heads& to,
-                                        const Assignment& mine) const {
-    const float factor = p.scale * (p.dropout ? p.dropout.scale() : 1);
-#pragma unroll
-    for (float& sum : sums) sum *= factor;
-    if (d.frequencies != nullptr) {
-      constexpr int kHalf = P::kWidth / 4;
-      int positions[P::kRows];
-#pragma unroll
-      for (int r = 0; r < P::kRows; ++r)
-        positions[r] = p.position_of(mine.sequence, mine.own_first + P::row_in(r));
-#pragma unroll
-      for (int i = 0; i < kHalf; ++i)
-        rotate(sums[i], sums[i + kHalf],
-               -positions[P::slot_of(i)] * d.frequencies[P::column_of(i)]);
-    }
-    store<P>(sums, to, mine);
-  }
-};
 
 /// Dropout's scale is left to the end, so deltas are divided by it.
 template <int D, bool kDrops>
@@ -235,16 +162,8 @@ __global__ void __launch_bounds__(DkvPlan<D>::kThreads, DkvPlan<D>::kBlocks)
   k.store<P>(dvalues, k.d.values, mine);
 }
 
-}  // namespace
-
-void flash_attention_backward(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d) {
-  const Scratch<float> statistics(gpu, 2 * round_up(p.length, kTile) * p.batch * p.queries.count);
-  const int64_t bands = p.batch * ceil_div(p.length, kTile) * 4, width = d.queries.row_stride;
-  const Scratch<float> column_sums(gpu, d.bias ? bands * width : 0);
-  const Backward k{.p = p,
-                   .d = d,
-                   .statistics = statistics.data(),
-                   .column_sums = d.bias ? column_sums.data() : nullptr};
+void run_two_passes(Gpu& gpu, const Backward& k) {
+  const AttentionProblem& p = k.p;
   with_variant(p, [&](auto size, auto drops) {
     constexpr int D = size;
     constexpr bool kDrops = drops;
@@ -256,8 +175,21 @@ void flash_attention_backward(Gpu& gpu, const AttentionProblem& p, const Attenti
     launch_kernel(gpu, flash_dkv<D, kDrops>,
                   gpu.is_hopper ? grid_over<DkvPlan<D, true>, kStatisticBytes>(p, p.keys.count)
                                 : grid_over<DkvPlan<D, false>, kStatisticBytes>(p, p.keys.count),
-                  k, sources(p.queries, d.out));
+                  k, sources(p.queries, k.d.out));
   });
+}
+
+}  // namespace
+
+void flash_attention_backward(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d) {
+  const Scratch<float> statistics(gpu, 2 * round_up(p.length, kTile) * p.batch * p.queries.count);
+  const int64_t bands = p.batch * ceil_div(p.length, kTile) * 4, width = d.queries.row_stride;
+  const Scratch<float> column_sums(gpu, d.bias ? bands * width : 0);
+  const Backward k{.p = p,
+                   .d = d,
+                   .statistics = statistics.data(),
+                   .column_sums = d.bias ? column_sums.data() : nullptr};
+  if (!try_single_pass(gpu, k)) run_two_passes(gpu, k);
   if (d.bias)
     run(gpu, kernel::ColumnSum{
                  .x = {column_sums.data()}, .out = d.bias, .rows = bands, .columns = width});

@@ -18,10 +18,10 @@ struct Source {
   CUtensorMap map;
   Heads heads;
 
-  static Source of(const Gpu& gpu, const Heads& h, int batch, int padded_size) {
+  static Source of(const Gpu& gpu, const Heads& h, int batch, int padded_size, int rows = kTile) {
     if (!gpu.is_hopper) return {{}, h};
     return {make_tensor_map(h.array.data, {h.size, h.rows, h.count, batch},
-                            {h.row_stride, h.head_stride, h.batch_stride}, kTile,
+                            {h.row_stride, h.head_stride, h.batch_stride}, rows,
                             std::min(padded_size, 64)),
             h};
   }

@@ -125,7 +125,7 @@ class Pipeline {
           const WeightTile b = weights(ring.stage);
 #pragma unroll
           for (int n = 0; n < kColumns; n += 128) {
-            wgmma_ss<Epilogue::kNMajor>(
+            wgmma_ss<128, false, Epilogue::kNMajor>(
                 sums + n / 2, inputs(ring.stage).descriptor(warpgroup * 64, p),
                 Epilogue::kNMajor ? b.descriptor(p, n) : b.descriptor(n, p), step > 0 || p > 0);
           }

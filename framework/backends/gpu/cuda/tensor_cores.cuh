@@ -126,6 +126,7 @@ BACKSPOOL_DEVICE void wgmma_wait() {
                "%" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
 #define FROM_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}), \
                        "n"(int{kNMajor})
+#define FROM_SHARED "l"(a), "l"(b), "r"(int{add}), "n"(int{kMMajor}), "n"(int{kNMajor})
 
 /// d[64, N] (+)= a[64, 16] b, with `a` in registers. The tile `b` is [N, 16], or if kNMajor,
 /// [16, N].
@@ -147,21 +148,29 @@ BACKSPOOL_DEVICE void wgmma_rs(float* d, const uint32_t (&a)[4], uint64_t b) {
   }
 }
 
-/// d[64, 128] (+)= a[64, 16] b, with both in shared memory.
-template <bool kNMajor>
+/// The same with both in shared memory. The tile `a` is [64, 16], or if kMMajor, [16, 64].
+template <int N, bool kMMajor, bool kNMajor>
 BACKSPOOL_DEVICE void wgmma_ss(float* d, uint64_t a, uint64_t b, bool add) {
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;"
-               "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
-               TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
-               "%60, %61, %62, %63}, %64, %65, add, 1, 1, 0, %67;}"
-               : SUMS32(0), SUMS32(32)
-               : "l"(a), "l"(b), "r"(int{add}), "n"(int{kNMajor}));
+  if constexpr (N == 64) {
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;"
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TEN() TEN(1) TEN(2)
+                 "%30, %31}, %32, %33, add, 1, 1, %35, %36;}"
+                 : SUMS32(0) : FROM_SHARED);
+  } else {
+    static_assert(N == 128);
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;"
+                 "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+                 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
+                 "%60, %61, %62, %63}, %64, %65, add, 1, 1, %67, %68;}"
+                 : SUMS32(0), SUMS32(32) : FROM_SHARED);
+  }
 }
 
 #undef SUMS8
 #undef SUMS32
 #undef TEN
 #undef FROM_REGISTERS
+#undef FROM_SHARED
 // clang-format on
 
 #else

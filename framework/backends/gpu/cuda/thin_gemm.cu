@@ -91,8 +91,8 @@ struct Ring {
       wgmma_fence();
 #pragma unroll
       for (int p = 0; p < kDepth; p += 16)
-        wgmma_ss<false>(sums, tile(stage, 2).descriptor(0, p), tile(stage, 0).descriptor(0, p),
-                        true);
+        wgmma_ss<128, false, false>(sums, tile(stage, 2).descriptor(0, p),
+                                    tile(stage, 0).descriptor(0, p), true);
       wgmma_commit();
       wgmma_wait<0>();
       fence_registers(sums);
