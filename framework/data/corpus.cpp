@@ -13,11 +13,11 @@
 namespace backspool {
 namespace {
 
-constexpr size_t kPartBytes = 256 << 10;
+constexpr size_t kPartBytes = 256 << 10, kLongestPart = 4 << 20;
 
-/// The first safe place to cut `text`, from `first` on; its size if there is none. From `longest`
-/// on, places within words are tried too.
-size_t find_cut(std::string_view text, size_t first, size_t longest, const Tokenizer& tokenizer) {
+/// The first safe place to cut `text`, from `first` on; its size if there is none. From
+/// `kLongestPart` on, places within words are tried too.
+size_t find_cut(std::string_view text, size_t first, const Tokenizer& tokenizer) {
   constexpr std::string_view kSpace = " \t\r\n";
   constexpr size_t kMargin = 1024;
   const auto is_space = [&](size_t at) { return kSpace.find(text[at]) != std::string_view::npos; };
@@ -25,7 +25,7 @@ size_t find_cut(std::string_view text, size_t first, size_t longest, const Token
     // Before or after a lone white space, no pattern looks far.
     const bool is_likely = is_space(at) ? !is_space(at - 1) && !is_space(at + 1)
                                         : text[at - 1] == '\n' && !is_space(at - 2);
-    if (!is_likely && at < longest) continue;
+    if (!is_likely && at < kLongestPart) continue;
     if (++tries; tokenizer.can_cut(text, at)) return at;
   }
   return text.size();
@@ -55,8 +55,6 @@ class CorpusEncoder {
 
   void add(const DataFile& file) {
     const bool has_ends = has_document_ends(file, rules_, tokenizer_.eos() >= 0);
-    const size_t longest = rules_.rule > 1 ? 4 << 20 : 64 << 20;
-    const bool may_cut = rules_.rule > 1 || !file.holds_records();
     DocumentPiece held;
     for_each_piece(file, rules_, tokenizer_.takes_any_bytes(), [&](DocumentPiece piece) {
       if (piece.conversation) {
@@ -77,7 +75,7 @@ class CorpusEncoder {
         held.text += piece.text;
       }
       std::string_view rest = held.text;
-      for (size_t cut = 0; may_cut && (cut = cut_in(held, rest, first, longest)) < rest.size();
+      for (size_t cut = 0; (cut = cut_in(held, rest, first)) < rest.size();
            first = kPartBytes, rest.remove_prefix(cut)) {
         const std::string_view text = rest.substr(0, cut);
         push(
@@ -111,9 +109,8 @@ class CorpusEncoder {
   }
 
   /// Trying a cut encodes the text around it. `rest` is what is left of `held`.
-  size_t cut_in(const DocumentPiece& held, std::string_view rest, size_t first,
-                size_t longest) const try {
-    return find_cut(rest, first, longest, tokenizer_);
+  size_t cut_in(const DocumentPiece& held, std::string_view rest, size_t first) const try {
+    return find_cut(rest, first, tokenizer_);
   } catch (const UnknownCharacter& error) {
     refuse_character(error, {.text = std::string(rest), .place = held.place, .line = held.line});
   }
@@ -128,7 +125,7 @@ class CorpusEncoder {
   std::vector<int32_t> encode(const DocumentPiece& part) const try {
     std::vector<int32_t> ids;
     tokenizer_.encode_part(part.text, part.is_first ? Origin::start : Origin::continued, ids);
-    const bool has_end = rules_.rule > 1 && !ids.empty() && ids.back() == tokenizer_.eos();
+    const bool has_end = !ids.empty() && ids.back() == tokenizer_.eos();
     if (part.is_first && std::ranges::mismatch(start_, ids).in1 != start_.end())
       ids.insert(ids.begin(), start_.begin(), start_.end());
     if (!part.is_last || has_end) return ids;
@@ -190,7 +187,7 @@ int64_t expected_bytes(std::span<const DataFile> files) {
 }  // namespace
 
 std::vector<int32_t> document_start(const Tokenizer& tokenizer, const DataRules& rules) {
-  if (rules.add_bos == "false" || (rules.add_bos == "auto" && rules.rule == 1)) return {};
+  if (rules.add_bos == "false") return {};
   if (rules.add_bos == "auto" || !tokenizer.prefix().empty()) return tokenizer.prefix();
   // GPT-2's one special token is both.
   const int32_t bos = tokenizer.bos() >= 0 ? tokenizer.bos() : tokenizer.eos();
@@ -204,7 +201,7 @@ TextCount encode_files(std::span<const DataFile> files, const Tokenizer& tokeniz
   CorpusEncoder encoder(tokenizer, rules, expected_bytes(files), use);
   for (const DataFile& file : files) encoder.add(file);
   const TextCount count = encoder.finish();
-  if (rules.rule > 1 && count.documents > 0 && count.bytes == 0) {
+  if (count.documents > 0 && count.bytes == 0) {
     refuse("{} has no text: {} is empty in every record; set text_field to another",
            files[0].path.string(), excerpt(rules.text_field));
   }

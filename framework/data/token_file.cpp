@@ -55,12 +55,12 @@ void check_width(const DataFile& file, std::span<const int32_t> ids) {
 
 TokenFile::TokenFile(const DataFile& file, int64_t vocab_size, const Tokenizer* tokenizer)
     : path_(file.path) {
-  File opened = file.is_under_rule_1 ? File::open(path_) : open_unpacked(path_);
+  File opened = open_unpacked(path_);
   read_header(opened, file, tokenizer);
   Progress progress("checking", "MiB", size_ * width_ >> 20);
   for (int64_t first = 0; first < size_; first += kScannedAtOnce) {
     const std::vector<int32_t> ids = read_unchecked(opened, first, kScannedAtOnce);
-    if (first == 0 && offset_ == 0 && !file.is_under_rule_1) check_width(file, ids);
+    if (first == 0 && offset_ == 0) check_width(file, ids);
     const int32_t* from = ids.data();
     const size_t count = ids.size();
     uint32_t largest = 0;

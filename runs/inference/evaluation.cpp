@@ -49,18 +49,15 @@ TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& sou
     config.data_rules = options.data_rules;
     config.data_rules.ends_lone_text = options.split == "train" || options.split == "val";
   }
-  const int64_t rule = config.data_rules.rule;
-  const auto tokenizer = source.tokenizer && rule < DataRules::kLatest
-                             ? find_tokenizer(source.folder, rule)
-                             : source.tokenizer;
   // A run's own conversations are cut as they were for it.
   config.shape.block_size = options.data.empty() && !options.context
                                 ? std::min(config.block_size.value_or(context), source.spec.context)
                                 : context;
   const TrainingData data =
-      DataLoader().load(config, with_chat_template(tokenizer, options.chat_template),
+      DataLoader().load(config, with_chat_template(source.tokenizer, options.chat_template),
                         source.spec.vocab_size, options.data.empty() ? state.data_fingerprint : "");
-  if (options.data.empty() && !data.has_fingerprint(state.data_fingerprint)) {
+  if (options.data.empty() && !data.has_fingerprint(state.data_fingerprint) &&
+      !data.excuses_change_from(state.data_fingerprint)) {
     refuse("the dataset {} has changed since {} was saved; restore it, or give --data",
            config.dataset[0], source.folder.string());
   }

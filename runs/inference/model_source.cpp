@@ -34,7 +34,7 @@ bool is_gguf(const fs::path& path) {
 
 /// The part of a MODEL that is in one folder: whole weights, an adapter, or both.
 struct ModelFolder {
-  ModelFolder(const std::string& name, ModelPart part, int64_t data_rule) {
+  ModelFolder(const std::string& name, ModelPart part) {
     std::optional<CheckpointFiles> checkpoint;
     const auto open = [&] {
       checkpoint.reset();
@@ -50,7 +50,7 @@ struct ModelFolder {
       if (part == ModelPart::config) return;
       generation.reset();
       if (is_whole || is_present(path / GenerationConfig::kFile)) generation.emplace(path, config);
-      tokenizer = TokenizerFiles::read(path, data_rule);
+      tokenizer = TokenizerFiles::read(path);
       if (part != ModelPart::weights) return;
       if (is_whole) weights = std::make_shared<SafetensorsReader>(path, "model");
       if (adapter_config)
@@ -74,11 +74,10 @@ struct ModelFolder {
   std::shared_ptr<const SafetensorsReader> weights, adapter_weights;
 };
 
-ModelFolder open_base(const std::string& adapter, const std::string& name, ModelPart part,
-                      int64_t data_rule) {
+ModelFolder open_base(const std::string& adapter, const std::string& name, ModelPart part) {
   if (name.empty()) refuse("the adapter {} does not name its base; give it with --base", adapter);
   try {
-    ModelFolder base(name, part, data_rule);
+    ModelFolder base(name, part);
     if (!base.config) refuse("it is an adapter too, which `export` can merge");
     return base;
   } catch (const InputError& error) {
@@ -155,7 +154,7 @@ fs::path find_model(const std::string& name, ModelPart part) {
   refuse("{} has no config.json, so it is not a model folder", name);
 }
 
-std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name, int64_t data_rule) {
+std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name) {
   if (name == "byte") return Tokenizer::of_bytes();
   if (name == "char" || name == "bpe") {
     refuse("the {} tokenizer depends on a text; name the run or the prepared folder that has it",
@@ -168,7 +167,7 @@ std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name, int64_t
   TokenizerFiles files;
   read_steadily(places_of(path), [&] {
     if (!is_file) place = find_model(name, ModelPart::tokenizer);
-    files = TokenizerFiles::read(place, data_rule);
+    files = TokenizerFiles::read(place);
   });
   if (!files.texts.empty()) return Tokenizer::from(files);
   refuse_unread_tokenizer(place);
@@ -185,14 +184,13 @@ void refuse_unread_tokenizer(const fs::path& folder) {
   }
 }
 
-ModelSource::ModelSource(std::string given, const std::string& moved_base, ModelPart part,
-                         int64_t data_rule)
+ModelSource::ModelSource(std::string given, const std::string& moved_base, ModelPart part)
     : name(std::move(given)) {
-  const ModelFolder own(name, part, data_rule);
+  const ModelFolder own(name, part);
   if (own.config && !moved_base.empty())
     refuse("{} has weights of its own, so it takes no base; remove --base", name);
   const std::string base_name = own.config ? name : moved_base.empty() ? own.lora.base : moved_base;
-  const ModelFolder base = own.config ? own : open_base(name, base_name, part, data_rule);
+  const ModelFolder base = own.config ? own : open_base(name, base_name, part);
   folder = own.path, base_folder = base.path;
   config = base.config, spec = base.spec, lora = own.lora;
   if (lora.rank > 0) drop_absent_targets(lora, *make_decoder(spec));

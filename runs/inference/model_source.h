@@ -24,8 +24,7 @@ bool is_local(const std::string& name);
 fs::path find_model(const std::string& name, ModelPart part);
 
 /// "char" is not among these: it depends on the text. Refuses a model that has no tokenizer.
-std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name,
-                                                int64_t data_rule = DataRules::kLatest);
+std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name);
 
 /// Refuses a folder whose tokenizer is only in a form that Backspool cannot read.
 void refuse_unread_tokenizer(const fs::path& folder);
@@ -35,7 +34,7 @@ struct ModelSource {
   /// holds is of one save, even if a live run replaces the folder. An adapter's base is
   /// `moved_base`, unless that is empty.
   explicit ModelSource(std::string given, const std::string& moved_base = "",
-                       ModelPart part = ModelPart::weights, int64_t data_rule = DataRules::kLatest);
+                       ModelPart part = ModelPart::weights);
   /// A shape alone.
   explicit ModelSource(DecoderSpec shape) : spec(std::move(shape)) {}
   ModelSource() = default;

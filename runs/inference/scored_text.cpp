@@ -7,7 +7,7 @@ namespace backspool {
 
 ScoredText::AddedEnds ScoredText::added_to(const TrainingData& data, const DataRules& rules) {
   if (!data.is_lone_text) return AddedEnds::all;
-  return rules.rule > 1 && rules.ends_lone_text ? AddedEnds::last : AddedEnds::none;
+  return rules.ends_lone_text ? AddedEnds::last : AddedEnds::none;
 }
 
 ScoredText::ScoredText(const TokenStream& stream, const Tokenizer* tokenizer, AddedEnds added)

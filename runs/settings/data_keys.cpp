@@ -1,9 +1,6 @@
 #include "runs/settings/data_keys.h"
 
-#include <algorithm>
-
 #include "framework/data/dataset/format.h"
-#include "runs/settings/config_file.h"
 
 namespace backspool {
 
@@ -24,22 +21,6 @@ void add_conversation_options(DataRules& rules, std::string& chat_template, Opti
   options.add("chat_template", &chat_template, "a Jinja file, or none [the model's]");
   options.add("train_on", &rules.train_on, "the tokens of a conversation that count")
       .one_of({"replies", "all"});
-}
-
-Settings with_data_rule(Settings saved) {
-  if (std::ranges::count(saved, "data_rule", &Setting::key) == 0)
-    saved.emplace_back("data_rule", 1);
-  return saved;
-}
-
-Settings data_rule_of_runs_in(const fs::path& folder) {
-  std::error_code missing;
-  for (const fs::path& run : fs::directory_iterator(folder, missing)) {
-    if (!fs::exists(run / "metrics.jsonl", missing) || !is_present(run / "config.yaml")) continue;
-    const Settings saved = with_data_rule(read_config_file(run / "config.yaml").settings);
-    return {*std::ranges::find(saved, "data_rule", &Setting::key)};
-  }
-  return {};
 }
 
 }  // namespace backspool

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "offload/fpga/cards.h"
-#include "runs/settings/data_keys.h"
+#include "runs/settings/config_file.h"
 #include "runs/training/length.h"
 #include "runs/training/run_folder.h"
 
@@ -26,7 +26,7 @@ bool has_begun(const TrainConfig& config) {
 }  // namespace
 
 TrainConfig saved_config(const fs::path& run_dir) {
-  return TrainConfig::from(with_data_rule(read_config_file(run_dir / "config.yaml").settings));
+  return TrainConfig::from(read_config_file(run_dir / "config.yaml").settings);
 }
 
 bool is_extended(const SweepRun& run) {

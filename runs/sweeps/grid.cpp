@@ -4,7 +4,6 @@
 #include <set>
 
 #include "framework/core/reporting.h"
-#include "runs/settings/data_keys.h"
 #include "runs/sweeps/folder_names.h"
 #include "runs/training/length.h"
 #include "runs/training/samples.h"
@@ -66,12 +65,10 @@ Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader
   Settings& swept = contents.sections["sweep"];
   if (swept.empty())
     refuse("{} has no `sweep:` map; add one, or run it with `backspool train`", file.string());
-  Settings shared = layered(file, contents.settings, take_lists(overrides, swept));
+  const Settings shared = layered(file, contents.settings, take_lists(overrides, swept));
   const TrainConfig base = TrainConfig::from(shared);
   const ThreadScope threads(base.runtime);
   out_dir = expand_home(base.out_dir);
-  const Settings rule = base.overwrite ? Settings() : data_rule_of_runs_in(out_dir);
-  shared.insert(shared.begin(), rule.begin(), rule.end());
   for (const Setting& list : swept) axes.push_back(list.key);
   const auto sample = options_from<SampleOptions>(contents.sections["sample"]);
 

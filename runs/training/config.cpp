@@ -61,8 +61,6 @@ void add_data_keys(TrainConfig& c, Options& o) {
         "the tail of each entry that validates, without val_dataset")
       .at_least(0)
       .below(1);
-  o.add("data_rule", &c.data_rules.rule, "how text becomes tokens and splits; 1 repeats old runs")
-      .between(1, DataRules::kLatest);
   o.add("dataset_weights", &c.dataset_weights,
         "each entry's share of the sequences [its share of the data]");
   o.on_resume(OnResume::inherited);
@@ -185,7 +183,7 @@ Options TrainConfig::options() {
   add_data_keys(*this, table);
   add_optimizer_keys(*this, table);
   add_run_keys(*this, table);
-  for (const char* key : {"compile", "backend", "always_save_checkpoint", "wandb_*"})
+  for (const char* key : {"compile", "data_rule", "backend", "always_save_checkpoint", "wandb_*"})
     table.ignore(key);
   return table;
 }

@@ -46,11 +46,10 @@ void note_overlap(const std::vector<DataFile>& training, const std::vector<DataF
 }
 
 /// Token files without a header cannot say what made them, but a tokenizer beside them may.
-void note_other_tokenizer(const DatasetEntry& entry, const Tokenizer& used,
-                          const DataRules& rules) try {
+void note_other_tokenizer(const DatasetEntry& entry, const Tokenizer& used) try {
   const fs::path& folder = entry.tokenizer_folder;
   if (folder.empty() || !is_present(folder / "tokenizer.json")) return;
-  if (used.has_fingerprint(find_tokenizer(folder, rules.rule)->fingerprint())) return;
+  if (used.has_fingerprint(find_tokenizer(folder)->fingerprint())) return;
   note_once(fmt::format(
       "warning: the tokenizer beside {} is not the one in use, so its ids may be misread",
       entry.name));
@@ -84,6 +83,12 @@ int64_t time_for_template(std::string_view saved, std::time_t now) {
   return seconds;
 }
 
+/// Without its rule and its time.
+std::string digests_in(std::string_view fingerprint) {
+  if (fingerprint.find(':') == 1) fingerprint.remove_prefix(2);
+  return std::string(fingerprint.substr(0, fingerprint.find('@')));
+}
+
 }  // namespace
 
 std::vector<DatasetEntry> find_data(const std::vector<std::string>& names, const DataRules& rules) {
@@ -100,10 +105,8 @@ RunFiles::RunFiles(const TrainConfig& config) {
     refuse("dataset is not set; name a text or token file, as in --dataset=input.txt");
   entries = find_data(config.dataset, config.data_rules);
   const std::vector<DatasetEntry> others = find_data(config.val_dataset, config.data_rules);
-  const auto has_own = [](const DatasetEntry& entry) { return !entry.validation.empty(); };
-  const bool takes_only_own = config.data_rules.rule == 1 && std::ranges::any_of(others, has_own);
   for (const DatasetEntry& entry : others) {
-    const auto& files = has_own(entry) || takes_only_own ? entry.validation : entry.files;
+    const auto& files = entry.validation.empty() ? entry.files : entry.validation;
     held_out.insert(held_out.end(), files.begin(), files.end());
   }
   note_overlap(files_in(entries), held_out);
@@ -119,19 +122,32 @@ std::vector<DataFile> RunFiles::all() const {
   return files;
 }
 
+int rule_of_fingerprint(std::string_view fingerprint) {
+  if (fingerprint.find(':') == 1) return fingerprint[0] - '0';
+  return std::ranges::count(fingerprint, '-') == 1 ? 1 : 2;
+}
+
 std::string TrainingData::fingerprint() const {
   if (conversations) {
-    return fmt::format("{:016x}{}", conversations->digest,
+    return fmt::format("{}:{:016x}{}", kRule, conversations->digest,
                        template_time ? fmt::format("@{}", *template_time) : "");
   }
-  return fmt::format("{:016x}-{:016x}-{:016x}-{:016x}", train.fingerprint(),
+  return fmt::format("{}:{:016x}-{:016x}-{:016x}-{:016x}", kRule, train.fingerprint(),
                      validation.fingerprint(), train.digest(), validation.digest());
 }
 
 bool TrainingData::has_fingerprint(std::string_view saved) const {
-  const std::string own = fingerprint();
-  if (conversations) return saved.substr(0, saved.find('@')) == own.substr(0, own.find('@'));
-  return saved == own || saved == own.substr(0, own.size() / 2);
+  const std::string own = digests_in(fingerprint()), other = digests_in(saved);
+  return other == own || (!conversations && other == own.substr(0, own.size() / 2));
+}
+
+bool TrainingData::excuses_change_from(std::string_view saved) const {
+  const int rule = rule_of_fingerprint(saved);
+  if (rule >= kRule || (rule == 2 && !conversations && !has_named_splits)) return false;
+  note_once(
+      "note: the run began under an earlier release's data rule; its data is now read under "
+      "today's, which gives other tokens or splits");
+  return true;
 }
 
 std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) {
@@ -158,8 +174,7 @@ std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) 
   auto& known =
       tokenizers_[{config.tokenizer + '\0' + config.chat_template, files, config.data_rules}];
   if (known) return known;
-  if (config.tokenizer != "char")
-    return known = find_tokenizer(config.tokenizer, config.data_rules.rule);
+  if (config.tokenizer != "char") return known = find_tokenizer(config.tokenizer);
   std::set<char32_t> characters = characters_in(files, config.data_rules);
   if (characters.empty()) refuse("the dataset {} is empty", config.dataset[0]);
   if (!config.chat_template.empty() && config.chat_template != "none") {
@@ -255,23 +270,13 @@ TrainingData DataLoader::load_stream(const TrainConfig& config, const RunFiles& 
   };
 
   TrainingData data;
-  int64_t total = 0;
-  bool has_own_split = !found.held_out.empty();
   for (const DatasetEntry& entry : found.entries) {
-    if (tokenizer != nullptr) note_other_tokenizer(entry, *tokenizer, rules);
-    const int64_t size = data.entries.emplace_back(tokens_of(entry.files)).size();
-    if (size == 0) note_once(fmt::format("note: the dataset {} is empty", entry.name));
-    total += size;
-    has_own_split = has_own_split || !entry.validation.empty();
-  }
-  // Rule 1 holds out the tail of all the entries together, and rule 2 that of each.
-  const int64_t kept_in_all = has_own_split ? total : kept_of(total, config.val_fraction);
-  for (size_t i = 0; i < found.entries.size(); ++i) {
-    TokenStream& tokens = data.entries[i];
-    const std::vector<DataFile>& own = found.entries[i].validation;
+    if (tokenizer != nullptr) note_other_tokenizer(entry, *tokenizer);
+    TokenStream& tokens = data.entries.emplace_back(tokens_of(entry.files));
+    if (tokens.size() == 0) note_once(fmt::format("note: the dataset {} is empty", entry.name));
+    const std::vector<DataFile>& own = entry.validation;
     const double fraction = own.empty() && found.held_out.empty() ? config.val_fraction : 0;
-    const int64_t kept = rules.rule == 1 ? std::min(tokens.size(), kept_in_all - data.train.size())
-                                         : kept_of(tokens.size(), fraction);
+    const int64_t kept = kept_of(tokens.size(), fraction);
     data.validation.append(tokens.slice(kept, tokens.size() - kept));
     if (!own.empty()) data.validation.append(tokens_of(own));
     tokens = tokens.slice(0, kept);

@@ -12,12 +12,19 @@
 
 namespace backspool {
 
+/// The version of the way in which files became tokens and splits, when a fingerprint was taken.
+int rule_of_fingerprint(std::string_view fingerprint);
+
 struct TrainingData {
+  /// It rises whenever a release reads the same files otherwise. Only the latest rule is kept.
+  static constexpr int kRule = 3;
+
   TokenStream train, validation;
   /// The training tokens of each entry of `dataset`. End to end, they are `train`.
   std::vector<TokenStream> entries;
   std::vector<std::string> summary;  ///< Lines that say what was read.
   bool is_lone_text = false;         ///< Each split is from one text file.
+  bool has_named_splits = false;     ///< A file's name kept it out of training.
 
   /// Null unless a record is a conversation. The streams are then only for reports: `train` has the
   /// examples' tokens, and `validation` those that count.
@@ -30,6 +37,8 @@ struct TrainingData {
   std::string fingerprint() const;
   /// Whether `saved` is this data's fingerprint, or the shorter one of release 0.1.
   bool has_fingerprint(std::string_view saved) const;
+  /// Whether `saved` is of an earlier rule, which read such data otherwise. If so, it says so.
+  bool excuses_change_from(std::string_view saved) const;
 };
 
 /// `find_dataset` for files that every rank reads, which rules out pipes.

@@ -32,7 +32,7 @@ TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
   Options options = config.options();
   Settings inherited = saved.config;
   std::erase_if(inherited, [&](const Setting& s) {
-    return options.at(s.key, s.place).on_resume >= OnResume::free;
+    return !options.is_ignored(s.key) && options.at(s.key, s.place).on_resume >= OnResume::free;
   });
   options.apply(inherited);
   const TrainConfig before = config;
@@ -149,7 +149,7 @@ bool is_named(const Tokenizer& tokenizer, const TrainConfig& config) {
   const std::string& name = config.tokenizer;
   if (name == "char") return tokenizer.is_of_characters();
   if (name == "bpe") return !tokenizer.is_of_characters() && !tokenizer.takes_any_bytes();
-  return find_tokenizer(name, config.data_rules.rule)->fingerprint() == tokenizer.fingerprint();
+  return find_tokenizer(name)->fingerprint() == tokenizer.fingerprint();
 }
 
 void adopt_tokenizer(Plan& plan, const std::string& accepted, DataLoader& loader) {
@@ -228,7 +228,7 @@ void check_unchanged(const Settings& saved, const TrainConfig& config,
                      const std::function<bool(const Option&)>& matters, std::string_view cure) {
   TrainConfig before;
   Options options = before.options();
-  options.apply(with_data_rule(saved));
+  options.apply(saved);
   for (const Setting& now : config.settings()) {
     const Option& then = options.at(now.key);
     if (!matters(then) || then.values() == now.values) continue;
@@ -247,7 +247,10 @@ void check_same_data(const Settings& saved, std::string_view fingerprint, const 
   const auto reads_data = [&](const Option& key) {
     return names_data(key.name) || readers.find(key.name) != nullptr;
   };
-  check_unchanged(saved, config, reads_data, fmt::format("the data has changed, so {}", cure));
+  // What rule 1 read may need other keys to be read at all.
+  if (rule_of_fingerprint(fingerprint) > 1)
+    check_unchanged(saved, config, reads_data, fmt::format("the data has changed, so {}", cure));
+  if (plan.data.excuses_change_from(fingerprint)) return;
   std::vector<std::string> inputs = config.dataset;
   inputs.insert(inputs.end(), config.val_dataset.begin(), config.val_dataset.end());
   refuse("the dataset {}{} has changed since the run in {} was saved; {}", some_of(inputs),
@@ -268,16 +271,14 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
     plan.resumed->best_val_loss = best_loss_so_far(*plan.resumed, last.parent_path() / "best");
     config = resumed_config(settings, *plan.resumed);
     plan.model = ModelSource(last, config.runtime.base_model,
-                             config.lora_rank > 0 ? ModelPart::weights : ModelPart::tokenizer,
-                             config.data_rules.rule);
+                             config.lora_rank > 0 ? ModelPart::weights : ModelPart::tokenizer);
     plan.model.adapter_weights.reset();  // The next save must be able to remove its file.
     adopt_shape(plan, {});
     adopt_tokenizer(plan, TrainConfig::from(plan.resumed->config).tokenizer, loader);
   } else if (config.init_from != "scratch") {
     Plan trial{config, ModelSource(config.init_from, config.runtime.base_model, ModelPart::config)};
     adopt_shape(trial, settings);  // A contradiction is refused before the weights are downloaded.
-    plan.model =
-        ModelSource(config.init_from, config.runtime.base_model, part, config.data_rules.rule);
+    plan.model = ModelSource(config.init_from, config.runtime.base_model, part);
     adopt_shape(plan, settings);
     if (part == ModelPart::weights) note_own_dropout(plan.model, settings);
     const fs::path taken = plan.model.folder;

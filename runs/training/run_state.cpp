@@ -2,7 +2,6 @@
 
 #include "framework/data/json.h"
 #include "framework/data/json_writer.h"
-#include "runs/settings/data_keys.h"
 #include "runs/training/best_model.h"
 
 namespace backspool {
@@ -24,7 +23,8 @@ RunState RunState::read(const fs::path& checkpoint) {
         Setting{std::string(key), {}, (checkpoint / kFile).string() + ": "});
     for (const Json& value : values.items()) setting.values.push_back(value.string());
   }
-  state.config = with_data_rule(std::move(state.config));
+  // The rule was a key before it was a part of the fingerprint.
+  if (json["config"]["data_rule"].dump() == R"(["1"])") state.data_fingerprint.insert(0, "1:");
   restore_paths(state.config, checkpoint);
   return state;
 }

@@ -205,50 +205,23 @@ def test_a_web_page_is_not_taken_for_the_file_that_a_url_names(tiny):
         server.shutdown()
 
 
-@pytest.fixture
-def old():
-    """Files of release 0.1. Its runs name the folder where they were made."""
-    shutil.copytree(ROOT / "tests/fixtures/rule_1", ".", dirs_exist_ok=True)
-    config = Path("swept/seed1/config.yaml")
-    config.write_text(config.read_text().replace("/tmp/rule_1", os.getcwd()))
-    whole = [json.loads(line) for line in Path("whole.jsonl").read_text().splitlines()]
-    return {key: [line[key] for line in whole if key in line] for key in ("loss", "val_loss")}
+def test_a_run_of_an_earlier_data_rule_resumes_under_todays():
+    shutil.copytree(ROOT / "tests/fixtures/version_1", ".", dirs_exist_ok=True)
+    write("text.txt", "a stored run must always open\n" * 19)
+    keys = {"out_dir": "run", "dataset": "text.txt"}
+    log = run("train", "run.yaml", "--resume", max_iters=7, data_rule=1, **keys).err
+    assert "earlier release's data rule" in log and "data_rule means nothing here" in log
+    assert metrics("run", "iter")[-1] == 6 and row("eval", m="run/last")["tokens"] > 0
+    write("text.txt", "a stored run must always open\n" * 18)
+    refused(["text.txt", "changed"], "train", "run.yaml", "--resume", max_iters=9, **keys)
 
 
-def test_a_run_of_rule_1_resumes_on_its_own_tokens(old):
-    for steps in (7, 10):  # What it saves now keeps the rule.
-        run("train", "run.yaml", "--resume", out_dir="run", max_iters=steps)
-    assert metrics("run", "loss")[-5:] == pytest.approx(old["loss"][5:], abs=1e-5)
-    assert metrics("run", "val_loss")[-1] == pytest.approx(old["val_loss"][-1], abs=1e-5)
-    assert row("eval", m="run/last")["tokens"] > 0
-    refused("data_rule", "train", "run.yaml", "--resume", out_dir="run", max_iters=11, data_rule=2)
-
-
-def test_rule_1_and_its_token_file_repeat_the_old_run(old, has_tables):
-    refused(["part-00000", "data_format"], "train", "run.yaml")
-    run("train", "run.yaml", max_iters=10, out_dir="text", data_rule=1)
-    run("train", "run.yaml", max_iters=10, out_dir="ids", dataset="tokens")
-    for out_dir, rule in (("text", "1"), ("ids", "2")):
-        assert metrics(out_dir, "loss") == pytest.approx(old["loss"], abs=1e-5)
-        assert json.loads(Path(out_dir, "last/trainer.json").read_text())["config"][
-            "data_rule"
-        ] == [rule]
-
-
-def test_rule_1_adds_no_token_from_a_side_file(old):
-    write("tokenizer/added_tokens.json", json.dumps({"run": 36}))
-    run("train", "run.yaml", out_dir="text", data_rule=1)
-    run("train", "run.yaml", "--resume", out_dir="text", max_iters=10)
-    assert metrics("text", "loss") == pytest.approx(old["loss"], abs=1e-5)
-    assert row("eval", m="text")["tokens"] > 0
-    assert row("tokenize", "--no-special", m="tokenizer", p="run")["ids"] == [36]
-    run("train", "run.yaml", out_dir="ids", dataset="tokens/train.bin")  # Its ids mean the same.
-
-
-def test_a_sweep_of_rule_1_goes_on_under_it(old):
-    result = run("sweep", "sweep.yaml", out_dir="swept", checkpoint_interval=0, seed="1,1337")
-    assert "skipped: it has ended" in result.err
-    assert metrics("swept/seed1337", "loss") == pytest.approx(old["loss"][:5], abs=1e-5)
+def test_a_token_file_goes_with_a_tokenizer_whose_side_files_add_tokens(tiny):
+    shutil.copytree(WITH_BOS, "tokenizer")
+    prepared(write("a.txt", "a stored run must always open\n" * 9), tokenizer="tokenizer")
+    write("prepared/added_tokens.json", json.dumps({"run": 36}))
+    assert row("tokenize", "--no-special", m="prepared", p="run")["ids"] == [36]
+    run("train", tiny, dataset="prepared", max_iters=1)
 
 
 @pytest.mark.parametrize("at", [2_345_678, 4_999_999], ids=["training", "validation"])

@@ -7,7 +7,7 @@ from pathlib import Path
 from program import ROOT, run
 
 # Single characters, with <s> (1) before a text and </s> (2) for EOS.
-WITH_BOS = ROOT / "tests/fixtures/rule_1/tokenizer"
+WITH_BOS = ROOT / "tests/fixtures/with_bos"
 
 
 def ids_of(text):

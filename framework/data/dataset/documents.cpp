@@ -62,7 +62,7 @@ void for_each_piece(const DataFile& file, const DataRules& rules, bool any_bytes
     };
     return for_each_record(file, take, Conversation::fields(rules));
   }
-  ByteReader bytes(file.path, !file.is_under_rule_1);
+  ByteReader bytes(file.path, true);
   check_not_binary(file, bytes.peek(1024));
   TextReader reader(std::move(bytes), {any_bytes, any_bytes});
   std::string text = reader.next();
@@ -77,8 +77,7 @@ void for_each_piece(const DataFile& file, const DataRules& rules, bool any_bytes
 }
 
 bool has_document_ends(const DataFile& file, const DataRules& rules, bool has_eos) {
-  if (file.holds_records()) return true;
-  return rules.rule > 1 && (!file.is_alone || (has_eos && rules.ends_lone_text));
+  return file.holds_records() || !file.is_alone || (has_eos && rules.ends_lone_text);
 }
 
 std::set<char32_t> characters_in(std::span<const DataFile> files, const DataRules& rules) {

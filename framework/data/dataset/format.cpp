@@ -30,22 +30,13 @@ DataFormat format_by_extension(const fs::path& path) {
   return found != kByExtension.end() ? found->second : DataFormat::unsettled;
 }
 
-DataFormat format_under_rule_1(const fs::path& path) {
-  const fs::path extension = path.extension();
-  if (extension == ".bin") return DataFormat::tokens;
-  const bool is_json = extension == ".jsonl" || extension == ".ndjson" || extension == ".json" ||
-                       extension == ".JSONL";
-  return is_json ? DataFormat::jsonl : DataFormat::text;
-}
-
 }  // namespace
 
 DataFile DataFile::named(const fs::path& path, const DataRules& rules) {
   for (const auto& [name, format] : kFormatNames) {
     if (name == rules.format) return {path, format, true};
   }
-  if (rules.rule > 1) return {path, format_by_extension(path)};
-  return {.path = path, .format = format_under_rule_1(path), .is_under_rule_1 = true};
+  return {path, format_by_extension(path)};
 }
 
 std::vector<std::string> data_format_names() {

@@ -26,9 +26,8 @@ enum class DataFormat : uint8_t {
 struct DataFile {
   fs::path path;
   DataFormat format = DataFormat::unsettled;
-  bool is_stated = false;        ///< `data_format` gave the format.
-  bool is_alone = false;         ///< The dataset has no other file.
-  bool is_under_rule_1 = false;  ///< It is not decompressed or questioned.
+  bool is_stated = false;  ///< `data_format` gave the format.
+  bool is_alone = false;   ///< The dataset has no other file.
 
   static DataFile named(const fs::path& path, const DataRules& rules = {});
 

@@ -80,14 +80,14 @@ void add_matches(const fs::path& folder, const std::string& pattern, PathSet& fo
   }
 }
 
-PathSet matches_of(const fs::path& pattern, const DataRules& rules) {
+PathSet matches_of(const fs::path& pattern) {
   if (is_present(pattern)) return {pattern};
   PathSet found = {pattern.root_path()};
   const fs::path levels = pattern.relative_path();
   bool is_deep = false;
   for (auto level = levels.begin(); level != levels.end(); ++level) {
     const std::string name = *level;
-    const bool descends = name.starts_with("**") && rules.rule > 1;
+    const bool descends = name.starts_with("**");
     is_deep = is_deep || descends;
     for (const fs::path& parent : std::exchange(found, {})) {
       for (const fs::path& folder : descends ? folders_from(parent) : std::vector{parent}) {
@@ -101,7 +101,7 @@ PathSet matches_of(const fs::path& pattern, const DataRules& rules) {
   }
   // What is under those folders has matched already.
   if (is_deep && pattern.string().ends_with('*')) std::erase_if(found, leads_to_folder);
-  if (rules.rule > 1) std::erase_if(found, is_of_a_run);
+  std::erase_if(found, is_of_a_run);
   if (found.empty()) refuse("the dataset {} does not exist; check the path", pattern.string());
   return found;
 }
@@ -131,9 +131,8 @@ bool add_shards(const fs::path& folder, const DataRules& rules, DatasetEntry& en
   for (const fs::path& path : children_of(folder)) {
     const DataFile file = DataFile::named(path, rules);
     if (!file.holds_tokens() || data_extension(path) != ".bin") continue;
-    if (rules.rule > 1 && is_hidden(path)) continue;
-    std::string name = "_" + path.stem().string() + "_";
-    if (rules.rule > 1) name = replaced(lowered(name), ".", "_");
+    if (is_hidden(path)) continue;
+    const std::string name = replaced(lowered("_" + path.stem().string() + "_"), ".", "_");
     if (name.find("_val_") != std::string::npos) {
       validation.push_back(file);
     } else if (name.find("_train_") != std::string::npos) {
@@ -225,8 +224,7 @@ void note_mixed_splits(const DatasetEntry& entry) {
 /// Servers answer with a page, and call it a success, where a login or a click is wanted.
 fs::path downloaded(const std::string& url, const DataRules& rules) {
   fs::path path = fetch_url(url);
-  if (rules.rule == 1 || rules.format == "text" || !is_web_page(File::open(path).read(1024)))
-    return path;
+  if (rules.format == "text" || !is_web_page(File::open(path).read(1024))) return path;
   fs::remove(path);  // The next try asks again.
   refuse("{} gave an HTML page, not data; link to the file itself, or set data_format to text",
          url);
@@ -240,7 +238,7 @@ std::vector<DatasetEntry> find_dataset(const std::vector<std::string>& names,
   for (const std::string& name : names) {
     DatasetEntry& entry = entries.emplace_back(DatasetEntry{name});
     for (const fs::path& path :
-         is_url(name) ? PathSet{downloaded(name, rules)} : matches_of(expand_home(name), rules)) {
+         is_url(name) ? PathSet{downloaded(name, rules)} : matches_of(expand_home(name))) {
       (fs::is_directory(status_of(path)) ? add_folder : add_file)(path, rules, entry);
     }
     note_mixed_splits(entry);

@@ -24,12 +24,11 @@ const ParquetPlugin& parquet_plugin_for(const fs::path& path) try {
 void for_each_record(const DataFile& file, const RecordSink& use,
                      const std::vector<std::string>& fields) {
   if (file.format == DataFormat::parquet) return read_parquet(file.path, fields, use);
-  ByteReader bytes(file.path, !file.is_under_rule_1);
+  ByteReader bytes(file.path, true);
   refuse_foreign_format(file, bytes.peek(512));
   if (is_web_page(bytes.peek(512)))
     refuse("{} is HTML or XML, not records; did its download fail?", file.path.string());
-  TextReader reader(std::move(bytes),
-                    {.longest_line = file.is_under_rule_1 ? INT64_MAX : kLargestRecord});
+  TextReader reader(std::move(bytes), {.longest_line = kLargestRecord});
   if (file.format == DataFormat::json) return read_json_values(reader, use);
   if (file.format == DataFormat::csv || file.format == DataFormat::tsv)
     return read_table(reader, file.format, use);

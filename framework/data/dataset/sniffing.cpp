@@ -125,7 +125,7 @@ void refuse_foreign_format(const DataFile& file, std::string_view start) {
 }
 
 void check_not_binary(const DataFile& file, std::string_view start) {
-  if (file.is_stated || file.is_under_rule_1) return;
+  if (file.is_stated) return;
   refuse_foreign_format(file, start);
   const bool is_wide = start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff") ||
                        start.starts_with(std::string_view("\0\0\xfe\xff", 4));
@@ -138,7 +138,7 @@ void check_not_binary(const DataFile& file, std::string_view start) {
 }
 
 void check_prose(const DataFile& file, std::string_view start, std::string_view text_field) {
-  if (file.is_stated || file.is_under_rule_1) return;
+  if (file.is_stated) return;
   const bool is_named_text = file.format == DataFormat::text;
   if (is_web_page(start)) {
     if (is_named_text)
@@ -162,7 +162,7 @@ void check_prose(const DataFile& file, std::string_view start, std::string_view 
 }
 
 void check_not_text(const DataFile& file, std::string_view start) {
-  if (file.is_stated || file.is_under_rule_1) return;
+  if (file.is_stated) return;
   refuse_foreign_format(file, start);
   // Real ids have control characters among their high bytes, and do not pair up as UTF-8.
   const auto is_control = [](unsigned char c) { return c < ' ' && std::isspace(c) == 0; };

@@ -85,7 +85,7 @@ std::string from_vocab_and_merges(const fs::path& folder, const TokenizerFiles& 
     const std::string text = token["content"].string();
     const int64_t own = vocab[text].integer(0, INT32_MAX, next);
     // One that is listed under another id is left to the side files, which say so.
-    if (own != id && !files.is_under_rule_1) break;
+    if (own != id) break;
     description.added_tokens.push_back(added_token(id, text, token));
     if (own == next) ++next;
   }
@@ -104,8 +104,7 @@ std::string from_vocab_and_merges(const fs::path& folder, const TokenizerFiles& 
   const Json specials = config["added_tokens_decoder"]
                             ? Json()
                             : Json::read_if_present(folder / "special_tokens_map.json");
-  if (!files.is_under_rule_1)
-    description.post_processor = template_for(config, specials, description);
+  description.post_processor = template_for(config, specials, description);
   return description.text();
 }
 
@@ -147,7 +146,7 @@ void gather_templates(const fs::path& folder, TokenizerFiles& files) {
 
 }  // namespace
 
-TokenizerFiles TokenizerFiles::read(const fs::path& path, int64_t data_rule) {
+TokenizerFiles TokenizerFiles::read(const fs::path& path) {
   const bool is_folder = fs::is_directory(status_of(path));
   const fs::path folder = is_folder ? path : path.parent_path();
   const fs::path main = is_folder ? path / "tokenizer.json" : path;
@@ -156,13 +155,12 @@ TokenizerFiles TokenizerFiles::read(const fs::path& path, int64_t data_rule) {
   }
   const bool is_older_form = main.filename() == "vocab.json" || (is_folder && !is_present(main));
   if (is_older_form && !is_present(folder / "vocab.json")) return {};
-  TokenizerFiles files{.place = main.string(), .is_under_rule_1 = data_rule == 1};
+  TokenizerFiles files{.place = main.string()};
   const bool has_usual_name = is_older_form || main.filename() == "tokenizer.json";
-  if (has_usual_name && !files.is_under_rule_1)
-    files.model = Json::read_if_present(folder / "config.json");
+  if (has_usual_name) files.model = Json::read_if_present(folder / "config.json");
   files.texts["tokenizer.json"] =
       is_older_form ? from_vocab_and_merges(folder, files) : read_json_text(main);
-  if (!has_usual_name && (files.is_under_rule_1 || !owns_folder(main, folder))) return files;
+  if (!has_usual_name && !owns_folder(main, folder)) return files;
   for (const std::string name : Tokenizer::kFiles) {
     const bool is_side = name != "tokenizer.json" && name != "vocab.json" && name != "merges.txt";
     if (is_side && is_present(folder / name)) files.texts[name] = read_json_text(folder / name);

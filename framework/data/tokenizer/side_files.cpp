@@ -83,7 +83,6 @@ SideFiles::SideFiles(const TokenizerFiles& files, const Json& description)
       config_(parsed(kSideConfig)),
       specials_(parsed("special_tokens_map.json")),
       class_(kPlainClass) {
-  if (files.is_under_rule_1) return;
   refuse_unsupported();
   apply_class();
 }
@@ -144,12 +143,11 @@ void SideFiles::apply_class() {
 }
 
 Json SideFiles::setting(std::string_view key) const {
-  const bool reads_map = !files_.is_under_rule_1 && !config_["added_tokens_decoder"];
+  const bool reads_map = !config_["added_tokens_decoder"];
   return (reads_map && specials_[key] ? specials_ : config_)[key];
 }
 
 std::vector<ListedToken> SideFiles::listed_tokens() const {
-  if (files_.is_under_rule_1) return {};
   std::map<int64_t, ListedToken> by_id;
   for (const auto& [id, token] : config_["added_tokens_decoder"].members()) {
     const std::string text = token["content"].string();
@@ -179,7 +177,6 @@ std::vector<ListedToken> SideFiles::listed_tokens() const {
 }
 
 std::vector<ListedToken> SideFiles::special_tokens() const {
-  if (files_.is_under_rule_1) return {};
   std::vector<ListedToken> tokens;
   const auto add = [&](const Json& value) {
     if (value.is_string() || value.is_object()) tokens.push_back(ListedToken::from(value, true));
@@ -212,7 +209,7 @@ std::string SideFiles::name_of(const std::string& role) const {
 }
 
 bool SideFiles::splits_special_tokens() const {
-  return !files_.is_under_rule_1 && config_["split_special_tokens"].boolean(false);
+  return config_["split_special_tokens"].boolean(false);
 }
 
 ChatSettings SideFiles::chat_settings(const std::map<std::string, std::string>& names) const {
@@ -253,7 +250,7 @@ ChatSettings SideFiles::chat_settings(const std::map<std::string, std::string>& 
 void SideFiles::note_ignored(bool adds_bos, bool adds_eos) const {
   for (const auto& [key, adds] :
        {std::pair{"add_bos_token", adds_bos}, std::pair{"add_eos_token", adds_eos}}) {
-    if (files_.is_under_rule_1 || config_[key].boolean(adds) == adds) continue;
+    if (config_[key].boolean(adds) == adds) continue;
     note_once(fmt::format("note: {} is ignored, as in transformers; the template in {} decides",
                           key, files_.place));
   }
@@ -279,7 +276,7 @@ std::string SideFiles::portable_config(const std::map<std::string, std::string>&
   for (const auto& [role, name] : names) {
     if (!setting(role) && !keeps_class) changes[role] = name;
   }
-  if (own != files_.texts.end() && (changes.empty() || files_.is_under_rule_1)) return own->second;
+  if (own != files_.texts.end() && changes.empty()) return own->second;
   nlohmann::json config = nlohmann::json::parse(config_ ? config_.dump() : "{}");
   config.update(changes);
   return config.dump(2) + "\n";

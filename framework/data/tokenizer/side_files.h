@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "framework/data/dataset/rules.h"
 #include "framework/data/json.h"
 #include "framework/data/tokenizer/added_tokens.h"
 
@@ -22,13 +21,11 @@ struct TokenizerFiles {
   static constexpr const char* kProcessorTemplate = "chat_template.json";
 
   /// From a tokenizer.json or a folder. A folder without a tokenizer gives no texts.
-  static TokenizerFiles read(const fs::path& path, int64_t data_rule = DataRules::kLatest);
+  static TokenizerFiles read(const fs::path& path);
 
   std::map<std::string, std::string> texts;  ///< By name.
   std::string place;                         ///< What messages call the tokenizer.
   Json model;                                ///< The config.json beside them.
-  /// Under that data rule, side files only name BOS, EOS and the chat template.
-  bool is_under_rule_1 = false;
 };
 
 /// An added token as a file describes it. Its id is -1 where the file gives none.

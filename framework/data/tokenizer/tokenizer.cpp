@@ -19,6 +19,12 @@ std::string letters_of(std::string_view text) {
   return letters;
 }
 
+uint64_t fingerprint_of_pieces(std::span<const std::string> pieces) {
+  uint64_t hash = 0;
+  for (const std::string& piece : pieces) hash = checksum(piece, hash);
+  return hash | 1;
+}
+
 }  // namespace
 
 Tokenizer::Tokenizer(const TokenizerFiles& files, const Json& description, const SideFiles& sides)
@@ -60,6 +66,7 @@ std::set<int32_t> Tokenizer::read_added_tokens(const Json& description, const Si
     pieces_[id] = listed.token.text;
     tokens.emplace(listed.token.text, listed);
   }
+  described_size_ = pieces_.size();
 
   // Whatever id a side file lists, a token keeps the one that it has, or else takes the next.
   const auto place = [&](ListedToken listed) {
@@ -158,7 +165,6 @@ int32_t Tokenizer::guess_eos(const TokenizerFiles& files, const std::set<int32_t
   for (const char* text : {"<|endoftext|>", "<|end_of_text|>", "</s>"}) {
     if (added_token(text) >= 0) return added_token(text);
   }
-  if (files.is_under_rule_1) return -1;
   const Json ends = files.model["eos_token_id"];
   for (const Json& end : ends.is_array() ? ends.items() : std::vector{ends}) {
     const auto id = static_cast<int32_t>(end.integer(-1, INT32_MAX, -1));
@@ -235,19 +241,11 @@ int32_t Tokenizer::added_token(std::string_view text) const {
   return found != added_ids_.end() ? found->second : -1;
 }
 
-uint64_t Tokenizer::fingerprint() const {
-  uint64_t hash = 0;
-  for (const std::string& piece : pieces_) hash = checksum(piece, hash);
-  return hash | 1;
-}
+uint64_t Tokenizer::fingerprint() const { return fingerprint_of_pieces(pieces_); }
 
 bool Tokenizer::has_fingerprint(uint64_t other) const {
-  if (other == fingerprint()) return true;
-  if (first_fingerprint_ == 0) {
-    first_fingerprint_ =
-        from({.texts = files_, .place = "tokenizer.json", .is_under_rule_1 = true})->fingerprint();
-  }
-  return other == first_fingerprint_;
+  return other == fingerprint() ||
+         other == fingerprint_of_pieces(std::span(pieces_).first(described_size_));
 }
 
 void Tokenizer::save(const fs::path& folder) const {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -71,7 +70,7 @@ class Tokenizer {
   bool is_of_characters() const { return !splitter_.is_byte_level() && !bpe_.has_merges(); }
   /// Equal for tokenizers whose ids mean the same. Never 0.
   uint64_t fingerprint() const;
-  /// Whether it is this tokenizer's, or the one that it had under data rule 1.
+  /// Whether it is this tokenizer's, with or without the tokens that side files add.
   bool has_fingerprint(uint64_t other) const;
 
   void save(const fs::path& folder) const;
@@ -93,10 +92,10 @@ class Tokenizer {
   std::vector<ListedToken> added_tokens_;
   std::map<std::string, int32_t, std::less<>> added_ids_;
   std::vector<std::string> pieces_;
+  size_t described_size_ = 0;  ///< How many of them are in tokenizer.json.
   bool strips_space_ = false, has_invented_token_ = false;
   std::vector<int32_t> prefix_, suffix_;
   int32_t bos_ = -1, eos_ = -1;
-  mutable std::atomic<uint64_t> first_fingerprint_ = 0;  ///< Under rule 1, once it is needed.
   ChatSettings chat_settings_;
 };
 
