@@ -59,12 +59,24 @@ endfunction()
 set_source_files_properties(framework/backends/gpu/update.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 
 file(GLOB nvidia_sources CONFIGURE_DEPENDS framework/backends/gpu/cuda/*.cu framework/backends/gpu/cuda/*.cpp)
-add_plugin(cuda ${gpu_sources} ${nvidia_sources})
+set(float8_source ${PROJECT_SOURCE_DIR}/framework/backends/gpu/cuda/float8.cu)
+set(other_sources ${gpu_sources} ${nvidia_sources})
+list(REMOVE_ITEM other_sources ${float8_source})
+add_plugin(cuda ${other_sources})
 compile_as_cuda(backspool_cuda ${BACKSPOOL_CUDA_CODE})
-target_compile_definitions(backspool_cuda PRIVATE BACKSPOOL_NVIDIA_KERNELS)
-target_link_libraries(backspool_cuda PRIVATE CUDA::cublasLt)
+target_link_libraries(backspool_cuda PRIVATE CUDA::cublasLt float8_kernels)
+
+# From Ampere's PTX, CUDA converts to FP8 in software, through double. Ampere itself has no FP8, so
+# these kernels take Ada's PTX in its place, which has the instruction and costs no further pass.
+list(TRANSFORM BACKSPOOL_CUDA_CODE REPLACE "_8[0-7]" _89 OUTPUT_VARIABLE float8_code)
+list(REMOVE_DUPLICATES float8_code)
+add_library(float8_kernels OBJECT ${float8_source})
+compile_as_cuda(float8_kernels ${float8_code})
+set_target_properties(float8_kernels PROPERTIES CUDA_VISIBILITY_PRESET hidden)
+
+set_property(TARGET backspool_cuda float8_kernels APPEND PROPERTY COMPILE_DEFINITIONS BACKSPOOL_NVIDIA_KERNELS)
 if(BACKSPOOL_WERROR)
-  set_property(TARGET backspool_cuda PROPERTY CUDA_COMPILER_LAUNCHER
+  set_property(TARGET backspool_cuda float8_kernels PROPERTY CUDA_COMPILER_LAUNCHER
                ${CMAKE_CURRENT_LIST_DIR}/strict_nvcc.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
 endif()
 
