@@ -22,6 +22,7 @@ struct DeviceInfo {
   /// A GPU's on the PCI bus, which tells whether two ranks have the same one.
   std::string address;
   bool has_float8 = false;
+  bool shares_host_memory = false;  ///< A GPU that has none of its own, as in DGX Spark.
 };
 
 /// A point in a device's queue of work.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "framework/core/host_limits.h"
+
 namespace backspool {
 namespace {
 
@@ -23,12 +25,15 @@ int64_t chunk_length(const LanguageModel& model, int64_t prompt) {
   return ceil_div(prompt, std::max(ceil_div(prompt, prompt_budget(model)), overlapped));
 }
 
-/// A GPU's cache leaves room for activations and logits. The host's leaves most for other programs.
+/// A cache in a GPU's own memory leaves room for activations and logits. One in the host's leaves
+/// most for other programs. A GPU that shares that memory counts cached files as used, so the host
+/// is asked.
 int64_t pages_that_fit(const LanguageModel& model) {
   Device& device = model.store().device();
   const Group& ranks = model.mesh().model;
-  const int64_t free = device.free_bytes();
-  const int64_t bytes = device.info().is_gpu
+  const bool is_shared = device.info().shares_host_memory;
+  const int64_t free = is_shared ? host_free_bytes() : device.free_bytes();
+  const int64_t bytes = device.info().is_gpu && !is_shared
                             ? std::max(free / 2, free - free / 20 - (int64_t{4} << 30))
                             : free / 4 / model.mesh().world.size();
   const int64_t page_bytes = std::max<int64_t>(kPageTokens * model.cache_shape().token_bytes(), 1);

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include "framework/backends/devices.h"
+#include "framework/core/host_limits.h"
 #include "framework/core/reporting.h"
 #include "framework/data/files.h"
 #include "framework/distributed/world.h"
@@ -34,7 +35,7 @@ void Runtime::add_training_options(Options& options) {
 }
 
 void Runtime::add_thread_option(Options& options) {
-  options.add("threads", &threads, "CPU threads [OMP_NUM_THREADS, or all cores]")
+  options.add("threads", &threads, "CPU threads [OMP_NUM_THREADS, or all that may run]")
       .alias("n")
       .between(1, 4096);
 }
@@ -79,13 +80,18 @@ std::optional<DType> Runtime::weight_type() const {
 
 ThreadScope::ThreadScope(const Runtime& runtime) : earlier_(omp_get_max_threads()) {
   const int cores = omp_get_num_procs(), sharers = placement().core_sharers;
-  const int usual =
-      environment("OMP_NUM_THREADS").empty() ? std::max(cores / sharers, 1) : earlier_;
+  // A quota of CPU time is usually the job's, so the machine's ranks share it.
+  const int ranks = placement().local_size;
+  const int share = std::max(std::min(cores / sharers, cpu_quota() / ranks), 1);
+  const int usual = environment("OMP_NUM_THREADS").empty() ? share : earlier_;
   const int count = static_cast<int>(runtime.threads.value_or(usual));
   if (count * sharers > cores) {
     note_once(fmt::format(
         "warning: {} threads share {} cores, which is slow{}", count * sharers, cores,
         placement().size > 1 ? "; if the machine has more, give mpirun --bind-to none" : ""));
+  } else if (count * ranks > cpu_quota()) {
+    note_once(fmt::format("warning: {} threads share a quota of {}, which is slow", count * ranks,
+                          format_count(cpu_quota(), "CPU")));
   }
   omp_set_num_threads(count);  // OpenMP keeps this number for each thread apart.
 }

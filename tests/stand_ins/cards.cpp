@@ -1,4 +1,5 @@
-// A CUDA plug-in whose cards are the CPU. STAND_IN_CARDS has a letter for each: `o` is an old one.
+// A CUDA plug-in whose cards are the CPU. STAND_IN_CARDS has a letter for each: `o` is an old one,
+// and `s` one that shares the host's memory.
 // Its graphs replay kernels and copies without the host code around them, as real ones do.
 #include <cuda_runtime.h>
 #include <unistd.h>
@@ -21,7 +22,8 @@ std::vector<Card> stand_in_cards() {
                       .model = age == 'o' ? "Old" : "New",
                       .is_gpu = true,
                       .memory_bytes = int64_t{4} << 30,
-                      .address = number},
+                      .address = number,
+                      .shares_host_memory = age == 's'},
                      age == 'o' ? "is older than Ampere" : ""});
   }
   return cards;

@@ -1,7 +1,6 @@
 #include "framework/backends/cpu/cpu_backend.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <cstring>
@@ -10,6 +9,7 @@
 #include "framework/backends/cpu/dispatch.h"
 #include "framework/backends/cpu/panels/layout.h"
 #include "framework/core/error.h"
+#include "framework/core/host_limits.h"
 
 namespace backspool::cpu {
 namespace {
@@ -35,20 +35,12 @@ std::string processor_name() {
   return "CPU";
 }
 
-/// The machine's memory, or the container's limit if that is less.
-int64_t memory_bytes() {
-  const int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  int64_t limit = 0;
-  std::ifstream("/sys/fs/cgroup/memory.max") >> limit;
-  return limit > 0 ? std::min(limit, installed) : installed;
-}
-
 class CpuBackend final : public Backend {
  public:
   CpuBackend()
       : Backend({.id = "cpu",
                  .model = fmt::format("{} ({})", processor_name(), instruction_set()),
-                 .memory_bytes = memory_bytes()}) {}
+                 .memory_bytes = host_memory_bytes()}) {}
 
   void run(const kernel::Any& kernel) override { run_kernel(kernel); }
   bool interleave(Out matrix, int64_t rows, int64_t columns) override {
@@ -57,14 +49,7 @@ class CpuBackend final : public Backend {
     return true;
   }
   Memory allocate_pinned(int64_t bytes) override { return allocate(bytes); }
-  int64_t free_bytes() const override {
-    std::ifstream file("/proc/meminfo");
-    int64_t kibibytes = 0;
-    for (std::string word; file >> word;) {
-      if (word == "MemAvailable:" && file >> kibibytes) break;
-    }
-    return std::min(Backend::free_bytes(), file ? kibibytes << 10 : INT64_MAX);
-  }
+  int64_t free_bytes() const override { return std::min(Backend::free_bytes(), host_free_bytes()); }
   void copy(const void* from, void* to, int64_t bytes) override {
     if (bytes > 0) std::memmove(to, from, bytes);
   }

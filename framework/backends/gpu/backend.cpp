@@ -59,6 +59,7 @@ Card describe(int index) {
                   .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
   info.address = fmt::format("{:x}:{:x}:{:x}", properties.pciDomainID, properties.pciBusID,
                              properties.pciDeviceID);
+  info.shares_host_memory = properties.integrated != 0;
 #ifdef BACKSPOOL_NVIDIA_KERNELS
   info.has_float8 = 10 * properties.major + properties.minor >= 89 && !wants_portable_kernels();
 #endif
