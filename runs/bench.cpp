@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "framework/core/reporting.h"
+#include "framework/distributed/world.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "runs/inference/timing.h"
@@ -70,7 +71,7 @@ BenchResults bench_training(const Plan& plan, const BenchOptions& options) {
   const ComputeScope compute(plan.config.runtime);
   Device& device = compute.announced();
   check_memory(plan.config, plan.model.spec, device.info());
-  const int64_t tokens = plan.config.batching().tokens();
+  const int64_t tokens = plan.tokens_per_update();
   Learner learner(plan.config, plan.model, {device},
                   plan.config.dataset.empty() ? random_batches(plan) : training_batches(plan));
   int64_t iter = 0;
@@ -291,9 +292,10 @@ BenchResults bench(const std::string& job, const std::string& name, const Settin
                        : Settings{{"init_from", {name}}, {"batch_size", {"8"}}},
               overrides);
   DataLoader loader;
-  const Plan plan = TrainConfig::from(settings).dataset.empty()
-                        ? plan_model(settings, loader, ModelPart::config)
-                        : plan_run(settings, loader);
+  Plan plan = TrainConfig::from(settings).dataset.empty()
+                  ? plan_model(settings, loader, ModelPart::config)
+                  : plan_run(settings, loader);
+  if (job == "train") fit_to_memory(plan, placement().size);
   BenchResults results = jobs.at(job)(plan, options);
   results.device = plan.config.runtime.find().info().id;
   return results;

@@ -8,6 +8,7 @@
 #include "models/decoder.h"
 #include "offload/fpga/cards.h"
 #include "runs/settings/config_file.h"
+#include "runs/training/defaults.h"
 #include "runs/training/memory.h"
 #include "runs/training/plan.h"
 
@@ -63,14 +64,28 @@ Footprint describe_model(const std::string& name, const Settings& overrides, int
 
 Footprint describe_run(const Settings& settings, int64_t ranks) {
   DataLoader loader;
-  const Plan plan = plan_model(settings, loader, ModelPart::config);
+  Plan plan = plan_model(settings, loader, ModelPart::config);
+  const TrainConfig& config = plan.config;
+  if (plan.chosen.contains("block_size") || plan.chosen.contains("batch_size")) {
+    // Those depend on the data, which cannot be measured without a tokenizer.
+    if (!config.dataset.empty() &&
+        ModelSource(config.init_from, config.runtime.base_model, ModelPart::tokenizer).tokenizer) {
+      plan = plan_model(settings, loader, ModelPart::tokenizer);
+      load_fitted_data(plan, loader);
+    }
+  }
+  // Those that follow from the length are left to the run.
+  std::erase_if(plan.chosen, [](const std::string& key) { return is_chosen_once(key); });
+  choose_batches(plan, ranks_of(plan.config.runtime, ranks));
+  fit_to_memory(plan, ranks_of(plan.config.runtime, ranks));
+  if (const std::string choices = choices_of(plan); !choices.empty()) note("{}", choices);
   const DeviceInfo& device = plan.config.runtime.find().info();
   const auto bytes_of = [&](const Group& world) {
     return training_bytes(plan.config, plan.model.spec, device, world.size(), world.rank());
   };
   Footprint footprint =
       footprint_of(plan.model.spec, ranks_of(plan.config.runtime, ranks), bytes_of);
-  footprint.tokens_per_update = plan.config.batching().tokens();
+  footprint.tokens_per_update = plan.tokens_per_update();
   footprint.purpose =
       fmt::format("to train on {}, which has {}", device.id, format_bytes(device.memory_bytes));
   return footprint;

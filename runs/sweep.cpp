@@ -88,14 +88,14 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
   const Plan plan = plan_run(settings_to_go_on(run, earlier), loader);
   Outcome outcome{.status = Outcome::kFinished, .device = device.info().model};
   try {
-    check_memory(config, plan.model.spec, device.info());
+    check_memory(plan.config, plan.model.spec, device.info());
     check_disk(plan);
     const RunState state = run_training(plan, lock);
     const Stopwatch watch;
     lock.acquire();  // Here and below, the name may have passed to another folder.
     write_samples(run, outcome);
     outcome.tokens_per_s = static_cast<double>(state.step) *
-                           static_cast<double>(config.batching().tokens()) / state.step_seconds;
+                           static_cast<double>(plan.tokens_per_update()) / state.step_seconds;
     outcome.seconds = state.seconds + watch.seconds();
   } catch (const Diverged& error) {
     outcome = {Outcome::kDiverged, error.what(), outcome.device};

@@ -28,6 +28,8 @@ class BatchSource {
   virtual int64_t counted(int64_t row) const = 0;
   /// Whether a row may hold several sequences.
   virtual bool is_packed() const { return false; }
+  /// From this place on, every row of this row's update is padding.
+  virtual int64_t places_used(int64_t /*row*/) const { return INT64_MAX; }
   /// An estimate of the loss gains nothing by reading more than this many.
   virtual int64_t distinct_rows() const { return INT64_MAX; }
 };
@@ -60,25 +62,23 @@ class Mixture final : public BatchSource {
       : first_(std::move(first)), rest_(std::move(rest)), share_(share) {}
 
   void read(int64_t row, const Row& to) const override {
-    const auto [source, own_row] = locate(row);
-    source->read(own_row, to);
+    const auto [is_first, own_row] = locate(row, share_);
+    (is_first ? first_ : rest_)->read(own_row, to);
   }
   int64_t counted(int64_t row) const override {
-    const auto [source, own_row] = locate(row);
-    return source->counted(own_row);
+    const auto [is_first, own_row] = locate(row, share_);
+    return (is_first ? first_ : rest_)->counted(own_row);
   }
   bool is_packed() const override { return first_->is_packed() || rest_->is_packed(); }
 
- private:
-  int64_t taken_before(int64_t row) const {
-    return std::llround(static_cast<double>(row) * share_);
-  }
-  std::pair<const BatchSource*, int64_t> locate(int64_t row) const {
-    const int64_t taken = taken_before(row);
-    if (taken_before(row + 1) > taken) return {first_.get(), taken};
-    return {rest_.get(), row - taken};
+  /// Whether a row is the first source's, and its number in its source.
+  static std::pair<bool, int64_t> locate(int64_t row, double share) {
+    const int64_t taken = std::llround(static_cast<double>(row) * share);
+    if (std::llround(static_cast<double>(row + 1) * share) > taken) return {true, taken};
+    return {false, row - taken};
   }
 
+ private:
   std::shared_ptr<const BatchSource> first_, rest_;
   double share_;
 };

@@ -16,13 +16,17 @@ std::span<const std::shared_ptr<const Example>> PackedRows::examples_in(int64_t 
   return packed_->rows[order_.start_of(epoch * distinct_rows() + index)];
 }
 
-void PackedRows::read(int64_t row, const Row& to) const {
+void PackedRows::read(int64_t row, const Row& to) const { write_packed(examples_in(row), to); }
+
+int64_t PackedRows::counted(int64_t row) const { return counted_tokens(examples_in(row)); }
+
+void write_packed(std::span<const std::shared_ptr<const Example>> examples, const Row& to) {
   // Padding is sequences of one token, which cost attention least.
   for (const std::span<int32_t> part : {to.ids, to.positions, to.following})
     std::ranges::fill(part, 0);
   std::ranges::fill(to.targets, -1);
   size_t at = 0;
-  for (const auto& example : examples_in(row)) {
+  for (const auto& example : examples) {
     const auto places = static_cast<int32_t>(example->size() - 1);
     for (int32_t i = 0; i < places; ++i, ++at) {
       to.ids[at] = example->ids[i];
@@ -33,9 +37,9 @@ void PackedRows::read(int64_t row, const Row& to) const {
   }
 }
 
-int64_t PackedRows::counted(int64_t row) const {
+int64_t counted_tokens(std::span<const std::shared_ptr<const Example>> examples) {
   int64_t total = 0;
-  for (const auto& example : examples_in(row)) total += example->counted();
+  for (const auto& example : examples) total += example->counted();
   return total;
 }
 

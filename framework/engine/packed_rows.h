@@ -7,6 +7,10 @@
 
 namespace backspool {
 
+/// Lays examples end to end in a row.
+void write_packed(std::span<const std::shared_ptr<const Example>> examples, const Row& to);
+int64_t counted_tokens(std::span<const std::shared_ptr<const Example>> examples);
+
 /// Rows of packed examples. Each epoch has every row once, in a new order, and then as many empty
 /// rows as make it a multiple of `rows_in_update`.
 class PackedRows final : public BatchSource {

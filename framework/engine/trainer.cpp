@@ -27,6 +27,14 @@ int64_t counted_in(const BatchSource& data, Range rows) {
   return std::max<int64_t>(total, 1);
 }
 
+/// On a GPU, the first pass of each kind stands for the later ones, which differ only in their
+/// data.
+template <class Kind>
+void replay(std::map<Kind, Replay>& passes, const std::type_identity_t<Kind>& kind, Device& device,
+            const std::function<void()>& pass) {
+  device.info().is_gpu ? passes.try_emplace(kind, device, pass).first->second() : pass();
+}
+
 /// A batch between its forward pass and its backward.
 struct InFlight {
   Tape tape;
@@ -50,15 +58,25 @@ Trainer::Trainer(LanguageModel& model, Optimizer& optimizer,
       estimate_(Tensor::empty(device_, {})),
       results_(device_.allocate_pinned((kAhead + 1) * totals_.bytes())) {
   if (batching.sequences() >= mesh_.data.size()) return;
-  refuse("{} data-parallel ranks cannot share an update of {} sequences; raise batch_size",
-         mesh_.data.size(), batching.sequences());
+  refuse(
+      "{} data-parallel ranks cannot share an update of {} sequences; raise batch_size, or "
+      "examples_per_update if it is set",
+      mesh_.data.size(), batching.sequences());
 }
 
 Range Trainer::sequences_of(int64_t iter) const {
-  Range rows = Range{iter, iter + 1}.scaled(batching_.sequences());
-  if (device_.info().is_gpu) return rows;  // A new shape would be tuned and captured first.
+  const Range all = Range{iter, iter + 1}.scaled(batching_.sequences());
+  Range rows = all;
   while (rows.count() > mesh_.data.size() && data_->counted(rows.end - 1) == 0) --rows.end;
-  return rows;
+  if (!device_.info().is_gpu) return rows;
+  // A GPU keeps to whole batches, and to their length: a new shape is tuned and captured first.
+  rows.end = rows.first + round_up(rows.count(), batching_.batch * mesh_.data.size());
+  return rows.within(all);
+}
+
+Shape Trainer::shape_of(const BatchSource& data, Range sequences) const {
+  const int64_t used = device_.info().is_gpu ? INT64_MAX : data.places_used(sequences.first);
+  return {sequences.count(), std::min(used, batching_.length)};
 }
 
 std::vector<Range> Trainer::batches_of(Range sequences) const {
@@ -72,7 +90,7 @@ std::vector<Range> Trainer::batches_of(Range sequences) const {
 
 // A batch is one upload: the four arrays of its rows, a dropout key for each row, and the scale.
 void Trainer::feed(const BatchSource& data, Range sequences) {
-  const int64_t batch = sequences.count(), length = batching_.length;
+  const int64_t batch = sequences.count(), length = shape_of(data, sequences)[1];
   feeder_.send([&](void* host) {
     const std::span words(static_cast<int32_t*>(host), feeder_.tensor().count());
     for (int64_t i = 0; i < batch; ++i) {
@@ -88,14 +106,13 @@ void Trainer::feed(const BatchSource& data, Range sequences) {
   });
 }
 
-Trainer::Batch Trainer::fed(int64_t sequences, bool is_packed) const {
-  const Shape shape{sequences, batching_.length};
+Trainer::Batch Trainer::fed(const Shape& shape, bool is_packed) const {
   // A pipeline feeds the next batch before this one's backward.
   const Tensor words = mesh_.pipeline.size() > 1 ? feeder_.tensor().clone() : feeder_.tensor();
   const auto array = [&](int n) { return words.view(n * shape.count(), shape); };
   return {.ids = array(0),
           .targets = array(1),
-          .dropout_keys = words.view(4 * shape.count(), {sequences}),
+          .dropout_keys = words.view(4 * shape.count(), {shape[0]}),
           .scale = words.view(words.count() - 1, {}).bits_as(DType::float32),
           .packing = is_packed ? Packing{array(2), array(3)} : Packing{}};
 }
@@ -107,7 +124,7 @@ void Trainer::add_gradient(const std::vector<Range>& batches, bool is_first, boo
   std::deque<InFlight> flying;
   const auto forward = [&](int64_t i, Tensor input) {
     if (stages.size() > 1) feed(*data_, batches[i]);
-    const Batch batch = fed(batches[i].count(), data_->is_packed());
+    const Batch batch = fed(shape_of(*data_, batches[i]), data_->is_packed());
     InFlight& pass = flying.emplace_back();
     if (input) pass.dinput = track(input);
     pass.output = model_.run_stage(batch.ids, input,
@@ -135,9 +152,7 @@ void Trainer::add_gradient(const std::vector<Range>& batches, bool is_first, boo
     flying.pop_front();
     return dinput;
   };
-  const auto blank = [&](int64_t i) {
-    return model_.blank_boundary({batches[i].count(), batching_.length});
-  };
+  const auto blank = [&](int64_t i) { return model_.blank_boundary(shape_of(*data_, batches[i])); };
 
   if (is_first) totals_.view(0, {}).fill(0);
   store.begin_gradients(!is_first);
@@ -176,7 +191,7 @@ void Trainer::enqueue_gradient(int64_t iter) {
     feed(*data_, batch);
     const bool is_first = &batch == &batches.front(), is_last = &batch == &batches.back();
     const auto pass = [=, this] { add_gradient({batch}, is_first, is_last); };
-    passes_.try_emplace({batch.count(), is_first, is_last}, device_, pass).first->second();
+    replay(passes_, {batch.count(), is_first, is_last}, device_, pass);
   }
 }
 
@@ -190,7 +205,8 @@ void Trainer::enqueue(int64_t iter, const UpdateScalars& scalars) {
   enqueue_gradient(iter);
   optimizer_.update(scalars, totals_.view(1, {}));
   device_.convert(totals_, {{results_of(iter)}}, totals_.count());
-  pending_.push_back({iter, std::move(begin), device_.record()});
+  const int64_t tokens = shape_of(*data_, sequences_of(iter)).count();
+  pending_.push_back({iter, tokens, std::move(begin), device_.record()});
 }
 
 StepReport Trainer::collect() {
@@ -198,7 +214,7 @@ StepReport Trainer::collect() {
   pending_.pop_front();
   const double seconds = step.end->seconds_since(*step.begin);
   const StepReport report{step.iter, results_of(step.iter)[0], std::sqrt(results_of(step.iter)[1]),
-                          seconds, sequences_of(step.iter).count() * batching_.length};
+                          seconds, step.tokens};
   if (std::isfinite(report.grad_norm)) return report;
   throw Diverged(fmt::format("training diverged at iter {}: the loss is {}{}", step.iter,
                              std::abs(report.loss), diagnosis(step.iter)));
@@ -230,14 +246,14 @@ double Trainer::estimate_loss(const BatchSource& data, int64_t rows) {
     for (const Range own :
          batches_of({first, std::min(sequences, first + batching_.sequences())})) {
       feed(data, own);
-      const auto pass = [this, count = own.count(), is_packed = data.is_packed()] {
-        const Batch batch = fed(count, is_packed);
+      const auto pass = [this, shape = shape_of(data, own), is_packed = data.is_packed()] {
+        const Batch batch = fed(shape, is_packed);
         const Tensor hidden = model_.hidden_states(batch.ids, {.packing = batch.packing});
         const Tensor losses = model_.score(hidden, batch.targets).losses;
         launch(device_,
                kernel::Sum{.x = losses, .out = {estimate_, true}, .count = losses.count()});
       };
-      estimate_passes_.try_emplace({own.count(), data.is_packed()}, device_, pass).first->second();
+      replay(estimate_passes_, {own.count(), data.is_packed()}, device_, pass);
     }
   }
   mesh_.data.sum(estimate_);

@@ -14,13 +14,13 @@
 namespace backspool {
 
 struct Batching {
-  int64_t length = 0;        ///< Tokens in a sequence.
-  int64_t batch = 0;         ///< The most sequences at a time.
-  int64_t accumulation = 1;  ///< An update has this many such batches, whatever the ranks.
+  int64_t length = 0;  ///< Tokens in a sequence.
+  int64_t batch = 0;   ///< The most sequences at a time.
+  int64_t update = 0;  ///< The sequences in an update, whatever the ranks; 0 is one batch.
   uint64_t seed = 0;
   bool recompute = false;
 
-  int64_t sequences() const { return batch * accumulation; }
+  int64_t sequences() const { return update > 0 ? update : batch; }
   int64_t tokens() const { return sequences() * length; }
 };
 
@@ -56,7 +56,7 @@ class Trainer {
   static constexpr int64_t kAhead = 1;
 
   struct Pending {
-    int64_t iter;
+    int64_t iter, tokens;
     std::shared_ptr<Event> begin, end;
   };
   struct Batch {
@@ -64,12 +64,14 @@ class Trainer {
     Packing packing;
   };
 
-  /// An update's, without the empty ones that may end an epoch.
+  /// An update's, without the empty ones at its end.
   Range sequences_of(int64_t iter) const;
+  /// Of a batch of those sequences, without the padding at their ends.
+  Shape shape_of(const BatchSource& data, Range sequences) const;
   /// This rank's share of some sequences, in batches.
   std::vector<Range> batches_of(Range sequences) const;
   void feed(const BatchSource& data, Range sequences);
-  Batch fed(int64_t sequences, bool is_packed) const;
+  Batch fed(const Shape& shape, bool is_packed) const;
   void enqueue_gradient(int64_t iter);
   void add_gradient(const std::vector<Range>& batches, bool is_first, bool is_last);
   void find_totals();

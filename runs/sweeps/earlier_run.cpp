@@ -5,6 +5,7 @@
 
 #include "offload/fpga/cards.h"
 #include "runs/settings/config_file.h"
+#include "runs/training/defaults.h"
 #include "runs/training/length.h"
 #include "runs/training/run_folder.h"
 
@@ -67,6 +68,11 @@ void check_earlier_run(const SweepRun& run) {
   const bool is_timed = !config.max_iters;
   const auto matters = [&](const Option& key) {
     if (key.name == "checkpoint_interval" || names_data(key.name)) return false;
+    // These follow from the length, and the next two only bound the memory.
+    if (is_chosen_once(key.name) && plan.chosen.contains(key.name)) return false;
+    if (config.examples_per_update &&
+        (key.name == "batch_size" || key.name == "gradient_accumulation_steps"))
+      return false;
     if (is_length_key(key.name))
       return !grows && key.name == (is_timed ? "max_minutes" : "max_iters");
     if (std::ranges::count(kScheduleKeys, key.name) == 0) return key.on_resume != OnResume::local;

@@ -5,6 +5,7 @@
 
 #include "framework/core/reporting.h"
 #include "runs/sweeps/folder_names.h"
+#include "runs/training/defaults.h"
 #include "runs/training/length.h"
 #include "runs/training/samples.h"
 
@@ -65,10 +66,12 @@ Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader
   Settings& swept = contents.sections["sweep"];
   if (swept.empty())
     refuse("{} has no `sweep:` map; add one, or run it with `backspool train`", file.string());
-  const Settings shared = layered(file, contents.settings, take_lists(overrides, swept));
+  Settings shared = layered(file, contents.settings, take_lists(overrides, swept));
   const TrainConfig base = TrainConfig::from(shared);
   const ThreadScope threads(base.runtime);
   out_dir = expand_home(base.out_dir);
+  const Settings unchosen = base.overwrite ? Settings() : unchosen_keys_of_runs_in(out_dir);
+  shared.insert(shared.begin(), unchosen.begin(), unchosen.end());
   for (const Setting& list : swept) axes.push_back(list.key);
   const auto sample = options_from<SampleOptions>(contents.sections["sample"]);
 

@@ -127,13 +127,28 @@ class Report {
 
   std::string method() const {
     std::vector<std::string> fixed;
-    for (const char* key : {"model",         "n_layer",       "n_head",
-                            "n_embd",        "bias",          "dropout",
-                            "block_size",    "batch_size",    "gradient_accumulation_steps",
-                            "optimizer",     "learning_rate", "min_lr",
-                            "lr_schedule",   "warmup_iters",  "beta1",
-                            "beta2",         "weight_decay",  "grad_clip",
-                            "eval_interval", "eval_iters",    "seed"}) {
+    for (const char* key : {"model",
+                            "n_layer",
+                            "n_head",
+                            "n_embd",
+                            "bias",
+                            "dropout",
+                            "block_size",
+                            "batch_size",
+                            "gradient_accumulation_steps",
+                            "examples_per_update",
+                            "optimizer",
+                            "learning_rate",
+                            "min_lr",
+                            "lr_schedule",
+                            "warmup_iters",
+                            "beta1",
+                            "beta2",
+                            "weight_decay",
+                            "grad_clip",
+                            "eval_interval",
+                            "eval_iters",
+                            "seed"}) {
       if (!shared(key).empty()) fixed.push_back(fmt::format("{} {}", key, shared(key)));
     }
     if (shared("optimizer") == "muon" && !shared("muon_lr").empty())
@@ -239,6 +254,13 @@ class Report {
       if (!all_.is_per_byte && text.bytes > 0)
         said.back() +=
             fmt::format(" That is {:.3f} bits per byte.", text.bits_per_byte(ranking[0]->best().y));
+      const Point start = ranking[0]->mean_loss([](const RunResult& run) {
+        return run.history.validation.empty() ? RunState::kNone : run.history.validation[0].y;
+      });
+      if (ranking[0]->best().y > start.y) {
+        said.back() +=
+            fmt::format(" It started from {}, so training made it worse.", shown(start, 3));
+      }
       if (ranking.size() > 1 && all_.axes[0] != "seed") said.back() += " " + margin_of(ranking);
       for (size_t axis = 0; axis < all_.axes.size(); ++axis) said.push_back(edge_of(ranking, axis));
     }

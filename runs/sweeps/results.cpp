@@ -17,10 +17,14 @@ RunResult::RunResult(const SweepRun& of, const ScoredText& validation)
   const auto model = make_decoder(of.plan.model.spec);
   const Batching batching = of.plan.config.batching();
   parameters = model->store().count();
-  tokens_per_update = batching.tokens();
+  tokens_per_update = of.plan.tokens_per_update();
   flops_per_token = model->training_flops_per_token(batching.length);
   if (is_finished()) steps = saved_config(of.plan.config.out_dir).max_iters.value_or(0);
-  if (!history.validation.empty()) best = std::ranges::min(history.validation, {}, &Point::y);
+  // The model of step 0 is not saved, unless the run ends there.
+  const bool skips_start = !history.validation.empty() && !(is_finished() && steps == 0);
+  const auto saved =
+      std::span(history.validation).subspan(skips_start && history.validation[0].x == 0 ? 1 : 0);
+  if (!saved.empty()) best = std::ranges::min(saved, {}, &Point::y);
   if (is_finished() && !history.validation.empty()) val_loss = history.validation.back().y;
   if (is_finished() && !history.train.empty()) train_loss = history.train.back().y;
 }

@@ -2,6 +2,7 @@
 
 #include "framework/core/random.h"
 #include "framework/engine/packed_rows.h"
+#include "framework/engine/packed_updates.h"
 
 namespace backspool {
 namespace {
@@ -19,9 +20,8 @@ std::shared_ptr<const BatchSource> rows_of(const std::shared_ptr<const PackedExa
                                       rows_in_update);
 }
 
-}  // namespace
-
-std::shared_ptr<const BatchSource> training_batches(const Plan& plan, std::string_view purpose) {
+/// The training rows, where an update is a number of rows.
+std::shared_ptr<const BatchSource> training_rows(const Plan& plan, std::string_view purpose) {
   const std::vector<double> weights = plan.config.entry_weights();
   const ConversationData* chats = plan.data.conversations.get();
   if (weights.empty() && chats != nullptr)
@@ -40,10 +40,60 @@ std::shared_ptr<const BatchSource> training_batches(const Plan& plan, std::strin
   return mixed;
 }
 
-std::shared_ptr<const BatchSource> validation_batches(const Plan& plan) {
-  if (plan.data.conversations)
-    return rows_of(plan.data.conversations->validation_rows, plan, "evaluation");
-  return windows_of(plan.data.validation, plan, "evaluation");
+/// The training examples, in an order that depends on neither `block_size` nor `batch_size`.
+ExampleOrder training_order(const Plan& plan, std::string_view purpose, int64_t per_update) {
+  const std::vector<double> weights = plan.config.entry_weights();
+  const ConversationData& chats = *plan.data.conversations;
+  if (weights.empty())
+    return in_epochs(chats.train.examples, random_key(plan.config.seed, purpose), per_update);
+  ExampleOrder mixed;
+  double total = 0;
+  auto end = chats.train.examples.begin();
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const auto first = end;
+    for (const Examples& row : chats.entry_rows[i]->rows) end += std::ssize(row);
+    if (weights[i] == 0) continue;
+    const ExampleOrder own =
+        in_epochs({first, end}, random_key(plan.config.seed, fmt::format("{} {}", purpose, i)));
+    total += weights[i];
+    mixed = [own, rest = mixed, share = weights[i] / total](int64_t place) {
+      const auto [is_own, number] = Mixture::locate(place, share);
+      return is_own ? own(number) : rest(number);
+    };
+  }
+  return mixed;
+}
+
+std::shared_ptr<const BatchSource> first_of(const ExampleOrder& order, int64_t count,
+                                            const Plan& plan) {
+  Examples examples(count);
+  for (int64_t i = 0; i < count; ++i) examples[i] = order(i);
+  const auto packed = std::make_shared<PackedExamples>(examples, plan.config.shape.block_size, 0);
+  return rows_of(packed, plan, "evaluation");
+}
+
+}  // namespace
+
+std::shared_ptr<const BatchSource> training_batches(const Plan& plan) {
+  if (!plan.packs_updates()) return training_rows(plan, "batches");
+  const int64_t per_update = plan.config.batching().sequences();
+  return std::make_shared<PackedUpdates>(training_order(plan, "batches", per_update), per_update,
+                                         plan.config.shape.block_size);
+}
+
+std::shared_ptr<const BatchSource> training_sample(const Plan& plan, int64_t count) {
+  if (!plan.packs_updates()) return training_rows(plan, "evaluation");
+  count = std::min(count, std::ssize(plan.data.conversations->train.examples));
+  return first_of(training_order(plan, "evaluation", 1), count, plan);
+}
+
+std::shared_ptr<const BatchSource> validation_sample(const Plan& plan, int64_t count) {
+  const ConversationData* chats = plan.data.conversations.get();
+  if (chats == nullptr) return windows_of(plan.data.validation, plan, "evaluation");
+  if (!plan.packs_updates()) return rows_of(chats->validation_rows, plan, "evaluation");
+  const Examples& all = chats->validation.examples;
+  return first_of(in_epochs(all, random_key(plan.config.seed, "evaluation")),
+                  std::min(count, std::ssize(all)), plan);
 }
 
 }  // namespace backspool

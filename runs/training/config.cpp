@@ -36,7 +36,9 @@ void add_model_keys(TrainConfig& c, Options& o) {
   o.add("vocab_size", &c.vocab_size, "for bpe to learn, or for token files with no tokenizer")
       .between(1, DecoderSpec::kMaxSize);
   const Heading batches(o, "Batches");
-  o.add("block_size", &c.block_size, "tokens in a sequence [1024, or the model's context if less]")
+  o.add("block_size", &c.block_size,
+        "tokens in a sequence [1024, or the model's context if less; in a fine-tune, the longest "
+        "conversation's]")
       .between(1, DecoderSpec::kMaxSize);
   const Heading seed(o, "Model");
   o.add("seed", &c.seed, "of the weights, the batches and dropout");
@@ -63,6 +65,11 @@ void add_data_keys(TrainConfig& c, Options& o) {
       .below(1);
   o.add("dataset_weights", &c.dataset_weights,
         "each entry's share of the sequences [its share of the data]");
+  const Heading update(o, "Batches");
+  o.add("examples_per_update", &c.examples_per_update,
+        "conversations or sequences in an update [a fine-tune chooses, unless batch_size is set]")
+      .between(1, kMostSequences);
+  const Heading inputs(o, "Data");
   o.on_resume(OnResume::inherited);
   o.add("dataset", &c.dataset, "files, folders, patterns or URLs of text, records or tokens");
   const Heading validation(o, "Validation");
@@ -90,14 +97,16 @@ void add_optimizer_keys(TrainConfig& c, Options& o) {
   o.add("grad_clip", &c.update.grad_clip, "the largest gradient norm; 0 is off").at_least(0);
   o.on_resume(OnResume::inherited);
   const Heading rates(o, "Learning rate");
-  o.add("learning_rate", &c.learning_rate, "the peak rate").at_least(0);
+  o.add("learning_rate", &c.learning_rate, "the peak rate; in a fine-tune 5e-5, or 3e-4 with LoRA")
+      .at_least(0);
   o.add("embedding_lr", &c.embedding_lr, "the embeddings' peak rate [learning_rate]").at_least(0);
   o.add("muon_lr", &c.muon_lr, "the peak rate of Muon's matrices").at_least(0);
   const Heading length(o, "Length");
   o.add("epochs", &c.epochs, "passes over the data, in place of max_iters").above(0);
   o.add("max_tokens", &c.max_tokens, "tokens to train on, in place of max_iters").above(0);
   o.add("max_minutes", &c.max_minutes, "the time to train for, in place of max_iters").above(0);
-  o.add("max_iters", &c.max_iters, "updates [5000]").between(0, kMostIters);
+  o.add("max_iters", &c.max_iters, "updates [5000; a fine-tune has 3 epochs]")
+      .between(0, kMostIters);
   const Heading schedule(o, "Learning rate");
   o.add("decay_lr", &c.decay_lr, "follow lr_schedule; false is a constant rate [true]");
   o.add("lr_schedule", &c.lr_schedule, "how every rate falls after the warm-up")
@@ -118,13 +127,14 @@ void add_run_keys(TrainConfig& c, Options& o) {
       .between(0, 1)
       .above(0);
   const Heading model(o, "Model");
-  o.add("init_from", &c.init_from, "scratch, or a model to start from");
+  o.add("init_from", &c.init_from, "scratch, or a model to fine-tune").alias("m");
   o.on_resume(OnResume::free);
   const Heading logs(o, "Logs and checkpoints");
   o.add("log_interval", &c.log_interval, "updates between log lines; 0 is off").at_least(0);
   const Heading validation(o, "Validation");
   o.add("eval_interval", &c.eval_interval, "updates between evaluations; 0 is off").at_least(0);
-  o.add("eval_iters", &c.eval_iters, "batches in an evaluation").between(1, 1e9);
+  o.add("eval_iters", &c.eval_iters, "batches in an evaluation, or updates' worth of examples")
+      .between(1, 1e9);
   const Heading checkpoints(o, "Logs and checkpoints");
   o.add("checkpoint_interval", &c.checkpoint_interval,
         "updates between saves of last/; 0 is off [eval_interval, or 1000 if that is 0]")
@@ -143,7 +153,9 @@ void add_run_keys(TrainConfig& c, Options& o) {
   o.add("overwrite", &c.overwrite, "replace the run in out_dir");
   o.add("tensorboard", &c.tensorboard, "also write the metrics as TensorBoard's events");
   const Heading memory(o, "Memory");
-  o.add("recompute", &c.recompute, "run each block again in backward, to save memory");
+  o.add("recompute", &c.recompute,
+        "run each block again in backward, to save memory; auto is if need be")
+      .one_of({"auto", "true", "false"});
   o.add("offload", &c.offload, "where the optimizer runs").one_of({"none", "host", "nvme", "fpga"});
   o.add("offload_dirs", &c.offload_dirs, "for its state, one on each drive [out_dir]");
   o.add("xclbin", &c.xclbin,
@@ -240,8 +252,9 @@ Settings TrainConfig::settings() const {
 }
 
 Batching TrainConfig::batching() const {
-  return {shape.block_size, batch_size, gradient_accumulation_steps, static_cast<uint64_t>(seed),
-          recompute};
+  return {shape.block_size, batch_size,
+          examples_per_update.value_or(batch_size * gradient_accumulation_steps),
+          static_cast<uint64_t>(seed), recompute == "true"};
 }
 
 LoraSpec TrainConfig::lora() const {
@@ -289,6 +302,13 @@ OffloadSettings TrainConfig::offload_settings() const {
   if (offload == "fpga")
     where.xclbin = xclbin.empty() ? offload::usual_xclbin(update.rule, where.is_sparse) : xclbin;
   return where;
+}
+
+bool has_value(const Settings& settings, std::string_view key) {
+  const auto last = std::find_if(settings.rbegin(), settings.rend(), [&](const Setting& s) {
+    return canonical_key(s.key) == canonical_key(key);
+  });
+  return last != settings.rend() && !last->values.empty();
 }
 
 Settings layered(const fs::path& file, const Settings& from_file, const Settings& overrides) {

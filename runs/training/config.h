@@ -30,6 +30,7 @@ struct TrainConfig {
   double val_fraction = 0.1;
   std::string tokenizer, chat_template;
   int64_t batch_size = 12, gradient_accumulation_steps = 1;
+  std::optional<int64_t> examples_per_update;  ///< In place of the product of those two.
 
   int64_t lora_rank = 0;
   std::optional<double> lora_alpha;
@@ -55,7 +56,8 @@ struct TrainConfig {
   std::string save_dtype = "float32", sample_prompt;
   bool tensorboard = false;
 
-  bool recompute = false, shard_optimizer = false;
+  std::string recompute = "auto";  ///< Until `fit_to_memory`.
+  bool shard_optimizer = false;
   std::string offload = "none", xclbin;
   std::vector<std::string> offload_dirs;
   double grad_keep_fraction = 1;
@@ -73,7 +75,9 @@ struct TrainConfig {
   Settings settings() const;
 
   Batching batching() const;
-  int64_t evaluated_rows() const { return eval_iters * batch_size; }
+  bool starts_from_model() const { return init_from != "scratch"; }
+  /// Of each split; they are examples, if that is what an update counts.
+  int64_t evaluated_rows() const { return eval_iters * examples_per_update.value_or(batch_size); }
   LoraSpec lora() const;
   /// `dataset_weights` as numbers; none if it is not set.
   std::vector<double> entry_weights() const;
@@ -81,6 +85,9 @@ struct TrainConfig {
   Schedule schedule() const;
   OffloadSettings offload_settings() const;
 };
+
+/// Whether the last setting of that key, if there is one, is not empty.
+bool has_value(const Settings& settings, std::string_view key);
 
 /// A config file's settings, then those of the command line, with `out_dir`'s default first.
 Settings layered(const fs::path& file, const Settings& from_file, const Settings& overrides);

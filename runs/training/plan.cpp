@@ -6,13 +6,16 @@
 
 #include "framework/core/reporting.h"
 #include "framework/data/chat/chat_template.h"
+#include "framework/distributed/world.h"
 #include "framework/engine/checkpoint.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "runs/settings/data_keys.h"
 #include "runs/training/best_model.h"
+#include "runs/training/defaults.h"
 #include "runs/training/learner.h"
 #include "runs/training/length.h"
+#include "runs/training/memory.h"
 #include "runs/training/samples.h"
 
 namespace backspool {
@@ -31,8 +34,10 @@ TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
   TrainConfig config;
   Options options = config.options();
   Settings inherited = saved.config;
+  const bool is_fine_tune = TrainConfig::from(saved.config).starts_from_model();
   std::erase_if(inherited, [&](const Setting& s) {
-    return !options.is_ignored(s.key) && options.at(s.key, s.place).on_resume >= OnResume::free;
+    return !options.is_ignored(s.key) && options.at(s.key, s.place).on_resume >= OnResume::free &&
+           !(is_fine_tune && is_chosen_once(s.key));
   });
   options.apply(inherited);
   const TrainConfig before = config;
@@ -49,8 +54,10 @@ TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
   if (config.init_from != before.init_from && config.init_from != "scratch")
     note_once("note: the run goes on from its own checkpoint, so the new init_from is not used");
   config.init_from = before.init_from;
-  if (config.batch_size * config.gradient_accumulation_steps !=
-      before.batch_size * before.gradient_accumulation_steps) {
+  if (!config.examples_per_update) config.examples_per_update = before.examples_per_update;
+  if (!config.block_size) config.block_size = before.block_size;
+  if (!config.examples_per_update &&
+      config.batching().sequences() != before.batching().sequences()) {
     refuse(
         "batch_size x gradient_accumulation_steps was {} x {} in the run being resumed and is {} x "
         "{} now; keep their product",
@@ -224,6 +231,13 @@ void check_stream(const Plan& plan) {
 
 }  // namespace
 
+int64_t Plan::tokens_per_update() const {
+  if (!packs_updates()) return config.batching().tokens();
+  const int64_t examples = std::max<int64_t>(std::ssize(data.conversations->train.examples), 1);
+  return std::max<int64_t>(data.train.size() / ceil_div(examples, config.batching().sequences()),
+                           1);
+}
+
 void check_unchanged(const Settings& saved, const TrainConfig& config,
                      const std::function<bool(const Option&)>& matters, std::string_view cure) {
   TrainConfig before;
@@ -275,9 +289,12 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
     plan.model.adapter_weights.reset();  // The next save must be able to remove its file.
     adopt_shape(plan, {});
     adopt_tokenizer(plan, TrainConfig::from(plan.resumed->config).tokenizer, loader);
-  } else if (config.init_from != "scratch") {
+  } else if (config.starts_from_model()) {
     Plan trial{config, ModelSource(config.init_from, config.runtime.base_model, ModelPart::config)};
     adopt_shape(trial, settings);  // A contradiction is refused before the weights are downloaded.
+    plan.chosen = keys_to_choose(settings);
+    plan.saves_at_evaluations = !has_value(settings, "checkpoint_interval");
+    config = TrainConfig::from(with_fine_tuning_defaults(settings, trial.config.lora_rank > 0));
     plan.model = ModelSource(config.init_from, config.runtime.base_model, part);
     adopt_shape(plan, settings);
     if (part == ModelPart::weights) note_own_dropout(plan.model, settings);
@@ -317,8 +334,7 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
         "--base where it is",
         plan.model.lora.base, config.out_dir);
   }
-  plan.data = loader.load(config, plan.model.tokenizer, plan.model.spec.vocab_size,
-                          plan.resumed ? plan.resumed->data_fingerprint : "");
+  load_fitted_data(plan, loader);
   plan.data.conversations ? plan.data.conversations->check(config) : check_stream(plan);
   if (config.lora_rank > 0 && plan.data.end_of_turn >= 0 &&
       std::ranges::count(plan.model.spec.eos_tokens, plan.data.end_of_turn) == 0)
@@ -330,12 +346,14 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
     check_same_data(plan.resumed->config, plan.resumed->data_fingerprint, plan, kCure);
     plan.resumed->data_fingerprint = plan.data.fingerprint();
   }
+  choose_batches(plan, placement().size);
   count_length(plan);
   if (plan.resumed && config.max_iters && *config.max_iters < plan.resumed->step) {
     refuse("max_iters is {}, but the run has already made {} updates", *config.max_iters,
            plan.resumed->step);
   }
   if (config.sample_interval > 0) sample_request(plan);
+  fit_to_memory(plan, placement().size);
   return plan;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "runs/inference/model_source.h"
 #include "runs/training/config.h"
@@ -15,6 +16,13 @@ struct Plan {
   ModelSource model;   ///< Its folder holds the first weights, and is empty for random ones.
   TrainingData data;
   std::optional<RunState> resumed;
+  std::set<std::string> chosen;       ///< The keys that were not set, and that it chooses.
+  bool saves_at_evaluations = false;  ///< `checkpoint_interval` follows a chosen `eval_interval`.
+
+  /// Whether an update is a number of examples, which are packed for it alone.
+  bool packs_updates() const { return config.examples_per_update && data.conversations; }
+  /// With the rows' padding; but if it packs its updates, the mean of their examples' tokens.
+  int64_t tokens_per_update() const;
 };
 
 /// The config and the model alone. Data is read only if the vocabulary depends on it, and weights

@@ -65,7 +65,7 @@ int64_t RunTimes::updates_in(double seconds, int64_t done) const {
   const auto time_of = [&](int64_t updates) {
     double total = start + update * static_cast<double>(updates);
     for (const auto& [interval, each] : pauses) {
-      const int64_t count = (done + updates - 1) / interval + 1 - done / interval;
+      const int64_t count = (done + updates - 1) / *interval + 1 - done / *interval;
       total += each * static_cast<double>(count);
     }
     return total;
@@ -114,16 +114,17 @@ RunTimes rehearse(const Plan& plan, double budget, FolderLock& lock) {
   const bool saves_models =
       config.keep_interval > 0 || (config.eval_interval > 0 && has_validation);
   const double model_save = saves_models ? time_a_save(dtype_named(config.save_dtype), false) : 0;
-  if (config.keep_interval > 0) times.pauses.push_back({config.keep_interval, model_save});
-  if (const int64_t interval = config.checkpoint_interval.value_or(0); interval > 0)
-    times.pauses.push_back({interval, time_a_save(DType::float32, true)});
+  if (config.keep_interval > 0) times.pauses.push_back({&config.keep_interval, model_save});
+  if (config.checkpoint_interval && *config.checkpoint_interval > 0)
+    times.pauses.push_back({&*config.checkpoint_interval, time_a_save(DType::float32, true)});
   if (config.sample_interval > 0) {
-    times.pauses.push_back({config.sample_interval,
+    times.pauses.push_back({&config.sample_interval,
                             mean_time(glance, [&] { draw_sample(plan, *learner.model, iter); })});
   }
   if (config.eval_interval == 0) return times;
 
-  const auto rows = training_batches(plan, "evaluation");
+  const auto rows = training_sample(plan, config.evaluated_rows());
+  const int64_t most_batches = ceil_div(config.evaluated_rows(), config.batch_size);
   const auto batches_of = [&](const BatchSource& split, int64_t most) {
     return std::min(static_cast<double>(most),
                     std::ceil(static_cast<double>(split.distinct_rows()) /
@@ -134,12 +135,13 @@ RunTimes rehearse(const Plan& plan, double budget, FolderLock& lock) {
     learner.trainer->estimate_loss(*rows, count * config.batch_size);
     return watch.seconds() / batches_of(*rows, count);
   });
-  double evaluation = batch * batches_of(*rows, config.eval_iters);
+  double evaluation = batch * batches_of(*rows, most_batches);
   if (has_validation)
-    evaluation += batch * batches_of(*validation_batches(plan), config.eval_iters);
+    evaluation +=
+        batch * batches_of(*validation_sample(plan, config.evaluated_rows()), most_batches);
   if (!plan.resumed) times.start += evaluation;
   // Any evaluation may find a new best, and each redraws the plot.
-  times.pauses.push_back({config.eval_interval, evaluation + (has_validation ? model_save : 0)});
+  times.pauses.push_back({&config.eval_interval, evaluation + (has_validation ? model_save : 0)});
   const History history = history_halfway(config, static_cast<double>(times.updates_in(budget, 0)));
   times.pauses.back().seconds += mean_time(glance, [&] {
     if (world.is_first()) history.draw(scratch.path / "loss.svg");

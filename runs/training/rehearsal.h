@@ -12,7 +12,7 @@ namespace backspool {
 struct RunTimes {
   /// Something that a run stops for, at each multiple of `interval` and at its end.
   struct Pause {
-    int64_t interval;
+    const int64_t* interval;  ///< In the plan, which may yet choose another.
     double seconds;
   };
 

@@ -9,6 +9,7 @@
 #include "optimizers/top_k.h"
 #include "runs/training/batches.h"
 #include "runs/training/best_model.h"
+#include "runs/training/defaults.h"
 #include "runs/training/disk.h"
 #include "runs/training/learner.h"
 #include "runs/training/length.h"
@@ -54,9 +55,10 @@ class Run {
 
   RunState train() {
     for (const std::string& line : plan_.data.summary) note("{}", line);
-    note("training {} parameters on {} tokens, {} in each update{}",
+    if (const std::string choices = choices_of(plan_); !choices.empty()) note("{}", choices);
+    note("training {} parameters on {} tokens, {}{} in each update{}",
          format_count(learner_.model->store().count()), format_count(plan_.data.train.size()),
-         format_count(learner_.batching.tokens()),
+         plan_.packs_updates() ? "about " : "", format_count(plan_.tokens_per_update()),
          plan_.resumed ? fmt::format(", from step {}", state_.step) : "");
     if (config_.checkpoint_interval == 0) {
       const bool saves_best = config_.eval_interval > 0 && plan_.data.validation.size() > 0;
@@ -82,7 +84,10 @@ class Run {
     while (!learner_.trainer->is_idle()) collect();
     if (folder_) folder_->draw(*out_dir_);
     state_.seconds = earlier_seconds_ + watch_.seconds();
-    if (state_.step == max_iters_) return state_;
+    if (state_.step == max_iters_) {
+      if (folder_) warn_of_a_higher_loss();
+      return state_;
+    }
     if (saved_step_ != state_.step) save_last();
     throw Stopped(fmt::format("interrupted after step {}, which is saved; add --resume to continue",
                               state_.step));
@@ -111,6 +116,16 @@ class Run {
       folder_->log(fmt::format("step {}: {} changes from {} to {}", state_.step, now[i].key,
                                text(before[i]), text(now[i])));
     }
+  }
+
+  void warn_of_a_higher_loss() {
+    const std::vector<Point>& losses = folder_->history().validation;
+    if (losses.empty() || losses.back().y <= losses.front().y) return;
+    folder_->log(fmt::format(
+        "warning: the held-out loss ended at {:.4f}, above the {:.4f} that it started from{}; "
+        "lower learning_rate, or train for less long",
+        losses.back().y, losses.front().y,
+        state_.best_val_loss > losses.front().y ? ", and even best/ is worse than the start" : ""));
   }
 
   /// A request to any rank stops them all at the same step.
@@ -176,13 +191,13 @@ class Run {
           fmt::format("training diverged at step {}: the evaluation's loss is not finite{}",
                       state_.step, learner_.trainer->diagnosis(state_.step)));
     };
-    const double train_loss = loss_on(*training_batches(plan_, "evaluation"), usual);
+    const double train_loss = loss_on(*training_sample(plan_, usual), usual);
     const double val_loss = plan_.data.validation.size() > 0
-                                ? loss_on(*validation_batches(plan_), usual)
+                                ? loss_on(*validation_sample(plan_, usual), usual)
                                 : RunState::kNone;
     if (folder_) folder_->log(EvaluationMetrics{state_.step, train_loss, val_loss});
     if (std::isnan(val_loss) || state_.best_rows == usual) return val_loss;
-    return loss_on(*validation_batches(plan_), state_.best_rows);
+    return loss_on(*validation_sample(plan_, state_.best_rows), state_.best_rows);
   }
 
   void save_last() {

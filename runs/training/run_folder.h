@@ -71,6 +71,7 @@ class RunFolder {
   /// Makes the logs durable, and notes their lengths.
   void sync(RunState& state) const;
   void draw(const OutDir& folder) const;
+  const History& history() const { return history_; }
 
  private:
   void write(const LogEntry& entry);
