@@ -68,8 +68,8 @@ std::string print_reply(GenerationQueue& queue, GenerationRequest request, bool 
   std::string text;
   std::vector<int32_t> ids;
   int64_t cached_tokens = 0;
-  Finish finish = Finish::not_yet;
-  while (finish == Finish::not_yet && is_replying) {
+  SampleUpdate last;
+  while (last.finish == Finish::not_yet && is_replying) {
     std::unique_lock lock(inbox->lock);
     if (inbox->updates.empty()) inbox->has_updates.wait_for(lock, std::chrono::milliseconds(50));
     const std::vector<TextUpdate> updates = std::exchange(inbox->updates, {});
@@ -79,13 +79,14 @@ std::string print_reply(GenerationQueue& queue, GenerationRequest request, bool 
       text += update.text;
       for (const ScoredToken& token : update.tokens) ids.push_back(token.id);
       cached_tokens = std::max(cached_tokens, update.cached_tokens);
-      finish = update.finish;
+      last = update;
     }
   }
   is_replying = false;
+  const char* reason = finish_reason(last);
   print_result(json ? json_line({{"text", text},
                                  {"ids", ids},
-                                 {"finish_reason", finish_reason(finish)},
+                                 {"finish_reason", reason},
                                  {"prompt_tokens", prompt_tokens},
                                  {"cached_tokens", cached_tokens}})
                     : "\n");

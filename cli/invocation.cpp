@@ -32,6 +32,13 @@ CommandLine Invocation::read(const Options& options, size_t least_operands,
 std::vector<std::string> Invocation::parse(Options& options, size_t least_operands,
                                            size_t most_operands) const {
   const CommandLine line = read(options, least_operands, most_operands);
+  // Of other options the last counts, but whoever names two models expects both.
+  const Option* model = options.find("model");
+  std::set<std::vector<std::string>> models;
+  for (const Setting& setting : line.settings) {
+    if (model != nullptr && options.find(setting.key) == model) models.insert(setting.values);
+  }
+  if (models.size() > 1) refuse("this command takes one model; give -m once");
   options.apply(line.settings);
   return line.operands;
 }

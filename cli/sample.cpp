@@ -51,6 +51,13 @@ void sample_one(const LoadedModel& model, const GenerationRequest& request, bool
     }
   }
   if (!json) print_result("\n");
+  const Tokenizer* tokenizer = model.source.tokenizer.get();
+  const auto is_empty = [](const Completion& sample) {
+    return sample.finish_reason == "stop" && trimmed(sample.text).empty();
+  };
+  if (!is_chat && tokenizer != nullptr && !tokenizer->chat_settings().templates.empty() &&
+      std::ranges::all_of(generation.samples, is_empty))
+    note("note: this chat model stopped at once; to send the prompt as a message, add --instruct");
   print_memory();
   print_rate("Prompt processing (prefill):", std::ssize(generation.prompt_ids),
              generation.prefill_seconds);

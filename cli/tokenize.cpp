@@ -42,7 +42,7 @@ void tokenize_command(const Invocation& given) {
   const auto print_ids = [&](const std::vector<int32_t>& ids) {
     print_result(json ? json_line({{"ids", ids}}) : fmt::format("{}\n", fmt::join(ids, " ")));
   };
-  const auto tokenizer = find_tokenizer(name);
+  const auto tokenizer = find_tokenizer(name, runtime.base_model);
   if (!messages.empty()) {
     const ChatTemplate format(with_chat_template(tokenizer, chat_template));
     Chat chat =

@@ -54,7 +54,8 @@ void read_gpt2(const Json& config, DecoderSpec& spec) {
 }
 
 void read_rope(const Json& config, DecoderSpec& spec) {
-  const Json rope = config["rope_scaling"] ? config["rope_scaling"] : config["rope_parameters"];
+  const Json rope =
+      config[config["rope_scaling"].members().empty() ? "rope_parameters" : "rope_scaling"];
   spec.rope_theta =
       positive_in(rope["rope_theta"] ? rope["rope_theta"] : config["rope_theta"], 10000);
   for (const Json& part : {config["partial_rotary_factor"], rope["partial_rotary_factor"]}) {
@@ -149,7 +150,7 @@ DecoderSpec spec_from_config(const Json& config) {
       if (claimed.is_string() && claimed.string() == name_of(dtype)) spec.stored = dtype;
     }
   }
-  for (const char* key : {"quantization_config", "auto_map", "configuration_files"})
+  for (const char* key : {"quantization_config", "configuration_files"})
     refuse_if(static_cast<bool>(config[key]), config[key]);
   for (const char* key : {"pruned_heads", "per_layer_config"})
     refuse_if(!config[key].members().empty(), config[key]);

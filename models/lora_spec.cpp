@@ -13,21 +13,12 @@ namespace {
 /// peft gains settings often, and each is off when it is empty. So any other is refused unless it
 /// is.
 void refuse_other_settings(const Json& config) {
-  static const std::set<std::string_view> kReadOrHarmless = {"r",
-                                                             "lora_alpha",
-                                                             "lora_dropout",
-                                                             "target_modules",
-                                                             "base_model_name_or_path",
-                                                             "auto_mapping",
-                                                             "eva_config",
-                                                             "fan_in_fan_out",
-                                                             "inference_mode",
-                                                             "layers_pattern",
-                                                             "megatron_core",
-                                                             "peft_version",
-                                                             "qalora_group_size",
-                                                             "revision",
-                                                             "runtime_config"};
+  static const std::set<std::string_view> kReadOrHarmless = {
+      "r", "lora_alpha", "lora_dropout", "target_modules", "base_model_name_or_path",
+      "auto_mapping",
+      // It ties only the adapters of the embedding and the head.
+      "ensure_weight_tying", "eva_config", "fan_in_fan_out", "inference_mode", "layers_pattern",
+      "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config"};
   static const std::set<std::string> kEmpty = {"null", "false", "{}", "[]"};
   // The other ways to start an adapter also change its base.
   static const std::map<std::string_view, std::set<std::string>> kAllowed = {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <nlohmann/json.hpp>
 #include <random>
 #include <set>
 
@@ -17,6 +18,9 @@ constexpr int64_t kLongestDefault = 1 << 19;  // The engine takes this for each 
 /// Of the tokens that one response echoes or gives logprobs for, alternatives included.
 constexpr int64_t kMostListed = 4'000'000;
 
+/// To the clients of vLLM and llama.cpp, this is a random seed, or no limit on the length.
+constexpr int64_t kUnset = -1;
+
 /// Fields that are options of `sample` too.
 constexpr std::array kSamplingFields = {
     "temperature",       "top_p", "top_k", "min_p",      "presence_penalty",
@@ -30,7 +34,9 @@ const std::set<std::string_view> kHarmlessFields = {"user",
                                                     "safety_identifier",
                                                     "prediction",
                                                     "parallel_tool_calls",
+                                                    "cache_prompt",
                                                     "prompt_cache_key",
+                                                    "prompt_cache_options",
                                                     "prompt_cache_retention"};
 
 /// Fields that are not supported, with the values at which they ask for nothing.
@@ -42,6 +48,14 @@ const std::multimap<std::string_view, std::string_view> kIdleValues = {
     {"use_beam_search", "false"},
     {"continue_final_message", "false"},
     {"add_special_tokens", "false"},
+    {"include_stop_str_in_output", "false"},
+    {"stop_token_ids", "[]"},
+    {"bad_words", "[]"},
+    {"length_penalty", "1"},
+    {"typical_p", "1"},
+    {"priority", "0"},
+    {"verbosity", R"("medium")"},
+    {"reasoning_effort", R"("none")"},
     {"tools", "[]"},
     {"functions", "[]"},
     {"tool_choice", R"("none")"},
@@ -144,8 +158,10 @@ class ApiReader::Body {
     for (const auto& [field, value] : json_.members()) {
       if (!value || known_.contains(field) || kHarmlessFields.contains(field)) continue;
       const auto [first, end] = kIdleValues.equal_range(field);
-      const std::string text = value.dump();
-      if (std::any_of(first, end, [&](const auto& idle) { return idle.second == text; })) continue;
+      const auto is_given = [&given = value](const auto& idle) {
+        return nlohmann::json::parse(idle.second) == nlohmann::json::parse(given.dump());
+      };
+      if (std::any_of(first, end, is_given)) continue;
       throw HttpError(
           400, fmt::format("the field {} is not supported here; leave it out", excerpt(field)),
           std::string(field.substr(0, 100)), "unsupported_parameter");
@@ -196,6 +212,9 @@ SampleOptions ApiReader::read_options(Body& body, ApiRequest& api) const {
       if (value) table.apply({setting_from(table.at(field), value)});
     });
   }
+  api.is_seeded = options.seed.value_or(kUnset) != kUnset;
+  if (!api.is_seeded) options.seed = 0;  // `complete` draws one for each prompt.
+  options.skip_special_tokens = body.flag("skip_special_tokens", true);
   options.num_samples = body.integer("n", 1, kMostChoices, 1);
   api.streams = body.flag("stream");
   api.includes_usage = body.read(
@@ -216,17 +235,22 @@ Chat ApiReader::read_chat(Body& body) const {
     chat.add_generation_prompt = field["add_generation_prompt"].boolean(true);
     if (field) chat.variables = all.find("chat_template_kwargs")->entries();
   });
+  body.read("reasoning_effort", [&](const Json& field) {
+    if (!field) return;
+    if (field.string() != "none") field.refuse_value("only none is supported");
+    chat.variables.insert(chat.variables.begin(), {"enable_thinking", false});
+  });
   chat.add_generation_prompt = body.flag("add_generation_prompt", chat.add_generation_prompt);
   return chat;
 }
 
 void ApiReader::complete(Body& body, const char* limit_field, int64_t alternatives,
                          ApiRequest& api) const {
-  const int64_t limit = body.integer(limit_field, 0, INT32_MAX, -1);
+  const int64_t limit = body.integer(limit_field, kUnset, INT32_MAX, kUnset);
+  const bool is_unlimited = limit == kUnset && body.has(limit_field);
   const auto biases = body.read(
       "logit_bias", [&](const Json& field) { return biases_in(field, source_.spec.vocab_size); });
   body.refuse_the_rest();
-  const bool is_seeded = body.has("seed") || defaults_.seed;
   thread_local std::mt19937_64 seeds(uint64_t{std::random_device()()} << 32 |
                                      std::random_device()());
   int64_t listed = 0;
@@ -239,13 +263,15 @@ void ApiReader::complete(Body& body, const char* limit_field, int64_t alternativ
                                   context_, length, needed),
                       api.is_chat ? "messages" : "prompt", "context_length_exceeded");
     }
+    if (is_unlimited) request.max_new_tokens = kLongestDefault;
     request.max_new_tokens = limit >= 0 ? limit : std::min(request.max_new_tokens, room);
-    if (limit < 0 && api.is_chat && api.has_logprobs) {
-      const int64_t each =
-          (kMostListed - std::ssize(biases)) / (request.samples * (1 + alternatives));
-      request.max_new_tokens = std::min(request.max_new_tokens, each);
+    if (limit < 0 && (api.is_chat || is_unlimited) && api.has_logprobs) {
+      const int64_t each = (kMostListed / std::ssize(api.requests) - std::ssize(biases)) /
+                               (request.samples * (1 + alternatives)) -
+                           (api.echoes ? length : 0);
+      request.max_new_tokens = std::min(request.max_new_tokens, std::max<int64_t>(each, 1));
     }
-    if (!is_seeded) request.sampling.seed = seeds();
+    if (!api.is_seeded) request.sampling.seed = seeds();
     request.logit_bias = biases;
     request.alternatives = alternatives;
     request.scores_prompt = api.echoes && api.has_logprobs;
@@ -267,7 +293,6 @@ ApiRequest ApiReader::completion(std::string_view text) const {
   });
   ApiRequest api{.echoes = body.flag("echo"), .has_logprobs = alternatives >= 0};
   SampleOptions options = read_options(body, api);
-  options.seed = options.seed.value_or(0);  // `complete` draws any that is missing.
   body.read("best_of", [&](const Json& field) {
     if (field && field.integer(1, INT32_MAX) > options.num_samples)
       field.refuse_value("more than n is not supported");
@@ -303,11 +328,10 @@ ApiRequest ApiReader::chat(std::string_view text) const {
   if (alternatives > 0 && !api.has_logprobs)
     throw HttpError(400, "top_logprobs needs logprobs to be true", "top_logprobs");
   SampleOptions options = read_options(body, api);
-  options.seed = options.seed.value_or(0);
   options.defaults.max_new_tokens = std::min(context_, kLongestDefault);
   Chat chat = read_chat(body);
   api.requests = {blaming("messages", [&] { return maker_.from_chat(options, std::move(chat)); })};
-  body.integer("max_tokens", 0, INT32_MAX, 0);  // The older name, which the newer overrides.
+  body.integer("max_tokens", kUnset, INT32_MAX, 0);  // The older name, which the newer overrides.
   complete(body, body.has("max_completion_tokens") ? "max_completion_tokens" : "max_tokens",
            alternatives, api);
   return api;

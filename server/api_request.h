@@ -11,7 +11,7 @@ constexpr SampleOptions::Defaults kOpenAiDefaults{
 
 struct ApiRequest {
   bool is_chat = false, streams = false, includes_usage = false;
-  bool echoes = false, has_logprobs = false;
+  bool echoes = false, has_logprobs = false, is_seeded = false;
   std::vector<GenerationRequest>
       requests;                      ///< One for each prompt. They have as many samples each.
   std::vector<std::string> prompts;  ///< As bytes, if there is an echo or are logprobs.

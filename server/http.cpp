@@ -1,6 +1,7 @@
 #include "server/http.h"
 
 #include "framework/data/json_writer.h"
+#include "framework/data/text.h"
 
 namespace backspool::server {
 
@@ -13,7 +14,22 @@ HttpResponse HttpError::response() const {
                                       : "invalid_request_error";
   const JsonValue error = {
       {"message", what()}, {"type", type}, {"param", or_null(param_)}, {"code", or_null(code_)}};
-  return {.status = status_, .body = json_text({{"error", error}}), .headers = headers_};
+  return {.status = status_,
+          .body = json_text({{"error", error}}),
+          .headers = headers_,
+          .cause = cause()};
+}
+
+// A message has the request's text only between quotes, or in what a template says of it. Those
+// that have a code quote nothing but names.
+std::string HttpError::cause() const {
+  std::string text = what();
+  if (!code_.empty()) return text;
+  if (const size_t line = text.find(", line "); line != std::string::npos)
+    text.resize(std::min(text.find(':', line), text.size()));
+  const size_t open = (" " + text).find(" '");
+  if (open != std::string::npos) text.replace(open, text.rfind('\'') + 1 - open, "'...'");
+  return replaced(text, "\n", " ");
 }
 
 HttpResponse error_response() try { throw; } catch (const HttpError& error) {

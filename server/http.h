@@ -23,6 +23,7 @@ struct HttpResponse {
   std::string content_type = "application/json";
   std::string body;
   std::string headers;  ///< Whole lines, each with its CRLF.
+  std::string cause;    ///< Of an error, for the log. It has none of a prompt's text.
 };
 
 /// A refusal that has a status. `param` is the field at fault.
@@ -39,6 +40,8 @@ class HttpError : public InputError {
   HttpResponse response() const;
 
  private:
+  std::string cause() const;
+
   int status_;
   std::string param_, code_, headers_;
 };

@@ -28,6 +28,8 @@ constexpr size_t kMostUnsent = 64 << 20;
 /// Closing a socket with unread input resets it, and the client may then lose the last response. So
 /// it has this long to close first.
 constexpr double kLingerSeconds = 3;
+/// What the log calls a request whose header has not been read.
+constexpr const char* kUnknownRoute = "a request";
 
 }  // namespace
 
@@ -113,6 +115,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void respond(const HttpResponse& response) {
+    if (response.status >= 400) note("{} for {}: {}", response.status, route_, response.cause);
     send_header(response, fmt::format("Content-Length: {}\r\n", response.body.size()));
     if (!omits_body_) unsent_ += response.body;
     end_answer();
@@ -165,6 +168,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   void go_on() {
     state_ = keeps_alive_ ? State::receiving : State::lingering;
     omits_body_ = false;
+    route_ = kUnknownRoute;
     ErrorCode ignored;
     if (!keeps_alive_) socket_.shutdown(Tcp::socket::shutdown_send, ignored);
     receive("");
@@ -183,7 +187,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   Tcp::socket socket_;
   RequestReader reader_;
   std::array<char, 16 << 10> input_{};
-  std::string sending_, unsent_;
+  std::string sending_, unsent_, route_ = kUnknownRoute;
   State state_ = State::receiving;
   Stopwatch idle_;
   int64_t requests_ = 0;
@@ -225,6 +229,7 @@ void HttpServer::Connection::take_request() {
   try {
     request = reader_.next([&](const HttpRequest& header) {
       omits_body_ = header.method == "HEAD";
+      route_ = excerpt(header.method + " " + header.path);
       network_.handler->screen(header);
       if (header.expects_continue) unsent_ += "HTTP/1.1 100 Continue\r\n\r\n";
     });
@@ -304,7 +309,10 @@ bool HttpServer::is_loopback() const { return network_->address.address().is_loo
 std::shared_ptr<void> HttpServer::start(HttpHandler& handler) {
   network_->handler = &handler;
   post([this] { network_->sweep(); });
-  const auto thread = std::make_shared<std::thread>([this] { network_->context.run(); });
+  const auto thread = std::make_shared<std::thread>([this, log = &observer()] {
+    const ControlScope scope({log});
+    network_->context.run();
+  });
   return {nullptr, [this, thread](void* /*none*/) {
             post([this] { network_->context.stop(); });  // After what has been posted so far.
             thread->join();

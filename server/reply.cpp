@@ -72,11 +72,24 @@ Reply::Reply(const ApiRequest& request, const Tokenizer* tokenizer, const std::s
       : streams_ ? "chat.completion.chunk"
                  : "chat.completion",
       std::time(nullptr), compact(model_name));
+  // OpenAI's clients make a choice of its first chunk, at the next index, and then add that chunk
+  // to it. So each is opened in order, with nothing that could count twice.
+  for (int64_t index = 0; is_chat_ && streams_ && index < unfinished_; ++index) {
+    add_event({{"index", index},
+               {"delta", {{"role", "assistant"}, {"content", ""}}},
+               {"logprobs", nullptr},
+               {"finish_reason", nullptr}});
+  }
+}
+
+void Reply::add_event(const JsonValue& choice) {
+  events_ += fmt::format("data: {}{}]{}}}\n\n", opening_, compact(choice),
+                         includes_usage_ ? R"(,"usage":null)" : "");
 }
 
 void Reply::add(TextUpdate update) {
   if (update.finish != Finish::not_yet) {
-    finish_reason(update.finish);  // It throws for a failure.
+    finish_reason(update);  // It throws for a failure.
     --unfinished_;
   }
   if (update.sample == 0) {
@@ -94,8 +107,7 @@ void Reply::add(TextUpdate update) {
     append(unsent.offsets, update.offsets);
   }
   if (!streams_ || (unsent.text.empty() && unsent.finish == Finish::not_yet)) return;
-  events_ += fmt::format("data: {}{}]{}}}\n\n", opening_, compact(take_choice(index)),
-                         includes_usage_ ? R"(,"usage":null)" : "");
+  add_event(take_choice(index));
   if (!is_finished()) return;
   if (includes_usage_) events_ += fmt::format("data: {}],\"usage\":{}}}\n\n", opening_, usage());
   events_ += "data: [DONE]\n\n";
@@ -112,18 +124,18 @@ JsonValue Reply::take_choice(int64_t index) {
   Choice& choice = choices_[index];
   const Prompt& prompt = prompts_[index / samples_];
   const TextUpdate part = std::exchange(choice.unsent, {});
-  const bool is_first = !std::exchange(choice.has_begun, true), echoes = echoes_ && is_first;
+  const bool echoes = echoes_ && !std::exchange(choice.has_begun, true);
   JsonValue json;
   json["index"] = index;
   if (is_chat_) {
     JsonValue& message = json[streams_ ? "delta" : "message"];
-    if (is_first) message["role"] = "assistant";
+    if (!streams_) message["role"] = "assistant";
     message["content"] = part.text;
   } else {
     json["text"] = echoes ? repaired(prompt.bytes) + part.text : part.text;
   }
   json["logprobs"] = nullptr;
-  json["finish_reason"] = part.finish == Finish::not_yet ? JsonValue() : finish_reason(part.finish);
+  json["finish_reason"] = part.finish == Finish::not_yet ? JsonValue() : finish_reason(part);
   if (!has_logprobs_) return json;
 
   std::vector<Placed> tokens;

@@ -31,7 +31,7 @@ class Reply {
   };
   struct Choice {
     TextUpdate unsent;
-    bool has_begun = false;
+    bool has_begun = false;                       ///< Then any echo has been sent.
     int64_t sent_bytes = 0, sent_characters = 0;  ///< Of the sample's own text.
   };
   /// A token, and the character at which it begins. The prompt's first has no score.
@@ -41,6 +41,7 @@ class Reply {
     bool is_scored = true;
   };
 
+  void add_event(const JsonValue& choice);
   /// Takes what the choice has not yet sent.
   JsonValue take_choice(int64_t index);
   JsonValue completion_logprobs(const std::vector<Placed>& tokens) const;

@@ -1,6 +1,7 @@
 #include "server/routes.h"
 
 #include <fmt/ranges.h>
+#include <malloc.h>
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
 
@@ -48,11 +49,12 @@ std::string percent_decoded(std::string_view path) {
   return text;
 }
 
-/// Whether a Host header is `localhost` or an address, which no site can own.
-bool is_this_machine(std::string_view host) {
-  const std::string_view name = host.substr(0, host.rfind(':'));
-  return name == "localhost" || name.starts_with('[') ||
-         name.find_first_not_of("0123456789.") == std::string_view::npos;
+/// Parsing a body takes many times its size, in small blocks, and each worker's heap would keep
+/// them all. So they go back to the system when a large body has been dealt with.
+std::shared_ptr<void> trimming_after(const std::string& body) {
+  constexpr size_t kLargeBody = 256 << 10;
+  if (body.size() < kLargeBody) return nullptr;
+  return {nullptr, [](void* /*none*/) { malloc_trim(0); }};
 }
 
 }  // namespace
@@ -113,6 +115,7 @@ class Routes::Job : public std::enable_shared_from_this<Job> {
     routes_.queue_.cancel(number_);
     const HttpResponse failure = HttpError(500, error.what()).response();
     if (!request_.streams) return responder_->respond(failure);
+    note("500 within a stream: {}", failure.cause);
     responder_->stream(reply_.take_events() + "data: " + failure.body + "\n\n", true);
   }
 
@@ -128,14 +131,22 @@ class Routes::Job : public std::enable_shared_from_this<Job> {
 };
 
 Routes::Routes(HttpServer& http, GenerationQueue& queue, const ApiReader& reader,
-               std::string_view api_key)
+               std::string_view api_key, const std::vector<std::string>& host_names)
     : http_(http),
       queue_(queue),
       reader_(reader),
       api_key_(trimmed(api_key)),
-      start_time_(std::time(nullptr)) {}
+      start_time_(std::time(nullptr)) {
+  for (const std::string& name : host_names) host_names_.insert(lowered(name));
+  // Left alone, glibc raises these until each worker's heap keeps a free end of 64 MiB, which
+  // `malloc_trim` does not reach.
+  constexpr int kLargeBlock = 2 << 20;
+  mallopt(M_MMAP_THRESHOLD, kLargeBlock);
+  mallopt(M_TRIM_THRESHOLD, kLargeBlock);
+}
 
 void Routes::screen(const HttpRequest& header) {
+  check_host(header.host);
   const std::string& path = header.path;
   if (!api_key_.empty() && path != "/" && path != "/health") {
     constexpr std::string_view kScheme = "bearer ";
@@ -158,9 +169,21 @@ void Routes::screen(const HttpRequest& header) {
   // Any site may make a browser post a form here. To post JSON it must ask first, and is refused.
   if (takes_post && header.has_origin && !header.content_type.starts_with("application/json"))
     throw HttpError(415, "from a browser, the Content-Type must be application/json");
-  // A site need not ask if its own name has been pointed at this machine (DNS rebinding).
-  if (header.has_origin && api_key_.empty() && http_.is_loopback() && !is_this_machine(header.host))
-    throw HttpError(403, "open the page as localhost, or start the server with --api-key");
+}
+
+// A site that points its own name at this machine (DNS rebinding) may read any route, and its GETs
+// have no Origin. But no site can own `localhost` or an address.
+void Routes::check_host(std::string_view host) const {
+  if (!api_key_.empty() || !http_.is_loopback()) return;
+  const std::string_view name = host.substr(0, host.rfind(':'));
+  const bool is_address =
+      name.starts_with('[') || name.find_first_not_of("0123456789.") == std::string_view::npos;
+  if (is_address || name == "localhost" || host_names_.contains(name)) return;
+  throw HttpError(403,
+                  fmt::format("the Host is {}; use localhost, or start the server with --api-key "
+                              "or with that name in --allowed-hosts",
+                              excerpt(name)),
+                  "", "host_not_allowed");
 }
 
 void Routes::handle(HttpRequest request, const std::shared_ptr<Responder>& responder) {
@@ -170,6 +193,7 @@ void Routes::handle(HttpRequest request, const std::shared_ptr<Responder>& respo
   responder->on_abandoned([has_left] { *has_left = true; });
   http_.offload(responder,
                 [this, request = std::move(request), responder, has_left, age = Stopwatch()] {
+                  const std::shared_ptr<void> trimming = trimming_after(request.body);
                   return *has_left ? Task([] {}) : post(request, responder, age);
                 });
 }

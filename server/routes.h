@@ -1,6 +1,8 @@
 // What each path does, and who may ask.
 #pragma once
 
+#include <set>
+
 #include "framework/core/reporting.h"
 #include "runs/inference/generation_queue.h"
 #include "server/api_request.h"
@@ -11,9 +13,10 @@ namespace backspool::server {
 
 class Routes final : public HttpHandler {
  public:
-  /// An empty `api_key` lets anyone in.
+  /// An empty `api_key` lets anyone in. Then on loopback, a request must call the server by an
+  /// address, `localhost` or one of `host_names`.
   Routes(HttpServer& http, GenerationQueue& queue, const ApiReader& reader,
-         std::string_view api_key);
+         std::string_view api_key, const std::vector<std::string>& host_names);
 
   void screen(const HttpRequest& header) override;
   void handle(HttpRequest request, const std::shared_ptr<Responder>& responder) override;
@@ -21,6 +24,7 @@ class Routes final : public HttpHandler {
  private:
   class Job;
 
+  void check_host(std::string_view host) const;
   HttpResponse get(const std::string& path) const;
   /// On a worker. Returns what is left for the network's thread.
   Task post(const HttpRequest& request, const std::shared_ptr<Responder>& responder, Stopwatch age);
@@ -29,6 +33,7 @@ class Routes final : public HttpHandler {
   GenerationQueue& queue_;
   const ApiReader& reader_;
   std::string api_key_;
+  std::set<std::string, std::less<>> host_names_;
   int64_t start_time_;
   Latencies latencies_;
 };

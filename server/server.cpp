@@ -11,6 +11,8 @@ void ServerOptions::add_options(Options& options) {
   options.add("host", &host, "the address to listen on; 0.0.0.0 is all of them");
   options.add("port", &port, "0 is any that is free").between(0, 65535);
   options.add("api_key", &api_key, "what requests must bear [BACKSPOOL_API_KEY, or none]");
+  options.add("allowed_hosts", &allowed_hosts,
+              "more names that it answers to on loopback without a key");
   const Heading capacity(options, "Capacity");
   options.add("max_sequences", &limits.sequences, "sequences that run at once").between(1, 4096);
   options.add("max_queue", &max_queue, "sequences that may wait beyond those").between(0, 1e6);
@@ -45,7 +47,9 @@ void serve(const ServerOptions& options, const ServerEvents& events) {
   const ApiReader reader(
       model.source, options.served_model_name.empty() ? options.model : options.served_model_name,
       options.sampling, queue.context(), queue.capacity());
-  Routes routes(*http, queue, reader, options.api_key);
+  std::vector<std::string> host_names = options.allowed_hosts;
+  host_names.push_back(options.host);
+  Routes routes(*http, queue, reader, options.api_key, host_names);
   if (options.api_key.empty() && !http->is_loopback())
     note("warning: anyone who can reach this machine can use the model; set --api-key");
   note("serving {}, with a context of {} tokens", reader.model_name(),

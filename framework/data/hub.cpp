@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstring>
 #include <fstream>
 #include <optional>
 #include <thread>
@@ -25,8 +26,27 @@ const char* first_set(const char* variable, const char* older) {
   return environment(variable).empty() ? older : variable;
 }
 
+/// As Python's `expandvars`: $NAME and ${NAME} become their values, if they are set.
+std::string with_variables_expanded(std::string text) {
+  for (size_t at = 0; (at = text.find('$', at)) != std::string::npos;) {
+    const bool has_braces = text[at + 1] == '{';
+    const size_t first = at + (has_braces ? 2 : 1);
+    size_t end = first;
+    while (std::isalnum(static_cast<unsigned char>(text[end])) != 0 || text[end] == '_') ++end;
+    const char* value = std::getenv(text.substr(first, end - first).c_str());
+    if (value == nullptr || (has_braces && text[end] != '}')) {
+      at = end;
+      continue;
+    }
+    text.replace(at, end + (has_braces ? 1 : 0) - at, value);
+    at += std::strlen(value);
+  }
+  return text;
+}
+
 fs::path path_from(const char* variable, const fs::path& fallback) {
-  return environment(variable).empty() ? fallback : expand_home(environment(variable));
+  if (environment(variable).empty()) return fallback;
+  return with_variables_expanded(expand_home(environment(variable)));
 }
 
 fs::path home() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <map>
 #include <string>
 #include <vector>
@@ -28,6 +29,7 @@ struct GenerationRequest {
   int64_t alternatives = 0;               ///< How many of the likeliest tokens to list each time.
   bool scores_prompt = false;             ///< Whether the prompt's own tokens get logprobs.
   bool starts_text = false;  ///< As a reply does. Otherwise the text goes on from the prompt's.
+  bool skips_special_tokens = false;  ///< Whether they are left out of the text.
 
   /// Refuses a prompt that is empty or longer than the context, an id past the vocabulary, and a
   /// number past its limit.
@@ -49,7 +51,7 @@ enum class Finish : uint8_t {
   not_yet,
   stop,    ///< At a stop token or a stop string.
   length,  ///< At `max_new_tokens`.
-  failed,  ///< The logits were not finite.
+  failed,  ///< Its pass failed, or its logits were not finite.
 };
 
 /// What one step did for one sample.
@@ -59,6 +61,7 @@ struct SampleUpdate {
   std::vector<ScoredToken> tokens;         ///< A stop token is among them.
   Finish finish = Finish::not_yet;         ///< After a finish, the sample has no more updates.
   int64_t cached_tokens = 0;               ///< How many of the prompt's were found in the cache.
+  std::exception_ptr failure;              ///< Why it failed.
 };
 
 }  // namespace backspool

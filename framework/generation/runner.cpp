@@ -53,9 +53,11 @@ Runner::Results Runner::launch(std::span<Segment> segments) {
   const Layout layout = write_table(segments, only_decodes);
   feed(layout);
   if (only_decodes && ++graphs_[layout.tokens].uses > kUsesBeforeGraph) {
-    std::unique_ptr<Replay>& replay = graphs_[layout.tokens].replay;
+    // One that fails is dropped, since it may not have warmed up.
+    std::unique_ptr<Replay> replay = std::move(graphs_[layout.tokens].replay);
     if (!replay) replay = std::make_unique<Replay>(device_, [this, layout] { forward(layout); });
     (*replay)();
+    graphs_[layout.tokens].replay = std::move(replay);
   } else {
     forward(layout);
   }
@@ -118,8 +120,10 @@ void Runner::feed(const Layout& layout) {
   if (!table_ || table_.count() < count) {
     graphs_.clear();  // They have its address.
     device_.synchronize();
-    table_ = Tensor::empty(device_, {std::max<int64_t>(2 * count, 1 << 18)}, DType::int32);
-    for (Memory& staged : staged_) staged = device_.allocate_pinned(table_.bytes());
+    const Tensor larger =
+        Tensor::empty(device_, {std::max<int64_t>(2 * count, 1 << 18)}, DType::int32);
+    for (Memory& staged : staged_) staged = device_.allocate_pinned(larger.bytes());
+    table_ = larger;  // Last, as an allocation may fail.
   }
   auto* staged = static_cast<int32_t*>(staged_[turn_].get());
   std::ranges::copy(words_, staged);

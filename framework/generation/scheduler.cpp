@@ -94,7 +94,13 @@ void Scheduler::cancel(int64_t request, std::optional<int64_t> sample) {
 std::vector<SampleUpdate> Scheduler::step() {
   Batch batch = plan();
   if (!batch.segments.empty()) {
-    batch.results = runner_.launch(batch.segments);
+    try {
+      batch.results = runner_.launch(batch.segments);
+    } catch (const std::exception&) {
+      if (model_.mesh().world.size() > 1) throw;
+      abandon(batch, std::current_exception());
+      return std::exchange(updates_, {});
+    }
     for (size_t i = 0; i < batch.segments.size(); ++i)
       batch.sequences[i]->row = batch.segments[i].first_row;
     ++stats_.steps;
@@ -241,6 +247,22 @@ void Scheduler::collect(const Batch& batch) {
       release(s), s.is_done = true;
     }
     if (!segment.draws.empty()) updates_.push_back(std::move(update));
+  }
+  std::erase_if(running_, [](const Shared& sequence) { return sequence->is_done; });
+}
+
+void Scheduler::abandon(const Batch& batch, const std::exception_ptr& failure) {
+  model_.store().device().synchronize();
+  // No later request may find the positions that this pass was to write.
+  for (size_t i = 0; i < batch.segments.size(); ++i)
+    batch.sequences[i]->fed = batch.segments[i].position;
+  if (in_flight_) collect(*std::exchange(in_flight_, std::nullopt));
+  for (const Shared& sequence : batch.sequences) {
+    if (std::exchange(sequence->is_done, true)) continue;
+    release(*sequence);
+    SampleUpdate& update = updates_.emplace_back(sequence->blank_update());
+    update.finish = Finish::failed;
+    update.failure = failure;
   }
   std::erase_if(running_, [](const Shared& sequence) { return sequence->is_done; });
 }

@@ -37,6 +37,8 @@ class Scheduler {
   /// Drops one sample, or all of a request's. They have no more updates.
   void cancel(int64_t request, std::optional<int64_t> sample = {});
   /// A GPU draws the next tokens while the caller handles these, so a step may have no updates.
+  /// A pass that fails, as for want of memory, fails only its own samples. It throws if nothing can
+  /// go on: among ranks, which are then out of step, or if the device itself has failed.
   std::vector<SampleUpdate> step();
 
   bool is_idle() const { return running_.empty() && waiting_.empty() && updates_.empty(); }
@@ -62,6 +64,7 @@ class Scheduler {
   /// Frees its pages. What they held is recomputed when it runs again, unless it is still cached.
   void requeue(size_t index);
   void collect(const Batch& batch);
+  void abandon(const Batch& batch, const std::exception_ptr& failure);
   void release(Sequence& sequence);
 
   const LanguageModel& model_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "framework/core/error.h"
 #include "framework/core/random.h"
 
 namespace backspool {
@@ -75,6 +76,8 @@ kernel::Draw Sequence::draw_at(int64_t position) const {
 void Sequence::take(ScoredToken token, SampleUpdate& update) {
   if (std::isnan(token.logprob)) {
     update.finish = Finish::failed;
+    update.failure = std::make_exception_ptr(
+        Error("the model's logits are not finite; its weights may be damaged"));
     return;
   }
   if (is_scoring()) {

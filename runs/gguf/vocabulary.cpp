@@ -263,7 +263,7 @@ Vocabulary::Vocabulary(const ModelSource& source) {
     set("merges", merges_of(pipeline));
   }
 
-  std::vector<int32_t> banned = source.generation.banned_tokens();
+  std::vector<int32_t> banned = source.generation.banned_tokens(stops);
   for (int32_t id = 0; id < tokens.size(); ++id) {
     if (tokenizer.bytes_of(id).empty()) banned.push_back(id);
   }

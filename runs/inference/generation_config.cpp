@@ -64,10 +64,11 @@ int64_t GenerationConfig::top_k(int64_t fallback) const {
   return std::max<int64_t>(keys_["top_k"].integer(-1, INT32_MAX, fallback), 0);
 }
 
-std::vector<int32_t> GenerationConfig::banned_tokens() const {
+std::vector<int32_t> GenerationConfig::banned_tokens(std::span<const int32_t> stops) const {
   std::vector<int32_t> ids = token_ids_in(keys_["suppress_tokens"]);
   for (const Json& word : keys_["bad_words_ids"].items()) {
-    if (const std::vector<int32_t> own = token_ids_in(word); own.size() == 1) ids.push_back(own[0]);
+    const std::vector<int32_t> own = token_ids_in(word);
+    if (own.size() == 1 && std::ranges::count(stops, own[0]) == 0) ids.push_back(own[0]);
   }
   return ids;
 }

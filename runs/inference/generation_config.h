@@ -1,6 +1,7 @@
 // How a model's makers want it sampled: its generation_config.json.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -19,8 +20,8 @@ class GenerationConfig {
   Json operator[](std::string_view key) const { return keys_[key]; }
   /// 0 is off, which a file written for vLLM spells -1.
   int64_t top_k(int64_t fallback) const;
-  /// Those of `suppress_tokens`, and the `bad_words_ids` that are single tokens.
-  std::vector<int32_t> banned_tokens() const;
+  /// Those of `suppress_tokens`, and the `bad_words_ids` that are single tokens and not `stops`.
+  std::vector<int32_t> banned_tokens(std::span<const int32_t> stops) const;
   std::vector<std::string> stop_strings() const;
   /// Names the keys that change what transformers generates, and do nothing here.
   void note_unapplied(bool is_length_given) const;

@@ -46,8 +46,9 @@ struct Parcel {
 
   void pass(GenerationRequest& request) {
     // A new field does not compile until it is passed too.
-    auto& [a, b, c, d, e, f, g, h, i, j, k, l, m] = request;
-    [this](auto&... fields) { (this->pass(fields), ...); }(a, b, c, d, e, f, g, h, i, j, k, l, m);
+    auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n] = request;
+    [this](auto&... fields) { (this->pass(fields), ...); }(a, b, c, d, e, f, g, h, i, j, k, l, m,
+                                                           n);
   }
 
   bool is_filling = false;
@@ -207,6 +208,7 @@ void GenerationQueue::fail_all(std::vector<Order> orders) {
   for (auto& [number, job] : jobs_) orders.push_back({.listener = std::move(job.listener)});
   TextUpdate failure;
   failure.finish = Finish::failed;
+  failure.failure = std::current_exception();
   for (const Order& order : orders) {
     if (order.listener) order.listener(failure);
   }

@@ -74,6 +74,7 @@ class GenerationQueue {
   void carry_out(Order& order);
   void deliver(TextUpdate update);
   void forget(int64_t job);
+  /// With the exception that is being handled.
   void fail_all(std::vector<Order> orders);
 
   const LoadedModel& model_;

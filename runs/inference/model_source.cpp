@@ -154,7 +154,8 @@ fs::path find_model(const std::string& name, ModelPart part) {
   refuse("{} has no config.json, so it is not a model folder", name);
 }
 
-std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name) {
+std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name,
+                                                const std::string& moved_base) {
   if (name == "byte") return Tokenizer::of_bytes();
   if (name == "char" || name == "bpe") {
     refuse("the {} tokenizer depends on a text; name the run or the prepared folder that has it",
@@ -171,6 +172,10 @@ std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name) {
   });
   if (!files.texts.empty()) return Tokenizer::from(files);
   refuse_unread_tokenizer(place);
+  if (!is_file && is_present(place / LoraSpec::kConfigFile)) {  // An adapter has its base's.
+    const ModelSource adapter(name, moved_base, ModelPart::tokenizer);
+    if (adapter.tokenizer) return adapter.tokenizer;
+  }
   refuse("{} has neither tokenizer.json nor vocab.json and merges.txt", name);
 }
 

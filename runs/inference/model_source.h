@@ -24,7 +24,8 @@ bool is_local(const std::string& name);
 fs::path find_model(const std::string& name, ModelPart part);
 
 /// "char" is not among these: it depends on the text. Refuses a model that has no tokenizer.
-std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name);
+std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name,
+                                                const std::string& moved_base = "");
 
 /// Refuses a folder whose tokenizer is only in a form that Backspool cannot read.
 void refuse_unread_tokenizer(const fs::path& folder);

@@ -54,7 +54,7 @@ std::vector<int32_t> banned_tokens(const ModelSource& source, std::vector<int32_
                                    std::span<const int32_t> stops) {
   std::vector<int32_t> banned = std::move(textless);
   for (const int32_t id : stops) std::erase(banned, id);
-  for (const int32_t id : source.generation.banned_tokens()) {
+  for (const int32_t id : source.generation.banned_tokens(stops)) {
     if (id >= 0 && id < source.spec.vocab_size) banned.push_back(id);
   }
   std::ranges::sort(banned);
@@ -178,7 +178,8 @@ GenerationRequest RequestMaker::from_text(const SampleOptions& options, std::str
     refuse_unread_tokenizer(source_.folder);
     return from_ids(options, parse_ids(text));
   }
-  std::vector<int32_t> ids = source_.tokenizer->encode(text, true);
+  std::vector<int32_t> ids = source_.tokenizer->prefix();
+  source_.tokenizer->encode_part(text, Origin::start, ids);
   if (has_typed_bos(*source_.tokenizer, ids)) {
     ids.erase(ids.begin(), ids.begin() + std::ssize(source_.tokenizer->prefix()));
     note_once("note: the prompt begins with BOS, so no other is added");
@@ -200,6 +201,7 @@ GenerationRequest RequestMaker::from_chat(const SampleOptions& options, Chat cha
   GenerationRequest reply =
       request(options, chat_template().encode(chat), chat_template().end_of_turn());
   reply.starts_text = chat.add_generation_prompt;
+  reply.skips_special_tokens = options.skip_special_tokens.value_or(true);
   return reply;
 }
 
@@ -234,7 +236,8 @@ GenerationRequest RequestMaker::request(const SampleOptions& options, std::vecto
       .stop_tokens =
           own["eos_token_id"] ? token_ids_in(own["eos_token_id"]) : source_.spec.eos_tokens,
       .stop_strings = options.stop.empty() ? own.stop_strings() : options.stop,
-      .speculate = options.speculate};
+      .speculate = options.speculate,
+      .skips_special_tokens = options.skip_special_tokens.value_or(false)};
   for (const std::string& stop : request.stop_strings) {
     if (valid_length(stop) < stop.size()) refuse("a stop string is not UTF-8");
   }

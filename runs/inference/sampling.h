@@ -27,6 +27,7 @@ struct SampleOptions {
   double presence_penalty = 0, frequency_penalty = 0;
   std::vector<std::string> stop;
   bool instruct = false, ignore_eos = false, pre_tokenized = false;
+  std::optional<bool> skip_special_tokens;  ///< By default, only a chat's reply goes without them.
   /// For what neither an option nor the model sets.
   struct Defaults {
     double temperature = 0.8;
@@ -54,7 +55,7 @@ class RequestMaker {
   RequestMaker(const ModelSource& source, std::string chat_template);
 
   GenerationRequest from_ids(const SampleOptions& options, std::vector<int32_t> prompt) const;
-  /// The text as it is, after any BOS. Without any, it begins a document.
+  /// The text as it is, after any BOS and with no EOS. Without any, it begins a document.
   GenerationRequest from_text(const SampleOptions& options, std::string_view text) const;
   /// `options.system` goes first, unless the chat has a system turn.
   GenerationRequest from_chat(const SampleOptions& options, Chat chat) const;

@@ -32,12 +32,22 @@ void GrowingResult::add(const TextUpdate& update) {
   }
   sample.text += update.text;
   if (!update.text.empty()) observer().on_text(update.sample, update.text);
-  if (update.finish != Finish::not_yet)
-    sample.finish_reason = finish_reason(update.finish), --unfinished;
+  if (update.finish != Finish::not_yet) sample.finish_reason = finish_reason(update), --unfinished;
+}
+
+TextGenerator::TextGenerator(const LanguageModel& model, const Tokenizer* tokenizer,
+                             const SchedulerLimits& limits)
+    : scheduler_(model, limits), tokenizer_(tokenizer) {
+  if (tokenizer == nullptr) return;
+  for (const ListedToken& added : tokenizer->added_tokens()) {
+    if (added.is_special) special_tokens_.insert(added.token.id);
+  }
 }
 
 int64_t TextGenerator::submit(GenerationRequest request) {
-  const Sample blank{{tokenizer_, request.stop_strings, request.starts_text}, request.stop_tokens};
+  const Sample blank{{tokenizer_, request.stop_strings, request.starts_text},
+                     request.stop_tokens,
+                     request.skips_special_tokens};
   const int64_t samples = request.samples, number = scheduler_.submit(std::move(request));
   for (int64_t sample = 0; sample < samples; ++sample) samples_.insert({{number, sample}, blank});
   return number;
@@ -54,13 +64,16 @@ std::vector<TextUpdate> TextGenerator::step() {
     // One step may bring the results of two passes, and a stop string may have come in the first.
     const auto place = samples_.find({update.request, update.sample});
     if (place == samples_.end()) continue;
-    auto& [stream, stop_tokens, held] = place->second;
+    auto& [stream, stop_tokens, skips_special_tokens, held] = place->second;
     held.request = update.request, held.sample = update.sample;
     held.finish = update.finish, held.cached_tokens = update.cached_tokens;
+    held.failure = update.failure;
     std::ranges::move(update.prompt_scores, std::back_inserter(held.prompt_scores));
     for (ScoredToken& token : update.tokens) {
       held.offsets.push_back(stream.length());
-      if (std::ranges::count(stop_tokens, token.id) == 0) held.text += stream.add(token.id);
+      const bool is_hidden = skips_special_tokens && special_tokens_.contains(token.id);
+      if (std::ranges::count(stop_tokens, token.id) == 0)
+        held.text += is_hidden ? stream.add_hidden(token.id) : stream.add(token.id);
       held.tokens.push_back(std::move(token));
       if (stream.has_stopped()) break;
     }
@@ -76,10 +89,9 @@ std::vector<TextUpdate> TextGenerator::step() {
   return ready;
 }
 
-const char* finish_reason(Finish finish) {
-  require(finish != Finish::failed,
-          "the model's logits are not finite; its weights may be damaged");
-  return finish == Finish::stop ? "stop" : "length";
+const char* finish_reason(const SampleUpdate& last) {
+  if (last.finish == Finish::failed) std::rethrow_exception(last.failure);
+  return last.finish == Finish::stop ? "stop" : "length";
 }
 
 void generate_all(const LanguageModel& model, const Tokenizer* tokenizer,

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <span>
 
 #include "framework/core/reporting.h"
@@ -26,8 +27,7 @@ class TextGenerator {
  public:
   /// Without a tokenizer, the text is the ids.
   TextGenerator(const LanguageModel& model, const Tokenizer* tokenizer,
-                const SchedulerLimits& limits)
-      : scheduler_(model, limits), tokenizer_(tokenizer) {}
+                const SchedulerLimits& limits);
 
   int64_t submit(GenerationRequest request);
   void cancel(int64_t request);
@@ -41,11 +41,13 @@ class TextGenerator {
   struct Sample {
     TextStream stream;
     std::vector<int32_t> stop_tokens;
+    bool skips_special_tokens = false;
     TextUpdate held;
   };
 
   Scheduler scheduler_;
   const Tokenizer* tokenizer_;
+  std::set<int32_t> special_tokens_;
   std::map<std::pair<int64_t, int64_t>, Sample> samples_;  ///< By request and sample.
 };
 
@@ -63,8 +65,8 @@ struct GrowingResult {
   int64_t unfinished = 0;  ///< Samples.
 };
 
-/// `stop` or `length`. Throws for a sample that failed.
-const char* finish_reason(Finish finish);
+/// `stop` or `length`. For a sample that failed, it throws the cause.
+const char* finish_reason(const SampleUpdate& last);
 
 /// Runs the requests together, and hands over each one's result, in their order. Each sample's text
 /// streams to the observer. When asked to stop, it hands over what has begun, and returns.

@@ -17,6 +17,8 @@ class TextStream {
 
   /// Returns the text that is now certain: whole characters that are no part of a stop string.
   std::string add(int32_t token);
+  /// The same for a token whose text is never returned, though a stop string may have it.
+  std::string add_hidden(int32_t token);
   /// Returns the rest.
   std::string finish();
 
@@ -27,11 +29,14 @@ class TextStream {
   int64_t length() const { return length_; }
 
  private:
-  std::string scan(const std::string& text);
+  std::string scan(const std::string& text, bool is_hidden = false);
+  /// Removes the first bytes of `unsure_`, and returns those that are not hidden.
+  std::string take(size_t count);
 
   const Tokenizer* tokenizer_;
   std::vector<std::string> stops_;
   std::string unfinished_, unsure_;
+  std::vector<bool> is_hidden_;  ///< For each byte of `unsure_`.
   int64_t length_ = 0;
   bool is_at_start_, has_stopped_ = false;
 };

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from chats import turns
 from corpora import WITH_BOS
-from program import HAS_MPI, MODELS, mpirun, refused, row, rows, run
+from program import HAS_MPI, MODELS, PROGRAM, mpirun, refused, row, rows, run, stand_in_cards
 from serving import ENDLESS, Server, events, message, response_on, until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -90,7 +90,7 @@ def test_tokenize_and_detokenize(server, chat_model):
         (COMPLETIONS, "top_p", -1),
         (COMPLETIONS, "top_k", 1.5),
         (COMPLETIONS, "n", 129),
-        (COMPLETIONS, "max_tokens", -1),
+        (COMPLETIONS, "max_tokens", -2),
         (COMPLETIONS, "stop", [1]),
         (COMPLETIONS, "stop", ["a"] * 65),
         (COMPLETIONS, "stop", "a" * 1025),
@@ -117,6 +117,8 @@ def test_tokenize_and_detokenize(server, chat_model):
         (CHAT, "response_format", {"type": "json_object"}),
         (CHAT, "tools", [{"type": "function"}]),
         (CHAT, "tool_choice", "required"),
+        (CHAT, "verbosity", "low"),
+        (CHAT, "reasoning_effort", "high"),
     ],
     ids=lambda value: str(value)[-24:],
 )
@@ -129,9 +131,53 @@ def test_a_bad_field_is_named(server, path, field, value):
 
 def test_fields_that_ask_for_nothing_pass(server):
     idle = {"tools": [], "response_format": {"type": "text"}, "user": "u", "seed": None, "a": None}
-    idle |= {"echo": False, "best_of": 1, "logprobs": False}
+    idle |= {"echo": False, "best_of": 1, "logprobs": False, "length_penalty": 1.0}
+    idle |= {"verbosity": "medium", "reasoning_effort": "none", "cache_prompt": True}
+    idle |= {"prompt_cache_options": {"ttl": "30m"}, "stop_token_ids": []}
     server.ask(CHAT, {"messages": turns("a"), "max_tokens": 1, "top_k": -1} | idle)
     assert server.complete(prompt="a", **idle)["choices"][0]["logprobs"] is None
+
+
+def test_a_seed_of_minus_1_is_random(chat_model):
+    body = {"prompt": "a", "max_tokens": 60, "ignore_eos": True}
+    with Server(chat_model, seed=3) as seeded:
+        assert texts(seeded.complete(**body)) == texts(seeded.complete(**body))
+        assert texts(seeded.complete(**body, seed=-1)) != texts(seeded.complete(**body, seed=-1))
+
+
+def test_a_length_of_minus_1_fills_the_context(chat_model):
+    with Server(chat_model, context=70, ignore_eos=True, max_new_tokens=3) as short:
+        assert short.complete(prompt="a", max_tokens=-1)["usage"]["total_tokens"] == 70
+        for field in ["max_tokens", "max_completion_tokens"]:
+            answer = short.ask(CHAT, {"messages": turns("a"), field: -1})
+            assert answer["usage"]["total_tokens"] == 70
+
+
+def test_no_reasoning_effort_turns_thinking_off(chat_model):
+    Path("own.jinja").write_text("{{ messages[0].content }}{{ enable_thinking }}")
+    body = {"messages": turns("a"), "reasoning_effort": "none"}
+    with Server(chat_model, chat_template="own.jinja") as own:
+        for kwargs, text in [({}, "aFalse"), ({"enable_thinking": True}, "aTrue")]:
+            found = own.ask("/tokenize", body | {"chat_template_kwargs": kwargs})
+            assert found == own.ask("/tokenize", {"prompt": text})
+
+
+def test_special_tokens_stay_out_of_a_reply_and_may_stop_it(server):
+    special = "<|endoftext|>"
+    (token,) = server.ask("/tokenize", {"prompt": special})["tokens"]
+    keys = {"logit_bias": {token: 12}, "ignore_eos": True, "seed": 1, "max_tokens": 60}
+
+    def reply(**more):
+        answer = server.ask(CHAT, {"messages": turns("a")} | keys | more)
+        return answer["choices"][0]["message"]["content"]
+
+    whole = reply(skip_special_tokens=False)
+    assert special in whole and reply() == whole.replace(special, "") != ""
+    after = whole.rpartition(special)[2][:2]
+    for stop in [special, special + after, special + "never"]:
+        assert reply(stop=stop) == whole.partition(stop)[0].replace(special, "")
+    (whole,) = texts(server.complete(**keys, skip_special_tokens=False))
+    assert special in whole and texts(server.complete(**keys)) == [whole.replace(special, "")]
 
 
 def test_a_top_p_of_0_is_greedy(server):
@@ -151,6 +197,57 @@ def test_a_default_length_fits_the_limit_on_logprobs(server):
 def test_only_a_page_of_this_machine_may_post(server, host, status):
     headers = {"Host": host, "Origin": f"http://{host}", "Content-Type": "application/json"}
     server.ask("/tokenize", {"prompt": "a"}, status, headers=headers)
+
+
+@pytest.mark.parametrize("path", ["/", "/health", "/metrics", "/v1/models", "/tokenize", "/none"])
+def test_every_route_checks_the_host(server, path):
+    error = server.ask(path, status=403, headers={"Host": "site.invalid"})["error"]
+    assert "--allowed-hosts" in error["message"]
+
+
+def test_a_proxy_may_pass_its_own_name(chat_model):
+    with Server(chat_model, allowed_hosts="Proxy.invalid") as behind:
+        behind.ask("/v1/models", headers={"Host": "proxy.invalid:443"})
+        behind.ask("/v1/models", status=403, headers={"Host": "site.invalid"})
+
+
+def test_each_refusal_is_a_line_of_the_log_with_no_prompt(chat_model):
+    Path("own.jinja").write_text("{{ raise_exception('no ' + messages[0].content) }}")
+    cases = [
+        (message({"prompt": ["it's private", 1]}), 400, "must be a string"),
+        (message({"prompt": {"a": "' private '\n"}}), 400, "prompt is"),
+        (message(b'{"prompt": "private'), 400, "not valid JSON"),
+        (message({"prompt": "private", "grammar": "a"}), 400, "grammar"),
+        (message({"prompt": "private", "max_tokens": 10**6}), 400, "context"),
+        (message({"messages": turns([{"private": 1}])}, CHAT), 400, "message 1"),
+        (message({"messages": turns("private")}, CHAT), 400, "template"),
+        (message({"model": "other"}), 404, "other"),
+        (b"GET /none?private HTTP/1.1\r\n\r\n", 404, "GET /none"),
+        (b"private\n\n\r\n\r\n", 400, "not valid HTTP"),
+    ]
+    with Server(chat_model, chat_template="own.jinja") as logged:
+        for data, status, cause in cases:
+            before = logged.log()
+            logged.complete(prompt="private", max_tokens=1)
+            with logged.connect(data) as connection:
+                assert response_on(connection).status == status
+            (line,) = logged.log().removeprefix(before).splitlines()
+            assert line.startswith(str(status)) and cause in line
+    assert "private" not in logged.log()
+
+
+@pytest.mark.skipif(b"__asan_init" in PROGRAM.read_bytes(), reason="it keeps freed memory")
+def test_large_requests_leave_no_memory_behind(chat_model):
+    def resident():
+        status = Path(f"/proc/{fresh.process.pid}/status").read_text()
+        return int(status.partition("RssAnon:")[2].split()[0]) << 10
+
+    bodies = [{"prompt": [[]] * 200_000}, {"a": [{"b": "c"}] * 100_000}, {"prompt": [1] * 300_000}]
+    with Server(chat_model) as fresh:
+        before = resident()
+        for body in bodies * 3:
+            fresh.ask(COMPLETIONS, body, 400)
+        assert resident() - before < 24 << 20
 
 
 def test_a_key_read_from_a_file_may_end_its_line(chat_model):
@@ -235,6 +332,11 @@ def test_what_cannot_start_is_refused(server, chat_model):
     refused("api_key", "serve", m=chat_model, port=0, api_key="")
     refused("missing.jinja", "serve", m=chat_model, port=0, chat_template="missing.jinja")
     refused("-m", "serve", port=0)
+
+
+@pytest.mark.parametrize("command", ["serve", "sample", "chat", "tokenize"])
+def test_a_second_model_is_refused(command):
+    refused("one model", command, "-m", MODELS / "gpt2", "--model", MODELS / "llama")
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -322,6 +424,26 @@ def test_damaged_weights_fail_a_request_and_not_the_server(chat_model):
         with server.open(COMPLETIONS, {"stream": True}) as stream:
             assert "finite" in json.loads(stream.read().removeprefix(b"data: "))["error"]["message"]
         until(server.is_idle)
+
+
+def test_a_failed_allocation_fails_its_requests_and_not_the_server(server, chat_model):
+    body = {"prompt": "the cat", "max_tokens": 30, "temperature": 0, "ignore_eos": True}
+    expected = server.complete(**body, logprobs=0)["choices"][0]
+    with Server(chat_model, device="cuda", env=stand_in_cards("n"), cache_tokens=256) as card:
+        Path("full").touch()  # A graph needs memory of its own, some steps into a reply.
+        error = card.ask(COMPLETIONS, body, 500)["error"]
+        assert "out of memory" in error["message"] and "500" in card.log()
+        with card.open(COMPLETIONS, body | {"stream": True}) as stream:
+            assert b"out of memory" in stream.read()
+        until(card.is_idle)
+        Path("full").unlink()
+        # What those left in the cache is right.
+        again = card.complete(**body | {"prompt": "the cat" + expected["text"], "max_tokens": 5})
+        assert texts(again) == texts(
+            server.complete(**body | {"prompt": "the cat" + expected["text"], "max_tokens": 5})
+        )
+        found = card.complete(**body, logprobs=0)["choices"][0]["logprobs"]["token_logprobs"]
+        assert found == pytest.approx(expected["logprobs"]["token_logprobs"], abs=1e-4)
 
 
 def children_of(process):

@@ -212,6 +212,23 @@ def test_a_streamed_chat(client, chat):
         assert theirs.finish_reason == ours.finish_reason
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_client_gathers_choices_whose_first_text_is_held_back(client, chat, seed):
+    keys = {"messages": turns("a"), "n": 3, "seed": seed, "max_tokens": 20, "logprobs": True}
+    keys["stop"] = chat(**keys).choices[0].message.content[:8] + "never"
+    chunks = [valid(chunk).choices[0] for chunk in chat(stream=True, **keys)]
+    opening = [(c.index, c.delta.role, c.delta.content, c.logprobs) for c in chunks[:3]]
+    assert opening == [(index, "assistant", "", None) for index in range(3)]
+    with client.chat.completions.stream(model="own/tiny", **keys) as stream:
+        stream.until_done()
+        gathered = stream.current_completion_snapshot
+    for ours, theirs in zip(chat(**keys).choices, gathered.choices, strict=True):
+        assert (theirs.message.role, theirs.message.content) == ("assistant", ours.message.content)
+        assert [t.token for t in theirs.logprobs.content] == [
+            t.token for t in ours.logprobs.content
+        ]
+
+
 def test_the_context_bounds_a_reply(chat, complete):
     answer = chat(messages=turns("a"), temperature=0)
     assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (CONTEXT, "length")

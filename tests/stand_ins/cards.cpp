@@ -1,6 +1,7 @@
 // A CUDA plug-in whose cards are the CPU. STAND_IN_CARDS has a letter for each: `o` is an old one,
 // and `s` one that shares the host's memory.
 // Its graphs replay kernels and copies without the host code around them, as real ones do.
+// While there is a file named `full`, it has no more memory to give.
 #include <cuda_runtime.h>
 #include <unistd.h>
 
@@ -47,7 +48,9 @@ class StandInCard final : public Backend {
   void* native_stream() override { return &stream_; }
 
  private:
-  void* acquire_slab(int64_t bytes) override { return std::aligned_alloc(256, bytes); }
+  void* acquire_slab(int64_t bytes) override {
+    return access("full", F_OK) == 0 ? nullptr : std::aligned_alloc(256, bytes);
+  }
   void release_slab(void* slab, int64_t /*bytes*/) override { std::free(slab); }
   std::function<void()> capture(const std::function<void()>& work) override {
     const auto graph = std::make_shared<StandInStream::Graph>();
