@@ -243,3 +243,15 @@ def test_generation_settings_that_do_not_apply_are_noted():
     edit("model/generation_config.json", max_length=30, **keys)
     notes = run("sample", m="model").err
     assert all(key in notes for key in [*keys, "max_length"])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_scaling": {}, "rope_parameters": {"rope_type": "linear", "factor": 8.0}},
+        {"auto_map": {"AutoModelForCausalLM": "own.Model", "AutoConfig": "own.Config"}},
+    ],
+)
+def test_keys_that_transformers_passes_over(changes):
+    copy("llama", **changes)
+    assert_same_loss("model", "model")

@@ -150,3 +150,21 @@ def test_other_tensors_are_refused():
 def test_a_pickled_adapter_says_how_to_convert_it():
     adapter_by_peft("llama").save_pretrained("pickled", safe_serialization=False)
     refused(["adapter_model.bin", "save_pretrained"], "sample", m="pickled")
+
+
+@pytest.mark.filterwarnings("ignore:You have requested")
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_ensure_weight_tying_leaves_the_blocks_adapters_as_they_are(family):
+    model = adapter_by_peft(family, ensure_weight_tying=True)
+    assert json.loads(Path("adapter/adapter_config.json").read_text())["ensure_weight_tying"]
+    assert our_loss("adapter") == pytest.approx(loss_of(model).item(), abs=1e-4)
+
+
+def test_an_adapter_has_its_bases_tokenizer(chat_model):
+    shutil.copytree(chat_model, "base")
+    peft.get_peft_model(load("base"), peft.LoraConfig()).save_pretrained("adapter")
+    expected = row("tokenize", m="base", p="the cat")
+    assert row("tokenize", m="adapter", p="the cat") == expected
+    Path("base").rename("moved")
+    refused("--base", "tokenize", m="adapter", p="the cat")
+    assert row("tokenize", m="adapter", base="moved", p="the cat") == expected

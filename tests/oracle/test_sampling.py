@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from program import MODELS, row, rows, run
-from vocabularies import convert
+from vocabularies import convert, tokenizers
 
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
@@ -66,3 +66,35 @@ def test_a_reply_lacks_the_space_that_sentencepiece_puts_first(tiny):
     continued, reply = row("sample", **keys), row("sample", chat_template="short.jinja", **keys)
     assert reply["text"] == theirs.decode(reply["ids"])
     assert continued["text"].startswith(" ") and not reply["text"].startswith(" ")
+
+
+@pytest.mark.parametrize("key", ["bad_words_ids", "suppress_tokens"])
+def test_only_suppress_tokens_bans_an_eos(model, key):
+    likeliest = int(model(torch.tensor([PROMPT])).logits[0, -1].argmax())
+    keys = {"eos_token_id": likeliest, "do_sample": False, "max_new_tokens": 6}
+    keys[key] = [[likeliest], [0]] if key == "bad_words_ids" else [likeliest]
+    shutil.copytree(MODELS / "llama", "model")
+    Path("model/generation_config.json").write_text(json.dumps(keys))
+    theirs = model.generate(torch.tensor([PROMPT]), **keys)[0, len(PROMPT) :].tolist()
+    assert row("sample", m="model", p=OURS["p"], dtype="float32")["ids"] == theirs
+    assert (theirs == [likeliest]) == (key == "bad_words_ids")
+
+
+def test_a_prompt_does_not_end_with_the_eos_that_a_tokenizer_appends(chat_model):
+    shutil.copytree(chat_model, "model")
+    plain = row("sample", m="model", p="the cat", k=1)["prompt_ids"]
+    theirs = tokenizers.Tokenizer.from_file("model/tokenizer.json")
+    eos = ("<|endoftext|>", theirs.token_to_id("<|endoftext|>"))
+    theirs.post_processor = tokenizers.processors.TemplateProcessing(f"$A {eos[0]}", None, [eos])
+    theirs.save("model/tokenizer.json")
+    assert row("tokenize", m="model", p="the cat")["ids"] == [*plain, eos[1]]
+    assert row("sample", m="model", p="the cat", k=1)["prompt_ids"] == plain
+
+
+def test_a_chat_model_that_stops_at_once_suggests_instruct(chat_model):
+    shutil.copytree(chat_model, "model")
+    keys = {"m": "model", "p": "the cat", "temperature": 0, "k": 3}
+    assert "--instruct" not in run("sample", **keys).err
+    Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": list(range(272))}))
+    assert "--instruct" in run("sample", **keys).err
+    assert "--instruct" not in run("sample", "--instruct", **keys).err
