@@ -102,6 +102,11 @@ struct Stream {
   Delta delta;
 };
 
+/// A block's part of `Recompute`.
+struct Drops {
+  bool norms = false, mlp = false;
+};
+
 class Block : public Module {
  public:
   Block(const Module& parent, const DecoderSpec& spec, int64_t layer, const Tensor& frequencies,
@@ -115,11 +120,16 @@ class Block : public Module {
              Start::of(spec).writer, Start::of(spec).reader) {}
 
   /// Positions do not mix after attention, so those that are not picked are dropped there.
-  Stream operator()(const Stream& in, const Pass& pass, const LayerCache* cache) const {
-    const auto [x, h] = attention_norm_.add(in.residual, in.delta, dropout_, pass.dropout_keys);
-    const auto [y, g] = mlp_norm_.add(picked_rows(x, pass), attention_(h, pass, cache), dropout_,
-                                      pass.dropout_keys);
-    return {y, mlp_.delta(g, pass.dropout_keys)};
+  Stream operator()(const Stream& in, const Pass& pass, const LayerCache* cache,
+                    Drops drops = {}) const {
+    const auto add = [&](const Norm& norm, const Tensor& residual, const Delta& delta) {
+      const SumAndNorm out = norm.add(residual, delta, dropout_, pass.dropout_keys);
+      if (drops.norms) remake_in_backward(out.normed, [&norm, sum = out.sum] { return norm(sum); });
+      return out;
+    };
+    const auto [x, h] = add(attention_norm_, in.residual, in.delta);
+    const auto [y, g] = add(mlp_norm_, picked_rows(x, pass), attention_(h, pass, cache));
+    return {y, mlp_.delta(g, pass.dropout_keys, drops.mlp)};
   }
 
   Stream recomputed(const Stream& in, const Pass& pass) const {
@@ -162,11 +172,13 @@ class Decoder final : public LanguageModel, Module {
     Pass each = pass;
     for (int64_t i = layers_.first; i < layers_.end; ++i) {
       store().reach({marks_[i], marks_[i + 1]});
-      const LayerCache own =
-          cache != nullptr ? cache->layer(i - layers_.first, pass.sequences) : LayerCache();
+      const int64_t n = i - layers_.first;
+      const LayerCache own = cache != nullptr ? cache->layer(n, pass.sequences) : LayerCache();
       each.picked = i + 1 == spec_.layers ? pass.picked : Tensor();
-      stream = pass.recompute ? blocks_[i].recomputed(stream, each)
-                              : blocks_[i](stream, each, own.keys ? &own : nullptr);
+      const Drops drops{n < pass.recompute.norms, n < pass.recompute.mlps};
+      stream = n < pass.recompute.blocks
+                   ? blocks_[i].recomputed(stream, each)
+                   : blocks_[i](stream, each, own.keys ? &own : nullptr, drops);
     }
     if (!mesh().pipeline.is_last()) return packed(stream);
     store().reach({marks_.back(), std::ssize(store().parameters())});

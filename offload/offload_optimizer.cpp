@@ -5,7 +5,8 @@
 // so it can run anywhere, a chunk at a time, and give the same bits. With AdamW, the float32 master
 // weight and its two moments (a chunk's record) are 12 bytes a weight, read and written once a
 // step. Running the rule where they rest keeps those 24 bytes off the device's link, which carries
-// only the gradient out (4) and the new weight in (2, in bfloat16).
+// only the gradient out (4) and the new weight in (2, in bfloat16). With bfloat16 state the record
+// is only the two moments, 4 bytes, and the old weight comes out beside the gradient (2 and 2).
 //
 // `clip` depends on the whole gradient's norm, so no chunk can start before backward ends. All that
 // can be hidden is around that point:
@@ -41,19 +42,24 @@ constexpr int kMatrices = ParameterStore::kMatrices, kVectors = ParameterStore::
 constexpr int64_t kChunkWeights = offload::Chunk::kMostWeights;
 
 /// The store lays matrices out in the order of backward, so forward needs the last ones first.
-std::vector<offload::Chunk> cut_into_chunks(const std::vector<Span>& spans, int64_t arrays) {
+std::vector<offload::Chunk> cut_into_chunks(const ParameterStore& store,
+                                            const std::vector<Span>& spans, int64_t states) {
   std::vector<offload::Chunk> chunks;
   for (auto span = spans.rbegin(); span != spans.rend(); ++span) {
     const Range all = span->elements;
+    const DType dtype = store.groups()[span->group].grads.dtype();
     for (int64_t i = ceil_div(all.count(), kChunkWeights) - 1; i >= 0; --i) {
       const Range own = Range{i, i + 1}.scaled(kChunkWeights).shifted(all.first).within(all);
-      chunks.push_back({.index = std::ssize(chunks),
-                        .group = span->group,
-                        .first = own.first,
-                        .count = own.count(),
-                        .arrays = arrays,
-                        .rate_factor = span->treatment.rate_factor,
-                        .weight_decay = span->treatment.weight_decay});
+      chunks.push_back(
+          {.index = std::ssize(chunks),
+           .group = span->group,
+           .first = own.first,
+           .count = own.count(),
+           .arrays = dtype == DType::float32 ? 1 + states : states,
+           .rate_factor = span->treatment.rate_factor,
+           .weight_decay = span->treatment.weight_decay,
+           .dtype = dtype,
+           .rounding_key = span->rounding_key + static_cast<uint32_t>(own.first - all.first)});
     }
   }
   return chunks;
@@ -83,8 +89,8 @@ OffloadOptimizer::OffloadOptimizer(ParameterStore& store, const OptimizerSetting
       ranges_(ranges),
       is_sparse_(where.is_sparse),
       no_graphs_(device_.suspend_graphs()),
-      chunks_(cut_into_chunks(spans_of(store, settings, ranges),
-                              1 + std::ssize(state_names(settings.rule)))),
+      chunks_(cut_into_chunks(store, spans_of(store, settings, ranges),
+                              std::ssize(state_names(settings.rule)))),
       norm_(device_.allocate_pinned(sizeof(float))),
       is_sent_(chunks_.size(), true) {
   offload::Updaters updaters = make_updaters(settings.rule, where);
@@ -99,7 +105,7 @@ OffloadOptimizer::OffloadOptimizer(ParameterStore& store, const OptimizerSetting
                                    : offload::keep_on_disk(chunks_, where.folders);
   for (size_t i = 0; i <= state_names(settings.rule).size(); ++i) arrays_.emplace_back(*this, i);
   if (where.folders.empty() && !is_sparse_ && store.mesh().world.size() == 1) {
-    staged_ = device_.allocate_pinned(4 * ranges[kMatrices].count());
+    staged_ = device_.allocate_pinned(store.groups()[kMatrices].grads.bytes());
     staging_lane_ = device_.open_lane();
   }
   if (where.xclbin.empty() && environment("BACKSPOOL_GPU_HELPS") != "0" && records_->pin(device_)) {
@@ -116,12 +122,13 @@ OffloadOptimizer::~OffloadOptimizer() {
   store_.before_use = nullptr;
 }
 
-int64_t OffloadOptimizer::host_bytes(int64_t weights, UpdateRule rule,
+int64_t OffloadOptimizer::host_bytes(int64_t weights, UpdateRule rule, DType state,
                                      const OffloadSettings& where) {
-  const int64_t record = 4 * (1 + std::ssize(state_names(rule)));
+  const int64_t size = size_of(state);
+  const int64_t record = size * std::ssize(state_names(rule)) + (state == DType::float32 ? 4 : 0);
   const int64_t at_once = std::min(weights, host_workers(where) * kChunkWeights);
   // A record and a gradient, for all weights or for those under way, and the latter's new values.
-  return (record + 4) * (where.folders.empty() ? weights : at_once) + 4 * at_once;
+  return (record + size) * (where.folders.empty() ? weights : at_once) + 4 * at_once;
 }
 
 void OffloadOptimizer::fetch_early() {
@@ -141,10 +148,9 @@ void OffloadOptimizer::take_gradients(int64_t end) {
     if (next.group == kMatrices) end = std::min(end, next.first + next.count);
   }
   if (!staged_ || end <= staging_.end) return;
-  const float* grads = store_.groups()[kMatrices].grads.data<float>();
-  staging_ = {end, staging_lane_->copy(grads + staging_.end,
-                                       static_cast<float*>(staged_.get()) + staging_.end,
-                                       4 * (end - staging_.end), device_.record().get())};
+  const Tensor grads = store_.groups()[kMatrices].grads.view(staging_.end, {end - staging_.end});
+  char* to = static_cast<char*>(staged_.get()) + bytes_of(grads.dtype(), staging_.end);
+  staging_ = {end, staging_lane_->copy(grads.data(), to, grads.bytes(), device_.record().get())};
 }
 
 void OffloadOptimizer::compact_gradients() {
@@ -221,12 +227,12 @@ std::shared_ptr<Event> OffloadOptimizer::fetch(const Worker& worker, offload::Jo
                              own.count() * sizeof(SparseEntry));
   }
   if (chunk.group == kMatrices && chunk.first + chunk.count <= staged_for_update_.end) {
-    job.grads = static_cast<const float*>(staged_.get()) + chunk.first;
+    job.grads = static_cast<const char*>(staged_.get()) + bytes_of(chunk.dtype, chunk.first);
     return staged_for_update_.arrival;
   }
-  job.grads = static_cast<const float*>(worker.grads.get());
-  return worker.lane->copy(store_.groups()[chunk.group].grads.data<float>() + chunk.first,
-                           worker.grads.get(), 4 * chunk.count);
+  job.grads = worker.grads.get();
+  const Tensor grads = store_.groups()[chunk.group].grads.view(chunk.first, {chunk.count});
+  return worker.lane->copy(grads.data(), worker.grads.get(), grads.bytes());
 }
 
 void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
@@ -240,7 +246,7 @@ void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
   const size_t queues = next_in_queue_.size();
   for (size_t i = 0; (i = next_in_queue_[number % queues].fetch_add(queues)) < chunks_.size();) {
     const Chunk& chunk = chunks_[i];
-    const Tensor& values = store_.groups()[chunk.group].values;
+    const Tensor values = store_.groups()[chunk.group].values.view(chunk.first, {chunk.count});
     offload::Job job{.rule = settings_.rule,
                      .scalars = scalars,
                      .squared_norm = squared_norm,
@@ -249,18 +255,19 @@ void OffloadOptimizer::work(size_t number, const UpdateScalars& scalars) {
                      .weights = {worker.weights.get(), values.dtype()}};
     job.scalars.learning_rate *= chunk.rate_factor;
     const std::shared_ptr<Event> arrival = fetch(worker, job);
-    records_->visit(
-        chunk, 0, chunk.record_floats(), true, worker.updater->record_buffer(), [&](float* record) {
-          job.record = record;
-          arrival->wait();
-          worker.updater->run(job);
-          const int64_t size = size_of(values.dtype());
-          worker.lane
-              ->copy(job.weights.data, values.data<char>() + chunk.first * size, chunk.count * size)
-              ->wait();
-          // Forward may go on before the record is written back.
-          mark_sent({chunk.index, chunk.index + 1});
-        });
+    const std::unique_ptr<Event> old_weights =
+        chunk.has_master() ? nullptr
+                           : worker.lane->copy(values.data(), job.weights.data, values.bytes());
+    records_->visit(chunk, 0, chunk.record_floats(), true, worker.updater->record_buffer(),
+                    [&](float* record) {
+                      job.record = record;
+                      arrival->wait();
+                      if (old_weights) old_weights->wait();
+                      worker.updater->run(job);
+                      worker.lane->copy(job.weights.data, values.data(), values.bytes())->wait();
+                      // Forward may go on before the record is written back.
+                      mark_sent({chunk.index, chunk.index + 1});
+                    });
   }
 }
 
@@ -335,34 +342,44 @@ std::map<std::string, WeightArray*> OffloadOptimizer::state() {
   return named;
 }
 
-void OffloadOptimizer::Array::visit(
-    int group, Range range, bool changes,
-    const std::function<void(float*, int64_t, int64_t)>& use) const {
+bool OffloadOptimizer::Array::is_in_store(int group) const {
+  return number_ == 0 && owner_.store_.groups()[group].grads.dtype() != DType::float32;
+}
+
+void OffloadOptimizer::Array::visit(int group, Range range, bool changes,
+                                    const std::function<void(Out, int64_t, int64_t)>& use) const {
   owner_.finish();
+  if (is_in_store(group)) return;
   float* buffer = owner_.workers_[0].updater->record_buffer();
   for (const Chunk& chunk : owner_.chunks_) {
     const Range own = range.within({chunk.first, chunk.first + chunk.count});
     if (chunk.group != group || own.count() == 0) continue;
-    owner_.records_->visit(
-        chunk, number_ * chunk.stride() + own.first - chunk.first, own.count(), changes, buffer,
-        [&](float* elements) { use(elements, own.first - range.first, own.count()); });
+    // Records are addressed in floats, and a run of bfloat16 may start or end within one.
+    const int64_t array = chunk.has_master() ? number_ : number_ - 1;
+    const Range bytes = own.shifted(-chunk.first).scaled(size_of(chunk.dtype));
+    const Range floats{bytes.first / 4, ceil_div(bytes.end, 4)};
+    owner_.records_->visit(chunk, array * chunk.stride() + floats.first, floats.count(), changes,
+                           buffer, [&](float* start) {
+                             use({reinterpret_cast<char*>(start) + bytes.first % 4, chunk.dtype},
+                                 own.first - range.first, own.count());
+                           });
   }
 }
 
 void OffloadOptimizer::Array::read(int group, int64_t first, float* to, int64_t count) const {
-  visit(group, {first, first + count}, false,
-        [&](const float* elements, int64_t done, int64_t size) {
-          std::copy_n(elements, size, to + done);
-        });
+  visit(group, {first, first + count}, false, [&](Out elements, int64_t done, int64_t size) {
+    convert_on_host(elements, {to + done}, size);
+  });
+  if (is_in_store(group)) TensorArray(owner_.store_).read(group, first, to, count);
 }
 
 void OffloadOptimizer::Array::write(int group, int64_t first, In from, int64_t count) {
   const Worker& worker = owner_.workers_[0];
   const int64_t each = size_of(from.dtype);
-  visit(group, {first, first + count}, true, [&](float* elements, int64_t done, int64_t size) {
+  visit(group, {first, first + count}, true, [&](Out elements, int64_t done, int64_t size) {
     owner_.device_.copy(from.as<char>() + done * each, worker.weights.get(), size * each);
     owner_.device_.synchronize();
-    convert_on_host({worker.weights.get(), from.dtype}, {elements}, size);
+    convert_on_host({worker.weights.get(), from.dtype}, elements, size);
   });
   if (number_ == 0) TensorArray(owner_.store_).write(group, first, from, count);
 }

@@ -22,7 +22,7 @@ struct OffloadSettings {
   bool is_sparse = false;  ///< Gradients are mostly zeros, and travel compacted.
 };
 
-/// Keeps the master weights and the state off the device, and updates them a chunk at a time.
+/// Keeps any master weights and the state off the device, and updates them a chunk at a time.
 ///
 /// Several threads each take a chunk through every stage: fetch its gradient, read its record,
 /// update, send its weights, write its record. So the stages overlap with no queues between them.
@@ -42,7 +42,8 @@ class OffloadOptimizer final : public Optimizer {
                    const OffloadSettings& where, const GroupRanges& ranges);
   ~OffloadOptimizer() override;
   /// About how much host memory one for that many weights takes.
-  static int64_t host_bytes(int64_t weights, UpdateRule rule, const OffloadSettings& where);
+  static int64_t host_bytes(int64_t weights, UpdateRule rule, DType state,
+                            const OffloadSettings& where);
 
   void take_gradients(int64_t end) override;
   void update(const UpdateScalars& scalars, const Tensor& squared_norm) override;
@@ -57,7 +58,7 @@ class OffloadOptimizer final : public Optimizer {
   using Chunk = offload::Chunk;
   using Clock = std::chrono::steady_clock;
 
-  /// One array of every record.
+  /// The weights, as number 0, or one array of the state.
   class Array final : public WeightArray {
    public:
     Array(OffloadOptimizer& owner, int64_t number)
@@ -66,9 +67,11 @@ class OffloadOptimizer final : public Optimizer {
     void write(int group, int64_t first, In from, int64_t count) override;
 
    private:
+    /// Whether these are weights with no master copy, which only the store has.
+    bool is_in_store(int group) const;
     /// Calls `use(elements, how many came before them, their count)` for each chunk.
     void visit(int group, Range range, bool changes,
-               const std::function<void(float*, int64_t, int64_t)>& use) const;
+               const std::function<void(Out, int64_t, int64_t)>& use) const;
 
     OffloadOptimizer& owner_;
     int64_t number_;

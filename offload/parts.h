@@ -10,8 +10,8 @@
 
 namespace backspool::offload {
 
-/// A run of weights that an update treats alike. Its record is their master copy, and then each
-/// array of the rule's state, `stride` floats apart.
+/// A run of weights that an update treats alike. Its record is their master copy, if the state is
+/// float32, and then each array of the rule's state. They are the room of `stride` floats apart.
 struct Chunk {
   static constexpr int64_t kMostWeights =
       1000 << 10;                               ///< No power of two, so arrays share no cache sets.
@@ -22,9 +22,19 @@ struct Chunk {
   int64_t first = 0, count = 0;
   int64_t arrays = 0;
   float rate_factor = 1, weight_decay = 0;
+  DType dtype = DType::float32;  ///< Of its record and its gradient.
+  uint32_t rounding_key = 0;
 
-  int64_t stride() const { return round_up(count, kPageFloats); }
+  bool has_master() const { return dtype == DType::float32; }
+  /// Of one array, without its padding.
+  int64_t bytes() const { return bytes_of(dtype, count); }
+  int64_t stride() const { return round_up(bytes(), 4 * kPageFloats) / 4; }
   int64_t record_floats() const { return arrays * stride(); }
+  /// Array `n` of the rule's state in a record; absent if the rule has fewer.
+  Out state(float* record, int64_t n) const {
+    const int64_t array = has_master() ? n + 1 : n;
+    return {array < arrays ? record + array * stride() : nullptr, dtype};
+  }
 };
 
 /// Keeps the records, which start as zeros. Threads may work on different chunks at once.
@@ -48,10 +58,12 @@ struct Job {
   float squared_norm = 0, weight_decay = 0;
   Chunk chunk;
   float* record = nullptr;
-  const float* grads = nullptr;  ///< Null for a sparse gradient, which is `entries`.
+  const void* grads = nullptr;  ///< Null for a sparse gradient, which is `entries`.
   const SparseEntry* entries = nullptr;
   int64_t entry_count = 0;
-  Out weights;  ///< Receives the new weights, in float32 or bfloat16.
+  /// Receives the new weights, in float32 or bfloat16. Without a master copy, it brings the old
+  /// ones.
+  Out weights;
 
   bool rounds_weights() const {
     switch (weights.dtype) {

@@ -35,9 +35,11 @@ DeviceOptimizer::DeviceOptimizer(ParameterStore& store, const OptimizerSettings&
 }
 
 void DeviceOptimizer::take_weights() {
-  // Float32 weights are their own master copy.
-  for (const int group : {0, 1})
-    weights_.groups[group] = own(group, store_.groups()[group].values).to(DType::float32);
+  // Weights that have the state's type are their own master copy.
+  for (const int index : {0, 1}) {
+    const ParameterGroup& group = store_.groups()[index];
+    weights_.groups[index] = own(index, group.values).to(group.grads.dtype());
+  }
   initializations_ = store_.initializations();
 }
 
@@ -48,7 +50,7 @@ Tensor DeviceOptimizer::own(int group, const Tensor& flat) const {
 void DeviceOptimizer::publish() {
   for (const int group : {0, 1}) {
     const Tensor values = own(group, store_.groups()[group].values);
-    if (values.dtype() != DType::float32) values.copy_from(weights_.groups[group]);
+    if (values.dtype() != weights_.groups[group].dtype()) values.copy_from(weights_.groups[group]);
   }
 }
 
@@ -65,24 +67,25 @@ void DeviceOptimizer::step(double learning_rate) {
 
 void DeviceOptimizer::update(const UpdateScalars& scalars, const Tensor& squared_norm) {
   scalars_.send([&](void* host) { std::memcpy(host, &scalars, sizeof(scalars)); });
-  for (const auto& [index, elements, treatment] : spans_) {
+  for (const auto& [index, elements, treatment, rounding_key] : spans_) {
     const ParameterGroup& group = store_.groups()[index];
-    const Tensor values = group.values.view(elements.first, {elements.count()});
-    launch(
-        store_.device(),
-        kernel::Update{
-            .rule = settings_.rule,
-            .scalars = scalars_.tensor().data<UpdateScalars>(),
-            .squared_norm = squared_norm.data<float>(),
-            .weight_decay = treatment.weight_decay,
-            .grads = group.grads.data<float>() + elements.first,
-            .weights =
-                weights_.groups[index].data<float>() + elements.first - weights_.held[index].first,
-            .state1 = state_[0].view(index, elements).data<float>(),
-            .state2 = state_.size() > 1 ? state_[1].view(index, elements).data<float>() : nullptr,
-            .rounded = values.dtype() != DType::float32 ? Out(values) : Out(),
-            .count = elements.count(),
-            .rate_factor = treatment.rate_factor});
+    const Shape shape{elements.count()};
+    const Tensor values = group.values.view(elements.first, shape);
+    const Tensor weights =
+        weights_.groups[index].view(elements.first - weights_.held[index].first, shape);
+    launch(store_.device(),
+           kernel::Update{.rule = settings_.rule,
+                          .scalars = scalars_.tensor().data<UpdateScalars>(),
+                          .squared_norm = squared_norm.data<float>(),
+                          .weight_decay = treatment.weight_decay,
+                          .grads = group.grads.view(elements.first, shape),
+                          .weights = weights,
+                          .state1 = state_[0].view(index, elements),
+                          .state2 = state_.size() > 1 ? state_[1].view(index, elements) : Tensor(),
+                          .rounded = values.dtype() != weights.dtype() ? values : Tensor(),
+                          .count = elements.count(),
+                          .rate_factor = treatment.rate_factor,
+                          .rounding_key = rounding_key});
   }
 }
 

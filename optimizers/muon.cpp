@@ -124,7 +124,8 @@ void MuonOptimizer::update_stack(const Stack& stack) {
                                .direction = directions.view(corner, {1}),
                                .rows = patch.rows.count(),
                                .columns = patch.columns.count(),
-                               .stride = stack.columns});
+                               .stride = stack.columns,
+                               .rounding_key = rounding_key_of(p, patch.offset)});
       });
     }
   };
@@ -134,11 +135,10 @@ void MuonOptimizer::update_stack(const Stack& stack) {
   for_each_patch([&](const Parameter& /*p*/, const Patch& patch, const kernel::MuonPatch& place) {
     if (patch.piece.is_copy) return;
     const Range elements = Range{0, patch.count()}.shifted(patch.offset);
-    launch(device,
-           kernel::MuonMomentum{.patch = place,
-                                .grads = group.grads.data<float>() + patch.offset,
-                                .momentum = momentum_.view(kMatrixGroup, elements).data<float>(),
-                                .beta = static_cast<float>(settings_.muon_momentum)});
+    launch(device, kernel::MuonMomentum{.patch = place,
+                                        .grads = group.grads.view(patch.offset, {patch.count()}),
+                                        .momentum = momentum_.view(kMatrixGroup, elements),
+                                        .beta = static_cast<float>(settings_.muon_momentum)});
   });
   mesh.tensor.sum(directions);
   shards.sum(directions);
@@ -157,14 +157,15 @@ void MuonOptimizer::update_stack(const Stack& stack) {
   for_each_patch([&](const Parameter& p, const Patch& patch, const kernel::MuonPatch& place) {
     const Treatment treatment = settings_.treatment_of(p.role);
     const Tensor values = group.values.view(patch.offset, {patch.count()});
+    const Tensor weights =
+        weights_.groups[kMatrixGroup].view(patch.offset - held.first, {patch.count()});
     launch(device,
-           kernel::MuonStep{
-               .patch = place,
-               .weights = weights_.groups[kMatrixGroup].data<float>() + patch.offset - held.first,
-               .rounded = values.dtype() != DType::float32 ? Out(values) : Out(),
-               .rate_factor = treatment.rate_factor,
-               .step_factor = std::sqrt(std::max(tallness, 1.0F)),
-               .weight_decay = treatment.weight_decay});
+           kernel::MuonStep{.patch = place,
+                            .weights = weights,
+                            .rounded = values.dtype() != weights.dtype() ? values : Tensor(),
+                            .rate_factor = treatment.rate_factor,
+                            .step_factor = std::sqrt(std::max(tallness, 1.0F)),
+                            .weight_decay = treatment.weight_decay});
   });
 }
 

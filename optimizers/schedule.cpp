@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "framework/core/random.h"
+
 namespace backspool {
 
 double Schedule::rate_at(int64_t iter) const {
@@ -53,7 +55,8 @@ UpdateScalars OptimizerSettings::scalars(int64_t iter, double rate) const {
           .eps = static_cast<float>(eps),
           .correction1 = static_cast<float>(1 / fading(beta1)),
           .correction2 = static_cast<float>(1 / std::sqrt(fading(beta2))),
-          .max_norm = static_cast<float>(grad_clip)};
+          .max_norm = static_cast<float>(grad_clip),
+          .rounding_key = static_cast<uint32_t>(random_bits(random_key(seed, "rounding"), iter))};
 }
 
 }  // namespace backspool

@@ -39,6 +39,7 @@ struct OptimizerSettings {
   double muon_momentum = 0.95;
   /// Each multiplies the update's rate: for embeddings, for Muon, and for the rest.
   double embedding_factor = 1, muon_factor = 1, other_factor = 1;
+  uint64_t seed = 0;  ///< Of stochastic rounding.
 
   Treatment treatment_of(Role role) const;
   /// For update number `iter`, counted from 0.

@@ -12,13 +12,20 @@ struct Span {
   int group = 0;
   Range elements;
   Treatment treatment;
+  uint32_t rounding_key = 0;  ///< Of its first element, if its state is bfloat16.
 };
 
+/// Stochastic rounding's key for an element of `p`, by its offset in the group. Within a piece it
+/// counts up. Ranks that hold copies of a weight agree on it, so the copies stay equal.
+uint32_t rounding_key_of(const Parameter& p, int64_t element);
+
 /// In the store's order, within `ranges`: those that are Muon's, or else all the others.
+/// With bfloat16 state, each piece of a parameter is a span, since it has a key of its own.
 std::vector<Span> spans_of(const ParameterStore& store, const OptimizerSettings& settings,
                            const GroupRanges& ranges, bool for_muon = false);
 
-/// One array of an optimizer's state, which starts as zeros and has only those spans.
+/// One array of an optimizer's state, which starts as zeros of the gradients' type and has only
+/// those spans.
 class SpanArray final : public WeightArray {
  public:
   SpanArray(const ParameterStore& store, const OptimizerSettings& settings,

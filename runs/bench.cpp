@@ -11,6 +11,7 @@
 #include "runs/inference/timing.h"
 #include "runs/settings/config_file.h"
 #include "runs/training/batches.h"
+#include "runs/training/defaults.h"
 #include "runs/training/learner.h"
 #include "runs/training/memory.h"
 #include "runs/training/plan.h"
@@ -296,6 +297,7 @@ BenchResults bench(const std::string& job, const std::string& name, const Settin
                   ? plan_model(settings, loader, ModelPart::config)
                   : plan_run(settings, loader);
   if (job == "train") fit_to_memory(plan, placement().size);
+  if (plan.config.fitted_recompute) note("{}", choices_of(plan));
   BenchResults results = jobs.at(job)(plan, options);
   results.device = plan.config.runtime.find().info().id;
   return results;

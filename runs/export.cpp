@@ -15,14 +15,16 @@ namespace {
 void write_folder(const ModelSource& source, const MergedWeights& weights, DType dtype,
                   const fs::path& folder) {
   make_folder(folder);
-  std::map<std::string, Shape> shapes;
+  std::map<std::string, SafetensorsWriter::Declaration> declared;
   int64_t elements = 0;
-  for (const StoredTensor& tensor : weights.tensors())
-    shapes[tensor.name] = tensor.shape, elements += tensor.shape.count();
+  for (const StoredTensor& tensor : weights.tensors()) {
+    declared[tensor.name] = {tensor.shape, dtype};
+    elements += tensor.shape.count();
+  }
   check_room(folder, bytes_of(dtype, elements));
-  const SafetensorsWriter writer(folder, "model", shapes, dtype);
+  const SafetensorsWriter writer(folder, "model", declared);
   writer.write_headers();
-  Progress progress("writing", "tensors", std::ssize(shapes));
+  Progress progress("writing", "tensors", std::ssize(declared));
   int64_t done = 0;
   for (const StoredTensor& tensor : weights.tensors()) {
     int64_t first = 0;

@@ -10,7 +10,7 @@ Grad::Grad(const Tensor& tensor) : slot_(tensor.grad_slot) {
   if (!slot_) return;
   device_ = &tensor.device();
   shape_ = tensor.shape();
-  dtype_ = slot_->is_leaf ? DType::float32 : tensor.dtype();
+  dtype_ = slot_->is_leaf ? slot_->buffer.dtype() : tensor.dtype();  // Absent, it is float32.
 }
 
 Target Grad::target() const {
@@ -54,9 +54,10 @@ void Float32Gradient::finish() const {
 
 Tensor with_grad(Tensor tensor, Tensor buffer) {
   require(tensor.dtype() != DType::int32, "with_grad: an int32 tensor has no gradient");
-  require(!buffer || (buffer.dtype() == DType::float32 && buffer.count() == tensor.count() &&
-                      &buffer.device() == &tensor.device()),
-          "with_grad: the buffer must be float32 {}, on the tensor's device", tensor.shape());
+  require(!buffer || ((buffer.dtype() == DType::float32 || buffer.dtype() == tensor.dtype()) &&
+                      buffer.count() == tensor.count() && &buffer.device() == &tensor.device()),
+          "with_grad: the buffer must be {}, in float32 or the tensor's type, on its device",
+          tensor.shape());
   tensor.grad_slot = std::make_shared<GradSlot>(GradSlot{std::move(buffer), false, true});
   return tensor;
 }

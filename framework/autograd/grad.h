@@ -1,6 +1,7 @@
 // Where gradients gather.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "framework/core/tensor.h"
@@ -11,8 +12,9 @@ namespace backspool {
 struct GradSlot {
   Tensor buffer;  ///< A parameter's is there from the start; others come with the first write.
   bool written = false;  ///< The first writer overwrites, and later ones add.
-  bool is_leaf = false;  ///< Float32, and kept after backward.
+  bool is_leaf = false;  ///< Kept after backward, and float32 unless it came with a buffer.
   bool is_root = false;  ///< Backward started here, with a gradient of 1.
+  std::function<Tensor()> remake;  ///< If set, it gives the tensor again. See `Saved`.
 };
 
 /// What a backward closure captures in place of a tensor whose gradient it reads or writes.
@@ -43,8 +45,8 @@ class Grad {
   DType dtype_ = DType::float32;
 };
 
-/// For kernels that write only float32. That is a parameter's own type, so there this costs
-/// nothing; any other gradient goes through a temporary.
+/// For kernels that write only float32. That is the type of a vector's gradient, so there this
+/// costs nothing; any other gradient goes through a temporary.
 class Float32Gradient {
  public:
   explicit Float32Gradient(const Grad& grad);
@@ -58,7 +60,7 @@ class Float32Gradient {
   Tensor temporary_;
 };
 
-/// `tensor` as a leaf whose float32 gradient gathers in `buffer`, or in new memory.
+/// `tensor` as a leaf whose gradient gathers in `buffer`, or in new float32 memory.
 Tensor with_grad(Tensor tensor, Tensor buffer = {});
 
 /// A leaf's gradient; absent if no backward has reached it.

@@ -28,4 +28,19 @@ std::vector<Tensor> recompute(std::function<std::vector<Tensor>()> forward) {
   return outputs;
 }
 
+void remake_in_backward(const Tensor& x, std::function<Tensor()> remake) {
+  if (x.grad_slot) x.grad_slot->remake = std::move(remake);
+}
+
+Saved::Saved(const Tensor& x) : slot_(x.grad_slot) {
+  if (!slot_ || !slot_->remake) kept_ = x;
+}
+
+Tensor Saved::get() const {
+  if (kept_ || !slot_) return kept_;
+  Tensor x = slot_->remake();
+  x.grad_slot = slot_;
+  return x;
+}
+
 }  // namespace backspool

@@ -13,12 +13,17 @@ class DryRun final : public Backend {
  public:
   explicit DryRun(DeviceInfo info) : Backend(unlimited(std::move(info))) {}
 
+  /// What its arenas have taken: the peak, and the gaps between tensors.
+  int64_t reserved_bytes() const { return next_ - kFirst; }
+
   void run(const kernel::Any& /*kernel*/) override {}
   Memory allocate_pinned(int64_t bytes) override { return {std::calloc(bytes + 1, 1), std::free}; }
   void copy(const void* /*from*/, void* /*to*/, int64_t /*bytes*/) override {}
   std::unique_ptr<Event> record() override { return std::make_unique<Passed>(); }
 
  private:
+  static constexpr intptr_t kFirst = 1 << 20;
+
   struct Passed final : Event {
     void wait() const override {}
     double seconds_since(const Event& /*earlier*/) const override { return 0; }
@@ -35,7 +40,7 @@ class DryRun final : public Backend {
   }
   void release_slab(void* /*slab*/, int64_t /*bytes*/) override {}
 
-  intptr_t next_ = 1 << 20;
+  intptr_t next_ = kFirst;
 };
 
 }  // namespace backspool

@@ -7,7 +7,8 @@
 // - A weight matrix has the activations' type or, beside float32 activations, either 16-bit type.
 //   In a forward pass it may also be q8_0 or q4_0, stored as [outputs, inputs]. A back end may then
 //   round the other operand to 8 bits, in blocks of the same width.
-// - The gradient of an activation has its type. Parameter gradients and statistics are float32.
+// - The gradient of an activation has its type. Parameter gradients and statistics are float32,
+//   except that a weight matrix's gradient may be bfloat16.
 // Sums are taken in float32 or better, in an order that is the same on every run. The exception is
 // a GPU's matrix products, whose order is fixed only once a process has timed its candidates.
 #pragma once
@@ -22,6 +23,7 @@
 #include "framework/core/dtype.h"
 #include "framework/core/layer_kinds.h"
 #include "framework/core/random.h"
+#include "framework/core/stochastic_rounding.h"
 #include "framework/core/update_rules.h"
 
 namespace backspool::kernel {
@@ -61,6 +63,14 @@ struct Copy {
   int64_t from_stride = 0, to_stride = 0;
 };
 
+/// sums[i] = add_stochastically(sums[i], terms[i], i). The sums are bfloat16, and the terms have
+/// the activations' type.
+struct Accumulate {
+  In terms;
+  Out sums;
+  int64_t count = 0;
+};
+
 /// out[i] = scale * f(a[i], b[i % b_count]). `out` may be `a`.
 struct Map {
   enum class Function : uint8_t {
@@ -94,7 +104,8 @@ struct Drop {
   Dropout dropout;
 };
 
-/// *out (+)= scale * the sum of x, or of its squares. `out` is float32.
+/// *out (+)= scale * the sum of x, or of its squares. `x` may be bfloat16 on any device, and `out`
+/// is float32.
 struct Sum {
   In x;
   Target out;
@@ -224,11 +235,11 @@ struct Embedding {
 };
 
 /// dtable[ids[r] - first_id] += dy[r] for each id within the table. Its other rows stay as they
-/// are.
+/// are. A bfloat16 table takes each id's total as in `Accumulate`, in one part or two.
 struct EmbeddingBackward {
   const int32_t* ids = nullptr;
   In dy;
-  float* dtable = nullptr;
+  Out dtable;
   int64_t rows = 0, width = 0, table_rows = 0, first_id = 0;
 };
 
@@ -408,21 +419,24 @@ struct SplitCrossEntropy {
 
 /// One optimizer step on a run of weights, with gradients multiplied by
 /// scalars->clip_scale(*squared_norm). Nothing changes if that norm is not finite.
+///
+/// The gradients, weights and states share one type. If it is bfloat16, element i is rounded by
+/// Rounding(scalars->rounding_key + rounding_key + i).
 struct Update {
   UpdateRule rule = UpdateRule::adamw;
   const UpdateScalars* scalars = nullptr;  ///< On the device.
   const float* squared_norm = nullptr;     ///< On the device.
   float weight_decay = 0;
-  const float* grads = nullptr;
-  float* weights = nullptr;
-  float* state1 = nullptr;
-  float* state2 = nullptr;  ///< Null for a rule with one state.
-  Out rounded;              ///< Optional: receives the new weights in bfloat16.
+  In grads;
+  Out weights, state1;
+  Out state2;   ///< Absent for a rule with one state.
+  Out rounded;  ///< Optional: receives new float32 weights in bfloat16, rounded to nearest.
   int64_t count = 0;
   float rate_factor = 1;  ///< Multiplies scalars->learning_rate.
+  uint32_t rounding_key = 0;
 };
 
-using Any = std::variant<Fill, FillNormal, Copy, Map, Drop, Sum, ColumnSum, Softmax,
+using Any = std::variant<Fill, FillNormal, Copy, Accumulate, Map, Drop, Sum, ColumnSum, Softmax,
                          SoftmaxBackward, Matmul, BatchedMatmul, MlpUp, MlpDownBackward, Embedding,
                          EmbeddingBackward, AddNorm, AddNormBackward, Attention, AttentionBackward,
                          HeadNormBackward, CrossEntropy, HeadLoss, SummarizeLogits,

@@ -43,20 +43,27 @@ struct Compact {
 };
 
 /// A dense rectangle of weights, and where it lies in a matrix of Muon's directions. As in
-/// `Update`, nothing but `direction` changes if the norm is not finite.
+/// `Update`, nothing but `direction` changes if the norm is not finite, and the gradients, momentum
+/// and weights are either all float32, or all bfloat16 with stochastic rounding.
 struct MuonPatch {
   const UpdateScalars* scalars = nullptr;
   const float* squared_norm = nullptr;
   Out direction;  ///< Of the activations' type, with rows `stride` apart.
   int64_t rows = 0, columns = 0, stride = 0;
+  uint32_t rounding_key = 0;
+
+  /// Of element i of the dense rectangle.
+  BACKSPOOL_PORTABLE uint32_t counter(int64_t i) const {
+    return scalars->rounding_key + rounding_key + static_cast<uint32_t>(i);
+  }
 };
 
 /// Nesterov's momentum. With g the clipped gradient, momentum += (1 - beta) (g - momentum), and
 /// direction = g + beta (momentum - g). The direction is 0 if the norm is not finite.
 struct MuonMomentum {
   MuonPatch patch;
-  const float* grads = nullptr;
-  float* momentum = nullptr;
+  In grads;
+  Out momentum;
   float beta = 0;
 };
 
@@ -64,8 +71,8 @@ struct MuonMomentum {
 /// rate = rate_factor * scalars->learning_rate.
 struct MuonStep {
   MuonPatch patch;
-  float* weights = nullptr;
-  Out rounded;  ///< Optional: receives the new weights in bfloat16.
+  Out weights;
+  Out rounded;  ///< Optional: as in `Update`.
   float rate_factor = 1, step_factor = 1, weight_decay = 0;
 };
 

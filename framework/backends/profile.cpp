@@ -38,6 +38,9 @@ Work work_of(const kernel::Fill& k) { return traffic("fill", k.count, {k.out}); 
 Work work_of(const kernel::FillNormal& k) { return traffic("fill normal", k.count, {k.out}); }
 Work work_of(const kernel::Feed& /*k*/) { return {"feed"}; }
 Work work_of(const kernel::Copy& k) { return traffic("copy", k.rows * k.columns, {k.from, k.to}); }
+Work work_of(const kernel::Accumulate& k) {
+  return traffic("accumulate", k.count, {k.terms, k.sums, k.sums});
+}
 Work work_of(const kernel::Map& k) { return traffic("map", k.count, {k.a, k.b, k.out}); }
 Work work_of(const kernel::Drop& k) { return traffic("drop", k.rows * k.columns, {k.x, k.out}); }
 Work work_of(const kernel::Sum& k) { return traffic("sum", k.count, {k.x}); }
@@ -109,23 +112,17 @@ Work work_of(const kernel::Sparsify& k) {
 }
 Work work_of(const kernel::Compact& k) { return traffic("compact", k.count, {{k.x}}); }
 Work work_of(const kernel::Update& k) {
-  return traffic("update", k.count,
-                 {{k.grads},
-                  {k.weights},
-                  {k.weights},
-                  {k.state1},
-                  {k.state1},
-                  {k.state2},
-                  {k.state2},
-                  k.rounded});
+  return traffic(
+      "update", k.count,
+      {k.grads, k.weights, k.weights, k.state1, k.state1, k.state2, k.state2, k.rounded});
 }
 Work work_of(const kernel::MuonMomentum& k) {
   return traffic("muon momentum", k.patch.rows * k.patch.columns,
-                 {{k.grads}, {k.momentum}, {k.momentum}, k.patch.direction});
+                 {k.grads, k.momentum, k.momentum, k.patch.direction});
 }
 Work work_of(const kernel::MuonStep& k) {
   return traffic("muon step", k.patch.rows * k.patch.columns,
-                 {k.patch.direction, {k.weights}, {k.weights}, k.rounded});
+                 {k.patch.direction, k.weights, k.weights, k.rounded});
 }
 Work work_of(const kernel::NormalizeRows& k) {
   return traffic("normalize rows", k.rows * k.columns, {k.x, k.x, k.x});

@@ -15,9 +15,10 @@ struct UpdateScalars {
   float beta1 = 0;  ///< Also SGD's momentum.
   float beta2 = 0;
   float eps = 0;
-  float correction1 = 1;  ///< 1 / (1 - beta1^step), with steps counted from 1.
-  float correction2 = 1;  ///< 1 / sqrt(1 - beta2^step).
-  float max_norm = 0;     ///< The gradient is clipped to this global norm; 0 is off.
+  float correction1 = 1;      ///< 1 / (1 - beta1^step), with steps counted from 1.
+  float correction2 = 1;      ///< 1 / sqrt(1 - beta2^step).
+  float max_norm = 0;         ///< The gradient is clipped to this global norm; 0 is off.
+  uint32_t rounding_key = 0;  ///< This update's part of each stochastic rounding's counter.
 
   /// What gradients are multiplied by, as in torch.nn.utils.clip_grad_norm_.
   BACKSPOOL_PORTABLE float clip_scale(float squared_norm) const {

@@ -170,11 +170,16 @@ void SafetensorsReader::add_file(const fs::path& path) {
 }
 
 SafetensorsWriter::SafetensorsWriter(const fs::path& folder, const std::string& stem,
-                                     const std::map<std::string, Shape>& tensors, DType dtype,
+                                     const std::map<std::string, Declaration>& tensors,
                                      int64_t shard_bytes)
-    : index_path_(folder / (stem + ".safetensors.index.json")), dtype_(dtype) {
+    : index_path_(folder / (stem + ".safetensors.index.json")) {
+  // The widest types come first, so that every tensor is aligned.
+  std::vector<std::pair<std::string, Declaration>> ordered(tensors.begin(), tensors.end());
+  std::ranges::stable_sort(ordered, std::greater(),
+                           [](const auto& tensor) { return size_of(tensor.second.dtype); });
   std::vector<std::pair<std::map<std::string, JsonValue>, int64_t>> parts;
-  for (const auto& [name, shape] : tensors) {
+  for (const auto& [name, declaration] : ordered) {
+    const auto& [shape, dtype] = declaration;
     const int64_t bytes = shape.count() * size_of(dtype);
     if (parts.empty() || parts.back().second + bytes > shard_bytes) {
       parts.emplace_back().first["__metadata__"] = {{"format", "pt"}};
@@ -184,7 +189,7 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& folder, const std::string& 
     for (int axis = 0; axis < shape.rank(); ++axis) sizes[axis] = shape[axis];
     header[name] = {
         {"dtype", type_name(dtype)}, {"shape", sizes}, {"data_offsets", {used, used + bytes}}};
-    places_[name] = {parts.size() - 1, used};
+    places_[name] = {parts.size() - 1, used, dtype};
     used += bytes;
   }
   for (const auto& [header, used] : parts) {
@@ -218,8 +223,8 @@ void SafetensorsWriter::write(const std::string& name, int64_t first, const void
                               int64_t count) const {
   const Place& place = places_.at(name);
   const Shard& shard = shards_[place.shard];
-  shard.file.write_at(std::ssize(shard.header) + place.offset + first * size_of(dtype_), elements,
-                      count * size_of(dtype_));
+  shard.file.write_at(std::ssize(shard.header) + place.offset + first * size_of(place.dtype),
+                      elements, count * size_of(place.dtype));
 }
 
 void SafetensorsWriter::sync() const {

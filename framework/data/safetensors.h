@@ -54,8 +54,13 @@ class SafetensorsWriter {
  public:
   static constexpr int64_t kShardBytes = 5'000'000'000;
 
+  struct Declaration {
+    Shape shape;
+    DType dtype;
+  };
+
   SafetensorsWriter(const fs::path& folder, const std::string& stem,
-                    const std::map<std::string, Shape>& tensors, DType dtype,
+                    const std::map<std::string, Declaration>& tensors,
                     int64_t shard_bytes = kShardBytes);
 
   /// One process calls this. What is never written reads as zeros.
@@ -73,10 +78,10 @@ class SafetensorsWriter {
   struct Place {
     size_t shard;
     int64_t offset;
+    DType dtype;
   };
 
   fs::path index_path_;
-  DType dtype_;
   std::vector<Shard> shards_;
   std::map<std::string, Place> places_;
 };

@@ -8,6 +8,7 @@ Tensor fan_out(const Tensor& x, const Group& group) {
   if (group.size() == 1 || !needs_grad(x)) return x;
   Tensor y = x.view(0, x.shape());
   ops::on_gradient(y, [dx = Grad(x), group](Tensor dy) { dx.add(sum_over(std::move(dy), group)); });
+  y.grad_slot->remake = x.grad_slot->remake;
   return y;
 }
 

@@ -8,7 +8,7 @@
 
 namespace backspool {
 
-/// Turns a store's gradients into new weights. It keeps the float32 master weights and its state
+/// Turns a store's gradients into new weights. It keeps any master weights and its state
 /// wherever it likes.
 class Optimizer {
  public:

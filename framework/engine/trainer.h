@@ -18,7 +18,7 @@ struct Batching {
   int64_t batch = 0;   ///< The most sequences at a time.
   int64_t update = 0;  ///< The sequences in an update, whatever the ranks; 0 is one batch.
   uint64_t seed = 0;
-  bool recompute = false;
+  Recompute recompute;
 
   int64_t sequences() const { return update > 0 ? update : batch; }
   int64_t tokens() const { return sequences() * length; }

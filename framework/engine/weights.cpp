@@ -103,21 +103,25 @@ void load_tensors(const LanguageModel& model, const SafetensorsReader& files, We
 }
 
 void save_tensors(const LanguageModel& model, const WeightArray& from, const fs::path& folder,
-                  const std::string& stem, DType dtype) {
+                  const std::string& stem, std::optional<DType> one_type) {
   std::vector<StoredTensor> tensors = model.stored_tensors();
   std::erase_if(tensors, [&](const StoredTensor& tensor) {
     return tensor.parameter != nullptr && !from.covers(*tensor.parameter);
   });
-  std::map<std::string, Shape> shapes;
-  for (const StoredTensor& tensor : tensors) shapes[tensor.name] = tensor.shape;
-  const SafetensorsWriter writer(folder, stem, shapes, dtype);
+  std::map<std::string, SafetensorsWriter::Declaration> declared;
+  for (const StoredTensor& tensor : tensors) {
+    const DType state = tensor.shape.rank() > 1 ? model.store().precision().state : DType::float32;
+    declared[tensor.name] = {tensor.shape, one_type.value_or(state)};
+  }
+  const SafetensorsWriter writer(folder, stem, declared);
   if (model.mesh().world.is_first()) writer.write_headers();
 
-  const float limit = largest_weight(dtype);
   std::vector<float> values, narrow;
   for (const StoredTensor& tensor : tensors) {
     if (tensor.parameter == nullptr) continue;
     const int group = tensor.parameter->group;
+    const DType dtype = declared[tensor.name].dtype;
+    const float limit = largest_weight(dtype);
     for_each_patch(tensor, model.store().share_of(group), [&](const Patch& patch) {
       if (patch.piece.is_copy) return;
       values.resize(patch.count());

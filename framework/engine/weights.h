@@ -18,9 +18,10 @@ DType check_tensors(const LanguageModel& model, const SafetensorsReader& files);
 void load_tensors(const LanguageModel& model, const SafetensorsReader& files, WeightArray& to);
 
 /// Writes and syncs `<stem>.safetensors`, or shards and an index when that would be large. Throws
-/// Diverged at a number that is not finite.
+/// Diverged at a number that is not finite. Without `one_type`, each tensor has the type of its
+/// optimizer's state, which loses nothing.
 void save_tensors(const LanguageModel& model, const WeightArray& from, const fs::path& folder,
-                  const std::string& stem, DType dtype);
+                  const std::string& stem, std::optional<DType> one_type);
 
 /// What a weight's magnitude may reach in a file of that type.
 float largest_weight(DType dtype);

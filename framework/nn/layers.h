@@ -105,9 +105,9 @@ class Mlp : public Module {
               Cut::of_columns(own_part(hidden))) {}
 
   Tensor operator()(const Tensor& x) const { return delta(x).sum(); }
-  Delta delta(const Tensor& x, const Tensor& dropout_keys = {}) const {
+  Delta delta(const Tensor& x, const Tensor& dropout_keys = {}, bool recomputes = false) const {
     const MlpWeights weights{up_.matrix(dropout_keys), up_.bias(), down_.matrix(dropout_keys)};
-    return down_.output(mlp(up_.input(x), weights, activation_));
+    return down_.output(mlp(up_.input(x), weights, activation_, recomputes));
   }
   const Tensor& output_bias() const { return down_.bias(); }
 

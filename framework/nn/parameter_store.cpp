@@ -84,7 +84,8 @@ void ParameterStore::allocate(Device& device, Precision precision, Use use) {
     const DType dtype = index == kMatrices ? precision.matrices : precision.activations;
     require(!trained || !is_quantized(dtype), "ParameterStore: {} is not trained", name_of(dtype));
     if (!is_quantized(dtype)) group.values = Tensor::full(device, {group.count}, 0, dtype);
-    if (trained) group.grads = Tensor::full(device, {group.count}, 0);
+    const DType state = index == kMatrices ? precision.state : DType::float32;
+    if (trained) group.grads = Tensor::full(device, {group.count}, 0, state);
   }
   if (is_quantized(precision.matrices)) allocate_quantized();
   for (Parameter& p : parameters_) {

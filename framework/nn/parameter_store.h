@@ -17,7 +17,7 @@ namespace backspool {
 struct ParameterGroup {
   int64_t count = 0;  ///< Elements, gaps included.
   Tensor values;      ///< Absent for quantised matrices, which are of several types.
-  Tensor grads;       ///< Float32; absent unless trained.
+  Tensor grads;       ///< Absent unless trained. An optimizer's state has their type.
   /// The elements that are not copies. Over a model's ranks, these have each weight once.
   std::vector<Range> owned;
 };
@@ -28,6 +28,9 @@ struct Precision {
   bool rounds_products = false;  ///< See `In`.
   /// Where `matrices` is a type of blocks: the checkpoint's type, for those that stay floats.
   DType stored = DType::float32;
+  /// Of the matrices' gradients and their optimizer's state. With bfloat16, `matrices` is that too,
+  /// and there is no master copy. The vectors' are float32, being few and sensitive.
+  DType state = DType::float32;
 
   /// What `--dtype` and `--weights` mean on a device. A CPU's activations are always float32, so
   /// there bfloat16 is for the matrices and their products. `stored` is the type of a checkpoint's

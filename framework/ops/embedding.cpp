@@ -1,6 +1,20 @@
 #include "framework/ops/support.h"
 
 namespace backspool {
+namespace {
+
+/// Adds each sequence of `dy` to the first rows of `sums`.
+void add_over_sequences(const Tensor& dy, const Tensor& sums) {
+  const int64_t sequences = dy.shape()[0], count = dy.count() / sequences;
+  const bool is_narrow = sums.dtype() != DType::float32;
+  const Tensor wide = is_narrow ? Tensor::empty(dy.device(), {count}) : sums;
+  launch(dy.device(), kernel::ColumnSum{
+                          .x = dy, .out = {wide, !is_narrow}, .rows = sequences, .columns = count});
+  if (is_narrow)
+    launch(dy.device(), kernel::Accumulate{.terms = wide, .sums = sums, .count = count});
+}
+
+}  // namespace
 
 Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tensor& places,
                  const Tensor& start, Range held, int64_t padding_id) {
@@ -38,11 +52,10 @@ Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tens
   ops::on_gradient(
       y, [ids, held, padding_id, dtable = Grad(table), dplaces = Grad(places)](const Tensor& dy) {
         if (const Tensor sums = dtable.for_sparse_add()) {
-          require(sums.dtype() == DType::float32, "embedding: a 16-bit table must be a leaf");
           const int64_t gap = held.contains(padding_id) ? padding_id : held.end;
           for (const Range part : {Range{held.first, gap}, Range{gap + 1, held.end}}) {
             if (part.first >= part.end) continue;
-            float* rows = sums.data<float>() + (part.first - held.first) * dy.columns();
+            const Tensor rows = sums.view_rows(part.first - held.first, part.count());
             launch(dy.device(), kernel::EmbeddingBackward{.ids = ids.data<int32_t>(),
                                                           .dy = dy,
                                                           .dtable = rows,
@@ -52,14 +65,7 @@ Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tens
                                                           .first_id = part.first});
           }
         }
-        if (const Tensor sums = dplaces.for_sparse_add()) {
-          require(sums.dtype() == DType::float32, "embedding: 16-bit places must be a leaf");
-          const int64_t sequences = dy.shape()[0];
-          launch(dy.device(), kernel::ColumnSum{.x = dy,
-                                                .out = {sums, true},
-                                                .rows = sequences,
-                                                .columns = dy.count() / sequences});
-        }
+        if (const Tensor sums = dplaces.for_sparse_add()) add_over_sequences(dy, sums);
       });
   return y;
 }

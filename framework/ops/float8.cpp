@@ -78,44 +78,50 @@ void add_input_gradient(Target dx, const Narrow& dy, const Matrix& weight,
 }
 
 void add_weight_gradient(const Matrix& weight, const Narrow& dy, const Narrow& x) {
-  if (const Grad dweight{weight})
-    launch(weight.device(),
-           product(dy.transposed, dy.step, x.transposed, x.step, dweight.target()));
+  if (!Grad(weight)) return;
+  MatrixGradient dweight(weight, DType::bfloat16);
+  launch(weight.device(), product(dy.transposed, dy.step, x.transposed, x.step, dweight.next()));
+  dweight.finish();
 }
 
 /// A product whose input exists in bfloat16, from forward to backward.
 class Projection {
  public:
-  Projection(const Tensor& x, const Matrix& weight, const Tensor& bias, const Tensor& y)
+  Projection(const Tensor& x, const Matrix& weight, const Tensor& bias, const Tensor& y,
+             bool repeats = false)
       : weight_(weight),
+        bias_(bias),
         adapter_(weight, x),
         narrow_x_(
             quantize(x, weight.float8->input, DType::float8_e4m3, {true, needs_grad(weight)})),
         x_(weight.adapter != nullptr ? x : Tensor()),
-        dx_(x),
-        dbias_(bias) {
+        dx_(x) {
     project(narrow_x_, weight, bias, adapter_, y);
-    narrow_x_.rows = {};
+    if (!repeats) narrow_x_.rows = {};
   }
+
+  /// Makes `y` again, if it was told that it `repeats`.
+  void repeat(const Tensor& y) const { project(narrow_x_, weight_, bias_, adapter_, y); }
 
   Narrow::Forms gradient_forms() const { return {true, static_cast<bool>(Grad(weight_))}; }
   /// Whether `backward` also needs dy in bfloat16.
-  bool reads_wide_gradient() const { return dbias_ || x_; }
+  bool reads_wide_gradient() const { return Grad(bias_) || weight_.adapter != nullptr; }
 
   void backward(const Narrow& narrow_dy, const Tensor& dy) {
-    add_column_sums(dbias_, dy, weight_.rows());
+    add_column_sums(Grad(bias_), dy, weight_.rows());
     add_weight_gradient(weight_, narrow_dy, narrow_x_);
     adapter_.backward_term(dy);
-    adapter_.add_down_gradient(x_);
+    adapter_.add_down_gradient(x_.get());
     if (dx_) add_input_gradient(dx_.target(), narrow_dy, weight_, adapter_);
   }
 
  private:
   Matrix weight_;
+  Tensor bias_;
   AdapterPass adapter_;
   Narrow narrow_x_;
-  Tensor x_;
-  Grad dx_, dbias_;
+  Saved x_;
+  Grad dx_;
 };
 
 /// Launches `k`, whose FP8 outputs have these histories. The second is only for backward.
@@ -144,12 +150,13 @@ Tensor float8_linear(const Tensor& x, const Matrix& weight, const Tensor& bias) 
   return y;
 }
 
-Tensor float8_mlp(const Tensor& x, const MlpWeights& weights, Activation activation) {
+Tensor float8_mlp(const Tensor& x, const MlpWeights& weights, Activation activation,
+                  bool recomputes) {
   const Matrix &up = weights.up, &down = weights.down;
   require(down.float8 != nullptr, "mlp: only one of its matrices is in FP8");
   const int64_t rows = x.rows(), hidden = down.columns();
   const Tensor pre = x.empty_like({rows, up.rows()});
-  Projection first(x, up, weights.up_bias, pre);
+  Projection first(x, up, weights.up_bias, pre, recomputes);
 
   // Only an adapter reads the activation's output in bfloat16.
   const Tensor act = down.adapter != nullptr ? x.empty_like({rows, hidden}) : Tensor();
@@ -169,7 +176,10 @@ Tensor float8_mlp(const Tensor& x, const MlpWeights& weights, Activation activat
     return y;
   }
 
-  on_gradient(y, [first, adapter, weights, pre, forward](const Tensor& dy) mutable {
+  on_gradient(y, [first, adapter, weights, kept = recomputes ? Tensor() : pre,
+                  forward](const Tensor& dy) mutable {
+    const Tensor pre = kept ? kept : dy.empty_like({forward.rows, weights.up.rows()});
+    if (!kept) first.repeat(pre);
     const Matrix& down = weights.down;
     const bool trains_down = static_cast<bool>(Grad(down));
     History& dpre_history = weights.up.float8->gradient;
@@ -186,6 +196,7 @@ Tensor float8_mlp(const Tensor& x, const MlpWeights& weights, Activation activat
       const Narrow rebuilt(dy.device(), wide.rows(), wide.columns(), DType::float8_e4m3,
                            {.transposed = trains_down});
       kernel::QuantizedActivation k = forward;
+      k.pre = pre;
       k.dout = wide;
       k.out = down.adapter != nullptr ? Out(wide) : Out();
       k.dpre = first.reads_wide_gradient() ? Out(pre) : Out();

@@ -6,6 +6,7 @@
 namespace backspool::ops {
 
 Tensor float8_linear(const Tensor& x, const Matrix& weight, const Tensor& bias);
-Tensor float8_mlp(const Tensor& x, const MlpWeights& weights, Activation activation);
+Tensor float8_mlp(const Tensor& x, const MlpWeights& weights, Activation activation,
+                  bool recomputes);
 
 }  // namespace backspool::ops

@@ -12,10 +12,11 @@ Tensor linear(const Tensor& x, const Matrix& weight, const Tensor& bias) {
   ops::AdapterPass adapter(weight, x);
   adapter.launch_with(x.device(), ops::project(x, weight, bias, y));
   if (!needs_grad(x, weight, bias, ops::AdapterPass::trained(weight))) return y;
-  ops::on_gradient(y, [x, weight, adapter, dbias = Grad(bias)](const Tensor& dy) mutable {
-    ops::add_column_sums(dbias, dy, dy.columns());
-    ops::add_gradients(weight, adapter, x, dy);
-  });
+  ops::on_gradient(y,
+                   [x = Saved(x), weight, adapter, dbias = Grad(bias)](const Tensor& dy) mutable {
+                     ops::add_column_sums(dbias, dy, dy.columns());
+                     ops::add_gradients(weight, adapter, x.get(), dy);
+                   });
   return y;
 }
 

@@ -67,6 +67,7 @@ Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, con
   const Tensor dx = !needs_grad(x)  ? Tensor()
                     : x.is_unique() ? x.view(0, x.shape())
                                     : x.empty_like();
+  ops::MatrixGradient dhead(tracked ? weight : Tensor(), x.dtype());
   const auto use = [&](int64_t first, const Tensor& part, const Tensor& logits) {
     const kernel::HeadLoss k{.loss = {.logits = logits,
                                       .targets = targets.data<int32_t>() + first,
@@ -79,7 +80,7 @@ Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, con
                              .x = part,
                              .head = weight,
                              .dx = dx ? Out(dx.view_rows(first, part.rows())) : Out(),
-                             .dhead = tracked ? Grad(weight).target() : Target(),
+                             .dhead = dhead.next(),
                              .width = part.columns()};
     if (share.parts == 1) return launch(x.device(), k);
     k.in_steps([&]<class Step>(const Step& step) {
@@ -91,6 +92,7 @@ Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, con
     });
   };
   for_each_chunk(kOp, x, weight, classes, targets, x.dtype(), use);
+  dhead.finish();
   Tensor loss = total_of(losses, both);
   if (!tracked) return loss;
   if (dx) Grad(x).add(dx);

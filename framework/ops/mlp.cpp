@@ -2,68 +2,92 @@
 #include "framework/ops/float8.h"
 
 namespace backspool {
+namespace {
 
-Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation) {
+/// An MLP's hidden layer, before its activation and after.
+struct HiddenLayer {
+  Tensor pre, act;
+};
+
+HiddenLayer project_up(const Tensor& x, const MlpWeights& weights, Activation activation,
+                       const ops::AdapterPass& adapter, bool for_backward) {
+  HiddenLayer hidden{for_backward ? x.empty_like({x.rows(), weights.up.rows()}) : Tensor(),
+                     x.empty_like({x.rows(), weights.down.columns()})};
+  ops::check_weight("mlp", hidden.act, weights.down);
+  launch(x.device(), kernel::MlpUp{.x = x,
+                                   .weight = weights.up,
+                                   .bias = weights.up_bias,
+                                   .pre = hidden.pre,
+                                   .out = hidden.act,
+                                   .rows = x.rows(),
+                                   .width = x.columns(),
+                                   .hidden = hidden.act.columns(),
+                                   .activation = activation,
+                                   .adapter = adapter.forward_term()});
+  return hidden;
+}
+
+/// Backward reads `pre` anyway and can rebuild the activation's output from it, for a little time.
+/// That is worth it where `pre` is already two arrays.
+HiddenLayer worth_keeping(HiddenLayer hidden, Activation activation) {
+  if (inputs_per_output(activation) > 1) hidden.act = {};
+  return hidden;
+}
+
+/// Takes `dy` through the down projection and the activation. `hidden.pre` becomes its gradient.
+void take_back_down(const Tensor& dy, const HiddenLayer& hidden, const MlpWeights& weights,
+                    Activation activation, ops::AdapterPass& adapter) {
+  const Float32Gradient dup_bias{Grad(weights.up_bias)};
+  ops::add_column_sums(Grad(weights.down_bias), dy, dy.columns());
+  const bool reads_act = Grad(weights.down) || weights.down.adapter != nullptr;
+  const Tensor rebuilt =
+      reads_act && !hidden.act ? dy.empty_like({dy.rows(), weights.down.columns()}) : Tensor();
+  launch(dy.device(), kernel::MlpDownBackward{.dy = dy,
+                                              .down_weight = weights.down,
+                                              .pre = hidden.pre,
+                                              .out = rebuilt,
+                                              .dbias = dup_bias.target(),
+                                              .rows = dy.rows(),
+                                              .width = dy.columns(),
+                                              .hidden = weights.down.columns(),
+                                              .activation = activation,
+                                              .adapter = adapter.backward_term(dy)});
+  dup_bias.finish();
+  const Tensor& act = hidden.act ? hidden.act : rebuilt;
+  ops::add_weight_gradient(weights.down, dy, act);
+  adapter.add_down_gradient(act);
+}
+
+}  // namespace
+
+Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation, bool recomputes) {
   const auto& [up, up_bias, down, down_bias] = weights;
   ops::check_input("mlp", x, {up, up_bias, down, down_bias});
   ops::check_weight("mlp", x, up);
-  const int64_t rows = x.rows();
-  const int64_t hidden = down.columns();
-  require(up.rows() == hidden * inputs_per_output(activation),
+  require(up.rows() == down.columns() * inputs_per_output(activation),
           "mlp: the up weights, {}, do not fit the down weights, {}", up.shape(), down.shape());
   ops::check_like("mlp", "the up bias", up_bias, x, {up.rows()});
   ops::check_like("mlp", "the down bias", down_bias, x, {down.rows()});
-  if (up.float8 != nullptr) return ops::float8_mlp(x, weights, activation);
+  if (up.float8 != nullptr) return ops::float8_mlp(x, weights, activation, recomputes);
 
   const bool tracked = needs_grad(x, up, up_bias, down, down_bias, ops::AdapterPass::trained(up),
                                   ops::AdapterPass::trained(down));
-  Tensor pre = tracked ? x.empty_like({rows, up.rows()}) : Tensor();
-  Tensor act = x.empty_like({rows, hidden});
-  ops::check_weight("mlp", act, down);
   ops::AdapterPass up_adapter(up, x);
-  launch(x.device(), kernel::MlpUp{.x = x,
-                                   .weight = up,
-                                   .bias = up_bias,
-                                   .pre = pre,
-                                   .out = act,
-                                   .rows = rows,
-                                   .width = x.columns(),
-                                   .hidden = hidden,
-                                   .activation = activation,
-                                   .adapter = up_adapter.forward_term()});
+  const HiddenLayer hidden = project_up(x, weights, activation, up_adapter, tracked);
   Tensor y = x.empty_like(x.shape().with(-1, down.rows()));
-  ops::AdapterPass down_adapter(down, act);
-  down_adapter.launch_with(x.device(), ops::project(act, down, down_bias, y));
+  ops::AdapterPass down_adapter(down, hidden.act);
+  down_adapter.launch_with(x.device(), ops::project(hidden.act, down, down_bias, y));
   if (!tracked) return y;
 
-  // Backward reads `pre` anyway and can rebuild the activation's output from it, for a little time.
-  // That is worth it where `pre` is already two arrays.
-  if (inputs_per_output(activation) > 1) act = {};
-  ops::on_gradient(
-      y, [x, weights, pre, act, activation, up_adapter, down_adapter](const Tensor& dy) mutable {
-        const Grad ddown(weights.down);
-        const Float32Gradient dup_bias{Grad(weights.up_bias)};
-        ops::add_column_sums(Grad(weights.down_bias), dy, dy.columns());
-        {
-          const bool reads_act = ddown || weights.down.adapter != nullptr;
-          const Tensor rebuilt =
-              reads_act && !act ? x.empty_like({x.rows(), weights.down.columns()}) : Tensor();
-          launch(x.device(), kernel::MlpDownBackward{.dy = dy,
-                                                     .down_weight = weights.down,
-                                                     .pre = pre,
-                                                     .out = rebuilt,
-                                                     .dbias = dup_bias.target(),
-                                                     .rows = x.rows(),
-                                                     .width = dy.columns(),
-                                                     .hidden = weights.down.columns(),
-                                                     .activation = activation,
-                                                     .adapter = down_adapter.backward_term(dy)});
-          dup_bias.finish();
-          ops::add_weight_gradient(weights.down, dy, act ? act : rebuilt);
-          down_adapter.add_down_gradient(act ? act : rebuilt);
-        }
-        ops::add_gradients(weights.up, up_adapter, x, pre);
-      });
+  ops::on_gradient(y, [saved = Saved(x), weights, activation, up_adapter, down_adapter,
+                       kept = recomputes ? HiddenLayer() : worth_keeping(hidden, activation)](
+                          const Tensor& dy) mutable {
+    const Tensor x = saved.get();
+    if (!kept.pre)
+      kept = worth_keeping(project_up(x, weights, activation, up_adapter, true), activation);
+    take_back_down(dy, kept, weights, activation, down_adapter);
+    ops::add_gradients(weights.up, up_adapter, x, kept.pre);
+  });
   return y;
 }
 

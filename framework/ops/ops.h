@@ -107,8 +107,10 @@ struct MlpWeights {
   Tensor down_bias;
 };
 
-/// linear(activation(linear(x, up)), down).
-Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation);
+/// linear(activation(linear(x, up)), down). With `recomputes`, it keeps none of its hidden layer,
+/// and backward runs the up projection again.
+Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation,
+           bool recomputes = false);
 
 struct NormWeights {
   NormKind kind = NormKind::layer;

@@ -1,5 +1,7 @@
 #include "framework/ops/support.h"
 
+#include <utility>
+
 namespace backspool::ops {
 namespace {
 
@@ -120,18 +122,37 @@ kernel::Matmul input_gradient(Target dx, const Tensor& dy, const Tensor& weight)
   return {.a = dy, .b = weight, .c = dx, .m = dy.rows(), .n = weight.columns(), .k = dy.columns()};
 }
 
+MatrixGradient::MatrixGradient(const Tensor& weight, DType dtype)
+    : gradient_(Grad(weight).target()), next_(gradient_) {
+  if (gradient_.dtype == DType::float32 || (gradient_.dtype == dtype && !gradient_.accumulate))
+    return;
+  temporary_ = Tensor::empty(weight.device(), weight.shape(), dtype);
+  next_ = {temporary_};
+}
+
+Target MatrixGradient::next() { return {next_, std::exchange(next_.accumulate, true)}; }
+
+void MatrixGradient::finish() const {
+  if (!temporary_) return;
+  Device& device = temporary_.device();
+  if (!gradient_.accumulate) return device.convert(temporary_, gradient_, temporary_.count());
+  launch(device,
+         kernel::Accumulate{.terms = temporary_, .sums = gradient_, .count = temporary_.count()});
+}
+
 void add_weight_gradient(const Tensor& weight, const Tensor& dy, const Tensor& x) {
-  const Grad dweight(weight);
-  if (!dweight) return;
+  if (!Grad(weight)) return;
+  MatrixGradient dweight(weight, dy.dtype());
   In inputs = x;
   inputs.rounds_products = weight.rounds_products;
   launch(dy.device(), kernel::Matmul{.a = dy,
                                      .b = inputs,
-                                     .c = dweight.target(),
+                                     .c = dweight.next(),
                                      .m = dy.columns(),
                                      .n = x.columns(),
                                      .k = x.rows(),
                                      .a_transposed = true});
+  dweight.finish();
 }
 
 void add_column_sums(const Grad& grad, const Tensor& dy, int64_t columns) {

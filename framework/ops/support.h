@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <string_view>
 
+#include "framework/autograd/recompute.h"
 #include "framework/autograd/tape.h"
 #include "framework/backends/backend.h"
 #include "framework/core/error.h"
@@ -41,6 +42,25 @@ Tensor map(kernel::Map::Function function, const Tensor& a, const Tensor& b = {}
 kernel::Matmul project(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y);
 /// The kernel for dx (+)= dy weight.
 kernel::Matmul input_gradient(Target dx, const Tensor& dy, const Tensor& weight);
+
+/// Where one op's products, of activations of type `dtype`, put their part of a matrix's gradient.
+/// That is the gradient itself, unless it is bfloat16 and they cannot write that type or would add
+/// to it: rounding to nearest would lose the small terms of a long sum. They then fill a temporary,
+/// which is added with stochastic rounding.
+class MatrixGradient {
+ public:
+  MatrixGradient(const Tensor& weight, DType dtype);
+
+  /// For each product in turn. Absent if the matrix has no gradient.
+  Target next();
+  /// Call once they are launched.
+  void finish() const;
+
+ private:
+  Target gradient_, next_;
+  Tensor temporary_;
+};
+
 /// The gradient of `weight`, if it has one, += dy^T x.
 void add_weight_gradient(const Tensor& weight, const Tensor& dy, const Tensor& x);
 /// grad += the sum of `dy`'s runs of `columns` elements.

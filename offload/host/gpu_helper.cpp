@@ -57,18 +57,18 @@ void GpuHelper::run(const Chunk& chunk, float* record) {
   auto* own = static_cast<float*>(slot.record.get());
   const ParameterGroup& group = store_.groups()[chunk.group];
   const Tensor values = group.values.view(chunk.first, {chunk.count});
-  launch(store_.device(),
-         kernel::Update{.rule = rule_,
-                        .scalars = scalars_.tensor().data<UpdateScalars>(),
-                        .squared_norm = squared_norm_.data<float>(),
-                        .weight_decay = chunk.weight_decay,
-                        .grads = group.grads.data<float>() + chunk.first,
-                        .weights = own,
-                        .state1 = own + chunk.stride(),
-                        .state2 = chunk.arrays > 2 ? own + 2 * chunk.stride() : nullptr,
-                        .count = chunk.count,
-                        .rate_factor = chunk.rate_factor});
-  store_.device().convert({own}, {values}, chunk.count);
+  launch(store_.device(), kernel::Update{.rule = rule_,
+                                         .scalars = scalars_.tensor().data<UpdateScalars>(),
+                                         .squared_norm = squared_norm_.data<float>(),
+                                         .weight_decay = chunk.weight_decay,
+                                         .grads = group.grads.view(chunk.first, {chunk.count}),
+                                         .weights = chunk.has_master() ? Out{own} : Out(values),
+                                         .state1 = chunk.state(own, 0),
+                                         .state2 = chunk.state(own, 1),
+                                         .count = chunk.count,
+                                         .rate_factor = chunk.rate_factor,
+                                         .rounding_key = chunk.rounding_key});
+  if (chunk.has_master()) store_.device().convert({own}, {values}, chunk.count);
   slot.copied =
       outward_->copy(own, record, 4 * chunk.record_floats(), store_.device().record().get());
 }

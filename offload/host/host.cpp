@@ -40,9 +40,9 @@ class HostUpdater final : public Updater {
   float* record_buffer() override { return record_.get(); }
 
   void run(const Job& job) override {
-    const int64_t count = job.chunk.count, stride = job.chunk.stride();
+    const Chunk& chunk = job.chunk;
     if (job.grads == nullptr) {
-      std::fill_n(dense_.get(), count, 0.0F);
+      std::fill_n(dense_.get(), chunk.count, 0.0F);
       for (int64_t i = 0; i < job.entry_count; ++i)
         dense_.get()[job.entries[i].index] = job.entries[i].value;
     }
@@ -52,13 +52,14 @@ class HostUpdater final : public Updater {
                        .scalars = &job.scalars,
                        .squared_norm = &job.squared_norm,
                        .weight_decay = job.weight_decay,
-                       .grads = job.grads != nullptr ? job.grads : dense_.get(),
-                       .weights = job.record,
-                       .state1 = job.record + stride,
-                       .state2 = job.chunk.arrays > 2 ? job.record + 2 * stride : nullptr,
-                       .rounded = is_narrow ? job.weights : Out(),
-                       .count = count});
-    if (!is_narrow) std::copy_n(job.record, count, job.weights.as<float>());
+                       .grads = {job.grads != nullptr ? job.grads : dense_.get(), chunk.dtype},
+                       .weights = chunk.has_master() ? Out{job.record} : job.weights,
+                       .state1 = chunk.state(job.record, 0),
+                       .state2 = chunk.state(job.record, 1),
+                       .rounded = is_narrow && chunk.has_master() ? job.weights : Out(),
+                       .count = chunk.count,
+                       .rounding_key = chunk.rounding_key});
+    if (!is_narrow) std::copy_n(job.record, chunk.count, job.weights.as<float>());
   }
 
  private:

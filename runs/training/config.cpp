@@ -96,6 +96,9 @@ void add_optimizer_keys(TrainConfig& c, Options& o) {
       .at_least(0);
   o.add("grad_clip", &c.update.grad_clip, "the largest gradient norm; 0 is off").at_least(0);
   o.on_resume(OnResume::inherited);
+  o.add("state_dtype", &c.state_dtype,
+        "of weights, gradients and moments; bfloat16 is 8 bytes a weight")
+      .one_of({"float32", "bfloat16"});
   const Heading rates(o, "Learning rate");
   o.add("learning_rate", &c.learning_rate, "the peak rate; in a fine-tune 5e-5, or 3e-4 with LoRA")
       .at_least(0);
@@ -154,7 +157,7 @@ void add_run_keys(TrainConfig& c, Options& o) {
   o.add("tensorboard", &c.tensorboard, "also write the metrics as TensorBoard's events");
   const Heading memory(o, "Memory");
   o.add("recompute", &c.recompute,
-        "run each block again in backward, to save memory; auto is if need be")
+        "make activations again in backward: those that do not fit, all, or none")
       .one_of({"auto", "true", "false"});
   o.add("offload", &c.offload, "where the optimizer runs").one_of({"none", "host", "nvme", "fpga"});
   o.add("offload_dirs", &c.offload_dirs, "for its state, one on each drive [out_dir]");
@@ -214,6 +217,11 @@ void TrainConfig::resolve() {
         "optimizer muon cannot be used with offload {}, as its matrix products need the device; "
         "set offload to none, or optimizer to adamw",
         offload);
+  if (state_type() != DType::float32 && offload == "fpga")
+    refuse("offload fpga needs state_dtype float32, the type of its kernels; or offload to nvme");
+  if (state_type() != DType::float32 && grad_keep_fraction < 1)
+    refuse("grad_keep_fraction needs state_dtype float32, to carry what it does not keep");
+  update.seed = seed;
   const double peak = schedule().peak;
   update.embedding_factor = embedding_lr.value_or(learning_rate) / peak;
   update.muon_factor = muon_lr / peak;
@@ -254,7 +262,10 @@ Settings TrainConfig::settings() const {
 Batching TrainConfig::batching() const {
   return {shape.block_size, batch_size,
           examples_per_update.value_or(batch_size * gradient_accumulation_steps),
-          static_cast<uint64_t>(seed), recompute == "true"};
+          static_cast<uint64_t>(seed),
+          recompute == "true"   ? Recompute::everything()
+          : recompute == "auto" ? fitted_recompute
+                                : Recompute()};
 }
 
 LoraSpec TrainConfig::lora() const {

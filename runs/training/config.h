@@ -56,7 +56,8 @@ struct TrainConfig {
   std::string save_dtype = "float32", sample_prompt;
   bool tensorboard = false;
 
-  std::string recompute = "auto";  ///< Until `fit_to_memory`.
+  std::string recompute = "auto", state_dtype = "float32";
+  Recompute fitted_recompute;  ///< No key: what `fit_to_memory` has made of `auto`.
   bool shard_optimizer = false;
   std::string offload = "none", xclbin;
   std::vector<std::string> offload_dirs;
@@ -78,6 +79,8 @@ struct TrainConfig {
   bool starts_from_model() const { return init_from != "scratch"; }
   /// Of each split; they are examples, if that is what an update counts.
   int64_t evaluated_rows() const { return eval_iters * examples_per_update.value_or(batch_size); }
+  /// Of the trained matrices' gradients and optimizer state. Adapters are small, and keep float32.
+  DType state_type() const { return lora_rank > 0 ? DType::float32 : dtype_named(state_dtype); }
   LoraSpec lora() const;
   /// `dataset_weights` as numbers; none if it is not set.
   std::vector<double> entry_weights() const;

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 
+#include "framework/core/reporting.h"
 #include "runs/settings/config_file.h"
 #include "runs/training/length.h"
 
@@ -24,6 +25,14 @@ constexpr int64_t kCpuBatch = 1024, kGpuBatch = 16384;
 constexpr std::array<std::string_view, 9> kChoosable = {
     "learning_rate", "muon_lr",       "epochs",     "examples_per_update", "block_size",
     "batch_size",    "eval_interval", "eval_iters", "log_interval"};
+
+std::string what_is_recomputed(const Recompute& recompute) {
+  const auto& [norms, mlps, blocks] = recompute;
+  if (blocks == Recompute::everything().blocks) return "every block";
+  if (blocks > 0) return fmt::format("{} and the others' MLPs", format_count(blocks, "block"));
+  if (mlps > 0) return fmt::format("the norms and {}", format_count(mlps, "MLP"));
+  return norms > 0 ? "the norms of " + format_count(norms, "block") : "nothing";
+}
 
 /// Conversations, or else sequences of text.
 int64_t examples_in(const Plan& plan, bool is_held_out) {
@@ -139,9 +148,10 @@ std::string choices_of(const Plan& plan) {
   for (const std::string_view key : kChoosable) {
     if (plan.chosen.contains(std::string(key))) add(key);
   }
-  for (const char* key : {"recompute", "lora_train_tokens"}) {
-    if (plan.chosen.contains(key)) add(key);
-  }
+  if (plan.chosen.contains("recompute"))
+    choices.push_back(
+        fmt::format("recompute auto ({})", what_is_recomputed(config.fitted_recompute)));
+  if (plan.chosen.contains("lora_train_tokens")) add("lora_train_tokens");
   return choices.empty() ? "" : fmt::format("chose {}", fmt::join(choices, ", "));
 }
 

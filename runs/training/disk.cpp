@@ -17,12 +17,14 @@ void check_disk(const Plan& plan) {
   if (plan.model.tokenizer) {
     for (const auto& [name, text] : plan.model.tokenizer->files()) small_files += std::ssize(text);
   }
-  int64_t floats = (config.grad_keep_fraction < 1 ? 2 : 1) * weights;
+  int64_t resumable = config.grad_keep_fraction < 1 ? 4 * weights : 0;
   for (const Parameter& p : trained->store().parameters()) {
     const bool uses_muon = config.update.treatment_of(p.role).uses_muon;
-    floats += p.shape.count() * (uses_muon ? 1 : std::ssize(state_names(config.update.rule)));
+    const int64_t arrays = 1 + (uses_muon ? 1 : std::ssize(state_names(config.update.rule)));
+    const DType dtype = p.role == Role::vector ? DType::float32 : config.state_type();
+    resumable += arrays * bytes_of(dtype, p.shape.count());
   }
-  const int64_t last = config.checkpoint_interval > 0 ? 4 * floats + small_files : 0;
+  const int64_t last = config.checkpoint_interval > 0 ? resumable + small_files : 0;
   const int64_t model = size_of(dtype_named(config.save_dtype)) * weights + small_files;
   const int64_t done = plan.resumed ? plan.resumed->step : 0;
   const int64_t to_go = config.max_iters.value_or(0) - done;

@@ -15,11 +15,13 @@ namespace {
 
 /// Allocates the model, and fills any frozen base. Returns the files of what is trained.
 const SafetensorsReader* allocate(LanguageModel& model, const ModelSource& source, const Site& site,
-                                  DType arithmetic) {
+                                  DType arithmetic, DType state) {
   const DeviceInfo& device = site.device.info();
   auto* adapted = dynamic_cast<AdaptedModel*>(&model);
   if (adapted == nullptr) {
-    model.store().allocate(site.device, Precision::choose(device, arithmetic));
+    Precision precision = Precision::choose(device, arithmetic, state);
+    precision.state = state;
+    model.store().allocate(site.device, precision);
     return source.weights.get();
   }
   if (source.weights) {
@@ -50,7 +52,8 @@ Learner::Learner(const TrainConfig& config, const ModelSource& source, const Sit
       settings(config.update),
       model(make_trained_model(config, source, config.runtime.training_mesh(site.world))) {
   const SafetensorsReader* files =
-      allocate(*model, source, site, config.runtime.arithmetic(site.device.info(), true));
+      allocate(*model, source, site, config.runtime.arithmetic(site.device.info(), true),
+               config.state_type());
   ParameterStore& store = model->store();
   if (config.runtime.dtype == "float8") {
     auto* adapted = dynamic_cast<AdaptedModel*>(model.get());
@@ -102,13 +105,14 @@ double Learner::seconds_per_update(Range iters) {
   return watch.seconds() / static_cast<double>(iters.count());
 }
 
-void Learner::save(const fs::path& folder, DType dtype, bool with_optimizer) const {
+void Learner::save(const fs::path& folder, std::optional<DType> dtype) const {
   save_tensors(*model, optimizer->weights(), folder, model->file_names().weights, dtype);
   for (const auto& [state, array] : optimizer->state()) {
-    if (with_optimizer) save_tensors(*model, *array, folder, stem_of(state), DType::float32);
+    if (!dtype) save_tensors(*model, *array, folder, stem_of(state), std::nullopt);
   }
-  if (Group::world().is_first())
-    write_file(folder / model->file_names().config, model->config_json(dtype));
+  if (!Group::world().is_first()) return;
+  write_file(folder / model->file_names().config,
+             model->config_json(dtype.value_or(model->store().precision().state)));
 }
 
 double Learner::utilization(double step_seconds) const {

@@ -28,8 +28,9 @@ struct Learner {
   void enqueue(int64_t iter);
   /// Makes those updates, and waits for them.
   double seconds_per_update(Range iters);
-  /// Writes a checkpoint's tensors and config. All ranks call it together.
-  void save(const fs::path& folder, DType dtype, bool with_optimizer) const;
+  /// Writes the model in `dtype`; or without one, the model and the optimizer's state as training
+  /// holds them, for a resume. All ranks call it together.
+  void save(const fs::path& folder, std::optional<DType> dtype) const;
   /// Of the file with that part of the optimizer's state.
   static std::string stem_of(const std::string& state) { return "optimizer_" + state; }
   /// The share of the device's peak that a step of this length uses; 0 if the peak is unknown.

@@ -7,6 +7,7 @@
 #include "framework/core/error.h"
 #include "framework/core/reporting.h"
 #include "framework/distributed/world.h"
+#include "models/layout.h"
 #include "runs/training/learner.h"
 
 namespace backspool {
@@ -14,30 +15,33 @@ namespace {
 
 struct Need {
   int64_t device = 0, host = 0;
+  int64_t gaps = 0;  ///< What the device's arenas take beyond `device`.
 };
 
 Need need_of(TrainConfig config, const DecoderSpec& spec, const DeviceInfo& device, int ranks,
              int rank) {
   DryRun stand_in(device);
   // More batches than these need no more memory.
-  config.gradient_accumulation_steps =
-      std::min<int64_t>(config.gradient_accumulation_steps, 4 * ranks - 3);
+  const int64_t batches = std::max(4 * ranks - 3, 2);
+  config.gradient_accumulation_steps = std::min(config.gradient_accumulation_steps, batches);
   if (config.examples_per_update) {
     config.examples_per_update =
-        std::min(*config.examples_per_update, config.batch_size * (4 * ranks - 3) * ranks);
+        std::min(*config.examples_per_update, config.batch_size * batches * ranks);
   }
   TokenStream data;
   data.append(std::vector<int32_t>(config.shape.block_size + 1));
-  Learner learner(config, ModelSource(spec), {stand_in, Group::imagined(ranks, rank), true},
-                  std::make_shared<Windows>(data, config.shape.block_size, 0));
+  const auto rows = std::make_shared<Windows>(data, config.shape.block_size, 0);
+  Learner learner(config, ModelSource(spec), {stand_in, Group::imagined(ranks, rank), true}, rows);
   learner.enqueue(0);
   Need need{stand_in.peak_bytes()};
+  if (config.eval_interval > 0) learner.trainer->estimate_loss(*rows, config.batch_size * ranks);
+  need.gaps = stand_in.reserved_bytes() - need.device;
   if (config.offload != "none") {
     const ParameterStore& store = learner.model->store();
     const int64_t weights = (store.groups()[0].count + store.groups()[1].count) /
                             (config.shard_optimizer ? store.mesh().data.size() : 1);
-    (device.is_gpu ? need.host : need.device) +=
-        OffloadOptimizer::host_bytes(weights, config.update.rule, config.offload_settings());
+    (device.is_gpu ? need.host : need.device) += OffloadOptimizer::host_bytes(
+        weights, config.update.rule, config.state_type(), config.offload_settings());
   }
   return need;
 }
@@ -49,6 +53,62 @@ int64_t room_on(const DeviceInfo& device) {
 
 bool has_room(const Need& bytes, const DeviceInfo& device) {
   return bytes.device <= room_on(device) && bytes.host <= room_on(open_device("cpu").info());
+}
+
+/// What `recompute: auto` may fill. It would otherwise fill what other programs hold.
+int64_t free_room_on(Device& device) {
+  const DeviceInfo& info = device.info();
+  const int64_t free = device.free_bytes() - info.memory_bytes / 50;
+  return std::min(room_on(info), free / (info.is_gpu ? 1 : placement().local_size));
+}
+
+/// Whether `accepts` the need of every rank. Each answers for itself, unless they are imagined.
+bool holds_for_all(const TrainConfig& config, const DecoderSpec& spec, int ranks,
+                   const std::function<bool(const Need&)>& accepts) {
+  const DeviceInfo& device = config.runtime.find().info();
+  const bool are_real = ranks == placement().size;
+  double misfits = 0;
+  for (int rank = 0; rank < ranks && misfits == 0; ++rank) {
+    if (are_real && rank != placement().rank) continue;
+    if (!accepts(need_of(config, spec, device, ranks, rank))) misfits = 1;
+  }
+  if (are_real) Group::world().sum_on_host({&misfits, 1});
+  return misfits == 0;
+}
+
+/// Of the pipeline stage that has most.
+int64_t layers_of_stage(const TrainConfig& config, const DecoderSpec& spec) {
+  const int stages = static_cast<int>(config.runtime.pipeline_parallel.value_or(1));
+  int64_t most = 0;
+  for (int stage = 0; stage < stages; ++stage)
+    most = std::max(most, stage_layers(spec, Group::imagined(stages, stage)).count());
+  return most;
+}
+
+/// The least that leaves all ranks room, gaps included; everything if nothing does.
+Recompute least_recompute(TrainConfig config, const DecoderSpec& spec, int ranks) {
+  Device& device = config.runtime.find();
+  const auto fits = [&](Recompute recompute) {
+    config.fitted_recompute = recompute;
+    return holds_for_all(config, spec, ranks, [&](const Need& bytes) {
+      return bytes.device + bytes.gaps <= free_room_on(device);
+    });
+  };
+  if (fits({})) return {};
+  const auto turn = device.take_turn();
+  device.trim();  // What earlier work in this process has left is free too.
+  const int64_t layers = layers_of_stage(config, spec);
+  int64_t least = 0, most = Recompute::last_notch(layers);
+  while (least < most) {
+    const int64_t middle = (least + most) / 2;
+    if (fits(Recompute::at(middle, layers))) {
+      most = middle;
+    } else {
+      least = middle + 1;
+    }
+  }
+  return most < Recompute::last_notch(layers) ? Recompute::at(most, layers)
+                                              : Recompute::everything();
 }
 
 /// The largest smaller batch that `fits` and keeps the update's size; 0 if there is none.
@@ -68,12 +128,13 @@ std::vector<std::string> cures_for(const TrainConfig& config,
   std::vector<std::string> cures;
   for (const std::string& offload : {config.offload, std::string("host"), std::string("nvme")}) {
     if (!cures.empty() || (config.update.uses_muon && offload != "none")) break;
-    for (const std::string& recompute : {config.recompute, std::string("true")}) {
+    for (const std::string& recompute : {config.recompute, std::string("auto")}) {
       TrainConfig changed = config;
       changed.offload = offload, changed.recompute = recompute;
+      changed.fitted_recompute = Recompute::everything();
       std::vector<std::string> changes;
       if (offload != config.offload) changes.push_back("offload: " + offload);
-      if (recompute != config.recompute) changes.emplace_back("recompute: true");
+      if (recompute != config.recompute) changes.emplace_back("recompute: auto");
       if (!fits(changed)) {
         const int64_t batch = smaller_batch(changed, fits);
         if (batch == 0) continue;
@@ -84,7 +145,7 @@ std::vector<std::string> cures_for(const TrainConfig& config,
         }
       }
       cures.push_back(fmt::to_string(fmt::join(changes, " and ")));
-      if (recompute == "true") break;
+      if (recompute != "false") break;
     }
   }
   return cures;
@@ -99,36 +160,21 @@ int64_t training_bytes(const TrainConfig& config, const DecoderSpec& spec, const
 
 void fit_to_memory(Plan& plan, int ranks) {
   TrainConfig& config = plan.config;
+  const DecoderSpec& spec = plan.model.spec;
   const bool chooses_batch = plan.chosen.contains("batch_size");
-  const bool chooses_recompute = config.recompute == "auto";
-  if (!chooses_batch && !chooses_recompute) return;
-  const DeviceInfo& device = config.runtime.find().info();
-  const auto fits = [&](const TrainConfig& c) {
-    // Each rank answers for itself, unless they are imagined.
-    const bool are_real = ranks == placement().size;
-    double misfits = 0;
-    for (int rank = 0; rank < ranks && misfits == 0; ++rank) {
-      if (are_real && rank != placement().rank) continue;
-      if (!has_room(need_of(c, plan.model.spec, device, ranks, rank), device)) misfits = 1;
-    }
-    if (are_real) Group::world().sum_on_host({&misfits, 1});
-    return misfits == 0;
-  };
-  // A smaller batch costs less time than running each block twice.
-  const auto try_with = [&](TrainConfig trial, const std::string& recompute) {
-    trial.recompute = recompute;
-    if (!fits(trial)) trial.batch_size = chooses_batch ? smaller_batch(trial, fits) : 0;
-    if (trial.batch_size == 0) return false;
-    config.batch_size = trial.batch_size;
-    config.recompute = recompute;
-    return true;
-  };
-  if (chooses_recompute) config.recompute = "false";
-  const bool has_fitted =
-      try_with(config, config.recompute) || (chooses_recompute && try_with(config, "true"));
-  if (!has_fitted && chooses_batch) config.batch_size = 1;
-  if (chooses_recompute && (chooses_batch || config.recompute == "true"))
-    plan.chosen.emplace("recompute");
+  if (chooses_batch) {
+    const auto fits = [&](const TrainConfig& c) {
+      return holds_for_all(c, spec, ranks, [&](const Need& bytes) {
+        return has_room(bytes, c.runtime.find().info());
+      });
+    };
+    // A smaller batch costs more time than making norms again, and less than repeating products.
+    config.fitted_recompute = {.norms = spec.layers};
+    if (!fits(config)) config.batch_size = std::max<int64_t>(smaller_batch(config, fits), 1);
+  }
+  if (config.recompute != "auto") return;
+  config.fitted_recompute = least_recompute(config, spec, ranks);
+  if (chooses_batch || config.fitted_recompute) plan.chosen.emplace("recompute");
 }
 
 void check_memory(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device) {
@@ -140,11 +186,21 @@ void check_memory(const TrainConfig& config, const DecoderSpec& spec, const Devi
   if (fits(config)) return;
 
   std::vector<std::string> cures = cures_for(config, fits);
+  // These two change the result, so they come last.
+  const auto add_cure = [&](const TrainConfig& changed, const std::string& change) {
+    if (const auto keys = cures_for(changed, fits); !keys.empty())
+      cures.push_back(keys[0].empty() ? change : fmt::format("{} and {}", change, keys[0]));
+  };
+  if (config.lora_rank == 0 && config.state_dtype == "float32" && config.offload != "fpga" &&
+      config.grad_keep_fraction == 1) {
+    TrainConfig narrow = config;
+    narrow.state_dtype = "bfloat16";
+    add_cure(narrow, "state_dtype: bfloat16");
+  }
   if (config.starts_from_model() && config.lora_rank == 0) {
     TrainConfig adapted = config;
     adapted.lora_rank = 16;
-    if (const auto keys = cures_for(adapted, fits); !keys.empty())
-      cures.push_back(keys[0].empty() ? "lora_rank: 16" : "lora_rank: 16 and " + keys[0]);
+    add_cure(adapted, "lora_rank: 16");
   }
   const Need bytes = need(config);
   const bool is_device = bytes.device > room_on(device);

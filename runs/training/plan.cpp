@@ -128,6 +128,8 @@ void note_unused_keys(const TrainConfig& config) {
     note_once(
         "note: lora_rank is not set, so the whole model is trained and the other LoRA keys are not "
         "used");
+  if (config.lora_rank > 0 && config.state_dtype != usual.state_dtype)
+    note_once("note: adapters are small and stay float32, so state_dtype is not used");
   if (!config.update.uses_muon && (config.muon_lr != usual.muon_lr ||
                                    config.update.muon_momentum != usual.update.muon_momentum))
     note_once("note: optimizer is not muon, so muon_lr and muon_momentum are not used");

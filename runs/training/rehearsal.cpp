@@ -99,10 +99,10 @@ RunTimes rehearse(const Plan& plan, double budget, FolderLock& lock) {
   lock.acquire();
   const ScratchFolder scratch(expand_home(config.out_dir));
   const double glance = std::min(budget / 200, 1.0);
-  const auto time_a_save = [&](DType dtype, bool with_optimizer) {
+  const auto time_a_save = [&](std::optional<DType> dtype) {
     return mean_time(glance, [&] {
       replace_checkpoint(scratch.path / "model", world, [&](const fs::path& folder) {
-        learner.save(folder, dtype, with_optimizer);
+        learner.save(folder, dtype);
         if (!world.is_first()) return;
         plan.model.save_text_files(folder);
         RunState{.config = config.settings()}.write(folder);
@@ -113,10 +113,10 @@ RunTimes rehearse(const Plan& plan, double budget, FolderLock& lock) {
   const bool has_validation = plan.data.validation.size() > 0;
   const bool saves_models =
       config.keep_interval > 0 || (config.eval_interval > 0 && has_validation);
-  const double model_save = saves_models ? time_a_save(dtype_named(config.save_dtype), false) : 0;
+  const double model_save = saves_models ? time_a_save(dtype_named(config.save_dtype)) : 0;
   if (config.keep_interval > 0) times.pauses.push_back({&config.keep_interval, model_save});
   if (config.checkpoint_interval && *config.checkpoint_interval > 0)
-    times.pauses.push_back({&*config.checkpoint_interval, time_a_save(DType::float32, true)});
+    times.pauses.push_back({&*config.checkpoint_interval, time_a_save(std::nullopt)});
   if (config.sample_interval > 0) {
     times.pauses.push_back({&config.sample_interval,
                             mean_time(glance, [&] { draw_sample(plan, *learner.model, iter); })});

@@ -167,7 +167,7 @@ class Run {
       // best/ goes first: if a crash comes between the two, resuming finds its loss there.
       if (may_save && !std::isnan(val_loss) && !(val_loss >= state_.best_val_loss)) {
         state_.best_val_loss = val_loss;
-        save("best", dtype_named(config_.save_dtype), false);
+        save("best", dtype_named(config_.save_dtype));
       }
       if (folder_) folder_->draw(*out_dir_);
     }
@@ -176,7 +176,7 @@ class Run {
       if (folder_) RunFolder::add_sample(*out_dir_, sample);
     }
     if (state_.step > 0 && keeps(state_.step))
-      save(fmt::format("step_{}", state_.step).c_str(), dtype_named(config_.save_dtype), false);
+      save(fmt::format("step_{}", state_.step).c_str(), dtype_named(config_.save_dtype));
     if (may_save && is_due(state_.step, config_.checkpoint_interval.value_or(0))) save_last();
   }
 
@@ -202,14 +202,16 @@ class Run {
 
   void save_last() {
     if (folder_) folder_->sync(state_);
-    save("last", DType::float32, true);
+    save("last", std::nullopt);
     saved_step_ = state_.step;
   }
 
-  void save(const char* name, DType dtype, bool with_optimizer) {
+  /// As `Learner::save`.
+  void save(const char* name, std::optional<DType> dtype) {
+    const bool with_optimizer = !dtype;
     state_.seconds = earlier_seconds_ + watch_.seconds();
     out_dir_->save(name, [&](const fs::path& folder) {
-      learner_.save(folder, dtype, with_optimizer);
+      learner_.save(folder, dtype);
       if (!world_.is_first()) return;
       plan_.model.save_text_files(folder);
       (with_optimizer ? state_ : for_publishing(state_)).write(folder);

@@ -114,9 +114,9 @@ def test_the_batch_and_recompute_fit_the_memory():
     assert memory["tokens_per_update"] == 32 * 1024
     room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     keys = {"init_from": model_of(int(room * 8)), "lora_rank": 4, "device": "cpu"}
-    assert "recompute false" in run("info", init_from=folder, device="cpu").err
+    assert "recompute auto (nothing)" in run("info", init_from=folder, device="cpu").err
     assert row("info", recompute=False, **keys)["peak_gib"] > room
-    assert "batch_size 1, recompute true" in run("info", **keys).err
+    assert "batch_size 1, recompute auto (the norms and" in run("info", **keys).err
     assert row("info", **keys)["peak_gib"] < room
 
 

@@ -26,6 +26,7 @@ def test_a_cpu_is_refused(tiny):
         {"bias": True, "dropout": 0.1, "gradient_accumulation_steps": 2},
         {"model": "llama", "recompute": True, "offload": "host"},
         {"model": "qwen3", "init_style": "modern", "tie_embeddings": False, "optimizer": "muon"},
+        {"model": "llama", "state_dtype": "bfloat16", "gradient_accumulation_steps": 2},
         {"init_from": "out", "lora_rank": 8, "lora_dropout": 0.1},
         {"init_from": "out", "tensor_parallel": 2, "pipeline_parallel": 2},
     ],

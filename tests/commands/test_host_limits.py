@@ -1,11 +1,12 @@
 """Limits on memory and CPU time, in imitations of the files that Linux shows a container."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
-from program import MODELS, PROGRAM, refused, rows, run, stand_in_cards
+from program import MODELS, PROGRAM, refused, rows, run, stand_in_cards, weights
 from serving import Server
 
 MIB = 1 << 20
@@ -133,6 +134,29 @@ def test_a_quota_is_rounded_up_and_may_be_overruled():
 def test_a_run_past_the_limit_is_refused_before_it_starts(tiny):
     env = imitate(*LAYOUTS["slurm_v1"])
     refused(["needs", "room for 491"], "train", tiny, n_embd=1024, n_layer=8, env=env)
+    refused("with state_dtype: bfloat16", "train", tiny, n_embd=1024, n_layer=4, env=env)
+
+
+def test_auto_recomputes_the_cheapest_first_and_no_more_than_it_must():
+    keys = {"model": "llama", "n_layer": 24, "n_embd": 64, "n_head": 1, "vocab_size": 64}
+    keys |= {"block_size": 64, "device": "cpu", "env": imitate(*LAYOUTS["docker"])}
+    kinds = ["", "the norms of", "the norms and", "the others' MLPs"]
+    seen = []
+    for batch in (60, 90, 130, 260):
+        result = run("info", "--json", batch_size=batch, **keys)
+        seen.append([kind for kind in kinds if kind in result.err][-1])
+        assert (0.4 if seen[-1] else 0) < json.loads(result.out)["peak_gib"] < 0.48
+    assert seen == kinds
+
+
+@pytest.mark.parametrize("keys", [{"dropout": 0.1, "bias": True}, {"model": "llama"}])
+def test_what_auto_recomputes_changes_no_bit(tiny, keys):
+    keys = keys | {"n_layer": 8, "n_embd": 8, "n_head": 1, "n_hidden": 2048, "batch_size": 128}
+    keys |= {"max_iters": 2, "eval_interval": 0}
+    env = imitate(V2, "0::/\n", {"memory.max": 256 * MIB})
+    assert "MLP" in run("train", tiny, env=env, **keys).err
+    run("train", tiny, out_dir="kept", recompute=False, **keys)
+    assert weights("out") == weights("kept")
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,10 @@ TEST_P(Kernels, Matmul) {
               a.random(m * k), a.random(k * n, small), {}, {a.random(m * n), true}, m, n, k},
           2);
     });
+    row("weight gradient of the activations' type" + name, [&](Arrays& a) {
+      a.check(kernel::Matmul{
+          a.random(m * k), a.random(k * n, small), {}, {a.blank(m * n)}, m, n, k, true});
+    });
     for (const bool flag : {false, true}) {
       row("weight gradient" + name, [&](Arrays& a) {
         a.check(kernel::Matmul{

@@ -35,6 +35,9 @@ struct Reference : ReferenceTools {
       to = m.at(k.from)[i / k.columns * k.from_stride + i % k.columns] + (k.to.accumulate ? to : 0);
     }
   }
+  void operator()(const kernel::Accumulate& k) const {
+    for (int64_t i = 0; i < k.count; ++i) m.at(k.sums)[i] += m.at(k.terms)[i];
+  }
   void operator()(const kernel::Map& k) const {
     for (int64_t i = 0; i < k.count; ++i) {
       const double a = m.at(k.a)[i], b = k.b ? m.at(k.b)[i % k.b_count] : 0;

@@ -12,6 +12,8 @@
 namespace backspool {
 
 constexpr DType kFloat = DType::float32;
+/// A stochastic rounding may go to the farther neighbour, so it counts as two.
+constexpr double kStochastic = 2;
 
 using Sizes = std::vector<std::array<int64_t, 2>>;
 using Triples = std::vector<std::array<int64_t, 3>>;

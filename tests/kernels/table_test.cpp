@@ -71,6 +71,9 @@ TEST_P(Kernels, Sums) {
                             flag,
                             {0.5F, flag ? a.holding(kFloat, {3}).as<float>() : nullptr}});
       });
+      row(fmt::format("sum of {} in bfloat16", n), [&](Arrays& a) {
+        a.check(kernel::Sum{a.random(DType::bfloat16, n, 1, 1), a.gradient(1, flag), n, flag});
+      });
       row(fmt::format("columns of {}", n), [&](Arrays& a) {
         a.check(kernel::ColumnSum{a.random(n), a.gradient(columns, flag), rows, columns});
       });
@@ -105,8 +108,7 @@ TEST_P(Kernels, Embedding) {
                                 vocab,
                                 2});
       a.check(kernel::EmbeddingBackward{a.ints(rows, 0, vocab + 4), a.random(rows * width),
-                                        a.gradient(vocab * width, true).as<float>(), rows, width,
-                                        vocab, 2});
+                                        a.gradient(vocab * width, true), rows, width, vocab, 2});
     });
     row(name + ", narrow", [&](Arrays& a) {
       a.check(kernel::Embedding{a.ints(rows, 0, vocab),
@@ -120,8 +122,13 @@ TEST_P(Kernels, Embedding) {
     });
     row(name + ", backward", [&](Arrays& a) {
       a.check(kernel::EmbeddingBackward{a.ints(rows, 0, vocab), a.random(rows * width),
-                                        a.gradient(vocab * width, true).as<float>(), rows, width,
-                                        vocab});
+                                        a.gradient(vocab * width, true), rows, width, vocab});
+    });
+    row(name + ", backward into bfloat16", [&](Arrays& a) {
+      a.check(kernel::EmbeddingBackward{a.ints(rows, 0, vocab + 4), a.random(rows * width),
+                                        a.random(DType::bfloat16, vocab * width), rows, width,
+                                        vocab, 2},
+              2 * kStochastic);
     });
   }
 }

@@ -48,10 +48,11 @@ struct Fixture {
     TensorArray weights(model->store());
     load_tensors(*model, SafetensorsReader(folder, "model"), weights);
   }
-  void backward() const {
+  void backward(const Pass& pass = {}) const {
     model->store().begin_gradients(false);
     Tape tape;
-    tape.backward(model->loss(model->hidden_states(ids()), ids(1), 1.0F / (kBatch * kLength)));
+    tape.backward(
+        model->loss(model->hidden_states(ids(), pass), ids(1), 1.0F / (kBatch * kLength)));
     model->store().end_gradients();
   }
   /// A file of the fixture, laid out like the store.
@@ -73,7 +74,9 @@ TEST_P(Parity, APassWithACacheCannotBeRecomputed) {
   const Fixture f("llama", device());
   f.load_for_training();
   const KvCache cache(device(), f.model->cache_shape(), 1);
-  EXPECT_THROW(f.model->hidden_states(f.ids(), {.recompute = true, .cache = &cache}), Error);
+  EXPECT_THROW(
+      f.model->hidden_states(f.ids(), {.recompute = Recompute::everything(), .cache = &cache}),
+      Error);
 }
 
 TEST_P(Parity, LogitsAndGreedyTokens) {
@@ -152,6 +155,24 @@ TEST_P(Parity, EveryGradient) {
       EXPECT_TRUE(all_close(f.model->store().gradient(p).to_floats(),
                             p.part_of(expected.groups[p.group]).to_floats(), 1e-5, 1e-4))
           << name << " " << p.name;
+    }
+  }
+}
+
+TEST_P(Parity, RecomputingChangesNoGradient) {
+  for (const char* name : {"gpt2", "llama_biased", "qwen3"}) {
+    for (const DType arithmetic : {DType::float32, DType::bfloat16}) {
+      const Fixture f(name, device());
+      f.load_for_training(arithmetic);
+      const auto gradients = [&](Recompute recompute) {
+        f.backward({.recompute = recompute});
+        const auto& [matrices, vectors] = f.model->store().groups();
+        return std::pair(matrices.grads.to_floats(), vectors.grads.to_floats());
+      };
+      const auto expected = gradients({});
+      const int64_t layers = f.model->cache_shape().layers;
+      for (int64_t notch = 1; notch <= Recompute::last_notch(layers); ++notch)
+        EXPECT_TRUE(gradients(Recompute::at(notch, layers)) == expected) << name << " " << notch;
     }
   }
 }

@@ -46,6 +46,22 @@ void run(const kernel::Copy& k) {
   });
 }
 
+/// Of a number that bfloat16 holds exactly.
+HWY_INLINE uint16_t high_half(float value) { return std::bit_cast<uint32_t>(value) >> 16; }
+
+/// As kernel::Accumulate, for the elements from `first` on. `terms` starts at that element.
+void accumulate_run(const float* terms, BFloat16* sums, int64_t first, int64_t count) {
+#pragma omp simd
+  for (int64_t i = first; i < first + count; ++i)
+    sums[i].bits = high_half(add_stochastically(static_cast<float>(sums[i]), terms[i - first], i));
+}
+
+void run(const kernel::Accumulate& k) {
+  parallel_runs(k.count, [&](int64_t first, int64_t count) {
+    accumulate_run(k.terms.as<float>() + first, k.sums.as<BFloat16>(), first, count);
+  });
+}
+
 HWY_INLINE V tanh(V x) {
   // Near 0, where the sigmoid's form cancels, the series takes over.
   const V square = x * x;

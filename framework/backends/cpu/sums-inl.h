@@ -1,12 +1,13 @@
 // Sums over everything and over rows, in an order that ignores the threads.
 
-void run(const kernel::Sum& k) {
+template <class T>
+void sum_all(const kernel::Sum& k) {
   const int64_t runs = ceil_div(k.count, kRun);
   const SharedFloats partial(runs);
   parallel_runs(k.count, [&](int64_t first, int64_t count) {
     // Several streams at once hide the latency of the additions, and of the memory.
     constexpr int kStreams = 4;
-    const float* x = k.x.as<float>() + first;
+    const T* x = k.x.as<T>() + first;
     const int64_t each = count / kStreams / kLanes * kLanes;
     V sums[kStreams] = {splat(0), splat(0), splat(0), splat(0)};
     const auto add = [&](V& sum, V v) { sum = fma(v, k.squares ? v : splat(1), sum); };
@@ -25,6 +26,10 @@ void run(const kernel::Sum& k) {
   for (int64_t i = 0; i < runs; ++i) total += partial.data()[i];
   float& out = *k.out.as<float>();
   out = static_cast<float>(total * k.scale.get() + (k.out.accumulate ? out : 0));
+}
+
+void run(const kernel::Sum& k) {
+  k.x.dtype == DType::bfloat16 ? sum_all<BFloat16>(k) : sum_all<float>(k);
 }
 
 /// Sums over rows, gathered for fixed bands of rows so that their order ignores the threads.

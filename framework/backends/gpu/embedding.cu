@@ -67,6 +67,15 @@ struct Sorted {
   BACKSPOOL_DEVICE int32_t row(int64_t i) const { return static_cast<int32_t>(sort_keys[i]); }
 };
 
+/// No other thread of the kernel adds to that element.
+BACKSPOOL_DEVICE void add_to_table(Out table, int64_t i, float term) {
+  if (table.dtype == DType::float32) {
+    atomicAdd(table.as<float>() + i, term);  // Only an addition that need not be waited for.
+  } else {
+    table.as<bf16>()[i] = bf16(add_stochastically(float(table.as<bf16>()[i]), term, i));
+  }
+}
+
 /// A thread walks one column of a piece of the sorted tokens.
 template <class T>
 __global__ void add_pieces(kernel::EmbeddingBackward k, Sorted sorted) {
@@ -92,8 +101,7 @@ __global__ void add_pieces(kernel::EmbeddingBackward k, Sorted sorted) {
     if (ids[i] == carried_id) {
       sorted.carried[blockIdx.x * k.width + column] = sum;
     } else if (ids[i] < k.table_rows) {
-      // No other thread adds here; an atomic is only the addition that need not be waited for.
-      atomicAdd(&k.dtable[ids[i] * k.width + column], sum);
+      add_to_table(k.dtable, ids[i] * k.width + column, sum);
     }
     sum = 0;
   }
@@ -116,7 +124,7 @@ __global__ void add_carried(kernel::EmbeddingBackward k, Sorted sorted) {
   float sum = 0;
 #pragma unroll 16
   for (int64_t p = piece; p < end; ++p) sum += sorted.carried[p * k.width + column];
-  k.dtable[id * k.width + column] += sum;
+  add_to_table(k.dtable, id * k.width + column, sum);
 }
 
 }  // namespace

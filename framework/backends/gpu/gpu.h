@@ -55,6 +55,7 @@ bool is_aligned(const Pointers*... pointers) {
 void run(Gpu& gpu, const kernel::Fill& k);
 void run(Gpu& gpu, const kernel::FillNormal& k);
 void run(Gpu& gpu, const kernel::Copy& k);
+void run(Gpu& gpu, const kernel::Accumulate& k);
 void run(Gpu& gpu, const kernel::Map& k);
 void run(Gpu& gpu, const kernel::Drop& k);
 void run(Gpu& gpu, const kernel::Sum& k);

@@ -10,44 +10,49 @@ BACKSPOOL_DEVICE int64_t place_of(const kernel::MuonPatch& patch, int64_t i) {
   return i / patch.columns * patch.stride + i % patch.columns;
 }
 
-template <class T, int N>
+/// T is the directions' type, and State that of the other arrays.
+template <class T, class State, int N>
 __global__ void muon_momentum(kernel::MuonMomentum k) {
-  using Floats = Pack<float, N>;
+  using Numbers = Pack<State, N>;
   pdl_wait();
   const int64_t i = thread_index() * N;
   if (i >= k.patch.rows * k.patch.columns) return;
-  const Floats grads = Floats::at(k.grads, i);
-  Floats momentum = Floats::at(k.momentum, i);
+  const Numbers grads = Numbers::at(k.grads.data, i), old = Numbers::at(k.momentum.data, i);
   float direction[N] = {};
   if (isfinite(*k.patch.squared_norm)) {
     const float clip = k.patch.scalars->clip_scale(*k.patch.squared_norm);
+    float momentum[N];
 #pragma unroll
     for (int j = 0; j < N; ++j) {
       const float grad = grads[j] * clip;
-      momentum.words[j] += (1 - k.beta) * (grad - momentum[j]);
+      momentum[j] = old[j] + (1 - k.beta) * (grad - old[j]);
       direction[j] = grad + k.beta * (momentum[j] - grad);
+      if constexpr (std::is_same_v<State, bf16>)
+        momentum[j] = Rounding(k.patch.counter(i + j)).of_state(momentum[j]);
     }
-    momentum.put(k.momentum, i);
+    Numbers::of(momentum).put(k.momentum.data, i);
   }
   Pack<T, N>::of(direction).put(k.patch.direction.data, place_of(k.patch, i));
 }
 
-template <class T, int N>
+template <class T, class State, int N>
 __global__ void muon_step(kernel::MuonStep k) {
   pdl_wait();
   const int64_t i = thread_index() * N;
   if (i >= k.patch.rows * k.patch.columns) return;
-  auto weights = Pack<float, N>::at(k.weights, i);
+  const auto old = Pack<State, N>::at(k.weights.data, i);
   const auto direction = Pack<T, N>::at(k.patch.direction.data, place_of(k.patch, i));
   if (!isfinite(*k.patch.squared_norm)) return;
   const float rate = k.patch.scalars->learning_rate * k.rate_factor;
+  float weights[N];
 #pragma unroll
   for (int j = 0; j < N; ++j) {
-    weights.words[j] =
-        (1 - rate * k.weight_decay) * weights[j] - rate * k.step_factor * direction[j];
+    weights[j] = (1 - rate * k.weight_decay) * old[j] - rate * k.step_factor * direction[j];
+    if constexpr (std::is_same_v<State, bf16>)
+      weights[j] = Rounding(k.patch.counter(i + j)).of_weight(weights[j]);
   }
-  weights.put(k.weights, i);
-  if (k.rounded) Pack<bf16, N>::of(weights.words).put(k.rounded.data, i);
+  Pack<State, N>::of(weights).put(k.weights.data, i);
+  if (k.rounded) Pack<bf16, N>::of(weights).put(k.rounded.data, i);
 }
 
 /// The blocks of a row run twice: first each leaves its part's sum of squares, and then each adds
@@ -77,26 +82,30 @@ __global__ void __launch_bounds__(256)
   if (threadIdx.x == 0) parts[blockIdx.y] = squares;
 }
 
-/// Calls `body` with the directions' type, how many elements to move at once, and the grid.
+/// Calls `body` with the directions' type, that of the other two arrays, how many elements to move
+/// at once, and the grid.
 template <class Body>
-void with_patch(const kernel::MuonPatch& patch, bool are_others_aligned, Body body) {
-  const bool is_packable = are_others_aligned && is_aligned(patch.direction.data) &&
+void with_patch(const kernel::MuonPatch& patch, In one, In other, Body body) {
+  const bool is_packable = is_aligned(one.data, other.data, patch.direction.data) &&
                            patch.columns % 8 == 0 && patch.stride % 8 == 0;
-  with_packs(patch.direction.dtype, is_packable,
-             [&](auto type, auto n) { body(type, n, grid_for(patch.rows * patch.columns / n)); });
+  with_packs(patch.direction.dtype, is_packable, [&](auto type, auto n) {
+    const Grid grid = grid_for(patch.rows * patch.columns / n);
+    with_type(one.dtype, [&](auto state) { body(type, state, n, grid); });
+  });
 }
 
 }  // namespace
 
 void run(Gpu& gpu, const kernel::MuonMomentum& k) {
-  with_patch(k.patch, is_aligned(k.grads, k.momentum), [&]<class T>(T, auto n, Grid grid) {
-    launch_kernel(gpu, muon_momentum<T, n>, grid, k);
+  with_patch(k.patch, k.grads, k.momentum, [&]<class T, class State>(T, State, auto n, Grid grid) {
+    launch_kernel(gpu, muon_momentum<T, State, n>, grid, k);
   });
 }
 
 void run(Gpu& gpu, const kernel::MuonStep& k) {
-  with_patch(k.patch, is_aligned(k.weights, k.rounded.data),
-             [&]<class T>(T, auto n, Grid grid) { launch_kernel(gpu, muon_step<T, n>, grid, k); });
+  with_patch(k.patch, k.weights, k.rounded, [&]<class T, class State>(T, State, auto n, Grid grid) {
+    launch_kernel(gpu, muon_step<T, State, n>, grid, k);
+  });
 }
 
 void run(Gpu& gpu, const kernel::NormalizeRows& k) {

@@ -81,10 +81,11 @@ class Mpi final : public Cluster {
   void sum(const Ranks& ranks, const Tensor& x, bool in_background) override {
     const bool is_int = x.dtype() == DType::int32;
     const Tensor wide = is_int ? x : x.to(DType::float32);
+    const bool data_is_own = wide.dtype() == x.dtype() && !x.device().info().is_gpu;
     OnHost host(wide, true);
     host.in_runs(4, [&](void* data, int count) {
       MPI_Datatype type = is_int ? MPI_INT32_T : MPI_FLOAT;
-      if (in_background && !x.device().info().is_gpu) {
+      if (in_background && data_is_own) {
         if (sums_.empty()) keep_freed_memory();
         check(MPI_Iallreduce(MPI_IN_PLACE, data, count, type, MPI_SUM, communicator(ranks),
                              &sums_.emplace_back()));

@@ -59,7 +59,7 @@ class CardUpdater final : public Updater {
     const size_t sent = is_dense ? 4 * job.chunk.count : sizeof(SparseEntry) * job.entry_count;
     const size_t returned = job.chunk.count * size_of(job.weights.dtype);
     if (sent > 0) {
-      grads_.write(is_dense ? static_cast<const void*>(job.grads) : job.entries, sent, 0);
+      grads_.write(is_dense ? job.grads : job.entries, sent, 0);
       grads_.sync(XCL_BO_SYNC_BO_TO_DEVICE, sent, 0);
     }
     const UpdateScalars& s = job.scalars;
