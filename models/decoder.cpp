@@ -123,7 +123,7 @@ class Block : public Module {
   Stream operator()(const Stream& in, const Pass& pass, const LayerCache* cache,
                     Drops drops = {}) const {
     const auto add = [&](const Norm& norm, const Tensor& residual, const Delta& delta) {
-      const SumAndNorm out = norm.add(residual, delta, dropout_, pass.dropout_keys);
+      SumAndNorm out = norm.add(residual, delta, dropout_, pass.dropout_keys);
       if (drops.norms) remake_in_backward(out.normed, [&norm, sum = out.sum] { return norm(sum); });
       return out;
     };
