@@ -6,6 +6,7 @@
 #include "framework/data/text.h"
 #include "models/hugging_face.h"
 #include "runs/gguf/gguf.h"
+#include "runs/gguf/modelfile.h"
 #include "runs/inference/export_options.h"
 #include "runs/inference/merged_weights.h"
 
@@ -56,6 +57,7 @@ class Destination {
     check_free();
   }
 
+  const fs::path& path() const { return path_; }
   bool is_gguf() const { return lowered(path_.extension().string()) == ".gguf"; }
 
   void write(const std::function<void(const fs::path&)>& write_to) const {
@@ -100,6 +102,20 @@ class Destination {
   bool fills_folder_;
 };
 
+/// With a Modelfile beside it, unless the model has no tokenizer.
+void write_gguf(const ModelSource& source, const MergedWeights& weights, DType dtype,
+                const Destination& to) {
+  const fs::path modelfile = fs::path(to.path()).replace_extension("Modelfile");
+  const std::string text =
+      source.tokenizer ? gguf::modelfile_for(source, to.path().filename()) : "";
+  if (!text.empty() && is_present(modelfile) && read_file(modelfile) != text)
+    refuse("{} already exists; remove it, or name a new file", modelfile.string());
+  to.write([&](const fs::path& path) {
+    gguf::write(source, weights, dtype, path, repaired(to.path().stem().string()));
+  });
+  if (!text.empty()) write_file(modelfile, text);
+}
+
 void export_to(const Destination& to, const ExportOptions& options,
                const std::function<ModelSource()>& open) {
   if (!to.is_gguf() && !options.weights.empty() && is_quantized(dtype_named(options.weights))) {
@@ -113,9 +129,8 @@ void export_to(const Destination& to, const ExportOptions& options,
   const MergedWeights weights(source);
   const DType dtype =
       options.weights.empty() ? weights.stored_type() : dtype_named(options.weights);
-  to.write([&](const fs::path& path) {
-    (to.is_gguf() ? gguf::write : write_folder)(source, weights, dtype, path);
-  });
+  if (to.is_gguf()) return write_gguf(source, weights, dtype, to);
+  to.write([&](const fs::path& path) { write_folder(source, weights, dtype, path); });
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "framework/engine/weights.h"
 #include "framework/quantization/quantize.h"
 #include "runs/gguf/architecture.h"
+#include "runs/gguf/sampling_defaults.h"
 #include "runs/gguf/vocabulary.h"
 
 namespace backspool::gguf {
@@ -62,11 +63,13 @@ void write_table(const MergedWeights& weights, const StoredTensor& tensor, const
 }  // namespace
 
 void write(const ModelSource& source, const MergedWeights& weights, DType dtype,
-           const fs::path& path) {
+           const fs::path& path, const std::string& name) {
   Architecture network(source.spec);
   Vocabulary vocabulary(source);
   Keys keys = std::move(network.keys);
   keys.merge(vocabulary.keys);
+  keys.merge(sampling_keys(source));
+  keys["general.name"] = name;
   keys[network.name + ".vocab_size"] =
       static_cast<uint32_t>(source.spec.vocab_size + (vocabulary.adds_token ? 1 : 0));
   keys["general.type"] = std::string("model");

@@ -9,6 +9,7 @@
 
 #include "framework/core/reporting.h"
 #include "framework/data/chat/chat_template.h"
+#include "framework/data/json_writer.h"
 #include "framework/data/text.h"
 #include "models/hugging_face.h"
 #include "runs/gguf/pipeline.h"
@@ -166,25 +167,31 @@ bool adds_space(const Pipeline& pipeline, bool chat_opens_with_token) {
   return pipeline.prefix != Prefix::never;
 }
 
-void add_templates(const ChatSettings& chat, Keys& keys) {
+/// llama.cpp gives a template only `bos_token` and `eos_token`, and gives it those even where the
+/// tokenizer has none and the file's only stand in. So the template sets what else it uses.
+std::string with_own_tokens(const std::string& source, const Tokenizer& tokenizer) {
+  std::map<std::string, std::string> tokens = {{"bos_token", ""}, {"eos_token", ""}};
+  for (const auto& [name, text] : tokenizer.chat_settings().tokens) tokens[name] = text;
+  if (tokens["bos_token"] == tokenizer.bytes_of(tokenizer.bos()) && tokenizer.bos() >= 0)
+    tokens.erase("bos_token");
+  if (tokens["eos_token"] == tokenizer.bytes_of(tokenizer.eos()) && tokenizer.eos() >= 0)
+    tokens.erase("eos_token");
+  std::string settings;
+  for (const auto& [name, text] : tokens) {
+    if (source.find(name) != std::string::npos)
+      settings += fmt::format("{{% set {} = {} %}}\n", name, JsonValue(text).dump());
+  }
+  return settings + source;
+}
+
+void add_templates(const Tokenizer& tokenizer, Keys& keys) {
   std::vector<std::string> others;
-  for (const auto& [name, text] : chat.templates) {
-    keys["tokenizer.chat_template" + (name == "default" ? "" : "." + name)] = text;
+  for (const auto& [name, text] : tokenizer.chat_settings().templates) {
+    keys["tokenizer.chat_template" + (name == "default" ? "" : "." + name)] =
+        with_own_tokens(text, tokenizer);
     if (name != "default") others.push_back(name);
   }
   if (!others.empty()) keys["tokenizer.chat_templates"] = others;
-}
-
-void add_sampling(const GenerationConfig& defaults, Keys& keys) {
-  for (const auto& [theirs, ours] : {std::pair{"temperature", "temp"},
-                                     {"top_p", "top_p"},
-                                     {"min_p", "min_p"},
-                                     {"repetition_penalty", "penalty_repeat"}}) {
-    if (const Json value = defaults[theirs])
-      keys[fmt::format("general.sampling.{}", ours)] = static_cast<float>(value.number());
-  }
-  if (!defaults["do_sample"].boolean(true)) keys["general.sampling.temp"] = 0.0F;
-  if (defaults["top_k"]) keys["general.sampling.top_k"] = static_cast<int32_t>(defaults.top_k(0));
 }
 
 }  // namespace
@@ -194,7 +201,6 @@ Vocabulary::Vocabulary(const ModelSource& source) {
     keys[fmt::format("tokenizer.ggml.{}", key)] = std::move(value);
   };
   const auto set_id = [&](const char* key, int32_t id) { set(key, static_cast<uint32_t>(id)); };
-  add_sampling(source.generation, keys);
   if (!source.tokenizer) {
     refuse_unread_tokenizer(source.folder);
     note("note: {} has no tokenizer, so the file works on ids alone", source.name);
@@ -216,7 +222,10 @@ Vocabulary::Vocabulary(const ModelSource& source) {
     tokens.types.push_back(kControl);
   }
   constexpr std::array kStopKeys = {"eos_token_id", "eot_token_id", "eom_token_id"};
+  set("eos_token_ids", stops);  // Ollama's own engine reads this and `eos_token_id`.
   for (size_t i = 0; i < stops.size(); ++i) {
+    // llama.cpp prints any other kind of token, even one that it stops at.
+    if (tokens.types[stops[i]] == kUserDefined) tokens.types[stops[i]] = kControl;
     if (i < kStopKeys.size()) {
       set_id(kStopKeys[i], stops[i]);
     } else {
@@ -235,15 +244,10 @@ Vocabulary::Vocabulary(const ModelSource& source) {
   }
 
   const bool adds_bos = !tokenizer.prefix().empty();
-  const std::vector<int32_t> added = tokenizer.encode("", true);
-  const bool adds_eos = added.size() > tokenizer.prefix().size();
-  std::vector<int32_t> possible;
-  if (adds_bos) possible.push_back(bos);
-  if (adds_eos) possible.push_back(stops[0]);
-  if (added != possible)
-    refuse("{}: the post_processor adds more than BOS and EOS; {}", place, kNotInGguf);
+  if (adds_bos && tokenizer.prefix() != std::vector{bos})
+    refuse("{}: the post_processor puts more than BOS before a text; {}", place, kNotInGguf);
   set("add_bos_token", adds_bos);
-  set("add_eos_token", adds_eos);
+  set("add_eos_token", false);  // It would end every prompt.
   if (adds_bos && chat.first >= 0 && chat.first != bos) {
     note(
         "note: llama.cpp adds a BOS that the chat template lacks; to chat without it, pass it "
@@ -254,6 +258,12 @@ Vocabulary::Vocabulary(const ModelSource& source) {
   set("model", std::string(is_sentencepiece ? "llama" : "gpt2"));
   set("pre", pipeline.splitter);
   set("clean_spaces", false);
+  if (source.spec.family == "qwen3" && pipeline.splitter != "qwen2" &&
+      !pipeline.model["merges"].items().empty()) {
+    note(
+        "note: Ollama splits any qwen3's text as Qwen's tokenizer does, so its tokens will differ "
+        "from this one's; llama.cpp's will not");
+  }
   if (is_sentencepiece) {
     set("scores", scores_of(tokens, merges_of(pipeline)));
     set("add_space_prefix",
@@ -273,7 +283,7 @@ Vocabulary::Vocabulary(const ModelSource& source) {
   if (!banned.empty()) set("suppress_tokens", std::move(banned));
   set("tokens", std::move(tokens.texts));
   set("token_type", std::move(tokens.types));
-  add_templates(tokenizer.chat_settings(), keys);
+  add_templates(tokenizer, keys);
 }
 
 }  // namespace backspool::gguf

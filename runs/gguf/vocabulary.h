@@ -1,4 +1,4 @@
-// A model's tokenizer, chat templates, stop tokens and sampling defaults as GGUF's keys.
+// A model's tokenizer, chat templates and stop tokens as GGUF's keys.
 #pragma once
 
 #include "runs/gguf/file.h"
