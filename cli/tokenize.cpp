@@ -5,6 +5,7 @@
 #include "framework/data/chat/chat_template.h"
 #include "framework/data/json_writer.h"
 #include "framework/data/text.h"
+#include "runs/inference/named_template.h"
 #include "runs/inference/sampling.h"
 
 namespace backspool::cli {
@@ -28,7 +29,7 @@ void tokenize_command(const Invocation& given) {
               "a JSON file of messages, for the chat template; - is standard input");
   options.add("render", &render, "print their text, not its ids");
   options.add("no_generation_prompt", &no_generation_prompt, "end them without a reply's header");
-  options.add("chat_template", &chat_template, "a Jinja file for them [the model's]");
+  options.add("chat_template", &chat_template, "a Jinja file, chatml or a model [the model's]");
   runtime.add_training_options(options);
   invocation.parse(options);
   if (name.empty()) refuse("name a model or a tokenizer.json with -m");

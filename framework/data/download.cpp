@@ -64,7 +64,7 @@ class Exchange {
 
   Response run() {
     std::string url = request_.url;
-    for (int hop = 0; hop < kMostRedirects && is_url(url); ++hop) {
+    for (int hop = 0; hop < kMostRedirects && is_url(url) && !url.starts_with(kHubScheme); ++hop) {
       const bool is_trusted =
           !request_.token.empty() && site_of(url) == site_of(request_.token_site);
       set(CURLOPT_XOAUTH2_BEARER, is_trusted ? request_.token.c_str() : nullptr);
@@ -208,7 +208,7 @@ std::string Response::header(const std::string& name) const {
 }
 
 bool is_url(std::string_view name) {
-  return name.starts_with("https://") || name.starts_with("http://");
+  return name.starts_with("https://") || name.starts_with("http://") || name.starts_with(kHubScheme);
 }
 
 Response fetch_headers(const Request& request) {

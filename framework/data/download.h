@@ -26,6 +26,8 @@ struct Response {
   std::string header(const std::string& name) const;
 };
 
+constexpr std::string_view kHubScheme = "hf://";
+/// Of the web, or of the hub.
 bool is_url(std::string_view name);
 
 /// Asks for the headers alone, and follows redirects only within the site.

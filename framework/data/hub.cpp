@@ -7,11 +7,13 @@
 #include <cstring>
 #include <fstream>
 #include <optional>
+#include <random>
 #include <thread>
 
 #include "framework/core/error.h"
 #include "framework/core/reporting.h"
 #include "framework/data/download.h"
+#include "framework/data/json.h"
 #include "framework/data/safetensors.h"
 #include "framework/data/text.h"
 #include "framework/data/tokenizer/tokenizer.h"
@@ -138,17 +140,28 @@ File take_blob_lock(const fs::path& path) {
   }
 }
 
-/// One commit of a model.
+/// For the path of a URL.
+std::string percent_encoded(std::string_view path) {
+  std::string encoded;
+  for (const char c : path) {
+    const bool is_kept = c == '/' || c == '.' || is_plain({&c, 1});
+    encoded += is_kept ? std::string(1, c) : fmt::format("%{:02X}", static_cast<uint8_t>(c));
+  }
+  return encoded;
+}
+
+/// One commit of a model or a dataset.
 class Repository {
  public:
-  explicit Repository(const std::string& name)
-      : name_(name.substr(0, name.find('@'))),
+  explicit Repository(const std::string& name, bool is_dataset = false)
+      : kind_(is_dataset ? "dataset" : "model"),
+        name_(name.substr(0, name.find('@'))),
         revision_(name == name_ ? "main" : name.substr(name_.size() + 1)),
         root_(path_from(first_set("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), home() / "hub") /
-              ("models--" + replaced(name_, "/", "--"))) {
+              (kind_ + "s--" + replaced(name_, "/", "--"))) {
     Response response;
-    if (is_online_) response = ask_about(url("config.json"));
-    if (is_missing(response)) response = ask_about(url("adapter_config.json"));
+    if (is_online_) response = is_dataset ? fetch_listing() : ask_about(url("config.json"));
+    if (!is_dataset && is_missing(response)) response = ask_about(url("adapter_config.json"));
     if (is_online_ && response.problem.empty()) {
       commit_ = response.header("x-repo-commit");
       if (!is_plain(commit_))
@@ -161,6 +174,23 @@ class Repository {
   }
 
   fs::path snapshot() const { return root_ / "snapshots" / commit_; }
+
+  /// Of a dataset. One that another client cached has those that are in its snapshot.
+  std::vector<fs::path> files() const {
+    std::vector<fs::path> all;
+    if (!is_present(listing(commit_))) {
+      for (const auto& file : fs::recursive_directory_iterator(snapshot())) {
+        if (file.is_regular_file()) all.push_back(file.path().lexically_relative(snapshot()));
+      }
+    }
+    for (const Json& file : Json::read_if_present(listing(commit_))["siblings"].items()) {
+      const fs::path& path = all.emplace_back(file["rfilename"].string());
+      if (path.is_absolute() || std::ranges::count(path, "..") > 0)
+        refuse("{} lists {}, which is outside the dataset", name_, excerpt(path.string()));
+    }
+    std::ranges::sort(all);
+    return all;
+  }
 
   /// Whether the model has this file, which is not downloaded.
   bool has(const std::string& file) const { return is_present(snapshot() / file) || look_up(file); }
@@ -194,7 +224,8 @@ class Repository {
   void need(const std::string& file) const {
     if (fetch(file)) return;
     if (!is_online_) refuse("{} of {} is not in the cache, and the hub is offline", file, name_);
-    refuse("{} has no {}; only safetensors weights can be loaded", name_, file);
+    refuse("{} has no {}{}", name_, file,
+           kind_ == "model" ? "; only safetensors weights can be loaded" : "");
   }
 
   void need_weights(const std::string& stem) const {
@@ -226,6 +257,34 @@ class Repository {
 
   fs::path ref() const { return root_ / "refs" / revision_; }
 
+  fs::path listing(const std::string& commit) const { return root_ / "listings" / commit; }
+
+  /// A dataset has no file whose name is known, so the hub is asked for their list. The response
+  /// names the commit, as that for a file does.
+  Response fetch_listing() const {
+    const fs::path file = root_.parent_path() / ".locks" / root_.filename() /
+                          fmt::format("listing-{}", std::random_device()());
+    const std::string address = fmt::format("{}/api/datasets/{}/revision/{}", endpoint(), name_,
+                                            replaced(revision_, "/", "%2F"));
+    Response response = download(request_to_download(address), file, -1, "the list of files");
+    fs::remove(file.string() + ".incomplete");
+    if (!response.problem.empty()) return response;
+    const std::string text = read_json_text(file);
+    fs::remove(file);
+    const std::string commit = Json::parse(text, address)["sha"].string("");
+    response.headers["x-repo-commit"] = commit;
+    if (is_plain(commit) && !is_present(listing(commit))) {
+      make_folder(listing(commit).parent_path());
+      write_file(listing(commit), text);
+    }
+    return response;
+  }
+
+  /// With what goes before it in the hub's URLs.
+  std::string page() const {
+    return fmt::format("{}/{}{}", endpoint(), kind_ == "model" ? "" : "datasets/", name_);
+  }
+
   /// Empty if there is none.
   std::string cached_commit() const {
     if (is_hexadecimal(revision_, 40)) return revision_;
@@ -233,8 +292,9 @@ class Repository {
   }
 
   std::string url(const std::string& file) const {
-    return fmt::format("{}/{}/resolve/{}/{}", endpoint(), name_,
-                       commit_.empty() ? replaced(revision_, "/", "%2F") : commit_, file);
+    return fmt::format("{}/resolve/{}/{}", page(),
+                       commit_.empty() ? replaced(revision_, "/", "%2F") : commit_,
+                       percent_encoded(file));
   }
 
   /// The hub's headers for a file, if it has one.
@@ -260,8 +320,8 @@ class Repository {
     }
     const std::string code = response.header("x-error-code");
     if (code == "GatedRepo") {
-      refuse("{} is gated: accept its terms at {}/{}, then set HF_TOKEN to a token of that account",
-             name_, endpoint(), name_);
+      refuse("{} is gated: accept its terms at {}, then set HF_TOKEN to a token of that account",
+             name_, page());
     }
     if (code == "RevisionNotFound")
       refuse("{} has no revision {}; name a branch, a tag or a commit", name_, revision_);
@@ -277,14 +337,14 @@ class Repository {
       fail("the hub is limiting requests ({}); try later, or set HF_TOKEN", response.problem);
     if (response.status / 100 == 4) {
       refuse(
-          "{} is neither a folder nor a model that the hub offers ({}); check the name, or if it "
+          "{} is neither a folder nor a {} that the hub offers ({}); check the name, or if it "
           "is private or gated, ask for access and set HF_TOKEN",
-          name_, response.problem);
+          name_, kind_, response.problem);
     }
     refuse("{} is not a folder, and the hub cannot be reached: {}", name_, response.problem);
   }
 
-  std::string name_, revision_;
+  std::string kind_, name_, revision_;
   fs::path root_;
   std::string commit_;
   bool is_online_ = !is_switched_on(offline_switch());
@@ -327,6 +387,14 @@ fs::path fetch_model(const std::string& name, ModelPart part) {
   if (part == ModelPart::weights && has_adapter) repository.need_weights("adapter_model");
   if (part == ModelPart::weights && is_whole) repository.need_weights("model");
   repository.settle(part);
+  return repository.snapshot();
+}
+
+fs::path fetch_dataset(const std::string& name,
+                       const std::function<std::vector<fs::path>(std::vector<fs::path>)>& choose) {
+  const Repository repository(name, true);
+  for (const fs::path& file : choose(repository.files())) repository.need(file);
+  repository.settle(ModelPart::weights);
   return repository.snapshot();
 }
 

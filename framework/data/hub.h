@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
+#include <vector>
 
 #include "framework/data/files.h"
 
@@ -20,6 +22,11 @@ fs::path fetch_model(const std::string& name, ModelPart part);
 
 /// "owner/model@commit", given a name and the folder that it was fetched into.
 std::string pinned_name(const std::string& name, const fs::path& folder);
+
+/// Downloads those of a dataset's files that `choose` returns, and gives the cached folder that has
+/// them. `name` is "owner/dataset", perhaps with "@revision". The paths are relative.
+fs::path fetch_dataset(const std::string& name,
+                       const std::function<std::vector<fs::path>(std::vector<fs::path>)>& choose);
 
 /// The cached copy of a file, which keeps its name.
 fs::path fetch_url(const std::string& url);

@@ -106,6 +106,14 @@ Json Json::operator[](std::string_view key) const {
   return child(found != value.end() ? &*found : nullptr, key);
 }
 
+Json Json::in_any_case(std::string_view key) const {
+  if (has(key) || !is_object()) return (*this)[key];
+  for (const auto& [own, value] : members()) {
+    if (lowered(own) == lowered(key)) return value;
+  }
+  return (*this)[key];
+}
+
 bool Json::has(std::string_view key) const { return value_at(value_).contains(key); }
 
 std::vector<Json> Json::items() const {

@@ -37,6 +37,8 @@ class Json {
   bool is_object() const;
 
   Json operator[](std::string_view key) const;
+  /// The same, but failing that, a key that differs in letter case.
+  Json in_any_case(std::string_view key) const;
   /// Whether the key is there, even as null.
   bool has(std::string_view key) const;
   /// Of an array; none if absent.

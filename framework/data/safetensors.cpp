@@ -121,6 +121,29 @@ SafetensorsReader::SafetensorsReader(const fs::path& folder, const std::string& 
   }
 }
 
+void SafetensorsReader::grow(const Entry& matrix, int64_t rows) {
+  const int64_t stored = matrix.sizes.at(0), width = matrix.sizes.at(1);
+  std::vector<double> sums(width);
+  for (int64_t row = 0; row < stored; row += 1024) {
+    const std::vector<float> values = matrix.floats(row * width, 1024 * width);
+    for (size_t i = 0; i < values.size(); ++i) sums[i % width] += values[i];
+  }
+  std::vector<float> mean(width), narrow(width);
+  for (int64_t i = 0; i < width; ++i)
+    mean[i] = static_cast<float>(sums[i] / static_cast<double>(stored));
+  convert_on_host({mean.data()}, {narrow.data(), matrix.dtype()}, width);
+  std::string& bytes = grown_.emplace_back();
+  bytes.reserve(rows * width * size_of(matrix.dtype()));
+  bytes = matrix.bytes;
+  for (int64_t row = stored; row < rows; ++row)
+    bytes.append(reinterpret_cast<const char*>(narrow.data()), width * size_of(matrix.dtype()));
+  for (auto& [name, entry] : entries_) {
+    if (&entry != &matrix) continue;
+    entry.sizes[0] = rows;
+    entry.bytes = bytes;
+  }
+}
+
 void SafetensorsReader::add_file(const fs::path& path) {
   const MappedFile& file = files_.emplace_back(path);
   const std::string_view bytes = file.bytes();

@@ -37,6 +37,10 @@ class SafetensorsReader {
 
   SafetensorsReader(const fs::path& folder, const std::string& stem);
 
+  /// Gives one of its matrices more rows, each the mean of those that it has. The files stay as
+  /// they are.
+  void grow(const Entry& matrix, int64_t rows);
+
   const fs::path& folder() const { return folder_; }
   const std::map<std::string, Entry>& entries() const { return entries_; }
 
@@ -46,6 +50,7 @@ class SafetensorsReader {
   fs::path folder_;
   std::deque<MappedFile> files_;
   std::map<std::string, Entry> entries_;
+  std::deque<std::string> grown_;
 };
 
 /// Lays tensors out in one file, or in shards with an index. Any number of processes may then

@@ -47,14 +47,16 @@ std::vector<std::string> endings_in(const Json& value) {
 int64_t answer_in(const Json& value, int64_t endings) {
   if (!value.is_string()) return value.integer(0, endings - 1);
   for (int64_t i = 0; i < endings; ++i) {
-    if (value.string() == std::to_string(i)) return i;
+    // A table's column of numbers with a gap in it is saved as floats.
+    const std::string text(trimmed(value.string()));
+    if (text == std::to_string(i) || text == fmt::format("{}.0", i)) return i;
   }
   value.refuse_value("it must be the number of an ending, from 0");
 }
 
 Question parse_query(const Json& line) {
-  Question question{line["query"].string(), endings_in(line["choices"])};
-  question.answer = answer_in(line["gold"], std::ssize(question.endings));
+  Question question{line.in_any_case("query").string(), endings_in(line.in_any_case("choices"))};
+  question.answer = answer_in(line.in_any_case("gold"), std::ssize(question.endings));
   return question;
 }
 
@@ -101,27 +103,28 @@ std::vector<Question> read_questions(const std::vector<DataFile>& files, int64_t
 }
 
 Question parse_lambada(const Json& text) {
-  const std::string words = text.string();
+  std::string words = text.string();
+  words.erase(words.find_last_not_of(" \t\r\n") + 1);
   const size_t space = words.rfind(' ');
   if (space == std::string::npos) text.refuse_value("it needs two words or more");
   return {words.substr(0, space), {words.substr(space + 1)}};
 }
 
 Question parse_hellaswag(const Json& record) {
-  if (!record.has("endings")) return parse_query(record);
+  if (!record.in_any_case("endings") && !record.has("endings")) return parse_query(record);
   Question question{
-      without_markers(record["activity_label"].string() + ": " + record["ctx_a"].string() + " " +
-                      capitalized(record["ctx_b"].string())),
-      endings_in(record["endings"])};
+      without_markers(record.in_any_case("activity_label").string() + ": " + record.in_any_case("ctx_a").string() + " " +
+                      capitalized(record.in_any_case("ctx_b").string())),
+      endings_in(record.in_any_case("endings"))};
   for (std::string& ending : question.endings) ending = without_markers(ending);
-  question.answer = answer_in(record["label"], std::ssize(question.endings));
+  question.answer = answer_in(record.in_any_case("label"), std::ssize(question.endings));
   return question;
 }
 
 Question parse_choices(const Json& record) {
   Question question = parse_query(record);
   if (std::ranges::count(question.endings, "") > 0)
-    record["choices"].refuse_value("none may be empty");
+    record.in_any_case("choices").refuse_value("none may be empty");
   question.may_bring_space = true;
   return question;
 }

@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "framework/core/reporting.h"
-#include "framework/data/chat/chat_template.h"
 #include "framework/engine/evaluator.h"
 #include "framework/engine/tasks.h"
+#include "runs/inference/named_template.h"
 #include "runs/inference/scored_text.h"
 #include "runs/settings/data_keys.h"
 #include "runs/training/data.h"
@@ -29,25 +29,59 @@ struct TokensToScore {
   std::optional<Examples> examples;  ///< In place of `tokens`, if there are conversations.
 };
 
+std::optional<RunState> state_of_run(const ModelSource& source) {
+  std::optional<RunState> state;
+  source.revisit([&](const fs::path& folder) {
+    state.reset();
+    if (fs::exists(folder / RunState::kFile)) state = RunState::read(folder);
+  });
+  return state;
+}
+
+/// Whether a run started from this model.
+bool is_start_of(const RunState& run, const ModelSource& model) {
+  const fs::path start = expand_home(TrainConfig::from(run.config).init_from);
+  std::error_code missing;
+  return fs::equivalent(start, model.folder, missing) ||
+         fs::equivalent(start, expand_home(model.name), missing);
+}
+
+/// Of several models, the run on whose data one is scored, if that is another: a run that started
+/// from it, or for a model with no data of its own, the first run.
+const ModelSource* lender_of_data(const ModelSource& model, const std::vector<ModelSource>& all) {
+  const ModelSource* first = nullptr;
+  for (const ModelSource& other : all) {
+    const std::optional<RunState> run = state_of_run(other);
+    if (!run || &other == &model) continue;
+    if (is_start_of(*run, model)) return &other;
+    if (first == nullptr) first = &other;
+  }
+  return state_of_run(model) ? nullptr : first;
+}
+
+/// Where a run was given a template, a model is scored beside it as it would have begun that run.
+void adopt_template_of(const ModelSource& run, ModelSource& model) {
+  const RunState state = state_of_run(run).value_or(RunState());
+  if (!run.tokenizer || !model.tokenizer || TrainConfig::from(state.config).chat_template.empty()) return;
+  model.set_chat_template(run.tokenizer->chat_settings().templates.empty() ? "none" : run.name);
+}
+
 TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& source,
-                              int64_t context) {
+                              const ModelSource* lender, int64_t context) {
   if (options.data.empty() && !options.chat_template.empty())
     refuse("a run's own data goes through its own chat template; give --data");
-  bool is_run = false;
-  RunState state;
-  source.revisit([&](const fs::path& folder) {
-    is_run = fs::exists(folder / RunState::kFile);
-    if (is_run) state = RunState::read(folder);
-  });
-  if (options.data.empty() && !is_run)
+  const std::optional<RunState> run = state_of_run(lender != nullptr ? *lender : source);
+  if (options.data.empty() && !run)
     refuse("{} is not a run with data of its own; give --data", source.folder.string());
-  TrainConfig config = is_run ? TrainConfig::from(state.config) : TrainConfig();
+  const RunState state = run.value_or(RunState());
+  TrainConfig config = run ? TrainConfig::from(state.config) : TrainConfig();
   if (!options.data.empty()) {
     config.dataset = options.data;
     config.val_dataset.clear();
     config.dataset_weights.clear();
     config.data_rules = options.data_rules;
     config.data_rules.ends_lone_text = options.split == "train" || options.split == "val";
+    config.data_rules.heeds_split_names = config.data_rules.ends_lone_text;
   }
   // A run's own conversations are cut as they were for it.
   config.shape.block_size = options.data.empty() && !options.context
@@ -56,7 +90,7 @@ TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& sou
   const TrainingData data =
       DataLoader().load(config, with_chat_template(source.tokenizer, options.chat_template),
                         source.spec.vocab_size, options.data.empty() ? state.data_fingerprint : "");
-  if (options.data.empty() && !data.has_fingerprint(state.data_fingerprint) &&
+  if (options.data.empty() && lender == nullptr && !data.has_fingerprint(state.data_fingerprint) &&
       !data.excuses_change_from(state.data_fingerprint)) {
     refuse("the dataset {} has changed since {} was saved; restore it, or give --data",
            config.dataset[0], source.folder.string());
@@ -70,7 +104,8 @@ TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& sou
   if (!is_held_out) chosen.tokens = data.train;
   if (options.split != "train") chosen.tokens.append(data.validation);
   if (const ConversationData* chats = data.conversations.get()) {
-    note("{}", chats->losses());
+    note_once(chats->losses());
+    std::ranges::for_each(chats->notes(), note_once);
     Examples& examples = chosen.examples.emplace(is_held_out ? Examples() : chats->train.examples);
     if (options.split != "train")
       std::ranges::copy(chats->validation.examples, std::back_inserter(examples));
@@ -145,11 +180,11 @@ Evaluation prepare_examples(const Examples& examples, const EvalOptions& options
   return {score, options.data.empty() ? predicted.digest : 0};
 }
 
-Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, int64_t context) {
+Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, const ModelSource* lender, int64_t context) {
   const int64_t stride = options.stride.value_or(context);
   if (stride > context)
     refuse("stride is {}, which would skip tokens; the context is {}", stride, context);
-  const auto [all, rules, ends, examples] = tokens_to_score(options, source, context);
+  const auto [all, rules, ends, examples] = tokens_to_score(options, source, lender, context);
   if (examples) return prepare_examples(*examples, options, source);
   const int32_t bos =
       opening_token(options.data_rules.add_bos == "auto" ? rules : options.data_rules, source);
@@ -171,12 +206,14 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
   if (options.data.empty()) refuse("{} needs its examples in --data", options.task);
   const bool is_lambada = options.task == "lambada";
   const auto parse = [&](const Json& record) {
-    return is_lambada                  ? parse_lambada(record[options.data_rules.text_field])
+    return is_lambada                  ? parse_lambada(record.in_any_case(options.data_rules.text_field))
            : options.task == "choices" ? parse_choices(record)
                                        : parse_hellaswag(record);
   };
+  DataRules rules = options.data_rules;
+  rules.heeds_split_names = false;
   const std::vector<Question> questions =
-      read_questions(files_in(find_data(options.data, options.data_rules)),
+      read_questions(files_in(find_data(options.data, rules)),
                      options.limit.value_or(INT64_MAX), parse);
   if (questions.empty()) refuse("{} has no examples", options.data[0]);
   const int32_t bos = opening_token(options.data_rules, source);
@@ -254,12 +291,12 @@ class Reference {
 };
 
 Evaluation prepare_evaluation(const EvalOptions& options, const ModelSource& model,
-                              const Reference& reference) {
+                              const Reference& reference, const ModelSource* lender = nullptr) {
   if (options.context > model.spec.context)
     refuse("context is {}, but that of {} is {}", *options.context, model.name, model.spec.context);
   const ModelSource source = reference.matched(model, options.context);
   const int64_t context = options.context.value_or(std::min(source.spec.context, kDefaultContext));
-  return (options.task == "loss" ? prepare_loss : prepare_task)(options, source, context);
+  return options.task == "loss" ? prepare_loss(options, source, lender, context) : prepare_task(options, source, context);
 }
 
 }  // namespace
@@ -290,13 +327,18 @@ void evaluate_each(const std::vector<std::string>& names, const EvalOptions& opt
   const ThreadScope threads(runtime);
   Reference reference(options.reference, runtime);
   std::vector<std::pair<ModelSource, Evaluation>> jobs;
-  for (const std::string& name : names) {
-    const ModelSource source(name, runtime.base_model);
-    jobs.emplace_back(source, prepare_evaluation(options, source, reference));
+  std::vector<ModelSource> sources;
+  sources.reserve(names.size());
+  for (const std::string& name : names) sources.emplace_back(name, runtime.base_model);
+  for (const ModelSource& given : sources) {
+    ModelSource source = given;
+    const ModelSource* lender = options.data.empty() ? lender_of_data(given, sources) : nullptr;
+    if (lender != nullptr) adopt_template_of(*lender, source);
+    jobs.emplace_back(source, prepare_evaluation(options, source, reference, lender));
     const auto& [first, its_evaluation] = jobs.front();
     if (jobs.back().second.text != its_evaluation.text) {
       refuse("{} and {} hold out different text, so their losses do not compare; give --data",
-             first.name, name);
+             first.name, source.name);
     }
     if (options.task == "loss" && source.tokenizer && first.tokenizer &&
         source.tokenizer->fingerprint() != first.tokenizer->fingerprint())

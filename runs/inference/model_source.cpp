@@ -6,10 +6,12 @@
 
 #include "framework/core/reporting.h"
 #include "framework/engine/checkpoint.h"
+#include "framework/engine/tensor_finder.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "models/hugging_face.h"
 #include "models/lora.h"
+#include "runs/inference/named_template.h"
 
 namespace backspool {
 namespace {
@@ -35,6 +37,10 @@ bool is_gguf(const fs::path& path) {
 /// The part of a MODEL that is in one folder: whole weights, an adapter, or both.
 struct ModelFolder {
   ModelFolder(const std::string& name, ModelPart part) {
+    if (part == ModelPart::weights && !is_local(name)) {
+      // What cannot be run is refused before its weights are downloaded.
+      Tokenizer::from(ModelFolder(name, ModelPart::tokenizer).tokenizer);
+    }
     std::optional<CheckpointFiles> checkpoint;
     const auto open = [&] {
       checkpoint.reset();
@@ -110,6 +116,28 @@ std::string fingerprint_of(const SafetensorsReader& files) {
     entry.file->release_pages();
   }
   return fmt::format("{:016x}", hash);
+}
+
+/// Adds to the open weights the rows of the tokens that the model has gained.
+void grow_weights(const ModelSource& source) {
+  if (!source.weights || source.stored_vocab_size == 0) return;
+  DecoderSpec stored_spec = source.spec;
+  stored_spec.vocab_size = source.stored_vocab_size;
+  const auto stored = make_decoder(stored_spec), grown = make_decoder(source.spec);
+  const std::vector<StoredTensor> before = stored->stored_tensors(),
+                                  after = grown->stored_tensors();
+  const TensorFinder finder(*source.weights, before);
+  for (size_t i = 0; i < before.size(); ++i) {
+    if (before[i].shape[0] == after[i].shape[0]) continue;
+    std::const_pointer_cast<SafetensorsReader>(source.weights)
+        ->grow(finder.entry_of(before[i]), after[i].shape[0]);
+  }
+}
+
+void grow_to_tokenizer(ModelSource& source) {
+  if (source.tokenizer->size() <= source.spec.vocab_size) return;
+  source.stored_vocab_size = std::exchange(source.spec.vocab_size, source.tokenizer->size());
+  grow_weights(source);
 }
 
 }  // namespace
@@ -218,12 +246,26 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
     files.texts[own_template] = read_json_text(folder / own_template);
   tokenizer = Tokenizer::from(files);
   adopt_stored_head(*this);
+  // An adapter's run may have added tokens, for which its base has no rows.
+  if (!own.config && tokenizer && tokenizer->size() > spec.vocab_size &&
+      !base.tokenizer.texts.empty() && tokenizer->size() > Tokenizer::from(base.tokenizer)->size())
+    grow_to_tokenizer(*this);
+}
+
+void ModelSource::set_chat_template(const std::string& named) {
+  const auto before = std::exchange(tokenizer, with_chat_template(tokenizer, named, true));
+  if (!before || tokenizer->size() == before->size()) return;
+  if (lora.rank > 0)
+    refuse("{} is an adapter, so it cannot gain the tokens of {}; `export` it first", name, named);
+  grow_to_tokenizer(*this);
 }
 
 ModelSource ModelSource::opened() const {
   ModelSource copy = *this;
-  if (!weights && !folder.empty())
+  if (!weights && !folder.empty()) {
     copy.weights = std::make_shared<SafetensorsReader>(base_folder, "model");
+    grow_weights(copy);
+  }
   if (!adapter_weights && lora.rank > 0)
     copy.adapter_weights = std::make_shared<SafetensorsReader>(folder, LoraSpec::kWeightsStem);
   return copy;

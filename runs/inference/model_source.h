@@ -45,6 +45,10 @@ struct ModelSource {
   /// Writes the tokenizer and generation_config.json, as far as the model has them.
   void save_text_files(const fs::path& to) const;
 
+  /// Takes the template that `chat_template` names, with its tokens and rows for them. Copies that
+  /// share its open weights must not load them afterwards.
+  void set_chat_template(const std::string& named);
+
   /// With the weights open, if it has a folder.
   ModelSource opened() const;
   /// It changes with the weights under any adapter.
@@ -61,8 +65,9 @@ struct ModelSource {
   DecoderSpec spec;
   std::shared_ptr<const Tokenizer> tokenizer;  ///< Null if the model works on ids.
   GenerationConfig generation;
-  std::string trained_base;  ///< The `base_fingerprint` that a run's adapter was trained on.
-  LoraSpec lora;             ///< Without an adapter its rank is 0, and its base is this model.
+  int64_t stored_vocab_size = 0;  ///< Of the base's files, if `spec` has grown past it.
+  std::string trained_base;       ///< The `base_fingerprint` that a run's adapter was trained on.
+  LoraSpec lora;                  ///< Without an adapter its rank is 0, and its base is this model.
   /// Null unless `part` includes them.
   std::shared_ptr<const SafetensorsReader> weights, adapter_weights;
 };

@@ -16,6 +16,16 @@ Setting setting_from(std::string_view key, const Json& value) {
   return setting;
 }
 
+/// A line of a dataset has the reply that is to be drawn.
+Chat without_last_reply(Chat chat) {
+  const jinja::Value& last = chat.messages.back();
+  const bool is_reply = has_role(last, "assistant") || has_role(last, "function_call");
+  if (!is_reply || !chat.add_generation_prompt || chat.messages.size() == 1) return chat;
+  note_once("note: a conversation that ends with a reply is given without it");
+  chat.messages.pop_back();
+  return chat;
+}
+
 GenerationRequest request_of_line(const std::string& text, SampleOptions own,
                                   const RequestMaker& maker) {
   const Json line = Json::parse(text, "it");
@@ -36,7 +46,7 @@ GenerationRequest request_of_line(const std::string& text, SampleOptions own,
                             excerpt(key)));
     }
   }
-  if (line["messages"]) return maker.from_chat(own, Chat::from_json(text, "it"));
+  if (line["messages"]) return maker.from_chat(own, without_last_reply(Chat::from_json(text, "it")));
   if (!line["prompt"].is_array())
     return maker.from_prompt(own, line["prompt"].string(), Chat::with_variables_of(text, "it"));
   std::vector<int32_t> ids;

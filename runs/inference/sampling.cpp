@@ -8,6 +8,7 @@
 
 #include "framework/core/reporting.h"
 #include "models/hugging_face.h"
+#include "runs/inference/named_template.h"
 
 namespace backspool {
 namespace {
@@ -141,7 +142,9 @@ void SampleOptions::add_sampling_options(Options& options) {
       .between(0, GenerationRequest::kMostGuesses);
   const Heading chat(options, "Chat");
   options.add("system", &system, "a system turn before the conversation");
-  options.add("chat_template", &chat_template, "a Jinja file [the model's]");
+  options.add("chat_template", &chat_template, "a Jinja file, chatml or a model [the model's]");
+  options.add("trust_special_tokens", &trusts_special_tokens,
+              "a special token that is typed in a message becomes that token");
 }
 
 GenerationRequest SampleOptions::request_for(const ModelSource& source) const {
@@ -190,14 +193,14 @@ GenerationRequest RequestMaker::from_text(const SampleOptions& options, std::str
 }
 
 GenerationRequest RequestMaker::from_chat(const SampleOptions& options, Chat chat) const {
-  chat.messages =
-      chat_template().as_it_knows(with_plain_content(std::move(chat.messages), "messages"));
-  const bool has_system =
-      !chat.messages.empty() && *chat.messages[0].find("role") == jinja::Value("system");
-  if (!options.system.empty() && !has_system) {
+  const auto is_system = [](const jinja::Value& message) {
+    return has_role(message, "system") || has_role(message, "developer");
+  };
+  if (!options.system.empty() && (chat.messages.empty() || !is_system(chat.messages[0]))) {
     chat.add("system", options.system);
     std::rotate(chat.messages.begin(), chat.messages.end() - 1, chat.messages.end());
   }
+  chat = chat_template().normalized(std::move(chat), options.trusts_special_tokens);
   GenerationRequest reply =
       request(options, chat_template().encode(chat), chat_template().end_of_turn());
   reply.starts_text = chat.add_generation_prompt;

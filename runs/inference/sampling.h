@@ -27,6 +27,7 @@ struct SampleOptions {
   double presence_penalty = 0, frequency_penalty = 0;
   std::vector<std::string> stop;
   bool instruct = false, ignore_eos = false, pre_tokenized = false;
+  bool trusts_special_tokens = false;
   std::optional<bool> skip_special_tokens;  ///< By default, only a chat's reply goes without them.
   /// For what neither an option nor the model sets.
   struct Defaults {

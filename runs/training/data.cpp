@@ -7,9 +7,11 @@
 #include "framework/core/reporting.h"
 #include "framework/data/chat/chat_template.h"
 #include "framework/data/dataset/documents.h"
+#include "framework/data/dataset/splits.h"
 #include "framework/data/text.h"
 #include "framework/distributed/world.h"
 #include "runs/inference/model_source.h"
+#include "runs/inference/named_template.h"
 
 namespace backspool {
 namespace {
@@ -83,6 +85,26 @@ int64_t time_for_template(std::string_view saved, std::time_t now) {
   return seconds;
 }
 
+/// Of an entry of `val_dataset`: its validation split, or else all that is not named for training.
+std::vector<DataFile> files_to_validate_on(const DatasetEntry& entry) {
+  if (!entry.validation.empty()) return entry.validation;
+  if (entry.tests.empty()) return entry.files;
+  std::vector<DataFile> files = entry.tests;
+  for (const DataFile& file : entry.files) {
+    const fs::path name = file.path.parent_path().filename() / file.path.filename();
+    if (split_named_by(name) != Split::training) files.push_back(file);
+  }
+  for (DataFile& file : files) file.is_alone = file.is_alone && files.size() == 1;
+  return files;
+}
+
+/// Apart from a val.bin, which every rule has known.
+bool has_split_by_name(const DatasetEntry& entry) {
+  return !entry.tests.empty() || std::ranges::any_of(entry.validation, [](const DataFile& file) {
+    return file.path.filename() != "val.bin";
+  });
+}
+
 /// Without its rule and its time.
 std::string digests_in(std::string_view fingerprint) {
   if (fingerprint.find(':') == 1) fingerprint.remove_prefix(2);
@@ -106,9 +128,12 @@ RunFiles::RunFiles(const TrainConfig& config) {
   entries = find_data(config.dataset, config.data_rules);
   const std::vector<DatasetEntry> others = find_data(config.val_dataset, config.data_rules);
   for (const DatasetEntry& entry : others) {
-    const auto& files = entry.validation.empty() ? entry.files : entry.validation;
-    held_out.insert(held_out.end(), files.begin(), files.end());
+    std::ranges::copy(files_to_validate_on(entry), std::back_inserter(held_out));
   }
+  for (const DatasetEntry& entry : entries)
+    check_training_files(entry, held_out.empty() ? "used for that" : "replaced by val_dataset");
+  has_named_splits = std::ranges::any_of(entries, has_split_by_name) ||
+                     std::ranges::any_of(others, has_split_by_name);
   note_overlap(files_in(entries), held_out);
   if (held_out.empty()) return;
   for (DatasetEntry& entry : entries) entry.validation.clear();
@@ -156,7 +181,7 @@ std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) 
     std::vector<TrainingText> texts;
     texts.reserve(found.entries.size());
     for (const DatasetEntry& entry : found.entries)
-      texts.push_back({entry.files, found.held_out.empty() ? config.val_fraction : 0});
+      texts.push_back({entry.files, found.held_out.empty() && entry.validation.empty() ? config.val_fraction : 0});
     auto& known = learnt_[{texts, config.data_rules, config.vocab_size}];
     return known ? known : known = learn_bpe(texts, config.data_rules, config.vocab_size);
   }
@@ -177,19 +202,22 @@ std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) 
   if (config.tokenizer != "char") return known = find_tokenizer(config.tokenizer);
   std::set<char32_t> characters = characters_in(files, config.data_rules);
   if (characters.empty()) refuse("the dataset {} is empty", config.dataset[0]);
-  if (!config.chat_template.empty() && config.chat_template != "none") {
-    const std::string source = read_text(expand_home(config.chat_template));
+  const auto templated = with_chat_template(Tokenizer::of_bytes(), config.chat_template);
+  for (const auto& [name, written] : templated->chat_settings().templates) {
+    const std::string source = replaced(written, "\\n", "\\n\n");  // As it reads, and as it prints.
     for (std::string_view rest = source; !rest.empty(); rest.remove_prefix(character_length(rest)))
       characters.insert(code_point(rest));
   }
   return known = Tokenizer::of_characters(characters);
 }
 
-TrainingData DataLoader::load(const TrainConfig& config,
+TrainingData DataLoader::load(TrainConfig config,
                               const std::shared_ptr<const Tokenizer>& tokenizer, int64_t vocab_size,
                               std::string_view saved) {
+  // A run that began on documents goes on with them.
+  if (saved.find('-') != std::string_view::npos) config.data_rules.prefers_text = true;
   const RunFiles found(config);
-  const bool expects_pairs = tokenizer && !config.data_rules.prompt_field.empty();
+  const bool expects_pairs = tokenizer && !config.data_rules.prompt_fields.empty();
   try {
     // Any record may be the first conversation, and only reading finds it.
     if (!expects_pairs) return load_stream(config, found, tokenizer.get(), vocab_size);
@@ -222,25 +250,26 @@ TrainingData DataLoader::load_examples(const TrainConfig& config, const RunFiles
     if (known.empty()) known = read_examples(files, tokenizer, config.data_rules, vocab_size, time);
     return known;
   };
-  std::vector<Examples> entries;
-  entries.reserve(found.entries.size());
+  std::vector<EntryExamples> entries;
+  bool has_conversations = false;
   for (const DatasetEntry& entry : found.entries) {
-    if (!entry.validation.empty())
-      refuse(
-          "{} has a validation split of its own, so it cannot be mixed with conversations; name "
-          "its train.bin, or set val_dataset",
-          entry.name);
-    entries.push_back(examples_of(entry.files));
+    EntryExamples& read = entries.emplace_back();
+    for (const DataFile& file : entry.files) {
+      const Examples& examples = read.files.emplace_back(examples_of({file}));
+      has_conversations = has_conversations || !std::ranges::all_of(examples, &Example::is_document);
+    }
+    if (!entry.validation.empty()) read.validation = examples_of(entry.validation);
   }
-  const auto has_conversations = [](const Examples& examples) {
-    return !std::ranges::all_of(examples, &Example::is_document);
-  };
-  if (!config.data_rules.prompt_field.empty() && std::ranges::none_of(entries, has_conversations)) {
+  if (!config.data_rules.prompt_fields.empty() && !has_conversations) {
     refuse("no record of {} has the field {}; check prompt_field and completion_field",
-           config.dataset[0], excerpt(config.data_rules.prompt_field));
+           config.dataset[0], excerpt(config.data_rules.prompt_fields[0]));
   }
-  data.conversations = std::make_shared<ConversationData>(
+  const auto chats = std::make_shared<ConversationData>(
       config, entries, found.held_out.empty() ? nullptr : &examples_of(found.held_out));
+  chats->has_begun = !saved.empty();
+  data.conversations = chats;
+  // The fingerprint is of the examples before they are cut.
+  if (chats->has_begun && chats->train.cut + chats->validation.cut > 0) data.excuses_change_from(saved);
   data.train = data.conversations->train.tokens(false);
   data.validation = data.conversations->validation.tokens(true);
   data.summary = data.conversations->summary(*tokenizer);
@@ -270,6 +299,7 @@ TrainingData DataLoader::load_stream(const TrainConfig& config, const RunFiles& 
   };
 
   TrainingData data;
+  data.has_named_splits = found.has_named_splits;
   for (const DatasetEntry& entry : found.entries) {
     if (tokenizer != nullptr) note_other_tokenizer(entry, *tokenizer);
     TokenStream& tokens = data.entries.emplace_back(tokens_of(entry.files));

@@ -51,6 +51,7 @@ struct RunFiles {
 
   std::vector<DatasetEntry> entries;
   std::vector<DataFile> held_out;
+  bool has_named_splits = false;  ///< As in TrainingData.
 };
 
 /// Remembers what it loads, so that a sweep tokenizes its data once.
@@ -59,7 +60,7 @@ class DataLoader {
   /// What the `tokenizer` key names, which this fills in. Null for token files without one.
   std::shared_ptr<const Tokenizer> tokenizer_for(TrainConfig& config);
   /// `saved` is the fingerprint of the run whose data this is, if that has begun.
-  TrainingData load(const TrainConfig& config, const std::shared_ptr<const Tokenizer>& tokenizer,
+  TrainingData load(TrainConfig config, const std::shared_ptr<const Tokenizer>& tokenizer,
                     int64_t vocab_size, std::string_view saved = {});
 
  private:

@@ -5,11 +5,11 @@
 #include <algorithm>
 
 #include "framework/core/reporting.h"
-#include "framework/data/chat/chat_template.h"
 #include "framework/distributed/world.h"
 #include "framework/engine/checkpoint.h"
 #include "framework/engine/weights.h"
 #include "models/decoder.h"
+#include "runs/inference/named_template.h"
 #include "runs/settings/data_keys.h"
 #include "runs/training/best_model.h"
 #include "runs/training/defaults.h"
@@ -141,7 +141,12 @@ void note_unused_keys(const TrainConfig& config) {
 void adopt_template(Plan& plan) {
   const std::string& name = plan.config.chat_template;
   std::shared_ptr<const Tokenizer>& own = plan.model.tokenizer;
-  if (!plan.resumed || TrainConfig::from(plan.resumed->config).chat_template != name) {
+  if (!plan.resumed) {
+    plan.model.set_chat_template(name);
+    plan.config.vocab_size = plan.config.shape.vocab_size = plan.model.spec.vocab_size;
+    return;
+  }
+  if (TrainConfig::from(plan.resumed->config).chat_template != name) {
     own = with_chat_template(own, name);
     return;
   }
@@ -260,11 +265,14 @@ void check_same_data(const Settings& saved, std::string_view fingerprint, const 
   Options readers;
   add_data_options(config.data_rules, readers);
   add_conversation_options(config.data_rules, config.chat_template, readers);
+  const int rule = rule_of_fingerprint(fingerprint);
   const auto reads_data = [&](const Option& key) {
-    return names_data(key.name) || readers.find(key.name) != nullptr;
+    // The files of an earlier rule's run may have moved, and its fingerprint cannot vouch for them.
+    return (names_data(key.name) && rule == TrainingData::kRule) ||
+           readers.find(key.name) != nullptr;
   };
   // What rule 1 read may need other keys to be read at all.
-  if (rule_of_fingerprint(fingerprint) > 1)
+  if (rule > 1)
     check_unchanged(saved, config, reads_data, fmt::format("the data has changed, so {}", cure));
   if (plan.data.excuses_change_from(fingerprint)) return;
   std::vector<std::string> inputs = config.dataset;

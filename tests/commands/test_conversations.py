@@ -176,11 +176,11 @@ def test_what_cannot_be_learnt_is_refused(chat):
 
 
 def test_the_start_says_what_was_cut_or_left_out(chat):
-    records = [PAIR, PAIR | {"completion": "b" * 99}, PAIR | {"prompt": "a" * 99}]
+    records = [PAIR, {"messages": turns("A", "B", "C", "d" * 99)}, PAIR | {"prompt": "a" * 99}]
     write_records("chats.jsonl", [*records, {"messages": turns("A")}])
     log = run("train", chat, max_iters=0, val_fraction=0).err
-    assert re.search(r"of 4 conversations, 2 were cut to 65 tokens \(1 .* 1 with no reply", log)
-    assert "training: 2 examples with 77 tokens, of which 60 count, in 2 rows" in log
+    assert re.search(r"of 4 conversations, 2 were cut to fit 65 tokens \(1 .* 1 with no reply", log)
+    assert "training: 2 examples with 21 tokens, of which 5 count, in 1 row" in log
 
 
 def test_an_epoch_has_each_example_once(chat):

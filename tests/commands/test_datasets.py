@@ -93,6 +93,30 @@ def test_an_entry_with_its_own_split_leaves_the_others_theirs(tiny):
     assert splits_of(run("train", tiny, **keys))[1] == 230
 
 
+def test_a_folders_other_splits_are_not_trained_on(tiny):
+    for name, size in [("train", 400), ("dev", 50), ("test", 70), ("latest", 99)]:
+        write(f"set/{name}.txt", "a" * size)
+    keys = {"tokenizer": "byte", "max_iters": 0}
+    result = run("train", tiny, dataset="set", **keys)
+    assert splits_of(result) == (501, 50)
+    assert "used for that: dev.txt" in result.err and "left out: test.txt" in result.err
+    assert "left out: test.txt" in run("prepare", "set", tokenizer="byte", o="tokens").err
+    assert splits_of(run("train", tiny, "--overwrite", dataset="tokens", **keys)) == (501, 50)
+    Path("set/dev.txt").unlink()
+    assert splits_of(run("train", tiny, "--overwrite", val_dataset="set", **keys))[1] == 171
+    write("only/test.txt", "a" * 400)
+    refused(["only", "test.txt", "name it"], "train", tiny, "--overwrite", dataset="only")
+    run("train", tiny, "--overwrite", dataset="only/test.txt", **keys)
+
+
+@pytest.mark.parametrize("training", ["train.bin", "shard_0.bin"])
+def test_token_files_go_to_the_split_that_they_name(tiny, training):
+    for name, size in [(training, 400), ("valid.bin", 50), ("test.bin", 70)]:
+        write(f"set/{name}", struct.pack(f"<{size}H", *[7] * size))
+    result = run("train", tiny, dataset="set", vocab_size=16, max_iters=0)
+    assert splits_of(result) == (400, 50) and "left out: test.bin" in result.err
+
+
 @pytest.fixture
 def tree():
     for name in ("c/top.txt", "c/a/one.txt", "c/a/b/two.txt", "c/.git/no.txt", "far/linked.txt"):
@@ -144,8 +168,10 @@ def test_training_on_what_is_meant_to_be_held_out_gets_a_note(tiny):
         write(f"d/{name}", prose(300))
     keys = {"dataset": "d", "max_iters": 0}
     notes = run("train", tiny, val_dataset="d/../d/latest.txt", **keys).err
-    assert "with its training files: Test.txt, 0.txt\n" in notes
+    assert "left out: Test.txt\n" in notes and "replaced by val_dataset: validation/0.txt" in notes
     assert "val_dataset, so trained on: latest.txt\n" in notes
+    notes = run("train", tiny, "--overwrite", dataset="d/*.txt", max_iters=0).err
+    assert "with its training files: Test.txt\n" in notes
 
 
 def test_a_list_that_the_shell_expanded(tiny):
@@ -214,6 +240,13 @@ def test_a_run_of_an_earlier_data_rule_resumes_under_todays():
     assert metrics("run", "iter")[-1] == 6 and row("eval", m="run/last")["tokens"] > 0
     write("text.txt", "a stored run must always open\n" * 18)
     refused(["text.txt", "changed"], "train", "run.yaml", "--resume", max_iters=9, **keys)
+
+
+def test_a_run_whose_conversations_are_now_split_otherwise_goes_on():
+    shutil.copytree(ROOT / "tests/fixtures/rule_2", ".", dirs_exist_ok=True)
+    refused("train_on", "train", "run.yaml", "--resume", out_dir="run", train_on="all")
+    log = run("train", "run.yaml", "--resume", out_dir="run", max_iters=7).err
+    assert "earlier release's data rule" in log and "training: 18 examples" in log
 
 
 def test_a_token_file_goes_with_a_tokenizer_whose_side_files_add_tokens(tiny):

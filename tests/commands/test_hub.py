@@ -11,8 +11,10 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
+from corpora import read_back
 from program import MODELS, prose, refused, row, run, start, wait_for
 
 COMMIT, NEWER = "c" * 40, "d" * 40
@@ -45,6 +47,12 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         if "missing" in self.path:
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        if self.path.startswith("/api/datasets/owner/rows/revision/"):
+            siblings = [{"rfilename": file} for file in site.rows]
+            return self.answer(200, {}, json.dumps({"sha": COMMIT, "siblings": siblings}).encode())
+        if self.path.startswith(f"/datasets/owner/rows/resolve/{COMMIT}/"):
+            body = site.rows[unquote(self.path.partition(COMMIT + "/")[2])]
+            return self.answer(200, {"ETag": f'"{sha256(body)}"'}, body)
         model, _, rest = self.path[1:].partition("/resolve/")
         revision = rest.split("/")[0] or "main"
         commit = site.refs.get(revision, revision)
@@ -125,6 +133,35 @@ def test_a_model_lands_in_the_standard_cache(hub):
     hub.seen.clear()
     assert greedy("owner/tiny", env={"HF_HUB_OFFLINE": "1"}) == greedy(MODELS / "qwen2")
     assert not hub.seen
+
+
+def test_a_dataset_on_the_hub(hub, tiny):
+    names = ["README.md", "main/train-0.txt", "main/train 1.txt", "main/test.txt", "b/train.txt"]
+    hub.rows = {name: Path(name).stem.encode() * 99 for name in names}
+    address = "hf://datasets/owner/rows"
+    refused(["subsets", address + "/b"], "train", tiny, dataset=address)
+    log = run("train", tiny, dataset=address + "/main", max_iters=1).err
+    assert "read 2 files" in log and "left out: test.txt" in log
+    assert Path("home/hub/datasets--owner--rows/snapshots", COMMIT, "main/train 1.txt").exists()
+    assert read_back(address + "@v1/**/tes?.txt") == "test" * 99
+    refused(["no data", "main/test.txt"], "train", tiny, dataset=address + "/none", out_dir="b")
+    refused(["missing", "dataset"], "train", tiny, dataset="hf://datasets/a/missing", out_dir="b")
+    refused("OWNER/NAME", "train", tiny, dataset="hf://owner/rows", out_dir="b")
+    hub.rows["../../outside.txt"] = b""
+    refused("outside", "train", tiny, dataset=address, out_dir="b", env={"HF_HOME": "other"})
+    hub.seen.clear()
+    assert row("eval", m="out", env={"HF_HUB_OFFLINE": "1"})["tokens"] > 0
+    assert not hub.seen
+
+
+@pytest.mark.parametrize("command", [["sample"], ["eval", "--data=a.txt"], ["export", "-o=new"]])
+def test_a_model_that_cannot_run_is_refused_before_its_weights(hub, command):
+    config = hub.files["config.json"]
+    hub.files["config.json"] = json.dumps(json.loads(config) | {"model_type": "mamba"}).encode()
+    refused("mamba", *command, m="owner/tiny")
+    hub.files |= {"config.json": config, "tokenizer.json": b'{"model": {"type": "Unigram"}}'}
+    refused("Unigram", *command, m="owner/other")
+    assert not any("safetensors" in name for _, name, _ in hub.seen)
 
 
 def test_a_broken_transfer_is_resumed_while_it_advances(hub):

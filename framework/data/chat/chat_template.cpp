@@ -1,29 +1,23 @@
 #include "framework/data/chat/chat_template.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
 #include "framework/core/reporting.h"
-#include "framework/data/json_writer.h"
 #include "framework/data/text.h"
 
 namespace backspool {
 
-using jinja::Kind;
-
 namespace {
 
-std::optional<std::string> joined_parts(const jinja::Value& content) {
-  if (!content.is(Kind::list)) return std::nullopt;
-  std::vector<std::string> texts;
-  for (const jinja::Value& part : content.items()) {
-    const jinja::Value* type = part.is(Kind::dict) ? part.find("type") : nullptr;
-    const jinja::Value* text = type != nullptr && *type == "text" ? part.find("text") : nullptr;
-    if (text == nullptr || !text->is(Kind::string)) return std::nullopt;
-    texts.push_back(text->string());
+void remove_veils(jinja::Rendering& rendering) {
+  std::string& text = rendering.text;
+  for (size_t at = text.size(); (at = text.rfind(kVeil, at)) != std::string::npos;) {
+    text.erase(at, kVeil.size());
+    for (Range& range : rendering.generations) {
+      for (int64_t* edge : {&range.first, &range.end})
+        *edge -= std::clamp<int64_t>(*edge - static_cast<int64_t>(at), 0, kVeil.size());
+    }
   }
-  return fmt::to_string(fmt::join(texts, "\n"));
 }
 
 }  // namespace
@@ -36,6 +30,7 @@ Chat Chat::from_json(std::string_view text, const std::string& place) {
     chat = with_variables_of(text, place);
     messages = checked["messages"] ? jinja::Value(*messages.find("messages")) : jinja::Value();
   }
+  messages = in_usual_spelling(messages);
   check_messages(messages, place);
   chat.messages = messages.items();
   return chat;
@@ -57,49 +52,16 @@ void Chat::add(std::string_view role, std::string_view content) {
   messages.emplace_back(jinja::Entries{{"role", role}, {"content", content}});
 }
 
-void check_messages(const jinja::Value& messages, const std::string& place) {
-  if (!messages.is(Kind::list) || !messages.is_true())
-    refuse("{}: there is no list of messages; give objects that each have a role and content",
-           place);
-  int64_t number = 0;
-  for (const jinja::Value& message : messages.items()) {
-    ++number;
-    const jinja::Value* role = message.is(Kind::dict) ? message.find("role") : nullptr;
-    if (role == nullptr || !role->is(Kind::string))
-      refuse("{}: message {} has no role; give it one, such as user or assistant", place, number);
-  }
-}
-
-jinja::List with_plain_content(jinja::List messages, const std::string& place) {
-  int64_t number = 0;
-  for (jinja::Value& message : messages) {
-    ++number;
-    const jinja::Value* content = message.find("content");
-    if (content == nullptr || content->is_null()) {
-      if (message.find("tool_calls") == nullptr)
-        refuse("{}: message {} has no content; give it a text", place, number);
-    } else if (const auto text = joined_parts(*content); text && content->is_true()) {
-      jinja::Entries entries = message.entries();
-      jinja::put(entries, "content", *text);
-      message = std::move(entries);
-    } else if (*message.find("role") != "tool" && !content->is(Kind::string)) {
-      refuse("{}: message {} has the content {}; only text is supported, so make it a string",
-             place, number, excerpt(to_repr(*content)));
-    }
-  }
-  return messages;
-}
-
 ChatTemplate::ChatTemplate(std::shared_ptr<const Tokenizer> tokenizer)
     : tokenizer_(std::move(tokenizer)) {
   const std::map<std::string, std::string>& sources = tokenizer_->chat_settings().templates;
   if (sources.empty())
-    refuse("the model has no chat template; name a Jinja file with --chat-template");
+    refuse("the model has no chat template; set --chat-template to chatml, to another model or to a Jinja file");
   if (sources.contains("default")) usual_.emplace(sources.at("default"), "the chat template");
   if (sources.contains("tool_use"))
     for_tools_.emplace(sources.at("tool_use"), "the chat template for tools");
-  // Some templates must have tools.
-  if (!find_closings({})) find_closings({{"tools", jinja::List()}});
+  habits_ = TemplateHabits(*this, *tokenizer_);
+  typed_tokens_ = TypedTokens(*tokenizer_, habits_.turns);
 }
 
 const jinja::Template& ChatTemplate::template_for(const Chat& chat) const {
@@ -120,11 +82,18 @@ jinja::Rendering ChatTemplate::render(const Chat& chat) const {
   variables.emplace_back("add_generation_prompt", chat.add_generation_prompt);
   const std::time_t now = std::time(nullptr);
   std::tm local{};
-  return template_for(chat).render(variables, chat.time ? *chat.time : *localtime_r(&now, &local));
+  jinja::Rendering rendering =
+      template_for(chat).render(variables, chat.time ? *chat.time : *localtime_r(&now, &local));
+  // The template may have escaped a seam. Two take as many bytes, so nothing moves.
+  rendering.text = replaced(rendering.text, R"(\ufdd0\ufdef)", fmt::format("{0}{0}", kSeam));
+  remove_veils(rendering);
+  return rendering;
 }
 
 std::vector<int32_t> ChatTemplate::encode(const Chat& chat) const {
-  return tokenizer_->encode(render(chat).text);
+  std::vector<int32_t> ids;
+  tokenizer_->encode_part(render(chat).text, Origin::start, ids, kSeam);
+  return ids;
 }
 
 bool ChatTemplate::mentions(std::string_view text) const {
@@ -133,88 +102,41 @@ bool ChatTemplate::mentions(std::string_view text) const {
   });
 }
 
-jinja::List ChatTemplate::as_it_knows(jinja::List messages) const {
-  for (jinja::Value& message : messages) {
-    const jinja::Value* content = message.find("content");
-    if ((content == nullptr || content->is_null()) && !mentions("tool_calls"))
-      refuse("the chat template knows no tool_calls; give those messages a content");
-    const std::string role = message.find("role")->string();
-    if (role == "system" || role == "user" || role == "assistant" || role == "tool" ||
-        mentions("'" + role + "'") || mentions('"' + role + '"'))
-      continue;
-    if (role != "developer") {
-      refuse(
-          "the chat template knows no role {}; messages may be of system, user, assistant or tool",
-          excerpt(role));
-    }
-    jinja::Entries entries = message.entries();
-    jinja::put(entries, "role", "system");
-    message = std::move(entries);
+jinja::Value ChatTemplate::with_known_role(const jinja::Value& message) const {
+  static const std::map<std::string, std::string> kOtherNames = {
+      {"developer", "system"}, {"observation", "tool"}, {"function", "tool"}};
+  const std::string& role = message.find("role")->string();
+  if (role == "system" || role == "user" || role == "assistant" || role == "tool") return message;
+  // Every template that has tools names `function`, though not as a role.
+  if (role != "function" && (mentions("'" + role + "'") || mentions('"' + role + '"')))
+    return message;
+  if (!kOtherNames.contains(role)) {
+    refuse("the chat template knows no role {}; messages may be of system, user, assistant or tool",
+           excerpt(role));
   }
-  return messages;
+  return with_field(message, "role", kOtherNames.at(role));
 }
 
-// No file names the end of a turn, so this looks at what follows a reply: when it is the last
-// message, and when another comes.
-bool ChatTemplate::find_closings(jinja::Entries variables) try {
-  constexpr std::string_view kReply = "Qz7reply", kNext = "Qz7next";
-  Chat chat{.variables = std::move(variables), .add_generation_prompt = false};
-  const auto after_reply = [&] {
-    const std::string text = render(chat).text;
-    const size_t at = text.find(kReply);
-    if (at == std::string::npos) return std::string();
-    return text.substr(0, text.find(kNext)).substr(std::min(at + kReply.size(), text.find(kNext)));
+Chat ChatTemplate::normalized(Chat chat, bool trusts_special_tokens,
+                              std::set<std::string>* typed) const {
+  std::set<std::string> unwanted;
+  const auto as_text = [&](const jinja::Value& value) {
+    return trusts_special_tokens ? value : typed_tokens_.as_text(value, typed ? *typed : unwanted);
   };
-  chat.add("user", "Hello");
-  chat.add("assistant", kReply);
-  const std::string last = after_reply();
-  chat.add("user", kNext);
-  const std::string earlier = after_reply();
-  const std::string shared(last.begin(), std::ranges::mismatch(last, earlier).in1);
-  const int32_t eos = tokenizer_->eos();
-  const bool shares_eos = eos >= 0 && shared.find(tokenizer_->bytes_of(eos)) != std::string::npos;
-  for (const std::string& text : {last, earlier}) {
-    const std::vector<int32_t> ids = tokenizer_->encode(text);
-    const auto first = std::ranges::find_if(ids, [&](int32_t id) {
-      const std::string_view piece = tokenizer_->bytes_of(id);
-      return shares_eos ? id == eos
-                        : tokenizer_->added_token(piece) == id && !trimmed(piece).empty();
-    });
-    if (first == ids.end()) continue;
-    if (end_of_turn_ < 0) end_of_turn_ = *first;
-    closings_.emplace_back(tokenizer_->bytes_of(*first));
+  chat.messages = plain_messages(chat.messages, "messages");
+  for (jinja::Value& message : chat.messages) {
+    if (message.find("tool_calls") != nullptr && !message.find("content")->is_true() &&
+        !mentions("tool_calls")) {
+      refuse(
+          "the chat template knows no tool_calls; write the calls into content, or use a template "
+          "that has tools");
+    }
+    message = as_text(habits_.suited(with_known_role(message)));
   }
-  if (!closings_.empty() && trimmed(last).empty()) {
-    const size_t at = earlier.find(closings_[0]);
-    if (at != std::string::npos)
-      unwritten_ending_ = earlier.substr(0, at + closings_[0].size()).substr(shared.size());
+  for (auto& [name, value] : chat.variables) {
+    if (!tokenizer_->chat_settings().tokens.contains(to_text(name))) value = as_text(value);
   }
-  if (closings_.empty() && !shared.empty())
-    closings_.emplace_back(trimmed(shared).empty() ? shared : trimmed(shared));
-  return true;
-} catch (const InputError&) {
-  return false;  // The template needs more than such a chat, and `render` will say so.
-}
-
-std::shared_ptr<const Tokenizer> with_chat_template(std::shared_ptr<const Tokenizer> tokenizer,
-                                                    const std::string& name) {
-  if (name.empty()) return tokenizer;
-  if (!tokenizer) refuse("chat_template needs a model with a tokenizer");
-  if (name.find("{{") != std::string::npos || name.find("{%") != std::string::npos)
-    refuse("chat_template is the name of a file; save the template to one");
-  TokenizerFiles files{.texts = tokenizer->files(), .place = "the tokenizer"};
-  nlohmann::json config = nlohmann::json::parse(files.texts.at("tokenizer_config.json"));
-  if (config.is_object()) config.erase("chat_template");
-  files.texts["tokenizer_config.json"] = config.dump(2) + "\n";
-  files.texts.erase("chat_template.jinja");
-  if (name != "none") {
-    const std::string& source = files.texts["chat_template.jinja"] =
-        read_json_text(expand_home(name));
-    if (trimmed(source).empty())
-      refuse("{} is empty; for no template, set chat_template to none", name);
-    const jinja::Template checked(source, name);
-  }
-  return Tokenizer::from(files);
+  return chat;
 }
 
 }  // namespace backspool

@@ -8,6 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "framework/data/chat/habits.h"
+#include "framework/data/chat/messages.h"
+#include "framework/data/chat/typed_tokens.h"
 #include "framework/data/jinja/template.h"
 #include "framework/data/tokenizer/tokenizer.h"
 
@@ -30,11 +33,8 @@ struct Chat {
   std::optional<std::tm> time;  ///< For `strftime_now`; by default, the local time.
 };
 
-/// Refuses what is not a list of objects that each have a role.
-void check_messages(const jinja::Value& messages, const std::string& place);
-/// Joins each message's text parts by line ends, and refuses other content that is no text, unless
-/// it is a tool's. Most templates would drop or misprint those without a word.
-jinja::List with_plain_content(jinja::List messages, const std::string& place);
+/// Hides the text around it from a template's searches. `render` removes it.
+constexpr std::string_view kVeil = "\uFDD1\uFDEF";
 
 /// Any number of threads may use one. Every failure is an InputError.
 class ChatTemplate {
@@ -42,39 +42,36 @@ class ChatTemplate {
   /// Refuses a tokenizer that has no template.
   explicit ChatTemplate(std::shared_ptr<const Tokenizer> tokenizer);
 
+  /// What training, `sample`, the server and Python do to a chat before it is rendered. Its messages
+  /// become `plain_messages`, in the form that the template reads. A role or a bare call that the
+  /// template does not know is refused, since most would drop it without a word. A typed special
+  /// token stays text unless it is trusted, and `typed` gains it.
+  Chat normalized(Chat chat, bool trusts_special_tokens,
+                  std::set<std::string>* typed = nullptr) const;
+
+  /// That of a `normalized` chat may have seams, which only `encode` removes.
   jinja::Rendering render(const Chat& chat) const;
   /// The template writes any BOS, so none is added.
   std::vector<int32_t> encode(const Chat& chat) const;
 
   /// The added token with which the template ends a reply; -1 if it has none.
-  int32_t end_of_turn() const { return end_of_turn_; }
-  /// The texts that may end a reply: that token's, and another if earlier replies end otherwise.
-  const std::vector<std::string>& closings() const { return closings_; }
-  /// What ends an earlier reply, if the template leaves the last one open, as GLM's does.
-  const std::string& unwritten_ending() const { return unwritten_ending_; }
+  int32_t end_of_turn() const { return habits_.end_of_turn; }
+  const TemplateHabits& habits() const { return habits_; }
+  const TypedTokens& typed_tokens() const { return typed_tokens_; }
   /// Whether {% generation %} tags say which text of this chat is the model's.
   bool marks_replies(const Chat& chat) const { return template_for(chat).marks_generation(); }
   bool reads_clock() const { return mentions("strftime_now"); }
-  /// Most templates drop or misprint what they do not know, without a word. So this refuses such
-  /// a role, or a message of nothing but such tool calls. An unknown `developer` becomes `system`.
-  jinja::List as_it_knows(jinja::List messages) const;
-
- private:
   /// Whether a template's source has this text.
   bool mentions(std::string_view text) const;
+
+ private:
   const jinja::Template& template_for(const Chat& chat) const;
-  bool find_closings(jinja::Entries variables);
+  jinja::Value with_known_role(const jinja::Value& message) const;
 
   std::shared_ptr<const Tokenizer> tokenizer_;
   std::optional<jinja::Template> usual_, for_tools_;
-  int32_t end_of_turn_ = -1;
-  std::vector<std::string> closings_;
-  std::string unwritten_ending_;
+  TemplateHabits habits_;
+  TypedTokens typed_tokens_;
 };
-
-/// What `chat_template` names: a Jinja file in place of the tokenizer's templates, or `none`. An
-/// empty name changes nothing.
-std::shared_ptr<const Tokenizer> with_chat_template(std::shared_ptr<const Tokenizer> tokenizer,
-                                                    const std::string& name);
 
 }  // namespace backspool

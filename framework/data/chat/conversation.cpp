@@ -1,10 +1,13 @@
 #include "framework/data/chat/conversation.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
-#include <map>
+#include <set>
 
 #include "framework/core/reporting.h"
+#include "framework/data/dataset/listing.h"
 #include "framework/data/text.h"
 
 namespace backspool {
@@ -12,35 +15,50 @@ namespace {
 
 constexpr std::array kListFields = {"messages", "conversations", "conversation"};
 
-/// A record's fields, by their names in any letter case.
+/// Unlike a text that merely is JSON, such as a list of people with their roles.
+bool is_list_of_messages(const jinja::Value& value) {
+  static const std::set<std::string> kRoles = {"system", "developer",     "user",       "assistant",
+                                               "tool",   "function_call", "observation"};
+  const jinja::Value list = in_usual_spelling(value);
+  return list.is(jinja::Kind::list) && list.is_true() &&
+         std::ranges::all_of(list.items(), [](const jinja::Value& item) {
+           const jinja::Value* role = item.is(jinja::Kind::dict) ? item.find("role") : nullptr;
+           return role != nullptr && kRoles.contains(to_text(*role)) &&
+                  (item.find("content") != nullptr || item.find("tool_calls") != nullptr);
+         });
+}
+
+/// A record's fields, by their names in any letter case. It remembers which were taken.
 class RecordFields {
  public:
   RecordFields(const Json& record, DataFormat format) : record_(record), format_(format) {}
 
-  Json operator[](const std::string& name) const {
-    if (record_.has(name)) return record_[name];
-    for (const auto& [own, value] : record_.members()) {
-      if (lowered(own) == lowered(name)) return value;
-    }
-    return record_[name];
-  }
+  Json operator[](const std::string& name) const { return record_.in_any_case(name); }
   /// Whether it is there, and neither null nor an empty cell.
-  bool has(const std::string& name) const {
-    const Json field = (*this)[name];
-    return !name.empty() && field && !(field.is_string() && field.string().empty());
+  bool has(const std::string& name) const { return !name.empty() && is_filled((*this)[name]); }
+  /// Whether it is there, even as null.
+  bool names(const std::string& name) const {
+    return std::ranges::any_of(record_.members(), [&](const auto& member) {
+      return lowered(member.first) == lowered(name);
+    });
   }
 
   bool is_table() const { return format_ == DataFormat::csv || format_ == DataFormat::tsv; }
-  /// Whether it is a list, or a cell with a list of messages in JSON.
+  /// Whether it is a list, or a string with a list of messages in JSON.
   bool has_messages(const std::string& name) const {
     const Json field = (*this)[name];
-    return field.is_array() ||
-           (is_table() && field.is_string() && field.string().starts_with("[{") &&
-            field.string().find("\"role\"") != std::string::npos);
+    return field.is_array() || (field.is_string() && trimmed(field.string()).starts_with('[') &&
+                                is_list_of_messages(json_within(field.string())));
   }
 
-  /// A list or an object, with its keys in their order. A table holds it as JSON in a string.
-  jinja::Value structure(const std::string& name) const {
+  std::string text(const std::string& name) {
+    taken_.insert(lowered(name));
+    return (*this)[name].string();
+  }
+
+  /// A list or an object, with its keys in their order. It may be stored as JSON in a string.
+  jinja::Value structure(const std::string& name) {
+    taken_.insert(lowered(name));
     const Json field = (*this)[name];
     if (field.is_string()) {
       Json::parse(field.string(), fmt::format("{}: {}", record_.place(), name));
@@ -48,14 +66,26 @@ class RecordFields {
     }
     const jinja::Value whole = jinja::Value::from_json(record_.source());
     for (const auto& [own, value] : whole.entries()) {
-      // Parquet gives each object the keys of all the others, as nulls.
-      if (lowered(own.string()) == lowered(name))
-        return without_nulls(value, format_ == DataFormat::parquet ? INT32_MAX : 2);
+      if (lowered(own.string()) == lowered(name)) return without_nulls(value, 2);
     }
     return {};
   }
 
+  std::vector<std::string> not_taken() const {
+    std::vector<std::string> names;
+    for (const auto& [name, value] : record_.members()) {
+      if (!taken_.contains(lowered(name)) && is_filled(value)) names.emplace_back(name);
+    }
+    return names;
+  }
+
  private:
+  static bool is_filled(const Json& field) {
+    return field && !(field.is_string() && field.string().empty()) &&
+           !(field.is_array() && field.items().empty());
+  }
+
+  /// A table's export gives each object the keys of all the others, as nulls.
   static jinja::Value without_nulls(const jinja::Value& value, int depth) {
     if (depth > 0 && value.is(jinja::Kind::list)) {
       jinja::List items = value.items();
@@ -65,46 +95,54 @@ class RecordFields {
     if (depth == 0 || !value.is(jinja::Kind::dict)) return value;
     jinja::Entries entries;
     for (const auto& [key, item] : value.entries()) {
-      if (!item.is_null() || key == "content")
-        entries.emplace_back(key, without_nulls(item, depth - 1));
+      if (!item.is_null()) entries.emplace_back(key, without_nulls(item, depth - 1));
     }
     return entries;
   }
 
   const Json& record_;
   DataFormat format_;
+  std::set<std::string> taken_;
 };
 
-/// ShareGPT's names become the usual ones.
-jinja::Value in_usual_spelling(const jinja::Value& message) {
-  static const std::map<std::string, std::string> kRoles = {{"human", "user"},
-                                                            {"gpt", "assistant"}};
-  if (!message.is(jinja::Kind::dict) || message.find("role") != nullptr) return message;
-  jinja::Entries entries = message.entries();
-  for (auto& [key, value] : entries) {
-    if (key == "from" && value.is(jinja::Kind::string) && kRoles.contains(value.string()))
-      value = kRoles.at(value.string());
-    key = key == "from" ? "role" : key == "value" ? "content" : key;
+/// Whether a message's marks ask for it to be learnt; nothing if it has none.
+std::optional<bool> mark_of(const jinja::Value& message, const std::string& name) {
+  for (const char* key : {"train_detail", "training_detail"}) {
+    if (message.find(key) != nullptr)
+      refuse("{} has {}, but a reply is learnt whole or not at all; remove it", name, key);
   }
-  return entries;
+  std::optional<bool> is_learnt;
+  for (const char* key : {"weight", "train", "training", "loss_mask"}) {
+    const jinja::Value* mark = message.find(key);
+    if (mark == nullptr) continue;
+    if (!mark->is_number() || (mark->real() != 0 && mark->real() != 1)) {
+      refuse("{} has the {} {}, but a reply is learnt whole or not at all; make it 0 or 1", name,
+             key, excerpt(to_text(*mark)));
+    }
+    is_learnt = is_learnt.value_or(true) && mark->is_true();
+  }
+  return is_learnt;
 }
 
-void add_messages(const jinja::Value& list, bool has_replies, const std::string& place,
-                  Conversation& to) {
-  jinja::List messages = list.is(jinja::Kind::list) ? list.items() : jinja::List();
-  for (jinja::Value& message : messages) message = in_usual_spelling(message);
-  check_messages(messages, place);
-  for (const jinja::Value& message : with_plain_content(std::move(messages), place)) {
-    const jinja::Value* weight = message.find("weight");
-    if (has_replies && *message.find("role") == "assistant" &&
-        (weight == nullptr || weight->is_true()))
-      to.replies.push_back(to.chat.messages.size());
+void add_messages(const jinja::Value& list, bool has_replies, const DataRules& rules,
+                  const std::string& place, Conversation& to) {
+  int64_t number = 0;
+  for (const jinja::Value& message : plain_messages(list, place)) {
+    const std::string name = fmt::format("{}: message {}", place, ++number);
+    const std::optional<bool> mark = mark_of(message, name);
+    const bool counts_all = rules.train_on == "all";
+    if (has_role(message, "assistant")) {
+      if (mark.value_or(has_replies || counts_all)) to.replies.push_back(to.chat.messages.size());
+    } else if (mark.value_or(false) && !counts_all) {
+      refuse("{} is marked to be learnt, but is no reply; remove its mark, or set train_on to all",
+             name);
+    }
     to.chat.messages.push_back(message);
   }
 }
 
 /// Alpaca's earlier turns, as pairs of texts.
-void add_history(const RecordFields& fields, Conversation& to) {
+void add_history(RecordFields& fields, Conversation& to) {
   const jinja::Value history = fields.structure("history");
   const auto is_text = [](const jinja::Value& value) { return value.is(jinja::Kind::string); };
   const auto is_pair = [&](const jinja::Value& turn) {
@@ -120,26 +158,66 @@ void add_history(const RecordFields& fields, Conversation& to) {
   }
 }
 
-void add_turn(const RecordFields& fields, const std::string& prompt, const std::string& completion,
-              const std::string& place, Conversation& to) {
-  if (fields.has_messages(prompt)) {
-    add_messages(fields.structure(prompt), false, place, to);
-    if (fields.has_messages(completion))
-      return add_messages(fields.structure(completion), true, place, to);
-  } else {
-    std::string asked = fields[prompt].string();
-    if (lowered(prompt) == "instruction" && fields.has("input"))
-      asked += "\n\n" + fields["input"].string();
-    if (lowered(prompt) == "instruction" && fields.has("history")) add_history(fields, to);
-    if (to.replies.empty()) to.pair = {asked, fields[completion].string()};
-    to.chat.add("user", asked);
+/// On a command line, commas separate them.
+std::vector<std::string> prompt_names(const DataRules& rules) {
+  if (rules.prompt_fields.empty()) return {"prompt"};
+  std::vector<std::string> names;
+  for (const std::string& list : rules.prompt_fields) {
+    for (size_t at = 0, end = 0; at <= list.size(); at = end + 1) {
+      end = std::min(list.find(',', at), list.size());
+      names.emplace_back(trimmed(std::string_view(list).substr(at, end - at)));
+    }
   }
-  // An empty cell is a missing value.
-  if (!fields.is_table() || fields.has(completion)) to.replies.push_back(to.chat.messages.size());
-  to.chat.add("assistant", fields[completion].string());
+  return names;
 }
 
-void add_variables(const RecordFields& fields, Conversation& to) {
+/// The fields that have a value, with blank lines between them.
+std::string joined_fields(RecordFields& fields, const std::vector<std::string>& names) {
+  if (std::ranges::none_of(names, [&](const std::string& name) { return fields.has(name); }))
+    return fields.text(names[0]);
+  std::vector<std::string> texts;
+  for (const std::string& name : names) {
+    if (fields.has(name)) texts.push_back(fields.text(name));
+  }
+  return fmt::to_string(fmt::join(texts, "\n\n"));
+}
+
+void add_turn(RecordFields& fields, std::vector<std::string> prompt, const std::string& completion,
+              const DataRules& rules, const std::string& place, Conversation& to) {
+  const bool has_text_reply = !fields.has_messages(completion);
+  if (prompt.size() == 1 && fields.has_messages(prompt[0])) {
+    add_messages(fields.structure(prompt[0]), false, rules, place, to);
+  } else {
+    const bool is_alpaca = lowered(prompt[0]) == "instruction";
+    if (is_alpaca && prompt.size() == 1 && lowered(completion) != "input")
+      prompt.emplace_back("input");
+    if (is_alpaca && fields.has("history")) add_history(fields, to);
+    const std::string asked = joined_fields(fields, prompt);
+    // Without a template, a completion that holds JSON is a text like any other.
+    if (to.replies.empty() && !fields[completion].is_array())
+      to.pair = {asked, fields.text(completion)};
+    to.chat.add("user", asked);
+  }
+  if (!has_text_reply) return add_messages(fields.structure(completion), true, rules, place, to);
+  // An empty cell is a missing value.
+  if (!fields.is_table() || fields.has(completion)) to.replies.push_back(to.chat.messages.size());
+  to.chat.add("assistant", fields.text(completion));
+}
+
+/// A conversation beats a `text` beside it, which is mostly the same under some other template.
+bool is_document(const RecordFields& fields, const DataRules& rules) {
+  if (rules.text_field.empty() || !fields[rules.text_field]) return false;
+  const bool has_list = std::ranges::any_of(
+      kListFields, [&](const char* name) { return fields.has(name) && fields.has_messages(name); });
+  // In a table of both kinds, a conversation has an empty cell for its text.
+  if (fields.is_table() && !fields.has(rules.text_field))
+    return !has_list && !fields.has("prompt") && !fields.has("instruction");
+  if (rules.prefers_text || lowered(rules.text_field) != "text") return true;
+  return !has_list && !(fields.has("prompt") && fields.has("completion")) &&
+         !(fields.has("instruction") && fields.has("output"));
+}
+
+void add_variables(RecordFields& fields, Conversation& to) {
   if (fields.has("chat_template_kwargs")) {
     const jinja::Value others = fields.structure("chat_template_kwargs");
     if (!others.is(jinja::Kind::dict))
@@ -151,8 +229,8 @@ void add_variables(const RecordFields& fields, Conversation& to) {
     if (!tools.is(jinja::Kind::list)) fields["tools"].refuse_value("it must be a list");
     if (tools.is_true()) jinja::put(to.chat.variables, "tools", tools);
   }
-  if (fields.has("system") && *to.chat.messages[0].find("role") != "system") {
-    to.chat.add("system", fields["system"].string());
+  if (fields.has("system") && !has_role(to.chat.messages[0], "system")) {
+    to.chat.add("system", fields.text("system"));
     std::rotate(to.chat.messages.begin(), to.chat.messages.end() - 1, to.chat.messages.end());
     for (size_t& reply : to.replies) ++reply;
   }
@@ -163,52 +241,51 @@ void add_variables(const RecordFields& fields, Conversation& to) {
 std::optional<Conversation> Conversation::in(const Json& record, const DataRules& rules,
                                              DataFormat format) {
   if (!record.is_object()) return std::nullopt;
-  const RecordFields fields(record, format);
-  const std::string prompt = rules.prompt_field.empty() ? "prompt" : rules.prompt_field;
+  RecordFields fields(record, format);
+  const auto has = [&](const std::string& name) { return fields.has(name); };
+  const bool has_exact_name = rules.prompt_fields.size() == 1 && record.has(rules.prompt_fields[0]);
+  const auto prompt = has_exact_name ? rules.prompt_fields : prompt_names(rules);
   const std::string completion =
       rules.completion_field.empty() ? "completion" : rules.completion_field;
-  const bool is_named = (!rules.prompt_field.empty() || !rules.completion_field.empty()) &&
-                        (fields.has(prompt) || fields.has(completion));
-  const auto* const list =
-      std::ranges::find_if(kListFields, [&](const char* name) { return fields.has(name); });
-  // In a table of both kinds, a conversation has an empty cell for its text.
-  const bool has_text = !rules.text_field.empty() && fields[rules.text_field];
-  const bool lacks_text =
-      fields.is_table() && !fields.has(rules.text_field) &&
-      (list != kListFields.end() || fields.has(prompt) || fields.has("instruction"));
-  if (!is_named && has_text && !lacks_text) return std::nullopt;
+  const bool is_named = (!rules.prompt_fields.empty() || !rules.completion_field.empty()) &&
+                        (std::ranges::any_of(prompt, has) || has(completion));
+  if (!is_named && is_document(fields, rules)) return std::nullopt;
 
   Conversation found;
   const std::string place = record.place();
+  const auto* list = std::ranges::find_if(kListFields, has);
+  const bool has_pair = fields[prompt[0]] && fields.names(completion);
+  if (list == kListFields.end() && !has_pair)  // An empty one is refused as such.
+    list = std::ranges::find_if(kListFields,
+                                [&](const char* name) { return fields[name].is_array(); });
   if (!is_named && list != kListFields.end()) {
-    add_messages(fields.structure(*list), true, place, found);
-  } else if (is_named || (fields[prompt] && (fields[completion] || record.has(completion)))) {
-    add_turn(fields, prompt, completion, place, found);
-  } else if (fields["instruction"] && fields["output"]) {
-    add_turn(fields, "instruction", "output", place, found);
+    add_messages(fields.structure(*list), true, rules, place, found);
+  } else if (is_named || has_pair) {
+    add_turn(fields, prompt, completion, rules, place, found);
+  } else if (fields.names("instruction") && fields.names("output")) {
+    add_turn(fields, {"instruction"}, "output", rules, place, found);
+  } else if (rules.prompt_fields.empty() && (has("instruction") || has("output"))) {
+    refuse(
+        "{}: the record has no {}; add it, or set prompt_field and completion_field to what it "
+        "has: {}",
+        place, has("output") ? "instruction" : "output", some_of(fields.not_taken()));
   } else {
     return std::nullopt;
   }
   add_variables(fields, found);
+  found.unused = fields.not_taken();
   return found;
 }
 
 std::vector<std::string> Conversation::fields(const DataRules& rules) {
-  return {rules.text_field,
-          rules.prompt_field,
-          rules.completion_field,
-          "messages",
-          "conversations",
-          "conversation",
-          "history",
-          "prompt",
-          "completion",
-          "instruction",
-          "input",
-          "output",
-          "system",
-          "tools",
-          "chat_template_kwargs"};
+  std::vector<std::string> names = {"history",     "prompt", "completion",
+                                    "instruction", "input",  "output",
+                                    "system",      "tools",  "chat_template_kwargs"};
+  names.insert(names.end(), kListFields.begin(), kListFields.end());
+  names.insert(names.end(), rules.prompt_fields.begin(), rules.prompt_fields.end());
+  std::ranges::copy(prompt_names(rules), std::back_inserter(names));
+  names.insert(names.end(), {rules.text_field, rules.completion_field});
+  return names;
 }
 
 std::string Conversation::plain_text() const {

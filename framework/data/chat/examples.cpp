@@ -4,9 +4,11 @@
 #include <exception>
 
 #include "framework/core/reporting.h"
+#include "framework/data/chat/dropped_parts.h"
 #include "framework/data/chat/replies.h"
 #include "framework/data/corpus.h"
 #include "framework/data/dataset/documents.h"
+#include "framework/data/text.h"
 
 namespace backspool {
 namespace {
@@ -22,7 +24,7 @@ class TokenLocator {
   int64_t tokens_before(size_t byte, bool takes_part) {
     const std::string_view part = text_.substr(byte_, byte - byte_);
     std::vector<int32_t> own;
-    tokenizer_.encode_part(part, byte_ == 0 ? Origin::start : Origin::after_token, own);
+    tokenizer_.encode_part(part, origin_, own, kSeam);
     auto [other, next] = std::ranges::mismatch(own, ids_.subspan(token_));
     const auto size_of = [&](int32_t id) { return std::ssize(tokenizer_.bytes_of(id)); };
     const std::string_view last = own.empty() ? "" : tokenizer_.bytes_of(own.back());
@@ -30,6 +32,11 @@ class TokenLocator {
       // Nothing before an added token changes what follows it, so the next search starts there.
       byte_ = byte - last.size();
       token_ = next - ids_.begin() - 1;
+      origin_ = byte_ == 0 ? Origin::start : Origin::after_token;
+    } else if (other == own.end() && part.size() > kLongSearch && can_cut(byte)) {
+      byte_ = byte;
+      token_ = next - ids_.begin();
+      origin_ = Origin::continued;
     }
     int64_t left = 0;
     for (; other != own.end(); ++other) left += size_of(*other);
@@ -39,10 +46,18 @@ class TokenLocator {
   }
 
  private:
+  static constexpr size_t kLongSearch = 512;
+
+  bool can_cut(size_t byte) const {
+    const std::string_view around = text_.substr(byte - kLongSearch, 2 * kLongSearch);
+    return around.find(kSeam) == std::string_view::npos && tokenizer_.can_cut(text_, byte);
+  }
+
   const Tokenizer& tokenizer_;
   std::string_view text_;
   std::span<const int32_t> ids_;
   size_t byte_ = 0, token_ = 0;
+  Origin origin_ = Origin::start;
 };
 
 uint64_t digest_of(const Example& example) {
@@ -90,20 +105,24 @@ class ExampleEncoder {
     return example;
   }
 
+  /// With `counts_all`, so does all but what is `skipped`. `start` goes first, if it is not there.
   Example marked(const std::string& text, const std::vector<Range>& replies, bool counts_all,
-                 std::span<const int32_t> start) const {
-    Example example{tokenizer_.encode(text)};
-    example.counts.assign(example.size(), counts_all);
-    TokenLocator locator(tokenizer_, text, example.ids);
-    for (const Range reply : replies) {
-      const int64_t first = locator.tokens_before(reply.first, false);
-      for (int64_t i = locator.tokens_before(reply.end, true); i > first;)
-        example.counts[--i] = true;
+                 std::span<const int32_t> start, const std::vector<Range>& skipped = {}) const {
+    Example example;
+    tokenizer_.encode_part(text, Origin::start, example.ids, kSeam);
+    const bool has_start = std::ranges::mismatch(start, example.ids).in1 == start.end();
+    const int64_t added = has_start ? 0 : std::ssize(start);
+    example.counts.assign(added + example.size(), counts_all);
+    for (const bool counts : {true, false}) {
+      TokenLocator locator(tokenizer_, text, example.ids);
+      for (const Range reply : counts ? replies : skipped) {
+        const int64_t first = added + locator.tokens_before(reply.first, false);
+        const int64_t end = added + locator.tokens_before(reply.end, true);
+        for (int64_t i = first; i < end; ++i) example.counts[i] = counts;
+        if (counts) example.reply_ends.push_back(end);
+      }
     }
-    if (std::ranges::mismatch(start, example.ids).in1 != start.end()) {
-      example.ids.insert(example.ids.begin(), start.begin(), start.end());
-      example.counts.insert(example.counts.begin(), start.size(), counts_all);
-    }
+    example.ids.insert(example.ids.begin(), start.begin(), start.begin() + added);
     return example;
   }
 
@@ -118,26 +137,85 @@ class ExampleEncoder {
       example.ids.push_back(tokenizer_.eos());
       example.counts.push_back(true);
     }
+    example.reply_ends = {example.size()};
     return finished(std::move(example));
   }
 
-  Example templated(Conversation conversation, const std::tm& time) const {
-    conversation.chat.time = time;
-    conversation.chat.messages = format_->as_it_knows(std::move(conversation.chat.messages));
-    jinja::Rendering whole = format_->render(conversation.chat);
+  /// Whether a conversation is a prompt that has been through the template, and its completion.
+  static bool is_templated(const TemplateHabits& habits, const Conversation& conversation) {
+    if (!conversation.pair || conversation.chat.messages.size() != 2) return false;
+    if (conversation.replies.empty() || habits.first_marker.empty()) return false;
+    std::string_view prompt = trimmed(conversation.pair->first);
+    if (prompt.starts_with(habits.bos)) prompt = trimmed(prompt.substr(habits.bos.size()));
+    return prompt.starts_with(habits.first_marker) &&
+           std::ranges::any_of(habits.reply_headers,
+                               [&](const std::string& header) { return prompt.ends_with(header); });
+  }
+
+  /// A special token at the end of a reply is dropped, since the template ends the reply.
+  Chat normalized(const ChatTemplate& format, Chat chat, std::vector<std::string>& remarks) const {
+    std::set<std::string> last, typed;
+    for (jinja::Value& message : chat.messages) {
+      if (rules_.trusts_special_tokens || !has_role(message, "assistant")) continue;
+      const std::string& content = message.find("content")->string();
+      message = with_field(message, "content", format.typed_tokens().without_last(content, last));
+    }
+    chat = format.normalized(std::move(chat), rules_.trusts_special_tokens, &typed);
+    for (const std::string& token : last)
+      remarks.push_back(fmt::format("{} is typed at the end of a reply, and is dropped", excerpt(token)));
+    for (const std::string& token : typed) {
+      remarks.push_back(fmt::format(
+          "{} is typed in a message, and stays text without trust_special_tokens", excerpt(token)));
+    }
+    return chat;
+  }
+
+  /// Whether there is a BOS is the template's choice, unless one is asked for.
+  std::span<const int32_t> asked_start() const {
+    return rules_.add_bos == "true" ? start_ : std::span<const int32_t>();
+  }
+
+  Example completed(const ChatTemplate& format, std::string text, const std::string& completion) const {
+    const TemplateHabits& habits = format.habits();
+    std::vector<std::string> remarks = {"a prompt has been through the chat template, and is taken as it is"};
+    Chat chat;
+    chat.add("assistant", completion);
+    if (!trimmed(text).starts_with(habits.bos)) text.insert(0, habits.bos);
+    const int64_t first = std::ssize(text);
+    const std::string reply = normalized(format, chat, remarks).messages[0].find("content")->string();
+    text += reply.ends_with(habits.reply_ending) ? reply : reply + habits.reply_ending;
+    Example example = marked(text, {{first, std::ssize(text)}}, rules_.train_on == "all", asked_start());
+    example.remarks = std::move(remarks);
+    return finished(std::move(example));
+  }
+
+  Example templated(const ChatTemplate& format, Conversation conversation, const std::tm& time) const {
+    if (conversation.pair && is_templated(format.habits(), conversation))
+      return completed(format, conversation.pair->first, conversation.pair->second);
+    std::vector<std::string> remarks;
+    Chat& chat = conversation.chat;
+    chat.time = time;
+    chat = normalized(format, std::move(chat), remarks);
+    keep_every_part(format, conversation, remarks);
+    jinja::Rendering whole = format.render(chat);
+    std::vector<Range> replies = find_replies(format, chat, conversation.replies, whole);
     const bool counts_all = rules_.train_on == "all";
-    std::vector<Range> replies;
-    if (!counts_all) replies = find_replies(*format_, conversation, whole);
-    const jinja::Value& last = conversation.chat.messages.back();
-    if (*last.find("role") == "assistant" && last.find("tool_calls") == nullptr &&
-        !format_->marks_replies(conversation.chat)) {  // Or the model would not learn to stop.
+    std::vector<size_t> unlearnt;
+    for (size_t i = 0; counts_all && i < chat.messages.size(); ++i) {
+      if (has_role(chat.messages[i], "assistant") && !std::ranges::binary_search(conversation.replies, i))
+        unlearnt.push_back(i);
+    }
+    const std::vector<Range> skipped = find_replies(format, chat, unlearnt, whole);
+    const jinja::Value& last = chat.messages.back();
+    if (has_role(last, "assistant") && last.find("tool_calls") == nullptr &&
+        !format.marks_replies(chat)) {  // Or the model would not learn to stop.
       const bool counts = !replies.empty() && replies.back().end == std::ssize(whole.text);
-      whole.text += format_->unwritten_ending();
+      whole.text += format.habits().unwritten_ending;
       if (counts) replies.back().end = std::ssize(whole.text);
     }
-    // Whether there is a BOS is the template's choice, unless one is asked for.
-    return finished(marked(whole.text, replies, counts_all,
-                           rules_.add_bos == "true" ? start_ : std::span<const int32_t>()));
+    Example example = marked(whole.text, replies, counts_all, asked_start(), skipped);
+    example.remarks = std::move(remarks);
+    return finished(std::move(example));
   }
 
   Example encode(const DocumentPiece& record) const {
@@ -148,16 +226,15 @@ class ExampleEncoder {
       return example;
     }
     if (format_) {
-      Example example = templated(*conversation, time_);
-      if (reads_clock_) example.digest = templated(*conversation, {.tm_mday = 1}).digest;
+      Example example = templated(*format_, *conversation, time_);
+      if (reads_clock_) example.digest = templated(*format_, *conversation, {.tm_mday = 1}).digest;
       return example;
     }
     if (conversation->pair && conversation->replies.empty())
       return finished(marked(conversation->pair->first, {}, rules_.train_on == "all", start_));
     if (!conversation->pair)
       refuse(
-          "messages need a chat template, and the model has none; set chat_template to a Jinja "
-          "file");
+          "messages need a chat template, and the model has none; set chat_template to chatml, to a model or to a Jinja file");
     return joined(conversation->pair->first, conversation->pair->second, rules_.train_on == "all");
   }
 

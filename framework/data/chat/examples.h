@@ -4,6 +4,7 @@
 #include <ctime>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "framework/core/range.h"
@@ -19,6 +20,10 @@ struct Example {
   bool is_document = false;
   /// Of the tokens and of which count. It does not depend on the day, even if they do.
   uint64_t digest = 0;
+  /// The sizes to which a conversation can be cut, since a reply that counts ends there.
+  std::vector<int64_t> reply_ends;
+  /// What was done to it that its owner should hear of, once for each time.
+  std::vector<std::string> remarks;
 
   int64_t size() const { return std::ssize(ids); }
   int64_t counted() const;

@@ -2,9 +2,12 @@
 // a reply renders as a start of the whole, and that tells. But Qwen3's template keeps the reasoning
 // of the last reply only, and Mistral's moves the system turn to the last question. There, a
 // neighbouring message is replaced by a marker, and what that leaves unchanged tells instead.
+//
+// That takes a few renderings for each reply, so a long conversation is studied in excerpts.
 #include "framework/data/chat/replies.h"
 
 #include <algorithm>
+#include <optional>
 #include <set>
 
 #include "framework/data/text.h"
@@ -25,6 +28,13 @@ class ReplyFinder {
   ReplyFinder(const ChatTemplate& format, const Chat& chat, std::string_view whole)
       : format_(format), chat_(chat), whole_(whole) {}
 
+  /// It begins no earlier than the byte `from`.
+  Range find(size_t reply, int64_t from) const {
+    const size_t start = std::max<size_t>(start_of(reply), from);
+    return {static_cast<int64_t>(start), static_cast<int64_t>(end_of(reply, start))};
+  }
+
+ private:
   size_t start_of(size_t reply) const {
     const std::string prompt = variant(reply, true);
     if (!prompt.empty() && whole_.starts_with(prompt)) return prompt.size();
@@ -51,7 +61,7 @@ class ReplyFinder {
   size_t end_of(size_t reply, size_t start) const {
     const size_t bound = std::max(bound_of(reply, start), start);
     std::set<size_t> ends;
-    for (const std::string& closing : format_.closings()) {
+    for (const std::string& closing : format_.habits().closings) {
       for (size_t at = start;
            (at = whole_.substr(0, bound).find(closing, at)) != std::string_view::npos;)
         ends.insert(at += closing.size());
@@ -63,7 +73,7 @@ class ReplyFinder {
     }
     if (!ends.empty()) return *ends.rbegin();
     // Some models end their turn by beginning the next.
-    for (const std::string& closing : format_.closings()) {
+    for (const std::string& closing : format_.habits().closings) {
       const size_t at = whole_.find(closing, bound);
       if (at != std::string_view::npos && trimmed(whole_.substr(bound, at - bound)).empty())
         return at + closing.size();
@@ -71,7 +81,6 @@ class ReplyFinder {
     return bound;
   }
 
- private:
   size_t count() const { return chat_.messages.size(); }
 
   /// A place between a reply and the content of the next message that the template does not drop.
@@ -103,11 +112,7 @@ class ReplyFinder {
     Chat chat = chat_;
     chat.messages.resize(messages);
     chat.add_generation_prompt = has_prompt;
-    if (marked < messages) {
-      jinja::Entries entries = chat.messages[marked].entries();
-      jinja::put(entries, "content", kMarker);
-      chat.messages[marked] = entries;
-    }
+    if (marked < messages) chat.messages[marked] = with_field(chat.messages[marked], "content", kMarker);
     return messages > 0 ? format_.render(chat).text : "";
   } catch (const InputError&) {
     return "";
@@ -118,22 +123,80 @@ class ReplyFinder {
   std::string_view whole_;
 };
 
+/// The same as a ReplyFinder for every reply, in a time that is linear in their number.
+class ExcerptFinder {
+ public:
+  ExcerptFinder(const ChatTemplate& format, const Chat& chat, std::string_view whole)
+      : format_(format), chat_(chat), whole_(whole) {
+    for (size_t i = 0; i < chat.messages.size(); ++i) {
+      if (has_role(chat.messages[i], "user")) questions_.push_back(i);
+      if (has_role(chat.messages[i], "assistant")) replies_.push_back(i);
+    }
+  }
+
+  /// By message.
+  std::vector<Range> find_all() const {
+    const ReplyFinder in_whole(format_, chat_, whole_);
+    std::vector<Range> found(chat_.messages.size());
+    int64_t end = 0;
+    for (size_t i = 0; i < replies_.size(); ++i) {
+      const std::optional<Range> quick = i > 0 ? in_excerpt(i, end) : std::nullopt;
+      found[replies_[i]] = quick ? *quick : in_whole.find(replies_[i], end);
+      end = found[replies_[i]].end;
+    }
+    return found;
+  }
+
+ private:
+  /// The excerpt goes from the reply before this one to the reply after it. It also has what
+  /// templates look for elsewhere: the system turn, the question being answered, and whether another
+  /// follows. It counts only if the whole, from the end of the reply before, has the very same text.
+  std::optional<Range> in_excerpt(size_t i, int64_t earlier_end) const try {
+    const jinja::List& all = chat_.messages;
+    const size_t earlier = replies_[i - 1];
+    const size_t end = i + 2 < replies_.size() ? replies_[i + 2] : all.size();
+    Chat excerpt{{}, chat_.variables, chat_.add_generation_prompt, chat_.time};
+    if (has_role(all[0], "system")) excerpt.messages.push_back(all[0]);
+    const auto question = std::ranges::lower_bound(questions_, earlier);
+    if (question != questions_.begin()) excerpt.messages.push_back(all[*std::prev(question)]);
+    const size_t first = excerpt.messages.size();
+    for (size_t at = earlier; at < end; ++at) excerpt.messages.push_back(all[at]);
+    const auto next = std::ranges::lower_bound(questions_, replies_[i]);
+    if (next != questions_.end() && *next >= end) excerpt.messages.push_back(all[*next]);
+
+    const std::string text = format_.render(excerpt).text;
+    const ReplyFinder finder(format_, excerpt, text);
+    const int64_t from = finder.find(first, 0).end;
+    const Range reply = finder.find(first + replies_[i] - earlier, from);
+    if (!whole_.substr(earlier_end).starts_with(text.substr(from, reply.end - from)))
+      return std::nullopt;
+    return Range{reply.first - from + earlier_end, reply.end - from + earlier_end};
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+
+  const ChatTemplate& format_;
+  const Chat& chat_;
+  std::string_view whole_;
+  std::vector<size_t> questions_, replies_;
+};
+
 }  // namespace
 
-std::vector<Range> find_replies(const ChatTemplate& format, const Conversation& conversation,
-                                const jinja::Rendering& whole) {
-  const bool is_marked = format.marks_replies(conversation.chat);
+std::vector<Range> find_replies(const ChatTemplate& format, const Chat& chat,
+                                std::span<const size_t> wanted, const jinja::Rendering& whole) {
+  constexpr int64_t kFewReplies = 8;
+  const bool is_marked = format.marks_replies(chat);
   const auto turns = std::ranges::count_if(
-      conversation.chat.messages,
-      [](const jinja::Value& message) { return *message.find("role") == "assistant"; });
-  if (is_marked && turns == std::ssize(conversation.replies)) return whole.generations;
-  const ReplyFinder finder(format, conversation.chat, whole.text);
+      chat.messages, [](const jinja::Value& message) { return has_role(message, "assistant"); });
+  if (is_marked && turns == std::ssize(wanted)) return whole.generations;
+  std::vector<Range> all;
+  if (std::ssize(wanted) > kFewReplies) all = ExcerptFinder(format, chat, whole.text).find_all();
+  const ReplyFinder finder(format, chat, whole.text);
   std::vector<Range> replies;
-  for (const size_t reply : conversation.replies) {
-    const size_t start =
-        std::max<size_t>(finder.start_of(reply), replies.empty() ? 0 : replies.back().end);
-    const Range found{static_cast<int64_t>(start),
-                      static_cast<int64_t>(finder.end_of(reply, start))};
+  for (const size_t reply : wanted) {
+    const Range found =
+        all.empty() ? finder.find(reply, replies.empty() ? 0 : replies.back().end) : all[reply];
     if (found.count() > 0) replies.push_back(found);
   }
   if (!is_marked) return replies;

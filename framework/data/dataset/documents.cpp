@@ -25,20 +25,19 @@ std::string text_of(const Json& record, const DataRules& rules, DataFormat forma
   refuse(
       "{}: the record has no field {}; {}set text_field, or prompt_field and completion_field, to "
       "what it has: {}",
-      record.place(), excerpt(rules.prompt_field.empty() ? field : rules.prompt_field),
+      record.place(), excerpt(rules.prompt_fields.empty() ? field : rules.prompt_fields[0]),
       has_header ? "put the columns' names in the first row, or " : "",
       names.empty() ? "none" : some_of(names));
 }
 
-void note_unused_conversation(const Json& record, const DataFile& file, const std::string& field) {
-  if (!record.has("messages") && !record.has("conversations") &&
-      !(record.has("prompt") && record.has("completion")) &&
-      !(record.has("instruction") && record.has("output")))
-    return;
-  note_once(
-      fmt::format("note: {} is read as documents, by its field {}; to learn its conversations, set "
-                  "text_field to ''",
-                  file.path.string(), excerpt(field)));
+void note_unused_fields(const DataFile& file, const std::set<std::string>& fields) {
+  if (fields.empty()) return;
+  std::vector<std::string> names;
+  std::ranges::transform(fields, std::back_inserter(names), excerpt);
+  note_once(fmt::format(
+      "note: the conversations of {} do not use {}; to put a field in the prompt, list it in "
+      "prompt_field",
+      file.path.string(), some_of(names, kManyNames)));
 }
 
 }  // namespace
@@ -46,21 +45,21 @@ void note_unused_conversation(const Json& record, const DataFile& file, const st
 void for_each_piece(const DataFile& file, const DataRules& rules, bool any_bytes,
                     const std::function<void(DocumentPiece)>& use) {
   if (file.holds_records()) {
-    bool is_first = true;
+    std::set<std::string> unused;
     const auto take = [&](const Json& record) {
       DocumentPiece piece{.place = record.place()};
       if (std::optional<Conversation> found = Conversation::in(record, rules, file.format)) {
         piece.text = found->plain_text();
+        unused.insert(found->unused.begin(), found->unused.end());
         piece.conversation = std::make_shared<Conversation>(std::move(*found));
       } else {
         piece.text = text_of(record, rules, file.format);
-        if (std::exchange(is_first, false))
-          note_unused_conversation(record, file, rules.text_field);
       }
       use(std::move(piece));
       return true;
     };
-    return for_each_record(file, take, Conversation::fields(rules));
+    for_each_record(file, take, Conversation::fields(rules));
+    return note_unused_fields(file, unused);
   }
   ByteReader bytes(file.path, true);
   check_not_binary(file, bytes.peek(1024));

@@ -10,6 +10,7 @@
 
 #include "framework/core/reporting.h"
 #include "framework/data/dataset/sniffing.h"
+#include "framework/data/dataset/splits.h"
 #include "framework/data/download.h"
 #include "framework/data/hub.h"
 #include "framework/data/text.h"
@@ -124,35 +125,25 @@ bool is_description(const fs::path& file) {
          (file.filename().string().starts_with('_') && !file.has_extension());
 }
 
-/// Shards named for their split, such as train.bin or fineweb_val_000000.bin. False without any
-/// to train on.
-bool add_shards(const fs::path& folder, const DataRules& rules, DatasetEntry& entry) {
-  std::vector<DataFile> train, validation;
+/// Token files that are named for their split, such as train.bin or fineweb_val_000000.bin. None
+/// without any to train on.
+std::vector<fs::path> shards_in(const fs::path& folder, const DataRules& rules) {
+  std::vector<fs::path> shards;
+  bool has_training = false;
   for (const fs::path& path : children_of(folder)) {
-    const DataFile file = DataFile::named(path, rules);
-    if (!file.holds_tokens() || data_extension(path) != ".bin") continue;
-    if (is_hidden(path)) continue;
-    const std::string name = replaced(lowered("_" + path.stem().string() + "_"), ".", "_");
-    if (name.find("_val_") != std::string::npos) {
-      validation.push_back(file);
-    } else if (name.find("_train_") != std::string::npos) {
-      train.push_back(file);
-    }
+    if (!DataFile::named(path, rules).holds_tokens() || data_extension(path) != ".bin") continue;
+    const Split split = split_named_by(path.filename());
+    if (is_hidden(path) || split == Split::unnamed) continue;
+    shards.push_back(path);
+    has_training = has_training || split == Split::training;
   }
-  if (train.empty()) return false;
-  entry.files.insert(entry.files.end(), train.begin(), train.end());
-  entry.validation.insert(entry.validation.end(), validation.begin(), validation.end());
-  entry.tokenizer_folder = folder;
-  return true;
+  return has_training ? shards : std::vector<fs::path>();
 }
 
 /// The files whose names say that they are data, and token files only if there are no others.
 /// With a `data_format`, those named for it or for nothing, or failing that, all.
 std::vector<fs::path> data_among(std::vector<fs::path> files, const DataRules& rules) {
-  std::erase_if(files, [](const fs::path& file) {
-    std::error_code broken;
-    return is_description(file) || is_of_a_run(file) || !fs::is_regular_file(file, broken);
-  });
+  std::erase_if(files, is_description);
   const auto is_choice = [&](const fs::path& path, bool is_first) {
     const DataFile by_name = DataFile::named(path), file = DataFile::named(path, rules);
     if (!file.is_stated)
@@ -169,56 +160,64 @@ std::vector<fs::path> data_among(std::vector<fs::path> files, const DataRules& r
   return chosen;
 }
 
-void add_file(const fs::path& path, const DataRules& rules, DatasetEntry& entry) {
-  if (entry.files.emplace_back(DataFile::named(path, rules)).holds_tokens())
+void add_file(const fs::path& path, const DataRules& rules, Split split, DatasetEntry& entry) {
+  std::vector<DataFile>& files = split == Split::validation ? entry.validation
+                                 : split == Split::test     ? entry.tests
+                                                            : entry.files;
+  if (files.emplace_back(DataFile::named(path, rules)).holds_tokens())
     entry.tokenizer_folder = fs::absolute(path).parent_path();
 }
 
+Split split_within(const fs::path& top, const fs::path& file, const DataRules& rules) {
+  return rules.heeds_split_names ? split_named_by(file.lexically_relative(top)) : Split::unnamed;
+}
+
 void add_folder(const fs::path& top, const DataRules& rules, DatasetEntry& entry) {
-  DatasetEntry own;
+  std::vector<fs::path> chosen = shards_in(top, rules);
   PathSet all;
-  if (add_shards(top, rules, own)) {
+  if (!chosen.empty()) {
     all = children_of(top);
     std::erase_if(all, goes_with_tokens);
   } else {
     for (const fs::path& folder : folders_from(top)) all.merge(children_of(folder));
     std::erase_if(all, [](const fs::path& p) { return leads_to_folder(p) && !is_hidden(p); });
-    for (const fs::path& path : data_among({all.begin(), all.end()}, rules))
-      add_file(path, rules, own);
+    std::ranges::copy_if(all, std::back_inserter(chosen), [](const fs::path& file) {
+      std::error_code broken;
+      return !is_of_a_run(file) && fs::is_regular_file(file, broken);
+    });
+    chosen = data_among(std::move(chosen), rules);
   }
-  for (const DataFile& file : own.files) all.erase(entry.files.emplace_back(file).path);
-  for (const DataFile& file : own.validation) all.erase(entry.validation.emplace_back(file).path);
-  if (!own.tokenizer_folder.empty()) entry.tokenizer_folder = own.tokenizer_folder;
+  for (const fs::path& path : chosen) {
+    add_file(path, rules, split_within(top, path, rules), entry);
+    all.erase(path);
+  }
   std::vector<std::string> skipped;
   for (const fs::path& path : all) skipped.push_back(path.lexically_relative(top));
   if (skipped.empty()) return;
   note_once(fmt::format("note: skipped in {}: {}", top.string(), some_of(skipped)));
 }
 
-/// A public dataset's folder often holds all of its splits.
+std::string names_of(const std::vector<DataFile>& files) {
+  std::vector<std::string> names;
+  for (const DataFile& file : files) {
+    const fs::path name = file.path.filename();
+    names.push_back(split_named_by(name) != Split::unnamed ? name : file.path.parent_path().filename() / name);
+  }
+  return some_of(names, kManyNames);
+}
+
+/// A pattern means what it matches, but may match more than was meant.
 void note_mixed_splits(const DatasetEntry& entry) {
-  enum class Split : uint8_t { unnamed, training, other };
-  const auto split_of = [](const fs::path& path) {
-    std::string words = " " + lowered(path.filename().string()) + " ";
-    std::ranges::replace_if(
-        words, [](char c) { return c < 'a' || c > 'z'; }, ' ');
-    if (words.find(" train ") != std::string::npos) return Split::training;
-    for (const char* word : {" val ", " valid ", " validation ", " dev ", " test "}) {
-      if (words.find(word) != std::string::npos) return Split::other;
-    }
-    return Split::unnamed;
-  };
   bool has_training = false;
-  std::vector<std::string> others;
+  std::vector<DataFile> others;
   for (const DataFile& file : entry.files) {
-    Split split = split_of(file.path);
-    if (split == Split::unnamed) split = split_of(file.path.parent_path());
+    const Split split = split_named_by(file.path.parent_path().filename() / file.path.filename());
     has_training = has_training || split == Split::training;
-    if (split == Split::other) others.push_back(file.path.filename());
+    if (split > Split::training) others.push_back(file);
   }
   if (!has_training || others.empty()) return;
   note_once(fmt::format("note: {} has other splits, which are read with its training files: {}",
-                        entry.name, some_of(others)));
+                        entry.name, names_of(others)));
 }
 
 /// Servers answer with a page, and call it a success, where a login or a click is wanted.
@@ -230,6 +229,81 @@ fs::path downloaded(const std::string& url, const DataRules& rules) {
          url);
 }
 
+/// Whether the levels of a relative path are those of a pattern, in which ** reaches any depth.
+bool levels_match(std::span<const fs::path> pattern, std::span<const fs::path> path) {
+  if (pattern.empty() || path.empty()) return pattern.empty() && path.empty();
+  if (pattern[0].string().starts_with("**") && levels_match(pattern, path.subspan(1))) return true;
+  if (pattern[0] == "**" && levels_match(pattern.subspan(1), path)) return true;
+  return (pattern[0] == path[0] || fnmatch(pattern[0].c_str(), path[0].c_str(), FNM_PERIOD) == 0) &&
+         levels_match(pattern.subspan(1), path.subspan(1));
+}
+
+/// The data among a hub dataset's files that are under `top`. Its subsets are often the same
+/// records in several forms, so they are not mixed.
+std::vector<fs::path> data_on_hub(std::vector<fs::path> files, const fs::path& top,
+                                  const DataRules& rules, const std::string& name) {
+  std::erase_if(files, [&](const fs::path& file) {
+    return !top.empty() && !file.string().starts_with((top / "").string());
+  });
+  files = data_among(std::move(files), rules);
+  std::set<std::string> subsets;
+  for (const fs::path& file : files) {
+    const fs::path folder = *file.begin();
+    if (top.empty() && file.has_parent_path() && split_named_by(folder) == Split::unnamed &&
+        split_named_by(file) == Split::training)
+      subsets.insert(folder);
+  }
+  if (subsets.size() > 1) {
+    refuse("{0} has several subsets ({1}); name one, as in {0}/{2}", name,
+           some_of({subsets.begin(), subsets.end()}), *subsets.begin());
+  }
+  return files;
+}
+
+/// hf://datasets/OWNER/NAME[@REVISION][/PATTERN], where the pattern may also be a file or a folder.
+void add_hub_dataset(const DataRules& rules, DatasetEntry& entry) {
+  const fs::path address = entry.name.substr(kHubScheme.size());
+  std::vector<fs::path> levels(address.begin(), address.end());
+  std::erase(levels, "");
+  const std::string name =
+      levels.size() < 3 ? "" : replaced((levels[1] / levels[2]).string(), "%2F", "/");
+  if (!is_hub_name(name) || levels[0] != "datasets")
+    refuse("{} is no dataset's address; write hf://datasets/OWNER/NAME", excerpt(entry.name));
+  const auto pattern = std::span(levels).subspan(3);
+  fs::path top;
+  for (const fs::path& level : pattern) top /= level;
+  std::vector<fs::path> chosen;
+  bool is_folder = false;
+  const fs::path snapshot = fetch_dataset(name, [&](const std::vector<fs::path>& files) {
+    std::ranges::copy_if(files, std::back_inserter(chosen), [&](const fs::path& file) {
+      return levels_match(pattern, std::vector<fs::path>(file.begin(), file.end()));
+    });
+    is_folder = chosen.empty();
+    if (is_folder) chosen = data_on_hub(files, top, rules, entry.name);
+    if (chosen.empty()) {
+      refuse("{} names no data; that dataset has {}", entry.name,
+             files.empty() ? "no files" : some_of({files.begin(), files.end()}));
+    }
+    return chosen;
+  });
+  for (const fs::path& file : chosen) {
+    const Split split = is_folder ? split_within(snapshot / top, snapshot / file, rules) : Split::unnamed;
+    add_file(snapshot / file, rules, split, entry);
+  }
+}
+
+void add_named(const DataRules& rules, DatasetEntry& entry) {
+  if (entry.name.starts_with(kHubScheme)) return add_hub_dataset(rules, entry);
+  if (is_url(entry.name)) return add_file(downloaded(entry.name, rules), rules, Split::unnamed, entry);
+  for (const fs::path& path : matches_of(expand_home(entry.name))) {
+    if (fs::is_directory(status_of(path))) {
+      add_folder(path, rules, entry);
+    } else {
+      add_file(path, rules, Split::unnamed, entry);
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<DatasetEntry> find_dataset(const std::vector<std::string>& names,
@@ -237,19 +311,34 @@ std::vector<DatasetEntry> find_dataset(const std::vector<std::string>& names,
   std::vector<DatasetEntry> entries;
   for (const std::string& name : names) {
     DatasetEntry& entry = entries.emplace_back(DatasetEntry{name});
-    for (const fs::path& path :
-         is_url(name) ? PathSet{downloaded(name, rules)} : matches_of(expand_home(name))) {
-      (fs::is_directory(status_of(path)) ? add_folder : add_file)(path, rules, entry);
-    }
+    add_named(rules, entry);
     note_mixed_splits(entry);
-    if (!entry.files.empty()) continue;
+    if (!entry.files.empty() || !entry.validation.empty() || !entry.tests.empty()) continue;
     refuse(
         "the folder {} has no train.bin, and no file whose name says that it is data; set "
         "data_format, or name the files",
         name);
   }
-  if (entries.size() == 1 && entries[0].files.size() == 1) entries[0].files[0].is_alone = true;
+  if (entries.size() != 1) return entries;
+  for (auto* files : {&entries[0].files, &entries[0].validation, &entries[0].tests}) {
+    if (files->size() == 1) files->front().is_alone = true;
+  }
   return entries;
+}
+
+void check_training_files(const DatasetEntry& entry, std::string_view validation_use) {
+  if (entry.files.empty()) {
+    refuse("{} has only files that are named as other splits ({}); to learn from one, name it",
+           entry.name, names_of(entry.tests.empty() ? entry.validation : entry.tests));
+  }
+  if (!entry.validation.empty()) {
+    note_once(fmt::format("note: in {}, these are named for validation, and are {}: {}", entry.name,
+                          validation_use, names_of(entry.validation)));
+  }
+  if (!entry.tests.empty()) {
+    note_once(fmt::format("note: in {}, these are named for a test, and are left out: {}",
+                          entry.name, names_of(entry.tests)));
+  }
 }
 
 std::vector<DataFile> files_in(const std::vector<DatasetEntry>& entries) {
@@ -259,8 +348,8 @@ std::vector<DataFile> files_in(const std::vector<DatasetEntry>& entries) {
   return files;
 }
 
-std::string some_of(const std::vector<std::string>& names) {
-  const size_t shown = std::min<size_t>(names.size(), 10);
+std::string some_of(const std::vector<std::string>& names, size_t most) {
+  const size_t shown = std::min(names.size(), most);
   return fmt::format("{}{}", fmt::join(std::span(names).first(shown), ", "),
                      shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "");
 }

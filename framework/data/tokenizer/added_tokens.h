@@ -25,11 +25,10 @@ class AddedTokens {
   /// them, whose id is -1.
   void split(std::string_view text,
              const std::function<void(std::string_view, int32_t id)>& use) const;
-
- private:
   /// The longest that `text` starts with, or null.
   const AddedToken* at_start_of(std::string_view text) const;
 
+ private:
   std::map<std::string, AddedToken, std::less<>> by_text_;
   std::array<bool, 256> is_first_byte_{};
 };

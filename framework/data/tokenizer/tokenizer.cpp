@@ -195,7 +195,7 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special) 
   return ids;
 }
 
-void Tokenizer::encode_part(std::string_view text, Origin origin, std::vector<int32_t>& ids) const {
+void Tokenizer::encode_part(std::string_view text, Origin origin, std::vector<int32_t>& ids, std::string_view seam) const {
   const Splitter::Sink take_word = [&](std::string_view word, Origin) { bpe_.encode(word, ids); };
   const auto take_token = [&](int32_t id) {
     ids.push_back(id);
@@ -205,7 +205,8 @@ void Tokenizer::encode_part(std::string_view text, Origin origin, std::vector<in
     if (raw_id >= 0) return take_token(raw_id);
     normalized_tokens_.split(normalizer_(raw, origin), [&](std::string_view plain, int32_t id) {
       if (id >= 0) return take_token(id);
-      splitter_(plain, origin, take_word);
+      if (seam.empty()) return splitter_(plain, origin, take_word);
+      splitter_(replaced(plain, seam, ""), origin, take_word);
     });
   });
 }

@@ -60,17 +60,23 @@ struct RowConverter {
         const auto& members = static_cast<const arrow::StructArray&>(array);
         Cell::object_t object;
         has_objects = true;
-        for (int i = 0; i < members.num_fields(); ++i)
-          object.emplace_back(repaired(array.type()->field(i)->name()),
-                              value(*members.field(i), row, depth + 1));
+        for (int i = 0; i < members.num_fields(); ++i) {
+          // Parquet gives each object the keys of all the others, as nulls.
+          Cell member = value(*members.field(i), row, depth + 1);
+          if (!member.is_null())
+            object.emplace_back(repaired(array.type()->field(i)->name()), std::move(member));
+        }
         return object;
       }
       case arrow::Type::DICTIONARY: {
         const auto& indices = static_cast<const arrow::DictionaryArray&>(array);
         return value(*indices.dictionary(), indices.GetValueIndex(row), depth + 1);
       }
-      case arrow::Type::EXTENSION:
-        return value(*static_cast<const arrow::ExtensionArray&>(array).storage(), row, depth + 1);
+      case arrow::Type::EXTENSION: {
+        const auto& wrapped = static_cast<const arrow::ExtensionArray&>(array);
+        Cell stored = value(*wrapped.storage(), row, depth + 1);
+        return wrapped.extension_type()->extension_name() == "arrow.json" ? parsed(stored) : stored;
+      }
       case arrow::Type::BOOL:
         return static_cast<const arrow::BooleanArray&>(array).Value(row);
       default: {  // A number, or something such as a date, as its text.
@@ -86,6 +92,14 @@ struct RowConverter {
   Cell text(std::string_view cell) {
     check_record_size(bytes += std::ssize(cell), place);
     return valid_length(cell) == cell.size() ? Cell(cell) : Cell();
+  }
+
+  Cell parsed(const Cell& cell) {
+    if (!cell.is_string()) return cell;
+    const auto& source = cell.get_ref<const std::string&>();
+    Json::parse(source, place);  // It refuses what is not JSON, or is past the limits.
+    has_objects = true;
+    return Cell::parse(source);
   }
 
   template <class List>
@@ -141,19 +155,26 @@ void read_rows(const File& file, const fs::path& name, const std::vector<std::st
   parquet::ArrowReaderProperties batches(false);
   batches.set_batch_size(kRowsAtOnce);
   batches.set_pre_buffer(false);
+  batches.set_arrow_extensions_enabled(true);
   parquet::arrow::FileReaderBuilder builder;
   check(builder.Open(checked(arrow::io::ReadableFile::Open(dup(file.descriptor()), &pool)), pages));
   const auto reader = checked(builder.memory_pool(&pool)->properties(batches)->Build());
   std::vector<int> groups(reader->num_row_groups());
   std::iota(groups.begin(), groups.end(), 0);
   const auto stream = checked(reader->GetRecordBatchReader(groups, columns_for(*reader, fields)));
+  Cell::object_t unread;
+  for (const parquet::arrow::SchemaField& column : reader->manifest().schema_fields) {
+    const std::string& own = column.field->name();
+    if (stream->schema()->GetAllFieldIndices(own).empty())
+      unread.emplace_back(repaired(own), Cell::object());
+  }
 
   int64_t rows = 0, bytes = 0;
   while (const std::shared_ptr<arrow::RecordBatch> batch = checked(stream->Next())) {
     check(batch->ValidateFull());
     for (int64_t row = 0; row < batch->num_rows(); ++row) {
       RowConverter converter{fmt::format("{}, row {}", name.string(), ++rows), kBytesOfValue};
-      Cell::object_t cells;
+      Cell::object_t cells = unread;
       for (int i = 0; i < batch->num_columns(); ++i)
         cells.emplace_back(repaired(batch->column_name(i)),
                            converter.value(*batch->column(i), row));
