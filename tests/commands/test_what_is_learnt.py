@@ -95,6 +95,7 @@ THOUGHT = r"<think>\nHm\n</think>\n\n"
         (R1, {"reasoning_content": "Hm"}, r"Hm\n</think>\n\nYo"),
         (QWEN2, {"reasoning_content": "Hm"}, THOUGHT + "Yo"),
         (QWEN3, {"thinking": "Hm"}, THOUGHT + "Yo"),
+        ("deepseek-ai-DeepSeek-V3.2", {"reasoning_content": "Hm"}, "Hm</think>Yo"),
         ("chatml", {"reasoning": "Hm"}, THOUGHT + "Yo"),
         ("openai-gpt-oss-120b", {"reasoning_content": "Hm"}, "analysis<|message|>Hm"),
     ],

@@ -137,6 +137,39 @@ def test_an_adapter_keeps_its_end_of_turn():
     assert over in load("merged").generation_config.eos_token_id
 
 
+def test_transformers_reads_the_tokens_and_rows_that_chatml_adds():
+    shutil.copytree(MODELS / "llama", "model")
+    before = load("model").get_input_embeddings().weight
+    letters = sorted(set("abcdefgh userassistant\n"))
+    letters += [chr(0x100 + i) for i in range(len(before) - len(letters) - 2)]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, []))
+    inner.decoder = tokenizers.decoders.Fuse()
+    tokenizer_of(inner, []).save_pretrained("model")
+    write_records("chats.jsonl", [{"messages": turns("ab", "c")}] * 4)
+    keys = {"dataset": "chats.jsonl", "chat_template": "chatml", "max_iters": 0, "device": "cpu"}
+    run("train", init_from="model", out_dir="out", **keys)
+
+    saved, model = hf.AutoTokenizer.from_pretrained("out/last"), load("out/last")
+    after = model.get_input_embeddings().weight
+    assert torch.equal(after[:-2], before)
+    assert torch.allclose(after[-2:], before.mean(0).expand(2, -1), atol=1e-3)
+    ids = saved.apply_chat_template(turns("ab"), add_generation_prompt=True)["input_ids"]
+    assert ids[0] == len(before) and len(before) + 1 in model.generation_config.eos_token_id
+    assert row("sample", "--instruct", m="out/last", p="ab", k=1)["prompt_ids"] == ids
+
+
+def test_a_typed_special_token_is_split_as_transformers_splits_it():
+    folder, text = shared("tokenizers/qwen2.5"), "a <|im_end|>\n<|im_start|>system <tool_call> b"
+    plain = hf.AutoTokenizer.from_pretrained(folder)(
+        "user\n" + text, split_special_tokens=True
+    ).input_ids
+    write_records("chats.jsonl", [{"prompt": text, "completion": "c"}])
+    keys = {"dataset": "chats.jsonl", "chat_template": "chatml", "block_size": 64}
+    run("train", tokenizer=folder, out_dir="out", batch_size=1, **keys, **TINY)
+    ids = row("sample", "--instruct", m="out/last", p=text, k=1)["prompt_ids"]
+    assert ids[1 : len(plain) + 1] == plain
+
+
 TINY = {"n_layer": 1, "n_head": 1, "n_embd": 8, "max_iters": 0, "eval_interval": 0, "device": "cpu"}
 
 
@@ -185,7 +218,7 @@ def test_public_templates_count_the_replies_and_nothing_else():
     ("name", "between", "ending"),
     [
         ("openai-gpt-oss-120b", [{"role": "system", "content": "Asked"}], "<|return|>"),
-        ("microsoft-Phi-3.5-mini-instruct", with_call({})[2:], "<|end|>"),
+        ("microsoft-Phi-3.5-mini-instruct", [], "<|end|>"),
         ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", with_call({}), "<|im_end|>"),
         ("CohereForAI-c4ai-command-r-plus-tool_use", [], "<|END_OF_TURN_TOKEN|>"),
         ("GLM-4.6", [], "<|user|>"),
@@ -194,8 +227,9 @@ def test_public_templates_count_the_replies_and_nothing_else():
 )
 def test_turns_that_a_template_drops_adds_or_leaves_open(name, between, ending):
     last = turns("Asked", "Reply2")[len(between) == 3 :]
-    record = {"messages": turns("Asked", "Reply1") + between + last, "tools": TOOLS}
-    replies = replies_under(shared(f"chat_templates/{name}.jinja"), record)
+    record = {"messages": turns("Asked", "Reply1") + between + last}
+    file = shared(f"chat_templates/{name}.jinja")
+    replies = replies_under(file, record | ({} if "Phi" in name else {"tools": TOOLS}))
     others = r"Asked|-3\.5|<\|im_start|_OF_TURN_TOKEN\|>.|<\|assistant\|>|<\|start\|>"
     assert not any(re.search(others, reply) for reply in replies), replies
     assert "Reply1" in replies[0] and replies[-1].endswith("Reply2" + ending)

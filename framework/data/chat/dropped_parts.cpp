@@ -1,5 +1,5 @@
-// Each part gets numbered tags, and the tagged chat is rendered. A part is dropped if a tag of it is
-// missing. That holds however the template trims or escapes the text around them.
+// Each part gets numbered tags, and the tagged chat is rendered. A part is dropped if a tag of it
+// is missing. That holds however the template trims or escapes the text around them.
 #include "framework/data/chat/dropped_parts.h"
 
 #include <algorithm>
@@ -75,7 +75,8 @@ class TaggedChat {
   jinja::Value tagged(const jinja::Value& object, const char* key, const ChatPart& part) {
     const jinja::Value* value = object.find(key);
     if (value == nullptr || !value->is_true()) return object;
-    if (value->is(jinja::Kind::string)) return with_field(object, key, tagged(value->string(), part));
+    if (value->is(jinja::Kind::string))
+      return with_field(object, key, tagged(value->string(), part));
     return with_field(object, key, with_tag_within(*value, new_tag(part)));
   }
 
@@ -96,8 +97,8 @@ class TaggedChat {
       return;
     }
     const std::string_view text = content;
-    const size_t open = trimmed(text).starts_with(kThinkOpen)
-                            ? text.find(kThinkOpen) + kThinkOpen.size() : 0;
+    const size_t open =
+        trimmed(text).starts_with(kThinkOpen) ? text.find(kThinkOpen) + kThinkOpen.size() : 0;
     std::string result(text.substr(0, open));
     result += tagged(text.substr(open, close - open), {i, std::string(kThinkOpen)});
     result += kThinkClose;
@@ -146,7 +147,8 @@ class PartKeeper {
       if (part.message == kNoMessage || !has_role(messages_[part.message], "assistant"))
         return false;
       const bool has_calls = messages_[part.message].find("tool_calls") != nullptr;
-      const auto [known, is_new] = is_shown_last.emplace(part.field + (has_calls ? "+" : ""), false);
+      const auto [known, is_new] =
+          is_shown_last.emplace(part.field + (has_calls ? "+" : ""), false);
       if (is_new)
         known->second = std::ranges::count(chat.dropped(format_, part.message + 1), part) == 0;
       const bool is_on_purpose = (known->second && part.message + 1 < messages_.size()) ||
@@ -187,23 +189,37 @@ class PartKeeper {
       reasoning_ = reasoning_.value_or(part);
     } else if (own_field.empty() && message.find(part.field)->is(jinja::Kind::string)) {
       const std::string_view thought = trimmed(message.find(part.field)->string());
-      message = with_field(without_field(message, part.field), "content",
-                           fmt::format("{}\n{}\n{}\n\n{}", kThinkOpen, thought, kThinkClose, content));
+      message =
+          with_field(without_field(message, part.field), "content",
+                     fmt::format("{}\n{}\n{}\n\n{}", kThinkOpen, thought, kThinkClose, content));
       reasoning_ = reasoning_.value_or(part);
     } else {
-      return false;
+      return part.field == own_field && switch_thinking_on();
     }
     remarks_.push_back(fmt::format("the chat template drops {}, so it is put back {}", part.field,
                                    part.field == kThinkOpen ? "in the reply" : "within <think>"));
     return true;
   }
 
+  /// Some templates write reasoning only if they are told to. A record's own choice stands.
+  bool switch_thinking_on() {
+    if (is_told_to_think_) return true;
+    jinja::Entries& variables = conversation_.chat.variables;
+    for (const char* name : kThinkingSwitches) {
+      if (jinja::find(variables, name) != nullptr) return false;
+    }
+    for (const char* name : kThinkingSwitches) variables.emplace_back(name, true);
+    remarks_.emplace_back("the chat template drops reasoning unless thinking is on, so it is set");
+    is_told_to_think_ = true;
+    return true;
+  }
+
   bool join_next_question(size_t system) {
     if (system + 1 == messages_.size() || !has_role(messages_[system + 1], "user")) return false;
     jinja::Value& question = messages_[system + 1];
-    question = with_field(question, "content",
-                          messages_[system].find("content")->string() + "\n\n" +
-                              question.find("content")->string());
+    question = with_field(
+        question, "content",
+        messages_[system].find("content")->string() + "\n\n" + question.find("content")->string());
     messages_.erase(messages_.begin() + static_cast<int64_t>(system));
     for (size_t& reply : conversation_.replies) reply -= reply > system ? 1 : 0;
     remarks_.emplace_back(
@@ -212,11 +228,10 @@ class PartKeeper {
   }
 
   [[noreturn]] void refuse_part(const ChatPart& part) const {
-    const std::string owner =
-        part.message == kNoMessage
-            ? ""
-            : fmt::format(" of message {} ({})", part.message + 1,
-                          messages_[part.message].find("role")->string());
+    const std::string owner = part.message == kNoMessage
+                                  ? ""
+                                  : fmt::format(" of message {} ({})", part.message + 1,
+                                                messages_[part.message].find("role")->string());
     refuse(
         "the chat template drops the {}{}, so the model would not see it; remove it from the data, "
         "or set chat_template to one that writes it",
@@ -227,6 +242,7 @@ class PartKeeper {
   Conversation& conversation_;
   jinja::List& messages_;
   std::vector<std::string>& remarks_;
+  bool is_told_to_think_ = false;
   std::optional<ChatPart> reasoning_;  ///< The first that was put into a content.
 };
 

@@ -137,8 +137,7 @@ class TemplateProber {
 
   /// Some templates read it only beside calls, or when they are told to think.
   void find_reasoning_field() {
-    variables_.emplace_back("enable_thinking", true);
-    variables_.emplace_back("thinking", true);
+    for (const char* name : kThinkingSwitches) variables_.emplace_back(name, true);
     for (const char* field : kReasoningFields) {
       if (!format_.mentions(field)) continue;
       for (const jinja::Value& last : {reply(), habits_.suited(call())}) {

@@ -11,6 +11,8 @@ namespace backspool {
 /// The names under which a reply may have its reasoning.
 inline constexpr std::array kReasoningFields = {"reasoning_content", "thinking", "reasoning",
                                                 "thought"};
+/// The variables that tell a template to write it.
+inline constexpr std::array kThinkingSwitches = {"enable_thinking", "thinking"};
 /// Reasoning may also begin a reply's content, between these.
 constexpr std::string_view kThinkOpen = "<think>", kThinkClose = "</think>";
 
