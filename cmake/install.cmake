@@ -4,6 +4,9 @@ install(TARGETS backspool_cli DESTINATION bin COMPONENT program)
 install(TARGETS backspool EXPORT backspool LIBRARY DESTINATION lib COMPONENT program NAMELINK_COMPONENT Unspecified
         INCLUDES DESTINATION include include/backspool)
 install(DIRECTORY configs DESTINATION share/backspool COMPONENT program)
+# The library finds them by name, in a build folder too.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/backspool)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/configs ${PROJECT_BINARY_DIR}/share/backspool/configs SYMBOLIC)
 install(DIRECTORY docs DESTINATION share/doc/backspool)
 install(FILES README.md DESTINATION share/doc/backspool)
 

@@ -7,6 +7,7 @@
 #include "framework/autograd/recompute.h"
 #include "framework/core/error.h"
 #include "framework/nn/layers.h"
+#include "framework/ops/token_rows.h"
 #include "models/hugging_face.h"
 #include "models/layout.h"
 #include "models/rope.h"
@@ -225,6 +226,8 @@ class Decoder final : public LanguageModel, Module {
     const Tensor& positions = pass.packing.positions;
     Tensor own = embedding(ids, tokens_, dtype, positions ? Tensor() : places, {}, classes(),
                            padding_row(spec_));
+    if (pass.token_rows != nullptr)
+      own = add(own, pass.token_rows->lookup(ids, padding_row(spec_)));
     if (positions && places) own = add(own, embedding(positions, places, dtype));
     return {.delta = {sum_over(std::move(own), tensor_ranks())}};
   }

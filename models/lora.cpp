@@ -56,10 +56,76 @@ AdaptedModel::AdaptedModel(std::unique_ptr<LanguageModel> base, LoraSpec spec)
     : LanguageModel(base->mesh()), base_(std::move(base)), spec_(std::move(spec)) {
   const std::vector<StoredTensor> chosen = targeted(*base_, spec_);
   is_transposed_ = chosen.front().transposed;
+  for (const StoredTensor& tensor : base_->stored_tensors()) {
+    if (!is_vocabulary(tensor)) continue;
+    if (tensor.parameter->role == Role::head) {
+      is_tied_ = false;
+      head_ = train_tokens(tensor, spec_.head_tokens);
+    } else {
+      embedding_name_ = module_of(tensor).substr(module_of(tensor).rfind('.') + 1);
+      embedding_ = train_tokens(tensor, spec_.embedding_tokens);
+    }
+  }
+  if (is_tied_ && !spec_.head_tokens.empty())
+    refuse(
+        "the adapter's trainable_token_indices names lm_head, which is tied; merge it with peft");
   for (auto first = chosen.begin(), end = first; first != chosen.end(); first = end) {
     while (end != chosen.end() && end->parameter == first->parameter) ++end;
     adapt(*first->parameter, {first, end});
   }
+}
+
+AdaptedModel::Tokens AdaptedModel::train_tokens(const StoredTensor& table,
+                                                const std::vector<int32_t>& ids) {
+  constexpr int64_t kRowMultiple = 8;  // As a GPU's products want.
+  if (ids.empty()) return {};
+  if (std::ranges::max(ids) >= vocab_size())
+    refuse("the adapter trains token {}, and its base has {}", std::ranges::max(ids), vocab_size());
+  if (mesh().tensor.size() > 1 && !std::ranges::is_sorted(ids))
+    refuse("ranks cannot share trainable_token_indices that are not in order; export the adapter");
+  // The ranks hold and share these rows as they do the table's.
+  const Parameter& frozen = *table.parameter;
+  Tokens tokens{&frozen};
+  std::vector<Piece> pieces;
+  for (Piece piece : frozen.pieces) {
+    std::ranges::copy_if(ids, std::back_inserter(tokens.own),
+                         [&](int32_t id) { return piece.rows.contains(id); });
+    const int64_t first =
+        std::ranges::count_if(ids, [&](int32_t id) { return id < piece.rows.first; });
+    piece.rows = {first, first + std::ssize(tokens.own)};
+    if (!tokens.own.empty()) pieces.push_back(piece);
+  }
+  tokens.values = &store().declare(frozen.name + ".trained", {std::ssize(ids), frozen.width()}, {},
+                                   Cut::of_rows(pieces), kRowMultiple, {Role::embedding});
+  const std::string ending = ".token_adapter.trainable_tokens_delta";
+  tensors_.push_back(
+      {"base_model.model." + module_of(table) + ending, tokens.values->shape, tokens.values});
+  return tokens;
+}
+
+void AdaptedModel::allocate(ParameterStore::Use use) {
+  const DType dtype = base_->store().precision().activations;
+  store().allocate(base_->store().device(), {dtype, dtype}, use);
+  for (Tokens* tokens : {&embedding_, &head_}) {
+    if (!tokens->own.empty())
+      tokens->rows.emplace(tokens->values->value, tokens->table->value, tokens->own, classes());
+  }
+}
+
+void AdaptedModel::start_token_rows(WeightArray& to) const {
+  for (const Tokens* tokens : {&embedding_, &head_}) {
+    if (!tokens->rows) continue;
+    const Parameter& p = *tokens->values;
+    const std::vector<float> start = tokens->rows->frozen.to_floats();
+    p.for_each_patch(Range::everything(), to.held[p.group], [&](const Patch& patch) {
+      to.write(p.group, patch.offset, {&start[patch.offset - p.offset]}, patch.count());
+    });
+  }
+}
+
+bool is_vocabulary(const StoredTensor& tensor) {
+  return tensor.parameter != nullptr &&
+         (tensor.parameter->name == "tokens" || tensor.parameter->role == Role::head);
 }
 
 void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor>& parts) {

@@ -18,7 +18,8 @@ void refuse_other_settings(const Json& config) {
       "auto_mapping",
       // It ties only the adapters of the embedding and the head.
       "ensure_weight_tying", "eva_config", "fan_in_fan_out", "inference_mode", "layers_pattern",
-      "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config"};
+      "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config",
+      "trainable_token_indices"};
   static const std::set<std::string> kEmpty = {"null", "false", "{}", "[]"};
   // The other ways to start an adapter also change its base.
   static const std::map<std::string_view, std::set<std::string>> kAllowed = {
@@ -34,6 +35,30 @@ void refuse_other_settings(const Json& config) {
   };
   check("peft_type", config["peft_type"]);
   for (const auto& [key, value] : config.members()) check(key, value);
+}
+
+std::vector<int32_t> token_ids(const Json& list) {
+  std::vector<int32_t> ids;
+  for (const Json& id : list.items()) ids.push_back(static_cast<int32_t>(id.integer(0, INT32_MAX)));
+  if (std::ssize(ids) > LoraSpec::kMostTokens)
+    list.refuse_value(fmt::format("the limit is {} tokens", LoraSpec::kMostTokens));
+  if (std::set(ids.begin(), ids.end()).size() < ids.size())
+    list.refuse_value("list each token once");
+  return ids;
+}
+
+/// A list is the embedding's, and a map names its modules.
+void read_tokens(const Json& tokens, LoraSpec& spec) {
+  if (!tokens.is_object()) {
+    spec.embedding_tokens = token_ids(tokens);
+    return;
+  }
+  for (const auto& [module, list] : tokens.members()) {
+    const bool is_head = LoraSpec::names("lm_head", module);
+    if (!is_head && !LoraSpec::names("embed_tokens", module) && !LoraSpec::names("wte", module))
+      list.refuse_value("only the embedding and the head may have trained tokens");
+    (is_head ? spec.head_tokens : spec.embedding_tokens) = token_ids(list);
+  }
 }
 
 }  // namespace
@@ -53,6 +78,7 @@ LoraSpec LoraSpec::from_config(const Json& config) {
   }
   if (spec.dropout < 0 || spec.dropout >= 1)
     config["lora_dropout"].refuse_value("it must be at least 0 and below 1");
+  read_tokens(config["trainable_token_indices"], spec);
   const Json targets = config["target_modules"];
   if (targets.is_string() && targets.string() == "all-linear") return spec;
   if (!targets.is_array() || targets.items().empty())
@@ -61,10 +87,10 @@ LoraSpec LoraSpec::from_config(const Json& config) {
   return spec;
 }
 
-std::string LoraSpec::config_json(bool is_transposed) const {
+std::string LoraSpec::config_json(bool is_transposed, const std::string& embedding) const {
   const bool is_whole = alpha == static_cast<double>(static_cast<int64_t>(alpha));
   const size_t at = is_hub_name(base) ? base.find('@') : std::string::npos;
-  return json_file(
+  JsonValue config(
       {{"peft_type", "LORA"},
        {"task_type", "CAUSAL_LM"},
        {"base_model_name_or_path", base.substr(0, at)},
@@ -76,6 +102,13 @@ std::string LoraSpec::config_json(bool is_transposed) const {
        {"fan_in_fan_out", is_transposed},
        {"bias", "none"},
        {"inference_mode", true}});
+  // Releases of peft that have no such setting can load an adapter that does not name it.
+  if (!embedding_tokens.empty() && head_tokens.empty())
+    config["trainable_token_indices"] = embedding_tokens;
+  if (!embedding_tokens.empty() && !head_tokens.empty())
+    config["trainable_token_indices"][embedding] = embedding_tokens;
+  if (!head_tokens.empty()) config["trainable_token_indices"]["lm_head"] = head_tokens;
+  return json_file(config);
 }
 
 bool LoraSpec::names(std::string_view target, std::string_view module) {

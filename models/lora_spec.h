@@ -13,18 +13,21 @@ namespace backspool {
 struct LoraSpec {
   static constexpr const char* kConfigFile = "adapter_config.json";
   static constexpr const char* kWeightsStem = "adapter_model";
-  static constexpr int64_t kMostRank = 4096;
+  static constexpr int64_t kMostRank = 4096, kMostTokens = 512;
 
   int64_t rank = 0;  ///< 0: there is no adapter.
   double alpha = 0, dropout = 0;
   /// Ends of modules' names in transformers, such as q_proj. None: all of the blocks' matrices.
   std::vector<std::string> targets;
   std::string base;  ///< The model that it changes.
+  /// The tokens whose rows it replaces. A tied head has the embedding's, and none of its own.
+  std::vector<int32_t> embedding_tokens, head_tokens;
 
   /// Refuses, by name, any other setting that would change the output or the training.
   static LoraSpec from_config(const Json& config);
   /// `is_transposed`: the base's files hold their matrices as [inputs, outputs].
-  std::string config_json(bool is_transposed) const;
+  /// `embedding` is that module's name.
+  std::string config_json(bool is_transposed, const std::string& embedding) const;
 
   /// Whether a target names a module.
   static bool names(std::string_view target, std::string_view module);

@@ -119,7 +119,8 @@ const Setting* training_key_in(const Settings& settings) {
 
 Footprint describe(const std::string& name, const Settings& overrides, int64_t ranks,
                    const std::string& weights) {
-  const fs::path path = expand_home(name);
+  fs::path path = expand_home(name);
+  if (!is_local(name)) path = find_config(path);
   const bool is_config =
       path.extension() == ".yaml" || path.extension() == ".yml" || path.extension() == ".py";
   if (!name.empty() && !is_config) return describe_model(name, overrides, ranks, weights);

@@ -128,7 +128,11 @@ void export_to(const Destination& to, const ExportOptions& options,
   const ComputeScope compute(options.runtime);
   const MergedWeights weights(source);
   const DType dtype =
-      options.weights.empty() ? weights.stored_type() : dtype_named(options.weights);
+      options.weights.empty() ? weights.keeping_type() : dtype_named(options.weights);
+  if (options.weights.empty() && dtype != weights.stored_type()) {
+    note("writing {}, as the base's {} would round away part of what the adapter has learnt",
+         name_of(dtype), name_of(weights.stored_type()));
+  }
   if (to.is_gguf()) return write_gguf(source, weights, dtype, to);
   to.write([&](const fs::path& path) { write_folder(source, weights, dtype, path); });
 }
@@ -136,7 +140,10 @@ void export_to(const Destination& to, const ExportOptions& options,
 }  // namespace
 
 void ExportOptions::add_options(Options& options) {
-  options.add("weights", &weights, "their type; the last two are for GGUF [as they are stored]")
+  options
+      .add(
+          "weights", &weights,
+          "their type; the last two are for GGUF [as they are stored, or wider to keep an adapter]")
       .one_of({"float32", "bfloat16", "float16", "q8_0", "q4_0"});
   options.add("base_model", &runtime.base_model, "where an adapter's base has moved").alias("base");
   runtime.add_thread_option(options);
@@ -163,7 +170,7 @@ void export_model(const Model& model, const std::string& out, const Settings& se
     const std::string& moved = options.runtime.base_model;
     ModelSource again(first.on_hub.empty() ? first.name : first.on_hub,
                       moved.empty() && first.folder != first.base_folder ? first.lora.base : moved);
-    if (again.fingerprint() != loaded.fingerprint)
+    if (again.stamp() != loaded.stamp)
       refuse("{} has changed since it was loaded; export it by name, or load it again", first.name);
     return again;
   });

@@ -50,7 +50,9 @@ void write_samples(const SweepRun& run, Outcome& outcome) {
   outcome.sampling_fingerprint = fingerprint_of(run.sampling);
   const fs::path folder = config.out_dir;
   if (!fs::exists(folder / "best") && !fs::exists(folder / "last")) return;
-  const LoadedModel model(ModelSource(config.out_dir), config.runtime);
+  ModelSource source(config.out_dir, base_of(run));
+  source.base_is_given = false;  // It may have moved, but not changed.
+  const LoadedModel model(std::move(source), config.runtime);
   const std::string prompt = prompt_text(model.source.tokenizer.get(), run.sampling.prompt);
   const Completions drawn = generate(model, run.sampling);
   stop_sweep_if_asked();  // The samples may be cut short.
@@ -104,7 +106,7 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
   }
   if (!outcome.message.empty()) note("{}", outcome.message);
   outcome.data_fingerprint = plan.data.fingerprint();
-  outcome.model_fingerprint = first_weights(run.plan);
+  outcome.model_fingerprint = run.plan.model.fingerprint();
   outcome.extended_from = plan.resumed ? earlier.extended_from : 0;
   lock.acquire();
   outcome.write(config.out_dir);

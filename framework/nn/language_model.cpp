@@ -2,6 +2,7 @@
 
 #include "framework/backends/backend.h"
 #include "framework/distributed/ops.h"
+#include "framework/ops/token_rows.h"
 
 namespace backspool {
 namespace {
@@ -25,7 +26,7 @@ Tensor LanguageModel::loss(Tensor hidden, const Tensor& targets, float scale,
                            const Tensor& factor) const {
   hidden = fan_out(hidden, mesh().tensor);
   return linear_cross_entropy(std::move(hidden), head(), classes().count(), targets, scale,
-                              share_among(mesh().tensor, classes()), factor);
+                              share_among(mesh().tensor, classes()), factor, head_rows());
 }
 
 // In these two, a rank that lacks a result adds zeros to it.
@@ -36,7 +37,7 @@ TokenScores LanguageModel::score(const Tensor& hidden, const Tensor& targets) co
   };
   TokenScores scores = mesh().pipeline.is_last()
                            ? score_tokens(hidden, head(), classes().count(), targets,
-                                          share_among(mesh().tensor, classes()))
+                                          share_among(mesh().tensor, classes()), head_rows())
                            : TokenScores{zeros(DType::float32), zeros(DType::int32)};
   mesh().pipeline.sum(scores.losses);
   mesh().pipeline.sum(scores.likeliest);
@@ -44,10 +45,15 @@ TokenScores LanguageModel::score(const Tensor& hidden, const Tensor& targets) co
 }
 
 Tensor LanguageModel::logits(const Tensor& hidden) const {
-  if (mesh().model.size() == 1) return project_logits(hidden, head());
+  const auto own_logits = [&] {
+    Tensor own = project_logits(hidden, head());
+    if (const TokenRows* rows = head_rows()) rows->add_to_logits(hidden, own);
+    return own;
+  };
+  if (mesh().model.size() == 1) return own_logits();
   Tensor all = Tensor::full(store_.device(), hidden.shape().with(-1, vocab_size()), 0);
   if (mesh().pipeline.is_last()) {
-    const Tensor own = project_logits(hidden, head());
+    const Tensor own = own_logits();
     launch(all.device(), kernel::Copy{.from = own,
                                       .to = {all.view(classes().first, {classes().count()})},
                                       .rows = all.rows(),

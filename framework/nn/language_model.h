@@ -38,6 +38,7 @@ struct Pass {
   SequenceTable sequences;
   Tensor picked;  ///< int32 [1, count]: the tokens whose hidden states are wanted. Absent: all.
   Packing packing;
+  const TokenRows* token_rows = nullptr;  ///< An adapter's, for some of the embedding's.
 };
 
 /// One tensor of a Hugging Face checkpoint, as a run of rows of a parameter.
@@ -94,6 +95,8 @@ class LanguageModel {
   Range classes() const { return mesh().tensor.share({0, vocab_size()}); }
   /// The output projection for those, and then padding.
   virtual const Tensor& head() const = 0;
+  /// Those that stand in for some of its rows, if any do.
+  virtual const TokenRows* head_rows() const { return nullptr; }
 
  private:
   ParameterStore store_;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "framework/ops/support.h"
+#include "framework/ops/token_rows.h"
 
 namespace backspool {
 namespace {
@@ -56,7 +57,8 @@ Tensor total_of(const Tensor& losses, kernel::Scale scale) {
 }  // namespace
 
 Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
-                            float scale, const ClassShare& share, const Tensor& factor) {
+                            float scale, const ClassShare& share, const Tensor& factor,
+                            const TokenRows* rows) {
   constexpr std::string_view kOp = "linear_cross_entropy";
   ops::check_input(kOp, x, {factor});
   require(!factor || (factor.count() == 1 && factor.dtype() == DType::float32),
@@ -82,14 +84,18 @@ Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, con
                              .dx = dx ? Out(dx.view_rows(first, part.rows())) : Out(),
                              .dhead = dhead.next(),
                              .width = part.columns()};
-    if (share.parts == 1) return launch(x.device(), k);
+    if (share.parts == 1 && rows == nullptr) return launch(x.device(), k);
+    Tensor dchosen;
     k.in_steps([&]<class Step>(const Step& step) {
       if constexpr (std::is_same_v<Step, kernel::CrossEntropy>) {
+        if (rows != nullptr) rows->add_to_logits(part, logits);
         launch_loss(x.device(), step, share);
+        if (rows != nullptr && tracked) dchosen = rows->add_gradient(part, logits);
       } else {
         launch(x.device(), step);
       }
     });
+    if (dchosen && dx) rows->add_input_gradient(dchosen, dx.view_rows(first, part.rows()));
   };
   for_each_chunk(kOp, x, weight, classes, targets, x.dtype(), use);
   dhead.finish();
@@ -105,11 +111,12 @@ Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, con
 }
 
 TokenScores score_tokens(const Tensor& x, const Tensor& weight, int64_t classes,
-                         const Tensor& targets, const ClassShare& share) {
+                         const Tensor& targets, const ClassShare& share, const TokenRows* rows) {
   TokenScores scores{Tensor::empty(targets.device(), targets.shape()), targets.empty_like()};
   for_each_chunk("score_tokens", x, weight, classes, targets, DType::float32,
                  [&](int64_t first, const Tensor& part, const Tensor& logits) {
                    launch(x.device(), ops::project(part, weight, {}, logits));
+                   if (rows != nullptr) rows->add_to_logits(part, logits);
                    launch_loss(x.device(),
                                {.logits = logits,
                                 .targets = targets.data<int32_t>() + first,

@@ -168,6 +168,8 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
                  const Tensor& added_bias = {}, const QueryKeyNorm& norm = {},
                  const Packing& packing = {});
 
+struct TokenRows;
+
 /// Where ranks share the rows of a head, each padded to the same number: this one's part.
 struct ClassShare {
   int64_t first = 0;
@@ -181,9 +183,10 @@ struct ClassShare {
 /// The logits exist only a chunk at a time, so on a tape the gradients are computed here and now.
 /// The result must then be the very tensor that backward starts from; hence `scale`. If no other
 /// tensor shares the memory of `x`, its gradient takes that over. `factor`, an optional float32
-/// scalar, multiplies `scale`.
+/// scalar, multiplies `scale`. Any `rows` stand in for some of the weight's.
 Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
-                            float scale, const ClassShare& share = {}, const Tensor& factor = {});
+                            float scale, const ClassShare& share = {}, const Tensor& factor = {},
+                            const TokenRows* rows = nullptr);
 
 struct TokenScores {
   Tensor losses;     ///< float32, in the shape of the targets; 0 where a target is negative.
@@ -192,6 +195,7 @@ struct TokenScores {
 
 /// The same for each row, from float32 logits, and with no gradient.
 TokenScores score_tokens(const Tensor& x, const Tensor& weight, int64_t classes,
-                         const Tensor& targets, const ClassShare& share = {});
+                         const Tensor& targets, const ClassShare& share = {},
+                         const TokenRows* rows = nullptr);
 
 }  // namespace backspool

@@ -12,6 +12,18 @@
 #include "models/lora.h"
 
 namespace backspool {
+namespace {
+
+double squared_distance(std::span<const float> a, std::span<const float> b) {
+  double sum = 0;
+  const float *x = a.data(), *y = b.data();
+  const size_t count = a.size();
+#pragma omp parallel for simd reduction(+ : sum)
+  for (size_t i = 0; i < count; ++i) sum += static_cast<double>(x[i] - y[i]) * (x[i] - y[i]);
+  return sum;
+}
+
+}  // namespace
 
 MergedWeights::MergedWeights(const ModelSource& source)
     : source_(source), model_(with_adapters(make_decoder(source.spec), source.lora)) {
@@ -29,10 +41,43 @@ MergedWeights::MergedWeights(const ModelSource& source)
   if (adapted != nullptr) find_entries(*adapted, *source.adapter_weights);
 }
 
-std::vector<float> MergedWeights::read(const StoredTensor& tensor, Range rows, DType dtype) const {
+// An adapter's changes are often smaller than the gaps between a 16-bit type's numbers, and
+// rounding then gives the base back.
+DType MergedWeights::keeping_type() const {
+  constexpr double kMostError = 0.03;  // Of rounding, as a share of the change; both are norms.
+  if (source_.lora.rank == 0 || stored_type_ == DType::float32) return stored_type_;
+  std::map<DType, double> errors = {{stored_type_, 0}, {DType::float16, 0}};
+  double change = 0;
+  Progress progress("measuring", "tensors", std::ssize(tensors_));
+  for (int64_t done = 0; done < std::ssize(tensors_); progress.update(++done)) {
+    for (const Range band : bands_of(tensors_[done])) {
+      const std::vector<float> before = unmerged(tensors_[done], band);
+      std::vector<float> merged = before, rounded(before.size());
+      add_adapter(tensors_[done], band, merged);
+      // A few trained tokens move far, and would hide how little the matrices do.
+      if (!is_vocabulary(tensors_[done])) change += squared_distance(merged, before);
+      std::vector<uint16_t> narrow(merged.size());
+      for (auto& [dtype, error] : errors) {
+        convert_on_host({merged.data()}, {narrow.data(), dtype}, std::ssize(merged));
+        convert_on_host({narrow.data(), dtype}, {rounded.data()}, std::ssize(merged));
+        error += squared_distance(merged, rounded);  // Infinite, past the type's range.
+      }
+    }
+  }
+  for (const DType dtype : {stored_type_, DType::float16}) {
+    if (errors[dtype] <= kMostError * kMostError * change) return dtype;
+  }
+  return DType::float32;
+}
+
+std::vector<float> MergedWeights::unmerged(const StoredTensor& tensor, Range rows) const {
   check_stop();
   const Range elements = rows.scaled(tensor.shape.count() / tensor.shape[0]);
-  std::vector<float> values = entries_.at(tensor.name)->floats(elements.first, elements.count());
+  return entries_.at(tensor.name)->floats(elements.first, elements.count());
+}
+
+std::vector<float> MergedWeights::read(const StoredTensor& tensor, Range rows, DType dtype) const {
+  std::vector<float> values = unmerged(tensor, rows);
   add_adapter(tensor, rows, values);
   const float limit = largest_weight(dtype);
   if (!std::ranges::all_of(values, [&](float x) { return std::abs(x) <= limit; })) {
@@ -46,6 +91,18 @@ std::vector<float> MergedWeights::read(const StoredTensor& tensor, Range rows, D
 void MergedWeights::add_adapter(const StoredTensor& tensor, Range rows,
                                 std::vector<float>& values) const {
   const std::string module = "base_model.model." + fs::path(tensor.name).stem().string();
+  if (const auto found = entries_.find(module + ".token_adapter.trainable_tokens_delta");
+      found != entries_.end()) {
+    const LoraSpec& lora = source_.lora;
+    const auto& ids =
+        tensor.parameter->role == Role::head ? lora.head_tokens : lora.embedding_tokens;
+    const int64_t width = tensor.shape[1];
+    for (int64_t i = 0; i < std::ssize(ids); ++i) {
+      if (!rows.contains(ids[i])) continue;
+      std::ranges::copy(found->second->floats(i * width, width),
+                        &values[(ids[i] - rows.first) * width]);
+    }
+  }
   if (tensor.shape.rank() != 2 || !entries_.contains(module + ".lora_A.weight")) return;
   Device& cpu = open_device("cpu");
   const auto factor = [&](const char* ending) {

@@ -20,6 +20,9 @@ class MergedWeights {
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
   /// The type that holds all of the base's matrices exactly.
   DType stored_type() const { return stored_type_; }
+  /// That type if it keeps what any adapter has learnt, or else float16 if that does, or else
+  /// float32. It reads the weights to find out.
+  DType keeping_type() const;
 
   /// Some rows of a tensor, laid out as in its file. Refuses a weight that `dtype` cannot hold.
   std::vector<float> read(const StoredTensor& tensor, Range rows, DType dtype) const;
@@ -27,6 +30,7 @@ class MergedWeights {
   static std::vector<Range> bands_of(const StoredTensor& tensor);
 
  private:
+  std::vector<float> unmerged(const StoredTensor& tensor, Range rows) const;
   void add_adapter(const StoredTensor& tensor, Range rows, std::vector<float>& values) const;
 
   const ModelSource& source_;

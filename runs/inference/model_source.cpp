@@ -11,6 +11,7 @@
 #include "models/decoder.h"
 #include "models/hugging_face.h"
 #include "models/lora.h"
+#include "runs/inference/fingerprints.h"
 #include "runs/inference/named_template.h"
 
 namespace backspool {
@@ -105,17 +106,6 @@ void adopt_stored_head(ModelSource& source) try {
       source.name));
 } catch (const InputError&) {  // Whoever needs the weights will hear what is wrong with them.
   return;
-}
-
-std::string fingerprint_of(const SafetensorsReader& files) {
-  uint64_t hash = 0;
-  for (const auto& [key, entry] : files.entries()) {
-    const size_t part = std::min<size_t>(entry.bytes.size(), 1 << 16);  // Of each end.
-    hash = checksum(entry.bytes.substr(entry.bytes.size() - part),
-                    checksum(entry.bytes.substr(0, part), hash));
-    entry.file->release_pages();
-  }
-  return fmt::format("{:016x}", hash);
 }
 
 /// Adds to the open weights the rows of the tokens that the model has gained.
@@ -237,6 +227,7 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
         Json::parse(length.string(), length.place()).integer(1, DecoderSpec::kMaxSize);
     if (!spec.learned_positions) spec.context = std::max(spec.context, trained);
   }
+  base_is_given = !moved_base.empty();
   trained_base = own.run["base_fingerprint"].string("");
   weights = base.weights, adapter_weights = own.adapter_weights;
   generation = own.generation.value_or(base.generation.value_or(GenerationConfig()));
@@ -271,10 +262,35 @@ ModelSource ModelSource::opened() const {
   return copy;
 }
 
-std::string ModelSource::base_fingerprint() const { return fingerprint_of(*weights); }
+std::string ModelSource::base_fingerprint() const {
+  if (base_fingerprint_->empty()) *base_fingerprint_ = whole_fingerprint(*weights, config);
+  return *base_fingerprint_;
+}
 
 std::string ModelSource::fingerprint() const {
-  return base_fingerprint() + (adapter_weights ? fingerprint_of(*adapter_weights) : "");
+  if (!weights) return "";
+  if (!adapter_weights) return base_fingerprint();
+  const Json scale = Json::parse(fmt::format("{}", lora.alpha), name);
+  return base_fingerprint() + whole_fingerprint(*adapter_weights, scale);
+}
+
+bool ModelSource::has_base_fingerprint(std::string_view saved) const {
+  return saved == (is_sampled(saved) ? sampled_fingerprint(*weights) : base_fingerprint());
+}
+
+bool ModelSource::has_fingerprint(std::string_view saved) const {
+  if (!weights || !is_sampled(saved)) return saved == fingerprint();
+  return saved == sampled_fingerprint(*weights) +
+                      (adapter_weights ? sampled_fingerprint(*adapter_weights) : "");
+}
+
+std::string ModelSource::stamp() const {
+  if (adapter_weights) return fingerprint();
+  std::string text = sampled_fingerprint(*weights) + config.dump();
+  std::error_code gone;
+  for (const auto& [key, entry] : weights->entries())
+    text += fmt::format(" {}", fs::last_write_time(entry.path, gone).time_since_epoch().count());
+  return fmt::format("{:016x}", checksum(text));
 }
 
 void check_weights(const LanguageModel& model, const ModelSource& source) {
@@ -284,14 +300,22 @@ void check_weights(const LanguageModel& model, const ModelSource& source) {
   // peft would load whatever else is there, such as a resized embedding.
   for (const auto& [key, entry] : source.adapter_weights->entries()) {
     if (key.ends_with(".lora_A.weight") || key.ends_with(".lora_B.weight")) continue;
+    if (key.ends_with(".trainable_tokens_delta") &&
+        !(source.lora.embedding_tokens.empty() && source.lora.head_tokens.empty()))
+      continue;
     refuse("{} also holds {}; only plain LoRA is supported, so merge it with peft",
            entry.path.string(), excerpt(key));
   }
   check_tensors(model, *source.adapter_weights);
-  if (!source.trained_base.empty() && source.trained_base != source.base_fingerprint()) {
-    note_once(fmt::format("warning: {} was trained on other weights than those in {}", source.name,
-                          source.base_folder.string()));
+  if (source.trained_base.empty() || source.has_base_fingerprint(source.trained_base)) return;
+  if (!source.base_is_given) {
+    refuse(
+        "the base model {} has changed since {} was trained on it; restore it, or name a base with "
+        "--base",
+        source.base_folder.string(), source.name);
   }
+  note_once(fmt::format("warning: {} was trained on other weights than those in {}", source.name,
+                        source.base_folder.string()));
 }
 
 void ModelSource::revisit(const std::function<void(const fs::path&)>& read) const {
@@ -326,7 +350,7 @@ LoadedModel::LoadedModel(ModelSource from, Runtime where, bool prefers_speed)
     load_for_inference(*model, *source.weights, device, arithmetic, runtime.weight_type());
     model->store().interleave();
   }
-  fingerprint = source.fingerprint();
+  stamp = source.stamp();
   source.weights = source.adapter_weights = nullptr;
   network = std::move(model);
 }

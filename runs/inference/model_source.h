@@ -51,10 +51,16 @@ struct ModelSource {
 
   /// With the weights open, if it has a folder.
   ModelSource opened() const;
-  /// It changes with the weights under any adapter.
+  /// It changes with the weights under any adapter, and with their config.
   std::string base_fingerprint() const;
-  /// It changes with the adapter too.
+  /// It changes with the adapter too. Random weights have none.
   std::string fingerprint() const;
+  /// Whether those two are as any release saved them.
+  bool has_base_fingerprint(std::string_view saved) const;
+  bool has_fingerprint(std::string_view saved) const;
+  /// It changes when the files do. Without an adapter it reads little of them, but trusts their
+  /// times.
+  std::string stamp() const;
 
   std::string name;    ///< As it was given.
   std::string on_hub;  ///< "owner/model@commit"; empty unless it came from there.
@@ -67,9 +73,14 @@ struct ModelSource {
   GenerationConfig generation;
   int64_t stored_vocab_size = 0;  ///< Of the base's files, if `spec` has grown past it.
   std::string trained_base;       ///< The `base_fingerprint` that a run's adapter was trained on.
+  bool base_is_given = false;     ///< By `--base`, which insists on it even if it is another.
   LoraSpec lora;                  ///< Without an adapter its rank is 0, and its base is this model.
   /// Null unless `part` includes them.
   std::shared_ptr<const SafetensorsReader> weights, adapter_weights;
+
+ private:
+  std::shared_ptr<std::string> base_fingerprint_ =
+      std::make_shared<std::string>();  ///< Once it is known.
 };
 
 /// Refuses weights that do not fit `model`, which has the source's adapter if there is one.
@@ -86,7 +97,7 @@ struct LoadedModel {
 
   ModelSource source;
   Runtime runtime;
-  std::string fingerprint;  ///< The source's, as its weights were.
+  std::string stamp;  ///< The source's, as its weights were.
   std::unique_ptr<LanguageModel> network;
 };
 

@@ -1,5 +1,6 @@
 #include "runs/settings/config_file.h"
 
+#include <dlfcn.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
@@ -58,6 +59,23 @@ class ProgressCheck final : public YAML::EventHandler {
 
   int start_ = -1;
 };
+
+/// The installed config of that name, if there is one and `own` is no file; otherwise `own`.
+fs::path installed_config(const fs::path& name, const fs::path& own) {
+  std::error_code unusable;
+  if (name.has_parent_path() || (fs::exists(own, unusable) && !fs::is_directory(own, unusable)))
+    return own;
+  Dl_info library{};
+  dladdr(reinterpret_cast<const void*>(&to_yaml), &library);
+  static const fs::path kFolder = fs::canonical(library.dli_fname).parent_path();
+  // A build folder is its own prefix.
+  for (const fs::path& prefix : {kFolder, kFolder.parent_path()}) {
+    fs::path file = prefix / "share/backspool/configs" / name;
+    if (file.extension() != ".yaml") file += ".yaml";
+    if (fs::exists(file, unusable)) return file;
+  }
+  return own;
+}
 
 class Parser {
  public:
@@ -146,7 +164,8 @@ class Parser {
     if (base.values.size() != 1) refuse("{}base must name one file", base.place);
     if (depth_ == kMostBases)
       refuse("{}base leads in a circle, or more than {} files deep", base.place, kMostBases);
-    return Parser(file_.parent_path() / expand_home(base.values[0]), depth_ + 1).read();
+    const fs::path name = expand_home(base.values[0]), beside = file_.parent_path() / name;
+    return Parser(installed_config(name, beside), depth_ + 1).read();
   }
 
   fs::path file_;
@@ -156,7 +175,9 @@ class Parser {
 
 }  // namespace
 
-ConfigFile read_config_file(const fs::path& file) { return Parser(file, 0).read(); }
+fs::path find_config(const fs::path& file) { return installed_config(file, file); }
+
+ConfigFile read_config_file(const fs::path& file) { return Parser(find_config(file), 0).read(); }
 
 ConfigFile parse_config(const std::string& text, const fs::path& file) {
   return Parser(file, 0).parse(text);

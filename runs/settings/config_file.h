@@ -16,6 +16,10 @@ struct ConfigFile {
   std::map<std::string, Settings> sections;
 };
 
+/// `file`, unless there is no such file and it is the name of a config that comes with Backspool.
+fs::path find_config(const fs::path& file);
+
+/// Of `find_config(file)`.
 ConfigFile read_config_file(const fs::path& file);
 /// `file` is for messages, and is where `base` starts from.
 ConfigFile parse_config(const std::string& text, const fs::path& file);

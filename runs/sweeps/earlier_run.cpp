@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "framework/engine/checkpoint.h"
 #include "offload/fpga/cards.h"
 #include "runs/settings/config_file.h"
 #include "runs/training/defaults.h"
@@ -24,6 +25,11 @@ bool has_begun(const TrainConfig& config) {
   return !config.overwrite && fs::exists(fs::path(config.out_dir) / "config.yaml");
 }
 
+std::optional<RunState> last_state(const TrainConfig& config) {
+  const fs::path last = current_version(fs::path(config.out_dir) / "last");
+  return is_checkpoint(last) ? std::optional(RunState::read(last)) : std::nullopt;
+}
+
 }  // namespace
 
 TrainConfig saved_config(const fs::path& run_dir) {
@@ -41,14 +47,15 @@ bool is_extended(const SweepRun& run) {
 Settings settings_to_go_on(const SweepRun& run, const Outcome& earlier) {
   Settings settings = run.settings;
   settings.push_back({"resume", {"auto"}});
+  if (last_state(run.plan.config)) settings.push_back({"base_model", {base_of(run)}});
   // A schedule that has ended at a rate of 0 would teach nothing more, so it is stretched.
   if (earlier.extended_from > 0 && run.plan.config.min_lr == 0 && !is_given(run, "lr_decay_iters"))
     settings.push_back({"lr_decay_iters", {}});
   return settings;
 }
 
-std::string first_weights(const Plan& plan) {
-  return plan.model.folder.empty() ? "" : plan.model.fingerprint();
+std::string base_of(const SweepRun& run) {
+  return run.plan.config.lora_rank > 0 ? run.plan.model.lora.base : "";
 }
 
 void check_earlier_run(const SweepRun& run) {
@@ -64,10 +71,14 @@ void check_earlier_run(const SweepRun& run) {
   if (!has_begun(config)) return;
 
   const Outcome earlier = Outcome::read(config.out_dir);
+  std::string first_weights = earlier.model_fingerprint;
+  if (first_weights.empty()) first_weights = last_state(config).value_or(RunState()).first_weights;
   const bool grows = is_extended(run);
   const bool is_timed = !config.max_iters;
   const auto matters = [&](const Option& key) {
     if (key.name == "checkpoint_interval" || names_data(key.name)) return false;
+    if (key.name == "init_from" && config.starts_from_model() && !first_weights.empty())
+      return false;  // A model is known by its content.
     // These follow from the length, and the next two only bound the memory.
     if (is_chosen_once(key.name) && plan.chosen.contains(key.name)) return false;
     if (config.examples_per_update &&
@@ -83,7 +94,7 @@ void check_earlier_run(const SweepRun& run) {
   if (!earlier.data_fingerprint.empty())
     check_same_data(saved, earlier.data_fingerprint, plan, kCure);
   check_unchanged(saved, config, matters, kCure);
-  if (!earlier.model_fingerprint.empty() && earlier.model_fingerprint != first_weights(plan))
+  if (!first_weights.empty() && !plan.model.has_fingerprint(first_weights))
     refuse("the model {} has changed since the run in {} began from it; {}", config.init_from,
            config.out_dir, kCure);
 }

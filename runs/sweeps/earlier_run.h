@@ -15,8 +15,8 @@ bool is_extended(const SweepRun& run);
 /// Those that start the run, or resume it.
 Settings settings_to_go_on(const SweepRun& run, const Outcome& earlier);
 
-/// A fingerprint of the model that a new run starts from. Random weights have none.
-std::string first_weights(const Plan& plan);
+/// Where the base of the run's adapter is now, as it may have moved; empty without an adapter.
+std::string base_of(const SweepRun& run);
 
 /// Refuses a folder whose run had another config, other data or other first weights. Where a run
 /// ran, and with how much memory, may change, and its length may grow.

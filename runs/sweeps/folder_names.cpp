@@ -62,17 +62,19 @@ std::string meaning_of(const Settings& swept, const Settings& all) {
     const auto found = std::ranges::find(all, canonical_key(setting.key), &Setting::key);
     if (found != all.end()) own.push_back(*found);
   }
-  return to_yaml(own);
+  // To set batch_size is also to say that an update is a number of rows.
+  const bool counts_examples = has_value(all, "examples_per_update");
+  return to_yaml(own) + (counts_examples ? "by examples" : "");
 }
 
 bool is_named_by(const std::string& name, const Settings& swept) {
-  const std::vector<std::string> parts = split_list(name);
-  return std::ranges::equal(parts, swept, [](const std::string& part, const Setting& setting) {
-    return part.starts_with(setting.key);
+  return std::ranges::all_of(split_list(name), [&](const std::string& part) {
+    return std::ranges::any_of(swept, [&](const Setting& s) { return part.starts_with(s.key); });
   });
 }
 
-/// The folders of the runs over these keys that have begun, by the meaning of their values.
+/// The folders of the runs over some or all of these keys that have begun, by the meaning of their
+/// values.
 std::map<std::string, std::string> begun_runs(const fs::path& out_dir, const Settings& swept) {
   std::map<std::string, std::string> names;
   std::error_code none;

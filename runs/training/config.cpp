@@ -55,6 +55,8 @@ void add_lora_keys(TrainConfig& c, Options& o) {
       .at_least(0)
       .below(1);
   o.add("lora_targets", &c.lora_targets, "modules such as q_proj [all of a block's matrices]");
+  o.add("lora_train_tokens", &c.lora_train_tokens,
+        "tokens or ids whose embeddings train too, or none [auto: the template's untrained ones]");
 }
 
 void add_data_keys(TrainConfig& c, Options& o) {

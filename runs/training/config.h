@@ -35,7 +35,7 @@ struct TrainConfig {
   int64_t lora_rank = 0;
   std::optional<double> lora_alpha;
   double lora_dropout = 0;
-  std::vector<std::string> lora_targets;
+  std::vector<std::string> lora_targets, lora_train_tokens;
 
   std::string optimizer = "adamw";
   OptimizerSettings update;

@@ -151,7 +151,7 @@ std::string choices_of(const Plan& plan) {
   if (plan.chosen.contains("recompute"))
     choices.push_back(
         fmt::format("recompute auto ({})", what_is_recomputed(config.fitted_recompute)));
-  if (plan.chosen.contains("lora_train_tokens")) add("lora_train_tokens");
+  if (plan.chosen.contains("embedding_lr")) add("embedding_lr");
   return choices.empty() ? "" : fmt::format("chose {}", fmt::join(choices, ", "));
 }
 

@@ -42,6 +42,8 @@ std::unique_ptr<LanguageModel> make_trained_model(const TrainConfig& config,
                                                   const ModelSource& source, const Mesh& mesh) {
   LoraSpec lora = config.lora();
   lora.base = source.lora.base;
+  lora.embedding_tokens = source.lora.embedding_tokens;
+  lora.head_tokens = source.lora.head_tokens;
   return with_adapters(make_decoder(source.spec, mesh), lora);
 }
 
@@ -85,6 +87,8 @@ Learner::Learner(const TrainConfig& config, const ModelSource& source, const Sit
     load_tensors(*model, *files, optimizer->weights());
   } else if (!site.is_dry) {
     initialize_weights(store, batching.seed, optimizer->weights());
+    if (const auto* adapted = dynamic_cast<const AdaptedModel*>(model.get()))
+      adapted->start_token_rows(optimizer->weights());
   }
   optimizer->publish();
   trainer = std::make_unique<Trainer>(*model, *optimizer, std::move(data), batching);

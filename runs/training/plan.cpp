@@ -17,6 +17,7 @@
 #include "runs/training/length.h"
 #include "runs/training/memory.h"
 #include "runs/training/samples.h"
+#include "runs/training/train_tokens.h"
 
 namespace backspool {
 namespace {
@@ -123,8 +124,8 @@ void note_own_dropout(const ModelSource& model, const Settings& settings) {
 
 void note_unused_keys(const TrainConfig& config) {
   const TrainConfig usual;
-  if (config.lora_rank == 0 &&
-      (config.lora_alpha || config.lora_dropout > 0 || !config.lora_targets.empty()))
+  if (config.lora_rank == 0 && (config.lora_alpha || config.lora_dropout > 0 ||
+                                !config.lora_targets.empty() || !config.lora_train_tokens.empty()))
     note_once(
         "note: lora_rank is not set, so the whole model is trained and the other LoRA keys are not "
         "used");
@@ -338,7 +339,7 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
   if (!plan.model.folder.empty())
     check_weights(*make_trained_model(config, plan.model), plan.model.opened());
   if (plan.resumed && config.lora_rank > 0 &&
-      plan.resumed->base_fingerprint != plan.model.base_fingerprint()) {
+      !plan.model.has_base_fingerprint(plan.resumed->base_fingerprint)) {
     refuse(
         "the base model {} has changed since the run in {} was saved; restore it, or say with "
         "--base where it is",
@@ -356,6 +357,7 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
     check_same_data(plan.resumed->config, plan.resumed->data_fingerprint, plan, kCure);
     plan.resumed->data_fingerprint = plan.data.fingerprint();
   }
+  choose_train_tokens(plan);
   choose_batches(plan, placement().size);
   count_length(plan);
   if (plan.resumed && config.max_iters && *config.max_iters < plan.resumed->step) {

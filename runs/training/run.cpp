@@ -49,6 +49,7 @@ class Run {
     if (state_.best_rows == 0) state_.best_rows = TrainConfig::from(state_.config).evaluated_rows();
     state_.config = config_.settings();
     if (!plan.resumed) state_.hub_model = plan.model.on_hub;
+    if (!plan.resumed && world_.is_first()) state_.first_weights = plan.model.fingerprint();
     if (!plan.model.on_hub.empty()) note("starting from {}", plan.model.on_hub);
     if (config_.lora_rank > 0) state_.base_fingerprint = plan.model.base_fingerprint();
   }

@@ -226,9 +226,10 @@ void RunFolder::log(const std::string& remark) {
 
 void RunFolder::add_sample(const OutDir& folder, const std::string& sample) {
   folder.update("samples.txt", [&](const fs::path& path) {
-    File file = cut_to(path, INT64_MAX);
+    // The file is replaced, so that not even a kill leaves part of a sample.
+    const std::string earlier = is_present(path) ? read_file(path) : "";
     const std::string heading = sample.substr(0, sample.find('\n'));
-    if (read_file(path).find(heading) == std::string::npos) file.append(sample);
+    if (earlier.find(heading) == std::string::npos) write_file(path, earlier + sample);
   });
 }
 

@@ -16,6 +16,7 @@ RunState RunState::read(const fs::path& checkpoint) {
                  json["metrics_bytes"].integer(0, INT64_MAX),
                  json["data_fingerprint"].string()};
   state.base_fingerprint = json["base_fingerprint"].string("");
+  state.first_weights = json["first_weights"].string("");
   state.best_rows = json["best_rows"].integer(0, INT64_MAX, 0);
   state.hub_model = json["hub_model"].string("");
   for (const auto& [key, values] : json["config"].members()) {
@@ -42,6 +43,7 @@ void RunState::write(const fs::path& checkpoint) const {
                                             {"data_fingerprint", data_fingerprint},
                                             {"base_fingerprint", base_fingerprint},
                                             {"hub_model", hub_model},
+                                            {"first_weights", first_weights},
                                             {"config", settings}}));
 }
 

@@ -25,6 +25,7 @@ struct RunState {
   int64_t best_rows = 0;         ///< Of the validation that `best_val_loss` is over.
   std::string base_fingerprint;  ///< Of the model under its adapters, if it has any.
   std::string hub_model;         ///< "owner/model@commit", if it started from one.
+  std::string first_weights;     ///< The fingerprint of the model that it started from, if any.
 
   static RunState read(const fs::path& checkpoint);
   void write(const fs::path& checkpoint) const;

@@ -37,14 +37,16 @@ GenerationRequest sample_request(const Plan& plan) {
 
 std::string draw_sample(const Plan& plan, const LanguageModel& model, int64_t step) {
   const GenerationRequest request = sample_request(plan);
-  // A sample is no part of what the run's observer hears, and a stop waits for its end.
-  Observer nobody;
-  const std::stop_source never;
-  const ControlScope quiet({&nobody, never.get_token()});
   const Tokenizer* tokenizer = plan.model.tokenizer.get();
   std::string text = prompt_text(tokenizer, request.prompt);
-  generate_all(model, tokenizer, {&request, 1},
-               [&](const Completions& drawn) { text += drawn.samples[0].text; });
+  // A sample is no part of what the run's observer hears, and a stop waits for its end.
+  TextGenerator generator(model, tokenizer, limits_for({&request, 1}));
+  for (generator.submit(request); !generator.is_idle();) {
+    for (const TextUpdate& update : generator.step()) {
+      if (update.finish != Finish::not_yet) finish_reason(update);  // It throws at a failure.
+      text += update.text;
+    }
+  }
   return fmt::format("{}{} ===\n{}\n\n", kSampleHeading, step, text);
 }
 

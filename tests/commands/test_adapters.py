@@ -58,7 +58,8 @@ def test_a_base_that_moves_or_changes(tiny):
     refused(["--base", "base/best"], "eval", m="out")
     assert row("eval", m="out", base="moved")["loss"] == loss
     run("train", tiny, out_dir="base", model="llama", n_kv_head=2, bias=True, seed=5)
-    assert "trained on other weights" in run("eval", m="out").err
+    refused(["has changed", "--base"], "eval", m="out")
+    assert "trained on other weights" in run("eval", m="out", base="base").err
     assert "other weights" not in run("eval", m="out", base="moved").err
     refused("has changed", "train", tiny, resume=True, **LORA)
     run("train", tiny, resume=True, base="moved", **LORA)

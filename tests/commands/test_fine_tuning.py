@@ -137,3 +137,15 @@ def test_info_measures_the_data(tune, chat_model):
 def test_a_run_that_ends_worse_says_so(tune):
     assert "above the" in run(*tune, learning_rate=1, max_iters=3).err
     assert "even best/ is worse" in Path("out/run/log.txt").read_text()
+
+
+def test_an_installed_config_is_found_by_its_name(tune):
+    write_records("sums.jsonl", [{"question": "the cat", "answer": "sat"}] * 4)
+    run("train", "finetune_chat", *tune[1:3], dataset="sums.jsonl", max_iters=1)
+    assert recorded("out/finetune_chat")["lora_rank"] == "16"
+    Path("own.yaml").write_text("base: modern\nvocab_size: 64\nn_layer: 1\n")
+    assert row("info", "own.yaml")["model"] == "qwen3"
+    assert row("info", "gpt2_124m")["n_layer"] == 12
+    Path("gpt2_124m.yaml").write_text("vocab_size: 64\nn_layer: 1\n")
+    assert row("info", "gpt2_124m.yaml")["n_layer"] == 1
+    refused("no_such_config", "train", "no_such_config")

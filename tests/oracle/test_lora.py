@@ -45,7 +45,7 @@ def adapter_by_peft(family, targets="all-linear", **settings):
     config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, **settings)
     model = peft.get_peft_model(load(MODELS / family), config)
     for name, p in model.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "trainable_tokens_delta" in name:
             torch.nn.init.normal_(p, std=0.1)
     model.save_pretrained("adapter")
     return model.eval()
@@ -74,9 +74,18 @@ def train_in_peft(model):
     return losses
 
 
-@pytest.mark.parametrize(("family", "targets"), CASES)
-def test_an_adapter_goes_both_ways(family, targets, device):
-    model = adapter_by_peft(family, targets)
+TOKEN_CASES = [
+    ("gpt2", ["c_attn"], [9, 1]),
+    ("llama", ["q_proj"], [4]),
+    ("llama", ["q_proj"], {"embed_tokens": [16, 4], "lm_head": [9, 16, 1]}),
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "tokens"), [(*case, None) for case in CASES] + TOKEN_CASES
+)
+def test_an_adapter_goes_both_ways(family, targets, tokens, device):
+    model = adapter_by_peft(family, targets, trainable_token_indices=tokens)
     assert our_loss("adapter", device=device) == pytest.approx(loss_of(model).item(), abs=1e-5)
     losses = train_in_peft(model)
     assert losses[-1] < losses[0] - 0.05
