@@ -38,8 +38,8 @@ std::string metrics_text(const SchedulerStats& engine, const HttpStats& http,
   add("cached_tokens_total", engine.cached_tokens,
       "Tokens of prompts that were found in the cache.");
   add("preemptions_total", engine.preemptions, "Times that a sequence gave up its pages.");
-  add("guesses_total", engine.guesses, "Tokens guessed by speculation.");
-  add("right_guesses_total", engine.right_guesses, "Guesses that were kept.");
+  add("guesses_total", engine.draft_tokens, "Tokens guessed by speculation.");
+  add("right_guesses_total", engine.accepted_tokens, "Guesses that were kept.");
   add("connections", http.connections, "Open connections.");
   add("abandoned_requests_total", http.abandoned, "Requests whose client left before the end.");
   describe("responses_total", "counter", "Responses, by HTTP status.");

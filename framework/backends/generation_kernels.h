@@ -40,8 +40,8 @@ struct Feed {
   int64_t count = 0, ids = 0;
 };
 
-/// A token whose logit is altered before a draw.
-struct Mark {
+/// A token's bias, and what its penalties depend on. They alter its logit before a draw.
+struct Adjustment {
   int32_t token = 0;
   int32_t draws = 0;      ///< How often it has been drawn.
   int32_t in_prompt = 0;  ///< Not 0 if the prompt has it.
@@ -57,19 +57,20 @@ struct Draw {
   float repetition_penalty = 1, frequency_penalty = 0, presence_penalty = 0;
   float temperature = 0, top_p = 1, min_p = 0;
   int32_t top_k = 0;
-  int32_t drawable = 1;               ///< Tokens from this one on are never drawn.
-  int32_t given = -1;                 ///< If it is not negative, it is the winner.
-  int32_t marks_at = 0, marks = 0;    ///< Of different tokens. They are left unspecified.
-  int32_t recent_at = 0, recent = 0;  ///< Drawn tokens that the marks do not count yet.
+  int32_t drawable = 1;                         ///< Tokens from this one on are never drawn.
+  int32_t given = -1;                           ///< If it is not negative, it is the winner.
+  int32_t adjustments_at = 0, adjustments = 0;  ///< Of different tokens. They are left unspecified.
+  int32_t recent_at = 0, recent = 0;  ///< Drawn tokens that the adjustments do not count yet.
   int32_t results_at = 0, alternatives = 0;
 
   BACKSPOOL_PORTABLE uint64_t key() const { return uint64_t{key_high} << 32 | key_low; }
-  BACKSPOOL_PORTABLE float altered(float logit, const Mark& mark) const {
-    float x = logit + mark.bias;
-    if (mark.draws > 0 || mark.in_prompt != 0)
+  BACKSPOOL_PORTABLE float altered(float logit, const Adjustment& adjustment) const {
+    float x = logit + adjustment.bias;
+    if (adjustment.draws > 0 || adjustment.in_prompt != 0)
       x = x > 0 ? x / repetition_penalty : x * repetition_penalty;
-    const float penalty = presence_penalty + frequency_penalty * static_cast<float>(mark.draws);
-    return mark.draws > 0 ? x - penalty : x;
+    const float penalty =
+        presence_penalty + frequency_penalty * static_cast<float>(adjustment.draws);
+    return adjustment.draws > 0 ? x - penalty : x;
   }
 };
 
@@ -91,8 +92,8 @@ struct Sample {
   BACKSPOOL_PORTABLE const Draw& draw(int64_t row) const {
     return reinterpret_cast<const Draw*>(table + draws_at)[row];
   }
-  BACKSPOOL_PORTABLE Mark* marks_of(const Draw& draw) const {
-    return reinterpret_cast<Mark*>(table + draw.marks_at);
+  BACKSPOOL_PORTABLE Adjustment* adjustments_of(const Draw& draw) const {
+    return reinterpret_cast<Adjustment*>(table + draw.adjustments_at);
   }
 };
 

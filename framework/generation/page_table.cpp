@@ -23,7 +23,7 @@ PageTable::PageTable(int64_t pages) : pages_(pages + 1) {
 
 PageTable::Prefix PageTable::find(std::span<const int32_t> tokens) const {
   Prefix prefix;
-  for (Lease& whole = prefix.whole;; whole.listed += kPage) {
+  for (BlockTable& whole = prefix.whole;; whole.listed += kPage) {
     // In sorted order, what begins most like the key is right before it or right after.
     const Trie::key_type key{whole.parent, page_from(tokens, whole.listed)};
     const auto after = trie_.lower_bound(key);
@@ -33,10 +33,13 @@ PageTable::Prefix PageTable::find(std::span<const int32_t> tokens) const {
       if (node == trie_.end() || node->first.first != whole.parent) continue;
       const int64_t alike =
           std::ranges::mismatch(key.second, node->first.second).in1 - key.second.begin();
-      if (alike > most) most = alike, best = &node->second;
+      if (alike <= most) continue;
+      most = alike;
+      best = &node->second;
     }
     if (best == nullptr) return prefix;
-    prefix.length += most, prefix.last_page = best->page;
+    prefix.length += most;
+    prefix.last_page = best->page;
     if (most < kPage) return prefix;
     prefix.held += pages_[best->page].holders > 0 ? 1 : 0;
     whole.pages.push_back(best->page);
@@ -44,43 +47,43 @@ PageTable::Prefix PageTable::find(std::span<const int32_t> tokens) const {
   }
 }
 
-PageTable::Lease PageTable::share(const Prefix& prefix) {
+PageTable::BlockTable PageTable::share(const Prefix& prefix) {
   for (const int32_t page : prefix.whole.pages) hold(page);
   return prefix.whole;
 }
 
-bool PageTable::grow(Lease& lease, int64_t tokens) {
-  while (std::ssize(lease.pages) * kPage < tokens) {
+bool PageTable::grow(BlockTable& blocks, int64_t tokens) {
+  while (std::ssize(blocks.pages) * kPage < tokens) {
     if (free_.empty()) return false;
-    const int32_t page = lease.pages.emplace_back(free_.front());
+    const int32_t page = blocks.pages.emplace_back(free_.front());
     hold(page);
     unlist(page);
   }
   return true;
 }
 
-void PageTable::list(Lease& lease, std::span<const int32_t> tokens) {
-  while (lease.listed < std::ssize(tokens)) {
-    const int64_t first = lease.listed / kPage * kPage;
-    const int32_t page = lease.pages[first / kPage];
+void PageTable::list(BlockTable& blocks, std::span<const int32_t> tokens) {
+  while (blocks.listed < std::ssize(tokens)) {
+    const int64_t first = blocks.listed / kPage * kPage;
+    const int32_t page = blocks.pages[first / kPage];
     unlist(page);
-    const auto [node, is_new] =
-        trie_.emplace(Trie::key_type{lease.parent, page_from(tokens, first)}, Node{page, ++nodes_});
+    const auto [node, is_new] = trie_.emplace(
+        Trie::key_type{blocks.parent, page_from(tokens, first)}, Node{page, ++nodes_});
     if (is_new) pages_[page].node = node;
-    lease.listed = first + std::ssize(node->first.second);
-    if (lease.listed == first + kPage) lease.parent = node->second.number;
+    blocks.listed = first + std::ssize(node->first.second);
+    if (blocks.listed == first + kPage) blocks.parent = node->second.number;
   }
 }
 
-void PageTable::release(Lease& lease) {
+void PageTable::release(BlockTable& blocks) {
   // From the last page back, as a page is of no use without those before it.
-  for (; !lease.pages.empty(); lease.pages.pop_back()) {
-    Page& page = pages_[lease.pages.back()];
+  for (; !blocks.pages.empty(); blocks.pages.pop_back()) {
+    Page& page = pages_[blocks.pages.back()];
     if (--page.holders > 0) continue;
     page.place =
-        free_.insert(page.node == trie_.end() ? free_.begin() : free_.end(), lease.pages.back());
+        free_.insert(page.node == trie_.end() ? free_.begin() : free_.end(), blocks.pages.back());
   }
-  lease = {};
+  blocks = {};
 }
 
 void PageTable::hold(int32_t page) {

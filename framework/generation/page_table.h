@@ -16,15 +16,15 @@ namespace backspool {
 /// Pages count from 1. Page 0 is left for a batch's padding.
 class PageTable {
  public:
-  /// One sequence's pages, in order.
-  struct Lease {
+  /// One sequence's pages, or blocks, in order.
+  struct BlockTable {
     std::vector<int32_t> pages;
     int64_t listed = 0;   ///< How many of its tokens others can find.
     uint64_t parent = 0;  ///< The node of the last whole page of those.
   };
   /// The longest start of some tokens that the cache has.
   struct Prefix {
-    Lease whole;            ///< Pages that can be shared as they are.
+    BlockTable whole;       ///< Pages that can be shared as they are.
     int64_t length = 0;     ///< What goes past those is at the start of
     int32_t last_page = 0;  ///< this one, and must be copied.
     int64_t held = 0;       ///< How many of the whole pages are not free.
@@ -37,12 +37,12 @@ class PageTable {
 
   Prefix find(std::span<const int32_t> tokens) const;
   /// Holds its whole pages.
-  Lease share(const Prefix& prefix);
+  BlockTable share(const Prefix& prefix);
   /// Adds pages until it has room for `tokens`. Returns false if they ran out first.
-  bool grow(Lease& lease, int64_t tokens);
-  /// Lets others find the lease's first tokens, which are these.
-  void list(Lease& lease, std::span<const int32_t> tokens);
-  void release(Lease& lease);
+  bool grow(BlockTable& blocks, int64_t tokens);
+  /// Lets others find the block table's first tokens, which are these.
+  void list(BlockTable& blocks, std::span<const int32_t> tokens);
+  void release(BlockTable& blocks);
 
  private:
   struct Node {

@@ -26,7 +26,7 @@ void GenerationRequest::check(int64_t vocab_size, int64_t context) const {
     refuse("at most {} alternatives to a token are listed, not {}", kMostAlternatives,
            alternatives);
   if (speculate < 0 || speculate > kMostGuesses)
-    refuse("at most {} tokens are guessed at once, not {}", kMostGuesses, speculate);
+    refuse("a draft has at most {} tokens, not {}", kMostGuesses, speculate);
 }
 
 }  // namespace backspool

@@ -25,7 +25,7 @@ struct GenerationRequest {
   int64_t kept_tokens = 0;
   std::map<int32_t, float> logit_bias;
   std::vector<std::string> stop_strings;  ///< For whoever turns the tokens into text.
-  int64_t speculate = 0;                  ///< The most tokens to guess at once.
+  int64_t speculate = 0;                  ///< The longest draft, in speculative decoding.
   int64_t alternatives = 0;               ///< How many of the likeliest tokens to list each time.
   bool scores_prompt = false;             ///< Whether the prompt's own tokens get logprobs.
   bool starts_text = false;  ///< As a reply does. Otherwise the text goes on from the prompt's.

@@ -71,14 +71,18 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
   if (only_decodes) padding.draws.resize(1);
   std::vector<Segment*> order;
   int64_t tokens = 0;
-  for (Segment& segment : segments) order.push_back(&segment), tokens += std::ssize(segment.ids);
+  for (Segment& segment : segments) {
+    order.push_back(&segment);
+    tokens += std::ssize(segment.ids);
+  }
   if (device_.info().is_gpu && (only_decodes || tokens > 64))
     order.insert(order.end(), padded_size(tokens) - tokens, &padding);
   const auto longer = std::stable_partition(order.begin(), order.end(),
                                             [](const Segment* s) { return s->ids.size() == 1; });
   Layout layout{.sequences = std::ssize(order), .singles = longer - order.begin()};
   for (const Segment* segment : order) {
-    layout.tokens += std::ssize(segment->ids), layout.rows += std::ssize(segment->draws);
+    layout.tokens += std::ssize(segment->ids);
+    layout.rows += std::ssize(segment->draws);
     layout.longest = std::max(layout.longest, std::ssize(segment->ids));
   }
 
@@ -105,7 +109,8 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
     segment->first_row = row;
     int32_t picked = token - static_cast<int32_t>(segment->draws.size());
     for (kernel::Draw& draw : segment->draws) {
-      draw.marks_at = static_cast<int32_t>(append(segment->marks.first(draw.marks)));
+      draw.adjustments_at =
+          static_cast<int32_t>(append(segment->adjustments.first(draw.adjustments)));
       draw.recent_at = picked + 1 - draw.recent;
       draw.results_at = static_cast<int32_t>((turn_ * rows_ + row) * kResultsOfRow);
       put(layout.picked_at(), row, picked++);

@@ -17,7 +17,7 @@ struct Segment {
   std::vector<int32_t> ids;  ///< ~r stands for what row r of the pass before drew.
   int64_t position = 0;      ///< Of the first.
   std::span<const int32_t> pages;
-  std::span<const kernel::Mark> marks;
+  std::span<const kernel::Adjustment> adjustments;
   std::vector<kernel::Draw> draws;  ///< For the last tokens. The runner fills in their places.
   int32_t first_row = 0;            ///< The same.
 
@@ -47,7 +47,7 @@ class Runner {
   struct Layout {
     int64_t tokens = 0, rows = 0, sequences = 0, singles = 0, longest = 0;
 
-    // The table's parts, after the ids. Pages and marks come last.
+    // The table's parts, after the ids. Pages and adjustments come last.
     int64_t positions_at() const { return tokens; }
     int64_t picked_at() const { return 2 * tokens; }
     int64_t draws_at() const;

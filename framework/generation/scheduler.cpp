@@ -9,20 +9,21 @@ namespace backspool {
 namespace {
 
 constexpr int64_t kPageTokens = KvCache::kPageSize;
-/// Rows of logits that a pass may have beyond one for each sequence, to score prompts and guesses.
+/// Rows of logits that a pass may have beyond one for each sequence, to score prompts and drafts.
 constexpr int64_t kSpareRows = 256;
 /// A shared start of this many tokens is worth a step's wait.
 constexpr int64_t kWorthWaiting = 16;
 
-/// How many tokens of prompts a pass reads. This keeps the activations' memory fixed.
-int64_t prompt_budget(const LanguageModel& model) {
+/// How many tokens a pass prefills. This keeps the activations' memory fixed.
+int64_t prefill_budget(const LanguageModel& model) {
   return model.store().device().info().is_gpu ? 8192 : 512;
 }
 
-/// A prompt goes in even chunks. They also keep several of a pipeline's stages busy at once.
+/// A prompt is prefilled in even chunks. They also keep several of a pipeline's stages busy at
+/// once.
 int64_t chunk_length(const LanguageModel& model, int64_t prompt) {
   const int64_t overlapped = std::min<int64_t>(4 * (model.mesh().pipeline.size() - 1), prompt / 64);
-  return ceil_div(prompt, std::max(ceil_div(prompt, prompt_budget(model)), overlapped));
+  return ceil_div(prompt, std::max(ceil_div(prompt, prefill_budget(model)), overlapped));
 }
 
 /// A cache in a GPU's own memory leaves room for activations and logits. One in the host's leaves
@@ -83,7 +84,10 @@ void Scheduler::cancel(int64_t request, std::optional<int64_t> sample) {
     return update.request == request && update.sample == sample.value_or(update.sample);
   };
   const auto drop = [&](const Shared& sequence) {
-    if (is_meant(sequence->blank_update())) release(*sequence), sequence->is_done = true;
+    if (is_meant(sequence->blank_update())) {
+      release(*sequence);
+      sequence->is_done = true;
+    }
     return sequence->is_done;
   };
   std::erase_if(running_, drop);
@@ -121,57 +125,60 @@ std::vector<SampleUpdate> Scheduler::step() {
 
 Scheduler::Batch Scheduler::plan() {
   for (size_t i = running_.size(); i-- > 0;) {
-    if (std::ssize(running_[i]->tokens()) > context_) requeue(i);
+    if (std::ssize(running_[i]->tokens()) > context_) preempt(i);
   }
-  // Each sequence needs room for its next token. When there is none, the youngest gives way.
+  // Each sequence needs room for its next token. When there is none, the youngest is preempted.
   const size_t before = running_.size();
   for (size_t i = 0; i < running_.size();) {
-    if (pages_.grow(running_[i]->lease, std::min(running_[i]->fed + 1, context_))) {
+    if (pages_.grow(running_[i]->blocks, std::min(running_[i]->computed + 1, context_))) {
       ++i;
     } else {
-      requeue(running_.size() - 1);
+      preempt(running_.size() - 1);
       ++stats_.preemptions;
     }
   }
   // A long chunk would hold up those that decode.
   const bool any_decodes =
-      std::ranges::any_of(running_, [](auto& s) { return s->fed >= s->to_read; });
-  Batch batch{.spare_tokens = prompt_budget(model_) / (any_decodes ? 4 : 1),
+      std::ranges::any_of(running_, [](auto& s) { return s->computed >= s->prefill_length; });
+  Batch batch{.spare_tokens = prefill_budget(model_) / (any_decodes ? 4 : 1),
               .spare_rows = kSpareRows};
   for (const Shared& sequence : running_) add(batch, sequence);
-  // One that gave way may still have a token on the device.
+  // One that was preempted may still have a token on the device.
   if (running_.size() == before) admit_waiting(batch);
   return batch;
 }
 
 void Scheduler::add(Batch& batch, const Shared& sequence) {
   Sequence& s = *sequence;
-  Segment segment{.position = s.fed};
-  int64_t first_wanted = std::max(s.first_wanted(), s.fed);
-  if (s.fed == std::ssize(s.tokens())) {  // Its next token is being drawn.
-    if (s.room() <= 1 || s.fed == context_) return;
+  Segment segment{.position = s.computed};
+  int64_t first_wanted = std::max(s.first_wanted(), s.computed);
+  if (s.computed == std::ssize(s.tokens())) {  // Its next token is being drawn.
+    if (s.room() <= 1 || s.computed == context_) return;
     segment.ids = {~s.row};
   } else {
-    int64_t count = std::min(s.needed(), first_wanted + 1 + batch.spare_rows) - s.fed;
+    int64_t count = std::min(s.needed(), first_wanted + 1 + batch.spare_rows) - s.computed;
     if (count > 1) {
-      count = std::min({count, chunk_length(model_, s.to_read), batch.spare_tokens});
+      count = std::min({count, chunk_length(model_, s.prefill_length), batch.spare_tokens});
       batch.spare_tokens -= count;
     }
     if (count == 0) return;
-    segment.ids.assign(s.tokens().begin() + s.fed, s.tokens().begin() + s.fed + count);
-    if (s.fed < s.to_read) stats_.prompt_tokens += count;
+    segment.ids.assign(s.tokens().begin() + s.computed, s.tokens().begin() + s.computed + count);
+    if (s.computed < s.prefill_length) stats_.prompt_tokens += count;
   }
-  s.fed += std::ssize(segment.ids);
-  if (s.fed > s.to_read && s.request().speculate > 0) {
-    std::vector<int32_t> guessed = s.guess(
-        std::min({s.request().speculate, s.room() - 1, context_ - s.fed, batch.spare_rows}));
-    if (!pages_.grow(s.lease, s.fed + std::ssize(guessed))) guessed.clear();
-    segment.ids.insert(segment.ids.end(), guessed.begin(), guessed.end());
-    s.fed += std::ssize(guessed), stats_.guesses += std::ssize(guessed);
+  s.computed += std::ssize(segment.ids);
+  if (s.computed > s.prefill_length && s.request().speculate > 0) {
+    std::vector<int32_t> draft = s.propose_draft(
+        std::min({s.request().speculate, s.room() - 1, context_ - s.computed, batch.spare_rows}));
+    if (!pages_.grow(s.blocks, s.computed + std::ssize(draft))) draft.clear();
+    segment.ids.insert(segment.ids.end(), draft.begin(), draft.end());
+    s.computed += std::ssize(draft);
+    stats_.draft_tokens += std::ssize(draft);
   }
-  for (; first_wanted < s.fed; ++first_wanted) segment.draws.push_back(s.draw_at(first_wanted));
+  for (; first_wanted < s.computed; ++first_wanted)
+    segment.draws.push_back(s.draw_at(first_wanted));
   batch.spare_rows -= std::max<int64_t>(std::ssize(segment.draws) - 1, 0);
-  segment.pages = s.lease.pages, segment.marks = s.marks();
+  segment.pages = s.blocks.pages;
+  segment.adjustments = s.adjustments();
   batch.segments.push_back(std::move(segment));
   batch.sequences.push_back(sequence);
 }
@@ -179,7 +186,7 @@ void Scheduler::add(Batch& batch, const Shared& sequence) {
 void Scheduler::admit_waiting(Batch& batch) {
   const auto may_grow = [&](const Shared& s) {
     return std::min(std::ssize(s->tokens()) + s->room(), context_) >
-           std::ssize(s->lease.pages) * kPageTokens;
+           std::ssize(s->blocks.pages) * kPageTokens;
   };
   int64_t growing = std::ranges::count_if(running_, may_grow);
   for (int64_t i = 0; i < std::ssize(waiting_) && batch.spare_tokens > 0 &&
@@ -191,14 +198,15 @@ void Scheduler::admit_waiting(Batch& batch) {
       ++i;
       continue;
     }
-    // Some pages stay free for those that run, or this one would soon have to give way.
+    // Some pages stay free for those that run, or this one would soon be preempted.
     const int64_t wanted = ceil_div(s.needed(), kPageTokens) - prefix.held;
     if (wanted + growing / 4 > pages_.free_pages()) return;
-    s.lease = pages_.share(prefix);
-    pages_.grow(s.lease, s.needed());
-    if (prefix.length > s.lease.listed)
-      runner_.cache().copy_page(prefix.last_page, s.lease.pages[prefix.length / kPageTokens]);
-    s.fed = prefix.length, s.to_read = s.needed();
+    s.blocks = pages_.share(prefix);
+    pages_.grow(s.blocks, s.needed());
+    if (prefix.length > s.blocks.listed)
+      runner_.cache().copy_page(prefix.last_page, s.blocks.pages[prefix.length / kPageTokens]);
+    s.computed = prefix.length;
+    s.prefill_length = s.needed();
     if (s.cached < 0) s.cached = prefix.length;
     stats_.cached_tokens += prefix.length;
     running_.push_back(std::move(waiting_[i]));
@@ -212,7 +220,7 @@ bool Scheduler::should_wait(const Sequence& sequence, int64_t cached) const {
   const auto usable = std::span(sequence.tokens()).first(sequence.first_wanted());
   const int64_t enough = std::min(cached + kWorthWaiting, std::ssize(usable));
   return enough > cached && std::ranges::any_of(running_, [&](const Shared& other) {
-           return other->lease.listed < enough && enough <= other->to_read &&
+           return other->blocks.listed < enough && enough <= other->prefill_length &&
                   std::equal(usable.begin(), usable.begin() + enough, other->tokens().begin());
          });
 }
@@ -225,8 +233,8 @@ void Scheduler::collect(const Batch& batch) {
     if (s.is_done) continue;
     SampleUpdate update = s.blank_update();
     update.cached_tokens = s.cached;
-    // Each row was drawn as if the tokens before it were right. So a guess is kept just when it is
-    // what would have been drawn anyway, and the rows after a wrong one are void.
+    // Each row was drawn as if the tokens before it were right. So a draft token is accepted just
+    // when it is what would have been drawn anyway, and the rows after a rejected one are void.
     auto input = segment.ids.end() - std::ssize(segment.draws);
     for (const kernel::Draw& draw : segment.draws) {
       const ScoredToken token = batch.results.of(draw);
@@ -235,16 +243,17 @@ void Scheduler::collect(const Batch& batch) {
         break;
     }
     stats_.drawn_tokens += std::ssize(update.tokens);
-    if (segment.position < s.to_read) {
-      pages_.list(s.lease, std::span(s.tokens()).first(std::min(s.fed, s.to_read)));
+    if (segment.position < s.prefill_length) {
+      pages_.list(s.blocks, std::span(s.tokens()).first(std::min(s.computed, s.prefill_length)));
     } else if (segment.ids.size() > 1) {
-      s.fed = std::ssize(s.tokens()) - 1;
-      s.learn_from_guess(update.tokens.size() > 1);
-      stats_.right_guesses += std::max<int64_t>(std::ssize(update.tokens) - 1, 0);
+      s.computed = std::ssize(s.tokens()) - 1;
+      s.record_draft(update.tokens.size() > 1);
+      stats_.accepted_tokens += std::max<int64_t>(std::ssize(update.tokens) - 1, 0);
     }
     if (update.finish != Finish::not_yet) {
-      if (s.lease.pages.empty()) std::erase(waiting_, batch.sequences[i]);
-      release(s), s.is_done = true;
+      if (s.blocks.pages.empty()) std::erase(waiting_, batch.sequences[i]);
+      release(s);
+      s.is_done = true;
     }
     if (!segment.draws.empty()) updates_.push_back(std::move(update));
   }
@@ -255,7 +264,7 @@ void Scheduler::abandon(const Batch& batch, const std::exception_ptr& failure) {
   model_.store().device().synchronize();
   // No later request may find the positions that this pass was to write.
   for (size_t i = 0; i < batch.segments.size(); ++i)
-    batch.sequences[i]->fed = batch.segments[i].position;
+    batch.sequences[i]->computed = batch.segments[i].position;
   if (in_flight_) collect(*std::exchange(in_flight_, std::nullopt));
   for (const Shared& sequence : batch.sequences) {
     if (std::exchange(sequence->is_done, true)) continue;
@@ -267,22 +276,24 @@ void Scheduler::abandon(const Batch& batch, const std::exception_ptr& failure) {
   std::erase_if(running_, [](const Shared& sequence) { return sequence->is_done; });
 }
 
-void Scheduler::requeue(size_t index) {
+void Scheduler::preempt(size_t index) {
   release(*running_[index]);
   waiting_.push_front(std::move(running_[index]));
   running_.erase(running_.begin() + static_cast<int64_t>(index));
 }
 
 void Scheduler::release(Sequence& s) {
-  pages_.list(s.lease, std::span(s.tokens()).first(std::min(s.fed, std::ssize(s.tokens()))));
-  pages_.release(s.lease);
-  s.fed = 0;
+  pages_.list(s.blocks, std::span(s.tokens()).first(std::min(s.computed, std::ssize(s.tokens()))));
+  pages_.release(s.blocks);
+  s.computed = 0;
 }
 
 SchedulerStats Scheduler::stats() const {
   SchedulerStats now = stats_;
-  now.running = std::ssize(running_), now.waiting = std::ssize(waiting_);
-  now.pages = pages_.pages(), now.free_pages = pages_.free_pages();
+  now.running = std::ssize(running_);
+  now.waiting = std::ssize(waiting_);
+  now.pages = pages_.pages();
+  now.free_pages = pages_.free_pages();
   return now;
 }
 

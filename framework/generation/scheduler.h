@@ -1,5 +1,6 @@
 // Continuous batching. Each step is one pass of the model over whatever is ready: a token from each
-// sequence that is decoding, and chunks of prompts. Sequences join and leave between steps.
+// sequence that is decoding, and chunks of prompts to prefill. Sequences join and leave between
+// steps.
 #pragma once
 
 #include <deque>
@@ -24,7 +25,7 @@ struct SchedulerStats {
   // Since the start.
   int64_t steps = 0, drawn_tokens = 0;
   int64_t prompt_tokens = 0, cached_tokens = 0;  ///< Computed, and found in the cache.
-  int64_t preemptions = 0, guesses = 0, right_guesses = 0;
+  int64_t preemptions = 0, draft_tokens = 0, accepted_tokens = 0;
 };
 
 /// One thread uses it at a time. All ranks of the model make the same calls, in the same order.
@@ -62,7 +63,7 @@ class Scheduler {
   /// Whether a running sequence is about to compute much of what this one would.
   bool should_wait(const Sequence& sequence, int64_t cached) const;
   /// Frees its pages. What they held is recomputed when it runs again, unless it is still cached.
-  void requeue(size_t index);
+  void preempt(size_t index);
   void collect(const Batch& batch);
   void abandon(const Batch& batch, const std::exception_ptr& failure);
   void release(Sequence& sequence);

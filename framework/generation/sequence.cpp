@@ -28,22 +28,22 @@ void Sequence::begin(int64_t vocab_size, int64_t context) {
   }
   if (!tokens_.empty()) return;
   tokens_ = r.prompt;
-  // Most banned tokens pad the vocabulary at its end, and those need no marks.
+  // Most banned tokens pad the vocabulary at its end, and those need no adjustments.
   std::vector<int32_t> banned = r.banned_tokens;
   std::ranges::sort(banned);
   drawable_ = classes_ = static_cast<int32_t>(vocab_size);
   for (; !banned.empty() && banned.back() >= drawable_ - 1; banned.pop_back())
     drawable_ = banned.back();
-  for (const auto& [token, bias] : r.logit_bias) mark(token).bias = bias;
-  for (const int32_t token : banned) mark(token).bias = -HUGE_VALF;
+  for (const auto& [token, bias] : r.logit_bias) adjustment(token).bias = bias;
+  for (const int32_t token : banned) adjustment(token).bias = -HUGE_VALF;
   if (r.sampling.repetition_penalty == 1) return;
-  for (const int32_t token : r.prompt) mark(token).in_prompt = 1;
+  for (const int32_t token : r.prompt) adjustment(token).in_prompt = 1;
 }
 
-kernel::Mark& Sequence::mark(int32_t token) {
-  const auto [place, is_new] = mark_of_.emplace(token, marks_.size());
-  if (is_new) marks_.push_back({.token = token});
-  return marks_[place->second];
+kernel::Adjustment& Sequence::adjustment(int32_t token) {
+  const auto [place, is_new] = adjustment_of_.emplace(token, adjustments_.size());
+  if (is_new) adjustments_.push_back({.token = token});
+  return adjustments_[place->second];
 }
 
 bool Sequence::is_scoring() const {
@@ -55,7 +55,7 @@ int64_t Sequence::first_wanted() const { return is_scoring() ? scored_ : std::ss
 kernel::Draw Sequence::draw_at(int64_t position) const {
   const Sampling& s = request_->sampling;
   const int64_t ahead = position + 1 - std::ssize(tokens_);
-  // The noise depends on the draw's number alone. So neither the batch nor a guess changes it.
+  // The noise depends on the draw's number alone. So neither the batch nor a draft changes it.
   const uint64_t key = random_bits(random_bits(s.seed, sample_), drawn_ + ahead);
   return {.key_low = static_cast<uint32_t>(key),
           .key_high = static_cast<uint32_t>(key >> 32),
@@ -68,7 +68,7 @@ kernel::Draw Sequence::draw_at(int64_t position) const {
           .top_k = static_cast<int32_t>(s.top_k < drawable_ ? s.top_k : 0),
           .drawable = drawable_,
           .given = ahead < 0 ? tokens_[position + 1] : -1,
-          .marks = static_cast<int32_t>(ahead < 0 ? 0 : marks_.size()),
+          .adjustments = static_cast<int32_t>(ahead < 0 ? 0 : adjustments_.size()),
           .recent = static_cast<int32_t>(ahead > 0 && has_penalty(s) ? ahead : 0),
           .alternatives = std::min(static_cast<int32_t>(request_->alternatives), classes_)};
 }
@@ -86,7 +86,7 @@ void Sequence::take(ScoredToken token, SampleUpdate& update) {
   } else {
     ++drawn_;
     tokens_.push_back(token.id);
-    if (has_penalty(request_->sampling)) ++mark(token.id).draws;
+    if (has_penalty(request_->sampling)) ++adjustment(token.id).draws;
     if (std::ranges::count(request_->stop_tokens, token.id) > 0) update.finish = Finish::stop;
     update.tokens.push_back(std::move(token));
   }
@@ -95,8 +95,8 @@ void Sequence::take(ScoredToken token, SampleUpdate& update) {
 }
 
 // Prompt lookup: if the latest tokens have come before, what followed then may follow now. A longer
-// match earns a longer guess, and each guess that was all wrong discounts the match by a token.
-std::vector<int32_t> Sequence::guess(int64_t most) const {
+// match earns a longer draft, and each that was wholly rejected discounts the match by a token.
+std::vector<int32_t> Sequence::propose_draft(int64_t most) const {
   const int64_t count = std::ssize(tokens_);
   int64_t longest = 0, next = 0;
   for (int64_t end = count - 1; end > 0 && most > 0 && longest < kLongestNgram; --end) {
@@ -104,17 +104,22 @@ std::vector<int32_t> Sequence::guess(int64_t most) const {
     while (alike < std::min(end, kLongestNgram) &&
            tokens_[end - 1 - alike] == tokens_[count - 1 - alike])
       ++alike;
-    if (alike > longest) longest = alike, next = end;
+    if (alike > longest) {
+      longest = alike;
+      next = end;
+    }
   }
-  std::vector<int32_t> guessed;
-  const int64_t trusted = longest - doubt_ - kShortestNgram + 1;
+  std::vector<int32_t> draft;
+  const int64_t trusted = longest - rejected_drafts_ - kShortestNgram + 1;
   for (int64_t i = next; i < next + std::min(most, 2 * trusted); ++i)
-    guessed.push_back(i < count ? tokens_[i] : int32_t{guessed[i - count]});
-  return guessed;
+    draft.push_back(i < count ? tokens_[i] : int32_t{draft[i - count]});
+  return draft;
 }
 
-void Sequence::learn_from_guess(bool was_any_right) {
-  doubt_ = was_any_right ? doubt_ / 2 : std::min(doubt_ + 1, kLongestNgram - kShortestNgram);
+void Sequence::record_draft(bool was_any_accepted) {
+  rejected_drafts_ = was_any_accepted
+                         ? rejected_drafts_ / 2
+                         : std::min(rejected_drafts_ + 1, kLongestNgram - kShortestNgram);
 }
 
 }  // namespace backspool

@@ -22,7 +22,7 @@ class Sequence {
 
   /// The prompt and what has been drawn.
   const std::vector<int32_t>& tokens() const { return tokens_; }
-  const std::vector<kernel::Mark>& marks() const { return marks_; }
+  const std::vector<kernel::Adjustment>& adjustments() const { return adjustments_; }
   /// How many more tokens may be drawn.
   int64_t room() const { return request_->max_new_tokens - drawn_; }
   /// How many of the tokens the model must see. The last is needed only to draw another.
@@ -31,34 +31,34 @@ class Sequence {
   int64_t first_wanted() const;
 
   /// What to do with the logits at a position. One past the known tokens follows tokens that are
-  /// guessed, or still on the device.
+  /// drafted, or still on the device.
   kernel::Draw draw_at(int64_t position) const;
   /// Takes the result for `first_wanted()`.
   void take(ScoredToken token, SampleUpdate& update);
 
-  /// At most `most` tokens that may come next, or none.
-  std::vector<int32_t> guess(int64_t most) const;
-  void learn_from_guess(bool was_any_right);
+  /// For speculative decoding: at most `most` tokens that may come next, or none.
+  std::vector<int32_t> propose_draft(int64_t most) const;
+  void record_draft(bool was_any_accepted);
 
   // The scheduler's part.
-  PageTable::Lease lease;
-  int64_t fed = 0;      ///< How many positions the cache has, or will once the device catches up.
-  int64_t to_read = 0;  ///< How many tokens it needed when it was admitted.
-  int64_t cached = -1;  ///< How many it found in the cache the first time.
-  int32_t row = 0;      ///< Of its draw in the latest pass.
+  PageTable::BlockTable blocks;
+  int64_t computed = 0;  ///< How many positions the cache has, or will once the device catches up.
+  int64_t prefill_length = 0;  ///< How many tokens it needed when it was admitted.
+  int64_t cached = -1;         ///< How many it found in the cache the first time.
+  int32_t row = 0;             ///< Of its draw in the latest pass.
   bool is_done = false;
 
  private:
   bool is_scoring() const;
-  kernel::Mark& mark(int32_t token);
+  kernel::Adjustment& adjustment(int32_t token);
 
   std::shared_ptr<const GenerationRequest> request_;
   int64_t number_, sample_;
   std::vector<int32_t> tokens_;
-  int64_t drawn_ = 0, scored_ = 0, doubt_ = 0;
+  int64_t drawn_ = 0, scored_ = 0, rejected_drafts_ = 0;
   int32_t classes_ = 0, drawable_ = 0;
-  std::vector<kernel::Mark> marks_;
-  std::unordered_map<int32_t, size_t> mark_of_;
+  std::vector<kernel::Adjustment> adjustments_;
+  std::unordered_map<int32_t, size_t> adjustment_of_;
 };
 
 }  // namespace backspool

@@ -20,12 +20,13 @@ T record_at(const double* words, int64_t index) {
 
 std::vector<double> altered_scores(std::vector<double> x, const kernel::Draw& d, double* table) {
   std::vector<double> draws(x.size()), in_prompt(x.size());
-  for (int32_t i = 0; i < d.marks; ++i) {
-    const auto mark = record_at<kernel::Mark>(table + d.marks_at, i);
-    x[mark.token] += mark.bias, draws[mark.token] = mark.draws,
-                                in_prompt[mark.token] = mark.in_prompt;
+  for (int32_t i = 0; i < d.adjustments; ++i) {
+    const auto adjustment = record_at<kernel::Adjustment>(table + d.adjustments_at, i);
+    x[adjustment.token] += adjustment.bias;
+    draws[adjustment.token] = adjustment.draws;
+    in_prompt[adjustment.token] = adjustment.in_prompt;
   }
-  std::fill_n(table + d.marks_at, d.marks * sizeof(kernel::Mark) / 4, NAN);
+  std::fill_n(table + d.adjustments_at, d.adjustments * sizeof(kernel::Adjustment) / 4, NAN);
   for (int32_t i = 0; i < d.recent; ++i) ++draws[std::lround(table[d.recent_at + i])];
   for (size_t c = 0; c < x.size(); ++c) {
     if (draws[c] + in_prompt[c] > 0)

@@ -31,16 +31,16 @@ const std::vector<kernel::Draw>& kinds_of_draw() {
                                                   .top_p = 0.6F,
                                                   .min_p = 0.1F,
                                                   .top_k = 4,
-                                                  .marks = 3},
+                                                  .adjustments = 3},
                                                  {.presence_penalty = -9, .recent = 3},
                                                  {.repetition_penalty = 0.9F,
                                                   .frequency_penalty = -0.5F,
                                                   .temperature = 1,
-                                                  .marks = 700,
+                                                  .adjustments = 700,
                                                   .recent = 32},
                                                  {.repetition_penalty = 1.3F,
                                                   .frequency_penalty = 1,
-                                                  .marks = 300,
+                                                  .adjustments = 300,
                                                   .recent = 1,
                                                   .alternatives = 2}};
   return kAll;
@@ -62,15 +62,15 @@ void check_draws(Arrays& a, int32_t classes, int64_t columns, int64_t rows, doub
     draw.results_at = int32_t(rows - 1 - r) * kResults;
     draw.drawable = r % 3 == 2 ? classes - classes / 3 : classes;
     draw.alternatives = std::min(draw.alternatives, classes),
-    draw.marks = std::min(draw.marks, classes);
+    draw.adjustments = std::min(draw.adjustments, classes);
     if (draw.given >= 0) draw.given = next(classes);
     draw.recent_at = static_cast<int32_t>(table.size());
     for (int32_t i = 0; i < draw.recent; ++i) table.push_back(next(std::min(classes, 20)));
-    draw.marks_at = static_cast<int32_t>(table.size());
-    for (int32_t i = 0; i < draw.marks; ++i) {
+    draw.adjustments_at = static_cast<int32_t>(table.size());
+    for (int32_t i = 0; i < draw.adjustments; ++i) {
       const float bias = i % 7 == 2 ? -HUGE_VALF : static_cast<float>(next(13) - 4);
       put_record(table, table.size(),
-                 kernel::Mark{i * (classes / draw.marks), next(3), next(2), bias});
+                 kernel::Adjustment{i * (classes / draw.adjustments), next(3), next(2), bias});
     }
     put_record(table, kDrawsAt + r * kWords, draw);
   }

@@ -130,8 +130,8 @@ TEST_P(Scheduling, ASampleDoesNotDependOnItsCompanyOrTheCache) {
     }
     const SchedulerStats stats = scheduler.stats();
     EXPECT_EQ(stats.free_pages, stats.pages);
-    EXPECT_GT(std::min({stats.preemptions, stats.cached_tokens, stats.right_guesses}), 0);
-    EXPECT_GT(stats.guesses, stats.right_guesses);
+    EXPECT_GT(std::min({stats.preemptions, stats.cached_tokens, stats.accepted_tokens}), 0);
+    EXPECT_GT(stats.draft_tokens, stats.accepted_tokens);
 
     for (int64_t r = 0; r < std::ssize(requests); ++r) {
       if (r % 7 == 3) continue;  // It may have been cancelled.

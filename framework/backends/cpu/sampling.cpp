@@ -62,16 +62,16 @@ float score_floor(std::span<float> scores, float top, const kernel::Draw& sampli
   return sampling.top_p < 1 ? nucleus_floor(scores, top, sampling) : floor;
 }
 
-/// The row's logits after its marks and recent tokens.
+/// The row's logits after its adjustments and recent tokens.
 void alter(const kernel::Sample& k, const kernel::Draw& draw, const float* logits, float* scores) {
   const std::span<const int32_t> recent(k.table + draw.recent_at, draw.recent);
-  const auto apply = [&](kernel::Mark mark) {
-    mark.draws += static_cast<int32_t>(std::ranges::count(recent, mark.token));
-    scores[mark.token] = draw.altered(logits[mark.token], mark);
+  const auto apply = [&](kernel::Adjustment adjustment) {
+    adjustment.draws += static_cast<int32_t>(std::ranges::count(recent, adjustment.token));
+    scores[adjustment.token] = draw.altered(logits[adjustment.token], adjustment);
   };
   std::copy_n(logits, k.classes, scores);
   for (const int32_t token : recent) apply({.token = token});
-  std::for_each_n(k.marks_of(draw), draw.marks, apply);
+  std::for_each_n(k.adjustments_of(draw), draw.adjustments, apply);
 }
 
 /// At least `random_gumbel`, without its logarithms: -log(-log u) <= -log(1 - u), and the leading

@@ -16,8 +16,8 @@
 namespace backspool::gpu {
 namespace {
 
+using kernel::Adjustment;
 using kernel::Draw;
-using kernel::Mark;
 
 constexpr int kThreads = 512, kRun = 16, kChunk = kThreads * kRun;
 constexpr int kBinBits = 11, kBins = 1 << kBinBits;
@@ -256,20 +256,22 @@ BACKSPOOL_DEVICE uint32_t floor_of(const Row& row, const Draw& d) {
   return max(floor, of_min_p);
 }
 
-/// Calls `body(mark)` for the row's marks, and for those of its recent tokens that have none.
+/// Calls `body(adjustment)` for the row's adjustments, and for those of its recent tokens that have
+/// none.
 template <class Body>
-BACKSPOOL_DEVICE void each_mark(const kernel::Sample& k, const Draw& d, Mark* of_recent,
-                                Body body) {
-  for (int i = threadIdx.x; i < d.marks + d.recent; i += kThreads) {
-    Mark& mark = i < d.marks ? k.marks_of(d)[i] : of_recent[i - d.marks];
-    if (mark.token >= 0) body(mark);
+BACKSPOOL_DEVICE void each_adjustment(const kernel::Sample& k, const Draw& d, Adjustment* of_recent,
+                                      Body body) {
+  for (int i = threadIdx.x; i < d.adjustments + d.recent; i += kThreads) {
+    Adjustment& adjustment =
+        i < d.adjustments ? k.adjustments_of(d)[i] : of_recent[i - d.adjustments];
+    if (adjustment.token >= 0) body(adjustment);
   }
   __syncthreads();
 }
 
-/// Alters the logits in place. Each mark keeps the old one where its bias was.
+/// Alters the logits in place. Each adjustment keeps the old one where its bias was.
 BACKSPOOL_DEVICE void alter(const kernel::Sample& k, const Draw& d, const Row& row,
-                            Mark* of_recent) {
+                            Adjustment* of_recent) {
   const int32_t* recent = k.table + d.recent_at;
   if (threadIdx.x < d.recent) {
     bool is_first = true;
@@ -277,23 +279,25 @@ BACKSPOOL_DEVICE void alter(const kernel::Sample& k, const Draw& d, const Row& r
     of_recent[threadIdx.x] = {.token = is_first ? recent[threadIdx.x] : -1};
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < d.marks * d.recent; i += kThreads) {
-    if (k.marks_of(d)[i / d.recent].token == recent[i % d.recent])
+  for (int i = threadIdx.x; i < d.adjustments * d.recent; i += kThreads) {
+    if (k.adjustments_of(d)[i / d.recent].token == recent[i % d.recent])
       of_recent[i % d.recent].token = -1;
   }
   __syncthreads();
-  each_mark(k, d, of_recent, [&](Mark& mark) {
-    for (int i = 0; i < d.recent; ++i) mark.draws += recent[i] == mark.token;
-    const float old = row.logits[mark.token];
-    row.logits[mark.token] = d.altered(old, mark), mark.bias = old;
+  each_adjustment(k, d, of_recent, [&](Adjustment& adjustment) {
+    for (int i = 0; i < d.recent; ++i) adjustment.draws += recent[i] == adjustment.token;
+    const float old = row.logits[adjustment.token];
+    row.logits[adjustment.token] = d.altered(old, adjustment);
+    adjustment.bias = old;
   });
-  each_mark(k, d, of_recent, [&](Mark& mark) { row.resurvey(d, mark.token, d.drawable); });
+  each_adjustment(k, d, of_recent,
+                  [&](Adjustment& adjustment) { row.resurvey(d, adjustment.token, d.drawable); });
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
     draw(const __grid_constant__ kernel::Sample k, Work work) {
   __shared__ Row::Shared shared;
-  __shared__ __align__(16) char recent_marks[Draw::kMostRecent * sizeof(Mark)];
+  __shared__ __align__(16) char recent_adjustments[Draw::kMostRecent * sizeof(Adjustment)];
   pdl_wait();
   const Draw d = k.draw(blockIdx.x);
   Row row(k, work, shared);
@@ -332,8 +336,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     return;
   }
 
-  Mark* of_recent = reinterpret_cast<Mark*>(recent_marks);
-  if (d.marks + d.recent > 0) alter(k, d, row, of_recent);
+  Adjustment* of_recent = reinterpret_cast<Adjustment*>(recent_adjustments);
+  if (d.adjustments + d.recent > 0) alter(k, d, row, of_recent);
   if (d.drawable < k.classes && threadIdx.x == 0) row.resurvey(d, d.drawable - 1, d.drawable);
   __syncthreads();
   row.limit_to(d.drawable);
@@ -347,8 +351,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   row.each_token(
       floor, [&](int token, float x) { best.raise(ArgMax::of(with_noise(d, token, x), token)); });
   const int winner = best.best_of_row().index();
-  each_mark(k, d, of_recent, [&](Mark& mark) {
-    if (mark.token == winner) row.logits[winner] = mark.bias;
+  each_adjustment(k, d, of_recent, [&](Adjustment& adjustment) {
+    if (adjustment.token == winner) row.logits[winner] = adjustment.bias;
   });
   if (threadIdx.x == 0) put(0, winner, row.logits[winner]);
 }
