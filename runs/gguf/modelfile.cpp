@@ -32,6 +32,8 @@ std::string modelfile_for(const ModelSource& source, const std::string& file_nam
   set("min_p", sampling.min_p);
   set("repeat_penalty", sampling.repetition_penalty);
   if (sampling.repetition_penalty != 1) set("repeat_last_n", source.spec.context);
+  if (sampling.repetition_penalty != 1 && source.spec.family == "qwen3")
+    note("note: Ollama 0.24 applies no repetition_penalty to a qwen3");
   if (source.generation["max_new_tokens"]) set("num_predict", request.max_new_tokens);
 
   // Where Ollama runs the file in llama.cpp, it too knows only three stop tokens.

@@ -116,9 +116,11 @@ def test_llama_cpp_has_our_sampling_defaults(own):
 
 
 def test_what_cannot_travel_is_named():
-    make_model("qwen3", stop_strings=["k", '"""'], max_new_tokens=5, suppress_tokens=[3])
+    keys = {"stop_strings": ["k", '"""'], "max_new_tokens": 5, "suppress_tokens": [3]}
+    keys["repetition_penalty"] = 1.1
+    make_model("qwen3", **keys)
     notes = export()
-    for words in ["stop_strings", "max_new_tokens", "suppress_tokens", "Qwen's tokenizer", '"""']:
+    for words in [*keys, "Qwen's tokenizer", '"""']:
         assert words in notes
 
 
