@@ -15,7 +15,7 @@ void tokenize_command(const Invocation& given) {
   invocation.unused = {"Device"};
   std::string name, text, file, messages, chat_template;
   bool decode = false, no_special = false, render = false, no_generation_prompt = false,
-       json = false;
+       continue_final_message = false, json = false;
   Runtime runtime;
   Options options;
   options.add("model", &name, "a model, a tokenizer.json, or byte").alias("m").alias("tokenizer");
@@ -29,6 +29,8 @@ void tokenize_command(const Invocation& given) {
               "a JSON file of messages, for the chat template; - is standard input");
   options.add("render", &render, "print their text, not its ids");
   options.add("no_generation_prompt", &no_generation_prompt, "end them without a reply's header");
+  options.add("continue_final_message", &continue_final_message,
+              "end them within the last message");
   options.add("chat_template", &chat_template, "a Jinja file, chatml or a model [the model's]");
   runtime.add_training_options(options);
   invocation.parse(options);
@@ -37,8 +39,11 @@ void tokenize_command(const Invocation& given) {
     refuse("give the text with -p or with -f, not both");
   if (!messages.empty() && (options.is_given("prompt") || !file.empty() || decode))
     refuse("--messages cannot be used with -p, -f or --decode");
-  if (messages.empty() && (render || no_generation_prompt || !chat_template.empty()))
-    refuse("--render, --no-generation-prompt and --chat-template need --messages");
+  if (messages.empty() &&
+      (render || no_generation_prompt || continue_final_message || !chat_template.empty()))
+    refuse(
+        "--render, --no-generation-prompt, --continue-final-message and --chat-template need "
+        "--messages");
 
   const auto print_ids = [&](const std::vector<int32_t>& ids) {
     print_result(json ? json_line({{"ids", ids}}) : fmt::format("{}\n", fmt::join(ids, " ")));
@@ -48,7 +53,8 @@ void tokenize_command(const Invocation& given) {
     const ChatTemplate format(with_chat_template(tokenizer, chat_template));
     Chat chat =
         Chat::from_json(read_prompt_file(messages), messages == "-" ? "standard input" : messages);
-    if (no_generation_prompt) chat.add_generation_prompt = false;
+    if (continue_final_message) chat.continue_final_message = true;
+    if (no_generation_prompt || continue_final_message) chat.add_generation_prompt = false;
     if (!render) return print_ids(format.encode(chat));
     text = format.render(chat).text;
     return print_result(json ? json_line({{"text", text}}) : text);

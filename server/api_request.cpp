@@ -26,6 +26,9 @@ constexpr std::array kSamplingFields = {
     "temperature",       "top_p", "top_k", "min_p",      "presence_penalty",
     "frequency_penalty", "seed",  "stop",  "ignore_eos", "repetition_penalty"};
 
+/// Fields that say where a chat's prompt ends.
+constexpr std::array kEndingFields = {"add_generation_prompt", "continue_final_message"};
+
 /// Fields that do not change the output.
 const std::set<std::string_view> kHarmlessFields = {"user",
                                                     "metadata",
@@ -144,6 +147,7 @@ class ApiReader::Body {
     known_.insert(field);
     return blaming(field, [&] { return use(json_[field]); });
   }
+  const Json& json() const { return json_; }
   bool has(std::string_view field) const { return static_cast<bool>(json_[field]); }
   bool flag(std::string_view field, bool fallback = false) {
     return read(field, [&](const Json& value) { return value.boolean(fallback); });
@@ -232,7 +236,7 @@ Chat ApiReader::read_chat(Body& body) const {
     chat.messages = all.find("messages")->items();
   });
   body.read("chat_template_kwargs", [&](const Json& field) {
-    chat.add_generation_prompt = field["add_generation_prompt"].boolean(true);
+    for (const char* name : kEndingFields) field[name].boolean(false);
     if (field) chat.variables = all.find("chat_template_kwargs")->entries();
   });
   body.read("reasoning_effort", [&](const Json& field) {
@@ -240,7 +244,8 @@ Chat ApiReader::read_chat(Body& body) const {
     if (field.string() != "none") field.refuse_value("only none is supported");
     chat.variables.insert(chat.variables.begin(), {"enable_thinking", false});
   });
-  chat.add_generation_prompt = body.flag("add_generation_prompt", chat.add_generation_prompt);
+  for (const char* name : kEndingFields) body.flag(name);
+  blaming("continue_final_message", [&] { chat.read_ending(body.json()); });
   return chat;
 }
 

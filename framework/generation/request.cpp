@@ -25,8 +25,8 @@ void GenerationRequest::check(int64_t vocab_size, int64_t context) const {
   if (alternatives < 0 || alternatives > kMostAlternatives)
     refuse("at most {} alternatives to a token are listed, not {}", kMostAlternatives,
            alternatives);
-  if (speculate < 0 || speculate > kMostGuesses)
-    refuse("a draft has at most {} tokens, not {}", kMostGuesses, speculate);
+  if (speculate < 0 || speculate > kLongestDraft)
+    refuse("a draft has at most {} tokens, not {}", kLongestDraft, speculate);
 }
 
 }  // namespace backspool

@@ -12,7 +12,7 @@
 namespace backspool {
 
 struct GenerationRequest {
-  static constexpr int64_t kMostAlternatives = 20, kMostGuesses = 32;
+  static constexpr int64_t kMostAlternatives = 20, kLongestDraft = 32;
 
   std::vector<int32_t> prompt;
   int64_t max_new_tokens = 256;

@@ -9,7 +9,7 @@
 namespace backspool {
 namespace {
 
-static_assert(GenerationRequest::kMostGuesses <= kernel::Draw::kMostRecent);
+static_assert(GenerationRequest::kLongestDraft <= kernel::Draw::kMostRecent);
 
 constexpr int64_t kShortestNgram = 2, kLongestNgram = 16;
 

@@ -55,7 +55,8 @@ def _items(given: Any) -> list[Any]:
 
 def _take_variables(settings: dict[str, Any]) -> dict[str, Any]:
     """The keywords that are for the chat template, as a JSON request has them."""
-    taken = {key: settings.pop(key, None) for key in ("tools", "chat_template_kwargs")}
+    keys = ("tools", "chat_template_kwargs", "continue_final_message")
+    taken = {key: settings.pop(key, None) for key in keys}
     return {key: value for key, value in taken.items() if value is not None}
 
 
@@ -165,6 +166,7 @@ class Model:
         """Replies to a list of messages, or as `generate` does to a list of those.
 
         The template also sees `tools`, and the variables in the dict `chat_template_kwargs`.
+        With `continue_final_message`, the model goes on with the last message.
         """
         return self._complete(messages, settings, is_chat=True)
 

@@ -38,6 +38,7 @@ GenerationRequest request_of_line(const std::string& text, SampleOptions own,
   options.add("instruct", &own.instruct, "");
   for (const auto& [key, value] : line.members()) {
     if (key == "prompt" || key == "messages" || key == "chat_template_kwargs" || !value) continue;
+    if (key == "add_generation_prompt" || key == "continue_final_message") continue;
     if (key == "chat_template") refuse("give the chat template with --chat-template");
     if (options.find(key) != nullptr) {
       options.apply({setting_from(key, value)});
@@ -46,7 +47,8 @@ GenerationRequest request_of_line(const std::string& text, SampleOptions own,
                             excerpt(key)));
     }
   }
-  if (line["messages"]) return maker.from_chat(own, without_last_reply(Chat::from_json(text, "it")));
+  if (line["messages"])
+    return maker.from_chat(own, without_last_reply(Chat::from_json(text, "it")));
   if (!line["prompt"].is_array())
     return maker.from_prompt(own, line["prompt"].string(), Chat::with_variables_of(text, "it"));
   std::vector<int32_t> ids;

@@ -138,8 +138,8 @@ void SampleOptions::add_sampling_options(Options& options) {
   options.add("seed", &seed, "of the draws [random]");
   options.add("stop", &stop, "end before this text; may be repeated");
   options.add("ignore_eos", &ignore_eos, "go on past the end-of-text token");
-  options.add("speculate", &speculate, "guess up to this many tokens from the context")
-      .between(0, GenerationRequest::kMostGuesses);
+  options.add("speculate", &speculate, "speculative decoding: draft up to this many tokens")
+      .between(0, GenerationRequest::kLongestDraft);
   const Heading chat(options, "Chat");
   options.add("system", &system, "a system turn before the conversation");
   options.add("chat_template", &chat_template, "a Jinja file, chatml or a model [the model's]");

@@ -164,6 +164,15 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights(hub, command):
     assert not any("safetensors" in name for _, name, _ in hub.seen)
 
 
+@pytest.mark.parametrize("home", ["$PLACE/a", "${PLACE}a/$UNSET/${PLACE/$", "~/$WORD$WORD"])
+def test_variables_in_the_caches_path_are_expanded(hub, monkeypatch, home):
+    for name, value in {"PLACE": "there", "WORD": "$PLACE", "HOME": str(Path.cwd())}.items():
+        monkeypatch.setenv(name, value)
+    greedy("owner/tiny", env={"HF_HOME": home})
+    expanded = os.path.expandvars(os.path.expanduser(home))  # As huggingface_hub does.
+    assert Path(expanded, "hub/models--owner--tiny/refs/main").read_text() == COMMIT
+
+
 def test_a_broken_transfer_is_resumed_while_it_advances(hub):
     hub.file_host.breaks = 8
     assert greedy("owner/tiny") == greedy(MODELS / "qwen2")

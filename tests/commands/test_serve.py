@@ -153,6 +153,37 @@ def test_a_length_of_minus_1_fills_the_context(chat_model):
             assert answer["usage"]["total_tokens"] == 70
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_final_message_is_continued_wherever_it_is_asked(server, chat_model, is_nested):
+    flag = {"continue_final_message": True}
+    chat = {"messages": turns("a", "the c")} | (
+        {"chat_template_kwargs": flag} if is_nested else flag
+    )
+    keys = {"temperature": 0, "max_tokens": 5}
+    prompt = "[user]a\n[assistant]the c"
+    ids = server.ask("/tokenize", {"prompt": prompt})["tokens"]
+    assert server.ask("/tokenize", chat)["tokens"] == ids
+    (choice,) = server.ask(CHAT, chat | keys)["choices"]
+    assert [choice["message"]["content"]] == texts(server.complete(prompt=prompt, **keys))
+    line = json.dumps(chat).encode()
+    assert row("sample", m=chat_model, prompts="-", k=1, input=line)["prompt_ids"] == ids
+    assert row("tokenize", m=chat_model, messages="-", input=line)["ids"] == ids
+    bare = {"m": chat_model, "messages": "-", "input": json.dumps(chat["messages"]).encode()}
+    assert row("tokenize", "--continue-final-message", **bare)["ids"] == ids
+    error = server.ask(CHAT, chat | {"add_generation_prompt": True}, 400)["error"]
+    assert error["param"] == "continue_final_message"
+
+
+def test_many_template_variables_are_taken(server, chat_model):
+    """So many that comparing each with the rest would stall the suite."""
+    variables = {f"key{i}": i for i in range(100_000)} | {"heading": "H"}
+    chat = {"messages": turns("a"), "chat_template_kwargs": variables}
+    line = json.dumps(chat | {"heading": "outer"}).encode()
+    ids = row("tokenize", m=chat_model, messages="-", input=line)["ids"]
+    assert ids == server.ask("/tokenize", chat)["tokens"]
+    assert server.ask("/detokenize", {"tokens": ids})["prompt"].startswith("H[user]")
+
+
 def test_no_reasoning_effort_turns_thinking_off(chat_model):
     Path("own.jinja").write_text("{{ messages[0].content }}{{ enable_thinking }}")
     body = {"messages": turns("a"), "reasoning_effort": "none"}

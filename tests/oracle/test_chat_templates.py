@@ -68,6 +68,23 @@ def test_public_templates(tokenizer):
     assert rendered > len(files) * len(CHATS) * 0.75
 
 
+def test_a_final_message_is_continued(tokenizer):
+    files = sorted(shared("chat_templates").glob("*.jinja"))
+    chat = {"messages": turns("Hi", "Yes", "Why?", "It is\u00a0 "), "continue_final_message": True}
+    rendered = 0
+    for file in files:
+        result = ours(chat, chat_template=file)
+        try:
+            whole = chat | {"add_generation_prompt": False}
+            expected = theirs(tokenizer, whole, chat_template=file.read_text())
+        except Exception:
+            assert result.returncode == 2, file.name
+        else:
+            assert result.out == expected, (file.name, result.err)
+            rendered += 1
+    assert rendered > len(files) * 0.75
+
+
 USUAL = "{{ bos_token, eos_token, pad_token, unk_token, image_token, messages[0].content }}"
 NAMED = [
     {"name": "tool_use", "template": "{{ tools | tojson }}"},

@@ -1,10 +1,11 @@
 """The `openai` package as the server's client, and transformers for the right answers."""
 
+import json
 import math
 
 import pytest
 from chats import turns, write_records
-from program import prose, row
+from program import attempt, prose, row, shared
 from serving import Server
 
 openai = pytest.importorskip("openai")
@@ -227,6 +228,29 @@ def test_the_client_gathers_choices_whose_first_text_is_held_back(client, chat, 
         assert [t.token for t in theirs.logprobs.content] == [
             t.token for t in ours.logprobs.content
         ]
+
+
+def test_a_reply_may_be_sent_back_as_the_package_dumps_it(chat, chat_model):
+    reply = chat(messages=turns("a"), max_tokens=3, temperature=0).choices[0].message
+    assert reply.model_dump()["tool_calls"] is None
+    plain = turns("a", reply.content, "b")
+    lines = [
+        plain,
+        *([plain[0], reply.model_dump() | more, plain[2]] for more in [{}, {"annotations": []}]),
+    ]
+    write_records("chats.jsonl", [{"messages": messages} for messages in lines])
+    assert (
+        chat(messages=lines[1], max_tokens=1).usage.prompt_tokens
+        == chat(messages=plain, max_tokens=1).usage.prompt_tokens
+    )
+    for template in sorted(shared("chat_templates").glob("*.jinja")):
+        keys = {"m": chat_model, "chat_template": template, "k": 0, "device": "cpu", "threads": 1}
+        result = attempt("sample", "--json", prompts="chats.jsonl", **keys)
+        if result.returncode != 0:  # Then the template needs more than a plain chat.
+            assert "chats.jsonl, line 1" in result.err, result.err
+            continue
+        first, *others = (json.loads(line)["prompt_ids"] for line in result.stdout.splitlines())
+        assert others == [first, first], template.name
 
 
 def test_the_context_bounds_a_reply(chat, complete):

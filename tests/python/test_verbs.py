@@ -161,6 +161,8 @@ def test_a_template_gets_its_variables(model):
     chat = [{"role": "developer", "content": ""}]
     stream = model.stream(chat, chat_template="own.jinja", tools=[{"name": "a"}])
     assert model.decode(stream.result.prompt_ids) == "a system"
+    result = model.chat(turns("a", "the c"), continue_final_message=True, max_new_tokens=1)
+    assert model.decode(result.prompt_ids) == "[user]a\n[assistant]the c"
 
 
 def test_streams_join_into_what_generate_gives(model):

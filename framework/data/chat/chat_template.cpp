@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "framework/core/reporting.h"
+#include "framework/data/jinja/strings.h"
 #include "framework/data/text.h"
 
 namespace backspool {
@@ -39,13 +40,24 @@ Chat Chat::from_json(std::string_view text, const std::string& place) {
 Chat Chat::with_variables_of(std::string_view object, const std::string& place) {
   const Json checked = Json::parse(object, place), nested = checked["chat_template_kwargs"];
   const jinja::Value all = jinja::Value::from_json(object);
-  Chat chat{.variables = all.entries(),
-            .add_generation_prompt = checked["add_generation_prompt"].boolean(
-                nested["add_generation_prompt"].boolean(true))};
+  Chat chat{.variables = all.entries()};
+  chat.read_ending(checked);
   if (!nested) return chat;
-  for (const auto& [name, value] : all.find("chat_template_kwargs")->entries())
-    jinja::put(chat.variables, name, value);
+  std::erase_if(chat.variables,
+                [&](const auto& variable) { return nested.has(variable.first.string()); });
+  const jinja::Entries& more = all.find("chat_template_kwargs")->entries();
+  chat.variables.insert(chat.variables.end(), more.begin(), more.end());
   return chat;
+}
+
+void Chat::read_ending(const Json& object) {
+  const auto flag = [&](const char* name, bool fallback) {
+    return object[name].boolean(object["chat_template_kwargs"][name].boolean(fallback));
+  };
+  continue_final_message = flag("continue_final_message", false);
+  add_generation_prompt = flag("add_generation_prompt", !continue_final_message);
+  if (continue_final_message && add_generation_prompt)
+    refuse("continue_final_message and add_generation_prompt are both true; choose one");
 }
 
 void Chat::add(std::string_view role, std::string_view content) {
@@ -56,7 +68,9 @@ ChatTemplate::ChatTemplate(std::shared_ptr<const Tokenizer> tokenizer)
     : tokenizer_(std::move(tokenizer)) {
   const std::map<std::string, std::string>& sources = tokenizer_->chat_settings().templates;
   if (sources.empty())
-    refuse("the model has no chat template; set --chat-template to chatml, to another model or to a Jinja file");
+    refuse(
+        "the model has no chat template; set --chat-template to chatml, to another model or to a "
+        "Jinja file");
   if (sources.contains("default")) usual_.emplace(sources.at("default"), "the chat template");
   if (sources.contains("tool_use"))
     for_tools_.emplace(sources.at("tool_use"), "the chat template for tools");
@@ -72,7 +86,27 @@ const jinja::Template& ChatTemplate::template_for(const Chat& chat) const {
   return *usual_;
 }
 
+// A message that is to be continued gets a mark at its end, and the text is cut there.
 jinja::Rendering ChatTemplate::render(const Chat& chat) const {
+  if (!chat.continue_final_message) return render_whole(chat);
+  const std::string mark = "Qz7continued";
+  const jinja::Value* content = chat.messages.back().find("content");
+  if (content == nullptr || !content->is(jinja::Kind::string))
+    refuse("continue_final_message needs a last message whose content is a string");
+  Chat marked = chat;
+  marked.messages.back() =
+      with_field(chat.messages.back(), "content", content->string() + mark + " ");
+  std::string text = render_whole(marked).text;
+  const size_t end = text.rfind(mark);
+  if (end == std::string::npos)
+    refuse("continue_final_message is set, but the chat template drops the last message");
+  // If the space is gone, the template trims its messages, and the model never saw one end so.
+  const bool is_trimmed = text[end + mark.size()] != ' ';
+  text.resize(end);
+  return {is_trimmed ? std::string(jinja::strip(text, jinja::Ends::right)) : text};
+}
+
+jinja::Rendering ChatTemplate::render_whole(const Chat& chat) const {
   // Of two variables with one name, the later counts.
   jinja::Entries variables = {{"tools", jinja::Value::none()}, {"documents", jinja::Value::none()}};
   for (const auto& [name, text] : tokenizer_->chat_settings().tokens)

@@ -23,6 +23,8 @@ struct Chat {
   static Chat from_json(std::string_view text, const std::string& place);
   /// With no messages yet. The variables are an object's keys, and its `chat_template_kwargs`.
   static Chat with_variables_of(std::string_view object, const std::string& place);
+  /// Sets the two flags for the text's end from an object, or else its `chat_template_kwargs`.
+  void read_ending(const Json& object);
   void add(std::string_view role, std::string_view content);
 
   jinja::List messages;
@@ -31,6 +33,8 @@ struct Chat {
   /// Whether the text goes on to where a reply would begin.
   bool add_generation_prompt = true;
   std::optional<std::tm> time;  ///< For `strftime_now`; by default, the local time.
+  /// Whether the text ends within the last message, for the model to go on from there.
+  bool continue_final_message = false;
 };
 
 /// Hides the text around it from a template's searches. `render` removes it.
@@ -42,10 +46,10 @@ class ChatTemplate {
   /// Refuses a tokenizer that has no template.
   explicit ChatTemplate(std::shared_ptr<const Tokenizer> tokenizer);
 
-  /// What training, `sample`, the server and Python do to a chat before it is rendered. Its messages
-  /// become `plain_messages`, in the form that the template reads. A role or a bare call that the
-  /// template does not know is refused, since most would drop it without a word. A typed special
-  /// token stays text unless it is trusted, and `typed` gains it.
+  /// What training, `sample`, the server and Python do to a chat before it is rendered. Its
+  /// messages become `plain_messages`, in the form that the template reads. A role or a bare call
+  /// that the template does not know is refused, since most would drop it without a word. A typed
+  /// special token stays text unless it is trusted, and `typed` gains it.
   Chat normalized(Chat chat, bool trusts_special_tokens,
                   std::set<std::string>* typed = nullptr) const;
 
@@ -65,6 +69,7 @@ class ChatTemplate {
   bool mentions(std::string_view text) const;
 
  private:
+  jinja::Rendering render_whole(const Chat& chat) const;
   const jinja::Template& template_for(const Chat& chat) const;
   jinja::Value with_known_role(const jinja::Value& message) const;
 
