@@ -162,7 +162,7 @@ Chat ChatTemplate::normalized(Chat chat, bool trusts_special_tokens,
     if (message.find("tool_calls") != nullptr && !message.find("content")->is_true() &&
         !mentions("tool_calls")) {
       refuse(
-          "the chat template knows no tool_calls; write the calls into content, or use a template "
+          "the chat template knows no tool_calls; give those messages a content, or use a template "
           "that has tools");
     }
     message = as_text(habits_.suited(with_known_role(message)));
