@@ -16,22 +16,33 @@
 // An adapter's low-rank term is only a little more depth, so it takes the last steps of each tile.
 //
 // An Epilogue says whether the weights are stored as [depth, columns] (`kNMajor`), where each half
-// of a tile's weights starts (`first_weight`), and what its warps do before a tile is ready
-// (`prefetch`) and with it (`run`).
+// of a tile's weights starts (`first_weight`), and what its warps do with a tile (`run`).
 #pragma once
 
 #include "framework/backends/gpu/cuda/tma.cuh"
 
 namespace backspool::gpu::fused {
 
-constexpr int kRows = 128, kColumns = 256, kWarpgroup = 4 * kWarp, kEpilogueThreads = 7 * kWarp;
+constexpr int kRows = 128, kColumns = 256, kWarpgroup = 4 * kWarp;
+/// One wgmma of 256 columns reads its inputs once, where two of 128 would read them twice. It needs
+/// more registers than a block of four warpgroups may start with, which leaves three epilogue
+/// warps.
+constexpr int kEpilogueThreads = 3 * kWarp, kThreads = 3 * kWarpgroup;
 constexpr int kRingBytes = 144 << 10;
 
 [[maybe_unused]] constexpr int kEpilogueWarps = kEpilogueThreads / kWarp;
-constexpr int kDepth = 32;  // Of a stage. Many thin stages hide latency better than a few thick.
+/// Of a stage. Many thin stages hide latency best, but TMA is quicker with rows of 128 bytes.
+template <class Epilogue>
+constexpr int kDepthOf = Epilogue::kNMajor ? 32 : 64;
 using ResultTile = SharedTile<kRows, kColumns>;
 constexpr int kSumsOffset = kRingBytes + ResultTile::kBytes + 256;  // After the barriers.
 constexpr int kSharedBytes = kSumsOffset + 2 * kEpilogueThreads * 8 * sizeof(float);
+
+/// nvcc may turn `Pack::put` into four narrow stores in the loops of an epilogue.
+BACKSPOOL_DEVICE void store_whole(bf16* to, const Pack<bf16, 8>& pack) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(pack.words[0]),
+               "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]));
+}
 
 struct Term {
   CUtensorMap inputs, weights;
@@ -123,12 +134,9 @@ class Pipeline {
 #pragma unroll
         for (int p = 0; p < kDepth; p += 16) {
           const WeightTile b = weights(ring.stage);
-#pragma unroll
-          for (int n = 0; n < kColumns; n += 128) {
-            wgmma_ss<128, false, Epilogue::kNMajor>(
-                sums + n / 2, inputs(ring.stage).descriptor(warpgroup * 64, p),
-                Epilogue::kNMajor ? b.descriptor(p, n) : b.descriptor(n, p), step > 0 || p > 0);
-          }
+          wgmma_ss<kColumns, false, Epilogue::kNMajor>(
+              sums, inputs(ring.stage).descriptor(warpgroup * 64, p),
+              Epilogue::kNMajor ? b.descriptor(p, 0) : b.descriptor(0, p), step > 0 || p > 0);
         }
         wgmma_commit();
         // This step's wgmmas stay in flight. The previous step's are done, so its stage is free.
@@ -152,7 +160,6 @@ class Pipeline {
 
   BACKSPOOL_DEVICE void run_epilogue() const {
     each_tile([&](TileIndex at, int number) {
-      epilogue_.prefetch(at, threadIdx.x - 2 * kWarpgroup);
       result_full().wait(number);
       epilogue_.run(at, result(), threadIdx.x - 2 * kWarpgroup);
       result_empty().arrive();
@@ -160,6 +167,7 @@ class Pipeline {
   }
 
  private:
+  static constexpr int kDepth = kDepthOf<Epilogue>;
   using InputTile = SharedTile<kRows, kDepth>;
   using WeightTile = std::conditional_t<Epilogue::kNMajor, SharedTile<kDepth, kColumns>,
                                         SharedTile<kColumns, kDepth>>;
@@ -214,7 +222,7 @@ BACKSPOOL_DEVICE void cluster_sync() {
 #endif
 
 template <class Epilogue>
-__global__ void BACKSPOOL_CLUSTER_OF_TWO __launch_bounds__(4 * kWarpgroup, 1)
+__global__ void BACKSPOOL_CLUSTER_OF_TWO __launch_bounds__(kThreads, 1)
     fused_gemm(const __grid_constant__ Operands operands,
                const __grid_constant__ Epilogue epilogue) {
 #if BACKSPOOL_HOPPER
@@ -224,13 +232,11 @@ __global__ void BACKSPOOL_CLUSTER_OF_TWO __launch_bounds__(4 * kWarpgroup, 1)
   cluster_sync();
   pdl_wait();
   const int warpgroup = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
-  if (warpgroup >= 2) {  // Seven epilogue warps and the producer give registers to the consumers.
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
+  if (warpgroup >= 2) {
     if (threadIdx.x < 2 * kWarpgroup + kEpilogueThreads) pipeline.run_epilogue();
     if (threadIdx.x == 2 * kWarpgroup + kEpilogueThreads) pipeline.produce();
     __syncwarp();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
     pipeline.consume(warpgroup);
   }
   cluster_sync();  // Neither block may leave while the other can still signal it.
@@ -241,6 +247,7 @@ __global__ void BACKSPOOL_CLUSTER_OF_TWO __launch_bounds__(4 * kWarpgroup, 1)
 template <class Epilogue>
 void launch_gemm(Gpu& gpu, const Epilogue& epilogue, In inputs, In weights, int64_t rows,
                  int64_t columns, int64_t depth, const kernel::LowRank& adapter = {}) {
+  constexpr int kDepth = kDepthOf<Epilogue>;
   const auto matrix = [](In array, int64_t height, int64_t width, int box_rows, int box_columns) {
     return make_tensor_map(array.data, {width, height, 1, 1}, {width, width, width}, box_rows,
                            box_columns);
@@ -257,8 +264,8 @@ void launch_gemm(Gpu& gpu, const Epilogue& epilogue, In inputs, In weights, int6
       .rows = int(rows),
       .across = int(ceil_div(columns, kColumns))};
   const int64_t clusters = std::min<int64_t>(gpu.multiprocessors / 2, TileIndex::count(operands));
-  launch_kernel(gpu, fused_gemm<Epilogue>, {dim3(2 * clusters), 4 * kWarpgroup, kSharedBytes},
-                operands, epilogue);
+  launch_kernel(gpu, fused_gemm<Epilogue>, {dim3(2 * clusters), kThreads, kSharedBytes}, operands,
+                epilogue);
 }
 
 inline bool is_worth_fusing(const Gpu& gpu, In inputs, In weights, int64_t rows, int64_t columns,

@@ -35,38 +35,44 @@ struct Odds : kernel::HeadLoss {
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
     return tile * kColumns + half * (kColumns / 2);
   }
-  BACKSPOOL_DEVICE void prefetch(TileIndex /*at*/, int /*thread*/) const {}
 
-  /// A warp takes whole rows of the tile, and its nth lane keeps the numbers of its nth row.
+  /// A thread takes an eighth of a row at a time, so few shuffles add up the row.
   BACKSPOOL_DEVICE void run(TileIndex at, ResultTile tile, int thread) const {
-    const int lane = thread % kWarp, column = at.column * kColumns + lane * 8;
+    constexpr int kLanes = 8, kDown = kEpilogueThreads / kLanes;
     const int top = at.row * kRows, height = min(kRows, int(loss.rows) - top);
-    const int own = thread / kWarp + lane * kEpilogueWarps, columns = loss.columns,
-              classes = loss.classes;
-    const float own_shift = own < height ? -of_row[top + own] * kLog2e : 0;
-    const int own_target = own < height ? loss.targets[top + own] : 0;
-    bf16* out = loss.logits.as<bf16>() + int64_t{top} * columns + column;
-    float own_sum = 0;
-#pragma unroll 2
-    for (int n = 0, r = thread / kWarp; r < height; ++n, r += kEpilogueWarps) {
-      const Eight logits = load_shared(tile.chunk(r, lane * 8));
-      const float shift = shuffle(own_shift, n);
-      const int target = shuffle(own_target, n);
-      float odds[8], sum = 0;
+    const int columns = loss.columns, classes = loss.classes, within = thread % kLanes * 8;
+    const auto numbers_of = [&](int r) {
+      return r < height ? std::pair(of_row[top + r], loss.targets[top + r]) : std::pair(0.0F, 0);
+    };
+    auto next = numbers_of(thread / kLanes);
+    for (int r = thread / kLanes; r - thread % kWarp / kLanes < height; r += kDown) {
+      const float shift = -next.first * kLog2e;
+      const int target = next.second;
+      next = numbers_of(r + kDown);
+      bf16* out = loss.logits.as<bf16>() + int64_t{top + r} * columns;
+      Eight logits[kColumns / kLanes / 8];
 #pragma unroll
-      for (int j = 0; j < 8; ++j) odds[j] = fast_exp2(fmaf(logits[j], kLog2e, shift));
-      if (column + 8 > classes || unsigned(target - column) < 8) {
+      for (int i = 0; i < std::size(logits); ++i)
+        logits[i] = load_shared(tile.chunk(r, within + i * kLanes * 8));
+      float sum = 0;
 #pragma unroll
-        for (int j = 0; j < 8; ++j)
-          odds[j] = column + j < classes && column + j != target ? odds[j] : 0;
+      for (int i = 0; i < std::size(logits); ++i) {
+        const int column = at.column * kColumns + within + i * kLanes * 8;
+        float odds[8];
+#pragma unroll
+        for (int j = 0; j < 8; ++j) odds[j] = fast_exp2(fmaf(logits[i][j], kLog2e, shift));
+        if (column + 8 > classes || unsigned(target - column) < 8) {
+#pragma unroll
+          for (int j = 0; j < 8; ++j)
+            odds[j] = column + j < classes && column + j != target ? odds[j] : 0;
+        }
+        if (r < height && column < columns) store_whole(out + column, Eight::of(odds));
+        sum +=
+            (odds[0] + odds[1]) + (odds[2] + odds[3]) + ((odds[4] + odds[5]) + (odds[6] + odds[7]));
       }
-      if (column < columns) Eight::of(odds).put(out, r * columns);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) sum += odds[j];
-      sum = warp_reduce(sum);
-      if (lane == n) own_sum = sum;
+      sum = warp_reduce(sum, Add(), kLanes);
+      if (r < height && within == 0) partial[int64_t{top + r} * tiles + at.column] = sum;
     }
-    if (own < height) partial[int64_t{top + own} * tiles + at.column] = own_sum;
   }
 
   // The rest are for a warp that has a row to itself.

@@ -26,7 +26,6 @@ struct Up : kernel::MlpUp {
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
     return tile * kOutputs + half * (Inputs::kParts == 2 ? hidden : kColumns / 2);
   }
-  BACKSPOOL_DEVICE void prefetch(TileIndex /*at*/, int /*thread*/) const {}
 
   BACKSPOOL_DEVICE void run(TileIndex at, ResultTile tile, int thread) const {
     constexpr int kAcross = kOutputs / 8, kDown = kEpilogueThreads / kAcross;
@@ -44,7 +43,7 @@ struct Up : kernel::MlpUp {
     bf16* pres = pre.as<bf16>() + int64_t{top} * Inputs::kParts * hidden + column;
     bf16* outs = out.as<bf16>() + int64_t{top} * hidden + column;
     Inputs next = take(thread / kAcross);
-#pragma unroll 2
+#pragma unroll 4
     for (int r = thread / kAcross; r < height; r += kDown) {
       Inputs inputs = next;
       next = take(r + kDown);
@@ -56,9 +55,9 @@ struct Up : kernel::MlpUp {
               : "+r"(inputs.parts[i].words[w])
               : "r"(shift.parts[i].words[w]));
         }
-        if (pre) inputs.parts[i].put(pres, (r * Inputs::kParts + i) * width);
+        if (pre) store_whole(pres + (r * Inputs::kParts + i) * width, inputs.parts[i]);
       }
-      inputs.output().put(outs, r * width);
+      store_whole(outs + r * width, inputs.output());
     }
   }
 };
@@ -74,40 +73,40 @@ struct DownBackward : kernel::MlpDownBackward {
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
     return tile * kColumns + half * (kColumns / 2);
   }
-  BACKSPOOL_DEVICE void prefetch(TileIndex at, int thread) const {
-    if (width >= 2048) return;  // A deep tile leaves time to wait, and the burst would delay TMA.
-    const int column = at.column * kColumns + thread % 4 * 64, top = at.row * kRows * kParts;
-    const int end = column < hidden ? min(top + kRows * kParts, int(rows) * kParts) : 0;
-    for (int r = top + thread / 4; r < end; r += kEpilogueThreads / 4)
-      prefetch_to_l2(pre.as<bf16>() + r * hidden + column);
-  }
 
   BACKSPOOL_DEVICE void run(TileIndex at, ResultTile tile, int thread) const {
-    constexpr int kAhead = 5 - kParts;  // Rows that are on their way from memory.
+    constexpr int kAhead = 11 / kParts;  // Rows that are on their way from memory.
     const int within = thread % kWarp * 8, column = at.column * kColumns + within;
     const int top = at.row * kRows, width = hidden;
     const int height = column < width ? min(kRows, int(rows) - top) : 0;
     bf16* pres = pre.as<bf16>() + int64_t{top} * kParts * hidden + column;
     bf16* outs = out.as<bf16>() + int64_t{top} * hidden + column;
     float sums[kParts][8] = {};
-    Inputs ring[kAhead];
-    const auto fetch = [&](Inputs& to, int r) {
+    // A wait for one load is a wait for all that are in flight, so rows go in batches.
+    Inputs coming[kAhead];
+    const auto fetch = [&](int first) {
 #pragma unroll
-      for (int i = 0; i < kParts; ++i) {
-        if (r < height) to.parts[i] = Pack<bf16, 8>::at(pres, (r * kParts + i) * width);
+      for (int a = 0, r = first; a < kAhead; ++a, r += kEpilogueWarps) {
+#pragma unroll
+        for (int i = 0; i < kParts; ++i) {
+          if (r < height) coming[a].parts[i] = Pack<bf16, 8>::at(pres, (r * kParts + i) * width);
+        }
       }
     };
-#pragma unroll
-    for (int a = 0; a < kAhead; ++a) fetch(ring[a], thread / kWarp + a * kEpilogueWarps);
+    fetch(thread / kWarp);
     for (int r = thread / kWarp; r < height;) {
+      Inputs batch[kAhead];
+#pragma unroll
+      for (int a = 0; a < kAhead; ++a) batch[a] = coming[a];
+      fetch(r + kAhead * kEpilogueWarps);
 #pragma unroll
       for (int a = 0; a < kAhead; ++a, r += kEpilogueWarps) {
         if (r >= height) break;
-        const auto y = ring[a].differentiate(load_shared(tile.chunk(r, within)), sums);
+        const auto y = batch[a].differentiate(load_shared(tile.chunk(r, within)), sums);
 #pragma unroll
-        for (int i = 0; i < kParts; ++i) ring[a].parts[i].put(pres, (r * kParts + i) * width);
-        if (out) y.put(outs, r * width);
-        fetch(ring[a], r + kAhead * kEpilogueWarps);
+        for (int i = 0; i < kParts; ++i)
+          store_whole(pres + (r * kParts + i) * width, batch[a].parts[i]);
+        if (out) store_whole(outs + r * width, y);
       }
     }
     if (dbias) gather(at, sums, thread);

@@ -18,8 +18,9 @@ BACKSPOOL_DEVICE uint32_t shared_address(const void* pointer) {
 /// Rows of kWidth bfloat16 elements in shared memory, laid out as TMA and wgmma expect: in panels
 /// of at most 64 columns, and swizzled. That is, a row's 16-byte chunks are permuted so that eight
 /// rows of a column never share a bank. It starts at a multiple of 1024 bytes.
-template <int kRows, int kWidth>
+template <int kRows_, int kWidth_>
 struct SharedTile {
+  static constexpr int kRows = kRows_, kWidth = kWidth_;
   static constexpr int kPanelWidth = kWidth < 64 ? kWidth : 64, kPanels = kWidth / kPanelWidth;
   static constexpr int kRowBytes = 2 * kPanelWidth, kPanelBytes = kRows * kRowBytes;
   static constexpr int kBytes = kPanels * kPanelBytes;
@@ -78,6 +79,12 @@ BACKSPOOL_DEVICE void ldmatrix(uint32_t (&to)[4], uint32_t address) {
   }
 }
 
+/// Transposes an 8 x 8 matrix, of which each lane has a pair.
+BACKSPOOL_DEVICE uint32_t movmatrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 /// Stores a warp's 16 x 16 left operand at (row, column) of a tile.
 template <class Tile>
 BACKSPOOL_DEVICE void stmatrix(const uint32_t (&from)[4], Tile tile, int row, int column) {
@@ -118,6 +125,22 @@ BACKSPOOL_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
+/// Shows this thread's stores in shared memory to wgmma and TMA.
+BACKSPOOL_DEVICE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// A warpgroup gives up registers, or takes those that others gave up, until each thread has
+/// kCount.
+template <int kCount>
+BACKSPOOL_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+BACKSPOOL_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // clang-format off
 #define SUMS8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
@@ -140,29 +163,46 @@ BACKSPOOL_DEVICE void wgmma_rs(float* d, const uint32_t (&a)[4], uint64_t b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" TEN()
                  "%10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20, %21, 1, 1, %22;"
                  : SUMS8(0), SUMS8(8) : FROM_REGISTERS);
-  } else {
-    static_assert(N == 64);
+  } else if constexpr (N == 64) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TEN() TEN(1) TEN(2)
                  "%30, %31}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
                  : SUMS32(0) : FROM_REGISTERS);
+  } else {
+    static_assert(N == 128);
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+                 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
+                 "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;"
+                 : SUMS32(0), SUMS32(32) : FROM_REGISTERS);
   }
 }
 
 /// The same with both in shared memory. The tile `a` is [64, 16], or if kMMajor, [16, 64].
 template <int N, bool kMMajor, bool kNMajor>
 BACKSPOOL_DEVICE void wgmma_ss(float* d, uint64_t a, uint64_t b, bool add) {
-  if constexpr (N == 64) {
+  if constexpr (N == 32) {
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %18, 0;"
+                 "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" TEN()
+                 "%10, %11, %12, %13, %14, %15}, %16, %17, add, 1, 1, %19, %20;}"
+                 : SUMS8(0), SUMS8(8) : FROM_SHARED);
+  } else if constexpr (N == 64) {
     asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;"
                  "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TEN() TEN(1) TEN(2)
                  "%30, %31}, %32, %33, add, 1, 1, %35, %36;}"
                  : SUMS32(0) : FROM_SHARED);
-  } else {
-    static_assert(N == 128);
+  } else if constexpr (N == 128) {
     asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;"
                  "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
                  TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
                  "%60, %61, %62, %63}, %64, %65, add, 1, 1, %67, %68;}"
                  : SUMS32(0), SUMS32(32) : FROM_SHARED);
+  } else {
+    static_assert(N == 256);
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %130, 0;"
+                 "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
+                 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9)
+                 TEN(10) TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}, "
+                 "%128, %129, add, 1, 1, %131, %132;}"
+                 : SUMS32(0), SUMS32(32), SUMS32(64), SUMS32(96) : FROM_SHARED);
   }
 }
 
@@ -179,6 +219,7 @@ BACKSPOOL_DEVICE void wgmma_fence() {}
 BACKSPOOL_DEVICE void wgmma_commit() {}
 template <int kPending>
 BACKSPOOL_DEVICE void wgmma_wait() {}
+BACKSPOOL_DEVICE void fence_async_proxy() {}
 
 #endif
 
