@@ -6,10 +6,13 @@
 namespace backspool {
 namespace {
 
-/// How many rows of logits exist at a time. All chunks are equal.
+/// How many rows of logits exist at a time. All chunks are equal. A GPU's may grow by a quarter to
+/// reach 4,096 rows, as with fewer the product for their gradient leaves much of the card idle.
 int64_t rows_per_chunk(const Tensor& x, int64_t columns, DType dtype) {
-  const int64_t bytes = x.device().info().is_gpu ? 1 << 30 : 1 << 28;
-  const int64_t most = std::max<int64_t>(bytes / (columns * size_of(dtype)) / 128, 1) * 128;
+  const int64_t row_bytes = columns * size_of(dtype);
+  const int64_t bytes =
+      x.device().info().is_gpu ? std::clamp<int64_t>(4096 * row_bytes, 1 << 30, 5 << 28) : 1 << 28;
+  const int64_t most = std::max<int64_t>(bytes / row_bytes / 128, 1) * 128;
   return round_up(ceil_div(x.rows(), ceil_div(x.rows(), most)), 128);
 }
 
