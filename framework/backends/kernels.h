@@ -278,7 +278,7 @@ struct AddNormBackward {
 
 /// An RMS norm of each query head and each key head (QK-norm). Absent without gains.
 struct HeadNorm {
-  In query_gain, key_gain;  ///< [head_size]; on a GPU, at most 256.
+  In query_gain, key_gain;  ///< [head_size]; on a GPU, at most 512.
   float eps = 0;
   /// [batch, length, query_width + kv_width]: the heads as they came, for backward. Optional.
   Out inputs;

@@ -18,6 +18,7 @@ struct AttentionCase {
   float dropout = 0;
   bool norms = false;
   int64_t longest = 0;  ///< If the rows are packed: of their sequences.
+  double deviation = 1;
 
   std::string name() const {
     return fmt::format(
@@ -45,7 +46,7 @@ struct AttentionCase {
     std::vector<double> frequencies(shape.head_size / 2);
     for (size_t i = 0; i < frequencies.size(); ++i) frequencies[i] = std::pow(0.7, i);
     kernel::Attention k{
-        .qkv = a.random(batch * length * shape.qkv_width()),
+        .qkv = a.random(batch * length * shape.qkv_width(), deviation),
         .out = a.blank(batch * length * shape.query_width()),
         .log_sum_exp = a.floats(batch * shape.heads * length),
         .frequencies = rotates ? a.holding(kFloat, frequencies).as<float>() : nullptr,
@@ -58,9 +59,26 @@ struct AttentionCase {
     if (longest > 0) k.packing = packing(a, batch);
     return k;
   }
+
+  kernel::AttentionBackward backward(Arrays& a, int64_t batch = 2) const {
+    const kernel::Attention f = forward(a, batch);
+    a.prepare(f);
+    return {f.qkv,
+            f.out,
+            f.log_sum_exp,
+            f.frequencies,
+            a.random(batch * length * shape.query_width()),
+            a.blank(batch * length * shape.qkv_width()),
+            batch,
+            length,
+            shape,
+            f.dropout,
+            shape.head_size == 24 ? Target() : a.gradient(shape.qkv_width(), length % 2 == 1),
+            f.packing};
+  }
 };
 
-std::vector<AttentionCase> training_cases() {
+std::vector<AttentionCase> training_cases(bool has_gpu) {
   std::vector<AttentionCase> cases = {{1, {1, 1, 8}},
                                       {64, {2, 2, 16}, true},
                                       {129, {4, 2, 32}, true, 0.2F},
@@ -78,68 +96,84 @@ std::vector<AttentionCase> training_cases() {
                                       {333, {1, 1, 128, 90}, true, 0.1F, false, 200},
                                       {200, {2, 2, 24}, true, 0, false, 3},
                                       {50, {2, 1, 5}, false, 0, false, 20}};
+  if (has_gpu) {
+    cases.insert(cases.end(), {{450, {3, 1, 128}, true},
+                               {600, {2, 1, 128, 200}, true, 0, false, 400},
+                               {300, {2, 1, 256}, true},
+                               {330, {2, 2, 256, 70}, true, 0.1F, false, 250},
+                               {200, {2, 1, 512}, true},
+                               {260, {1, 1, 328, 100}, false, 0.1F, false, 150},
+                               {20, {1, 1, 520}}});
+  }
   for (int64_t size = 8; size <= 128; size += 8)
     cases.push_back({61 + size / 4, {2, 1, size}, size % 16 == 8 || size == 48});
   return cases;
 }
 
 TEST_P(Kernels, Attention) {
-  for (const AttentionCase& c : training_cases())
+  for (const AttentionCase& c : training_cases(device().info().is_gpu))
     row(
         c.name(), [&](Arrays& a) { a.check(c.forward(a), 4); }, c.length < 65);
 }
 
-TEST_P(Kernels, AttentionBackward) {
-  for (const AttentionCase& c : training_cases()) {
+// A running maximum then rises in many tiles.
+TEST_P(Kernels, AttentionWithScoresFarApart) {
+  for (const int64_t size : {64, 128, 256}) {
+    const AttentionCase c{.length = 300, .shape = {1, 1, size}, .deviation = 4};
     row(
-        c.name(),
-        [&](Arrays& a) {
-          const kernel::Attention f = c.forward(a);
-          a.prepare(f);
-          const int64_t rows = f.batch * f.length;
-          a.check(
-              kernel::AttentionBackward{
-                  f.qkv, f.out, f.log_sum_exp, f.frequencies,
-                  a.random(rows * f.shape.query_width()), a.blank(rows * f.shape.qkv_width()),
-                  f.batch, f.length, f.shape, f.dropout,
-                  c.shape.head_size == 24 ? Target()
-                                          : a.gradient(f.shape.qkv_width(), c.length % 2 == 1),
-                  f.packing},
-              8);
-        },
-        c.length < 65);
+        c.name(), [&](Arrays& a) { a.check(c.forward(a, 1), 4); }, false);
   }
 }
 
-// The whole batch is several times the work that a GPU's blocks take at once.
-TEST_P(Kernels, AttentionGivesASequenceTheSameGradientInAnyBatch) {
-  if (!device().info().is_gpu) GTEST_SKIP() << "it is too large for a CPU";
+TEST_P(Kernels, AttentionBackward) {
+  for (const AttentionCase& c : training_cases(device().info().is_gpu))
+    row(
+        c.name(), [&](Arrays& a) { a.check(c.backward(a), 8); }, c.length < 65);
+}
+
+TEST_P(Kernels, AttentionBackwardOfWideHeadsInChunks) {
+  if (!device().info().is_gpu) GTEST_SKIP() << "only a GPU goes in chunks";
+  for (const AttentionCase& c : {AttentionCase{2400, {1, 1, 264}, true},
+                                 AttentionCase{3300, {1, 1, 136, 1500}, false, 0, false, 9000}}) {
+    Arrays a(device(), DType::bfloat16, 0);
+    a.check(c.backward(a, 1), 8);
+  }
+}
+
+/// The whole batch is several times the work that a GPU's blocks take at once.
+void check_gradients_in_any_batch(Device& device, const AttentionShape& shape) {
   constexpr int64_t kBatch = 67, kLength = 400;
-  const AttentionShape shape{10, 5, 64};
-  const auto random = [](int64_t width, uint64_t key) {
-    Tensor all = Tensor::empty(device(), {kBatch, kLength * width}, DType::bfloat16);
-    launch(device(), kernel::FillNormal{all, all.count(), 1, key});
+  const auto random = [&](int64_t width, uint64_t key) {
+    Tensor all = Tensor::empty(device, {kBatch, kLength * width}, DType::bfloat16);
+    launch(device, kernel::FillNormal{all, all.count(), 1, key});
     return all;
   };
   const Tensor qkv = random(shape.qkv_width(), 1), dout = random(shape.query_width(), 2);
   const auto gradient = [&](int64_t first, int64_t batch) {
     const Tensor own = qkv.view_rows(first, batch), own_dout = dout.view_rows(first, batch);
     Tensor out = own_dout.empty_like(), dqkv = own.empty_like();
-    const Tensor statistics = Tensor::empty(device(), {batch, shape.heads, kLength});
+    const Tensor statistics = Tensor::empty(device, {batch, shape.heads, kLength});
     auto* const lse = statistics.data<float>();
-    launch(device(), kernel::Attention{.qkv = own,
-                                       .out = out,
-                                       .log_sum_exp = lse,
-                                       .batch = batch,
-                                       .length = kLength,
-                                       .shape = shape});
-    launch(device(), kernel::AttentionBackward{own, out, lse, nullptr, own_dout, dqkv, batch,
-                                               kLength, shape});
+    launch(device, kernel::Attention{.qkv = own,
+                                     .out = out,
+                                     .log_sum_exp = lse,
+                                     .batch = batch,
+                                     .length = kLength,
+                                     .shape = shape});
+    launch(device, kernel::AttentionBackward{own, out, lse, nullptr, own_dout, dqkv, batch, kLength,
+                                             shape});
     return dqkv;
   };
   const Tensor all = gradient(0, kBatch);
   for (int64_t i = 0; i < kBatch; i += 11)
     EXPECT_TRUE(gradient(i, 1).to_floats() == all.view_rows(i, 1).to_floats()) << i;
+}
+
+TEST_P(Kernels, AttentionGivesASequenceTheSameGradientInAnyBatch) {
+  if (!device().info().is_gpu) GTEST_SKIP() << "it is too large for a CPU";
+  for (const AttentionShape& shape :
+       std::vector<AttentionShape>{{10, 5, 64}, {6, 3, 128}, {4, 2, 256}})
+    check_gradients_in_any_batch(device(), shape);
 }
 
 /// Sequences as pairs of how many new tokens each has, and how many cached. Their pages are
@@ -194,7 +228,9 @@ TEST_P(Kernels, AttentionWithACache) {
                                                                  {2, 1, 128, 600},
                                                                  {11, 1, 72},
                                                                  {2, 1, 5},
-                                                                 {1, 1, 200}}) {
+                                                                 {1, 1, 200},
+                                                                 {2, 1, 256, 300},
+                                                                 {2, 1, 512}}) {
     for (size_t i = 0; i < batches.size(); ++i) {
       row(
           fmt::format("batch {}, heads {}/{} of {}", i, shape.heads, shape.kv_heads,
@@ -228,8 +264,15 @@ TEST_P(Kernels, AttentionWithManySequences) {
 }
 
 TEST_P(Kernels, HeadNorm) {
-  for (const AttentionShape& shape : std::vector<AttentionShape>{
-           {4, 2, 64}, {3, 1, 128}, {2, 2, 24}, {1, 1, 48}, {2, 1, 5}, {1, 1, 256}, {1, 1, 202}}) {
+  for (const AttentionShape& shape : std::vector<AttentionShape>{{4, 2, 64},
+                                                                 {3, 1, 128},
+                                                                 {2, 2, 24},
+                                                                 {1, 1, 48},
+                                                                 {2, 1, 5},
+                                                                 {1, 1, 256},
+                                                                 {1, 1, 202},
+                                                                 {2, 1, 512},
+                                                                 {1, 1, 300}}) {
     const AttentionCase c{70, shape, shape.head_size != 5, 0, true};
     row(c.name(), [&](Arrays& a) { a.check(c.forward(a), 4); });
     row(c.name(), [&](Arrays& a) { check_with_cache(a, shape, true, {{1, 300}, {9, 3}}); });

@@ -93,13 +93,9 @@ BACKSPOOL_DEVICE Move move_of_block(const Rope& k) {
   const auto first_block = [&](int s) {
     return entries[s].first - k.first_sequence + s * (kKeyTile - 1);
   };
-  int low = 0;
-  for (int high = k.batch - 1; low < high;) {
-    const int middle = (low + high + 1) / 2;
-    first_block(middle) <= block ? low = middle : high = middle - 1;
-  }
-  const kernel::Sequences::Entry entry = entries[low];
-  const int index = block - first_block(low), position = entry.position + index;
+  const int sequence = last_at_most(block, k.batch, first_block);
+  const kernel::Sequences::Entry entry = entries[sequence];
+  const int index = block - first_block(sequence), position = entry.position + index;
   const int last = entry.position + entry.length - 1, held = min(position, last);
   const bool exists =
       position / kKeyTile == held / kKeyTile && position / page_size == held / page_size;
@@ -212,10 +208,14 @@ bool prepare_cache(Gpu& gpu, const kernel::Attention& k, AttentionProblem& p) {
   p.keys = heads_of_cache(k.key_cache, k.page_size, k.shape);
   p.values = heads_of_cache(k.value_cache, k.page_size, k.shape);
   p.sequences = k.sequences, p.pages = k.pages, p.length = k.sequences.longest;
-  p.batch = is_packable(p) && p.keys.size <= kWidestDecoded ? k.sequences.singles : 0;
+  p.batch = is_packable(p) ? k.sequences.singles : 0;
   if (const Decode singles{p, fresh, k.frequencies, k.norm};
       p.batch > 0 && !gpu.vendor->decode_attention(gpu, singles)) {
-    portable_decode_attention(gpu, singles);
+    if (p.keys.size <= kWidestDecoded) {
+      portable_decode_attention(gpu, singles);
+    } else {
+      p.batch = 0;
+    }
   }
   p.first_sequence = p.batch, p.batch = k.sequences.count - p.first_sequence;
   if (p.batch == 0) return false;

@@ -24,6 +24,12 @@ struct Heads {
     own.batch_stride = 0, own.rows = entry.length;
     return own;
   }
+  /// The part of each bfloat16 head from `column` on.
+  Heads from_column(int column) const {
+    Heads rest = *this;
+    rest.array.data = array.as<bf16>() + column, rest.size -= column;
+    return rest;
+  }
 };
 
 struct QueriesKeysValues {
@@ -92,9 +98,21 @@ constexpr float kLowestScore = -1e30F;
 /// cleared first.
 constexpr int kKeyTile = 64;
 
+/// The last of `count` sequences whose `first` item, which rises with them, is at most `item`.
+template <class First>
+BACKSPOOL_DEVICE int last_at_most(int item, int count, First first) {
+  int low = 0;
+  for (int high = count - 1; low < high;) {
+    const int middle = (low + high + 1) / 2;
+    first(middle) <= item ? low = middle : high = middle - 1;
+  }
+  return low;
+}
+
 /// Turns (x, y) by an angle. Whole turns come off in two parts, which keeps far positions exact.
 BACKSPOOL_DEVICE void rotate(float& x, float& y, float angle) {
-  const float turns = rintf(angle * 0.15915494F);
+  constexpr float kRounder = 3 << 22;  // Adding it leaves no fraction, sooner than rintf would.
+  const float turns = fmaf(angle, 0.15915494F, kRounder) - kRounder;
   float sine, cosine;
   __sincosf(fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, angle)), &sine, &cosine);
   const float turned = x * cosine - y * sine;
@@ -105,6 +123,15 @@ BACKSPOOL_DEVICE void rotate(float& x, float& y, float angle) {
 inline bool is_packable(const AttentionProblem& p) {
   return p.keys.size % 8 == 0 &&
          is_aligned(p.queries.array.data, p.keys.array.data, p.values.array.data, p.out.array.data);
+}
+
+/// Calls `body` with the padded head size, a power of two from kLeast to kMost, as a constant.
+template <int kLeast, int kMost, class Body>
+void with_size(const AttentionProblem& p, Body body) {
+  if constexpr (kLeast < kMost) {
+    if (p.keys.size > kLeast) return with_size<2 * kLeast, kMost>(p, body);
+  }
+  body(Constant<kLeast>());
 }
 
 /// For any type and head size.

@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kThreads, 3) decode(const __grid_constant__ De
     if (first == begin) {
       pdl_wait();
       const bool appends = warp > 0 && blockIdx.y == 0 && head % k.gqa_ratio == 0;
-      if (warp < 3) take_head(k, Part(warp), sequence, head, cached, token[warp], appends);
+      if (warp < 3)
+        take_head<kWidestDecoded>(k, Part(warp), sequence, head, cached, token[warp], appends);
       __syncthreads();
     }
     const P query = column < size ? P::at(token[0], column) : P{};

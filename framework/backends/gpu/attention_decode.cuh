@@ -18,7 +18,8 @@
 
 namespace backspool::gpu {
 
-constexpr int kWidestDecoded = 256, kMostSplits = kWarp;
+constexpr int kWidestDecoded = 256;  ///< The head size, in the portable kernel.
+constexpr int kMostSplits = kWarp;
 
 /// Sequence s has token s. Heads are a multiple of 8 wide.
 struct Decode : AttentionProblem {
@@ -60,10 +61,10 @@ enum class Part { query, key, value };
 
 /// One warp normalises and rotates one head of the new token, into shared memory and, if `append`,
 /// into the cache.
-template <class T>
+template <int kWidest, class T>
 BACKSPOOL_DEVICE void take_head(const Decode& k, Part part, int sequence, int query_head,
                                 const CachedHead& cached, T* shared, bool append) {
-  constexpr int kEach = kWidestDecoded / 2 / kWarp;
+  constexpr int kEach = kWidest / 2 / kWarp;
   const int half = k.keys.size / 2, lane = threadIdx.x % kWarp;
   const T* from = part == Part::query ? k.fresh.queries.row<T>(0, query_head, sequence)
                   : part == Part::key ? k.fresh.keys.row<T>(0, cached.head, sequence)

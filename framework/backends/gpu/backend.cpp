@@ -7,6 +7,7 @@
 #include "framework/backends/gpu/vendor.h"
 #include "framework/backends/plugin.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 
 #define QUOTED_AS_WRITTEN(word) #word
 #define QUOTED(macro) QUOTED_AS_WRITTEN(macro)
@@ -20,6 +21,13 @@ void check(cudaError_t status, const char* what) {
 
 void check_limit(int64_t value, int64_t limit, const char* what) {
   require(value <= limit, "on a GPU the limit for {} is {}, and this is {}", what, limit, value);
+}
+
+void note_slow_attention(int size, int widest) {
+  note_once(
+      fmt::format("warning: attention on heads of {} runs in a far slower float32 kernel; the "
+                  "tensor cores take a multiple of 8, up to {}",
+                  size, widest));
 }
 
 void reject_type(DType dtype) { fail("a GPU kernel cannot take {} here", name_of(dtype)); }

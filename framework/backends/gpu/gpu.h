@@ -46,6 +46,8 @@ void check_limit(int64_t value, int64_t limit, const char* what);
 
 /// Throws an Error: this kernel does not take that type.
 [[noreturn]] void reject_type(DType dtype);
+/// Tells the user that heads of this size miss the tensor cores.
+void note_slow_attention(int size, int widest);
 
 template <class... Pointers>
 bool is_aligned(const Pointers*... pointers) {

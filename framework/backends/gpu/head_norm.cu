@@ -11,10 +11,10 @@
 namespace backspool::gpu {
 namespace {
 
-constexpr int kThreads = 256, kEach = 8;
+constexpr int kThreads = 256, kWidest = 512;
 
 /// blockIdx.y is 0 for the queries and 1 for the keys. A thread has kEach elements, in packs of N.
-template <class T, int N>
+template <class T, int N, int kEach>
 __global__ void __launch_bounds__(kThreads)
     head_norm_backward(kernel::HeadNormBackward k, int lanes, float* partial) {
   using P = Pack<T, N>;
@@ -66,25 +66,27 @@ __global__ void __launch_bounds__(kThreads)
   for (int j = 0; j < kEach; ++j)
     of_thread[threadIdx.x / lanes * lanes * kEach + column(j)] = dgain[j];
   __syncthreads();
-  if (threadIdx.x >= size) return;
-  float sum = 0;
-  for (int i = 0; i < together; ++i) sum += of_thread[i * lanes * kEach + threadIdx.x];
-  partial[(blockIdx.x * 2 + blockIdx.y) * size + threadIdx.x] = sum;
+  for (int c = threadIdx.x; c < size; c += kThreads) {
+    float sum = 0;
+    for (int i = 0; i < together; ++i) sum += of_thread[i * lanes * kEach + c];
+    partial[(blockIdx.x * 2 + blockIdx.y) * size + c] = sum;
+  }
 }
 
 }  // namespace
 
 void run(Gpu& gpu, const kernel::HeadNormBackward& k) {
   const int64_t size = k.shape.head_size, items = k.rows * k.shape.heads;
-  check_limit(size, kThreads, "the size of a normalised head");
+  check_limit(size, kWidest, "the size of a normalised head");
   check_limit(items, INT32_MAX, "a batch's normalised heads");
-  const int lanes = std::bit_ceil(unsigned(ceil_div(size, kEach)));
+  const int each = size <= kWidest / 2 ? 8 : 16,
+            lanes = std::bit_ceil(unsigned(ceil_div(size, each)));
   const int64_t bands = std::clamp<int64_t>(items * lanes / kThreads, 1, 8 * gpu.multiprocessors);
   const Scratch<float> partial(gpu, bands * 2 * size);
-  const bool is_packable = size % kEach == 0 && is_aligned(k.dqkv.data, k.norm.inputs.data);
+  const bool is_packable = size % 8 == 0 && is_aligned(k.dqkv.data, k.norm.inputs.data);
   with_packs(k.dqkv.dtype, is_packable, [&]<class T>(T, auto n) {
-    launch_kernel(gpu, head_norm_backward<T, n>, {dim3(bands, 2), kThreads}, k, lanes,
-                  partial.data());
+    launch_kernel(gpu, each == 8 ? head_norm_backward<T, n, 8> : head_norm_backward<T, n, 16>,
+                  {dim3(bands, 2), kThreads}, k, lanes, partial.data());
   });
   finish_column_sums(gpu, partial.data(), bands, size, {k.dquery_gain, k.dkey_gain});
 }

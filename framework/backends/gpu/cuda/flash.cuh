@@ -2,6 +2,8 @@
 // registers, and its block streams the other side past them (see flash_ring.cuh).
 #pragma once
 
+#include <functional>
+
 #include "framework/backends/gpu/cuda/flash_ring.cuh"
 
 namespace backspool::gpu::flash {
@@ -20,10 +22,10 @@ struct Plan {
 
   /// Which of its rows a thread's `i`th sum is in,
   BACKSPOOL_DEVICE static int slot_of(int i) { return i / 2 % kRows; }
+  /// how many columns after its first,
+  BACKSPOOL_DEVICE static int offset_of(int i) { return i / (2 * kRows) * 8 + i % 2; }
   /// and in which column.
-  BACKSPOOL_DEVICE static int column_of(int i) {
-    return i / (2 * kRows) * 8 + threadIdx.x % 4 * 2 + i % 2;
-  }
+  BACKSPOOL_DEVICE static int column_of(int i) { return threadIdx.x % 4 * 2 + offset_of(i); }
   /// Within the team's 64.
   BACKSPOOL_DEVICE static int row_in(int slot) {
     return threadIdx.x % kTeamThreads / kWarp * 16 * kBands + threadIdx.x % kWarp / 4 + slot * 8;
@@ -33,19 +35,6 @@ struct Plan {
 /// A thread's part of a team's [64, N] result.
 template <class P, int N>
 using Sums = float[N / 2 * P::kBands];
-
-/// Calls `body` with the padded head size, and whether there is dropout, as constants.
-template <class Body>
-void with_variant(const AttentionProblem& p, Body body) {
-  const auto with_size = [&](auto drops) {
-    if (p.keys.size <= 16) return body(Constant<16>(), drops);
-    if (p.keys.size <= 32) return body(Constant<32>(), drops);
-    if (p.keys.size <= 64) return body(Constant<64>(), drops);
-    body(Constant<128>(), drops);
-  };
-  if (p.dropout) return with_size(std::true_type());
-  with_size(std::false_type());
-}
 
 /// Which rows a block owns. Heads go in sections that fit the L2 cache, and within a section the
 /// blocks with the most work go first.
@@ -57,25 +46,36 @@ struct Assignment {
   BACKSPOOL_DEVICE Assignment(int sequence, int head, int top)
       : sequence(sequence), head(head), first(top), own_first(top) {}
   template <class P>
-  BACKSPOOL_DEVICE Assignment(P /*plan*/, int heads, bool last_is_heaviest) {
+  BACKSPOOL_DEVICE Assignment(P /*plan*/, int heads, bool last_is_heaviest, int from = 0) {
     const unsigned index = blockIdx.z * gridDim.x + blockIdx.x;
     sequence = index / heads;
     head = index - sequence * heads;
-    first = (last_is_heaviest ? gridDim.y - 1 - blockIdx.y : blockIdx.y) * P::kTeams * kTile;
+    first = from + (last_is_heaviest ? gridDim.y - 1 - blockIdx.y : blockIdx.y) * P::kTeams * kTile;
     own_first = first + __shfl_sync(~0U, threadIdx.x / P::kTeamThreads, 0) * kTile;
   }
 };
 
-/// The last section may have blocks to spare, whose sequence is past the batch.
-template <class P, int kExtraBytes = 0>
-Grid grid_over(const AttentionProblem& p, int heads) {
-  const int64_t all = int64_t{p.batch} * heads;
-  const int64_t fitting = std::max<int64_t>(1, (int64_t{4} << 20) / p.keys.size / p.length * heads /
-                                                   std::min(p.queries.count, 2 * p.keys.count));
-  const int64_t sections = std::min<int64_t>(ceil_div(all, fitting), 65535);
+/// How many sections the `heads` of `sequences` make, when each has `blocks` blocks. One that had
+/// under two waves of blocks would end with its first still running.
+inline int64_t count_sections(const AttentionProblem& p, int sequences, int heads, int64_t blocks,
+                              int wave) {
+  const int64_t all = int64_t{sequences} * heads;
+  const int64_t keys = p.sequences ? p.sequences.context : p.length;
+  const int64_t fitting =
+      (int64_t{4} << 20) / p.keys.size / keys * heads / std::min(p.queries.count, 2 * p.keys.count);
+  return std::max<int64_t>(1, all / std::max<int64_t>({1, fitting, 2 * wave / blocks}));
+}
+
+/// For `rows` of each head. The last section may have blocks to spare, whose sequence is past the
+/// batch.
+template <class P>
+Grid grid_over(const Gpu& gpu, const AttentionProblem& p, int heads, int rows, int shared_bytes) {
   check_limit(p.length, 65535 * kTile, "a sequence's length in bfloat16");
-  return {dim3(ceil_div(all, sections), ceil_div(p.length, P::kTeams * kTile), sections),
-          dim3(P::kThreads), RingLayout<P::kWidth, kExtraBytes>::kBytes};
+  const int64_t blocks = ceil_div(rows, P::kTeams * kTile);
+  const int64_t sections = std::min<int64_t>(
+      count_sections(p, p.batch, heads, blocks, P::kBlocks * gpu.multiprocessors), 65535);
+  return {dim3(ceil_div(int64_t{p.batch} * heads, sections), blocks, sections), dim3(P::kThreads),
+          shared_bytes};
 }
 
 /// A team's [64, N] left operand.
@@ -102,6 +102,18 @@ struct Fragment {
         a.word(c / 4 * P::kRows + 2 * r) =
             c < size ? *reinterpret_cast<const uint32_t*>(at + c) : 0;
     }
+    return a;
+  }
+  /// The first N columns of a tile's rows from `top` on.
+  template <class From>
+  BACKSPOOL_DEVICE static Fragment load(From tile, int top) {
+    static_assert(P::kBands == 1);
+    const int lane = threadIdx.x % kWarp, row = top + P::row_in(0) / 16 * 16 + lane % 16;
+    Fragment a;
+#pragma unroll
+    for (int c = 0; c < N; c += 16)
+      ldmatrix(a.words[c / 16][0], tile.chunk(row, c + lane / 16 * 8));
+    a.fence_registers();
     return a;
   }
   BACKSPOOL_DEVICE static Fragment round(const Sums<P, N>& sums) {
@@ -146,55 +158,92 @@ BACKSPOOL_DEVICE void multiply_bands(float* sums, const Fragment<P, N>& a, int k
     mma(sums + 4 * i, a.words[k][i % P::kBands], b[i / P::kBands * 2], b[i / P::kBands * 2 + 1]);
 }
 
-/// Starts dots[64, kStep] = a b[first : first + kStep]^T.
-template <class P, int D>
-BACKSPOOL_DEVICE void issue_scores(Sums<P, P::kStep>& dots, const Fragment<P, D>& a, Tile<D> b,
-                                   int first) {
+/// dots[64, kStep] (+)= a b[first : first + kStep, column : column + N]^T. On Hopper it comes
+/// between a fence and a commit.
+template <bool kAdd, class P, int N, class B>
+BACKSPOOL_DEVICE void add_scores(Sums<P, P::kStep>& dots, const Fragment<P, N>& a, B b, int first,
+                                 int column) {
 #if BACKSPOOL_HOPPER
-  wgmma_fence();
-  wgmma_rs<P::kStep, false, false>(dots, a.words[0][0], b.descriptor(first, 0));
+  wgmma_rs<P::kStep, false, kAdd>(dots, a.words[0][0], b.descriptor(first, column));
 #pragma unroll
-  for (int k = 1; k < D / 16; ++k)
-    wgmma_rs<P::kStep, false, true>(dots, a.words[k][0], b.descriptor(first, 16 * k));
-  wgmma_commit();
+  for (int k = 1; k < N / 16; ++k)
+    wgmma_rs<P::kStep, false, true>(dots, a.words[k][0], b.descriptor(first, column + 16 * k));
 #else
   const int lane = threadIdx.x % kWarp;
-  for (float& dot : dots) dot = 0;
+  for (float& dot : dots) dot = kAdd ? dot : 0;
 #pragma unroll
-  for (int k = 0; k < D / 16; ++k) {
-    const uint32_t own = b.chunk(lane / 16 * 8 + lane % 8, 16 * k + (lane & 8));
+  for (int k = 0; k < N / 16; ++k) {
+    const uint32_t own = b.chunk(lane / 16 * 8 + lane % 8, column + 16 * k + (lane & 8));
 #pragma unroll
     for (int n = 0; n < P::kStep; n += 16) {
       uint32_t m[4];
-      ldmatrix(m, own + (first + n) * Tile<D>::kRowBytes);
+      ldmatrix(m, own + (first + n) * B::kRowBytes);
       multiply_bands(dots + n / 2 * P::kBands, a, k, m);
     }
   }
 #endif
 }
 
-/// Starts sums[64, D] += weights b[first : first + kStep].
-template <class P, int D>
-BACKSPOOL_DEVICE void issue_accumulate(Sums<P, D>& sums, const Fragment<P, P::kStep>& weights,
-                                       Tile<D> b, int first) {
+/// Starts dots[64, kStep] = a b[first : first + kStep]^T.
+template <class P, int N, class B>
+BACKSPOOL_DEVICE void issue_scores(Sums<P, P::kStep>& dots, const Fragment<P, N>& a, B b,
+                                   int first) {
+  wgmma_fence();
+  add_scores<false>(dots, a, b, first, 0);
+  wgmma_commit();
+}
+
+/// A team's left operand that is too wide for its registers: 64 rows of a tile, of which it holds
+/// the first kHeld columns.
+template <class P, class A, int kHeld = 0>
+class Resident {
+ public:
+  BACKSPOOL_DEVICE Resident(A tile, int top) : tile_(tile), top_(top) {
+    if constexpr (kHeld > 0) held_ = Fragment<P, kHeld>::load(tile, top);
+  }
+
+  /// Starts dots[64, kStep] (+)= these rows b^T.
+  template <bool kAdd = false, class B>
+  BACKSPOOL_DEVICE void issue_scores(Sums<P, P::kStep>& dots, B b) const {
+    wgmma_fence();
+    if constexpr (kHeld > 0) add_scores<kAdd>(dots, held_, b, 0, 0);
+#if BACKSPOOL_HOPPER
+#pragma unroll
+    for (int c = kHeld; c < A::kWidth; c += 16)
+      wgmma_ss<P::kStep, false, false>(dots, tile_.descriptor(top_, c), b.descriptor(0, c),
+                                       kAdd || c > 0);
+#else
+    static_assert(kHeld == 0);
+    add_scores<kAdd>(dots, Fragment<P, A::kWidth>::load(tile_, top_), b, 0, 0);
+#endif
+    wgmma_commit();
+  }
+
+ private:
+  A tile_;
+  int top_;
+  Fragment<P, std::max(kHeld, 16)> held_;
+};
+
+/// Starts sums[64, B::kWidth] += weights b[first : first + kStep].
+template <class P, class B>
+BACKSPOOL_DEVICE void issue_accumulate(Sums<P, B::kWidth>& sums,
+                                       const Fragment<P, P::kStep>& weights, B b, int first) {
   fence_registers(sums);
   wgmma_fence();
 #pragma unroll
   for (int k = 0; k < P::kStep / 16; ++k) {
 #if BACKSPOOL_HOPPER
-    constexpr int kPanel = Tile<D>::kPanelWidth;
+    constexpr int N = std::min(B::kWidth, 128);
 #pragma unroll
-    for (int n = 0; n < D; n += kPanel) {
-      wgmma_rs<kPanel, true, true>(sums + n / 2, weights.words[k][0],
-                                   b.descriptor(first + 16 * k, n));
-    }
+    for (int n = 0; n < B::kWidth; n += N)
+      wgmma_rs<N, true, true>(sums + n / 2, weights.words[k][0], b.descriptor(first + 16 * k, n));
 #else
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
-    for (int n = 0; n < D; n += 16) {
+    for (int n = 0; n < B::kWidth; n += 16) {
       uint32_t m[4];
-      ldmatrix<true>(m,
-                     b.chunk(lane % 16, n + lane / 16 * 8) + (first + 16 * k) * Tile<D>::kRowBytes);
+      ldmatrix<true>(m, b.chunk(lane % 16, n + lane / 16 * 8) + (first + 16 * k) * B::kRowBytes);
       multiply_bands(sums + n / 2 * P::kBands, weights, k, m);
     }
 #endif
@@ -226,15 +275,23 @@ class Mask {
   }
   /// Replaces what is hidden, in a tile whose columns start at `first`.
   BACKSPOOL_DEVICE void apply(Sums<P, P::kStep>& tile, int first, float hidden) const {
-    if (first >= lower_.first && first + P::kStep - 1 <= upper_.last) return;
-    Interval seen[P::kRows];
+    // Each edge costs a comparison with a constant, and most tiles that meet one meet only one.
+    const auto hide = [&](auto edge_of, auto is_outside) {
+      int edges[P::kRows];
 #pragma unroll
-    for (int r = 0; r < P::kRows; ++r) seen[r] = of(top_ + P::row_in(r));
+      for (int r = 0; r < P::kRows; ++r)
+        edges[r] = edge_of(of(top_ + P::row_in(r))) - first - P::column_of(0);
 #pragma unroll
-    for (int i = 0; i < std::size(tile); ++i) {
-      if (!seen[P::slot_of(i)].contains(first + P::column_of(i))) tile[i] = hidden;
-    }
+      for (int i = 0; i < std::size(tile); ++i) {
+        if (is_outside(P::offset_of(i), edges[P::slot_of(i)])) tile[i] = hidden;
+      }
+    };
+    if (first < lower_.first) hide([](Interval seen) { return seen.first; }, std::less());
+    if (first + P::kStep - 1 > upper_.last)
+      hide([](Interval seen) { return seen.last; }, std::greater());
   }
+  /// The first column that any row meets.
+  BACKSPOOL_DEVICE int first() const { return upper_.first; }
 
  private:
   BACKSPOOL_DEVICE Interval of(int row) const {

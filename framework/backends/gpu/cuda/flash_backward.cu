@@ -10,7 +10,8 @@
 // another owns keys and streams queries. Both rebuild S and dP, which makes seven products where
 // five would do. In return no two blocks add to the same gradient: there are no atomics, and every
 // run gives the same bits. As in forward, nothing of size length^2 reaches memory.
-// flash_single_pass.cu does it in five, where Hopper's registers and barriers allow.
+// flash_single_pass.cu does it in five, where Hopper's registers and barriers allow, and
+// flash_wide.cu takes heads of more than 128.
 #include "framework/backends/gpu/cuda/flash_backward.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 
@@ -26,6 +27,9 @@ template <int D, bool kHopper = BACKSPOOL_HOPPER>
 using DkvPlan = std::conditional_t<
     D == 128, Plan<D, 2, 1, 16>,
     std::conditional_t<D == 64 && !kHopper, Plan<D, 1, 2, 64>, Plan<D, 1, D == 64 ? 3 : 4, 32>>>;
+
+template <int D, int kExtraBytes>
+using PairRing = RingLayout<(D < 64 ? 4 : 3), Tile<D>, Tile<D>, kExtraBytes>;
 
 /// Dropout's scale is left to the end, so deltas are divided by it.
 template <int D, bool kDrops>
@@ -49,8 +53,8 @@ __global__ void __launch_bounds__(DqPlan<D>::kThreads, DqPlan<D>::kBlocks)
     lse[r] =
         query < p.length ? p.log_sum_exp[p.statistic(mine.sequence, mine.head, query)] : INFINITY;
   }
-  auto ring = make_ring<P>(sources, steps, [&](int step) {
-    return Origin{mine.sequence, kv_head, oldest + step * kTile};
+  auto ring = make_ring<P, PairRing<D, 0>>(steps, [&](int step, auto stage) {
+    stage.load(sources, {mine.sequence, kv_head, oldest + step * kTile});
   });
   const DropoutMask dropout = dropout_of<kDrops>(p, mine.sequence, mine.head);
   const float scale = p.scale * kLog2e;
@@ -67,15 +71,15 @@ __global__ void __launch_bounds__(DqPlan<D>::kThreads, DqPlan<D>::kBlocks)
   }
   queries.fence_registers(), douts.fence_registers();
 
-  for (int step = 0; step < steps; ring.release(step++)) {
-    ring.acquire(step);
+  for (int step = 0; step < steps; ++step, ring.release()) {
+    const auto stage = ring.acquire();
 #pragma unroll
     for (int part = 0; part < kTile; part += P::kStep) {
       const int key = oldest + step * kTile + part;
       if (mask.hides_all(key, P::kStep)) continue;
       Sums<P, P::kStep> scores, dweights;
-      issue_scores(scores, queries, ring.first(), part);
-      issue_scores(dweights, douts, ring.second(), part);
+      issue_scores(scores, queries, stage.first(), part);
+      issue_scores(dweights, douts, stage.second(), part);
       finish<1>(scores);
 #pragma unroll
       for (int i = 0; i < std::size(scores); ++i)
@@ -88,7 +92,7 @@ __global__ void __launch_bounds__(DqPlan<D>::kThreads, DqPlan<D>::kBlocks)
         const bool is_kept = !kDrops || dropout.keeps(top + P::row_in(r), key + P::column_of(i));
         scores[i] *= (is_kept ? dweights[i] : 0) - delta[r];
       }
-      issue_accumulate(sums, Fragment<P, P::kStep>::round(scores), ring.first(), part);
+      issue_accumulate(sums, Fragment<P, P::kStep>::round(scores), stage.first(), part);
       finish(sums);
     }
   }
@@ -110,28 +114,30 @@ __global__ void __launch_bounds__(DkvPlan<D>::kThreads, DkvPlan<D>::kBlocks)
   const int steps = tiles * p.gqa_ratio;
   const Mask<P, true> mask(p, mine.sequence, top);
   auto keys = Fragment<P>::load(p.keys, mine), values = Fragment<P>::load(p.values, mine);
-  auto ring = make_ring<P, kStatisticBytes>(sources, steps, [&](int step) {
+  auto ring = make_ring<P, PairRing<D, kStatisticBytes>>(steps, [&](int step, auto stage) {
     const int head = first_head + step / tiles, query = mine.first + step % tiles * kTile;
-    return Origin{mine.sequence, head, query, k.statistics_of(mine.sequence, head, query)};
+    stage.load(sources, {mine.sequence, head, query});
+    stage.load_extra(k.statistics_of(mine.sequence, head, query));
   });
   const float scale = p.scale * kLog2e;
   keys.fence_registers(), values.fence_registers();
 
   Sums<P, D> dkeys = {}, dvalues = {};
-  for (int step = 0, head = first_head; step < steps; ++head) {
+  for (int head = first_head; head < first_head + p.gqa_ratio; ++head) {
     const DropoutMask dropout = dropout_of<kDrops>(p, mine.sequence, head);
-    for (int tile = 0; tile < tiles; ++tile, ring.release(step++)) {
-      ring.acquire(step);
+    for (int tile = 0; tile < tiles; ++tile, ring.release()) {
+      const auto stage = ring.acquire();
 #pragma unroll
       for (int part = 0; part < kTile; part += P::kStep) {
         const int query = mine.first + tile * kTile + part;
         if (mask.hides_all(query, P::kStep)) continue;
         Sums<P, P::kStep> scores, dweights;
-        issue_scores(scores, keys, ring.first(), part);
-        issue_scores(dweights, values, ring.second(), part);
+        issue_scores(scores, keys, stage.first(), part);
+        issue_scores(dweights, values, stage.second(), part);
         finish<1>(scores);
         const auto statistics_of = [&](int i) -> const float4& {
-          return ring.extra()[part / 2 + i / 4 * 4 + threadIdx.x % 4];
+          return reinterpret_cast<const float4*>(
+              stage.extra())[part / 2 + i / 4 * 4 + threadIdx.x % 4];
         };
 #pragma unroll
         for (int i = 0; i < std::size(scores); ++i) {
@@ -149,8 +155,8 @@ __global__ void __launch_bounds__(DkvPlan<D>::kThreads, DkvPlan<D>::kBlocks)
           if (!is_kept) scores[i] = 0;
         }
         using Weights = Fragment<P, P::kStep>;
-        issue_accumulate(dvalues, Weights::round(scores), ring.second(), part);
-        issue_accumulate(dkeys, Weights::round(dweights), ring.first(), part);
+        issue_accumulate(dvalues, Weights::round(scores), stage.second(), part);
+        issue_accumulate(dkeys, Weights::round(dweights), stage.first(), part);
         finish(dvalues);
         finish(dkeys);
       }
@@ -158,28 +164,68 @@ __global__ void __launch_bounds__(DkvPlan<D>::kThreads, DkvPlan<D>::kBlocks)
   }
   k.store_unrotated<P>(dkeys, k.d.keys, mine);
 #pragma unroll
-  for (float& sum : dvalues) sum *= kDrops ? p.dropout.scale() : 1;
+  for (float& sum : dvalues) sum *= kDrops ? k.dropout_scale : 1;
   k.store<P>(dvalues, k.d.values, mine);
 }
 
 void run_two_passes(Gpu& gpu, const Backward& k) {
   const AttentionProblem& p = k.p;
-  with_variant(p, [&](auto size, auto drops) {
-    constexpr int D = size;
-    constexpr bool kDrops = drops;
+  with_size<16, 128>(p, [&](auto size) {
+    constexpr int D = size, kDkvBytes = PairRing<D, kStatisticBytes>::kBytes;
     const auto sources = [&](const Heads& first, const Heads& second) {
       return Sources{Source::of(gpu, first, p.batch, D), Source::of(gpu, second, p.batch, D)};
     };
-    launch_kernel(gpu, flash_dq<D, kDrops>, grid_over<DqPlan<D>>(p, p.queries.count), k,
-                  sources(p.keys, p.values));
-    launch_kernel(gpu, flash_dkv<D, kDrops>,
-                  gpu.is_hopper ? grid_over<DkvPlan<D, true>, kStatisticBytes>(p, p.keys.count)
-                                : grid_over<DkvPlan<D, false>, kStatisticBytes>(p, p.keys.count),
+    launch_kernel(gpu, p.dropout ? flash_dq<D, true> : flash_dq<D, false>,
+                  grid_over<DqPlan<D>>(gpu, p, p.queries.count, p.length, PairRing<D, 0>::kBytes),
+                  k, sources(p.keys, p.values));
+    launch_kernel(gpu, p.dropout ? flash_dkv<D, true> : flash_dkv<D, false>,
+                  gpu.is_hopper
+                      ? grid_over<DkvPlan<D, true>>(gpu, p, p.keys.count, p.length, kDkvBytes)
+                      : grid_over<DkvPlan<D, false>>(gpu, p, p.keys.count, p.length, kDkvBytes),
                   k, sources(p.queries, k.d.out));
   });
 }
 
+/// A block has a tile of queries, and eight lanes take four rows.
+__global__ void __launch_bounds__(2 * kTile)
+    flash_statistics(const __grid_constant__ Backward k, int* cleared) {
+  using Eight = Pack<bf16, 8>;
+  const AttentionProblem& p = k.p;
+  const unsigned head = blockIdx.x % p.queries.count, rest = blockIdx.x / p.queries.count;
+  const unsigned tiles = (p.length + kTile - 1) / kTile;
+  const int sequence = rest / tiles, top = rest % tiles * kTile + threadIdx.x / 8 * 4;
+  const int lane = threadIdx.x % 8, own = lane / 4 * 2 + lane % 2;
+  pdl_wait();
+  if (cleared != nullptr && threadIdx.x == 0) cleared[blockIdx.x] = 0;
+  float value = top + own < p.length
+                    ? p.log_sum_exp[p.statistic(sequence, head, top + own)] * kLog2e
+                    : INFINITY;
+  float deltas[4] = {};
+#pragma unroll 2
+  for (int column = lane * 8; column < p.out.size; column += 64) {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      const int query = min(top + r, p.length - 1);
+      const Eight out = Eight::at(p.out.row<bf16>(sequence, head, query), column);
+      const Eight dout = Eight::at(k.d.out.row<bf16>(sequence, head, query), column);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) deltas[r] += out[i] * dout[i];
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < 4; ++r) {
+    const float delta = warp_reduce(deltas[r], Add(), 8) * (1 - p.dropout.rate);
+    if (r == own && lane % 4 >= 2) value = delta;
+  }
+  k.statistics_of(sequence, head, top)[lane] = value;
+}
+
 }  // namespace
+
+void flash::write_statistics(Gpu& gpu, const Backward& k, int* cleared) {
+  const int64_t tiles = ceil_div(k.p.length, kTile) * k.p.batch * k.p.queries.count;
+  launch_kernel(gpu, flash_statistics, {dim3(tiles), 2 * kTile}, k, cleared);
+}
 
 void flash_attention_backward(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d) {
   const Scratch<float> statistics(gpu, 2 * round_up(p.length, kTile) * p.batch * p.queries.count);
@@ -189,7 +235,13 @@ void flash_attention_backward(Gpu& gpu, const AttentionProblem& p, const Attenti
                    .d = d,
                    .statistics = statistics.data(),
                    .column_sums = d.bias ? column_sums.data() : nullptr};
-  if (!try_single_pass(gpu, k)) run_two_passes(gpu, k);
+  if (p.keys.size > 128) {
+    run_wide(gpu, k);
+  } else if (gpu.is_hopper && p.keys.size > 32 && !p.dropout) {
+    run_single_pass(gpu, k);
+  } else {
+    run_two_passes(gpu, k);
+  }
   if (d.bias)
     run(gpu, kernel::ColumnSum{
                  .x = {column_sums.data()}, .out = d.bias, .rows = bands, .columns = width});

@@ -6,7 +6,7 @@
 
 namespace backspool::gpu::flash {
 
-/// The first kernel leaves the second, for each pair of queries, both log-sum-exps (base 2) and
+/// The first kernel leaves the others, for each pair of queries, both log-sum-exps (base 2) and
 /// both deltas, in whole tiles.
 constexpr int kStatisticBytes = kTile * 2 * sizeof(float);
 
@@ -15,6 +15,7 @@ struct Backward {
   AttentionGradients d;
   float* statistics;
   float* column_sums;  ///< Of each warp's rows, for the bias. Optional.
+  float dropout_scale = p.dropout.scale();
 
   BACKSPOOL_DEVICE float* statistics_of(int sequence, int head, int query) const {
     const int padded = (p.length + kTile - 1) / kTile * kTile;
@@ -62,7 +63,7 @@ struct Backward {
   template <class P>
   BACKSPOOL_DEVICE void store_unrotated(Sums<P, P::kWidth>& sums, const Heads& to,
                                         const Assignment& mine) const {
-    const float factor = p.scale * (p.dropout ? p.dropout.scale() : 1);
+    const float factor = p.scale * dropout_scale;
 #pragma unroll
     for (float& sum : sums) sum *= factor;
     if (d.frequencies != nullptr) {
@@ -80,7 +81,11 @@ struct Backward {
   }
 };
 
-/// Hopper's single pass. Returns false for a case that it does not take.
-bool try_single_pass(Gpu& gpu, const Backward& k);
+/// Fills `k.statistics`, and clears a counter for each tile of queries, if there are any.
+void write_statistics(Gpu& gpu, const Backward& k, int* cleared = nullptr);
+/// For Hopper and heads of up to 128, without dropout.
+void run_single_pass(Gpu& gpu, const Backward& k);
+/// For heads of more than 128.
+void run_wide(Gpu& gpu, const Backward& k);
 
 }  // namespace backspool::gpu::flash

@@ -1,6 +1,6 @@
 // Decoding on tensor cores, for batches: see ../attention_decode.cuh. With grouped queries, several
-// query heads read one key head. A block takes up to 8 of them, as the rows of one small product,
-// so each key and value crosses the memory bus once, and costs almost no instructions.
+// query heads read one key head. A block takes up to 8 of them, as the columns of one small
+// product, so each key and value crosses the memory bus once, and costs almost no instructions.
 //
 // The block's four warps each take 16 positions of every tile of 64, and need not wait for each
 // other: each has its own ring of cp.async stages, and its own online softmax.
@@ -18,7 +18,10 @@ constexpr int kLeastTiles = 2;  ///< For each split.
 template <int D>
 struct WarpRing {
   using Tile = SharedTile<kRows, D>;
-  static constexpr int kStages = D == 128 ? 2 : 3, kBytes = kStages * 2 * Tile::kBytes;
+  static constexpr int kStages = D == 64    ? 3
+                                 : D == 128 ? 2
+                                            : 1,
+                       kBytes = kStages * 2 * Tile::kBytes;
 
   uint32_t address;
 
@@ -48,7 +51,9 @@ struct WarpRing {
 };
 
 template <int D>
-__global__ void __launch_bounds__(kWarps* kWarp, D == 128 ? 3 : 4)
+__global__ void __launch_bounds__(kWarps* kWarp, D == 64   ? 4
+                                                 : D < 512 ? 3
+                                                           : 1)
     grouped_decode(const __grid_constant__ Decode k) {
   using Ring = WarpRing<D>;
   extern __shared__ __align__(128) char decode_memory[];
@@ -73,76 +78,84 @@ __global__ void __launch_bounds__(kWarps* kWarp, D == 128 ? 3 : 4)
 
   pdl_wait_alone();
   for (int i = warp; i < 2 + heads; i += kWarps) {
-    take_head(k, i < 2 ? Part(i + 1) : Part::query, sequence, first_head + i - 2, cached, token[i],
-              i < 2 && blockIdx.y == 0 && group == 0);
+    take_head<D>(k, i < 2 ? Part(i + 1) : Part::query, sequence, first_head + i - 2, cached,
+                 token[i], i < 2 && blockIdx.y == 0 && group == 0);
   }
   __syncthreads();
-  // A thread has two neighbouring columns of each 8, in the row of one head. Rows 8 to 15 are
-  // zeros.
-  const int head = lane / 4, pair = lane % 4 * 2;
-  uint32_t queries[D / 16][4] = {};
+  // Both products are transposed, so a thread's sums are of two neighbouring heads, in rows that
+  // are 8 apart: of positions in the first, and of a head's elements in the second.
+  const int row = lane / 4, pair = lane % 4 * 2;
+  uint32_t queries[D / 8] = {};
 #pragma unroll
   for (int c = 0; c < D; c += 8) {
-    if (head < heads && c < size)
-      queries[c / 16][c / 8 % 2 * 2] =
-          *reinterpret_cast<const uint32_t*>(&token[2 + head][c + pair]);
+    if (row < heads && c < size)
+      queries[c / 8] = *reinterpret_cast<const uint32_t*>(&token[2 + row][c + pair]);
   }
 
-  float sums[D / 2] = {}, row_max = kLowestScore, row_sum = 0;
+  float sums[D / 4] = {}, maxima[2] = {kLowestScore, kLowestScore}, totals[2] = {};
+  const auto over_rows = [](float value, auto op) {
+#pragma unroll
+    for (int lanes = 4; lanes < kWarp; lanes *= 2) value = op(value, shuffle_xor(value, lanes));
+    return value;
+  };
   for (int step = 0, first = first_of(0); first <= position; first = first_of(++step)) {
     cp_async_wait<Ring::kStages - 1>();
     __syncwarp();
     if (position < first + kRows) {  // The new token may not have reached the cache.
-      const int which = lane / 16, column = lane % 16 * 8;
+      const int which = lane / 16;
       const auto tile = which == 0 ? ring.keys(step) : ring.values(step);
-      if (column < size) {
+      for (int column = lane % 16 * 8; column < size; column += 16 * 8) {
         Pack<bf16, 8>::at(token[which], column)
             .put(memory + (tile.chunk(position - first, column) - ring.address), 0);
       }
       __syncwarp();
     }
-    float dots[8] = {};
+    float dots[2][4] = {};  // Two short chains take less time than a long one.
 #pragma unroll
     for (int c = 0; c < D; c += 16) {
       uint32_t m[4];
-      ldmatrix(m, ring.keys(step).chunk(lane / 16 * 8 + lane % 8, c + (lane & 8)));
-      mma(dots, queries[c / 16], m[0], m[1]);
-      mma(dots + 4, queries[c / 16], m[2], m[3]);
+      ldmatrix(m, ring.keys(step).chunk(lane % 16, c + lane / 16 * 8));
+      mma(dots[c / 16 % 2], m, queries[c / 8], queries[c / 8 + 1]);
     }
-    float weights[4], new_max = row_max;
+    float weights[4], rescale[2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const bool is_seen = Interval{oldest, position}.contains(first + i / 2 * 8 + pair + i % 2);
-      weights[i] = is_seen ? dots[i / 2 * 4 + i % 2] * (k.scale * kLog2e) : -INFINITY;
-      new_max = fmaxf(new_max, weights[i]);
+      const bool is_seen = Interval{oldest, position}.contains(first + row + i / 2 * 8);
+      weights[i] = is_seen ? (dots[0][i] + dots[1][i]) * (k.scale * kLog2e) : -INFINITY;
     }
-    new_max = warp_reduce(new_max, Max(), 4);
-    const float rescale = fast_exp2(row_max - new_max);
-    row_max = new_max, row_sum *= rescale;
-    for (float& weight : weights) row_sum += weight = fast_exp2(weight - row_max);
-    const uint32_t left[4] = {pack_pair(weights[0], weights[1]), 0,
-                              pack_pair(weights[2], weights[3]), 0};
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float risen = fmaxf(maxima[h], over_rows(fmaxf(weights[h], weights[h + 2]), Max()));
+      rescale[h] = fast_exp2(maxima[h] - risen), maxima[h] = risen;
+      weights[h] = fast_exp2(weights[h] - risen),
+      weights[h + 2] = fast_exp2(weights[h + 2] - risen);
+      totals[h] = totals[h] * rescale[h] + weights[h] + weights[h + 2];
+    }
+    const uint32_t upper = movmatrix(pack_pair(weights[0], weights[1]));
+    const uint32_t lower = movmatrix(pack_pair(weights[2], weights[3]));
 #pragma unroll
     for (int c = 0; c < D; c += 16) {
       uint32_t m[4];
-      ldmatrix<true>(m, ring.values(step).chunk(lane % 16, c + lane / 16 * 8));
+      ldmatrix<true>(m, ring.values(step).chunk(lane / 16 * 8 + lane % 8, c + (lane & 8)));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[c / 2 + i / 2 * 4 + i % 2] *= rescale;
-      mma(sums + c / 2, left, m[0], m[1]);
-      mma(sums + c / 2 + 4, left, m[2], m[3]);
+      for (int i = 0; i < 4; ++i) sums[c / 4 + i] *= rescale[i % 2];
+      mma(sums + c / 4, m, upper, lower);
     }
     __syncwarp();
     ring.fetch(k, cached, step + Ring::kStages, first_of(step + Ring::kStages));
   }
 
   // Each warp leaves its records where its ring was.
-  float* record = reinterpret_cast<float*>(memory) + head * (size + 2);
-  row_sum = warp_reduce(row_sum, Add(), 4);
 #pragma unroll
-  for (int c = 0; c < D; c += 8) {
-    if (c < size) record[c + pair] = sums[c / 2], record[c + pair + 1] = sums[c / 2 + 1];
+  for (int h = 0; h < 2; ++h) {
+    float* record = reinterpret_cast<float*>(memory) + (pair + h) * (size + 2);
+    const float total = over_rows(totals[h], Add());
+#pragma unroll
+    for (int c = 0; c < D; c += 8) {
+      if (c < size) record[c + row] = sums[c / 4 + h];
+    }
+    if (row == 0) record[size] = maxima[h], record[size + 1] = total;
   }
-  if (pair == 0) record[size] = row_max, record[size + 1] = row_sum;
   __syncthreads();
   for (int i = threadIdx.x; i < heads * size; i += blockDim.x) {
     merge_warps<bf16, kWarps>(k, sequence, first_head + i / size, splits,
@@ -156,17 +169,20 @@ __global__ void __launch_bounds__(kWarps* kWarp, D == 128 ? 3 : 4)
 
 }  // namespace
 
-void grouped_decode_attention(Gpu& gpu, Decode k) {
-  const int units = k.batch * k.keys.count * ceil_div(k.gqa_ratio, kHeads);
-  const int splits = k.splits(gpu, units, kLeastTiles * kKeyTile);
-  const Scratch<float> partial(gpu,
-                               int64_t{k.batch} * k.queries.count * splits * (k.keys.size + 2));
-  k.partial = partial.data(), k.tickets = gpu.tickets;
-  const auto go = [&](auto size) {
-    launch_kernel(gpu, grouped_decode<size>,
-                  {dim3(units, splits), kWarps * kWarp, kWarps * WarpRing<size>::kBytes}, k);
-  };
-  k.keys.size <= 64 ? go(Constant<64>()) : go(Constant<128>());
+bool try_grouped_decode(Gpu& gpu, Decode k) {
+  bool fits = true;
+  with_size<64, kWidestHead>(k, [&](auto size) {
+    constexpr int kBytes = kWarps * WarpRing<size>::kBytes;
+    fits = kBytes < gpu.shared_bytes;
+    if (!fits) return;
+    const int units = k.batch * k.keys.count * ceil_div(k.gqa_ratio, kHeads);
+    const int splits = k.splits(gpu, units, kLeastTiles * kKeyTile);
+    const Scratch<float> partial(gpu,
+                                 int64_t{k.batch} * k.queries.count * splits * (k.keys.size + 2));
+    k.partial = partial.data(), k.tickets = gpu.tickets;
+    launch_kernel(gpu, grouped_decode<size>, {dim3(units, splits), kWarps * kWarp, kBytes}, k);
+  });
+  return fits;
 }
 
 }  // namespace backspool::gpu

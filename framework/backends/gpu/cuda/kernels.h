@@ -20,10 +20,12 @@ bool try_fused(Gpu& gpu, const kernel::MlpUp& k);
 bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k);
 bool try_fused(Gpu& gpu, const kernel::HeadLoss& k);
 
-/// For bfloat16 heads of a multiple of 8 up to 128.
+constexpr int kWidestHead = 512;
+/// For bfloat16 heads of a multiple of 8, up to kWidestHead.
 void flash_attention(Gpu& gpu, const AttentionProblem& p);
-void grouped_decode_attention(Gpu& gpu, Decode k);
-/// With `d.frequencies`, the head size must be a power of two, from 16 on.
+/// Returns false if the card has too little shared memory for these heads.
+bool try_grouped_decode(Gpu& gpu, Decode k);
+/// With `d.frequencies`, the head size must be a power of two, from 16 to 256.
 void flash_attention_backward(Gpu& gpu, const AttentionProblem& p, const AttentionGradients& d);
 
 }  // namespace backspool::gpu

@@ -55,6 +55,11 @@ struct Mbarrier {
   BACKSPOOL_DEVICE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
+  /// Once for a whole warp.
+  BACKSPOOL_DEVICE void arrive_as_warp() const {
+    __syncwarp();
+    if (threadIdx.x % kWarp == 0) arrive();
+  }
   /// Arrives at the same barrier of a block in this cluster.
   BACKSPOOL_DEVICE void arrive_in(int block) const {
     asm volatile(
@@ -76,6 +81,8 @@ struct Mbarrier {
         : "memory");
   }
 };
+
+BACKSPOOL_DEVICE Mbarrier mbarrier(uint64_t& word) { return {shared_address(&word)}; }
 
 /// Starts copying the box at these coordinates.
 BACKSPOOL_DEVICE void tma_load(uint32_t to, const CUtensorMap& from, Mbarrier done, int column,
@@ -109,6 +116,13 @@ BACKSPOOL_DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& from, M
       : "memory");
 }
 
+/// Starts moving a box into the L2 cache.
+BACKSPOOL_DEVICE void tma_prefetch(const CUtensorMap& from, int column, int row, int third,
+                                   int fourth) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&from),
+               "r"(column), "r"(row), "r"(third), "r"(fourth));
+}
+
 BACKSPOOL_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
@@ -119,6 +133,29 @@ BACKSPOOL_DEVICE void tma_load_bytes(uint32_t to, const void* from, int bytes, M
           "r"(to),
       "l"(from), "r"(bytes), "r"(done.address)
       : "memory");
+}
+
+/// Starts storing floats from shared memory, or adding them to those in device memory.
+BACKSPOOL_DEVICE void tma_store_floats(void* to, uint32_t from, int bytes, bool add) {
+  if (add) {
+    asm volatile(
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+        "r"(from), "r"(bytes)
+        : "memory");
+  } else {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
+                 "r"(bytes)
+                 : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+/// Waits until this thread's stores have read their shared memory,
+BACKSPOOL_DEVICE void tma_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+/// and until they are done.
+BACKSPOOL_DEVICE void tma_wait_written() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
 #endif

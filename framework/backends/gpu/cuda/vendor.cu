@@ -15,7 +15,10 @@ namespace {
 __device__ bool has_hopper_code = BACKSPOOL_HOPPER;
 
 bool fits_tensor_cores(const AttentionProblem& p) {
-  return is_packable(p) && p.keys.size <= 128 && p.keys.array.dtype == DType::bfloat16;
+  if (p.keys.array.dtype != DType::bfloat16) return false;
+  if (p.keys.size % 8 == 0 && p.keys.size <= kWidestHead) return is_packable(p);
+  note_slow_attention(p.keys.size, kWidestHead);
+  return false;
 }
 
 /// The products of decoding, whose time goes into reading the weights.
@@ -54,21 +57,23 @@ class Nvidia final : public Vendor {
   bool run(Gpu& gpu, const kernel::HeadLoss& k) override { return try_fused(gpu, k); }
 
   bool attention(Gpu& gpu, const AttentionProblem& p) override {
-    if (fits_tensor_cores(p)) flash_attention(gpu, p);
-    return fits_tensor_cores(p);
+    if (!fits_tensor_cores(p)) return false;
+    flash_attention(gpu, p);
+    return true;
   }
   bool decode_attention(Gpu& gpu, const Decode& k) override {
     // A few sequences fill more of the card with a block for each query head.
-    const bool pays = fits_tensor_cores(k) && k.batch >= 4;
-    if (pays) grouped_decode_attention(gpu, k);
-    return pays;
+    const bool pays = k.batch >= 4 || k.keys.size > kWidestDecoded;
+    return pays && fits_tensor_cores(k) && try_grouped_decode(gpu, k);
   }
   bool attention_backward(Gpu& gpu, const AttentionProblem& p, AttentionGradients& d) override {
     if (!fits_tensor_cores(p) || !is_aligned(d.queries.array.data, d.out.array.data)) return false;
     AttentionGradients own = d;
-    // Rotation pairs a head's halves, which padding would shift. The sums come after it.
-    const bool is_padded = p.keys.size < 16 || !std::has_single_bit(unsigned(p.keys.size));
-    AttentionGradients& skipping = is_padded && d.frequencies != nullptr ? own : d;
+    // Rotation pairs a head's halves, which padding would shift, and which one team must hold. The
+    // sums come after it.
+    const bool can_rotate =
+        std::has_single_bit(unsigned(p.keys.size)) && p.keys.size >= 16 && p.keys.size <= 256;
+    AttentionGradients& skipping = !can_rotate && d.frequencies != nullptr ? own : d;
     skipping.frequencies = nullptr, skipping.bias = {};
     flash_attention_backward(gpu, p, own);
     return true;
