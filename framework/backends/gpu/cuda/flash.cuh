@@ -225,10 +225,11 @@ class Resident {
   Fragment<P, std::max(kHeld, 16)> held_;
 };
 
-/// Starts sums[64, B::kWidth] += weights b[first : first + kStep].
+/// Starts sums[:, column : column + B::kWidth] += weights b[first : first + kStep].
 template <class P, class B>
-BACKSPOOL_DEVICE void issue_accumulate(Sums<P, B::kWidth>& sums,
-                                       const Fragment<P, P::kStep>& weights, B b, int first) {
+BACKSPOOL_DEVICE void issue_accumulate(Sums<P, P::kWidth>& sums,
+                                       const Fragment<P, P::kStep>& weights, B b, int first,
+                                       int column = 0) {
   fence_registers(sums);
   wgmma_fence();
 #pragma unroll
@@ -237,14 +238,15 @@ BACKSPOOL_DEVICE void issue_accumulate(Sums<P, B::kWidth>& sums,
     constexpr int N = std::min(B::kWidth, 128);
 #pragma unroll
     for (int n = 0; n < B::kWidth; n += N)
-      wgmma_rs<N, true, true>(sums + n / 2, weights.words[k][0], b.descriptor(first + 16 * k, n));
+      wgmma_rs<N, true, true>(sums + (column + n) / 2, weights.words[k][0],
+                              b.descriptor(first + 16 * k, n));
 #else
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
     for (int n = 0; n < B::kWidth; n += 16) {
       uint32_t m[4];
       ldmatrix<true>(m, b.chunk(lane % 16, n + lane / 16 * 8) + (first + 16 * k) * B::kRowBytes);
-      multiply_bands(sums + n / 2 * P::kBands, weights, k, m);
+      multiply_bands(sums + (column + n) / 2 * P::kBands, weights, k, m);
     }
 #endif
   }

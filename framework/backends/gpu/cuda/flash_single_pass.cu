@@ -343,13 +343,13 @@ __global__ void __launch_bounds__(P::kAllThreads, 1)
   pdl_wait();
   const int team = shuffle(threadIdx.x / P::kTeamThreads, 0);
   if (team < kTeams) {
-    grow_registers<P::kIsNarrow ? 200 : 240>();
+    grow_registers<P::kIsNarrow ? 208 : 240>();
     pipeline.compute(team);
   } else if (P::kIsNarrow && team == kTeams) {
-    shrink_registers<80>();
+    shrink_registers<72>();
     pipeline.compute_dqueries();
   } else {
-    shrink_registers<P::kIsNarrow ? 32 : 24>();
+    shrink_registers<24>();
     const int warp = threadIdx.x % P::kTeamThreads / kWarp;
     if (threadIdx.x % kWarp == 0 && warp < kAdders) pipeline.add_shares(warp);
     if (threadIdx.x % kWarp == 0 && warp == kAdders) pipeline.produce();

@@ -233,8 +233,7 @@ __global__ void __launch_bounds__(WidePlan<D>::kThreads, WidePlan<D>::kBlocks)
       read_ahead(head + 1, tile);
 #pragma unroll
       for (int column = 0; column < kWidth; column += kSlice) {
-        issue_accumulate(reinterpret_cast<Sums<P, kSlice>&>(sums[column / 2]), weights,
-                         ring.acquire().first(), 0);
+        issue_accumulate(sums, weights, ring.acquire().first(), 0, column);
         finish(sums), ring.release();
       }
     }
@@ -261,6 +260,23 @@ void launch_pass(Gpu& gpu, const WidePass& k) {
                 gpu.is_hopper ? grid(WidePlan<D, true>()) : grid(WidePlan<D, false>()), k);
 }
 
+/// One for each kWidth columns of `to`.
+template <Gradient kGradient>
+void launch_passes(Gpu& gpu, WidePass k, const Heads& to, const Heads& summed,
+                   float4* waiting = nullptr, int64_t part_fours = 0) {
+  for (int column = 0; column < to.size; column += kWidth, waiting += part_fours) {
+    k.to = to.from_column(column), k.waiting = waiting;
+    k.summed = Source::of(gpu, summed.from_column(column), k.p.batch, kWidth);
+    if constexpr (kGradient != Gradient::queries) {
+      if (column == 0) {
+        to.size <= 256 ? launch_pass<kGradient, 256>(gpu, k) : launch_pass<kGradient, 512>(gpu, k);
+        continue;
+      }
+    }
+    launch_pass<kGradient, 0>(gpu, k);
+  }
+}
+
 }  // namespace
 
 void run_wide(Gpu& gpu, const Backward& backward) {
@@ -269,38 +285,26 @@ void run_wide(Gpu& gpu, const Backward& backward) {
   const int tiles = ceil_div(p.length, kTile), parts = ceil_div(p.keys.size, kWidth);
   const Band band{int(ceil_div(p.window - 1, kTile)) + 1};
   const int64_t room = std::min(band.before(tiles), int64_t{kKeptTiles} * tiles);
-  const int64_t waiting_fours =
+  const int64_t part_fours =
       room < band.before(tiles) ? int64_t{p.batch} * p.keys.count * tiles * kTile * kWidth / 4 : 0;
   const Scratch<uint4> kept(gpu, room * p.batch * p.queries.count * WidePass::kTileFours);
-  const Scratch<float4> waiting(gpu, 2 * parts * waiting_fours);
+  const Scratch<float4> waiting(gpu, 2 * parts * part_fours);
   const auto source = [&](const Heads& h) { return Source::of(gpu, h, p.batch, kWidth); };
   write_statistics(gpu, backward);
 
   WidePass k{backward};
   k.band = band, k.kept = kept.data();
-  const auto passes = [&]<Gradient kGradient>(const Heads& to, const Heads& summed) {
-    for (int part = 0; part < parts; ++part) {
-      k.to = to.from_column(part * kWidth), k.summed = source(summed.from_column(part * kWidth));
-      k.waiting = waiting.data() + (2 * part + (kGradient == Gradient::keys)) * waiting_fours;
-      if constexpr (kGradient != Gradient::queries) {
-        if (part == 0) {
-          with_size<256, 512>(p, [&](auto size) { launch_pass<kGradient, size>(gpu, k); });
-          continue;
-        }
-      }
-      launch_pass<kGradient, 0>(gpu, k);
-    }
-  };
   for (k.first_tile = 0; k.first_tile < tiles; k.first_tile = k.end_tile) {
     // A block's two tiles of keys start in the same chunk.
     const auto longer = [&] { return std::min(k.end_tile + 2, tiles); };
     while (k.end_tile < tiles && band.before(longer()) - band.before(k.first_tile) <= room)
       k.end_tile = longer();
     k.own = p.keys, k.scored = source(p.queries);
-    passes.operator()<Gradient::values>(d.values, d.out);
+    launch_passes<Gradient::values>(gpu, k, d.values, d.out, waiting.data(), part_fours);
     k.own = p.values, k.scored = source(d.out);
-    passes.operator()<Gradient::keys>(d.keys, p.queries);
-    passes.operator()<Gradient::queries>(d.queries, p.keys);
+    launch_passes<Gradient::keys>(gpu, k, d.keys, p.queries, waiting.data() + parts * part_fours,
+                                  part_fours);
+    launch_passes<Gradient::queries>(gpu, k, d.queries, p.keys);
   }
 }
 
