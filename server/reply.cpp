@@ -77,7 +77,7 @@ Reply::Reply(const ApiRequest& request, const Tokenizer* tokenizer, const std::s
   for (int64_t index = 0; is_chat_ && streams_ && index < unfinished_; ++index) {
     add_event({{"index", index},
                {"delta", {{"role", "assistant"}, {"content", ""}}},
-               {"logprobs", nullptr},
+               {"logprobs", has_logprobs_ ? chat_logprobs({}) : JsonValue()},
                {"finish_reason", nullptr}});
   }
 }

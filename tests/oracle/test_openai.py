@@ -218,8 +218,8 @@ def test_the_client_gathers_choices_whose_first_text_is_held_back(client, chat, 
     keys = {"messages": turns("a"), "n": 3, "seed": seed, "max_tokens": 20, "logprobs": True}
     keys["stop"] = chat(**keys).choices[0].message.content[:8] + "never"
     chunks = [valid(chunk).choices[0] for chunk in chat(stream=True, **keys)]
-    opening = [(c.index, c.delta.role, c.delta.content, c.logprobs) for c in chunks[:3]]
-    assert opening == [(index, "assistant", "", None) for index in range(3)]
+    opening = [(c.index, c.delta.role, c.delta.content, c.logprobs.content) for c in chunks[:3]]
+    assert opening == [(index, "assistant", "", []) for index in range(3)]
     with client.chat.completions.stream(model="own/tiny", **keys) as stream:
         stream.until_done()
         gathered = stream.current_completion_snapshot
