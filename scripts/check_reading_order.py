@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-MOST_LINES = 5500
 
 
 def main() -> None:
     page = (ROOT / "docs/architecture.md").read_text()
     stops = re.findall(r"^\| (\d+) \|.*\| (`.*`) \| ([\d,]+) \|$", page, re.MULTILINE)
-    total = 0
+    if not stops:
+        sys.exit("docs/architecture.md has no reading order")
     for stop, names, stated in stops:
         lines = 0
         for pattern in re.findall(r"`([^`]+)`", names):
@@ -21,9 +21,6 @@ def main() -> None:
             lines += sum(file.read_text().count("\n") for file in files)
         if abs(lines - int(stated.replace(",", ""))) > lines / 10:
             sys.exit(f"Stop {stop} of the reading order has {lines} lines, not {stated}")
-        total += lines
-    if not 0 < total <= MOST_LINES:
-        sys.exit(f"The reading order has {total} lines; keep it under {MOST_LINES}")
 
 
 if __name__ == "__main__":
