@@ -43,10 +43,12 @@ class Rounding {
   uint32_t noise_;
 };
 
-/// sum + term, for element `index` of a gradient. The term's own bits are the key, so each batch
-/// has new noise even where a graph replays the same arguments.
+/// sum + term, for element `index` of a gradient. Their own bits are the key, so each batch has new
+/// noise even where a graph replays the same arguments. The term's alone would not do: one that
+/// recurs would be rounded the same way each time.
 BACKSPOOL_PORTABLE float add_stochastically(float sum, float term, int64_t index) {
-  const uint32_t key = std::bit_cast<uint32_t>(term);
+  const uint32_t key =
+      std::bit_cast<uint32_t>(term) + (std::bit_cast<uint32_t>(sum) >> 16) * 0x9e3779b1U;
   return Rounding(key + static_cast<uint32_t>(index)).of_state(sum + term);
 }
 

@@ -163,6 +163,14 @@ TEST_P(Kernels, Accumulate) {
     launch(device(), kernel::Accumulate{terms, sums, kCount});
   }
   EXPECT_NEAR(mean_of(sums), 1.201, 2.5e-3);
+  // A term that recurs is rounded now up and now down, so each sum stays near, and not only their
+  // mean.
+  const Tensor repeated = Tensor::full(device(), {kCount}, 1, kNarrow),
+               same = Tensor::full(device(), {kCount}, 0.011F);
+  for (int step = 0; step < 80; ++step)
+    launch(device(), kernel::Accumulate{same, repeated, kCount});
+  EXPECT_TRUE(std::ranges::all_of(repeated.to_floats(),
+                                  [](float x) { return std::abs(x - 1.88F) < 0.2F; }));
   const Tensor faults = Tensor::full(device(), {kCount}, std::bit_cast<float>(0x7fffffffU));
   launch(device(), kernel::Accumulate{faults, sums, kCount});
   EXPECT_TRUE(std::ranges::all_of(sums.to_floats(), [](float x) { return std::isnan(x); }));
