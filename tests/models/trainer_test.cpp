@@ -68,7 +68,7 @@ TEST_ON_EVERY_DEVICE(Training);
 
 TEST_P(Training, Batch8EqualsBatch2AccumulatedFourTimes) {
   for (const char* model : {"gpt2", "llama"}) {
-    const Outcome whole = train({model}), parts = train({model, {24, 2, 4}});
+    const Outcome whole = train({model}), parts = train({model, {24, 2, 8}});
     EXPECT_LT(whole.losses.back(), whole.losses.front() - 0.02);
     EXPECT_TRUE(all_close(parts.losses, whole.losses, 1e-5));
     EXPECT_TRUE(all_close(parts.weights, whole.weights, 1e-6));
@@ -79,10 +79,11 @@ TEST_P(Training, RecomputeAndReplayChangeNoBit) {
   for (const char* model : {"gpt2", "llama"}) {
     for (const DType arithmetic : {DType::float32, DType::bfloat16}) {
       SCOPED_TRACE(fmt::format("{} in {}", model, name_of(arithmetic)));
-      const Outcome eager = train({model, {24, 4, 3}, arithmetic, false});
-      EXPECT_TRUE(same_bits(train({model, {24, 4, 3}, arithmetic, true}).weights, eager.weights));
-      EXPECT_TRUE(
-          same_bits(train({model, {24, 4, 3, 0, true}, arithmetic, true}).weights, eager.weights));
+      const Outcome eager = train({model, {24, 4, 12}, arithmetic, false});
+      EXPECT_TRUE(same_bits(train({model, {24, 4, 12}, arithmetic, true}).weights, eager.weights));
+      EXPECT_TRUE(same_bits(
+          train({model, {24, 4, 12, 0, Recompute::everything()}, arithmetic, true}).weights,
+          eager.weights));
     }
   }
 }
