@@ -2,9 +2,11 @@
 // PyTorch's.
 #include <fmt/format.h>
 
+#include <chrono>
 #include <cmath>
 #include <exception>
 #include <functional>
+#include <thread>
 #include <vector>
 
 #include "framework/backends/backend.h"
@@ -14,8 +16,10 @@
 namespace backspool {
 namespace {
 
-/// The mean of a tenth of a second of calls. Each starts with nothing in the L2 cache.
+/// The mean of a tenth of a second of calls. Each starts with nothing in the L2 cache. The card
+/// rests first, as its clock depends on the power that it has just drawn.
 double seconds_per_call(Device& device, const std::function<void()>& call) {
+  std::this_thread::sleep_for(std::chrono::seconds(1));
   const Tensor larger_than_cache = Tensor::empty(device, {1 << 26});
   const auto mean_of = [&](double calls) {
     std::vector<std::pair<std::unique_ptr<Event>, std::unique_ptr<Event>>> spans(

@@ -1,9 +1,17 @@
 #!/usr/bin/env python3
 """Times PyTorch's causal attention on the shapes of attention.cpp, forward and backward."""
 
+import time
+from collections.abc import Callable
+
 import torch
 import triton
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def milliseconds(call: Callable[[], object]) -> float:
+    time.sleep(1)
+    return float(triton.testing.do_bench(call))
 
 
 def rates(batch: int, length: int, heads: int, kv_heads: int, size: int) -> str:
@@ -15,9 +23,8 @@ def rates(batch: int, length: int, heads: int, kv_heads: int, size: int) -> str:
     attention = torch.nn.functional.scaled_dot_product_attention
     out = attention(*inputs, is_causal=True, enable_gqa=True)
     dout = torch.randn_like(out)
-    time = triton.testing.do_bench
-    forward_ms = time(lambda: attention(*inputs, is_causal=True, enable_gqa=True))
-    backward_ms = time(lambda: torch.autograd.grad(out, inputs, dout, retain_graph=True))
+    forward_ms = milliseconds(lambda: attention(*inputs, is_causal=True, enable_gqa=True))
+    backward_ms = milliseconds(lambda: torch.autograd.grad(out, inputs, dout, retain_graph=True))
     gigaflops = 2e-9 * out.numel() * length
     return f"{gigaflops / forward_ms:.0f} and {2.5 * gigaflops / backward_ms:.0f} TFLOP/s"
 
