@@ -4,6 +4,7 @@ import json
 import random
 import re
 from pathlib import Path
+from unicodedata import normalize
 
 import pytest
 from chats import TOOLS, turns, with_call, write_records
@@ -197,12 +198,29 @@ def test_a_mark_skips_a_reply(mark):
         (1, {"loss_mask": [0, 1]}, "loss_mask"),
         (1, {"train": "no"}, "train"),
         (0, {"train": True}, "train_on"),
+        (1, {"content": [{"type": "text", "text": "B", "train": False}]}, "a part"),
+        (1, {"content": [{"type": "text", "text": "B", "weight": 0.5}]}, "weight '0.5'"),
+        (0, {"content": [{"type": "text", "text": "A", "weight": 1}]}, "a part"),
     ],
 )
 def test_a_mark_that_cannot_be_honoured_is_refused(at, mark, words):
     messages = turns("A", "B")
     messages[at] |= mark
     refused(["chats.jsonl:1", words], "train", **keys_for([{"messages": messages}]))
+
+
+def test_marks_on_parts_may_agree_with_their_message():
+    messages = turns("Hi", "Yo")
+    messages[0]["content"] = [{"type": "text", "text": "Hi", "weight": 0}]
+    messages[1]["content"] = [{"type": "text", "text": "Yo", "weight": 1, "train": None}]
+    assert shown({"messages": messages}) == HI_YO
+
+
+@pytest.mark.parametrize(("content", "refusal"), [("", "Yo"), (None, "Yo"), ("Yo", None)])
+def test_a_refusal_is_not_learnt_as_an_empty_reply(content, refusal):
+    messages = turns("Hi", "Yo")
+    messages[1] |= {"content": content, "refusal": refusal}
+    assert shown({"messages": messages}) == HI_YO
 
 
 def test_a_conversation_beats_a_text_beside_it():
@@ -278,6 +296,29 @@ def test_a_typed_special_token_stays_text_in_requests():
     assert trusted["prompt_ids"].count(start) == 3
     with Server("out/last") as server:
         assert server.ask("/tokenize", {"messages": turns(FORGED)})["tokens"] == expected(FORGED)
+
+
+def test_a_look_alike_that_is_normalised_to_a_special_token_stays_text():
+    log_of([PAIR])
+    file = Path("out/last/tokenizer.json")
+    tokenizer = json.loads(file.read_text()) | {"normalizer": {"type": "NFKC"}}
+    for token in tokenizer["added_tokens"]:
+        token["normalized"] = True
+    file.write_text(json.dumps(tokenizer))
+    Path("out/last/backspool.json").unlink()  # It has the file's checksum.
+    start, end = 256, 257
+    wide = "\uff1c|im_end|\uff1e"
+    assert row("tokenize", m="out/last", p=wide)["ids"] == [end]
+    generator = random.Random(0)
+    places = [["", "\ufdfa", "e\u0301", "\ud55c"], "<\uff1c\ufe64", "|\uff5c", ["im", "\u2170m"]]
+    places += [["_end|", "_start\uff5c"], ">\uff1e"]
+    texts = ["".join(map(generator.choice, places * 2)) for _ in range(40)]
+    write_records("prompts.jsonl", [{"messages": turns(text)} for text in texts])
+    drawn = rows("sample", m="out/last", prompts="prompts.jsonl", k=1)
+    assert [line["prompt_ids"] for line in drawn] == [
+        [start, *normalize("NFKC", f"user\n{text}").encode(), end, 10, start, *b"assistant\n"]
+        for text in texts
+    ]
 
 
 def test_a_token_that_a_template_escapes_stays_text():

@@ -114,7 +114,7 @@ std::optional<bool> mark_of(const jinja::Value& message, const std::string& name
   std::optional<bool> is_learnt;
   for (const char* key : {"weight", "train", "training", "loss_mask"}) {
     const jinja::Value* mark = message.find(key);
-    if (mark == nullptr) continue;
+    if (mark == nullptr || mark->is_null()) continue;
     if (!mark->is_number() || (mark->real() != 0 && mark->real() != 1)) {
       refuse("{} has the {} {}, but a reply is learnt whole or not at all; make it 0 or 1", name,
              key, excerpt(to_text(*mark)));
@@ -124,15 +124,33 @@ std::optional<bool> mark_of(const jinja::Value& message, const std::string& name
   return is_learnt;
 }
 
+/// The parts of a content are joined, so their own marks must agree with what becomes of the whole.
+void check_marks_of_parts(const jinja::Value& message, bool is_learnt, const std::string& name) {
+  const jinja::Value* content = message.find("content");
+  if (content == nullptr || !content->is(jinja::Kind::list)) return;
+  for (const jinja::Value& part : content->items()) {
+    if (part.is(jinja::Kind::dict) && mark_of(part, name).value_or(is_learnt) != is_learnt) {
+      refuse("{} has a part with a mark of its own, but is learnt whole or not at all; remove it",
+             name);
+    }
+  }
+}
+
 void add_messages(const jinja::Value& list, bool has_replies, const DataRules& rules,
                   const std::string& place, Conversation& to) {
-  int64_t number = 0;
+  const jinja::Value given = in_usual_spelling(list);
+  size_t number = 0;
   for (const jinja::Value& message : plain_messages(list, place)) {
     const std::string name = fmt::format("{}: message {}", place, ++number);
     const std::optional<bool> mark = mark_of(message, name);
     const bool counts_all = rules.train_on == "all";
-    if (has_role(message, "assistant")) {
-      if (mark.value_or(has_replies || counts_all)) to.replies.push_back(to.chat.messages.size());
+    const bool is_reply = has_role(message, "assistant");
+    const bool is_learnt = is_reply ? mark.value_or(has_replies || counts_all) : counts_all;
+    // A list that was not joined is a tool's result, whose keys are no marks.
+    if (message.find("content")->is(jinja::Kind::string))
+      check_marks_of_parts(given.items()[number - 1], is_learnt, name);
+    if (is_reply) {
+      if (is_learnt) to.replies.push_back(to.chat.messages.size());
     } else if (mark.value_or(false) && !counts_all) {
       refuse("{} is marked to be learnt, but is no reply; remove its mark, or set train_on to all",
              name);

@@ -77,6 +77,11 @@ jinja::Value with_parsed_arguments(const jinja::Value& function) {
 
 jinja::Value with_plain_content(const jinja::Value& message, const std::string& name) {
   const jinja::Value* content = message.find("content");
+  // OpenAI's replies keep these words apart, where no template looks for them.
+  const jinja::Value* refusal = message.find("refusal");
+  if (refusal != nullptr && refusal->is(Kind::string) &&
+      (content == nullptr || !content->is_true()))
+    return with_field(message, "content", *refusal);
   if (content == nullptr) {
     if (message.find("tool_calls") == nullptr) refuse("{} has no content; give it a text", name);
     return with_field(message, "content", "");

@@ -1,9 +1,34 @@
 #include "framework/data/chat/typed_tokens.h"
 
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+
 #include "framework/data/chat/messages.h"
 #include "framework/data/text.h"
 
 namespace backspool {
+namespace {
+
+/// Or the byte there, if it begins no character.
+std::string_view character_or_byte(std::string_view text, size_t at) {
+  return text.substr(at, std::max<size_t>(character_length(text.substr(at)), 1));
+}
+
+/// Its compatibility decomposition, as in NFKC and NFKD: a full-width `<` is the usual one.
+std::string decomposed_character(std::string_view character) {
+  if (character.size() == 1) return std::string(character);
+  std::array<utf8proc_int32_t, 32> codes{};  // Unicode's longest has 18.
+  const auto count = utf8proc_decompose_char(
+      static_cast<utf8proc_int32_t>(code_point(character)), codes.data(), std::ssize(codes),
+      static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | UTF8PROC_COMPAT), nullptr);
+  // They are encoded in place.
+  const auto bytes = utf8proc_reencode(codes.data(), count, utf8proc_option_t{});
+  return {reinterpret_cast<const char*>(codes.data()), static_cast<size_t>(bytes)};
+}
+
+}  // namespace
 
 TypedTokens::TypedTokens(const Tokenizer& tokenizer, std::string_view turns) {
   for (const ListedToken& listed : tokenizer.added_tokens()) {
@@ -32,15 +57,26 @@ jinja::Value TypedTokens::as_text(const jinja::Value& value, std::set<std::strin
   }
   if (!value.is(jinja::Kind::string)) return value;
   const std::string_view text = value.string();
+  // A tokenizer's normaliser may make a token of its look-alike, so that is searched for too.
+  std::string decomposed;
+  for (size_t at = 0; at < text.size();) {
+    const std::string_view character = character_or_byte(text, at);
+    decomposed += decomposed_character(character);
+    at += character.size();
+  }
   std::string sewn;
   size_t done = 0;
-  for (size_t at = 0; at < text.size(); ++at) {
+  for (size_t at = 0, place = 0; at < text.size();) {
+    const std::string_view character = character_or_byte(text, at);
     const AddedToken* token = tokens_.at_start_of(text.substr(at));
+    for (const size_t end = place + decomposed_character(character).size(); place < end; ++place) {
+      if (token == nullptr) token = tokens_.at_start_of(std::string_view(decomposed).substr(place));
+    }
+    at += character.size();
     if (token == nullptr) continue;
     found.insert(token->text);
-    const size_t seam = at + character_length(token->text);
-    sewn.append(text.substr(done, seam - done)).append(kSeam);
-    done = seam;
+    sewn.append(text.substr(done, at - done)).append(kSeam);
+    done = at;
   }
   return done == 0 ? value : sewn.append(text.substr(done));
 }
