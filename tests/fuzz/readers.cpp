@@ -95,7 +95,7 @@ void read_data(const char* name, std::string_view bytes) {
   if (file.holds_records()) for_each_record(file, check);
   if (total < kEnoughText &&
       std::ssize(ByteReader(file.path, true).read(kEnoughText)) < kEnoughText)
-    load_corpus({&file, 1}, kTokenizer.get(), {}, kTokenizer->size());
+    load_corpus({&file, 1}, kTokenizer.get(), {.prefers_text = true}, kTokenizer->size());
 }
 
 /// Conversations in JSON Lines, and then the model's template, if it has one.

@@ -36,10 +36,9 @@ TEST(Records, OfParquetKeepTheirListsAndObjects) {
   }
   EXPECT_THAT(field_in("parquet/groups.parquet", "id"),
               ElementsAre(", row 1=1", ", row 2=2", ", row 3=3"));
-  EXPECT_THAT(
-      field_in("parquet/plain.parquet", "messages"),
-      ElementsAre(R"(, row 1=[{"content":"Hi","role":"user"},{"content":null,"role":"assistant"}])",
-                  ", row 2=[]", ", row 3=null"));
+  EXPECT_THAT(field_in("parquet/plain.parquet", "messages"),
+              ElementsAre(R"(, row 1=[{"content":"Hi","role":"user"},{"role":"assistant"}])",
+                          ", row 2=[]", ", row 3=null"));
 }
 
 }  // namespace

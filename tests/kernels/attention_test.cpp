@@ -116,12 +116,12 @@ TEST_P(Kernels, Attention) {
         c.name(), [&](Arrays& a) { a.check(c.forward(a), 4); }, c.length < 65);
 }
 
-// A running maximum then rises in many tiles.
+// The tensor cores' running maximum rises only for a score far above it.
 TEST_P(Kernels, AttentionWithScoresFarApart) {
+  if (!device().info().is_gpu) GTEST_SKIP() << "it is for bfloat16";
   for (const int64_t size : {64, 128, 256}) {
-    const AttentionCase c{.length = 300, .shape = {1, 1, size}, .deviation = 3};
-    row(
-        c.name(), [&](Arrays& a) { a.check(c.forward(a, 1), 4); }, false);
+    Arrays a(device(), DType::bfloat16, 0);
+    a.check(AttentionCase{.length = 300, .shape = {1, 1, size}, .deviation = 4}.forward(a, 1), 4);
   }
 }
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from program import ROOT, metrics, prose, row, run, shared
+from program import ROOT, metrics, prose, refused, row, run, shared
 
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
@@ -141,6 +141,13 @@ def test_lambada():
 
 def test_info_counts_parameters_without_weights():
     for folder in shared("configs").iterdir():
+        config = json.loads((folder / "config.json").read_text())
+        if config["model_type"] not in ("gpt2", "llama", "mistral", "qwen2", "qwen3"):
+            refused(config["model_type"], "info", folder)
+            continue
+        if "quantization_config" in config:
+            refused("quantization_config", "info", folder)
+            continue
         with torch.device("meta"):
             model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(folder))
         assert row("info", folder)["parameters"] == model.num_parameters(), folder
