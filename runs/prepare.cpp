@@ -23,7 +23,8 @@ void check_free(const fs::path& folder, const PrepareOptions& options, bool writ
   }
 }
 
-std::shared_ptr<const Tokenizer> tokenizer_for(const std::vector<DataFile>& files, const std::vector<DataFile>& all,
+std::shared_ptr<const Tokenizer> tokenizer_for(const std::vector<DataFile>& files,
+                                               const std::vector<DataFile>& all,
                                                const PrepareOptions& options) {
   const std::string& name = options.tokenizer;
   if (name == "bpe") return learn_bpe({{files}}, options.data_rules, options.vocab_size);
@@ -101,10 +102,11 @@ Prepared prepare(const std::vector<std::string>& inputs, const PrepareOptions& g
 
   Prepared done{0, 0, std::ssize(all), 0, 0};
   const auto write = [&](std::span<const DataFile> split, TokenFileWriter& writer) {
-    const TextCount text = encode_files(split, *tokenizer, rules, [&](std::span<const int32_t> ids) {
-      writer.append(ids);
-      done.tokens += std::ssize(ids);
-    });
+    const TextCount text =
+        encode_files(split, *tokenizer, rules, [&](std::span<const int32_t> ids) {
+          writer.append(ids);
+          done.tokens += std::ssize(ids);
+        });
     done.bytes += text.bytes;
     done.documents += text.documents;
   };

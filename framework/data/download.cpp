@@ -208,7 +208,8 @@ std::string Response::header(const std::string& name) const {
 }
 
 bool is_url(std::string_view name) {
-  return name.starts_with("https://") || name.starts_with("http://") || name.starts_with(kHubScheme);
+  return name.starts_with("https://") || name.starts_with("http://") ||
+         name.starts_with(kHubScheme);
 }
 
 Response fetch_headers(const Request& request) {

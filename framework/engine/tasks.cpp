@@ -112,10 +112,10 @@ Question parse_lambada(const Json& text) {
 
 Question parse_hellaswag(const Json& record) {
   if (!record.in_any_case("endings") && !record.has("endings")) return parse_query(record);
-  Question question{
-      without_markers(record.in_any_case("activity_label").string() + ": " + record.in_any_case("ctx_a").string() + " " +
-                      capitalized(record.in_any_case("ctx_b").string())),
-      endings_in(record.in_any_case("endings"))};
+  Question question{without_markers(record.in_any_case("activity_label").string() + ": " +
+                                    record.in_any_case("ctx_a").string() + " " +
+                                    capitalized(record.in_any_case("ctx_b").string())),
+                    endings_in(record.in_any_case("endings"))};
   for (std::string& ending : question.endings) ending = without_markers(ending);
   question.answer = answer_in(record.in_any_case("label"), std::ssize(question.endings));
   return question;

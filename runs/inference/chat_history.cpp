@@ -25,7 +25,8 @@ GenerationRequest ChatHistory::ask(std::string message) {
     refuse("the message is not UTF-8 at byte {}", valid_length(message) + 1);
   const auto length_from = [&](size_t first) {
     const ChatTemplate& format = maker_.chat_template();
-    return std::ssize(format.encode(format.normalized(chat_from(first, message), options_.trusts_special_tokens)));
+    return std::ssize(format.encode(
+        format.normalized(chat_from(first, message), options_.trusts_special_tokens)));
   };
   if (const int64_t alone = length_from(turns_.size()); alone >= context_)
     refuse("the message takes {} tokens, and the context has {}; shorten it", alone, context_);

@@ -62,7 +62,8 @@ const ModelSource* lender_of_data(const ModelSource& model, const std::vector<Mo
 /// Where a run was given a template, a model is scored beside it as it would have begun that run.
 void adopt_template_of(const ModelSource& run, ModelSource& model) {
   const RunState state = state_of_run(run).value_or(RunState());
-  if (!run.tokenizer || !model.tokenizer || TrainConfig::from(state.config).chat_template.empty()) return;
+  if (!run.tokenizer || !model.tokenizer || TrainConfig::from(state.config).chat_template.empty())
+    return;
   model.set_chat_template(run.tokenizer->chat_settings().templates.empty() ? "none" : run.name);
 }
 
@@ -180,7 +181,8 @@ Evaluation prepare_examples(const Examples& examples, const EvalOptions& options
   return {score, options.data.empty() ? predicted.digest : 0};
 }
 
-Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source, const ModelSource* lender, int64_t context) {
+Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source,
+                        const ModelSource* lender, int64_t context) {
   const int64_t stride = options.stride.value_or(context);
   if (stride > context)
     refuse("stride is {}, which would skip tokens; the context is {}", stride, context);
@@ -206,15 +208,14 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
   if (options.data.empty()) refuse("{} needs its examples in --data", options.task);
   const bool is_lambada = options.task == "lambada";
   const auto parse = [&](const Json& record) {
-    return is_lambada                  ? parse_lambada(record.in_any_case(options.data_rules.text_field))
+    return is_lambada ? parse_lambada(record.in_any_case(options.data_rules.text_field))
            : options.task == "choices" ? parse_choices(record)
                                        : parse_hellaswag(record);
   };
   DataRules rules = options.data_rules;
   rules.heeds_split_names = false;
-  const std::vector<Question> questions =
-      read_questions(files_in(find_data(options.data, rules)),
-                     options.limit.value_or(INT64_MAX), parse);
+  const std::vector<Question> questions = read_questions(files_in(find_data(options.data, rules)),
+                                                         options.limit.value_or(INT64_MAX), parse);
   if (questions.empty()) refuse("{} has no examples", options.data[0]);
   const int32_t bos = opening_token(options.data_rules, source);
   return {[=](const LanguageModel& model, Divergence* divergence) {
@@ -296,7 +297,8 @@ Evaluation prepare_evaluation(const EvalOptions& options, const ModelSource& mod
     refuse("context is {}, but that of {} is {}", *options.context, model.name, model.spec.context);
   const ModelSource source = reference.matched(model, options.context);
   const int64_t context = options.context.value_or(std::min(source.spec.context, kDefaultContext));
-  return options.task == "loss" ? prepare_loss(options, source, lender, context) : prepare_task(options, source, context);
+  return options.task == "loss" ? prepare_loss(options, source, lender, context)
+                                : prepare_task(options, source, context);
 }
 
 }  // namespace

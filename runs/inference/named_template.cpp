@@ -34,7 +34,8 @@ NamedTemplate borrowed_from(const std::string& model) {
   if (found.settings.templates.empty())
     refuse("chat_template is the model {}, which has none; name a chat model, or chatml", model);
   const ChatTemplate format(lender);
-  std::erase_if(found.settings.tokens, [&](const auto& role) { return !format.mentions(role.first); });
+  std::erase_if(found.settings.tokens,
+                [&](const auto& role) { return !format.mentions(role.first); });
   for (const ListedToken& listed : lender->added_tokens()) {
     const std::string& text = listed.token.text;
     if (!trimmed(text).empty() &&
@@ -56,12 +57,14 @@ NamedTemplate template_named(const std::string& name) {
   }
   if (!names_template_file(name)) return borrowed_from(name);
   const std::string source = read_json_text(expand_home(name));
-  if (trimmed(source).empty()) refuse("{} is empty; for no template, set chat_template to none", name);
+  if (trimmed(source).empty())
+    refuse("{} is empty; for no template, set chat_template to none", name);
   const jinja::Template checked(source, name);
   return {{{{"default", source}}}};
 }
 
-/// A tokenizer.json with `wanted` after all the tokens that there are, those of side files included.
+/// A tokenizer.json with `wanted` after all the tokens that there are, those of side files
+/// included.
 std::string description_with(const Tokenizer& tokenizer, std::vector<ListedToken> wanted) {
   const std::string& own = tokenizer.files().at("tokenizer.json");
   std::erase_if(wanted, [&](const ListedToken& listed) {
@@ -113,9 +116,10 @@ std::shared_ptr<const Tokenizer> with_chat_template(std::shared_ptr<const Tokeni
   for (const auto& [role, text] : named.settings.tokens) {
     if (tokenizer->chat_settings().tokens.contains(role)) {
       std::erase_if(named.tokens, [&, &lent = text](const ListedToken& listed) {
-        return listed.token.text == lent && std::ranges::none_of(named.settings.templates, [&](const auto& one) {
-          return one.second.find(lent) != std::string::npos;
-        });
+        return listed.token.text == lent &&
+               std::ranges::none_of(named.settings.templates, [&](const auto& one) {
+                 return one.second.find(lent) != std::string::npos;
+               });
       });
     } else if (adds_tokens) {
       config[role] = text;

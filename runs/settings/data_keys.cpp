@@ -16,10 +16,13 @@ void add_data_options(DataRules& rules, Options& options) {
 
 void add_conversation_options(DataRules& rules, std::string& chat_template, Options& options) {
   const Heading heading(options, "Conversations");
-  options.add("prompt_field", &rules.prompt_fields, "the field with a user's turn, or several to join [prompt]");
+  options.add("prompt_field", &rules.prompt_fields,
+              "the field with a user's turn, or several to join [prompt]");
   options.add("completion_field", &rules.completion_field, "the field with its reply [completion]");
-  options.add("chat_template", &chat_template, "a Jinja file, chatml, a model or none [the model's]");
-  options.add("trust_special_tokens", &rules.trusts_special_tokens, "a special token that is typed in a message becomes that token");
+  options.add("chat_template", &chat_template,
+              "a Jinja file, chatml, a model or none [the model's]");
+  options.add("trust_special_tokens", &rules.trusts_special_tokens,
+              "a special token that is typed in a message becomes that token");
   options.add("train_on", &rules.train_on, "the tokens of a conversation that count")
       .one_of({"replies", "all"});
 }

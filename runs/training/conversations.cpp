@@ -64,7 +64,8 @@ std::string line_on(std::string_view name, const ExampleSplit& split, const Pack
 std::vector<int64_t> tails_of(const std::vector<Examples>& files, double fraction) {
   // A tail is rounded up, but for the error in such as 0.1 x 30. It leaves something to train on.
   const auto tail_of = [&](int64_t size) {
-    const auto tail = static_cast<int64_t>(std::ceil(fraction * static_cast<double>(size) * (1 - 1e-12)));
+    const auto tail =
+        static_cast<int64_t>(std::ceil(fraction * static_cast<double>(size) * (1 - 1e-12)));
     return std::min(tail, std::max<int64_t>(size - 1, 0));
   };
   std::vector<int64_t> tails;
@@ -120,7 +121,8 @@ const Example* ExampleSplit::first_conversation() const {
   return found != examples.end() ? found->get() : nullptr;
 }
 
-ConversationData::ConversationData(const TrainConfig& config, const std::vector<EntryExamples>& entries,
+ConversationData::ConversationData(const TrainConfig& config,
+                                   const std::vector<EntryExamples>& entries,
                                    const Examples* held_out) {
   const int64_t length = config.shape.block_size;
   const auto packed = [&](std::span<const std::shared_ptr<const Example>> examples) {
@@ -129,9 +131,9 @@ ConversationData::ConversationData(const TrainConfig& config, const std::vector<
   };
   const auto pieces_of = [&](const Examples& examples) {
     for (const auto& example : examples) {
- digest = random_bits(digest, example->digest);
- for (const std::string& remark : example->remarks) ++remarks[remark];
-}
+      digest = random_bits(digest, example->digest);
+      for (const std::string& remark : example->remarks) ++remarks[remark];
+    }
     digest = random_bits(digest, examples.size());
     return in_pieces(examples, length);
   };
@@ -168,7 +170,8 @@ std::string ConversationData::losses() const {
     return format_count(train.*count + validation.*count);
   };
   return fmt::format(
-      "of {} conversations, {} were cut to fit {} tokens ({} of them left out, as no whole reply remained), "
+      "of {} conversations, {} were cut to fit {} tokens ({} of them left out, as no whole reply "
+      "remained), "
       "and {} with no reply were left out",
       both(&ExampleSplit::conversations), both(&ExampleSplit::cut), train_rows->length + 1,
       both(&ExampleSplit::cut_to_nothing), both(&ExampleSplit::without_reply));
@@ -196,9 +199,11 @@ void ConversationData::check(const TrainConfig& config) const {
   const int64_t lost = train.cut_to_nothing + validation.cut_to_nothing;
   const int64_t all = train.conversations + validation.conversations;
   if (!has_begun && lost > 1 && lost * 10 > all) {
-    refuse("{} of the {} conversations in {} have no whole reply within a block_size of {}; raise block_size to {}, or shorten them",
-           format_count(lost), format_count(all), config.dataset[0], train_rows->length,
-           std::max(train.length_for_all, validation.length_for_all));
+    refuse(
+        "{} of the {} conversations in {} have no whole reply within a block_size of {}; raise "
+        "block_size to {}, or shorten them",
+        format_count(lost), format_count(all), config.dataset[0], train_rows->length,
+        std::max(train.length_for_all, validation.length_for_all));
   }
   const auto refuse_split = [&](const std::string& name, const ExampleSplit& split) {
     refuse("the dataset {} has no token that counts; {}", name,

@@ -42,13 +42,14 @@ struct ConversationData {
   std::vector<std::string> notes() const;
   /// Those, a line on each split, and the first example with its counted tokens marked.
   std::vector<std::string> summary(const Tokenizer& tokenizer) const;
-  /// Refuses a split or a weighted entry that has nothing to learn from, and a new run in which many
-  /// conversations keep no whole reply.
+  /// Refuses a split or a weighted entry that has nothing to learn from, and a new run in which
+  /// many conversations keep no whole reply.
   void check(const TrainConfig& config) const;
 
-  /// Of every example before it was cut, and of where the entries and the files that give a tail meet.
+  /// Of every example before it was cut, and of where the entries and the files that give a tail
+  /// meet.
   uint64_t digest = 0;
-  bool has_begun = false;  ///< The run has, so its `block_size` is fixed.
+  bool has_begun = false;                  ///< The run has, so its `block_size` is fixed.
   std::map<std::string, int64_t> remarks;  ///< The examples', with how often each is made.
   ExampleSplit train, validation;
   std::shared_ptr<const PackedExamples> train_rows, validation_rows;

@@ -181,7 +181,9 @@ std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) 
     std::vector<TrainingText> texts;
     texts.reserve(found.entries.size());
     for (const DatasetEntry& entry : found.entries)
-      texts.push_back({entry.files, found.held_out.empty() && entry.validation.empty() ? config.val_fraction : 0});
+      texts.push_back({entry.files, found.held_out.empty() && entry.validation.empty()
+                                        ? config.val_fraction
+                                        : 0});
     auto& known = learnt_[{texts, config.data_rules, config.vocab_size}];
     return known ? known : known = learn_bpe(texts, config.data_rules, config.vocab_size);
   }
@@ -211,9 +213,8 @@ std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) 
   return known = Tokenizer::of_characters(characters);
 }
 
-TrainingData DataLoader::load(TrainConfig config,
-                              const std::shared_ptr<const Tokenizer>& tokenizer, int64_t vocab_size,
-                              std::string_view saved) {
+TrainingData DataLoader::load(TrainConfig config, const std::shared_ptr<const Tokenizer>& tokenizer,
+                              int64_t vocab_size, std::string_view saved) {
   // A run that began on documents goes on with them.
   if (saved.find('-') != std::string_view::npos) config.data_rules.prefers_text = true;
   const RunFiles found(config);
@@ -256,7 +257,8 @@ TrainingData DataLoader::load_examples(const TrainConfig& config, const RunFiles
     EntryExamples& read = entries.emplace_back();
     for (const DataFile& file : entry.files) {
       const Examples& examples = read.files.emplace_back(examples_of({file}));
-      has_conversations = has_conversations || !std::ranges::all_of(examples, &Example::is_document);
+      has_conversations =
+          has_conversations || !std::ranges::all_of(examples, &Example::is_document);
     }
     if (!entry.validation.empty()) read.validation = examples_of(entry.validation);
   }
@@ -269,7 +271,8 @@ TrainingData DataLoader::load_examples(const TrainConfig& config, const RunFiles
   chats->has_begun = !saved.empty();
   data.conversations = chats;
   // The fingerprint is of the examples before they are cut.
-  if (chats->has_begun && chats->train.cut + chats->validation.cut > 0) data.excuses_change_from(saved);
+  if (chats->has_begun && chats->train.cut + chats->validation.cut > 0)
+    data.excuses_change_from(saved);
   data.train = data.conversations->train.tokens(false);
   data.validation = data.conversations->validation.tokens(true);
   data.summary = data.conversations->summary(*tokenizer);

@@ -22,7 +22,7 @@ struct Conversation {
   std::string plain_text() const;
 
   Chat chat{.add_generation_prompt = false};
-  std::vector<size_t> replies;  ///< The messages to learn.
+  std::vector<size_t> replies;      ///< The messages to learn.
   std::vector<std::string> unused;  ///< The record's other fields that have a value.
   /// A prompt and its completion, if the record is no more than that. These need no template.
   std::optional<std::pair<std::string, std::string>> pair;

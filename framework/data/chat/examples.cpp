@@ -162,7 +162,8 @@ class ExampleEncoder {
     }
     chat = format.normalized(std::move(chat), rules_.trusts_special_tokens, &typed);
     for (const std::string& token : last)
-      remarks.push_back(fmt::format("{} is typed at the end of a reply, and is dropped", excerpt(token)));
+      remarks.push_back(
+          fmt::format("{} is typed at the end of a reply, and is dropped", excerpt(token)));
     for (const std::string& token : typed) {
       remarks.push_back(fmt::format(
           "{} is typed in a message, and stays text without trust_special_tokens", excerpt(token)));
@@ -175,21 +176,26 @@ class ExampleEncoder {
     return rules_.add_bos == "true" ? start_ : std::span<const int32_t>();
   }
 
-  Example completed(const ChatTemplate& format, std::string text, const std::string& completion) const {
+  Example completed(const ChatTemplate& format, std::string text,
+                    const std::string& completion) const {
     const TemplateHabits& habits = format.habits();
-    std::vector<std::string> remarks = {"a prompt has been through the chat template, and is taken as it is"};
+    std::vector<std::string> remarks = {
+        "a prompt has been through the chat template, and is taken as it is"};
     Chat chat;
     chat.add("assistant", completion);
     if (!trimmed(text).starts_with(habits.bos)) text.insert(0, habits.bos);
     const int64_t first = std::ssize(text);
-    const std::string reply = normalized(format, chat, remarks).messages[0].find("content")->string();
+    const std::string reply =
+        normalized(format, chat, remarks).messages[0].find("content")->string();
     text += reply.ends_with(habits.reply_ending) ? reply : reply + habits.reply_ending;
-    Example example = marked(text, {{first, std::ssize(text)}}, rules_.train_on == "all", asked_start());
+    Example example =
+        marked(text, {{first, std::ssize(text)}}, rules_.train_on == "all", asked_start());
     example.remarks = std::move(remarks);
     return finished(std::move(example));
   }
 
-  Example templated(const ChatTemplate& format, Conversation conversation, const std::tm& time) const {
+  Example templated(const ChatTemplate& format, Conversation conversation,
+                    const std::tm& time) const {
     if (conversation.pair && is_templated(format.habits(), conversation))
       return completed(format, conversation.pair->first, conversation.pair->second);
     std::vector<std::string> remarks;
@@ -202,7 +208,8 @@ class ExampleEncoder {
     const bool counts_all = rules_.train_on == "all";
     std::vector<size_t> unlearnt;
     for (size_t i = 0; counts_all && i < chat.messages.size(); ++i) {
-      if (has_role(chat.messages[i], "assistant") && !std::ranges::binary_search(conversation.replies, i))
+      if (has_role(chat.messages[i], "assistant") &&
+          !std::ranges::binary_search(conversation.replies, i))
         unlearnt.push_back(i);
     }
     const std::vector<Range> skipped = find_replies(format, chat, unlearnt, whole);
@@ -234,7 +241,8 @@ class ExampleEncoder {
       return finished(marked(conversation->pair->first, {}, rules_.train_on == "all", start_));
     if (!conversation->pair)
       refuse(
-          "messages need a chat template, and the model has none; set chat_template to chatml, to a model or to a Jinja file");
+          "messages need a chat template, and the model has none; set chat_template to chatml, to "
+          "a model or to a Jinja file");
     return joined(conversation->pair->first, conversation->pair->second, rules_.train_on == "all");
   }
 

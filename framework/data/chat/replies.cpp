@@ -112,7 +112,8 @@ class ReplyFinder {
     Chat chat = chat_;
     chat.messages.resize(messages);
     chat.add_generation_prompt = has_prompt;
-    if (marked < messages) chat.messages[marked] = with_field(chat.messages[marked], "content", kMarker);
+    if (marked < messages)
+      chat.messages[marked] = with_field(chat.messages[marked], "content", kMarker);
     return messages > 0 ? format_.render(chat).text : "";
   } catch (const InputError&) {
     return "";
@@ -149,8 +150,9 @@ class ExcerptFinder {
 
  private:
   /// The excerpt goes from the reply before this one to the reply after it. It also has what
-  /// templates look for elsewhere: the system turn, the question being answered, and whether another
-  /// follows. It counts only if the whole, from the end of the reply before, has the very same text.
+  /// templates look for elsewhere: the system turn, the question being answered, and whether
+  /// another follows. It counts only if the whole, from the end of the reply before, has the very
+  /// same text.
   std::optional<Range> in_excerpt(size_t i, int64_t earlier_end) const try {
     const jinja::List& all = chat_.messages;
     const size_t earlier = replies_[i - 1];

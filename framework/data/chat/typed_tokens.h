@@ -1,7 +1,7 @@
 // Keeps a special token that is typed in a message from becoming that token.
 //
-// A template joins its own text and the messages' into one. So before it runs, a seam goes into each
-// typed token. The tokenizer finds no added token across a seam, and then removes it.
+// A template joins its own text and the messages' into one. So before it runs, a seam goes into
+// each typed token. The tokenizer finds no added token across a seam, and then removes it.
 #pragma once
 
 #include <set>
@@ -18,8 +18,9 @@ constexpr std::string_view kSeam = "\uFDD0\uFDEF";
 class TypedTokens {
  public:
   TypedTokens() = default;
-  /// The tokenizer's special tokens, and the added tokens in `turns`, which is a rendered chat: some
-  /// tokenizers do not call the marks of a turn special. The marks of reasoning are left alone.
+  /// The tokenizer's special tokens, and the added tokens in `turns`, which is a rendered chat:
+  /// some tokenizers do not call the marks of a turn special. The marks of reasoning are left
+  /// alone.
   TypedTokens(const Tokenizer& tokenizer, std::string_view turns);
 
   /// With a seam in each of those, in every string at any depth. `found` gains their texts.

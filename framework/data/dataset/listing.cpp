@@ -201,7 +201,8 @@ std::string names_of(const std::vector<DataFile>& files) {
   std::vector<std::string> names;
   for (const DataFile& file : files) {
     const fs::path name = file.path.filename();
-    names.push_back(split_named_by(name) != Split::unnamed ? name : file.path.parent_path().filename() / name);
+    names.push_back(
+        split_named_by(name) != Split::unnamed ? name : file.path.parent_path().filename() / name);
   }
   return some_of(names, kManyNames);
 }
@@ -287,14 +288,16 @@ void add_hub_dataset(const DataRules& rules, DatasetEntry& entry) {
     return chosen;
   });
   for (const fs::path& file : chosen) {
-    const Split split = is_folder ? split_within(snapshot / top, snapshot / file, rules) : Split::unnamed;
+    const Split split =
+        is_folder ? split_within(snapshot / top, snapshot / file, rules) : Split::unnamed;
     add_file(snapshot / file, rules, split, entry);
   }
 }
 
 void add_named(const DataRules& rules, DatasetEntry& entry) {
   if (entry.name.starts_with(kHubScheme)) return add_hub_dataset(rules, entry);
-  if (is_url(entry.name)) return add_file(downloaded(entry.name, rules), rules, Split::unnamed, entry);
+  if (is_url(entry.name))
+    return add_file(downloaded(entry.name, rules), rules, Split::unnamed, entry);
   for (const fs::path& path : matches_of(expand_home(entry.name))) {
     if (fs::is_directory(status_of(path))) {
       add_folder(path, rules, entry);

@@ -13,7 +13,7 @@ struct DatasetEntry {
   std::string name;
   std::vector<DataFile> files;
   std::vector<DataFile> validation;  ///< A folder's files that are named so, such as val.bin.
-  std::vector<DataFile> tests;  ///< Those that are named for a test, which nothing trains on.
+  std::vector<DataFile> tests;       ///< Those that are named for a test, which nothing trains on.
   fs::path tokenizer_folder;         ///< A folder of token files, which may hold their tokenizer.
 };
 

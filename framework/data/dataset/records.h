@@ -18,8 +18,8 @@ constexpr int64_t kLargestRecord = 64 << 20;
 /// Returning false ends the reading.
 using RecordSink = std::function<bool(const Json& record)>;
 
-/// If `fields` are named, others may stand as empty objects, which spares Parquet from reading them.
-/// A file that is not named for records is taken for JSON Lines.
+/// If `fields` are named, others may stand as empty objects, which spares Parquet from reading
+/// them. A file that is not named for records is taken for JSON Lines.
 void for_each_record(const DataFile& file, const RecordSink& use,
                      const std::vector<std::string>& fields = {});
 

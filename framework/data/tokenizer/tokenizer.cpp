@@ -195,7 +195,8 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special) 
   return ids;
 }
 
-void Tokenizer::encode_part(std::string_view text, Origin origin, std::vector<int32_t>& ids, std::string_view seam) const {
+void Tokenizer::encode_part(std::string_view text, Origin origin, std::vector<int32_t>& ids,
+                            std::string_view seam) const {
   const Splitter::Sink take_word = [&](std::string_view word, Origin) { bpe_.encode(word, ids); };
   const auto take_token = [&](int32_t id) {
     ids.push_back(id);

@@ -44,9 +44,10 @@ class Tokenizer {
 
   /// With `add_special`, inside the file's template, which often adds BOS. Throws UnknownCharacter.
   std::vector<int32_t> encode(std::string_view text, bool add_special = false) const;
-  /// Appends the tokens of a part of a text. See `can_cut`. Any `seam` is removed from the text, but
-  /// only once its added tokens have been found.
-  void encode_part(std::string_view text, Origin origin, std::vector<int32_t>& ids, std::string_view seam = {}) const;
+  /// Appends the tokens of a part of a text. See `can_cut`. Any `seam` is removed from the text,
+  /// but only once its added tokens have been found.
+  void encode_part(std::string_view text, Origin origin, std::vector<int32_t>& ids,
+                   std::string_view seam = {}) const;
   /// Whether the text before and after `at`, encoded as parts, gives the same tokens as the whole.
   bool can_cut(std::string_view text, size_t at) const;
 
