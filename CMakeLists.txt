@@ -46,8 +46,10 @@ function(sources_in result)
   set(${result} ${files} PARENT_SCOPE)
 endfunction()
 
-sources_in(cpu_sources framework/backends/cpu framework/backends/cpu/panels framework/quantization)
-sources_in(library_sources framework/* framework/data/* models optimizers offload offload/* runs runs/*)
+sources_in(cpu_sources framework/backends/cpu framework/backends/cpu/panels)
+list(APPEND cpu_sources ${PROJECT_SOURCE_DIR}/framework/core/quantize.cpp)
+sources_in(library_sources framework/* framework/chat/jinja models models/* optimizers offload offload/* runs runs/*
+           runs/exporting/gguf)
 list(REMOVE_ITEM library_sources ${cpu_sources})
 add_library(backspool SHARED ${library_sources} ${cpu_sources})
 add_library(backspool::backspool ALIAS backspool)

@@ -1,10 +1,10 @@
-#include "runs/bench.h"
+#include "runs/measuring/bench.h"
 
 #include <algorithm>
 
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "framework/data/json_writer.h"
+#include "framework/io/json_writer.h"
 
 namespace backspool::cli {
 namespace {

@@ -7,9 +7,9 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "framework/data/json_writer.h"
-#include "runs/inference/chat_history.h"
-#include "runs/inference/generation_queue.h"
+#include "framework/io/json_writer.h"
+#include "runs/generating/chat_history.h"
+#include "runs/generating/generation_queue.h"
 
 namespace backspool::cli {
 namespace {

@@ -1,6 +1,6 @@
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "framework/data/json_writer.h"
+#include "framework/io/json_writer.h"
 #include "offload/fpga/check.h"
 
 namespace backspool::cli {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "framework/core/error.h"
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 
 namespace backspool::cli {
 namespace {

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <utility>
 
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 
 namespace backspool::cli {
 namespace {

@@ -1,7 +1,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "framework/data/json_writer.h"
-#include "runs/inference/evaluation.h"
+#include "framework/io/json_writer.h"
+#include "runs/evaluation/evaluation.h"
 
 namespace backspool::cli {
 

@@ -1,8 +1,8 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "framework/core/error.h"
-#include "framework/data/json_writer.h"
-#include "runs/inference/export_options.h"
+#include "framework/io/json_writer.h"
+#include "runs/exporting/export_options.h"
 
 namespace backspool::cli {
 

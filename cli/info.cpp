@@ -2,8 +2,8 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "framework/data/json_writer.h"
-#include "runs/describe.h"
+#include "framework/io/json_writer.h"
+#include "runs/measuring/describe.h"
 #include "runs/settings/runtime.h"
 
 namespace backspool::cli {

@@ -9,8 +9,8 @@
 #include "cli/console.h"
 #include "cli/signals.h"
 #include "framework/core/reporting.h"
-#include "framework/data/text.h"
 #include "framework/distributed/world.h"
+#include "framework/io/text.h"
 #include "runs/settings/hints.h"
 
 namespace backspool::cli {

@@ -1,7 +1,7 @@
-#include "runs/prepare.h"
+#include "runs/datasets/prepare.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "framework/data/json_writer.h"
+#include "framework/io/json_writer.h"
 
 namespace backspool::cli {
 

@@ -2,9 +2,9 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "framework/data/json_writer.h"
-#include "runs/inference/prompt_file.h"
-#include "runs/inference/text_generator.h"
+#include "framework/io/json_writer.h"
+#include "runs/generating/prompt_file.h"
+#include "runs/generating/text_generator.h"
 
 namespace backspool::cli {
 namespace {

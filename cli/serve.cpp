@@ -2,8 +2,8 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "framework/data/json_writer.h"
-#include "framework/data/text.h"
+#include "framework/io/json_writer.h"
+#include "framework/io/text.h"
 #include "server/server.h"
 
 namespace backspool::cli {

@@ -1,6 +1,6 @@
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "framework/data/json_writer.h"
+#include "framework/io/json_writer.h"
 #include "runs/report/escape.h"
 #include "runs/sweeps/results.h"
 

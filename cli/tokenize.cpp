@@ -2,11 +2,11 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "framework/data/chat/chat_template.h"
-#include "framework/data/json_writer.h"
-#include "framework/data/text.h"
-#include "runs/inference/named_template.h"
-#include "runs/inference/sampling.h"
+#include "framework/chat/chat_template.h"
+#include "framework/io/json_writer.h"
+#include "framework/io/text.h"
+#include "runs/generating/sampling.h"
+#include "runs/loading/named_template.h"
 
 namespace backspool::cli {
 

@@ -13,7 +13,7 @@ set(BACKSPOOL_DEPENDENCIES OpenMP::OpenMP_CXX CURL::libcurl nlohmann_json::nlohm
 find_library(CSV_LIBRARY csv)
 if(CSV_LIBRARY)
   list(APPEND BACKSPOOL_DEPENDENCIES ${CSV_LIBRARY})
-  set_source_files_properties(framework/data/dataset/table_records.cpp PROPERTIES
+  set_source_files_properties(framework/data/table_records.cpp PROPERTIES
                               COMPILE_DEFINITIONS BACKSPOOL_HAS_LIBCSV)
 else()
   message(STATUS "No CSV or TSV: libcsv was not found")

@@ -20,7 +20,7 @@ foreach(header
     framework/autograd/grad framework/autograd/recompute framework/autograd/tape
     framework/ops/ops framework/backends/devices framework/distributed/mesh framework/distributed/ops
     framework/nn/layers framework/nn/module framework/nn/parameter framework/nn/parameter_store
-    framework/engine/feeder framework/engine/optimizer framework/engine/weight_array
+    framework/engine/feeder framework/engine/optimizer framework/nn/weight_array
     optimizers/device_optimizer optimizers/schedule optimizers/spans
     runs/evaluate runs/export runs/model runs/settings runs/sweep runs/train)
   cmake_path(GET header PARENT_PATH folder)

@@ -1,7 +1,7 @@
 // Writes config.json so that transformers 4 and 5 both read it.
 #include <cctype>
 
-#include "framework/data/json_writer.h"
+#include "framework/io/json_writer.h"
 #include "models/hugging_face.h"
 
 namespace backspool {

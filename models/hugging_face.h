@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "framework/data/json.h"
-#include "framework/data/safetensors.h"
+#include "framework/io/json.h"
+#include "framework/io/safetensors.h"
 #include "framework/nn/language_model.h"
 #include "models/decoder_spec.h"
 

@@ -3,8 +3,8 @@
 #include <deque>
 #include <memory>
 
-#include "framework/engine/weight_array.h"
 #include "framework/nn/language_model.h"
+#include "framework/nn/weight_array.h"
 #include "framework/ops/token_rows.h"
 #include "models/lora_spec.h"
 

@@ -4,8 +4,8 @@
 #include <map>
 #include <set>
 
-#include "framework/data/hub.h"
-#include "framework/data/json_writer.h"
+#include "framework/io/hub.h"
+#include "framework/io/json_writer.h"
 
 namespace backspool {
 namespace {

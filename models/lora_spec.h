@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "framework/data/json.h"
+#include "framework/io/json.h"
 
 namespace backspool {
 

@@ -1,5 +1,5 @@
 // Which tensor of a Hugging Face checkpoint each of the decoder's parameters is.
-#include "framework/engine/tensor_finder.h"
+#include "framework/checkpoints/tensor_finder.h"
 #include "models/decoder.h"
 #include "models/hugging_face.h"
 

@@ -29,7 +29,7 @@
 
 #include "framework/backends/backend.h"
 #include "framework/core/error.h"
-#include "framework/data/files.h"
+#include "framework/io/files.h"
 #include "offload/fpga/cards.h"
 #include "offload/host/host.h"
 #include "offload/nvme/disk_store.h"

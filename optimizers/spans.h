@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "framework/engine/weight_array.h"
+#include "framework/nn/weight_array.h"
 #include "optimizers/schedule.h"
 
 namespace backspool {

@@ -8,9 +8,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "backspool.h"
-#include "runs/inference/evaluation.h"
-#include "runs/inference/export_options.h"
-#include "runs/inference/sampling.h"
+#include "runs/evaluation/evaluation.h"
+#include "runs/exporting/export_options.h"
+#include "runs/generating/sampling.h"
 #include "runs/settings/help.h"
 #include "runs/sweeps/results.h"
 #include "runs/training/config.h"

@@ -1,7 +1,7 @@
 #include "runs/evaluate.h"
 
 #include "framework/core/reporting.h"
-#include "runs/inference/evaluation.h"
+#include "runs/evaluation/evaluation.h"
 
 namespace backspool {
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "framework/core/reporting.h"
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 #include "models/hugging_face.h"
-#include "runs/gguf/gguf.h"
-#include "runs/gguf/modelfile.h"
-#include "runs/inference/export_options.h"
-#include "runs/inference/merged_weights.h"
+#include "runs/exporting/export_options.h"
+#include "runs/exporting/gguf/gguf.h"
+#include "runs/exporting/gguf/modelfile.h"
+#include "runs/loading/merged_weights.h"
 
 namespace backspool {
 namespace {

@@ -1,8 +1,8 @@
 #include "runs/model.h"
 
 #include "framework/core/reporting.h"
-#include "runs/inference/sampling.h"
-#include "runs/inference/text_generator.h"
+#include "runs/generating/sampling.h"
+#include "runs/generating/text_generator.h"
 
 namespace backspool {
 namespace {

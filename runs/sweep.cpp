@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "framework/core/reporting.h"
-#include "runs/inference/text_generator.h"
+#include "runs/generating/text_generator.h"
 #include "runs/sweeps/earlier_run.h"
 #include "runs/sweeps/results.h"
 #include "runs/training/disk.h"

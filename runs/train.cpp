@@ -1,7 +1,7 @@
 #include "runs/train.h"
 
+#include "framework/checkpoints/checkpoint.h"
 #include "framework/core/reporting.h"
-#include "framework/engine/checkpoint.h"
 #include "runs/settings/config_file.h"
 #include "runs/training/disk.h"
 #include "runs/training/memory.h"

@@ -22,7 +22,6 @@ printf '#include "%s"\n' framework/core/*.cpp framework/backends/{backend,device
 "${compile[@]}" -O2 -c framework/backends/cpu/dispatch.cpp -o $work/kernels.o &
 "${compile[@]}" -O1 -c $work/rest.cpp -o $work/rest.o
 "${compile[@]}" -O2 -c framework/backends/cpu/panels/portable.cpp -o $work/panels.o
-"${compile[@]}" -O2 -c framework/quantization/quantize.cpp -o $work/quantize.o
 wait $!
 "${compile[@]}" $work/*.o -L$libraries -lhwy -lgtest_main -lgtest -o $work/kernels_tests
 tests=(qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$libraries" "$work/kernels_tests")

@@ -1,7 +1,7 @@
 // The bodies of OpenAI's requests, as requests for the engine.
 #pragma once
 
-#include "runs/inference/sampling.h"
+#include "runs/generating/sampling.h"
 
 namespace backspool::server {
 

@@ -1,7 +1,7 @@
 #include "server/http.h"
 
-#include "framework/data/json_writer.h"
-#include "framework/data/text.h"
+#include "framework/io/json_writer.h"
+#include "framework/io/text.h"
 
 namespace backspool::server {
 

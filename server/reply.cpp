@@ -4,7 +4,7 @@
 #include <ctime>
 #include <random>
 
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 
 namespace backspool::server {
 namespace {

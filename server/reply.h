@@ -3,8 +3,8 @@
 
 #include <utility>
 
-#include "framework/data/json_writer.h"
-#include "runs/inference/text_generator.h"
+#include "framework/io/json_writer.h"
+#include "runs/generating/text_generator.h"
 #include "server/api_request.h"
 
 namespace backspool::server {

@@ -4,7 +4,7 @@
 #include <boost/beast/http/string_body.hpp>
 
 #include "framework/core/reporting.h"
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 
 namespace backspool::server {
 namespace {

@@ -9,7 +9,7 @@
 #include <ctime>
 #include <set>
 
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 #include "server/reply.h"
 
 namespace backspool::server {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "framework/core/reporting.h"
-#include "runs/inference/generation_queue.h"
+#include "runs/generating/generation_queue.h"
 #include "server/api_request.h"
 #include "server/http_server.h"
 #include "server/metrics.h"

@@ -4,8 +4,8 @@
 #include <functional>
 #include <string>
 
-#include "runs/inference/generation_queue.h"
-#include "runs/inference/sampling.h"
+#include "runs/generating/generation_queue.h"
+#include "runs/generating/sampling.h"
 
 namespace backspool::server {
 

@@ -9,7 +9,7 @@
 namespace backspool {
 
 /// The two FP8 types are only ever the operands of a product. The last two are for the weight
-/// matrices of inference: blocks of kBlockWidth integers with a scale (quantization/blocks.h).
+/// matrices of inference: blocks of kBlockWidth integers with a scale (core/blocks.h).
 enum class DType : uint8_t {
   float32,
   bfloat16,

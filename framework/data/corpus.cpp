@@ -6,9 +6,9 @@
 #include <exception>
 
 #include "framework/core/reporting.h"
-#include "framework/data/dataset/documents.h"
-#include "framework/data/text.h"
+#include "framework/data/documents.h"
 #include "framework/data/token_file.h"
+#include "framework/io/text.h"
 
 namespace backspool {
 namespace {

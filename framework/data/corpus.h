@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "framework/data/dataset/format.h"
-#include "framework/data/tokenizer/tokenizer.h"
+#include "framework/data/format.h"
 #include "framework/data/tokens.h"
+#include "framework/tokenizer/tokenizer.h"
 
 namespace backspool {
 

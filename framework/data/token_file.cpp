@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "framework/core/reporting.h"
-#include "framework/data/byte_reader.h"
-#include "framework/data/dataset/sniffing.h"
-#include "framework/data/tokenizer/tokenizer.h"
+#include "framework/data/sniffing.h"
+#include "framework/io/byte_reader.h"
+#include "framework/tokenizer/tokenizer.h"
 
 namespace backspool {
 namespace {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "framework/data/dataset/format.h"
+#include "framework/data/format.h"
 #include "framework/data/token_digest.h"
 
 namespace backspool {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "framework/data/files.h"
 #include "framework/data/token_digest.h"
+#include "framework/io/files.h"
 
 namespace backspool {
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "framework/core/update_rules.h"
-#include "framework/engine/weight_array.h"
+#include "framework/nn/weight_array.h"
 
 namespace backspool {
 

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "framework/data/chat/packing.h"
+#include "framework/data/packing.h"
 #include "framework/engine/batch_source.h"
 
 namespace backspool {

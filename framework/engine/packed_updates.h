@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "framework/data/chat/packing.h"
+#include "framework/data/packing.h"
 #include "framework/engine/batch_source.h"
 
 namespace backspool {

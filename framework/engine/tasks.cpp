@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "framework/core/reporting.h"
-#include "framework/data/dataset/records.h"
-#include "framework/data/text.h"
+#include "framework/data/records.h"
+#include "framework/io/text.h"
 
 namespace backspool {
 namespace {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "framework/data/dataset/format.h"
-#include "framework/data/tokenizer/tokenizer.h"
+#include "framework/data/format.h"
 #include "framework/engine/evaluator.h"
+#include "framework/tokenizer/tokenizer.h"
 
 namespace backspool {
 

@@ -6,8 +6,8 @@
 #include "framework/autograd/tape.h"
 #include "framework/backends/backend.h"
 #include "framework/core/error.h"
+#include "framework/core/quantize.h"
 #include "framework/distributed/world.h"
-#include "framework/quantization/quantize.h"
 
 namespace backspool {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "framework/core/error.h"
 #include "framework/core/plugins.h"
-#include "framework/data/files.h"
+#include "framework/io/files.h"
 
 namespace backspool::offload {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "framework/core/error.h"
 #include "framework/core/reporting.h"
-#include "framework/data/files.h"
+#include "framework/io/files.h"
 
 namespace backspool::offload {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "framework/data/files.h"
+#include "framework/io/files.h"
 #include "runs/report/plot.h"
 
 namespace backspool {

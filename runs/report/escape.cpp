@@ -1,6 +1,6 @@
 #include "runs/report/escape.h"
 
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 
 namespace backspool {
 namespace {

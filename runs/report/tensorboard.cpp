@@ -8,7 +8,7 @@
 #include <set>
 
 #include "framework/core/error.h"
-#include "framework/data/json_writer.h"
+#include "framework/io/json_writer.h"
 
 namespace backspool {
 namespace {

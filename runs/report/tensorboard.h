@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "framework/data/files.h"
+#include "framework/io/files.h"
 
 namespace backspool {
 

@@ -11,7 +11,7 @@
 
 #include "framework/core/error.h"
 #include "framework/core/reporting.h"
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 
 namespace backspool {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "framework/data/files.h"
+#include "framework/io/files.h"
 #include "runs/settings/options.h"
 
 namespace backspool {

@@ -1,6 +1,6 @@
 #include "runs/settings/data_keys.h"
 
-#include "framework/data/dataset/format.h"
+#include "framework/data/format.h"
 
 namespace backspool {
 

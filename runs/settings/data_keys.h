@@ -1,7 +1,7 @@
 // The keys that every verb that reads data shares.
 #pragma once
 
-#include "framework/data/dataset/rules.h"
+#include "framework/data/rules.h"
 #include "runs/settings/options.h"
 
 namespace backspool {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 
 namespace backspool {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 
 namespace backspool {
 namespace {

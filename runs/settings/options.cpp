@@ -8,7 +8,7 @@
 
 #include "framework/core/error.h"
 #include "framework/core/reporting.h"
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 #include "runs/settings/hints.h"
 
 namespace backspool {

@@ -5,8 +5,8 @@
 #include "framework/backends/devices.h"
 #include "framework/core/host_limits.h"
 #include "framework/core/reporting.h"
-#include "framework/data/files.h"
 #include "framework/distributed/world.h"
+#include "framework/io/files.h"
 #include "models/layout.h"
 
 namespace backspool {

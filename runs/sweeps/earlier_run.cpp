@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "framework/engine/checkpoint.h"
+#include "framework/checkpoints/checkpoint.h"
 #include "offload/fpga/cards.h"
 #include "runs/settings/config_file.h"
 #include "runs/training/defaults.h"

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "framework/core/reporting.h"
-#include "framework/data/text.h"
+#include "framework/io/text.h"
 #include "runs/settings/config_file.h"
 
 namespace backspool {

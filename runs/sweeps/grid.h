@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runs/inference/sampling.h"
+#include "runs/generating/sampling.h"
 #include "runs/settings/config_file.h"
 #include "runs/training/plan.h"
 

@@ -1,7 +1,7 @@
 #include "runs/sweeps/outcome.h"
 
-#include "framework/data/json.h"
-#include "framework/data/json_writer.h"
+#include "framework/io/json.h"
+#include "framework/io/json_writer.h"
 
 namespace backspool {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runs/inference/scored_text.h"
+#include "runs/evaluation/scored_text.h"
 #include "runs/report/document.h"
 #include "runs/sweep.h"
 #include "runs/sweeps/grid.h"

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "framework/checkpoints/checkpoint.h"
 #include "framework/core/error.h"
-#include "framework/data/download.h"
-#include "framework/engine/checkpoint.h"
+#include "framework/io/download.h"
 #include "runs/settings/config_file.h"
 
 namespace backspool {

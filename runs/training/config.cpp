@@ -4,7 +4,7 @@
 #include <set>
 
 #include "framework/core/error.h"
-#include "framework/data/download.h"
+#include "framework/io/download.h"
 #include "offload/fpga/cards.h"
 #include "runs/settings/config_file.h"
 #include "runs/settings/data_keys.h"

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "framework/data/dataset/rules.h"
+#include "framework/data/rules.h"
 #include "framework/engine/trainer.h"
 #include "models/lora_spec.h"
 #include "models/shape_config.h"

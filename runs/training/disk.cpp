@@ -1,7 +1,7 @@
 #include "runs/training/disk.h"
 
+#include "framework/checkpoints/checkpoint.h"
 #include "framework/core/reporting.h"
-#include "framework/engine/checkpoint.h"
 #include "optimizers/device_optimizer.h"
 #include "runs/training/learner.h"
 #include "runs/training/run_folder.h"

@@ -1,7 +1,7 @@
 #include "runs/training/learner.h"
 
+#include "framework/checkpoints/weights.h"
 #include "framework/core/reporting.h"
-#include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "models/lora.h"
 #include "optimizers/device_optimizer.h"

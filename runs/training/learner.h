@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "framework/engine/trainer.h"
-#include "runs/inference/model_source.h"
+#include "runs/loading/model_source.h"
 #include "runs/training/config.h"
 
 namespace backspool {

@@ -8,10 +8,10 @@
 #include <cstring>
 #include <utility>
 
+#include "framework/checkpoints/checkpoint.h"
 #include "framework/core/error.h"
 #include "framework/core/reporting.h"
-#include "framework/data/text.h"
-#include "framework/engine/checkpoint.h"
+#include "framework/io/text.h"
 
 namespace backspool {
 

@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "framework/data/files.h"
+#include "framework/io/files.h"
 
 namespace backspool {
 

@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
+#include "framework/checkpoints/checkpoint.h"
+#include "framework/checkpoints/weights.h"
 #include "framework/core/reporting.h"
 #include "framework/distributed/world.h"
-#include "framework/engine/checkpoint.h"
-#include "framework/engine/weights.h"
 #include "models/decoder.h"
-#include "runs/inference/named_template.h"
+#include "runs/loading/named_template.h"
 #include "runs/settings/data_keys.h"
 #include "runs/training/best_model.h"
 #include "runs/training/defaults.h"

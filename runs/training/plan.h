@@ -4,9 +4,9 @@
 #include <optional>
 #include <set>
 
-#include "runs/inference/model_source.h"
+#include "runs/datasets/data.h"
+#include "runs/loading/model_source.h"
 #include "runs/training/config.h"
-#include "runs/training/data.h"
 #include "runs/training/run_state.h"
 
 namespace backspool {

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <utility>
 
+#include "framework/checkpoints/checkpoint.h"
 #include "framework/core/reporting.h"
-#include "framework/engine/checkpoint.h"
 #include "runs/training/batches.h"
 #include "runs/training/learner.h"
 #include "runs/training/samples.h"

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
+#include "framework/checkpoints/checkpoint.h"
+#include "framework/checkpoints/weights.h"
 #include "framework/core/reporting.h"
-#include "framework/engine/checkpoint.h"
-#include "framework/engine/weights.h"
 #include "optimizers/device_optimizer.h"
 #include "optimizers/top_k.h"
 #include "runs/training/batches.h"

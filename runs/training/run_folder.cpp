@@ -6,9 +6,9 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "framework/checkpoints/checkpoint.h"
 #include "framework/core/reporting.h"
-#include "framework/data/json_writer.h"
-#include "framework/engine/checkpoint.h"
+#include "framework/io/json_writer.h"
 #include "runs/settings/config_file.h"
 #include "runs/training/samples.h"
 

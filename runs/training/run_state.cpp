@@ -1,7 +1,7 @@
 #include "runs/training/run_state.h"
 
-#include "framework/data/json.h"
-#include "framework/data/json_writer.h"
+#include "framework/io/json.h"
+#include "framework/io/json_writer.h"
 #include "runs/training/best_model.h"
 
 namespace backspool {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "framework/data/files.h"
+#include "framework/io/files.h"
 #include "runs/settings.h"
 
 namespace backspool {

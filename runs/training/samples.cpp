@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "framework/core/reporting.h"
-#include "runs/inference/text_generator.h"
+#include "runs/generating/text_generator.h"
 
 namespace backspool {
 

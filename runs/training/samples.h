@@ -1,7 +1,7 @@
 // The samples that a run draws as it goes.
 #pragma once
 
-#include "runs/inference/sampling.h"
+#include "runs/generating/sampling.h"
 #include "runs/training/plan.h"
 
 namespace backspool {

@@ -9,7 +9,7 @@
 
 #include "framework/core/reporting.h"
 #include "models/lora.h"
-#include "runs/inference/merged_weights.h"
+#include "runs/loading/merged_weights.h"
 #include "runs/settings/config_file.h"
 
 namespace backspool {

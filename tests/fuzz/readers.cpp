@@ -4,12 +4,12 @@
 #include <fstream>
 
 #include "framework/backends/devices.h"
+#include "framework/chat/examples.h"
+#include "framework/chat/jinja/template.h"
+#include "framework/checkpoints/weights.h"
 #include "framework/core/error.h"
-#include "framework/data/chat/examples.h"
-#include "framework/data/dataset/records.h"
-#include "framework/data/jinja/template.h"
+#include "framework/data/records.h"
 #include "framework/data/token_file.h"
-#include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "models/hugging_face.h"
 #include "runs/settings/config_file.h"

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "framework/core/error.h"
-#include "framework/data/dataset/records.h"
+#include "framework/data/records.h"
 
 namespace backspool {
 namespace {

@@ -1,4 +1,4 @@
-#include "framework/data/dataset/records.h"
+#include "framework/data/records.h"
 
 #include <gmock/gmock.h>
 

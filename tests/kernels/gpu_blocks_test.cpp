@@ -4,9 +4,9 @@
 #include <cmath>
 
 #include "framework/backends/backend.h"
+#include "framework/core/blocks.h"
 #include "framework/core/half.h"
-#include "framework/quantization/blocks.h"
-#include "framework/quantization/quantize.h"
+#include "framework/core/quantize.h"
 #include "tests/kernels/table.h"
 
 namespace backspool {

@@ -11,7 +11,7 @@
 #include "framework/backends/backend.h"
 #include "framework/backends/cpu/panels/engine.h"
 #include "framework/backends/devices.h"
-#include "framework/quantization/quantize.h"
+#include "framework/core/quantize.h"
 #include "tests/kernels/arrays.h"
 
 namespace backspool {

@@ -1,5 +1,5 @@
 // The quantiser, against GGUF's layouts and plain rounding.
-#include "framework/quantization/quantize.h"
+#include "framework/core/quantize.h"
 
 #include <gtest/gtest.h>
 

@@ -6,8 +6,8 @@
 #include "backspool.h"
 #include "framework/backends/plugin.h"
 #include "framework/core/replay.h"
-#include "framework/data/safetensors.h"
 #include "framework/distributed/transport.h"
+#include "framework/io/safetensors.h"
 #include "tests/support/compare.h"
 #include "tests/support/devices.h"
 

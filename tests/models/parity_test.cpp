@@ -2,12 +2,12 @@
 #include <cstring>
 
 #include "framework/autograd/tape.h"
+#include "framework/checkpoints/weights.h"
 #include "framework/core/error.h"
-#include "framework/engine/weights.h"
 #include "models/decoder.h"
 #include "models/hugging_face.h"
 #include "optimizers/device_optimizer.h"
-#include "runs/inference/text_generator.h"
+#include "runs/generating/text_generator.h"
 #include "tests/support/compare.h"
 #include "tests/support/devices.h"
 #include "tests/support/files.h"

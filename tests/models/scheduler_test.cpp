@@ -7,7 +7,7 @@
 #include "framework/core/random.h"
 #include "models/decoder.h"
 #include "models/hugging_face.h"
-#include "runs/inference/text_stream.h"
+#include "runs/generating/text_stream.h"
 #include "tests/support/devices.h"
 
 namespace backspool {

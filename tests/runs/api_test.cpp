@@ -6,8 +6,8 @@
 #include <future>
 
 #include "backspool.h"
-#include "framework/data/files.h"
-#include "framework/data/safetensors.h"
+#include "framework/io/files.h"
+#include "framework/io/safetensors.h"
 #include "tests/support/compare.h"
 #include "tests/support/devices.h"
 #include "tests/support/files.h"

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "framework/backends/gpu/common.cuh"
-#include "framework/quantization/blocks.h"
+#include "framework/core/blocks.h"
 
 namespace backspool::gpu {
 

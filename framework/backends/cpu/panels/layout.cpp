@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-#include "framework/quantization/quantize.h"
+#include "framework/core/quantize.h"
 
 namespace backspool::cpu::panels {
 namespace {

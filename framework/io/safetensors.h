@@ -1,0 +1,94 @@
+// The safetensors format: the header's length in 8 bytes, a JSON header, and then the tensors.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "framework/core/dtype.h"
+#include "framework/core/shape.h"
+#include "framework/io/files.h"
+
+namespace backspool {
+
+/// The files that `<stem>.safetensors.index.json` in `folder` names, or else `<stem>.safetensors`.
+/// Refuses a name that leaves the folder.
+std::vector<std::string> safetensors_files(const fs::path& folder, const std::string& stem);
+
+/// Those files, mapped, with every tensor's bounds checked.
+class SafetensorsReader {
+ public:
+  struct Entry {
+    fs::path path;
+    const MappedFile* file = nullptr;
+    std::string type;  ///< As the file spells it.
+    std::vector<int64_t> sizes;
+    std::string_view bytes;
+
+    /// Refuses a tensor that is not F32, F16 or BF16. The elements may be unaligned.
+    DType dtype() const;
+    /// At most `count` of its elements, from `first` on.
+    std::vector<float> floats(int64_t first = 0, int64_t count = INT32_MAX) const;
+    /// Whether both have the same shape and numbers, in whatever types.
+    bool equals(const Entry& other) const;
+  };
+
+  SafetensorsReader(const fs::path& folder, const std::string& stem);
+
+  /// Gives one of its matrices more rows, each the mean of those that it has. The files stay as
+  /// they are.
+  void grow(const Entry& matrix, int64_t rows);
+
+  const fs::path& folder() const { return folder_; }
+  const std::map<std::string, Entry>& entries() const { return entries_; }
+
+ private:
+  void add_file(const fs::path& path);
+
+  fs::path folder_;
+  std::deque<MappedFile> files_;
+  std::map<std::string, Entry> entries_;
+  std::deque<std::string> grown_;
+};
+
+/// Lays tensors out in one file, or in shards with an index. Any number of processes may then
+/// write parts of them, in any order.
+class SafetensorsWriter {
+ public:
+  static constexpr int64_t kShardBytes = 5'000'000'000;
+
+  struct Declaration {
+    Shape shape;
+    DType dtype;
+  };
+
+  SafetensorsWriter(const fs::path& folder, const std::string& stem,
+                    const std::map<std::string, Declaration>& tensors,
+                    int64_t shard_bytes = kShardBytes);
+
+  /// One process calls this. What is never written reads as zeros.
+  void write_headers() const;
+  /// Elements `first` to `first + count` of a tensor.
+  void write(const std::string& name, int64_t first, const void* elements, int64_t count) const;
+  void sync() const;
+
+ private:
+  struct Shard {
+    File file;
+    std::string header;
+    int64_t data_bytes;
+  };
+  struct Place {
+    size_t shard;
+    int64_t offset;
+    DType dtype;
+  };
+
+  fs::path index_path_;
+  std::vector<Shard> shards_;
+  std::map<std::string, Place> places_;
+};
+
+}  // namespace backspool

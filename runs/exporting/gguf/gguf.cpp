@@ -1,0 +1,112 @@
+#include "runs/exporting/gguf/gguf.h"
+
+#include "framework/checkpoints/weights.h"
+#include "framework/core/quantize.h"
+#include "framework/core/reporting.h"
+#include "runs/exporting/gguf/architecture.h"
+#include "runs/exporting/gguf/sampling_defaults.h"
+#include "runs/exporting/gguf/vocabulary.h"
+
+namespace backspool::gguf {
+namespace {
+
+bool is_table(const std::string& name) {
+  return name == "token_embd.weight" || name == "output.weight";
+}
+
+TensorEntry entry_for(const StoredTensor& tensor, DType wanted, DType stored, bool adds_token) {
+  TensorEntry entry{tensor_name(tensor.name), tensor.shape};
+  if (tensor.shape.rank() == 1 || entry.name == "position_embd.weight") return entry;
+  if (tensor.transposed) entry.shape = {tensor.shape[1], tensor.shape[0]};
+  if (adds_token && is_table(entry.name)) entry.shape = entry.shape.with(0, entry.shape[0] + 1);
+  entry.dtype = weight_type(wanted, entry.shape[1], is_table(entry.name), stored);
+  return entry;
+}
+
+/// Writes one tensor's rows in turn.
+class RowWriter {
+ public:
+  RowWriter(const File& file, int64_t start, DType dtype)
+      : file_(file), at_(start), dtype_(dtype) {}
+
+  void operator()(const std::vector<float>& values) {
+    const int64_t count = std::ssize(values);
+    bytes_.resize(bytes_of(dtype_, count));
+    (is_quantized(dtype_) ? quantize : convert_on_host)({values.data()}, {bytes_.data(), dtype_},
+                                                        count);
+    file_.write_at(at_, bytes_.data(), std::ssize(bytes_));
+    at_ += std::ssize(bytes_);
+  }
+
+ private:
+  const File& file_;
+  int64_t at_;
+  DType dtype_;
+  std::vector<char> bytes_;
+};
+
+/// A row that the vocabulary adds is the mean of the others. So is its logit then, which is far
+/// below the largest once a model has learnt anything.
+void write_table(const MergedWeights& weights, const StoredTensor& tensor, const TensorEntry& entry,
+                 RowWriter& write_rows) {
+  const int64_t rows = tensor.shape[0], width = tensor.shape[1];
+  std::vector<double> mean(entry.shape[0] > rows ? width : 0);
+  for (const Range band : MergedWeights::bands_of(tensor)) {
+    const std::vector<float> values = weights.read(tensor, band, entry.dtype);
+    for (size_t i = 0; i < values.size() && !mean.empty(); ++i)
+      mean[i % width] += values[i] / static_cast<double>(rows);
+    write_rows(values);
+  }
+  if (!mean.empty()) write_rows({mean.begin(), mean.end()});
+}
+
+}  // namespace
+
+void write(const ModelSource& source, const MergedWeights& weights, DType dtype,
+           const fs::path& path, const std::string& name) {
+  Architecture network(source.spec);
+  Vocabulary vocabulary(source);
+  Keys keys = std::move(network.keys);
+  keys.merge(vocabulary.keys);
+  keys.merge(sampling_keys(source));
+  keys["general.name"] = name;
+  keys[network.name + ".vocab_size"] =
+      static_cast<uint32_t>(source.spec.vocab_size + (vocabulary.adds_token ? 1 : 0));
+  keys["general.type"] = std::string("model");
+  keys["general.file_type"] = file_type(dtype);
+  keys["general.quantization_version"] = uint32_t{2};
+
+  const std::vector<StoredTensor>& tensors = weights.tensors();
+  std::vector<TensorEntry> entries;
+  entries.reserve(tensors.size() + 1);
+  for (const StoredTensor& tensor : tensors)
+    entries.push_back(entry_for(tensor, dtype, weights.stored_type(), vocabulary.adds_token));
+  if (!network.rope_divisors.empty())
+    entries.push_back({"rope_freqs.weight", {std::ssize(network.rope_divisors)}});
+  const Layout layout(keys, entries);
+  check_room(path, layout.bytes);
+
+  const File file = File::create(path);
+  file.append(layout.header);
+  file.resize(layout.bytes);
+  Progress progress("writing", "tensors", std::ssize(tensors));
+  for (int64_t i = 0; i < std::ssize(tensors); progress.update(++i)) {
+    const StoredTensor& tensor = tensors[i];
+    RowWriter write_rows(file, layout.starts[i], entries[i].dtype);
+    if (is_table(entries[i].name)) {
+      write_table(weights, tensor, entries[i], write_rows);
+      continue;
+    }
+    const int64_t rows = tensor.shape[0];
+    std::vector<float> values = weights.read(tensor, {0, rows}, entries[i].dtype);
+    if (tensor.transposed) values = transposed(values, rows);
+    if (const int64_t head_size = network.interleaved_rows(entries[i].name); head_size > 0)
+      values = interleave(values, head_size, tensor.shape.count() / rows);
+    write_rows(values);
+  }
+  if (!network.rope_divisors.empty())
+    RowWriter(file, layout.starts.back(), DType::float32)(network.rope_divisors);
+  file.sync();
+}
+
+}  // namespace backspool::gguf

@@ -1,0 +1,43 @@
+// A model's weights as `export` writes them: read from its files a part at a time, with any
+// adapter added in, so that a model need not fit in memory.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runs/loading/model_source.h"
+
+namespace backspool {
+
+class MergedWeights {
+ public:
+  /// Refuses files that do not fit the model. `source` must outlive this.
+  explicit MergedWeights(const ModelSource& source);
+
+  /// As transformers names them.
+  const std::vector<StoredTensor>& tensors() const { return tensors_; }
+  /// The type that holds all of the base's matrices exactly.
+  DType stored_type() const { return stored_type_; }
+  /// That type if it keeps what any adapter has learnt, or else float16 if that does, or else
+  /// float32. It reads the weights to find out.
+  DType keeping_type() const;
+
+  /// Some rows of a tensor, laid out as in its file. Refuses a weight that `dtype` cannot hold.
+  std::vector<float> read(const StoredTensor& tensor, Range rows, DType dtype) const;
+  /// A tensor's rows, in runs of a few megabytes.
+  static std::vector<Range> bands_of(const StoredTensor& tensor);
+
+ private:
+  std::vector<float> unmerged(const StoredTensor& tensor, Range rows) const;
+  void add_adapter(const StoredTensor& tensor, Range rows, std::vector<float>& values) const;
+
+  const ModelSource& source_;
+  std::unique_ptr<LanguageModel> model_;  ///< Never allocated.
+  std::vector<StoredTensor> tensors_;
+  std::map<std::string, const SafetensorsReader::Entry*> entries_;  ///< The adapter's too.
+  DType stored_type_;
+};
+
+}  // namespace backspool
