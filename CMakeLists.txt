@@ -26,7 +26,8 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # Without these two, ccache would not keep what is compiled with a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
@@ -59,7 +60,11 @@ target_compile_features(backspool PUBLIC cxx_std_20)
 target_link_libraries(backspool PUBLIC fmt::fmt PRIVATE ${BACKSPOOL_DEPENDENCIES} ${CMAKE_DL_LIBS})
 target_link_options(backspool PRIVATE LINKER:-Bsymbolic-functions)  # Kernels call each other directly.
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "${exact_arithmetic};${BACKSPOOL_KERNEL_FLAGS}"
-                            SKIP_UNITY_BUILD_INCLUSION ON)
+                            SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
+set(common_headers algorithm array charconv cmath deque filesystem functional map memory mutex optional set span
+                   stop_token string vector fmt/format.h fmt/ranges.h)
+list(TRANSFORM common_headers REPLACE ".+" "<\\0>")
+target_precompile_headers(backspool PRIVATE ${common_headers})
 # A unity build compiles each folder as one file. The lint joins them all.
 set(BACKSPOOL_UNITY_MODE GROUP CACHE STRING "GROUP for a file to each folder, or BATCH for one in all")
 set_target_properties(backspool PROPERTIES UNITY_BUILD_MODE ${BACKSPOOL_UNITY_MODE})
