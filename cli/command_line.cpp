@@ -25,8 +25,10 @@ void place_words(std::vector<BareWord> words, size_t least_operands, size_t most
       const bool looks_meant =
           word->is_after_equals || word->text.ends_with(".yaml") || word->text.ends_with(".yml");
       if (word->list &&
-          (is_by_looks ? looks_meant && operands < most_operands : operands < least_operands))
-        word->list.reset(), ++operands;
+          (is_by_looks ? looks_meant && operands < most_operands : operands < least_operands)) {
+        word->list.reset();
+        ++operands;
+      }
     }
   }
   for (BareWord& word : words)

@@ -75,7 +75,8 @@ void sample_many(const LoadedModel& model, std::span<const GenerationRequest> re
         *model.network, model.source.tokenizer.get(), requests, [&](const Completions& result) {
           for (const Completion& sample : result.samples) {
             JsonValue row = as_json(result, sample);
-            row["index"] = done, row["seed"] = static_cast<int64_t>(result.seed);
+            row["index"] = done;
+            row["seed"] = static_cast<int64_t>(result.seed);
             print_result(json ? json_line(row)
                               : std::string(samples++ > 0 ? kSampleSeparator : "") + sample.text);
             tokens += std::ssize(sample.ids);

@@ -210,8 +210,10 @@ std::string Reply::bytes_of(int32_t id) const {
 
 std::string Reply::usage() const {
   int64_t read = 0, cached = 0;
-  for (const Prompt& prompt : prompts_)
-    read += std::ssize(prompt.ids), cached += prompt.cached_tokens;
+  for (const Prompt& prompt : prompts_) {
+    read += std::ssize(prompt.ids);
+    cached += prompt.cached_tokens;
+  }
   return compact({{"prompt_tokens", read},
                   {"completion_tokens", drawn_tokens_},
                   {"total_tokens", read + drawn_tokens_},

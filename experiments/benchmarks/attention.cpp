@@ -26,7 +26,9 @@ double seconds_per_call(Device& device, const std::function<void()>& call) {
         static_cast<size_t>(std::ceil(calls)));
     for (auto& [begin, end] : spans) {
       device.fill(larger_than_cache, larger_than_cache.count(), 0);
-      begin = device.record(), call(), end = device.record();
+      begin = device.record();
+      call();
+      end = device.record();
     }
     double sum = 0;
     for (const auto& [begin, end] : spans) sum += end->seconds_since(*begin);

@@ -188,12 +188,16 @@ struct LowRank {
   Matmul before(Matmul product, Run run) const {
     if (!left) return product;
     Matmul term = product;
-    term.a = left, term.b = right, term.k = rank, term.a_step = term.b_step = nullptr;
+    term.a = left;
+    term.b = right;
+    term.k = rank;
+    term.a_step = term.b_step = nullptr;
     run(term);
     Drop in_place = drop;
     in_place.x = in_place.out = product.c;
     if (drop.dropout) run(in_place);
-    product.bias = {}, product.c.accumulate = true;
+    product.bias = {};
+    product.c.accumulate = true;
     return product;
   }
 };

@@ -88,7 +88,10 @@ class JsonCursor {
 
  private:
   bool has_more() {
-    if (at_ == piece_.size()) piece_ = reader_.next(), at_ = 0;
+    if (at_ == piece_.size()) {
+      piece_ = reader_.next();
+      at_ = 0;
+    }
     return !piece_.empty();
   }
   std::string place() const { return fmt::format("{}:{}", reader_.path().string(), line_); }

@@ -103,7 +103,10 @@ class TableReader {
     if (names_.size() != 1) {
       if (std::ranges::all_of(fields, [](const std::string& f) { return trimmed(f).empty(); }))
         return {};
-      if (names_.empty()) return name_columns(fields), Json();
+      if (names_.empty()) {
+        name_columns(fields);
+        return Json();
+      }
       while (fields.size() > names_.size() && fields.back().empty()) fields.pop_back();
       if (std::ranges::equal(fields, names_, {}, trimmed)) return {};
     }

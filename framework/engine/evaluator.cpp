@@ -27,7 +27,9 @@ double kl_divergence(std::span<const float> p, std::span<const float> q) {
   double sum_p = 0, sum_q = 0, gaps = 0;
   for (size_t i = 0; i < p.size(); ++i) {
     const double from = p[i] - top_p, to = q[i] - top_q, weight = std::exp(from);
-    sum_p += weight, sum_q += std::exp(to), gaps += weight * (from - to);
+    sum_p += weight;
+    sum_q += std::exp(to);
+    gaps += weight * (from - to);
   }
   return gaps / sum_p + std::log(sum_q / sum_p);
 }
@@ -53,7 +55,8 @@ void compare(const LanguageModel& model, const Tensor& states, const Tensor& ref
         ++agreed;
     }
     sums.kl = std::accumulate(each.begin(), each.end(), sums.kl);
-    sums.agreed += agreed, sums.tokens += rows;
+    sums.agreed += agreed;
+    sums.tokens += rows;
   }
 }
 

@@ -76,7 +76,10 @@ class Exchange {
       if (code != CURLE_OK) return failed(curl_easy_strerror(code));
       char* next = nullptr;
       curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &next);
-      if (next != nullptr) latest_.erase("content-length"), latest_.erase("etag");
+      if (next != nullptr) {
+        latest_.erase("content-length");
+        latest_.erase("etag");
+      }
       response_.headers.merge(latest_);
       response_.retry_after = seconds_asked_for();
       if (status() >= 400) return failed(fmt::format("HTTP status {}", status()));
@@ -153,7 +156,10 @@ Response with_retries(int attempts, const std::function<Response()>& attempt,
     Response response = attempt();
     const bool is_limited = response.status == kTooManyRequests;
     if (response.status != 0 && !is_limited && response.status < 500) return response;
-    if (bytes_held() > most_held) most_held = bytes_held(), tried = 0;
+    if (bytes_held() > most_held) {
+      most_held = bytes_held();
+      tried = 0;
+    }
     if (response.retry_after > 0)
       response.problem += fmt::format(", and it asks for a wait of {} s", response.retry_after);
     if (tried >= (is_limited ? kAttempts : attempts) || response.retry_after > kMostSecondsToWait)

@@ -46,9 +46,14 @@ void attend_with_cache(kernel::Attention k, const Tensor& qkv, const LayerCache&
   }
   const auto [words, count, singles, longest, context] =
       cache.start ? page_for_each_row(qkv, cache) : cache.sequences;
-  k.key_cache = cache.keys, k.value_cache = cache.values, k.packing = {};
+  k.key_cache = cache.keys;
+  k.value_cache = cache.values;
+  k.packing = {};
   k.sequences = {words.data<kernel::Sequences::Entry>(), count, singles, longest, context};
-  k.batch = 1, k.length = qkv.rows(), k.pages = held[0], k.page_size = held[2];
+  k.batch = 1;
+  k.length = qkv.rows();
+  k.pages = held[0];
+  k.page_size = held[2];
   launch(qkv.device(), k);
 }
 
@@ -62,7 +67,8 @@ void take_through_norm(const kernel::Attention& forward, const QueryKeyNorm& nor
                                           .dkey_gain = dkey_gain.target(),
                                           .rows = gradient.rows(),
                                           .shape = forward.shape});
-  dquery_gain.finish(), dkey_gain.finish();
+  dquery_gain.finish();
+  dkey_gain.finish();
   if (!dbias) return;
   launch(device,
          kernel::ColumnSum{
@@ -107,7 +113,10 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
                .eps = norm.eps,
                .inputs = unnormed},
       .packing = {packing.positions.data<int32_t>(), packing.following.data<int32_t>()}};
-  if (cache != nullptr) return attend_with_cache(forward, qkv, *cache), out;
+  if (cache != nullptr) {
+    attend_with_cache(forward, qkv, *cache);
+    return out;
+  }
   const Tensor log_sum_exp =
       tracked ? Tensor::empty(out.device(), {forward.batch, shape.heads, forward.length})
               : Tensor();

@@ -120,9 +120,13 @@ void Bpe::add_merge(const Json& merge) {
     left = both.substr(0, both.find(' '));
     right = both.substr(std::min(left.size() + 1, both.size()));
   } else if (const std::vector<Json> parts = merge.items(); parts.size() == 2) {
-    left = parts[0].string(), right = parts[1].string();
+    left = parts[0].string();
+    right = parts[1].string();
   }
-  if (is_byte_level_) left = bytes_of_spelling(left), right = bytes_of_spelling(right);
+  if (is_byte_level_) {
+    left = bytes_of_spelling(left);
+    right = bytes_of_spelling(right);
+  }
   const int32_t first = find(left), second = find(right), result = find(left + right);
   if (first < 0 || second < 0 || result < 0)
     merge.refuse_value("the vocabulary lacks its parts or its result");

@@ -51,8 +51,10 @@ std::string with_marks(const Example& example, const Tokenizer& tokenizer) {
 std::string line_on(std::string_view name, const ExampleSplit& split, const PackedExamples& rows) {
   if (split.examples.empty()) return fmt::format("{}: nothing", name);
   int64_t tokens = 0, counted = 0;
-  for (const auto& example : split.examples)
-    tokens += example->size(), counted += example->counted();
+  for (const auto& example : split.examples) {
+    tokens += example->size();
+    counted += example->counted();
+  }
   return fmt::format("{}: {} with {} tokens, of which {} count, in {} {:.1f}% full", name,
                      format_count(std::ssize(split.examples), "example"), format_count(tokens),
                      format_count(counted), format_count(std::ssize(rows.rows), "row"),

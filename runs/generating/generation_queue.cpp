@@ -41,7 +41,11 @@ struct Parcel {
   void pass(std::map<int32_t, float>& map) {
     std::vector<std::pair<int32_t, float>> entries(map.begin(), map.end());
     pass_size(entries);
-    for (auto& [key, value] : entries) pass(key), pass(value), map[key] = value;
+    for (auto& [key, value] : entries) {
+      pass(key);
+      pass(value);
+      map[key] = value;
+    }
   }
 
   void pass(GenerationRequest& request) {
@@ -154,7 +158,10 @@ void GenerationQueue::share(News& news) {
   Parcel parcel{.is_filling = world.is_first()};
   const auto pass_orders = [&] {
     parcel.pass_size(news.orders);
-    for (Order& order : news.orders) parcel.pass(order.job), parcel.pass(order.requests);
+    for (Order& order : news.orders) {
+      parcel.pass(order.job);
+      parcel.pass(order.requests);
+    }
   };
   if (world.is_first() && !news.orders.empty()) pass_orders();
   std::array sums = {static_cast<double>(parcel.words.size()), news.is_closed ? 1.0 : 0,
@@ -188,7 +195,10 @@ void GenerationQueue::carry_out(Order& order) {
 void GenerationQueue::deliver(TextUpdate update) {
   const Owner owner = owners_.at(update.request);
   Job& job = jobs_.at(owner.job);
-  if (update.finish != Finish::not_yet) --job.unfinished, --unfinished_;
+  if (update.finish != Finish::not_yet) {
+    --job.unfinished;
+    --unfinished_;
+  }
   update.request = owner.place;
   if (job.listener) job.listener(std::move(update));
   if (job.unfinished == 0) forget(owner.job);

@@ -28,11 +28,15 @@ void GrowingResult::add(const TextUpdate& update) {
   result.decode_seconds = std::max(watch.seconds() - result.prefill_seconds, 0.0);
   for (const ScoredToken& token : update.tokens) {
     result.decoded_tokens += sample.ids.empty() ? 0 : 1;
-    sample.ids.push_back(token.id), sample.logprobs.push_back(token.logprob);
+    sample.ids.push_back(token.id);
+    sample.logprobs.push_back(token.logprob);
   }
   sample.text += update.text;
   if (!update.text.empty()) observer().on_text(update.sample, update.text);
-  if (update.finish != Finish::not_yet) sample.finish_reason = finish_reason(update), --unfinished;
+  if (update.finish != Finish::not_yet) {
+    sample.finish_reason = finish_reason(update);
+    --unfinished;
+  }
 }
 
 TextGenerator::TextGenerator(const LanguageModel& model, const Tokenizer* tokenizer,
@@ -65,8 +69,10 @@ std::vector<TextUpdate> TextGenerator::step() {
     const auto place = samples_.find({update.request, update.sample});
     if (place == samples_.end()) continue;
     auto& [stream, stop_tokens, skips_special_tokens, held] = place->second;
-    held.request = update.request, held.sample = update.sample;
-    held.finish = update.finish, held.cached_tokens = update.cached_tokens;
+    held.request = update.request;
+    held.sample = update.sample;
+    held.finish = update.finish;
+    held.cached_tokens = update.cached_tokens;
     held.failure = update.failure;
     std::ranges::move(update.prompt_scores, std::back_inserter(held.prompt_scores));
     for (ScoredToken& token : update.tokens) {

@@ -214,8 +214,11 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
     refuse("{} has weights of its own, so it takes no base; remove --base", name);
   const std::string base_name = own.config ? name : moved_base.empty() ? own.lora.base : moved_base;
   const ModelFolder base = own.config ? own : open_base(name, base_name, part);
-  folder = own.path, base_folder = base.path;
-  config = base.config, spec = base.spec, lora = own.lora;
+  folder = own.path;
+  base_folder = base.path;
+  config = base.config;
+  spec = base.spec;
+  lora = own.lora;
   if (lora.rank > 0) drop_absent_targets(lora, *make_decoder(spec));
   // A folder's name must hold from any working directory, and a name on the hub at any time.
   lora.base = is_local(base_name) ? fs::absolute(base_folder).lexically_normal().string()
@@ -229,7 +232,8 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
   }
   base_is_given = !moved_base.empty();
   trained_base = own.run["base_fingerprint"].string("");
-  weights = base.weights, adapter_weights = own.adapter_weights;
+  weights = base.weights;
+  adapter_weights = own.adapter_weights;
   generation = own.generation.value_or(base.generation.value_or(GenerationConfig()));
   TokenizerFiles files = own.tokenizer.texts.empty() ? base.tokenizer : own.tokenizer;
   if (const char* own_template = "chat_template.jinja";

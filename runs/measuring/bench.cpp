@@ -215,7 +215,8 @@ BenchResults bench_inference(const Plan& plan, const BenchOptions& options) {
        {"read_gb_per_s", read_bytes_per_second(large) / 1e9}}};
   if (!options.profile) return results;
   const Profile profile(device);
-  read(), write();
+  read();
+  write();
   results.profile = profile.rows();
   return results;
 }

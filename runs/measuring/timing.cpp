@@ -9,8 +9,10 @@ namespace backspool {
 GenerationTimes time_generation(Scheduler& scheduler, std::span<const GenerationRequest> requests) {
   const Stopwatch watch;
   size_t samples = 0;
-  for (const GenerationRequest& request : requests)
-    scheduler.submit(request), samples += request.samples;
+  for (const GenerationRequest& request : requests) {
+    scheduler.submit(request);
+    samples += request.samples;
+  }
   GenerationTimes times;
   std::set<std::pair<int64_t, int64_t>> begun;
   std::vector<double> first_tokens;
@@ -22,7 +24,8 @@ GenerationTimes time_generation(Scheduler& scheduler, std::span<const Generation
       if (begun.size() < samples && begun.emplace(update.request, update.sample).second)
         first_tokens.push_back(watch.seconds());
       const auto count = static_cast<double>(update.tokens.size());
-      tokens += count, decoded += all_decode ? count : 0;
+      tokens += count;
+      decoded += all_decode ? count : 0;
       any_ended = any_ended || update.finish != Finish::not_yet;
     }
     if (all_decode) times.decode_tokens_per_s = decoded / (watch.seconds() - first_tokens.back());

@@ -25,14 +25,19 @@ struct Axis {
 
   double scaled(double value) const { return is_log ? std::log10(value) : value; }
   void include(double value) {
-    low = std::min(low, scaled(value)), high = std::max(high, scaled(value));
+    low = std::min(low, scaled(value));
+    high = std::max(high, scaled(value));
   }
   void pad(double share) {
-    if (low > high) low = 0, high = 1;
+    if (low > high) {
+      low = 0;
+      high = 1;
+    }
     const double margin = high - low > 1e-9 * std::abs(high)
                               ? (high - low) * share
                               : std::max(std::abs(high) * 0.04, 0.01);
-    low -= margin, high += margin;
+    low -= margin;
+    high += margin;
   }
   double pixel(double value) const {
     return from + (scaled(value) - low) / (high - low) * (to - from);
@@ -138,7 +143,10 @@ std::string legend(const std::vector<Series>& all, double& y) {
   for (const Series& series : all) {
     if (series.name.empty() || series.points.empty()) continue;
     const double width = 44 + kLetter * static_cast<double>(series.name.size());
-    if (x > kLeft && x + width > kWidth) x = kLeft, y += 18;
+    if (x > kLeft && x + width > kWidth) {
+      x = kLeft;
+      y += 18;
+    }
     text += path(fmt::format("M{:.1f} {:.1f}h20", x, y - 4), stroke_of(series)) +
             label(x + 26, y, fitted(series.name, kWidth - kLeft - 26), "");
     x += width;
@@ -162,7 +170,8 @@ std::string Plot::svg() const {
   }
   for (const auto& tick : x_ticks) x.include(tick.first);
   const double labels = std::max(static_cast<double>(x_ticks.size()), 2.0);
-  x.pad(x_ticks.empty() ? 0.04 : 0.5 / (labels - 1)), y.pad(0.04);
+  x.pad(x_ticks.empty() ? 0.04 : 0.5 / (labels - 1));
+  y.pad(0.04);
 
   std::string body = label(kLeft, 26, title, R"(font-size="15" font-weight="600")");
   for (const auto& [value, text] : x_ticks.empty() ? x.ticks() : x_ticks) {

@@ -43,14 +43,38 @@ struct Option {
   bool excludes_least = false, excludes_most = false;
   bool refuses_empty = false, is_given = false;
 
-  Option& alias(std::string other) { return aliases.push_back(std::move(other)), *this; }
-  Option& one_of(std::vector<std::string> words) { return choices = std::move(words), *this; }
-  Option& between(double low, double high) { return least = low, most = high, *this; }
-  Option& at_least(double low) { return least = low, *this; }
-  Option& above(double low) { return least = low, excludes_least = true, *this; }
-  Option& below(double high) { return most = high, excludes_most = true, *this; }
+  Option& alias(std::string other) {
+    aliases.push_back(std::move(other));
+    return *this;
+  }
+  Option& one_of(std::vector<std::string> words) {
+    choices = std::move(words);
+    return *this;
+  }
+  Option& between(double low, double high) {
+    least = low;
+    most = high;
+    return *this;
+  }
+  Option& at_least(double low) {
+    least = low;
+    return *this;
+  }
+  Option& above(double low) {
+    least = low;
+    excludes_least = true;
+    return *this;
+  }
+  Option& below(double high) {
+    most = high;
+    excludes_most = true;
+    return *this;
+  }
   /// For one whose absence means something else, as an unset shell variable would then do.
-  Option& not_empty() { return refuses_empty = true, *this; }
+  Option& not_empty() {
+    refuses_empty = true;
+    return *this;
+  }
 
   /// Whether its name alone means true.
   bool is_flag() const;

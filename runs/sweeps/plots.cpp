@@ -40,7 +40,8 @@ Plot curves_of(const Comparison& all, std::string title, std::string x_label,
       if (points.size() > 2) points.erase(points.begin());
       for (Point& point : points) {
         point.x *= variant.mean(per_update).y;
-        lowest = std::min(lowest, point.y), highest = std::max(highest, point.y);
+        lowest = std::min(lowest, point.y);
+        highest = std::max(highest, point.y);
       }
       shortest = std::min(shortest, points[0].x > 0 ? points.back().x : 0);
       longest = std::max(longest, points.back().x);
@@ -80,7 +81,8 @@ Plot against_key(const Comparison& all, size_t axis) {
         if (std::isnan(best.points[i].y) || line.points[i].y < best.points[i].y)
           best.points[i] = line.points[i];
       }
-      line.name.clear(), line.color = Series::kPale;
+      line.name.clear();
+      line.color = Series::kPale;
     }
     plot.series.push_back(std::move(best));
   }

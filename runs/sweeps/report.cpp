@@ -97,7 +97,10 @@ class Report {
     for (const RunResult& r : results_) {
       const Plan& own = r.run->plan;
       sizes.insert(own.data.train.size());
-      if (r.is_finished()) steps.insert(r.steps), seen.insert(tokens_seen(r));
+      if (r.is_finished()) {
+        steps.insert(r.steps);
+        seen.insert(tokens_seen(r));
+      }
       if (!own.model.tokenizer) continue;
       tokenizers.insert(fmt::format("{} ({} tokens)", own.config.tokenizer,
                                     format_count(own.model.tokenizer->size())));

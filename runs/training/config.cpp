@@ -206,7 +206,10 @@ Options TrainConfig::options() {
 }
 
 void TrainConfig::resolve() {
-  if (init_from == "resume") resume = "true", init_from = "scratch";
+  if (init_from == "resume") {
+    resume = "true";
+    init_from = "scratch";
+  }
   if (out_dir.empty()) refuse("out_dir is empty; name a folder");
   static const std::map<std::string, UpdateRule> kRules = {{"adamw", UpdateRule::adamw},
                                                            {"sgd", UpdateRule::sgd},

@@ -130,7 +130,8 @@ std::vector<std::string> cures_for(const TrainConfig& config,
     if (!cures.empty() || (config.update.uses_muon && offload != "none")) break;
     for (const std::string& recompute : {config.recompute, std::string("auto")}) {
       TrainConfig changed = config;
-      changed.offload = offload, changed.recompute = recompute;
+      changed.offload = offload;
+      changed.recompute = recompute;
       changed.fitted_recompute = Recompute::everything();
       std::vector<std::string> changes;
       if (offload != config.offload) changes.push_back("offload: " + offload);

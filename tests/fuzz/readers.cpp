@@ -187,7 +187,8 @@ void read_request(std::string_view bytes) {
   for (const GenerationRequest& request : asked.requests) {
     require(std::ssize(request.prompt) + request.max_new_tokens <= 1024, "it passes the context");
     TextUpdate update{{&request - asked.requests.data()}, "a", {0}};
-    update.tokens = {{'a', -1}}, update.finish = Finish::length;
+    update.tokens = {{'a', -1}};
+    update.finish = Finish::length;
     for (size_t i = 1; request.scores_prompt && i < request.prompt.size(); ++i)
       update.prompt_scores.push_back({request.prompt[i], -2});
     for (; update.sample < request.samples; ++update.sample) reply.add(update);

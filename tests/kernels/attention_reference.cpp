@@ -108,9 +108,11 @@ struct AttentionReference : ReferenceTools {
             scale;
         double *dquery = head_of(k.dqkv, k, b, t, h), *dkey = head_of(k.dqkv, k, b, u, key_head);
         double* dvalue = head_of(k.dqkv, k, b, u, value_head);
-        for (int64_t i = 0; i < size; ++i)
-          dquery[i] += dscore * key[i], dkey[i] += dscore * query[i],
-              dvalue[i] += weight * factor * dout[i];
+        for (int64_t i = 0; i < size; ++i) {
+          dquery[i] += dscore * key[i];
+          dkey[i] += dscore * query[i];
+          dvalue[i] += weight * factor * dout[i];
+        }
       }
     });
     each_head(k, s.heads + s.kv_heads, [&](int64_t b, int64_t t, int64_t h) {
@@ -129,12 +131,15 @@ struct AttentionReference : ReferenceTools {
                    *gain = m.at(is_key ? k.norm.key_gain : k.norm.query_gain);
       double* d = m.at(k.dqkv) + h / heads * k.shape.qkv_width() + h % heads * size;
       const double rms = std::sqrt(dot(x, x, size) / real(size) + k.norm.eps);
-      for (int64_t i = 0; i < size; ++i)
-        dgains[is_key ? 1 : 0][i] += d[i] * x[i] / rms, d[i] *= gain[i];
+      for (int64_t i = 0; i < size; ++i) {
+        dgains[is_key ? 1 : 0][i] += d[i] * x[i] / rms;
+        d[i] *= gain[i];
+      }
       const double along = dot(d, x, size) / real(size) / (rms * rms);
       for (int64_t i = 0; i < size; ++i) d[i] = (d[i] - x[i] * along) / rms;
     }
-    put(k.dquery_gain, dgains[0]), put(k.dkey_gain, dgains[1]);
+    put(k.dquery_gain, dgains[0]);
+    put(k.dkey_gain, dgains[1]);
   }
 };
 

@@ -188,7 +188,8 @@ void check_with_cache(Arrays& a, const AttentionShape& shape, bool norms,
     all.singles += length == 1 && all.singles == tokens ? 1 : 0;
     all.longest = std::max<int64_t>(all.longest, length);
     all.context = std::max<int64_t>(all.context, cached + length + cached % 2 * 900);
-    tokens += length, pages += static_cast<int>(ceil_div(cached + length, page_size));
+    tokens += length;
+    pages += static_cast<int>(ceil_div(cached + length, page_size));
   }
   const bool rotates = shape.head_size % 2 == 0 && shape.head_size != 8;
   kernel::Attention k = AttentionCase{tokens, shape, rotates}.forward(a, 1);
@@ -201,8 +202,10 @@ void check_with_cache(Arrays& a, const AttentionShape& shape, bool norms,
   for (int i = 0, first = 0; i < all.count; first += sequences[i++].first) {
     const auto [length, cached] = sequences[i];
     std::ranges::copy(std::array{first, length, cached, int(table.size())}, &table[size_t{4} * i]);
-    for (int at = 0; at < cached + length; at += page_size, order.pop_back())
-      table.push_back(order.back()), filled[order.back()] = cached - at;
+    for (int at = 0; at < cached + length; at += page_size, order.pop_back()) {
+      table.push_back(order.back());
+      filled[order.back()] = cached - at;
+    }
   }
   for (Out* cache : {&k.key_cache, &k.value_cache}) {
     std::vector<double> held(pages * shape.kv_width() * page_size, NAN);
@@ -213,7 +216,10 @@ void check_with_cache(Arrays& a, const AttentionShape& shape, bool norms,
     *cache = a.holding(a.type, held);
   }
   all.table = a.holding(DType::int32, table).as<kernel::Sequences::Entry>();
-  k.sequences = all, k.pages = pages, k.page_size = page_size, k.log_sum_exp = nullptr;
+  k.sequences = all;
+  k.pages = pages;
+  k.page_size = page_size;
+  k.log_sum_exp = nullptr;
   a.check(k, 4);
 }
 

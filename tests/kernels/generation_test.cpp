@@ -58,10 +58,11 @@ void check_draws(Arrays& a, int32_t classes, int64_t columns, int64_t rows, doub
       logits[r * columns + c] = mean + step * std::round(3 * random_normal(r, c) / step);
     if (r == 17) logits[r * columns + classes / 2] = NAN;
     kernel::Draw draw = kinds_of_draw()[r % kinds_of_draw().size()];
-    draw.key_low = next(INT32_MAX), draw.key_high = r,
+    draw.key_low = next(INT32_MAX);
+    draw.key_high = r;
     draw.results_at = int32_t(rows - 1 - r) * kResults;
     draw.drawable = r % 3 == 2 ? classes - classes / 3 : classes;
-    draw.alternatives = std::min(draw.alternatives, classes),
+    draw.alternatives = std::min(draw.alternatives, classes);
     draw.adjustments = std::min(draw.adjustments, classes);
     if (draw.given >= 0) draw.given = next(classes);
     draw.recent_at = static_cast<int32_t>(table.size());

@@ -145,8 +145,11 @@ TEST_P(GpuBlocks, Embedding) {
                               .table = table.floats,
                               .positions = a.random(30 * width, 0.1),
                               .out = a.blank(60 * width)};
-      plain.batch = 2, plain.length = 30, plain.width = width;
-      plain.table_rows = 24, plain.first_id = 2;
+      plain.batch = 2;
+      plain.length = 30;
+      plain.width = width;
+      plain.table_rows = 24;
+      plain.first_id = 2;
       kernel::Embedding given = plain;
       given.table = table.blocks;
       a.check(given, plain, 1);
@@ -160,7 +163,8 @@ TEST_P(GpuBlocks, InterleavingALargeMatrixKeepsEveryRow) {
   std::vector<BlockQ8> blocks(kRows * kWidth / kBlockWidth, BlockQ8{Float16(1).bits});
   for (int64_t r = 0; r < kRows; ++r) {
     BlockQ8& block = blocks[r * kWidth / kBlockWidth + r % 64];
-    block.levels[0] = static_cast<int8_t>(r % 100), block.levels[31] = static_cast<int8_t>(r / 100);
+    block.levels[0] = static_cast<int8_t>(r % 100);
+    block.levels[31] = static_cast<int8_t>(r / 100);
   }
   Tensor matrix = Tensor::empty(device(), {kRows, kWidth}, DType::q8_0);
   matrix.upload(blocks.data());

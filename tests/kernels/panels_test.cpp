@@ -124,7 +124,11 @@ TEST(Panels, Lookups) {
                             .table = table.plain,
                             .positions = a.random(table.plain.dtype, 30 * 96),
                             .out = a.blank(60 * 96)};
-    plain.batch = 2, plain.length = 30, plain.width = 96, plain.table_rows = 64, plain.first_id = 8;
+    plain.batch = 2;
+    plain.length = 30;
+    plain.width = 96;
+    plain.table_rows = 64;
+    plain.first_id = 8;
     kernel::Embedding given = plain;
     given.table = table.stored;
     a.check(given, plain, 1);
@@ -156,7 +160,8 @@ TEST(Panels, InBFloat16) {
                            .b_transposed = layout < 2};
       given.b.rounds_products = true;
       kernel::Matmul plain = given;
-      plain.a = as_multiplied(given.a, m * k), plain.b = as_multiplied(right.plain, n * k);
+      plain.a = as_multiplied(given.a, m * k);
+      plain.b = as_multiplied(right.plain, n * k);
       a.check(given, plain, 1);
     }
   }
@@ -207,8 +212,10 @@ TEST(Panels, RoundOrdinaryInputsClosely) {
     x.back() = NAN;
     const std::vector<float> got = product_of(x, weights.stored), wanted = product_of(x, exact);
     double errors = 0, squares = 0;
-    for (int64_t i = 0; i < 7 * 64; ++i)
-      errors += std::pow(got[i] - wanted[i], 2), squares += std::pow(wanted[i], 2);
+    for (int64_t i = 0; i < 7 * 64; ++i) {
+      errors += std::pow(got[i] - wanted[i], 2);
+      squares += std::pow(wanted[i], 2);
+    }
     // A block's largest is about 2.4 deviations, and an error is uniform over 1 / 127 of that.
     EXPECT_LT(std::sqrt(errors / squares), 1.2 * 2.4 / 127 / std::sqrt(12));
     EXPECT_TRUE(std::isnan(got.back()));

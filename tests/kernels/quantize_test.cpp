@@ -44,12 +44,14 @@ double squared_error(std::span<const float> block, const float* rounded, bool is
 
 TEST(Blocks, AreLaidOutAsInGguf) {
   std::vector<uint8_t> bytes(34, 0x88);
-  bytes[0] = 0x00, bytes[1] = 0xb8;  // -0.5
+  bytes[0] = 0x00;
+  bytes[1] = 0xb8;  // -0.5
   bytes[3] = 0xf0;
   std::vector<float> values(32);
   dequantize({bytes.data(), DType::q4_0}, {values.data()}, 32);
   std::vector<float> expected(32);
-  expected[1] = 4, expected[17] = -3.5;
+  expected[1] = 4;
+  expected[17] = -3.5;
   EXPECT_EQ(values, expected);
   dequantize({bytes.data(), DType::q8_0}, {values.data()}, 32);
   expected.assign(32, 60);
@@ -82,7 +84,9 @@ TEST(Blocks, AreNearerThanPlainRounding) {
 
 TEST(Blocks, KeepZerosAndShowWhatIsNotFinite) {
   std::vector<float> values(4 * kBlockWidth);
-  values[32] = 1e-38F, values[70] = NAN, values[100] = INFINITY;
+  values[32] = 1e-38F;
+  values[70] = NAN;
+  values[100] = INFINITY;
   for (const DType dtype : {DType::q8_0, DType::q4_0}) {
     const std::vector<float> result = through_blocks(values, dtype);
     EXPECT_EQ(std::count(result.begin(), result.begin() + 64, 0), 64);

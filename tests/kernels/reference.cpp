@@ -98,7 +98,10 @@ struct Reference : ReferenceTools {
   Doubles product(kernel::Matmul k, const kernel::LowRank& adapter) const {
     Doubles c = product(k);
     if (!adapter.left) return c;
-    k.a = adapter.left, k.b = adapter.right, k.k = adapter.rank, k.bias = {};
+    k.a = adapter.left;
+    k.b = adapter.right;
+    k.k = adapter.rank;
+    k.bias = {};
     const Doubles term = product(k);
     for (int64_t i = 0; i < std::ssize(c); ++i) c[i] += term[i] * kept(adapter.drop, i);
     return c;
@@ -166,7 +169,8 @@ struct Reference : ReferenceTools {
       dpre[at] = optional(k.dout, i) * value * slope(k.activation, *pre);
       if (wide > k.hidden) dpre[at + k.hidden] = optional(k.dout, i) * y;
     }
-    put({k.out}, out), put({k.dpre}, dpre);
+    put({k.out}, out);
+    put({k.dpre}, dpre);
     quantize(out, k.narrow_out, k.rows);
     if (k.dout) quantize(dpre, k.narrow_dpre, k.rows);
   }
@@ -202,7 +206,10 @@ struct Reference : ReferenceTools {
       const double scale = 1 / std::sqrt(dot(x.data(), x.data(), k.width) / real(k.width) + k.eps);
       for (int64_t c = 0; c < k.width; ++c)
         m.at(k.y)[r * k.width + c] = x[c] * scale * m.at(k.gain)[c] + optional(k.bias, c);
-      if (k.stats != nullptr) m.at(k.stats)[2 * r] = mean, m.at(k.stats)[2 * r + 1] = scale;
+      if (k.stats != nullptr) {
+        m.at(k.stats)[2 * r] = mean;
+        m.at(k.stats)[2 * r + 1] = scale;
+      }
     }
   }
   void operator()(const kernel::AddNormBackward& k) const {

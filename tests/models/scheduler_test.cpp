@@ -38,7 +38,8 @@ void step_into(Samples& samples, Scheduler& scheduler) {
     all.tokens.insert(all.tokens.end(), update.tokens.begin(), update.tokens.end());
     all.prompt_scores.insert(all.prompt_scores.end(), update.prompt_scores.begin(),
                              update.prompt_scores.end());
-    all.finish = update.finish, all.cached_tokens = update.cached_tokens;
+    all.finish = update.finish;
+    all.cached_tokens = update.cached_tokens;
   }
 }
 
@@ -59,7 +60,9 @@ class Scheduling : public DeviceTest {
   static std::unique_ptr<LanguageModel> model_like(const std::string& name, int64_t context) {
     DecoderSpec spec =
         spec_from_config(Json::read("tests/fixtures/models/" + name + "/config.json"));
-    spec.context = context, spec.vocab_size = kClasses, spec.pad_token.reset();
+    spec.context = context;
+    spec.vocab_size = kClasses;
+    spec.pad_token.reset();
     auto model = make_decoder(spec);
     model->store().allocate(device(), Precision::choose(device().info(), DType::float32),
                             ParameterStore::Use::inference);
@@ -218,7 +221,8 @@ TEST(TextStream, EndsBeforeTheFirstStopStringAndNeverShowsPartOfIt) {
     size_t end = std::string::npos;
     for (int i = 0; i < 12 && end == std::string::npos; ++i) {
       const int32_t token = std::array{0, 1, 10, 101}[dice(4)];
-      whole += fmt::format(" {}", token), shown += stream.add(token);
+      whole += fmt::format(" {}", token);
+      shown += stream.add(token);
       end = std::min(whole.find(stops[0]), whole.find(stops[1]));
       ASSERT_EQ(stream.has_stopped(), end != std::string::npos);
     }

@@ -41,8 +41,14 @@ class CountingGpu final : public Device {
   std::vector<Memory> loans;
 
  private:
-  void* acquire_slab(int64_t bytes) override { return ++slabs, std::malloc(bytes); }
-  void release_slab(void* slab, int64_t /*bytes*/) override { --slabs, std::free(slab); }
+  void* acquire_slab(int64_t bytes) override {
+    ++slabs;
+    return std::malloc(bytes);
+  }
+  void release_slab(void* slab, int64_t /*bytes*/) override {
+    --slabs;
+    std::free(slab);
+  }
 };
 
 TEST(Loans, TakeHalfOfWhatReplaysHaveLeft) {

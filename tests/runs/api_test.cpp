@@ -24,9 +24,15 @@ constexpr const char *kLlama = "tests/fixtures/models/llama", *kGpt2 = "tests/fi
 /// Keeps what it hears, and asks for a stop after `stop_after` steps or pieces of text.
 struct Recorder : Observer {
   void on_note(std::string_view line) override { notes += std::string(line) + "\n"; }
-  void on_step(const StepMetrics& metrics) override { losses.push_back(metrics.loss), count(); }
+  void on_step(const StepMetrics& metrics) override {
+    losses.push_back(metrics.loss);
+    count();
+  }
   void on_evaluation(const EvaluationMetrics& metrics) override { steps.push_back(metrics.step); }
-  void on_text(int64_t /*sample*/, std::string_view piece) override { text += piece, count(); }
+  void on_text(int64_t /*sample*/, std::string_view piece) override {
+    text += piece;
+    count();
+  }
   void count() {
     if (--stop_after == 0) source.request_stop();
   }
@@ -106,7 +112,8 @@ TEST_P(Api, AWholeJobPrintsNothingAndLeavesTheProcessAsItWas) {
   } recorder;
   const sighandler_t earlier = std::signal(SIGINT, SIG_DFL);
   const int threads = omp_get_max_threads();
-  testing::internal::CaptureStdout(), testing::internal::CaptureStderr();
+  testing::internal::CaptureStdout();
+  testing::internal::CaptureStderr();
   const FinishedRun run = train(tiny("run", {{"threads", threads + 1}}), recorder.control());
   const Model model = load(run.out_dir, on_device());
   const Completions drawn = model.generate("café", {{"k", 12}, {"seed", 1}}, recorder.control());

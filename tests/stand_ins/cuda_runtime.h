@@ -29,13 +29,16 @@ inline const char* cudaGetErrorString(cudaError_t /*status*/) {
 }
 inline cudaError_t cudaSetDevice(int /*index*/) { return cudaSuccess; }
 inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  return *stream = new StandInStream, cudaSuccess;
+  *stream = new StandInStream;
+  return cudaSuccess;
 }
 inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  return *event = new StandInStream, cudaSuccess;
+  *event = new StandInStream;
+  return cudaSuccess;
 }
 inline cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return *event = *stream, cudaSuccess;
+  *event = *stream;
+  return cudaSuccess;
 }
 inline cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event) {
   if (!stream->capture.expired() && event->capture.expired())

@@ -62,14 +62,16 @@ ncclResult_t transfer(Start start, Data* data, int count, int peer, ncclComm_t r
 inline const char* ncclGetErrorString(ncclResult_t /*status*/) { return "a peer has gone"; }
 
 inline ncclResult_t ncclCommGetAsyncError(ncclComm_t /*ranks*/, ncclResult_t* status) {
-  return *status = access("broken", F_OK) == 0 ? ncclRemoteError : ncclSuccess, ncclSuccess;
+  *status = access("broken", F_OK) == 0 ? ncclRemoteError : ncclSuccess;
+  return ncclSuccess;
 }
 
 inline ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   static char tag = 10;
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  return *id = {{static_cast<char>(rank), tag++}}, ncclSuccess;
+  *id = {{static_cast<char>(rank), tag++}};
+  return ncclSuccess;
 }
 
 inline ncclResult_t ncclCommInitRank(ncclComm_t* made, int size, ncclUniqueId id, int own) {

@@ -27,8 +27,10 @@ void update_run(const kernel::Update& k, int64_t first, int64_t count) {
   constexpr int kLine = 64 / sizeof(T), kStep = 4 * kLine, kAhead = 16 * kLine;
   for (int at = 0; at < count; at += kStep) {
     for (int line = at + kAhead; line < at + kAhead + kStep; line += kLine) {
-      __builtin_prefetch(grads + line, 0, 2), __builtin_prefetch(weights + line, 0, 2);
-      __builtin_prefetch(state1 + line, 0, 2), __builtin_prefetch(state2 + line, 0, 2);
+      __builtin_prefetch(grads + line, 0, 2);
+      __builtin_prefetch(weights + line, 0, 2);
+      __builtin_prefetch(state1 + line, 0, 2);
+      __builtin_prefetch(state2 + line, 0, 2);
     }
     const int end = std::min(at + kStep, static_cast<int>(count));
 #pragma omp simd

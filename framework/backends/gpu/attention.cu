@@ -151,19 +151,27 @@ __global__ void rope(Rope k, int lanes) {
     if (!is_value) {
       float x[N], y[N];
 #pragma unroll
-      for (int i = 0; i < N; ++i) x[i] = low[i], y[i] = high[i];
+      for (int i = 0; i < N; ++i) {
+        x[i] = low[i];
+        y[i] = high[i];
+      }
       if (k.norm) {
         const void* gain = is_query ? k.norm.query_gain.data : k.norm.key_gain.data;
-        low = P::at(gain, column), high = has_pair ? P::at(gain, column + half) : P{};
+        low = P::at(gain, column);
+        high = has_pair ? P::at(gain, column + half) : P{};
 #pragma unroll
-        for (int i = 0; i < N; ++i) x[i] *= scale * low[i], y[i] *= scale * high[i];
+        for (int i = 0; i < N; ++i) {
+          x[i] *= scale * low[i];
+          y[i] *= scale * high[i];
+        }
       }
       if (k.frequencies != nullptr) {
 #pragma unroll
         for (int i = 0; i < N; ++i)
           rotate(x[i], y[i], k.direction * move.position * k.frequencies[column + i]);
       }
-      low = P::of(x), high = P::of(y);
+      low = P::of(x);
+      high = P::of(y);
     }
     low.put(written, column);
     if (has_pair) high.put(written, column + half);
@@ -207,7 +215,9 @@ bool prepare_cache(Gpu& gpu, const kernel::Attention& k, AttentionProblem& p) {
   const QueriesKeysValues fresh = p;
   p.keys = heads_of_cache(k.key_cache, k.page_size, k.shape);
   p.values = heads_of_cache(k.value_cache, k.page_size, k.shape);
-  p.sequences = k.sequences, p.pages = k.pages, p.length = k.sequences.longest;
+  p.sequences = k.sequences;
+  p.pages = k.pages;
+  p.length = k.sequences.longest;
   p.batch = is_packable(p) ? k.sequences.singles : 0;
   if (const Decode singles{p, fresh, k.frequencies, k.norm};
       p.batch > 0 && !gpu.vendor->decode_attention(gpu, singles)) {
@@ -217,7 +227,8 @@ bool prepare_cache(Gpu& gpu, const kernel::Attention& k, AttentionProblem& p) {
       p.batch = 0;
     }
   }
-  p.first_sequence = p.batch, p.batch = k.sequences.count - p.first_sequence;
+  p.first_sequence = p.batch;
+  p.batch = k.sequences.count - p.first_sequence;
   if (p.batch == 0) return false;
   launch_rope(gpu, {.from = fresh,
                     .to = p,

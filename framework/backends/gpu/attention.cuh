@@ -21,13 +21,15 @@ struct Heads {
   BACKSPOOL_DEVICE Heads part(const kernel::Sequences::Entry& entry, int element_bytes) const {
     Heads own = *this;
     own.array.data = array.as<char>() + entry.first * row_stride * element_bytes;
-    own.batch_stride = 0, own.rows = entry.length;
+    own.batch_stride = 0;
+    own.rows = entry.length;
     return own;
   }
   /// The part of each bfloat16 head from `column` on.
   Heads from_column(int column) const {
     Heads rest = *this;
-    rest.array.data = array.as<bf16>() + column, rest.size -= column;
+    rest.array.data = array.as<bf16>() + column;
+    rest.size -= column;
     return rest;
   }
 };

@@ -56,7 +56,8 @@ __global__ void __launch_bounds__(kThreads, 3) decode(const __grid_constant__ De
     for (int a = 0; a < kAhead<T>; ++a) {
       // Another block may still be appending the new token, so it comes from shared memory.
       if (index(a) == position && column < size) {
-        key[a] = P::at(token[1], column), value[a] = P::at(token[2], column);
+        key[a] = P::at(token[1], column);
+        value[a] = P::at(token[2], column);
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) scores[a] += query[i] * key[a][i];
@@ -73,7 +74,8 @@ __global__ void __launch_bounds__(kThreads, 3) decode(const __grid_constant__ De
     }
     new_max = warp_reduce(new_max, Max());
     const float rescale = fast_exp2(row_max - new_max);
-    row_max = new_max, row_sum *= rescale;
+    row_max = new_max;
+    row_sum *= rescale;
     for (float& sum : sums) sum *= rescale;
 #pragma unroll
     for (int a = 0; a < kAhead<T>; ++a) {
@@ -90,7 +92,10 @@ __global__ void __launch_bounds__(kThreads, 3) decode(const __grid_constant__ De
     for (float& sum : sums) sum += shuffle_xor(sum, step);
   }
   float* mine = of_warp[warp];
-  if (threadIdx.x % kWarp == 0) mine[size] = row_max, mine[size + 1] = row_sum;
+  if (threadIdx.x % kWarp == 0) {
+    mine[size] = row_max;
+    mine[size + 1] = row_sum;
+  }
   for (int i = 0; i < 8 && threadIdx.x % kWarp < lanes && column < size; ++i)
     mine[column + i] = sums[i];
   __syncthreads();
@@ -107,7 +112,8 @@ void portable_decode_attention(Gpu& gpu, Decode k) {
     const int lanes = std::bit_ceil(unsigned(k.keys.size / 8)), heads = k.batch * k.queries.count;
     const int splits = k.splits(gpu, heads, kThreads / lanes * kAhead<T>);
     const Scratch<float> partial(gpu, int64_t{heads} * splits * (k.keys.size + 2));
-    k.partial = partial.data(), k.tickets = gpu.tickets;
+    k.partial = partial.data();
+    k.tickets = gpu.tickets;
     launch_kernel(gpu, decode<T>, {dim3(heads, splits), kThreads}, k, lanes);
   });
 }

@@ -78,19 +78,28 @@ BACKSPOOL_DEVICE void take_head(const Decode& k, Part part, int sequence, int qu
 #pragma unroll
   for (int n = 0, i = lane; n < kEach; ++n, i += kWarp) {
     if (i >= half) continue;
-    x[n] = from[i], y[n] = from[i + half];
+    x[n] = from[i];
+    y[n] = from[i + half];
     squares += x[n] * x[n] + y[n] * y[n];
-    if (is_normed) x[n] *= float(gain[i]), y[n] *= float(gain[i + half]);
+    if (is_normed) {
+      x[n] *= float(gain[i]);
+      y[n] *= float(gain[i + half]);
+    }
   }
   const float scale = is_normed ? rsqrtf(warp_reduce(squares) / k.keys.size + k.norm.eps) : 1;
 #pragma unroll
   for (int n = 0, i = lane; n < kEach; ++n, i += kWarp) {
     if (i >= half) continue;
-    x[n] *= scale, y[n] *= scale;
+    x[n] *= scale;
+    y[n] *= scale;
     if (k.frequencies != nullptr && part != Part::value)
       rotate(x[n], y[n], cached.position * k.frequencies[i]);
-    shared[i] = T(x[n]), shared[i + half] = T(y[n]);
-    if (append) to[i] = T(x[n]), to[i + half] = T(y[n]);
+    shared[i] = T(x[n]);
+    shared[i + half] = T(y[n]);
+    if (append) {
+      to[i] = T(x[n]);
+      to[i + half] = T(y[n]);
+    }
   }
 }
 
@@ -115,7 +124,8 @@ BACKSPOOL_DEVICE void merge_warps(const Decode& k, int sequence, int head, int s
   for (int w = 0; w < kWarps; ++w) row_max = fmaxf(row_max, records[w * stride + size]);
   for (int w = 0; w < kWarps; ++w) {
     const float share = fast_exp2(records[w * stride + size] - row_max);
-    row_sum += share * records[w * stride + size + 1], sum += share * records[w * stride + column];
+    row_sum += share * records[w * stride + size + 1];
+    sum += share * records[w * stride + column];
   }
   if (splits == 1) {
     k.out.row<T>(0, head, sequence)[column] = T(sum / row_sum);
@@ -123,7 +133,10 @@ BACKSPOOL_DEVICE void merge_warps(const Decode& k, int sequence, int head, int s
   }
   float* record = k.record(sequence, head, blockIdx.y);
   record[column] = sum;
-  if (column == 0) record[size] = row_max, record[size + 1] = row_sum;
+  if (column == 0) {
+    record[size] = row_max;
+    record[size + 1] = row_sum;
+  }
 }
 
 /// One warp merges a head's splits, for a column in each lane.

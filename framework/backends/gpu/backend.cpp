@@ -113,7 +113,10 @@ class StreamLane final : public CopyLane {
   }
   StreamLane(const StreamLane&) = delete;
   StreamLane& operator=(const StreamLane&) = delete;
-  ~StreamLane() override { cudaStreamSynchronize(stream_), cudaStreamDestroy(stream_); }
+  ~StreamLane() override {
+    cudaStreamSynchronize(stream_);
+    cudaStreamDestroy(stream_);
+  }
 
   std::unique_ptr<Event> copy(const void* from, void* to, int64_t bytes,
                               const Event* after) override {
@@ -179,7 +182,10 @@ class GpuBackend final : public Backend {
 
   Memory pin(void* host, int64_t bytes) override {
     select();
-    if (cudaHostRegister(host, bytes, 0) != cudaSuccess) return cudaGetLastError(), nullptr;
+    if (cudaHostRegister(host, bytes, 0) != cudaSuccess) {
+      cudaGetLastError();
+      return nullptr;
+    }
     return {host, [](void* pages) { cudaHostUnregister(pages); }};
   }
 
@@ -226,7 +232,10 @@ class GpuBackend final : public Backend {
   std::function<void()> capture(const std::function<void()>& work) override {
     select();
     const std::scoped_lock lock(capture_lock_);
-    return [this, graph = vendor_->capture(gpu_, work)] { select(), graph(); };
+    return [this, graph = vendor_->capture(gpu_, work)] {
+      select();
+      graph();
+    };
   }
 
   int index_;

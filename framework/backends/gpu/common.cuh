@@ -59,7 +59,10 @@ BACKSPOOL_DEVICE void pdl_wait_alone() {
 }
 
 /// The same, but the next may start.
-BACKSPOOL_DEVICE void pdl_wait() { pdl_launch_dependents(), pdl_wait_alone(); }
+BACKSPOOL_DEVICE void pdl_wait() {
+  pdl_launch_dependents();
+  pdl_wait_alone();
+}
 
 /// HIP takes fewer than 2^32 threads along each dimension, so a longer grid is folded into z. The
 /// build that imitates it folds early, so that ordinary tests do. 0 is for never.

@@ -132,7 +132,8 @@ void run(Gpu& gpu, const kernel::FillNormal& k) {
 }
 
 void run(Gpu& gpu, const kernel::Copy& k) {
-  check_float(k.from), check_float(k.to);
+  check_float(k.from);
+  check_float(k.to);
   launch_kernel(gpu, copy, grid_for(k.rows * k.columns), k);
 }
 

@@ -45,7 +45,8 @@ __global__ void order_pairs(uint64_t* sort_keys, int64_t count, int64_t partner_
   const int64_t i = thread_index(), other = i ^ partner_bits;
   if (other < i || other >= count || sort_keys[i] < sort_keys[other]) return;
   const uint64_t larger = sort_keys[i];
-  sort_keys[i] = sort_keys[other], sort_keys[other] = larger;
+  sort_keys[i] = sort_keys[other];
+  sort_keys[other] = larger;
 }
 
 void sort_in_place(Gpu& gpu, uint64_t* sort_keys, int64_t count) {

@@ -72,7 +72,8 @@ BACKSPOOL_DEVICE void mfma(Quad& sums, const Quad& a, const Quad& b) {
   if constexpr (sizeof(T) == 2) {
     Halves left, right;
     for (int i = 0; i < 4; ++i) {
-      left[i] = __float_as_uint(a[i]) >> 16, right[i] = __float_as_uint(b[i]) >> 16;
+      left[i] = __float_as_uint(a[i]) >> 16;
+      right[i] = __float_as_uint(b[i]) >> 16;
     }
     d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(left, right, d, 0, 0, 0);
   } else {
@@ -131,8 +132,10 @@ BACKSPOOL_DEVICE T shuffle(T value, int lane, int lanes = kWarp) {
       asm volatile("barrier.sync %0, 64;" ::"r"(1 + thread / 64) : "memory");
     };
     if (lanes == 64) {
-      box[thread] = value, meet();
-      value = box[thread / 64 * 64 + lane], meet();
+      box[thread] = value;
+      meet();
+      value = box[thread / 64 * 64 + lane];
+      meet();
       return value;
     }
   }

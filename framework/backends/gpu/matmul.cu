@@ -108,12 +108,15 @@ __global__ void __launch_bounds__(kThreads, 2) gemm(kernel::Matmul k, float* par
   Sums sums;
   Fetched<T> next_a(a);
   Fetched<Weight> next_b(b);
-  next_a.read(a, top, begin, end), next_b.read(b, side, begin, end);
+  next_a.read(a, top, begin, end);
+  next_b.read(b, side, begin, end);
   for (int64_t step = begin; step < end; step += kDepth) {
     __syncthreads();
-    next_a.put(left), next_b.put(right);
+    next_a.put(left);
+    next_b.put(right);
     __syncthreads();
-    next_a.read(a, top, step + kDepth, end), next_b.read(b, side, step + kDepth, end);
+    next_a.read(a, top, step + kDepth, end);
+    next_b.read(b, side, step + kDepth, end);
     sums.add<T>(left, right);
   }
 #pragma unroll

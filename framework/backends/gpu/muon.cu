@@ -74,7 +74,10 @@ __global__ void __launch_bounds__(256)
     const auto x = Pack<T, N>::at(row, i);
     float scaled[N];
 #pragma unroll
-    for (int j = 0; j < N; ++j) squares += x[j] * x[j], scaled[j] = x[j] * scale;
+    for (int j = 0; j < N; ++j) {
+      squares += x[j] * x[j];
+      scaled[j] = x[j] * scale;
+    }
     if (scales) Pack<T, N>::of(scaled).put(row, i);
   }
   if (scales) return;

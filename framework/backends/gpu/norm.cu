@@ -165,8 +165,12 @@ __global__ void __launch_bounds__(kMostThreads)
     __syncthreads();
   };
   if (k.ddelta_bias) gather(2);
-  share(dgain), gather(0);
-  if (k.dbias) share(dbias), gather(1);
+  share(dgain);
+  gather(0);
+  if (k.dbias) {
+    share(dbias);
+    gather(1);
+  }
 }
 
 /// Calls `body(type, pack size, packs per thread, threads per row)`.

@@ -119,7 +119,8 @@ BACKSPOOL_DEVICE uint32_t radix_select(Each each, uint32_t low, uint32_t high, u
         found = {highest - i, room - above, above + weights[i] - room};
     }
     __syncthreads();
-    low += uint32_t(found.bin) << shift, room = found.room;
+    low += uint32_t(found.bin) << shift;
+    room = found.room;
     high = low + min(high - low, (1U << shift) - 1);
     if (shift == 0 || found.excess <= slack) return low;
   }
@@ -141,7 +142,8 @@ class Row {
 
   /// Looks at the tokens below `end` from now on, and finds their largest score.
   BACKSPOOL_DEVICE void limit_to(int end) {
-    end_ = end, own_top_ = -INFINITY;
+    end_ = end;
+    own_top_ = -INFINITY;
     each_run([&](int /*run*/, float best) { own_top_ = fmaxf(own_top_, best); });
     top = row_reduce(own_top_, Max());
   }
@@ -309,7 +311,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     total += parts[i].total * expf(parts[i].top - top);
   const float log_total = logf(warp_reduce(total));
   const auto put = [&](int place, int token, float logit) {
-    k.ids[d.results_at + place] = token, k.logprobs[d.results_at + place] = logit - top - log_total;
+    k.ids[d.results_at + place] = token;
+    k.logprobs[d.results_at + place] = logit - top - log_total;
     if (place == 0) k.drawn[blockIdx.x] = token;
   };
   if (!isfinite(log_total)) {

@@ -23,7 +23,11 @@ bool ExpressionParser::sees(std::string_view text, size_t ahead) const {
   return peek(ahead).type != Token::Type::text && peek(ahead).text == text;
 }
 
-bool ExpressionParser::accept(std::string_view text) { return sees(text) && (next(), true); }
+bool ExpressionParser::accept(std::string_view text) {
+  if (!sees(text)) return false;
+  next();
+  return true;
+}
 
 void ExpressionParser::expect(std::string_view text) {
   if (!accept(text)) refuse_token(text);
@@ -217,7 +221,10 @@ Node ExpressionParser::primary() {
   const std::string_view closing = node.form == Form::list ? "]" : "}";
   while (!sees(closing)) {
     attach(node, expression());
-    if (node.form == Form::dict) expect(":"), attach(node, expression());
+    if (node.form == Form::dict) {
+      expect(":");
+      attach(node, expression());
+    }
     if (!accept(",")) break;
   }
   expect(closing);

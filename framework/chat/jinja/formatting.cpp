@@ -33,7 +33,10 @@ int64_t take_count(std::string_view& text) {
 Field take_field(std::string_view& text, char side) {
   Field field{.side = side, .has_zeros = skip_mark(text, '0'), .width = take_count(text)};
   if (skip_mark(text, '.')) field.precision = take_count(text);
-  if (!text.empty()) field.type = text[0], text.remove_prefix(1);
+  if (!text.empty()) {
+    field.type = text[0];
+    text.remove_prefix(1);
+  }
   return field;
 }
 

@@ -26,8 +26,14 @@ class ValueBuilder {
   }
   bool string(std::string& text) { return add(std::move(text)); }
   bool key(std::string& text) { return add(std::move(text)); }
-  bool start_array(size_t /*size*/) { return open_.emplace_back(), true; }
-  bool start_object(size_t /*size*/) { return open_.emplace_back(), true; }
+  bool start_array(size_t /*size*/) {
+    open_.emplace_back();
+    return true;
+  }
+  bool start_object(size_t /*size*/) {
+    open_.emplace_back();
+    return true;
+  }
   bool end_array() { return add(close()); }
   bool end_object() {
     const List items = close();
@@ -47,7 +53,10 @@ class ValueBuilder {
   }
 
  private:
-  bool add(Value value) { return open_.back().push_back(std::move(value)), true; }
+  bool add(Value value) {
+    open_.back().push_back(std::move(value));
+    return true;
+  }
   List close() {
     List items = std::move(open_.back());
     open_.pop_back();

@@ -107,7 +107,10 @@ class Lexer {
 
   /// With what goes after it: all white space for a `-`, and otherwise a block's line end.
   bool skip_closing(const std::string& closing) {
-    if (skip("-" + closing)) return skip_space(), true;
+    if (skip("-" + closing)) {
+      skip_space();
+      return true;
+    }
     if (closing == "}}") return skip(closing);
     return skip("+" + closing) || skip(closing + "\n") || skip(closing);
   }

@@ -20,7 +20,10 @@ bool is_list_or_tuple(const Value& value) { return value.is(Kind::list) || value
 int64_t on_integers(std::string_view sign, int64_t a, int64_t b) {
   int64_t result = 1;
   if (sign == "**") {
-    for (; b > 0; --b) spend(1), result = on_integers("*", result, a);
+    for (; b > 0; --b) {
+      spend(1);
+      result = on_integers("*", result, a);
+    }
     return result;
   }
   if (sign == "//" || sign == "%") {

@@ -20,7 +20,10 @@ class Parser : ExpressionParser {
 
   Syntax run() {
     syntax_.root = statements();
-    if (peek().type != Token::Type::end) next(), refuse_token("a statement");
+    if (peek().type != Token::Type::end) {
+      next();
+      refuse_token("a statement");
+    }
     return std::move(syntax_);
   }
 
@@ -100,7 +103,10 @@ class Parser : ExpressionParser {
       attach(node, expressions(false));
       attach(node, body());
     } while (accept("elif"));
-    if (accept("else")) attach(node, constant(true)), attach(node, body());
+    if (accept("else")) {
+      attach(node, constant(true));
+      attach(node, body());
+    }
     expect("endif");
     return node;
   }

@@ -107,7 +107,10 @@ void write_json(const Value& value, const JsonStyle& style, int64_t level, Buffe
   if (value.is(Kind::string)) return write_json_string(value.string(), style.only_ascii, out);
   if (value.is(Kind::list) || value.is(Kind::tuple)) {
     out << "[";
-    for (const Value& item : value.items()) begin_item(), write_json(item, style, level + 1, out);
+    for (const Value& item : value.items()) {
+      begin_item();
+      write_json(item, style, level + 1, out);
+    }
   } else if (value.is(Kind::dict)) {
     out << "{";
     Entries entries = value.entries();

@@ -207,8 +207,10 @@ class Renderer {
       if (part.form != Form::argument) {
         arguments.positional.push_back(std::move(value));
       } else if (part.name == "*") {
-        for (Value& item : list_of(value))
-          held.add(sizeof(Value)), arguments.positional.push_back(std::move(item));
+        for (Value& item : list_of(value)) {
+          held.add(sizeof(Value));
+          arguments.positional.push_back(std::move(item));
+        }
       } else if (part.name == "**") {
         for (const auto& [name, item] : value.entries()) put(arguments.named, name.string(), item);
       } else {

@@ -38,8 +38,10 @@ std::string upper_case_of(char32_t code, bool is_title) {
   std::array<int32_t, 4> parts{};
   auto count = utf8proc_decompose_char(static_cast<int32_t>(code), parts.data(), parts.size(),
                                        UTF8PROC_CASEFOLD, nullptr);
-  if (count < 2 || category_of(code) == UTF8PROC_CATEGORY_LU)
-    parts[0] = static_cast<int32_t>(code), count = 1;
+  if (count < 2 || category_of(code) == UTF8PROC_CATEGORY_LU) {
+    parts[0] = static_cast<int32_t>(code);
+    count = 1;
+  }
   std::string text = to_utf8(is_title ? utf8proc_totitle(parts[0]) : utf8proc_toupper(parts[0]));
   for (int i = 1; i < count; ++i)
     text += to_utf8(is_title ? parts.at(i) : utf8proc_toupper(parts.at(i)));

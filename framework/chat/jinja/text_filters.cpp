@@ -96,10 +96,14 @@ Value format_filter(const Value& value, Arguments& a) {
 /// transformers replaces Jinja's, which escapes HTML and sorts keys.
 Value tojson_filter(const Value& value, Arguments& a) {
   JsonStyle style{.only_ascii = a.take("ensure_ascii", false).is_true()};
-  if (const Value indent = a.take("indent", Value::none()); !indent.is(Kind::none))
-    style.indent = indentation(indent), style.comma = ",";
-  if (const Value pair = a.take("separators", Value::none()); !pair.is(Kind::none))
-    style.comma = item_of(pair, 0).string(), style.colon = item_of(pair, 1).string();
+  if (const Value indent = a.take("indent", Value::none()); !indent.is(Kind::none)) {
+    style.indent = indentation(indent);
+    style.comma = ",";
+  }
+  if (const Value pair = a.take("separators", Value::none()); !pair.is(Kind::none)) {
+    style.comma = item_of(pair, 0).string();
+    style.colon = item_of(pair, 1).string();
+  }
   style.sorts_keys = a.take("sort_keys", false).is_true();
   return to_json(value, style);
 }

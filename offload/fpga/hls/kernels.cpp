@@ -92,7 +92,9 @@ void update(const Beat* grads, Beat* master, Beat* state1, Beat* state2, Beat* o
         float weight = to_float(w[b].lane[i]), one = to_float(s1[b].lane[i]),
               two = to_float(s2[b].lane[i]);
         Rule::apply(scalars, decay, to_float(g[b].lane[i]) * clip, weight, one, two);
-        w[b].lane[i] = to_bits(weight), s1[b].lane[i] = to_bits(one), s2[b].lane[i] = to_bits(two);
+        w[b].lane[i] = to_bits(weight);
+        s1[b].lane[i] = to_bits(one);
+        s2[b].lane[i] = to_bits(two);
       }
     }
     narrow ? write_narrow(w, out + at / 2, beats) : move_beats(w, out + at, beats);

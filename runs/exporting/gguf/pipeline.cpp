@@ -173,9 +173,11 @@ Pipeline::Pipeline(const Tokenizer& tokenizer, const std::string& place) {
     splitter = splitter_for(stages, model, place);
   } else if (tokenizer.is_of_characters() && normalizers.empty() && stages.empty() &&
              !model["byte_fallback"].boolean(false) && !model["ignore_merges"].boolean(false)) {
-    kind = Kind::characters, splitter = "gpt-2";
+    kind = Kind::characters;
+    splitter = "gpt-2";
   } else {
-    kind = Kind::sentencepiece, splitter = "default";
+    kind = Kind::sentencepiece;
+    splitter = "default";
     prefix = prefix_for(normalizers, stages, model);
   }
 }

@@ -30,7 +30,10 @@ struct Tokens {
   int32_t size() const { return static_cast<int32_t>(texts.size()); }
   bool has(int32_t id) const { return id >= 0 && id < size(); }
   void set(int32_t id, std::string text, TokenType type) {
-    if (has(id) && !text.empty()) texts[id] = std::move(text), types[id] = type;
+    if (has(id) && !text.empty()) {
+      texts[id] = std::move(text);
+      types[id] = type;
+    }
   }
 
   std::vector<std::string> texts;

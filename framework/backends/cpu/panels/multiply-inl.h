@@ -109,7 +109,8 @@ HWY_INLINE void multiply_band(const char* left, const char* right, int64_t steps
 #pragma GCC unroll 32
       for (int64_t line = 0; line < kLines; ++line) {
         const char* at = right + (turn * kLines + line) * kLine;
-        __builtin_prefetch(at + kNearAhead), __builtin_prefetch(at + kFarAhead, 0, 2);
+        __builtin_prefetch(at + kNearAhead);
+        __builtin_prefetch(at + kFarAhead, 0, 2);
       }
       const char* units = right + part * (kStepBytes / Format::kParts);
       typename Format::Unit weights[kUnits][kGroup];

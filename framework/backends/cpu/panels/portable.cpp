@@ -126,7 +126,8 @@ std::vector<Engine> native_engines() {
                      .q8_0 = multiply<Integers<DType::q8_0>>,
                      .q4_0 = multiply<Integers<DType::q4_0>>};
   Engine dot = plain;
-  dot.name = "neon-dot", dot.extra = "dot products";
+  dot.name = "neon-dot";
+  dot.extra = "dot products";
   dot.is_supported = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
   dot.q8_0 = neon::dot::multiply<neon::dot::Integers<DType::q8_0>>;
   dot.q4_0 = neon::dot::multiply<neon::dot::Integers<DType::q4_0>>;

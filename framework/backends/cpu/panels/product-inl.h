@@ -160,8 +160,14 @@ class PanelProduct {
       for (int64_t panel = panels.first; panel < panels.end; ++panel) {
         float* waiting = sums + (panel - panels.first) * rows.count() * kWidth;
         Result c = c_.from(rows.first, panel * kWidth);
-        if (run > 0) c.start = waiting, c.start_row = kWidth;
-        if (run + 1 < runs) c.data = waiting, c.row = kWidth;
+        if (run > 0) {
+          c.start = waiting;
+          c.start_row = kWidth;
+        }
+        if (run + 1 < runs) {
+          c.data = waiting;
+          c.row = kWidth;
+        }
         const char* weights = weights_of(panel, steps, first_room, second_room);
         routine()({.left = band_of(rows.first),
                    .band_bytes = kBand * row_bytes_,

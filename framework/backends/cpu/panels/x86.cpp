@@ -154,7 +154,9 @@ std::vector<Engine> native_engines() {
                     .q8_0 = plain::multiply<plain::Integers<q8_0>>,
                     .q4_0 = plain::multiply<plain::Integers<q4_0>>};
   const auto extended = [](Engine base, std::string_view name, std::string_view extra, bool has) {
-    base.name = name, base.extra = extra, base.is_supported = base.is_supported && has;
+    base.name = name;
+    base.extra = extra;
+    base.is_supported = base.is_supported && has;
     return base;
   };
 

@@ -86,7 +86,11 @@ class Blas::Plan {
     if (std::exchange(is_tuned_, true)) return;
     // A product that adds to its result cannot be repeated in place.
     const Scratch<char> spare(gpu, k.c.accumulate ? k.m * k.n * size_of(k.c.dtype) : 0);
-    if (k.c.accumulate) batch.addend = k.c, batch.addend_scale = 1, k.c.data = spare.data();
+    if (k.c.accumulate) {
+      batch.addend = k.c;
+      batch.addend_scale = 1;
+      k.c.data = spare.data();
+    }
     auto choices = candidates(batch, 8);
     std::erase_if(choices, [&](const auto& choice) {
       return enqueue(gpu, batch, choice.algo) != CUBLAS_STATUS_SUCCESS;

@@ -63,7 +63,8 @@ __global__ void __launch_bounds__(kThreads, kResident<Block, kInputTiles>)
   for (int step = 0; step < steps; ++step) {
     cp_async_wait<kGemmStages - 2>();
     __syncthreads();
-    fetch_weights(step + kGemmStages - 1), fetch_inputs(step + kGemmStages - 1);
+    fetch_weights(step + kGemmStages - 1);
+    fetch_inputs(step + kGemmStages - 1);
     const Stage& stage = stages[step % kGemmStages];
 #pragma unroll(8 / kInputTiles)
     for (int brick = 0; brick < kSpanColumns / kBrickWidth; ++brick) {
@@ -110,7 +111,8 @@ __global__ void add_splits(const __grid_constant__ Product k, const float2* part
 #pragma unroll 8
   for (int64_t split = 0; split < splits; ++split) {
     const float2 part = partial[(split * k.rows + row) * k.pairs + pair];
-    all.x += part.x, all.y += part.y;
+    all.x += part.x;
+    all.y += part.y;
   }
   k.finish(row, pair, all);
 }

@@ -33,7 +33,10 @@ __global__ void __launch_bounds__(kThreads, 3) block_gemv(const __grid_constant_
   int next_tile = blockIdx.x, next_column = warp * kOwn;
   const auto fetch = [&](int stage) {
     if (next_tile < k.tiles()) ring[stage].fetch(k, next_tile, next_column);
-    if ((next_column += kStep) >= k.depth) next_column = warp * kOwn, next_tile += gridDim.x;
+    if ((next_column += kStep) >= k.depth) {
+      next_column = warp * kOwn;
+      next_tile += gridDim.x;
+    }
     if (next_tile >= k.tiles()) pdl_launch_dependents();
     cp_async_commit();
   };
@@ -77,8 +80,10 @@ __global__ void __launch_bounds__(kThreads, 3) block_gemv(const __grid_constant_
     if (row >= k.rows) continue;
     float2 all = {};
 #pragma unroll
-    for (const auto& of_warp : of_row[row][turn])
-      all.x += of_warp[within].x, all.y += of_warp[within].y;
+    for (const auto& of_warp : of_row[row][turn]) {
+      all.x += of_warp[within].x;
+      all.y += of_warp[within].y;
+    }
     k.finish(row, tile * kBrickRows + within, all);
   }
 }

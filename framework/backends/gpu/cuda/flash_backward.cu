@@ -67,9 +67,13 @@ __global__ void __launch_bounds__(DqPlan<D>::kThreads, DqPlan<D>::kBlocks)
     delta[r] = warp_reduce(delta[r], Add(), 4) * (1 - p.dropout.rate);
     const int row = P::row_in(r);
     float* pair = k.statistics_of(mine.sequence, mine.head, top + row / 2 * 2) + row % 2;
-    if (top < p.length && threadIdx.x % 4 == 0) pair[0] = lse[r], pair[2] = delta[r];
+    if (top < p.length && threadIdx.x % 4 == 0) {
+      pair[0] = lse[r];
+      pair[2] = delta[r];
+    }
   }
-  queries.fence_registers(), douts.fence_registers();
+  queries.fence_registers();
+  douts.fence_registers();
 
   for (int step = 0; step < steps; ++step, ring.release()) {
     const auto stage = ring.acquire();
@@ -120,7 +124,8 @@ __global__ void __launch_bounds__(DkvPlan<D>::kThreads, DkvPlan<D>::kBlocks)
     stage.load_extra(k.statistics_of(mine.sequence, head, query));
   });
   const float scale = p.scale * kLog2e;
-  keys.fence_registers(), values.fence_registers();
+  keys.fence_registers();
+  values.fence_registers();
 
   Sums<P, D> dkeys = {}, dvalues = {};
   for (int head = first_head; head < first_head + p.gqa_ratio; ++head) {

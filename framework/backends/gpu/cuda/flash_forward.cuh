@@ -130,8 +130,12 @@ class KeyWalk {
   BACKSPOOL_DEVICE Origin next(int count) {
     const Origin origin = left_ > 0 ? Origin{p_.sequences ? *page_ : sequence_, head_, row_}
                                     : Origin{0, head_, p_.keys.rows};
-    left_ -= count, row_ += count;
-    if (row_ >= p_.keys.rows) row_ = 0, ++page_;
+    left_ -= count;
+    row_ += count;
+    if (row_ >= p_.keys.rows) {
+      row_ = 0;
+      ++page_;
+    }
     return origin;
   }
 
@@ -146,7 +150,8 @@ template <class Launch>
 void each_part(const AttentionProblem& p, int width, Launch launch) {
   for (int column = 0; column < p.values.size; column += width) {
     AttentionProblem part = p;
-    part.values = p.values.from_column(column), part.out = p.out.from_column(column);
+    part.values = p.values.from_column(column);
+    part.out = p.out.from_column(column);
     launch(part);
   }
 }

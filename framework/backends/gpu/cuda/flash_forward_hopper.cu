@@ -70,7 +70,10 @@ struct Cursor {
   int stage = 0, lap = 0;
 
   BACKSPOOL_DEVICE void advance() {
-    if (++stage == kStages) stage = 0, lap ^= 1;
+    if (++stage == kStages) {
+      stage = 0;
+      lap ^= 1;
+    }
   }
 };
 
@@ -194,7 +197,8 @@ class Consumer {
       const Assignment mine(job.sequence, job.head, job.first + team_ * kTile);
       const int top = shuffle(job.entry.position + mine.own_first, 0);
       if (top >= shuffle(job.entry.position + job.entry.length, 0)) {
-        free_queries(), skip(end_tile - first_tile);
+        free_queries();
+        skip(end_tile - first_tile);
         continue;
       }
       OnlineSoftmax<P, kDrops> softmax(p_, mine, top);
@@ -232,7 +236,8 @@ class Consumer {
       if (kHoldsAll ? is_first : tile == end - 1) free_queries();
       softmax.weigh(scores, tile * P::kStep);
       if (!is_first) {
-        finish(sums), free(s_.of_values, values_);
+        finish(sums);
+        free(s_.of_values, values_);
         softmax.rescale(sums);
       }
       weights = Fragment<P, P::kStep>::round(scores);
@@ -241,16 +246,20 @@ class Consumer {
 #pragma unroll 1
     for (int tile = begin + 1; tile < end; ++tile) step(tile, false);
     issue_values();
-    finish(sums), free(s_.of_values, values_);
+    finish(sums);
+    free(s_.of_values, values_);
   }
 
   /// Goes past tiles that only other teams can see.
   BACKSPOOL_DEVICE void skip(int tiles) {
 #pragma unroll 1
     for (int i = 0; i < tiles; ++i) {
-      await_turn(), pass_turn();
-      wait(s_.of_keys, keys_), free(s_.of_keys, keys_);
-      wait(s_.of_values, values_), free(s_.of_values, values_);
+      await_turn();
+      pass_turn();
+      wait(s_.of_keys, keys_);
+      free(s_.of_keys, keys_);
+      wait(s_.of_values, values_);
+      free(s_.of_values, values_);
     }
   }
 
@@ -290,11 +299,14 @@ __global__ void __launch_bounds__(P::kThreads + P::kTeamThreads, 1)
   auto& shared = *reinterpret_cast<ForwardShared<P>*>(dynamic_shared_memory());
   if (threadIdx.x == 0) {
     const auto initialize = [](auto& all, int threads) {
-      for (auto& [full, empty] : all)
-        mbarrier(full).initialize(1), mbarrier(empty).initialize(threads / kWarp);
+      for (auto& [full, empty] : all) {
+        mbarrier(full).initialize(1);
+        mbarrier(empty).initialize(threads / kWarp);
+      }
     };
     initialize(shared.of_queries, P::kTeamThreads);
-    initialize(shared.of_keys, P::kThreads), initialize(shared.of_values, P::kThreads);
+    initialize(shared.of_keys, P::kThreads);
+    initialize(shared.of_values, P::kThreads);
     Mbarrier::fence_initialization();
     for (const Source* source : {&k.queries, &k.keys, &k.values}) prefetch_tensor_map(source->map);
   }

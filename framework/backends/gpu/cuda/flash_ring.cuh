@@ -115,7 +115,8 @@ struct Stage {
 #endif
   }
   BACKSPOOL_DEVICE void load(const Sources& from, Origin at) const {
-    load(first(), from.first, at), load(second(), from.second, at);
+    load(first(), from.first, at);
+    load(second(), from.second, at);
   }
   BACKSPOOL_DEVICE void load_extra(const float* from) const {
 #if BACKSPOOL_HOPPER
@@ -183,7 +184,10 @@ class Ring {
     __syncwarp();
 #endif
     ++step_;
-    if (++index_ == kStages) index_ = 0, phase_ ^= 1;
+    if (++index_ == kStages) {
+      index_ = 0;
+      phase_ ^= 1;
+    }
   }
 
  private:

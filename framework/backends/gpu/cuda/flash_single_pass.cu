@@ -88,10 +88,14 @@ class Pipeline {
     const auto each = [](auto& words, int arrivals) {
       for (uint64_t& word : words) mbarrier(word).initialize(arrivals);
     };
-    each(s_.job_full, 1), each(s_.job_empty, (kTeams + P::kIsNarrow) * kWarps + kAdders);
-    each(s_.full, 1), each(s_.empty, kTeams * kWarps);
-    each(s_.dscores_full, kTeams * kWarps), each(s_.dscores_empty, kWarps);
-    each(s_.share_full, kWarps), each(s_.share_empty, 1);
+    each(s_.job_full, 1);
+    each(s_.job_empty, (kTeams + P::kIsNarrow) * kWarps + kAdders);
+    each(s_.full, 1);
+    each(s_.empty, kTeams * kWarps);
+    each(s_.dscores_full, kTeams * kWarps);
+    each(s_.dscores_empty, kWarps);
+    each(s_.share_full, kWarps);
+    each(s_.share_empty, 1);
     Mbarrier::fence_initialization();
   }
 
@@ -100,8 +104,10 @@ class Pipeline {
       const int slot = number % kJobSlots;
       const Job job = take();
       const Origin keys{job.sequence, job.head, job.index * kKeys};
-      if (job.last_tile >= 0)
-        prefetch_panels<KeyTile>(k_.keys, keys), prefetch_panels<KeyTile>(k_.values, keys);
+      if (job.last_tile >= 0) {
+        prefetch_panels<KeyTile>(k_.keys, keys);
+        prefetch_panels<KeyTile>(k_.values, keys);
+      }
       mbarrier(s_.job_empty[slot]).wait(number / kJobSlots - 1);
       s_.jobs[slot] = job;
       const Mbarrier ready = mbarrier(s_.job_full[slot]);
@@ -140,11 +146,16 @@ class Pipeline {
         if (!P::kIsNarrow && before.tile >= 0 && (steps_ - 1) % kTeams == team)
           sum_dqueries(job, before, steps_ - 1, all_keys);
         if (is_over) break;
-        before = step, ++steps_;
+        before = step;
+        ++steps_;
         if (++step.head == (job.head + 1) * k_.p.gqa_ratio)
           step = {job.head * k_.p.gqa_ratio, step.tile - 1};
       }
-      if (P::kIsNarrow) finish(dvalues), finish(dkeys), free_stage();
+      if (P::kIsNarrow) {
+        finish(dvalues);
+        finish(dkeys);
+        free_stage();
+      }
       mbarrier(s_.job_empty[slot]).arrive_as_warp();
       k_.store_unrotated<P>(dkeys, k_.d.keys, mine);
       k_.store<P>(dvalues, k_.d.values, mine);
@@ -208,13 +219,20 @@ class Pipeline {
     };
     mbarrier(s_.full[stage()]).wait(steps_ / kStages);
     if (mask.hides_all(step.tile * kTile, kTile)) {
-      if (P::kIsNarrow) finish(dvalues), finish(dkeys), free_stage();
+      if (P::kIsNarrow) {
+        finish(dvalues);
+        finish(dkeys);
+        free_stage();
+      }
       publish({});
     } else {
       const float scale = k_.p.scale * kLog2e;
       Sums<P, kTile> scores, dweights;
       keys.issue_scores(scores, queries());
-      if (P::kIsNarrow) wgmma_wait<1>(), free_stage();
+      if (P::kIsNarrow) {
+        wgmma_wait<1>();
+        free_stage();
+      }
       values.issue_scores(dweights, douts());
       finish<1>(scores);
       mask.apply(scores, step.tile * kTile, -INFINITY);
@@ -229,7 +247,10 @@ class Pipeline {
       issue_accumulate(dvalues, Weights::round(scores), douts(), 0);
       issue_accumulate(dkeys, dscores, queries(), 0);
       publish(dscores);
-      if (!P::kIsNarrow) finish(dvalues), finish(dkeys);
+      if (!P::kIsNarrow) {
+        finish(dvalues);
+        finish(dkeys);
+      }
     }
     held_stage_ = stage();
     if (!P::kIsNarrow) free_stage();
@@ -273,7 +294,10 @@ class Pipeline {
 #pragma unroll
       for (int i = 0; i < std::size(sums); i += 4) {
         const float4 four = load_from_l2(others + i / 4 * P::kTeamThreads);
-        sums[i] += four.x, sums[i + 1] += four.y, sums[i + 2] += four.z, sums[i + 3] += four.w;
+        sums[i] += four.x;
+        sums[i + 1] += four.y;
+        sums[i + 2] += four.z;
+        sums[i + 3] += four.w;
       }
     }
     k_.store_unrotated<P>(sums, k_.d.queries, {job.sequence, step.head, step.tile * kTile});

@@ -76,7 +76,9 @@ struct Kept : Fragment<P, kTile> {
     for (int c = 0; c < 4; ++c) {
       const uint4 block = __ldcs(tile + (kTransposed ? c * 4 + warp : warp * 4 + c) * kWarp);
       uint32_t(&to)[4] = this->words[c][0];
-      to[0] = block.x, to[kTransposed ? 2 : 1] = block.y, to[kTransposed ? 1 : 2] = block.z,
+      to[0] = block.x;
+      to[kTransposed ? 2 : 1] = block.y;
+      to[kTransposed ? 1 : 2] = block.z;
       to[3] = block.w;
     }
   }
@@ -141,7 +143,11 @@ __global__ void __launch_bounds__(WidePlan<D>::kThreads, WidePlan<D>::kBlocks)
              (slice < kScored ? slice : slice - kScored) * kSlice});
       },
       P::kOwnBytes);
-  if constexpr (D > 0) cp_async_wait<0>(), fence_async_proxy(), __syncthreads();
+  if constexpr (D > 0) {
+    cp_async_wait<0>();
+    fence_async_proxy();
+    __syncthreads();
+  }
 
   Sums<P, kWidth> sums = {};
   const bool has_rows = mine.own_first < p.length;
@@ -154,7 +160,10 @@ __global__ void __launch_bounds__(WidePlan<D>::kThreads, WidePlan<D>::kBlocks)
   };
   if (kOwnsKeys && has_rows && mine.first < k.first_tile * kTile)
     each_waiting([](float4 four, float* to) {
-      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+      to[0] = four.x;
+      to[1] = four.y;
+      to[2] = four.z;
+      to[3] = four.w;
     });
 
   const Mask<P, kOwnsKeys> mask(p, mine.sequence, mine.own_first);
@@ -168,7 +177,10 @@ __global__ void __launch_bounds__(WidePlan<D>::kThreads, WidePlan<D>::kBlocks)
   // What was kept is read a step before it is needed.
   Kept<P> coming{};
   const auto read_ahead = [&](int head, int tile) {
-    if (head == first_head + heads) head = first_head, --tile;
+    if (head == first_head + heads) {
+      head = first_head;
+      --tile;
+    }
     if (kReads && sees(tile)) coming.template read<!kOwnsKeys>(kept_at(head, tile));
   };
   read_ahead(first_head, last_tile);
@@ -179,7 +191,10 @@ __global__ void __launch_bounds__(WidePlan<D>::kThreads, WidePlan<D>::kBlocks)
       if (!sees(tile)) {
         read_ahead(head + 1, tile);
 #pragma unroll 1
-        for (int i = 0; i < kSlices; ++i) ring.acquire(), ring.release();
+        for (int i = 0; i < kSlices; ++i) {
+          ring.acquire();
+          ring.release();
+        }
         continue;
       }
       Kept<P> weights = coming;
@@ -199,7 +214,8 @@ __global__ void __launch_bounds__(WidePlan<D>::kThreads, WidePlan<D>::kBlocks)
           const Resident<P, OwnSlice> own(own_slice(i), mine.own_first - mine.first);
           const auto other = ring.acquire().first();
           i == 0 ? own.issue_scores(dots, other) : own.template issue_scores<true>(dots, other);
-          finish(dots), ring.release();
+          finish(dots);
+          ring.release();
         }
         if constexpr (kGradient == Gradient::values) {
           mask.apply(dots, tile * kTile, -INFINITY);
@@ -234,7 +250,8 @@ __global__ void __launch_bounds__(WidePlan<D>::kThreads, WidePlan<D>::kBlocks)
 #pragma unroll
       for (int column = 0; column < kWidth; column += kSlice) {
         issue_accumulate(sums, weights, ring.acquire().first(), 0, column);
-        finish(sums), ring.release();
+        finish(sums);
+        ring.release();
       }
     }
   }
@@ -265,7 +282,8 @@ template <Gradient kGradient>
 void launch_passes(Gpu& gpu, WidePass k, const Heads& to, const Heads& summed,
                    float4* waiting = nullptr, int64_t part_fours = 0) {
   for (int column = 0; column < to.size; column += kWidth, waiting += part_fours) {
-    k.to = to.from_column(column), k.waiting = waiting;
+    k.to = to.from_column(column);
+    k.waiting = waiting;
     k.summed = Source::of(gpu, summed.from_column(column), k.p.batch, kWidth);
     if constexpr (kGradient != Gradient::queries) {
       if (column == 0) {
@@ -293,15 +311,18 @@ void run_wide(Gpu& gpu, const Backward& backward) {
   write_statistics(gpu, backward);
 
   WidePass k{backward};
-  k.band = band, k.kept = kept.data();
+  k.band = band;
+  k.kept = kept.data();
   for (k.first_tile = 0; k.first_tile < tiles; k.first_tile = k.end_tile) {
     // A block's two tiles of keys start in the same chunk.
     const auto longer = [&] { return std::min(k.end_tile + 2, tiles); };
     while (k.end_tile < tiles && band.before(longer()) - band.before(k.first_tile) <= room)
       k.end_tile = longer();
-    k.own = p.keys, k.scored = source(p.queries);
+    k.own = p.keys;
+    k.scored = source(p.queries);
     launch_passes<Gradient::values>(gpu, k, d.values, d.out, waiting.data(), part_fours);
-    k.own = p.values, k.scored = source(d.out);
+    k.own = p.values;
+    k.scored = source(d.out);
     launch_passes<Gradient::keys>(gpu, k, d.keys, p.queries, waiting.data() + parts * part_fours,
                                   part_fours);
     launch_passes<Gradient::queries>(gpu, k, d.queries, p.keys);

@@ -137,7 +137,8 @@ struct FinishLoss {
     float loss = log1pf(others);
     if (others > kMostOdds) {
       const float2 again = k.redo_against_max(row, target);
-      others = again.y, own = expf(target_logit - again.x);
+      others = again.y;
+      own = expf(target_logit - again.x);
       loss = logf(others + own) + (again.x - target_logit);
     }
     const float factor = target < 0 ? 0 : k.loss.scale.get() / (others + own);

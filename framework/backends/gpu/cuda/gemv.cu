@@ -47,7 +47,10 @@ struct Cursor {
 
   BACKSPOOL_DEVICE void advance(const Gemv& k, int end) {
     if (++tile < min(batch + kBatch, end)) return;
-    if ((span += kSpan) >= k.depth) span = 0, batch += kBatch;
+    if ((span += kSpan) >= k.depth) {
+      span = 0;
+      batch += kBatch;
+    }
     tile = batch;
   }
 };

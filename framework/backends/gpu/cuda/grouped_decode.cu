@@ -126,8 +126,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, D == 64   ? 4
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float risen = fmaxf(maxima[h], over_rows(fmaxf(weights[h], weights[h + 2]), Max()));
-      rescale[h] = fast_exp2(maxima[h] - risen), maxima[h] = risen;
-      weights[h] = fast_exp2(weights[h] - risen),
+      rescale[h] = fast_exp2(maxima[h] - risen);
+      maxima[h] = risen;
+      weights[h] = fast_exp2(weights[h] - risen);
       weights[h + 2] = fast_exp2(weights[h + 2] - risen);
       totals[h] = totals[h] * rescale[h] + weights[h] + weights[h + 2];
     }
@@ -154,7 +155,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, D == 64   ? 4
     for (int c = 0; c < D; c += 8) {
       if (c < size) record[c + row] = sums[c / 4 + h];
     }
-    if (row == 0) record[size] = maxima[h], record[size + 1] = total;
+    if (row == 0) {
+      record[size] = maxima[h];
+      record[size + 1] = total;
+    }
   }
   __syncthreads();
   for (int i = threadIdx.x; i < heads * size; i += blockDim.x) {
@@ -179,7 +183,8 @@ bool try_grouped_decode(Gpu& gpu, Decode k) {
     const int splits = k.splits(gpu, units, kLeastTiles * kKeyTile);
     const Scratch<float> partial(gpu,
                                  int64_t{k.batch} * k.queries.count * splits * (k.keys.size + 2));
-    k.partial = partial.data(), k.tickets = gpu.tickets;
+    k.partial = partial.data();
+    k.tickets = gpu.tickets;
     launch_kernel(gpu, grouped_decode<size>, {dim3(units, splits), kWarps * kWarp, kBytes}, k);
   });
   return fits;

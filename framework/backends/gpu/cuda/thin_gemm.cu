@@ -78,8 +78,12 @@ struct Ring {
     for (int step = 0; step < min(mine.steps, stages); ++step) fetch_inputs(step, step);
     for (int step = stages, stage = 0, phase = 0; step < mine.steps; ++step) {
       empty(stage).wait(phase);
-      fetch_weights(step, stage), fetch_inputs(step, stage);
-      if (++stage == stages) stage = 0, ++phase;
+      fetch_weights(step, stage);
+      fetch_inputs(step, stage);
+      if (++stage == stages) {
+        stage = 0;
+        ++phase;
+      }
     }
   }
 
@@ -97,7 +101,10 @@ struct Ring {
       wgmma_wait<0>();
       fence_registers(sums);
       if (threadIdx.x % kWarp == 0) empty(stage).arrive();
-      if (++stage == stages) stage = 0, ++phase;
+      if (++stage == stages) {
+        stage = 0;
+        ++phase;
+      }
     }
   }
 };
@@ -176,8 +183,12 @@ BACKSPOOL_DEVICE void add_splits(const ThinGemm& k, const float (&own)[kHalf]) {
 #pragma unroll
     for (int i = 0; i < 2 * kMostSplits; ++i) {
       float* to = sums + i % 2 * 4;
-      if (i / 2 < k.splits)
-        to[0] += parts[i].x, to[1] += parts[i].y, to[2] += parts[i].z, to[3] += parts[i].w;
+      if (i / 2 < k.splits) {
+        to[0] += parts[i].x;
+        to[1] += parts[i].y;
+        to[2] += parts[i].z;
+        to[3] += parts[i].w;
+      }
     }
     epilogue(k, group * 8, sums);
   }
@@ -194,7 +205,8 @@ __global__ void __launch_bounds__(kWarpgroup + kWarp)
   const Split mine(k);
   if (mine.steps <= k.stages) pdl_launch_dependents();
   if (threadIdx.x < k.stages) {
-    ring.full(threadIdx.x).initialize(1), ring.empty(threadIdx.x).initialize(kWarpgroup / kWarp);
+    ring.full(threadIdx.x).initialize(1);
+    ring.empty(threadIdx.x).initialize(kWarpgroup / kWarp);
     Mbarrier::fence_initialization();
   }
   __syncthreads();

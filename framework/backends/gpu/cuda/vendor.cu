@@ -74,7 +74,8 @@ class Nvidia final : public Vendor {
     const bool can_rotate =
         std::has_single_bit(unsigned(p.keys.size)) && p.keys.size >= 16 && p.keys.size <= 256;
     AttentionGradients& skipping = !can_rotate && d.frequencies != nullptr ? own : d;
-    skipping.frequencies = nullptr, skipping.bias = {};
+    skipping.frequencies = nullptr;
+    skipping.bias = {};
     flash_attention_backward(gpu, p, own);
     return true;
   }
