@@ -1,7 +1,7 @@
 """Refuses statements that the comma operator joins, in the C++ and CUDA files that it is given.
 
-clang's -Wcomma cannot parse CUDA's headers, so this reads the text. It relies on clang-format, which
-puts spaces around a comparison and none before a template's bracket.
+clang's -Wcomma cannot parse CUDA's headers, so this reads the text. It relies on clang-format,
+which puts spaces around a comparison and none before a template's bracket.
 """
 
 import re
@@ -17,7 +17,9 @@ NOT_CODE = re.compile(
 LAUNCH = re.compile(r"<<<[\s\S]*?>>>")
 TEMPLATE_ARGUMENTS = re.compile(r"(?<=\w)<[^<>;{}]*>")
 CONTROL = re.compile(r"\s*(?:(?:if|if constexpr|for|while) \(\)|else\b|do\b|return\b|\[\]|.*?:\s)")
-EXPRESSION = re.compile(r"\s*[-+*(]*[\w(](?:[\w.:()\[\]]|->|\+\+|--)*(?:,|\s+(?:[-+*/%|&^]|<<|>>)?=)")
+EXPRESSION = re.compile(
+    r"\s*[-+*(]*[\w(](?:[\w.:()\[\]]|->|\+\+|--)*(?:,|\s+(?:[-+*/%|&^]|<<|>>)?=)"
+)
 
 
 def blank(match: re.Match[str]) -> str:
@@ -47,7 +49,9 @@ def joined_lines(source: str) -> Iterator[int]:
             statements[-1] += code[start] + character
             if character == "}" and code[at + 1] == "\n":
                 statements[-1] = ""
-            is_group = character == ")" and code[start - 1] in " (" and code[start - 4 : start] != "for "
+            is_group = (
+                character == ")" and code[start - 1] in " (" and code[start - 4 : start] != "for "
+            )
             is_joined = is_group and "..." not in held and has_comma_operator(held)
         elif character == ";" and code[places[-1]] != "(":
             is_joined = has_comma_operator(statements[-1])

@@ -5,9 +5,11 @@ cd "$(dirname "$0")/.."
 python=${BACKSPOOL_PYTHON:-python3}
 
 git ls-files -z '*.h' '*.cpp' '*.cu' '*.cuh' | xargs -0 clang-format-14 --dry-run --Werror
+git ls-files -z '*.h' '*.cpp' '*.cu' '*.cuh' | xargs -0 "$python" scripts/check_commas.py
 "$python" -m ruff format --check .
 "$python" -m ruff check .
 git ls-files -z '*.py' '*.pyi' ':!tests' | xargs -0r "$python" -m mypy
+"$python" scripts/check_arrows.py
 "$python" scripts/check_reading_order.py
 "$python" experiments/benchmarks/measurements.py --check
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "framework/chat/conversation.h"
 #include "framework/core/reporting.h"
+#include "framework/data/conversation.h"
 #include "framework/data/listing.h"
 #include "framework/data/records.h"
 #include "framework/data/sniffing.h"

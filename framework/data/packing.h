@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "framework/chat/examples.h"
+#include "framework/data/examples.h"
 
 namespace backspool {
 

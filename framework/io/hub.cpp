@@ -14,9 +14,9 @@
 #include "framework/core/reporting.h"
 #include "framework/io/download.h"
 #include "framework/io/json.h"
+#include "framework/io/model_files.h"
 #include "framework/io/safetensors.h"
 #include "framework/io/text.h"
-#include "framework/tokenizer/tokenizer.h"
 
 namespace backspool {
 namespace {
@@ -352,13 +352,13 @@ class Repository {
 
 void fetch_text_files(const Repository& repository) {
   repository.fetch("generation_config.json");
-  for (const std::string file : Tokenizer::kFiles) {
+  for (const std::string file : kTokenizerFiles) {
     const bool is_older_form = file == "vocab.json" || file == "merges.txt";
     if (!is_older_form || !repository.fetch("tokenizer.json")) repository.fetch(file);
   }
   repository.fetch(repository.fetch("chat_template.jinja")
-                       ? TokenizerFiles::kNamedTemplates + std::string("tool_use.jinja")
-                       : TokenizerFiles::kProcessorTemplate);
+                       ? kNamedTemplates + std::string("tool_use.jinja")
+                       : kProcessorTemplate);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Every way to get a Tokenizer comes down to a tokenizer.json.
 #include "framework/io/json_writer.h"
+#include "framework/io/model_files.h"
 #include "framework/io/text.h"
 #include "framework/tokenizer/tokenizer.h"
 
@@ -124,18 +125,15 @@ bool owns_folder(const fs::path& file, const fs::path& folder) {
 void gather_templates(const fs::path& folder, TokenizerFiles& files) {
   std::map<std::string, std::string> named;
   std::error_code missing;
-  for (const fs::path& file :
-       fs::directory_iterator(folder / TokenizerFiles::kNamedTemplates, missing)) {
+  for (const fs::path& file : fs::directory_iterator(folder / kNamedTemplates, missing)) {
     if (file.extension() == ".jinja") named[file.stem()] = read_json_text(file);
   }
   const bool has_file = files.texts.contains("chat_template.jinja");
-  if (named.empty() && (has_file || !is_present(folder / TokenizerFiles::kProcessorTemplate)))
-    return;
+  if (named.empty() && (has_file || !is_present(folder / kProcessorTemplate))) return;
   const Json own = Json::read_if_present(folder / "tokenizer_config.json");
   if (named.empty() && own["chat_template"]) return;
   if (named.empty())
-    named["default"] =
-        Json::read(folder / TokenizerFiles::kProcessorTemplate)["chat_template"].string();
+    named["default"] = Json::read(folder / kProcessorTemplate)["chat_template"].string();
   if (has_file) named.emplace("default", files.texts.extract("chat_template.jinja").mapped());
   JsonValue list = JsonValue::array();
   for (const auto& [name, source] : named) list.push_back({{"name", name}, {"template", source}});
@@ -161,7 +159,7 @@ TokenizerFiles TokenizerFiles::read(const fs::path& path) {
   files.texts["tokenizer.json"] =
       is_older_form ? from_vocab_and_merges(folder, files) : read_json_text(main);
   if (!has_usual_name && !owns_folder(main, folder)) return files;
-  for (const std::string name : Tokenizer::kFiles) {
+  for (const std::string name : kTokenizerFiles) {
     const bool is_side = name != "tokenizer.json" && name != "vocab.json" && name != "merges.txt";
     if (is_side && is_present(folder / name)) files.texts[name] = read_json_text(folder / name);
   }

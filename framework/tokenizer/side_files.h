@@ -16,10 +16,6 @@ constexpr std::string_view kQwen2Words =
 
 /// A tokenizer's files, read but not yet understood.
 struct TokenizerFiles {
-  /// Where transformers keeps chat templates besides chat_template.jinja and tokenizer_config.json.
-  static constexpr const char* kNamedTemplates = "additional_chat_templates/";
-  static constexpr const char* kProcessorTemplate = "chat_template.json";
-
   /// From a tokenizer.json or a folder. A folder without a tokenizer gives no texts.
   static TokenizerFiles read(const fs::path& path);
 

@@ -20,11 +20,6 @@ namespace backspool {
 /// tokenizers too, without merges. Any number of threads may use one.
 class Tokenizer {
  public:
-  /// The files of a model folder that belong to its tokenizer.
-  static constexpr std::array kFiles = {
-      "tokenizer.json",    "tokenizer_config.json", "special_tokens_map.json",
-      "added_tokens.json", "chat_template.jinja",   "vocab.json",
-      "merges.txt"};
   /// Contents by name. There is always a tokenizer.json.
   using Files = std::map<std::string, std::string>;
 

@@ -123,13 +123,12 @@ const Example* ExampleSplit::first_conversation() const {
   return found != examples.end() ? found->get() : nullptr;
 }
 
-ConversationData::ConversationData(const TrainConfig& config,
-                                   const std::vector<EntryExamples>& entries,
+ConversationData::ConversationData(const DataSpec& spec, const std::vector<EntryExamples>& entries,
                                    const Examples* held_out) {
-  const int64_t length = config.shape.block_size;
+  const int64_t length = spec.block_size.value();
   const auto packed = [&](std::span<const std::shared_ptr<const Example>> examples) {
     return std::make_shared<PackedExamples>(Examples(examples.begin(), examples.end()), length,
-                                            random_key(config.seed, "packing"));
+                                            random_key(spec.seed, "packing"));
   };
   const auto pieces_of = [&](const Examples& examples) {
     for (const auto& example : examples) {
@@ -140,7 +139,7 @@ ConversationData::ConversationData(const TrainConfig& config,
     return in_pieces(examples, length);
   };
   for (const EntryExamples& entry : entries) {
-    const double fraction = held_out != nullptr || entry.validation ? 0 : config.val_fraction;
+    const double fraction = held_out != nullptr || entry.validation ? 0 : spec.val_fraction;
     std::vector<Examples> files;
     for (const Examples& file : entry.files) {
       if (fraction > 0 || files.empty()) files.emplace_back();
@@ -157,7 +156,7 @@ ConversationData::ConversationData(const TrainConfig& config,
     if (entry.validation) {
       for (const auto& piece : pieces_of(*entry.validation)) validation.add(piece, length);
     }
-    if (!config.dataset_weights.empty())
+    if (!spec.dataset_weights.empty())
       entry_rows.push_back(packed(std::span(train.examples).subspan(first)));
   }
   if (held_out != nullptr) {
@@ -197,14 +196,14 @@ std::vector<std::string> ConversationData::summary(const Tokenizer& tokenizer) c
   return lines;
 }
 
-void ConversationData::check(const TrainConfig& config) const {
+void ConversationData::check(const DataSpec& spec) const {
   const int64_t lost = train.cut_to_nothing + validation.cut_to_nothing;
   const int64_t all = train.conversations + validation.conversations;
   if (!has_begun && lost > 1 && lost * 10 > all) {
     refuse(
         "{} of the {} conversations in {} have no whole reply within a block_size of {}; raise "
         "block_size to {}, or shorten them",
-        format_count(lost), format_count(all), config.dataset[0], train_rows->length,
+        format_count(lost), format_count(all), spec.dataset[0], train_rows->length,
         std::max(train.length_for_all, validation.length_for_all));
   }
   const auto refuse_split = [&](const std::string& name, const ExampleSplit& split) {
@@ -212,13 +211,13 @@ void ConversationData::check(const TrainConfig& config) const {
            split.cut_to_nothing > 0 ? "raise block_size, within which no reply ends"
                                     : "give it messages of the assistant, or set train_on to all");
   };
-  if (train.examples.empty()) refuse_split(config.dataset[0], train);
-  if (validation.examples.empty() && !config.val_dataset.empty())
-    refuse_split(config.val_dataset[0], validation);
-  const std::vector<double> weights = config.entry_weights();
+  if (train.examples.empty()) refuse_split(spec.dataset[0], train);
+  if (validation.examples.empty() && !spec.val_dataset.empty())
+    refuse_split(spec.val_dataset[0], validation);
+  const std::vector<double> weights = spec.entry_weights();
   for (size_t i = 0; i < weights.size(); ++i) {
     if (weights[i] > 0 && entry_rows[i]->rows.empty())
-      refuse("the dataset {} has no token that counts; give it a weight of 0", config.dataset[i]);
+      refuse("the dataset {} has no token that counts; give it a weight of 0", spec.dataset[i]);
   }
 }
 

@@ -8,7 +8,7 @@
 
 #include "framework/data/packing.h"
 #include "framework/data/tokens.h"
-#include "runs/training/config.h"
+#include "runs/datasets/data_spec.h"
 
 namespace backspool {
 
@@ -33,7 +33,7 @@ struct EntryExamples {
 
 struct ConversationData {
   /// `held_out` replaces every entry's validation.
-  ConversationData(const TrainConfig& config, const std::vector<EntryExamples>& entries,
+  ConversationData(const DataSpec& spec, const std::vector<EntryExamples>& entries,
                    const Examples* held_out);
 
   /// Says how many conversations were cut or left out.
@@ -44,7 +44,7 @@ struct ConversationData {
   std::vector<std::string> summary(const Tokenizer& tokenizer) const;
   /// Refuses a split or a weighted entry that has nothing to learn from, and a new run in which
   /// many conversations keep no whole reply.
-  void check(const TrainConfig& config) const;
+  void check(const DataSpec& spec) const;
 
   /// Of every example before it was cut, and of where the entries and the files that give a tail
   /// meet.

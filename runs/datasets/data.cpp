@@ -122,11 +122,11 @@ std::vector<DatasetEntry> find_data(const std::vector<std::string>& names, const
   return entries;
 }
 
-RunFiles::RunFiles(const TrainConfig& config) {
-  if (config.dataset.empty())
+RunFiles::RunFiles(const DataSpec& spec) {
+  if (spec.dataset.empty())
     refuse("dataset is not set; name a text or token file, as in --dataset=input.txt");
-  entries = find_data(config.dataset, config.data_rules);
-  const std::vector<DatasetEntry> others = find_data(config.val_dataset, config.data_rules);
+  entries = find_data(spec.dataset, spec.data_rules);
+  const std::vector<DatasetEntry> others = find_data(spec.val_dataset, spec.data_rules);
   for (const DatasetEntry& entry : others) {
     std::ranges::copy(files_to_validate_on(entry), std::back_inserter(held_out));
   }
@@ -175,36 +175,34 @@ bool TrainingData::excuses_change_from(std::string_view saved) const {
   return true;
 }
 
-std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) {
-  if (config.tokenizer == "bpe") {
-    const RunFiles found(config);
+std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(DataSpec& spec) {
+  if (spec.tokenizer == "bpe") {
+    const RunFiles found(spec);
     std::vector<TrainingText> texts;
     texts.reserve(found.entries.size());
     for (const DatasetEntry& entry : found.entries)
-      texts.push_back({entry.files, found.held_out.empty() && entry.validation.empty()
-                                        ? config.val_fraction
-                                        : 0});
-    auto& known = learnt_[{texts, config.data_rules, config.vocab_size}];
-    return known ? known : known = learn_bpe(texts, config.data_rules, config.vocab_size);
+      texts.push_back({entry.files,
+                       found.held_out.empty() && entry.validation.empty() ? spec.val_fraction : 0});
+    auto& known = learnt_[{texts, spec.data_rules, spec.vocab_size}];
+    return known ? known : known = learn_bpe(texts, spec.data_rules, spec.vocab_size);
   }
   std::vector<DataFile> files;
-  if (config.tokenizer.empty() || config.tokenizer == "char") {
-    const RunFiles found(config);
+  if (spec.tokenizer.empty() || spec.tokenizer == "char") {
+    const RunFiles found(spec);
     files = found.all();
-    config.tokenizer = std::ranges::any_of(files, &DataFile::holds_tokens) ? "" : "char";
+    spec.tokenizer = std::ranges::any_of(files, &DataFile::holds_tokens) ? "" : "char";
     for (const DatasetEntry& entry : found.entries) {
       const fs::path& folder = entry.tokenizer_folder;
-      if (!folder.empty() && fs::exists(folder / "tokenizer.json")) config.tokenizer = folder;
+      if (!folder.empty() && fs::exists(folder / "tokenizer.json")) spec.tokenizer = folder;
     }
   }
-  if (config.tokenizer.empty()) return nullptr;
-  auto& known =
-      tokenizers_[{config.tokenizer + '\0' + config.chat_template, files, config.data_rules}];
+  if (spec.tokenizer.empty()) return nullptr;
+  auto& known = tokenizers_[{spec.tokenizer + '\0' + spec.chat_template, files, spec.data_rules}];
   if (known) return known;
-  if (config.tokenizer != "char") return known = find_tokenizer(config.tokenizer);
-  std::set<char32_t> characters = characters_in(files, config.data_rules);
-  if (characters.empty()) refuse("the dataset {} is empty", config.dataset[0]);
-  const auto templated = with_chat_template(Tokenizer::of_bytes(), config.chat_template);
+  if (spec.tokenizer != "char") return known = find_tokenizer(spec.tokenizer);
+  std::set<char32_t> characters = characters_in(files, spec.data_rules);
+  if (characters.empty()) refuse("the dataset {} is empty", spec.dataset[0]);
+  const auto templated = with_chat_template(Tokenizer::of_bytes(), spec.chat_template);
   for (const auto& [name, written] : templated->chat_settings().templates) {
     const std::string source = replaced(written, "\\n", "\\n\n");  // As it reads, and as it prints.
     for (std::string_view rest = source; !rest.empty(); rest.remove_prefix(character_length(rest)))
@@ -213,15 +211,15 @@ std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(TrainConfig& config) 
   return known = Tokenizer::of_characters(characters);
 }
 
-TrainingData DataLoader::load(TrainConfig config, const std::shared_ptr<const Tokenizer>& tokenizer,
+TrainingData DataLoader::load(DataSpec spec, const std::shared_ptr<const Tokenizer>& tokenizer,
                               int64_t vocab_size, std::string_view saved) {
   // A run that began on documents goes on with them.
-  if (saved.find('-') != std::string_view::npos) config.data_rules.prefers_text = true;
-  const RunFiles found(config);
-  const bool expects_pairs = tokenizer && !config.data_rules.prompt_fields.empty();
+  if (saved.find('-') != std::string_view::npos) spec.data_rules.prefers_text = true;
+  const RunFiles found(spec);
+  const bool expects_pairs = tokenizer && !spec.data_rules.prompt_fields.empty();
   try {
     // Any record may be the first conversation, and only reading finds it.
-    if (!expects_pairs) return load_stream(config, found, tokenizer.get(), vocab_size);
+    if (!expects_pairs) return load_stream(spec, found, tokenizer.get(), vocab_size);
   } catch (const UnexpectedConversation&) {
     for (const DataFile& file : found.all()) {
       if (fs::is_fifo(file.path))
@@ -229,10 +227,10 @@ TrainingData DataLoader::load(TrainConfig config, const std::shared_ptr<const To
                file.path.string());
     }
   }
-  return load_examples(config, found, tokenizer, vocab_size, saved);
+  return load_examples(spec, found, tokenizer, vocab_size, saved);
 }
 
-TrainingData DataLoader::load_examples(const TrainConfig& config, const RunFiles& found,
+TrainingData DataLoader::load_examples(const DataSpec& spec, const RunFiles& found,
                                        const std::shared_ptr<const Tokenizer>& tokenizer,
                                        int64_t vocab_size, std::string_view saved) {
   TrainingData data;
@@ -247,8 +245,8 @@ TrainingData DataLoader::load_examples(const TrainConfig& config, const RunFiles
   gmtime_r(&seconds, &time);
   const auto examples_of = [&](const std::vector<DataFile>& files) -> const Examples& {
     Examples& known =
-        examples_[{files, config.data_rules, identity_of(tokenizer.get()), vocab_size, seconds}];
-    if (known.empty()) known = read_examples(files, tokenizer, config.data_rules, vocab_size, time);
+        examples_[{files, spec.data_rules, identity_of(tokenizer.get()), vocab_size, seconds}];
+    if (known.empty()) known = read_examples(files, tokenizer, spec.data_rules, vocab_size, time);
     return known;
   };
   std::vector<EntryExamples> entries;
@@ -262,12 +260,12 @@ TrainingData DataLoader::load_examples(const TrainConfig& config, const RunFiles
     }
     if (!entry.validation.empty()) read.validation = examples_of(entry.validation);
   }
-  if (!config.data_rules.prompt_fields.empty() && !has_conversations) {
+  if (!spec.data_rules.prompt_fields.empty() && !has_conversations) {
     refuse("no record of {} has the field {}; check prompt_field and completion_field",
-           config.dataset[0], excerpt(config.data_rules.prompt_fields[0]));
+           spec.dataset[0], excerpt(spec.data_rules.prompt_fields[0]));
   }
   const auto chats = std::make_shared<ConversationData>(
-      config, entries, found.held_out.empty() ? nullptr : &examples_of(found.held_out));
+      spec, entries, found.held_out.empty() ? nullptr : &examples_of(found.held_out));
   chats->has_begun = !saved.empty();
   data.conversations = chats;
   // The fingerprint is of the examples before they are cut.
@@ -279,7 +277,7 @@ TrainingData DataLoader::load_examples(const TrainConfig& config, const RunFiles
   data.summary.insert(
       data.summary.begin(),
       fmt::format("{}, by the tokenizer {} {} a chat template", files_read(found.all()),
-                  config.tokenizer, has_template ? "with" : "without"));
+                  spec.tokenizer, has_template ? "with" : "without"));
   if ((has_template ? data.end_of_turn : tokenizer->eos()) < 0) {
     data.summary.emplace_back(
         has_template ? "note: the chat template ends a reply with no special token, so the model "
@@ -289,9 +287,9 @@ TrainingData DataLoader::load_examples(const TrainConfig& config, const RunFiles
   return data;
 }
 
-TrainingData DataLoader::load_stream(const TrainConfig& config, const RunFiles& found,
+TrainingData DataLoader::load_stream(const DataSpec& spec, const RunFiles& found,
                                      const Tokenizer* tokenizer, int64_t vocab_size) {
-  const DataRules& rules = config.data_rules;
+  const DataRules& rules = spec.data_rules;
   const uint64_t identity = identity_of(tokenizer);
   int64_t documents = 0;
   const auto tokens_of = [&](const std::vector<DataFile>& files) {
@@ -308,7 +306,7 @@ TrainingData DataLoader::load_stream(const TrainConfig& config, const RunFiles& 
     TokenStream& tokens = data.entries.emplace_back(tokens_of(entry.files));
     if (tokens.size() == 0) note_once(fmt::format("note: the dataset {} is empty", entry.name));
     const std::vector<DataFile>& own = entry.validation;
-    const double fraction = own.empty() && found.held_out.empty() ? config.val_fraction : 0;
+    const double fraction = own.empty() && found.held_out.empty() ? spec.val_fraction : 0;
     const int64_t kept = kept_of(tokens.size(), fraction);
     data.validation.append(tokens.slice(kept, tokens.size() - kept));
     if (!own.empty()) data.validation.append(tokens_of(own));
@@ -319,7 +317,7 @@ TrainingData DataLoader::load_stream(const TrainConfig& config, const RunFiles& 
   data.is_lone_text = std::ranges::all_of(found.all(), [](const DataFile& file) {
     return file.is_alone && !file.holds_records() && !file.holds_tokens();
   });
-  data.summary = {summary_of(data, found.all(), documents, config.tokenizer)};
+  data.summary = {summary_of(data, found.all(), documents, spec.tokenizer)};
   return data;
 }
 

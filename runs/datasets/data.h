@@ -46,7 +46,7 @@ std::vector<DatasetEntry> find_data(const std::vector<std::string>& names, const
 
 /// The entries of `dataset`, and the files of `val_dataset`, which replace the entries' own.
 struct RunFiles {
-  explicit RunFiles(const TrainConfig& config);
+  explicit RunFiles(const DataSpec& spec);
   std::vector<DataFile> all() const;
 
   std::vector<DatasetEntry> entries;
@@ -58,15 +58,15 @@ struct RunFiles {
 class DataLoader {
  public:
   /// What the `tokenizer` key names, which this fills in. Null for token files without one.
-  std::shared_ptr<const Tokenizer> tokenizer_for(TrainConfig& config);
+  std::shared_ptr<const Tokenizer> tokenizer_for(DataSpec& spec);
   /// `saved` is the fingerprint of the run whose data this is, if that has begun.
-  TrainingData load(TrainConfig config, const std::shared_ptr<const Tokenizer>& tokenizer,
+  TrainingData load(DataSpec spec, const std::shared_ptr<const Tokenizer>& tokenizer,
                     int64_t vocab_size, std::string_view saved = {});
 
  private:
-  TrainingData load_stream(const TrainConfig& config, const RunFiles& found,
-                           const Tokenizer* tokenizer, int64_t vocab_size);
-  TrainingData load_examples(const TrainConfig& config, const RunFiles& found,
+  TrainingData load_stream(const DataSpec& spec, const RunFiles& found, const Tokenizer* tokenizer,
+                           int64_t vocab_size);
+  TrainingData load_examples(const DataSpec& spec, const RunFiles& found,
                              const std::shared_ptr<const Tokenizer>& tokenizer, int64_t vocab_size,
                              std::string_view saved);
 

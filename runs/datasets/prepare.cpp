@@ -7,6 +7,7 @@
 #include "framework/data/learnt_tokenizer.h"
 #include "framework/data/listing.h"
 #include "framework/data/token_file.h"
+#include "framework/io/model_files.h"
 #include "runs/loading/model_source.h"
 #include "runs/settings/data_keys.h"
 
@@ -50,7 +51,7 @@ void check_others(const fs::path& folder, const Tokenizer& tokenizer, bool write
 /// An earlier tokenizer's settings would be read as this one's.
 void replace_tokenizer(const fs::path& folder, const Tokenizer& tokenizer) {
   const bool has_earlier = fs::exists(folder / "tokenizer.json");
-  for (const std::string name : Tokenizer::kFiles) {
+  for (const std::string name : kTokenizerFiles) {
     const bool is_read = name != "vocab.json" && name != "merges.txt";
     if (has_earlier && is_read && !tokenizer.files().contains(name)) fs::remove(folder / name);
   }

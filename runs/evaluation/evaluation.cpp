@@ -8,8 +8,8 @@
 #include "runs/datasets/data.h"
 #include "runs/evaluation/scored_text.h"
 #include "runs/loading/named_template.h"
+#include "runs/loading/run_state.h"
 #include "runs/settings/data_keys.h"
-#include "runs/training/run_state.h"
 
 namespace backspool {
 namespace {
@@ -40,7 +40,7 @@ std::optional<RunState> state_of_run(const ModelSource& source) {
 
 /// Whether a run started from this model.
 bool is_start_of(const RunState& run, const ModelSource& model) {
-  const fs::path start = expand_home(TrainConfig::from(run.config).init_from);
+  const fs::path start = expand_home(run.value_of("init_from"));
   std::error_code missing;
   return fs::equivalent(start, model.folder, missing) ||
          fs::equivalent(start, expand_home(model.name), missing);
@@ -62,8 +62,7 @@ const ModelSource* lender_of_data(const ModelSource& model, const std::vector<Mo
 /// Where a run was given a template, a model is scored beside it as it would have begun that run.
 void adopt_template_of(const ModelSource& run, ModelSource& model) {
   const RunState state = state_of_run(run).value_or(RunState());
-  if (!run.tokenizer || !model.tokenizer || TrainConfig::from(state.config).chat_template.empty())
-    return;
+  if (!run.tokenizer || !model.tokenizer || state.value_of("chat_template").empty()) return;
   model.set_chat_template(run.tokenizer->chat_settings().templates.empty() ? "none" : run.name);
 }
 
@@ -75,33 +74,33 @@ TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& sou
   if (options.data.empty() && !run)
     refuse("{} is not a run with data of its own; give --data", source.folder.string());
   const RunState state = run.value_or(RunState());
-  TrainConfig config = run ? TrainConfig::from(state.config) : TrainConfig();
+  DataSpec spec = DataSpec::of_run(state.config);
   if (!options.data.empty()) {
-    config.dataset = options.data;
-    config.val_dataset.clear();
-    config.dataset_weights.clear();
-    config.data_rules = options.data_rules;
-    config.data_rules.ends_lone_text = options.split == "train" || options.split == "val";
-    config.data_rules.heeds_split_names = config.data_rules.ends_lone_text;
+    spec.dataset = options.data;
+    spec.val_dataset.clear();
+    spec.dataset_weights.clear();
+    spec.data_rules = options.data_rules;
+    spec.data_rules.ends_lone_text = options.split == "train" || options.split == "val";
+    spec.data_rules.heeds_split_names = spec.data_rules.ends_lone_text;
   }
   // A run's own conversations are cut as they were for it.
-  config.shape.block_size = options.data.empty() && !options.context
-                                ? std::min(config.block_size.value_or(context), source.spec.context)
-                                : context;
+  spec.block_size = options.data.empty() && !options.context
+                        ? std::min(spec.block_size.value_or(context), source.spec.context)
+                        : context;
   const TrainingData data =
-      DataLoader().load(config, with_chat_template(source.tokenizer, options.chat_template),
+      DataLoader().load(spec, with_chat_template(source.tokenizer, options.chat_template),
                         source.spec.vocab_size, options.data.empty() ? state.data_fingerprint : "");
   if (options.data.empty() && lender == nullptr && !data.has_fingerprint(state.data_fingerprint) &&
       !data.excuses_change_from(state.data_fingerprint)) {
     refuse("the dataset {} has changed since {} was saved; restore it, or give --data",
-           config.dataset[0], source.folder.string());
+           spec.dataset[0], source.folder.string());
   }
-  const auto ends = ScoredText::added_to(data, config.data_rules);
+  const auto ends = ScoredText::added_to(data, spec.data_rules);
   const bool is_held_out =
       options.split == "val" || (options.split == "auto" && options.data.empty());
   if (is_held_out && data.validation.size() == 0)
     refuse("the run in {} has no validation split; give --data", source.folder.string());
-  TokensToScore chosen{{}, config.data_rules, ends};
+  TokensToScore chosen{{}, spec.data_rules, ends};
   if (!is_held_out) chosen.tokens = data.train;
   if (options.split != "train") chosen.tokens.append(data.validation);
   if (const ConversationData* chats = data.conversations.get()) {

@@ -11,6 +11,7 @@
 
 #include "framework/core/error.h"
 #include "framework/core/reporting.h"
+#include "framework/io/download.h"
 #include "framework/io/text.h"
 
 namespace backspool {
@@ -192,6 +193,19 @@ std::vector<std::string> split_list(const std::string& text) {
     items.emplace_back(trimmed(std::string_view(text).substr(start, end - start)));
   }
   return items;
+}
+
+std::vector<std::string> anchored(const std::vector<std::string>& names) {
+  std::vector<std::string> result;
+  for (const std::string& name : names) {
+    std::error_code unusable;  // A list may be longer than any path.
+    const bool is_one = is_url(name) || fs::exists(expand_home(name), unusable);
+    for (const std::string& item : is_one ? std::vector{name} : split_list(name)) {
+      if (!item.empty())
+        result.push_back(is_url(item) ? item : fs::absolute(expand_home(item)).string());
+    }
+  }
+  return result;
 }
 
 std::string to_yaml(const Settings& settings) {

@@ -27,6 +27,9 @@ ConfigFile parse_config(const std::string& text, const fs::path& file);
 /// The items of a list on the command line: "2,4" or "[2, 4]".
 std::vector<std::string> split_list(const std::string& text);
 
+/// The paths in such lists, made absolute so that a checkpoint finds them from any folder.
+std::vector<std::string> anchored(const std::vector<std::string>& names);
+
 std::string to_yaml(const Settings& settings);
 
 }  // namespace backspool

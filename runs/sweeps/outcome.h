@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "runs/training/run_state.h"
+#include "runs/loading/run_state.h"
 
 namespace backspool {
 

@@ -1,18 +1,10 @@
-// A run's best/, which people publish.
 #pragma once
 
-#include "runs/training/run_state.h"
+#include "runs/loading/run_state.h"
 
 namespace backspool {
 
 /// The loss that a new best/ must beat: that in `last`, unless `best` was saved later and is whole.
 double best_loss_so_far(const RunState& last, const fs::path& best);
-
-/// Without what only concerns this machine. A path becomes relative to the working directory, or
-/// outside it a bare name, and a URL loses its user and its query.
-RunState for_publishing(RunState state);
-
-/// Takes those paths back from the config.yaml beside a best/ or step_N/, if it is still there.
-void restore_paths(Settings& config, const fs::path& checkpoint);
 
 }  // namespace backspool

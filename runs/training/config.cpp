@@ -4,10 +4,8 @@
 #include <set>
 
 #include "framework/core/error.h"
-#include "framework/io/download.h"
 #include "offload/fpga/cards.h"
 #include "runs/settings/config_file.h"
-#include "runs/settings/data_keys.h"
 #include "runs/training/length.h"
 
 namespace backspool {
@@ -60,26 +58,13 @@ void add_lora_keys(TrainConfig& c, Options& o) {
 }
 
 void add_data_keys(TrainConfig& c, Options& o) {
-  const Heading data(o, "Data");
-  o.add("val_fraction", &c.val_fraction,
-        "the tail of each entry that validates, without val_dataset")
-      .at_least(0)
-      .below(1);
-  o.add("dataset_weights", &c.dataset_weights,
-        "each entry's share of the sequences [its share of the data]");
+  c.add_split_options(o);
   const Heading update(o, "Batches");
   o.add("examples_per_update", &c.examples_per_update,
         "conversations or sequences in an update [a fine-tune chooses, unless batch_size is set]")
       .between(1, kMostSequences);
-  const Heading inputs(o, "Data");
   o.on_resume(OnResume::inherited);
-  o.add("dataset", &c.dataset, "files, folders, patterns or URLs of text, records or tokens");
-  const Heading validation(o, "Validation");
-  o.add("val_dataset", &c.val_dataset, "the same, for validation");
-  add_data_options(c.data_rules, o);
-  add_conversation_options(c.data_rules, c.chat_template, o);
-  const Heading tokenizer(o, "Data");
-  o.add("tokenizer", &c.tokenizer, "char, byte, bpe, a tokenizer.json or a model [char]");
+  c.add_input_options(o);
   const Heading batches(o, "Batches");
   o.add("batch_size", &c.batch_size, "sequences at a time").between(1, kMostSequences);
   o.add("gradient_accumulation_steps", &c.gradient_accumulation_steps, "batches in an update")
@@ -169,20 +154,6 @@ void add_run_keys(TrainConfig& c, Options& o) {
   c.runtime.add_training_options(o);
 }
 
-/// Absolute, so that a checkpoint finds its data from any folder.
-std::vector<std::string> anchored(const std::vector<std::string>& names) {
-  std::vector<std::string> result;
-  for (const std::string& name : names) {
-    std::error_code unusable;  // A list may be longer than any path.
-    const bool is_one = is_url(name) || fs::exists(expand_home(name), unusable);
-    for (const std::string& item : is_one ? std::vector{name} : split_list(name)) {
-      if (!item.empty())
-        result.push_back(is_url(item) ? item : fs::absolute(expand_home(item)).string());
-    }
-  }
-  return result;
-}
-
 }  // namespace
 
 TrainConfig TrainConfig::from(const Settings& settings) {
@@ -243,9 +214,7 @@ void TrainConfig::resolve() {
   }
   if (targets.contains("all-linear")) targets.clear();
   lora_targets.assign(targets.begin(), targets.end());
-  dataset = anchored(dataset);
-  val_dataset = anchored(val_dataset);
-  if (!dataset.empty()) entry_weights();
+  resolve_datasets();
 }
 
 void TrainConfig::set_length(int64_t updates) {
@@ -278,23 +247,6 @@ LoraSpec TrainConfig::lora() const {
           .alpha = lora_alpha.value_or(2 * static_cast<double>(lora_rank)),
           .dropout = lora_dropout,
           .targets = lora_targets};
-}
-
-std::vector<double> TrainConfig::entry_weights() const {
-  std::vector<double> weights;
-  for (const std::string& list : dataset_weights) {
-    for (const std::string& number : split_list(list)) {
-      Option{.name = "dataset_weights", .field = &weights.emplace_back(), .least = 0, .most = 1e15}
-          .set({"dataset_weights", {number}});
-    }
-  }
-  if (!weights.empty() && weights.size() != dataset.size()) {
-    refuse("dataset_weights has {} numbers, and dataset has {} entries; give one for each",
-           weights.size(), dataset.size());
-  }
-  if (!weights.empty() && std::ranges::max(weights) == 0)
-    refuse("dataset_weights are all 0; raise one");
-  return weights;
 }
 
 Schedule TrainConfig::schedule() const {

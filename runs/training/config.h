@@ -5,30 +5,23 @@
 #include <string>
 #include <vector>
 
-#include "framework/data/rules.h"
 #include "framework/engine/trainer.h"
 #include "models/lora_spec.h"
 #include "models/shape_config.h"
 #include "offload/offload_optimizer.h"
 #include "optimizers/schedule.h"
+#include "runs/datasets/data_spec.h"
 #include "runs/settings/options.h"
 #include "runs/settings/runtime.h"
 
 namespace backspool {
 
 /// The keys whose defaults depend on others are optional until `resolve`.
-struct TrainConfig {
+struct TrainConfig : DataSpec {
   ShapeConfig shape;
-  std::optional<int64_t> vocab_size, block_size;
   std::string init_from = "scratch", resume = "false", out_dir;
-  int64_t seed = 1337;
   bool overwrite = false;
 
-  std::vector<std::string> dataset, val_dataset;
-  DataRules data_rules;
-  std::vector<std::string> dataset_weights;
-  double val_fraction = 0.1;
-  std::string tokenizer, chat_template;
   int64_t batch_size = 12, gradient_accumulation_steps = 1;
   std::optional<int64_t> examples_per_update;  ///< In place of the product of those two.
 
@@ -82,8 +75,6 @@ struct TrainConfig {
   /// Of the trained matrices' gradients and optimizer state. Adapters are small, and keep float32.
   DType state_type() const { return lora_rank > 0 ? DType::float32 : dtype_named(state_dtype); }
   LoraSpec lora() const;
-  /// `dataset_weights` as numbers; none if it is not set.
-  std::vector<double> entry_weights() const;
   /// Of `learning_rate`, unless that is 0. The other rates are multiples of it.
   Schedule schedule() const;
   OffloadSettings offload_settings() const;

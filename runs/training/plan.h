@@ -6,8 +6,8 @@
 
 #include "runs/datasets/data.h"
 #include "runs/loading/model_source.h"
+#include "runs/loading/run_state.h"
 #include "runs/training/config.h"
-#include "runs/training/run_state.h"
 
 namespace backspool {
 

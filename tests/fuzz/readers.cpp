@@ -4,10 +4,10 @@
 #include <fstream>
 
 #include "framework/backends/devices.h"
-#include "framework/chat/examples.h"
 #include "framework/chat/jinja/template.h"
 #include "framework/checkpoints/weights.h"
 #include "framework/core/error.h"
+#include "framework/data/examples.h"
 #include "framework/data/records.h"
 #include "framework/data/token_file.h"
 #include "models/decoder.h"

@@ -27,6 +27,9 @@ struct RunState {
   std::string hub_model;         ///< "owner/model@commit", if it started from one.
   std::string first_weights;     ///< The fingerprint of the model that it started from, if any.
 
+  /// Of a key in `config`; empty if it has none.
+  std::string value_of(std::string_view key) const;
+
   static RunState read(const fs::path& checkpoint);
   void write(const fs::path& checkpoint) const;
 };

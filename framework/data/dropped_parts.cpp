@@ -1,6 +1,6 @@
 // Each part gets numbered tags, and the tagged chat is rendered. A part is dropped if a tag of it
 // is missing. That holds however the template trims or escapes the text around them.
-#include "framework/chat/dropped_parts.h"
+#include "framework/data/dropped_parts.h"
 
 #include <algorithm>
 #include <charconv>

@@ -1,4 +1,4 @@
-#include "framework/chat/conversation.h"
+#include "framework/data/conversation.h"
 
 #include <fmt/ranges.h>
 

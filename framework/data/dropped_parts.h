@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "framework/chat/conversation.h"
+#include "framework/data/conversation.h"
 
 namespace backspool {
 

@@ -1,13 +1,13 @@
-#include "framework/chat/examples.h"
+#include "framework/data/examples.h"
 
 #include <algorithm>
 #include <exception>
 
-#include "framework/chat/dropped_parts.h"
 #include "framework/chat/replies.h"
 #include "framework/core/reporting.h"
 #include "framework/data/corpus.h"
 #include "framework/data/documents.h"
+#include "framework/data/dropped_parts.h"
 #include "framework/io/text.h"
 
 namespace backspool {

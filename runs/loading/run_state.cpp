@@ -1,8 +1,10 @@
-#include "runs/training/run_state.h"
+#include "runs/loading/run_state.h"
+
+#include <algorithm>
 
 #include "framework/io/json.h"
 #include "framework/io/json_writer.h"
-#include "runs/training/best_model.h"
+#include "runs/loading/public_paths.h"
 
 namespace backspool {
 
@@ -28,6 +30,11 @@ RunState RunState::read(const fs::path& checkpoint) {
   if (json["config"]["data_rule"].dump() == R"(["1"])") state.data_fingerprint.insert(0, "1:");
   restore_paths(state.config, checkpoint);
   return state;
+}
+
+std::string RunState::value_of(std::string_view key) const {
+  const auto setting = std::ranges::find(config, key, &Setting::key);
+  return setting == config.end() || setting->values.empty() ? "" : setting->values[0];
 }
 
 void RunState::write(const fs::path& checkpoint) const {

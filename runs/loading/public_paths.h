@@ -1,0 +1,15 @@
+// The paths in a run's best/ and step_N/, which people publish.
+#pragma once
+
+#include "runs/loading/run_state.h"
+
+namespace backspool {
+
+/// Without what only concerns this machine. A path becomes relative to the working directory, or
+/// outside it a bare name, and a URL loses its user and its query.
+RunState for_publishing(RunState state);
+
+/// Takes those paths back from the config.yaml beside a best/ or step_N/, if it is still there.
+void restore_paths(Settings& config, const fs::path& checkpoint);
+
+}  // namespace backspool
