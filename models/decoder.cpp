@@ -7,7 +7,6 @@
 #include "framework/autograd/recompute.h"
 #include "framework/core/error.h"
 #include "framework/nn/layers.h"
-#include "framework/ops/token_rows.h"
 #include "models/hugging_face.h"
 #include "models/layout.h"
 #include "models/rope.h"
@@ -72,10 +71,9 @@ class SelfAttention : public Module {
   Delta operator()(const Tensor& x, const Pass& pass, const LayerCache* cache) const {
     DropoutSite site = dropout(dropout_, pass.dropout_keys);
     site.first_head = heads_.query_heads.first;
-    const Tensor mixed =
-        attention(qkv_.with_untracked_bias(x, pass.dropout_keys), shape_, frequencies_, cache, site,
-                  qkv_.bias(), {query_gain_, key_gain_, eps_}, pass.packing);
-    return out_.delta(picked_rows(mixed, pass), pass.dropout_keys);
+    const Tensor mixed = attention(qkv_.with_untracked_bias(x, pass), shape_, frequencies_, cache,
+                                   site, qkv_.bias(), {query_gain_, key_gain_, eps_}, pass.packing);
+    return out_.delta(picked_rows(mixed, pass), pass);
   }
 
  private:
@@ -124,13 +122,14 @@ class Block : public Module {
   Stream operator()(const Stream& in, const Pass& pass, const LayerCache* cache,
                     Drops drops = {}) const {
     const auto add = [&](const Norm& norm, const Tensor& residual, const Delta& delta) {
-      SumAndNorm out = norm.add(residual, delta, dropout_, pass.dropout_keys);
-      if (drops.norms) remake_in_backward(out.normed, [&norm, sum = out.sum] { return norm(sum); });
+      SumAndNorm out = norm.add(residual, delta, dropout_, pass);
+      if (drops.norms)
+        remake_in_backward(out.normed, [&norm, sum = out.sum, pass] { return norm(sum, pass); });
       return out;
     };
     const auto [x, h] = add(attention_norm_, in.residual, in.delta);
     const auto [y, g] = add(mlp_norm_, picked_rows(x, pass), attention_(h, pass, cache));
-    return {y, mlp_.delta(g, pass.dropout_keys, drops.mlp)};
+    return {y, mlp_.delta(g, pass, drops.mlp)};
   }
 
   Stream recomputed(const Stream& in, const Pass& pass) const {
@@ -183,7 +182,7 @@ class Decoder final : public LanguageModel, Module {
     }
     if (!mesh().pipeline.is_last()) return packed(stream);
     store().reach({marks_.back(), std::ssize(store().parameters())});
-    return norm_.add(stream.residual, stream.delta, spec_.dropout, pass.dropout_keys).normed;
+    return norm_.add(stream.residual, stream.delta, spec_.dropout, pass).normed;
   }
 
   Tensor blank_boundary(const Shape& ids) const override {
@@ -224,10 +223,8 @@ class Decoder final : public LanguageModel, Module {
     const DType dtype = store().precision().activations;
     const Tensor places = tensor_ranks().is_first() ? places_ : Tensor();
     const Tensor& positions = pass.packing.positions;
-    Tensor own = embedding(ids, tokens_, dtype, positions ? Tensor() : places, {}, classes(),
-                           padding_row(spec_));
-    if (pass.token_rows != nullptr)
-      own = add(own, pass.token_rows->lookup(ids, padding_row(spec_)));
+    Tensor own = pass.adapters.embedding(ids, tokens_, dtype, positions ? Tensor() : places,
+                                         classes(), padding_row(spec_));
     if (positions && places) own = add(own, embedding(positions, places, dtype));
     return {.delta = {sum_over(std::move(own), tensor_ranks())}};
   }

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "framework/backends/backend.h"
@@ -18,50 +19,67 @@
 namespace backspool {
 namespace {
 
-std::string module_of(const StoredTensor& tensor) {
-  return tensor.name.substr(0, tensor.name.rfind('.'));
-}
-
 Range rows_of(const StoredTensor& tensor) {
   return Range{0, tensor.shape[tensor.transposed ? 1 : 0]}.shifted(tensor.first_row);
 }
 
+/// Attention's own norms are a part of its kernel, which has one gain for all rows.
+bool is_of_residual_norm(const Parameter& p) {
+  return (p.name.ends_with("norm.gain") || p.name.ends_with("norm.bias")) &&
+         p.name.find(".attention.") == std::string::npos;
+}
+
 /// The tensors that the spec's targets name. If it has none, it gets them all.
 std::vector<StoredTensor> targeted(const LanguageModel& base, LoraSpec& spec) {
-  std::vector<StoredTensor> tensors = base.stored_tensors();
-  std::erase_if(tensors, [](const StoredTensor& tensor) {
-    return tensor.parameter == nullptr || tensor.parameter->role != Role::matrix;
-  });
+  std::vector<StoredTensor> matrices;
   std::set<std::string> all;
-  for (const StoredTensor& tensor : tensors)
-    all.insert(module_of(tensor).substr(module_of(tensor).rfind('.') + 1));
-  if (spec.targets.empty()) spec.targets.assign(all.begin(), all.end());
-  for (const std::string& target : spec.targets) {
-    const auto is_named = [&](const auto& t) { return LoraSpec::names(target, module_of(t)); };
-    if (std::ranges::any_of(tensors, is_named)) continue;
+  std::set<std::string> others = {LoraSpec::kHead};  // A tied head has no tensor of its own.
+  for (const StoredTensor& tensor : base.stored_tensors()) {
+    if (tensor.parameter == nullptr || tensor.shape.rank() != 2) continue;
+    const std::string module = module_of(tensor);
+    if (tensor.parameter->role == Role::matrix) {
+      matrices.push_back(tensor);
+      all.insert(module.substr(module.rfind('.') + 1));
+    } else {
+      others.insert(module);
+    }
+  }
+  const auto refuse_target = [&](const std::string& target) {
     refuse("LoRA's target {} is not a matrix of this model's blocks; those are {}", excerpt(target),
            fmt::join(all, ", "));
+  };
+  if (spec.targets.empty() && !spec.rules.has_target_pattern())
+    spec.targets.assign(all.begin(), all.end());
+  for (const std::string& module : others) {
+    if (spec.rules.adapts(spec.targets, module)) refuse_target(module);
   }
-  std::erase_if(tensors, [&](const StoredTensor& tensor) {
-    return std::ranges::none_of(spec.targets, [&](const std::string& target) {
-      return LoraSpec::names(target, module_of(tensor));
-    });
+  for (const std::string& target : spec.targets) {
+    const auto is_named = [&](const std::string& module) { return names_module(target, module); };
+    if (std::ranges::none_of(matrices, is_named, module_of) &&
+        std::ranges::none_of(others, is_named))
+      refuse_target(target);
+  }
+  std::erase_if(matrices, [&](const StoredTensor& tensor) {
+    return !spec.rules.adapts(spec.targets, module_of(tensor));
   });
-  return tensors;
+  if (matrices.empty()) refuse("the adapter's target_modules leave none of this model's matrices");
+  return matrices;
 }
 
 }  // namespace
 
-AdaptedModel::AdaptedModel(std::unique_ptr<LanguageModel> base, LoraSpec spec)
-    : LanguageModel(base->mesh()), base_(std::move(base)), spec_(std::move(spec)) {
-  const std::vector<StoredTensor> chosen = targeted(*base_, spec_);
+AdaptedModel::AdaptedModel(std::shared_ptr<LanguageModel> frozen, LoraSpec spec)
+    : ModelOverBase(std::move(frozen)), spec_(std::move(spec)) {
+  const std::vector<StoredTensor> chosen = targeted(base(), spec_);
   is_transposed_ = chosen.front().transposed;
-  for (const StoredTensor& tensor : base_->stored_tensors()) {
+  StoredTensor tokens;
+  for (const StoredTensor& tensor : base().stored_tensors()) {
     if (!is_vocabulary(tensor)) continue;
     if (tensor.parameter->role == Role::head) {
       is_tied_ = false;
       head_ = train_tokens(tensor, spec_.head_tokens);
     } else {
+      tokens = tensor;
       embedding_name_ = module_of(tensor).substr(module_of(tensor).rfind('.') + 1);
       embedding_ = train_tokens(tensor, spec_.embedding_tokens);
     }
@@ -69,9 +87,75 @@ AdaptedModel::AdaptedModel(std::unique_ptr<LanguageModel> base, LoraSpec spec)
   if (is_tied_ && !spec_.head_tokens.empty())
     refuse(
         "the adapter's trainable_token_indices names lm_head, which is tied; merge it with peft");
+  replace_tables(tokens);
+  replace_norms();
   for (auto first = chosen.begin(), end = first; first != chosen.end(); first = end) {
     while (end != chosen.end() && end->parameter == first->parameter) ++end;
     adapt(*first->parameter, {first, end});
+  }
+}
+
+Tensor AdaptedModel::run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const {
+  store().reach({0, std::ssize(store().parameters())});
+  Pass own = pass;
+  own.adapters = {.adaptation = &adaptation_};
+  return base().run_stage(ids, input, own);
+}
+
+const Tensor* AdaptedModel::replace(const Parameter& frozen, const std::string& name,
+                                    const std::vector<Piece>& pieces, Role role) {
+  const int64_t padded_rows = std::max<int64_t>(frozen.padded_shape[0], 1);
+  const Parameter& own =
+      store().declare(name, frozen.shape, {}, Cut::of_rows(pieces), padded_rows, {role});
+  tensors_.push_back({LoraSpec::kPrefix + name, frozen.shape, &own});
+  return &own.value;
+}
+
+void AdaptedModel::replace_tables(const StoredTensor& embedding) {
+  const Parameter& frozen = *embedding.parameter;
+  const std::string head_name = std::string(LoraSpec::kHead) + ".weight";
+  const auto held_if = [&](bool is_held) {
+    return is_held ? std::vector{Piece{classes()}} : std::vector<Piece>();
+  };
+  Adaptation::Table& tokens = adaptation_.embedding;
+  Adaptation::Table& logits = adaptation_.head;
+  if (is_tied_ && spec_.rules.saves_tied_tables()) {
+    tokens.whole = replace(frozen, embedding.name, frozen.pieces, Role::embedding);
+    logits.whole = tokens.whole;
+    StoredTensor again = tensors_.back();  // peft looks for it under both names.
+    again.aliases = {std::exchange(again.name, LoraSpec::kPrefix + head_name)};
+    tensors_.push_back(again);
+  } else {
+    if (spec_.rules.saves(module_of(embedding))) {
+      tokens.whole =
+          replace(frozen, embedding.name, held_if(mesh().pipeline.is_first()), Role::embedding);
+    }
+    if (spec_.rules.saves(LoraSpec::kHead)) {
+      logits.whole = replace(is_tied_ ? frozen : base().store().find("head"), head_name,
+                             held_if(mesh().pipeline.is_last()), Role::head);
+    }
+  }
+  const Tokens& of_head = is_tied_ ? embedding_ : head_;
+  if ((tokens.whole != nullptr && embedding_.values != nullptr) ||
+      (logits.whole != nullptr && of_head.values != nullptr)) {
+    refuse(
+        "the adapter has one table in both trainable_token_indices and modules_to_save; merge it "
+        "with peft");
+  }
+}
+
+void AdaptedModel::replace_norms() {
+  for (const StoredTensor& tensor : base().stored_tensors()) {
+    if (is_vocabulary(tensor) || !spec_.rules.saves(module_of(tensor))) continue;
+    const Parameter* frozen = tensor.parameter;
+    if (frozen == nullptr || !is_of_residual_norm(*frozen)) {
+      refuse(
+          "the adapter's modules_to_save has {}, which is not the embedding, the head or a norm of "
+          "the residual stream; merge it with peft",
+          module_of(tensor));
+    }
+    adaptation_.replacements[&frozen->value] =
+        replace(*frozen, tensor.name, frozen->pieces, frozen->role);
   }
 }
 
@@ -99,20 +183,22 @@ AdaptedModel::Tokens AdaptedModel::train_tokens(const StoredTensor& table,
                                    Cut::of_rows(pieces), kRowMultiple, {Role::embedding});
   const std::string ending = ".token_adapter.trainable_tokens_delta";
   tensors_.push_back(
-      {"base_model.model." + module_of(table) + ending, tokens.values->shape, tokens.values});
+      {LoraSpec::kPrefix + module_of(table) + ending, tokens.values->shape, tokens.values});
   return tokens;
 }
 
-void AdaptedModel::allocate(ParameterStore::Use use) {
-  const DType dtype = base_->store().precision().activations;
-  store().allocate(base_->store().device(), {dtype, dtype}, use);
-  for (Tokens* tokens : {&embedding_, &head_}) {
-    if (!tokens->own.empty())
-      tokens->rows.emplace(tokens->values->value, tokens->table->value, tokens->own, classes());
-  }
+void AdaptedModel::allocate(Device& device, Precision precision, ParameterStore::Use use) {
+  store().allocate(device, {precision.activations, precision.activations}, use);
+  const auto place = [&](Tokens& tokens) -> const TokenRows* {
+    if (tokens.own.empty()) return nullptr;
+    return &tokens.rows.emplace(tokens.values->value, tokens.table->value, tokens.own, classes());
+  };
+  adaptation_.embedding.rows = place(embedding_);
+  adaptation_.head.rows = is_tied_ ? adaptation_.embedding.rows : place(head_);
 }
 
-void AdaptedModel::start_token_rows(WeightArray& to) const {
+void AdaptedModel::initialize(uint64_t seed, WeightArray& to) const {
+  initialize_weights(store(), seed, to);
   for (const Tokens* tokens : {&embedding_, &head_}) {
     if (!tokens->rows) continue;
     const Parameter& p = *tokens->values;
@@ -128,8 +214,16 @@ bool is_vocabulary(const StoredTensor& tensor) {
          (tensor.parameter->name == "tokens" || tensor.parameter->role == Role::head);
 }
 
+std::string module_of(const StoredTensor& tensor) {
+  return tensor.name.substr(0, tensor.name.rfind('.'));
+}
+
 void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor>& parts) {
-  const int64_t rank = spec_.rank, inputs = weight.width();
+  const int64_t inputs = weight.width();
+  std::vector<int64_t> ranks;
+  ranks.reserve(parts.size());
+  for (const StoredTensor& part : parts)
+    ranks.push_back(spec_.rules.rank_of(module_of(part), spec_.rank));
   const bool is_held = !weight.pieces.empty(), cuts_inputs = weight.columns.count() < inputs;
   // Each rank has all of it, and finds a part of its gradient.
   const Cut shared =
@@ -137,20 +231,21 @@ void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor
           ? Cut::of_rows({Piece{.is_copy = !mesh().tensor.is_first(), .sharers = mesh().tensor}})
           : Cut::nothing();
   // A starts with the deviation of peft's uniform noise, and B as zeros.
-  const Parameter& down =
-      store().declare(weight.name + ".lora_down", {std::ssize(parts) * rank, inputs},
-                      {.deviation = 1 / std::sqrt(3 * static_cast<float>(inputs))},
-                      cuts_inputs ? Cut::of_columns(weight.columns) : shared, 1,
-                      {.heights = std::vector(parts.size(), rank)});
+  const Parameter& down = store().declare(
+      weight.name + ".lora_down", {std::reduce(ranks.begin(), ranks.end()), inputs},
+      {.deviation = 1 / std::sqrt(3 * static_cast<float>(inputs))},
+      cuts_inputs ? Cut::of_columns(weight.columns) : shared, 1, {.heights = ranks});
   Adapter& adapter = adapters_.emplace_back(
       Adapter{.down = &down.value,
-              .scale = static_cast<float>(spec_.alpha / static_cast<double>(rank)),
+              .scale = static_cast<float>(spec_.alpha / static_cast<double>(spec_.rank)),
               .dropout = {.rate = static_cast<float>(spec_.dropout),
                           .site = static_cast<uint32_t>(random_key(0, down.name))},
               .first_input = weight.columns.first,
               .all_inputs = inputs});
   for (const StoredTensor& part : parts) {
     const Range rows = rows_of(part);
+    const Range own_rows = down.parts[adapter.parts.size()];
+    const int64_t rank = own_rows.count();
     std::vector<Piece> pieces;
     int64_t first_output = 0;
     for (Piece piece : weight.pieces) {
@@ -161,24 +256,25 @@ void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor
     const Parameter& up =
         store().declare(fmt::format("{}.lora_up.{}", weight.name, adapter.parts.size()),
                         {rows.count(), rank}, {}, cuts_inputs ? shared : Cut::of_rows(pieces));
-    const std::string name = "base_model.model." + module_of(part);
-    const std::string bare = "base_model.model." + module_of({part.aliases.at(0)});
+    const std::string name = LoraSpec::kPrefix + module_of(part);
+    const std::string bare = LoraSpec::kPrefix + module_of({part.aliases.at(0)});
     const auto add = [&](const char* ending, const Shape& shape, const Parameter& p, int64_t row) {
       tensors_.push_back({name + ending, shape, &p, row, false, {bare + ending}});
     };
-    add(".lora_A.weight", {rank, inputs}, down, std::ssize(adapter.parts) * rank);
+    add(".lora_A.weight", {rank, inputs}, down, own_rows.first);
     add(".lora_B.weight", up.shape, up, 0);
     adapter.parts.push_back({&up.value, first_output});
   }
-  base_->store().adapt(weight, adapter);
+  adaptation_.low_rank[&weight.value] = &adapter;
 }
 
 void drop_absent_targets(LoraSpec& spec, const LanguageModel& base) {
   const std::vector<StoredTensor> stored = base.stored_tensors();
   const auto is_absent = [&](const std::string& target) {
     // A tied head is a module with no tensor of its own.
-    return target != "lm_head" && std::ranges::none_of(stored, [&](const StoredTensor& tensor) {
-             return LoraSpec::names(target, module_of(tensor));
+    return target != LoraSpec::kHead &&
+           std::ranges::none_of(stored, [&](const StoredTensor& tensor) {
+             return names_module(target, module_of(tensor));
            });
   };
   if (!std::ranges::all_of(spec.targets, is_absent)) std::erase_if(spec.targets, is_absent);

@@ -14,12 +14,11 @@ namespace {
 /// is.
 void refuse_other_settings(const Json& config) {
   static const std::set<std::string_view> kReadOrHarmless = {
-      "r", "lora_alpha", "lora_dropout", "target_modules", "base_model_name_or_path",
-      "auto_mapping",
-      // It ties only the adapters of the embedding and the head.
-      "ensure_weight_tying", "eva_config", "fan_in_fan_out", "inference_mode", "layers_pattern",
-      "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config",
-      "trainable_token_indices"};
+      "r", "lora_alpha", "lora_dropout", "base_model_name_or_path", "trainable_token_indices",
+      "revision",
+      // These change neither the output nor the training.
+      "auto_mapping", "eva_config", "fan_in_fan_out", "inference_mode", "megatron_core",
+      "peft_version", "qalora_group_size", "runtime_config"};
   static const std::set<std::string> kEmpty = {"null", "false", "{}", "[]"};
   // The other ways to start an adapter also change its base.
   static const std::map<std::string_view, std::set<std::string>> kAllowed = {
@@ -29,6 +28,7 @@ void refuse_other_settings(const Json& config) {
       {"init_lora_weights", {"true", R"("gaussian")", R"("eva")", R"("orthogonal")"}}};
   const auto check = [&](std::string_view key, const Json& value) {
     if (!value || kReadOrHarmless.contains(key) || kEmpty.contains(value.dump())) return;
+    if (key == "target_modules" || key == "ensure_weight_tying" || key == "layers_pattern") return;
     if (key.starts_with("unsloth_")) return;  // That trainer's remarks.
     if (kAllowed.contains(key) && kAllowed.at(key).contains(value.dump())) return;
     value.refuse_value("only plain LoRA is supported, so merge it with peft's merge_and_unload");
@@ -54,8 +54,8 @@ void read_tokens(const Json& tokens, LoraSpec& spec) {
     return;
   }
   for (const auto& [module, list] : tokens.members()) {
-    const bool is_head = LoraSpec::names("lm_head", module);
-    if (!is_head && !LoraSpec::names("embed_tokens", module) && !LoraSpec::names("wte", module))
+    const bool is_head = names_module("lm_head", module);
+    if (!is_head && !names_module("embed_tokens", module) && !names_module("wte", module))
       list.refuse_value("only the embedding and the head may have trained tokens");
     (is_head ? spec.head_tokens : spec.embedding_tokens) = token_ids(list);
   }
@@ -68,7 +68,8 @@ LoraSpec LoraSpec::from_config(const Json& config) {
   LoraSpec spec{.rank = config["r"].integer(1, kMostRank, 8),
                 .alpha = config["lora_alpha"].number(8),
                 .dropout = config["lora_dropout"].number(0),
-                .base = config["base_model_name_or_path"].string("")};
+                .base = config["base_model_name_or_path"].string(""),
+                .rules = LoraRules(config)};
   // As in peft, a folder has no revisions.
   const std::string revision = config["revision"].string("main");
   if (revision != "main" && is_hub_name(spec.base) && !is_present(spec.base)) {
@@ -102,18 +103,14 @@ std::string LoraSpec::config_json(bool is_transposed, const std::string& embeddi
        {"fan_in_fan_out", is_transposed},
        {"bias", "none"},
        {"inference_mode", true}});
-  // Releases of peft that have no such setting can load an adapter that does not name it.
+  // Releases of peft that have no such settings can load an adapter that does not name them.
+  if (!rules.json().empty()) config.update(JsonValue::parse(rules.json()));
   if (!embedding_tokens.empty() && head_tokens.empty())
     config["trainable_token_indices"] = embedding_tokens;
   if (!embedding_tokens.empty() && !head_tokens.empty())
     config["trainable_token_indices"][embedding] = embedding_tokens;
   if (!head_tokens.empty()) config["trainable_token_indices"]["lm_head"] = head_tokens;
   return json_file(config);
-}
-
-bool LoraSpec::names(std::string_view target, std::string_view module) {
-  return module == target ||
-         (module.ends_with(target) && module[module.size() - target.size() - 1] == '.');
 }
 
 }  // namespace backspool

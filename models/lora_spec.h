@@ -3,17 +3,18 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "framework/io/json.h"
+#include "models/lora_rules.h"
 
 namespace backspool {
 
 struct LoraSpec {
   static constexpr const char* kConfigFile = "adapter_config.json";
   static constexpr const char* kWeightsStem = "adapter_model";
-  static constexpr int64_t kMostRank = 4096, kMostTokens = 512;
+  static constexpr const char* kPrefix = "base_model.model.";  ///< Of its tensors' names.
+  static constexpr const char* kHead = "lm_head";
+  static constexpr int64_t kMostRank = LoraRules::kMostRank, kMostTokens = 512;
 
   int64_t rank = 0;  ///< 0: there is no adapter.
   double alpha = 0, dropout = 0;
@@ -22,15 +23,13 @@ struct LoraSpec {
   std::string base;  ///< The model that it changes.
   /// The tokens whose rows it replaces. A tied head has the embedding's, and none of its own.
   std::vector<int32_t> embedding_tokens, head_tokens;
+  LoraRules rules;
 
   /// Refuses, by name, any other setting that would change the output or the training.
   static LoraSpec from_config(const Json& config);
   /// `is_transposed`: the base's files hold their matrices as [inputs, outputs].
   /// `embedding` is that module's name.
   std::string config_json(bool is_transposed, const std::string& embedding) const;
-
-  /// Whether a target names a module.
-  static bool names(std::string_view target, std::string_view module);
 };
 
 }  // namespace backspool

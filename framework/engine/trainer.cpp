@@ -130,7 +130,8 @@ void Trainer::add_gradient(const std::vector<Range>& batches, bool is_first, boo
     pass.output = model_.run_stage(batch.ids, input,
                                    {.dropout_keys = batch.dropout_keys,
                                     .recompute = batching_.recompute,
-                                    .packing = batch.packing});
+                                    .packing = batch.packing,
+                                    .is_training = true});
     if (stages.is_last()) {
       pass.output = model_.loss(std::move(pass.output), batch.targets, 1, batch.scale);
       if (mesh_.tensor.is_first()) device_.convert(pass.output, {totals_, true}, 1);

@@ -44,16 +44,17 @@ TokenScores LanguageModel::score(const Tensor& hidden, const Tensor& targets) co
   return scores;
 }
 
-Tensor LanguageModel::logits(const Tensor& hidden) const {
-  const auto own_logits = [&] {
-    Tensor own = project_logits(hidden, head());
-    if (const TokenRows* rows = head_rows()) rows->add_to_logits(hidden, own);
-    return own;
-  };
-  if (mesh().model.size() == 1) return own_logits();
+Tensor LanguageModel::own_logits(const Tensor& hidden, const AdapterChoice& /*adapters*/) const {
+  Tensor own = project_logits(hidden, head());
+  if (const TokenRows* rows = head_rows()) rows->add_to_logits(hidden, own);
+  return own;
+}
+
+Tensor LanguageModel::logits(const Tensor& hidden, const AdapterChoice& adapters) const {
+  if (mesh().model.size() == 1) return own_logits(hidden, adapters);
   Tensor all = Tensor::full(store_.device(), hidden.shape().with(-1, vocab_size()), 0);
   if (mesh().pipeline.is_last()) {
-    const Tensor own = own_logits();
+    const Tensor own = own_logits(hidden, adapters);
     launch(all.device(), kernel::Copy{.from = own,
                                       .to = {all.view(classes().first, {classes().count()})},
                                       .rows = all.rows(),

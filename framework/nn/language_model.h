@@ -1,45 +1,15 @@
 // All that the trainer, the scheduler and the evaluator know of a model.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
 
-#include "framework/nn/kv_cache.h"
 #include "framework/nn/parameter_store.h"
+#include "framework/nn/pass.h"
+#include "framework/nn/weight_array.h"
 
 namespace backspool {
-
-/// What a training pass drops, and makes again in backward. Each is a number of blocks, counted
-/// from a stage's first: backward comes to those last, when memory is plentiful. No result changes.
-struct Recompute {
-  int64_t norms = 0;   ///< Their norms' outputs, which cost next to nothing.
-  int64_t mlps = 0;    ///< Their MLP's hidden layer: half of their memory, for one product.
-  int64_t blocks = 0;  ///< All but their input.
-
-  static Recompute everything() { return {.blocks = INT64_MAX}; }
-  /// The settings in order, from nothing at 0 to everything at `last_notch`. The cheapest go first.
-  static Recompute at(int64_t notch, int64_t layers) {
-    const auto part = [&](int64_t n) { return std::clamp<int64_t>(notch - n * layers, 0, layers); };
-    return {part(0), part(1), part(2)};
-  }
-  static int64_t last_notch(int64_t layers) { return 3 * layers; }
-  explicit operator bool() const { return norms > 0 || mlps > 0 || blocks > 0; }
-};
-
-/// What sets one forward pass apart from another. The default is evaluation.
-struct Pass {
-  Tensor dropout_keys;  ///< int32 [batch]: a random key for each sequence. Absent: no dropout.
-  Recompute recompute;
-  /// The ids are one row of `sequences`, which follow those in the cache and are appended to it.
-  /// `packing` then has only their positions.
-  const KvCache* cache = nullptr;
-  SequenceTable sequences;
-  Tensor picked;  ///< int32 [1, count]: the tokens whose hidden states are wanted. Absent: all.
-  Packing packing;
-  const TokenRows* token_rows = nullptr;  ///< An adapter's, for some of the embedding's.
-};
 
 /// One tensor of a Hugging Face checkpoint, as a run of rows of a parameter.
 struct StoredTensor {
@@ -56,6 +26,22 @@ class LanguageModel {
   explicit LanguageModel(const Mesh& mesh) : store_(mesh) {}
   virtual ~LanguageModel() = default;
 
+  /// The model without any adapter, over the same weights. If it has none, that is itself.
+  virtual LanguageModel& base() { return *this; }
+  virtual const LanguageModel& base() const { return *this; }
+  bool is_adapted() const { return &base() != this; }
+  /// How many adapters a pass may choose among. The first is the model's own, or none.
+  virtual int64_t adapter_choices() const { return 1; }
+
+  /// Places `store()`. A frozen base is allocated and filled before that.
+  virtual void allocate(Device& device, Precision precision, ParameterStore::Use use) {
+    store_.allocate(device, precision, use);
+  }
+  /// Writes the starting weights of `store()`, at full precision.
+  virtual void initialize(uint64_t seed, WeightArray& to) const {
+    initialize_weights(store_, seed, to);
+  }
+
   /// This pipeline stage's part of a pass over int32 `ids` [batch, length]. The first stage has no
   /// `input`, and the last gives the final, normalised hidden states [batch, length, width].
   virtual Tensor run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const = 0;
@@ -69,7 +55,7 @@ class LanguageModel {
   /// Every rank gets these two. The logits are float32, and columns from `vocab_size` on are
   /// padding.
   TokenScores score(const Tensor& hidden, const Tensor& targets) const;
-  Tensor logits(const Tensor& hidden) const;
+  Tensor logits(const Tensor& hidden, const AdapterChoice& adapters = {}) const;
 
   virtual CacheShape cache_shape() const = 0;
 
@@ -97,6 +83,10 @@ class LanguageModel {
   virtual const Tensor& head() const = 0;
   /// Those that stand in for some of its rows, if any do.
   virtual const TokenRows* head_rows() const { return nullptr; }
+
+ protected:
+  /// For this rank's `classes()`, on the last stage.
+  virtual Tensor own_logits(const Tensor& hidden, const AdapterChoice& adapters) const;
 
  private:
   ParameterStore store_;

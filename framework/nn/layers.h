@@ -6,6 +6,7 @@
 
 #include "framework/distributed/ops.h"
 #include "framework/nn/module.h"
+#include "framework/nn/pass.h"
 
 namespace backspool {
 
@@ -33,17 +34,16 @@ class Linear : public Module {
         fans_out_(cut.pieces && !sums_parts_) {}
 
   Tensor operator()(const Tensor& x) const {
-    return sums_parts_ ? delta(x).sum() : linear(input(x), matrix(), bias_);
+    return sums_parts_ ? delta(x).sum() : linear(input(x), matrix(x), bias_);
   }
 
-  /// Only a training pass has `dropout_keys`. An adapter drops by them, and FP8 needs them there.
-  Delta delta(const Tensor& x, const Tensor& dropout_keys = {}) const {
-    return output(linear(input(x), matrix(dropout_keys)));
+  Delta delta(const Tensor& x, const Pass& pass = {}) const {
+    return output(linear(input(x), matrix(x, pass)));
   }
 
   /// The same, for an op that will find the bias's gradient itself.
-  Tensor with_untracked_bias(const Tensor& x, const Tensor& dropout_keys = {}) const {
-    return linear(input(x), matrix(dropout_keys), bias_ ? bias_.view(0, bias_.shape()) : Tensor());
+  Tensor with_untracked_bias(const Tensor& x, const Pass& pass = {}) const {
+    return linear(input(x), matrix(x, pass), bias_ ? bias_.view(0, bias_.shape()) : Tensor());
   }
 
   // For fused ops, which do the product between these two themselves.
@@ -51,9 +51,10 @@ class Linear : public Module {
   Delta output(Tensor y) const {
     return {sums_parts_ ? sum_over(std::move(y), tensor_ranks()) : y, bias_};
   }
-  Matrix matrix(const Tensor& dropout_keys = {}) const {
-    return {weight_.value, weight_.adapter, dropout_keys,
-            dropout_keys ? weight_.float8.get() : nullptr};
+  /// For the rows of `x`.
+  Matrix matrix(const Tensor& /*x*/, const Pass& pass = {}) const {
+    return {weight_.value, pass.adapters.low_rank(weight_.value), pass.dropout_keys,
+            pass.is_training ? weight_.float8.get() : nullptr};
   }
   const Tensor& weight() const { return weight_.value; }
   const Tensor& bias() const { return bias_; }
@@ -76,13 +77,24 @@ class Norm : public Module {
         gain_(parameter("gain", {width}, {.value = first_gain}, cut)),
         bias_(parameter_if(has_bias, "bias", {width}, {}, cut)) {}
 
-  Tensor operator()(const Tensor& x) const { return add({}, {x}).normed; }
+  Tensor operator()(const Tensor& x, const Pass& pass = {}) const {
+    return add({}, {x}, 0, pass).normed;
+  }
 
   /// residual + dropout(delta), and its norm.
   SumAndNorm add(const Tensor& residual, const Delta& delta, float dropout_rate = 0,
-                 const Tensor& dropout_keys = {}) const {
-    return add_norm(residual, delta.value, {kind_, eps_, gain_, bias_},
-                    dropout(dropout_rate, dropout_keys), delta.bias);
+                 const Pass& pass = {}) const {
+    const auto with = [&](const Adaptation& adapter) {
+      return add_norm(residual, delta.value,
+                      {kind_, eps_, adapter.value_of(gain_), adapter.value_of(bias_)},
+                      dropout(dropout_rate, pass.dropout_keys), delta.bias);
+    };
+    SumAndNorm out = with(pass.adapters.shared());
+    for (const auto& [index, adapter] : pass.adapters.mixed()) {
+      if (adapter->replaces(gain_))
+        out.normed = pass.adapters.select(index, with(*adapter).normed, out.normed);
+    }
+    return out;
   }
 
  private:
@@ -105,8 +117,8 @@ class Mlp : public Module {
               Cut::of_columns(own_part(hidden))) {}
 
   Tensor operator()(const Tensor& x) const { return delta(x).sum(); }
-  Delta delta(const Tensor& x, const Tensor& dropout_keys = {}, bool recomputes = false) const {
-    const MlpWeights weights{up_.matrix(dropout_keys), up_.bias(), down_.matrix(dropout_keys)};
+  Delta delta(const Tensor& x, const Pass& pass = {}, bool recomputes = false) const {
+    const MlpWeights weights{up_.matrix(x, pass), up_.bias(), down_.matrix(x, pass)};
     return down_.output(mlp(up_.input(x), weights, activation_, recomputes));
   }
   const Tensor& output_bias() const { return down_.bias(); }

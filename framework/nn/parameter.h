@@ -72,7 +72,6 @@ struct Parameter {
   Tensor value;        ///< What ops read, in `padded_shape`. Absent until the store is allocated.
   Role role = Role::matrix;
   std::vector<Range> parts;  ///< The rows of each matrix that is fused into it, or of the only one.
-  const Adapter* adapter = nullptr;
   std::shared_ptr<Float8Ranges> float8;
   bool stays_float = false;
 

@@ -54,10 +54,6 @@ class ParameterStore {
   /// The reference lasts as long as the store. Rows are padded to a multiple of `row_multiple`.
   const Parameter& declare(std::string name, const Shape& shape, Init init, const Cut& cut = {},
                            int64_t row_multiple = 1, const Purpose& purpose = {});
-  /// Products with that matrix take the adapter too, which must last as long as they do.
-  void adapt(const Parameter& p, const Adapter& adapter) {
-    by_name_.at(p.name)->adapter = &adapter;
-  }
   /// Float32 numbers that are neither trained nor saved. The tensor is filled by `allocate`.
   const Tensor& declare_constant(std::vector<float> values);
 

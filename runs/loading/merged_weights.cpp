@@ -33,12 +33,11 @@ MergedWeights::MergedWeights(const ModelSource& source)
     const TensorFinder finder(files, all);
     for (const StoredTensor& tensor : all) entries_[tensor.name] = &finder.entry_of(tensor);
   };
-  const auto* adapted = dynamic_cast<const AdaptedModel*>(model_.get());
-  const LanguageModel& base = adapted != nullptr ? adapted->base() : *model_;
+  const LanguageModel& base = model_->base();
   tensors_ = base.stored_tensors();
   stored_type_ = check_tensors(base, *source.weights);
   find_entries(base, *source.weights);
-  if (adapted != nullptr) find_entries(*adapted, *source.adapter_weights);
+  if (model_->is_adapted()) find_entries(*model_, *source.adapter_weights);
 }
 
 // An adapter's changes are often smaller than the gaps between a 16-bit type's numbers, and

@@ -298,8 +298,7 @@ std::string ModelSource::stamp() const {
 }
 
 void check_weights(const LanguageModel& model, const ModelSource& source) {
-  const auto* adapted = dynamic_cast<const AdaptedModel*>(&model);
-  check_tensors(adapted != nullptr ? adapted->base() : model, *source.weights);
+  check_tensors(model.base(), *source.weights);
   if (!source.adapter_weights) return;
   // peft would load whatever else is there, such as a resized embedding.
   for (const auto& [key, entry] : source.adapter_weights->entries()) {
@@ -343,16 +342,13 @@ LoadedModel::LoadedModel(ModelSource from, Runtime where, bool prefers_speed)
   auto model =
       with_adapters(make_decoder(source.spec, runtime.inference_mesh(source.spec)), source.lora);
   const DType arithmetic = runtime.arithmetic(device.info(), prefers_speed);
-  if (auto* adapted = dynamic_cast<AdaptedModel*>(model.get())) {
-    check_weights(*model, source);
-    load_for_inference(adapted->base(), *source.weights, device, arithmetic, runtime.weight_type());
-    adapted->base().store().interleave();
-    adapted->allocate(ParameterStore::Use::inference);
+  if (model->is_adapted()) check_weights(*model, source);
+  load_for_inference(model->base(), *source.weights, device, arithmetic, runtime.weight_type());
+  model->base().store().interleave();
+  if (model->is_adapted()) {
+    model->allocate(device, model->base().store().precision(), ParameterStore::Use::inference);
     TensorArray adapters(model->store());
     load_tensors(*model, *source.adapter_weights, adapters);
-  } else {
-    load_for_inference(*model, *source.weights, device, arithmetic, runtime.weight_type());
-    model->store().interleave();
   }
   stamp = source.stamp();
   source.weights = source.adapter_weights = nullptr;

@@ -17,22 +17,21 @@ namespace {
 const SafetensorsReader* allocate(LanguageModel& model, const ModelSource& source, const Site& site,
                                   DType arithmetic, DType state) {
   const DeviceInfo& device = site.device.info();
-  auto* adapted = dynamic_cast<AdaptedModel*>(&model);
-  if (adapted == nullptr) {
+  if (!model.is_adapted()) {
     Precision precision = Precision::choose(device, arithmetic, state);
     precision.state = state;
     model.store().allocate(site.device, precision);
     return source.weights.get();
   }
   if (source.weights) {
-    load_for_inference(adapted->base(), *source.weights, site.device, arithmetic);
+    load_for_inference(model.base(), *source.weights, site.device, arithmetic);
   } else {
-    ParameterStore& base = adapted->base().store();
+    ParameterStore& base = model.base().store();
     base.allocate(site.device, Precision::choose(device, arithmetic, source.spec.stored),
                   ParameterStore::Use::inference);
     if (!site.is_dry) base.initialize(0);
   }
-  adapted->allocate(ParameterStore::Use::training);
+  model.allocate(site.device, model.base().store().precision(), ParameterStore::Use::training);
   return source.adapter_weights.get();
 }
 
@@ -58,8 +57,7 @@ Learner::Learner(const TrainConfig& config, const ModelSource& source, const Sit
                config.state_type());
   ParameterStore& store = model->store();
   if (config.runtime.dtype == "float8") {
-    auto* adapted = dynamic_cast<AdaptedModel*>(model.get());
-    (adapted != nullptr ? adapted->base().store() : store).train_in_float8();
+    model->base().store().train_in_float8();
     if (batching.length % 16 != 0)
       refuse("dtype float8 needs a block_size that is a multiple of 16, not {}", batching.length);
   }
@@ -86,9 +84,7 @@ Learner::Learner(const TrainConfig& config, const ModelSource& source, const Sit
   if (files != nullptr) {
     load_tensors(*model, *files, optimizer->weights());
   } else if (!site.is_dry) {
-    initialize_weights(store, batching.seed, optimizer->weights());
-    if (const auto* adapted = dynamic_cast<const AdaptedModel*>(model.get()))
-      adapted->start_token_rows(optimizer->weights());
+    model->initialize(batching.seed, optimizer->weights());
   }
   optimizer->publish();
   trainer = std::make_unique<Trainer>(*model, *optimizer, std::move(data), batching);
