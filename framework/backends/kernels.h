@@ -227,24 +227,25 @@ struct MlpDownBackward {
   LowRank adapter;
 };
 
-/// out[b, t] = table[ids[b, t] - first_id] + positions[*start + t]. Rows outside the table are
+/// out[b, t] = scale * table[ids[b, t] - first_id] + positions[t]. Rows outside the table are
 /// zeros.
 struct Embedding {
   const int32_t* ids = nullptr;
   In table;
   In positions;  ///< Optional; of the table's type, or any float type beside blocks.
-  const int32_t* start = nullptr;  ///< Null is 0.
   Out out;
   int64_t batch = 0, length = 0, width = 0, table_rows = INT32_MAX, first_id = 0;
+  float scale = 1;
 };
 
-/// dtable[ids[r] - first_id] += dy[r] for each id within the table. Its other rows stay as they
-/// are. A bfloat16 table takes each id's total as in `Accumulate`, in one part or two.
+/// dtable[ids[r] - first_id] += scale * dy[r] for each id within the table. Its other rows stay as
+/// they are. A bfloat16 table takes each id's total as in `Accumulate`, in one part or two.
 struct EmbeddingBackward {
   const int32_t* ids = nullptr;
   In dy;
   Out dtable;
   int64_t rows = 0, width = 0, table_rows = 0, first_id = 0;
+  float scale = 1;
 };
 
 /// sum = residual + dropout(delta + delta_bias), and y = norm(sum) * gain + bias, where the norm
@@ -262,6 +263,7 @@ struct AddNorm {
   float eps = 0;
   Dropout dropout;
   In delta_bias;  ///< Optional.
+  GainForm gain_form;
 };
 
 /// dx = dsum + the norm's gradient from dy, and ddelta = dropout(dx).
@@ -278,6 +280,7 @@ struct AddNormBackward {
   NormKind kind = NormKind::layer;
   Dropout dropout;
   Target ddelta_bias;  ///< Optional: the column sums of delta's gradient.
+  GainForm gain_form;
 };
 
 /// An RMS norm of each query head and each key head (QK-norm). Absent without gains.
@@ -286,6 +289,7 @@ struct HeadNorm {
   float eps = 0;
   /// [batch, length, query_width + kv_width]: the heads as they came, for backward. Optional.
   Out inputs;
+  float gain_offset = 0;  ///< Added to each gain.
 
   BACKSPOOL_PORTABLE explicit operator bool() const { return query_gain.data != nullptr; }
 };
@@ -298,7 +302,7 @@ struct Packing {
   BACKSPOOL_PORTABLE explicit operator bool() const { return positions != nullptr; }
 };
 
-/// Causal self-attention, with scores scaled by 1 / sqrt(head_size). Token t is at position t.
+/// Causal self-attention, with scores scaled as its shape says. Token t is at position t.
 /// With `packing` or `sequences` it is at its own position, and sees only its own sequence.
 ///
 /// Each query and key head first goes through `norm`, if there is one. With `frequencies` it is
@@ -316,8 +320,7 @@ struct Attention {
   /// never with a cache.
   float* log_sum_exp = nullptr;
   const float* frequencies = nullptr;  ///< [head_size / 2]. Optional.
-  /// [pages, kv_heads, page_size, head_size]. Optional. Unless each sequence has one page, their
-  /// size is a multiple of 64.
+  /// [pages, kv_heads, page_size, head_size]. Optional. A page's size is a multiple of 64.
   Out key_cache, value_cache;
   Sequences sequences;  ///< Present exactly when the cache is, and then the batch is one row.
   int64_t batch = 0, length = 0, pages = 0, page_size = 0;

@@ -1,6 +1,7 @@
 // The choices that models make and kernels carry out.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "framework/core/portable.h"
@@ -9,13 +10,22 @@ namespace backspool {
 
 enum class NormKind : uint8_t { layer, rms };
 
-/// `swiglu` is gated: its input is twice as wide as its output, first the gates and then the
-/// values.
-enum class Activation : uint8_t { gelu_tanh, gelu_erf, swiglu };
+/// A norm multiplies by (its stored gain + offset) * scale. Gemma stores its gains less 1, and a
+/// model that scales its logits does so in its last norm.
+struct GainForm {
+  float offset = 0;
+  float scale = 1;
+
+  BACKSPOOL_PORTABLE float of(float stored) const { return (stored + offset) * scale; }
+};
+
+/// `swiglu` and `geglu` are gated, by SiLU and by `gelu_tanh`. Their input is twice as wide as
+/// their output: first the gates and then the values.
+enum class Activation : uint8_t { gelu_tanh, gelu_erf, swiglu, geglu };
 
 /// How many inputs an activation takes for each output.
 BACKSPOOL_PORTABLE constexpr int64_t inputs_per_output(Activation activation) {
-  return activation == Activation::swiglu ? 2 : 1;
+  return activation == Activation::swiglu || activation == Activation::geglu ? 2 : 1;
 }
 
 /// The layout of causal self-attention. Query head h reads key and value head h / group().
@@ -24,7 +34,11 @@ struct AttentionShape {
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   int64_t window = 0;  ///< A query sees this many positions, its own included; 0 is all.
+  float scale = 0;     ///< Multiplies the scores; 0 is 1 / sqrt(head_size).
 
+  float score_scale() const {
+    return scale != 0 ? scale : 1 / std::sqrt(static_cast<float>(head_size));
+  }
   BACKSPOOL_PORTABLE int64_t group() const { return heads / kv_heads; }
   BACKSPOOL_PORTABLE int64_t query_width() const { return heads * head_size; }
   BACKSPOOL_PORTABLE int64_t kv_width() const { return kv_heads * head_size; }

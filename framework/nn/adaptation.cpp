@@ -22,8 +22,7 @@ const Tensor& AdapterChoice::ids_of(const Tensor& x) const {
 // depends on which rows are whose, and one graph serves any mix.
 Tensor AdapterChoice::masked(int32_t adapter, const Tensor& x) const {
   const Tensor ones = Tensor::full(x.device(), {1, x.columns()}, 1, x.dtype());
-  const Tensor mask =
-      backspool::embedding(ids_of(x), ones, x.dtype(), {}, {}, {adapter, adapter + 1});
+  const Tensor mask = backspool::embedding(ids_of(x), ones, x.dtype(), {}, {adapter, adapter + 1});
   return multiply(x, mask.view(0, x.shape()));
 }
 
@@ -38,7 +37,7 @@ Tensor AdapterChoice::embedding(const Tensor& tokens, const Tensor& table, DType
     const bool converts = places && change.whole != nullptr;
     const Tensor found = backspool::embedding(tokens, change.instead_of(table), dtype,
                                               converts ? places.to(change.whole->dtype()) : places,
-                                              {}, held, padding_id);
+                                              held, padding_id);
     return change.rows != nullptr ? add(found, change.rows->lookup(tokens, padding_id)) : found;
   };
   Tensor result = with(shared().embedding);

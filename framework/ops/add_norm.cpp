@@ -31,7 +31,8 @@ SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeigh
                                      .kind = weights.kind,
                                      .eps = weights.eps,
                                      .dropout = mask,
-                                     .delta_bias = delta_bias});
+                                     .delta_bias = delta_bias,
+                                     .gain_form = weights.gain_form});
   if (!tracked) return {sum, y};
 
   on_backward([sum = sum.view(0, sum.shape()), stats, weights, mask, length,
@@ -60,7 +61,8 @@ SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeigh
                                                 .length = length,
                                                 .kind = weights.kind,
                                                 .dropout = mask,
-                                                .ddelta_bias = ddelta_bias.target()});
+                                                .ddelta_bias = ddelta_bias.target(),
+                                                .gain_form = weights.gain_form});
     dgain.finish();
     dbias.finish();
     ddelta_bias.finish();

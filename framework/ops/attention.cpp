@@ -17,35 +17,17 @@ void check_attention(const Tensor& qkv, const AttentionShape& shape, const Tenso
           frequencies.shape());
 }
 
-/// The table of a batch whose rows each have one page, filled equally far.
-SequenceTable page_for_each_row(const Tensor& qkv, const LayerCache& cache) {
-  const Shape& held = cache.keys.shape();
-  require(held[0] >= qkv.shape()[0] && held[2] >= qkv.shape()[1],
-          "attention: a cache of {} does not hold {}", held, qkv.shape());
-  ops::check_start("attention", cache.start, qkv.shape()[1], held[2]);
-  const auto rows = static_cast<int32_t>(qkv.shape()[0]), length = int32_t(qkv.shape()[1]);
-  const int32_t start = cache.start.to_ints()[0];
-  std::vector<int32_t> words;
-  for (int32_t b = 0; b < rows; ++b)
-    words.insert(words.end(), {b * length, length, start, 4 * rows + b});
-  for (int32_t b = 0; b < rows; ++b) words.push_back(b);
-  return {Tensor::from_ints(qkv.device(), {std::ssize(words)}, words), rows, length == 1 ? rows : 0,
-          length, held[2]};
-}
-
 void attend_with_cache(kernel::Attention k, const Tensor& qkv, const LayerCache& cache) {
   const Shape& held = cache.keys.shape();
-  ops::check_input("attention", qkv,
-                   {cache.keys, cache.values, cache.start, cache.sequences.words});
+  ops::check_input("attention", qkv, {cache.keys, cache.values, cache.sequences.words});
   require(!k.dropout, "attention: there is no dropout with a cache");
-  require(held.rank() == 4 && (cache.start || (cache.sequences.words && held[2] % 64 == 0)),
-          "attention: a cache of {} needs a start, or sequences and pages of whole tiles", held);
+  require(held.rank() == 4 && cache.sequences.words && held[2] % 64 == 0,
+          "attention: a cache of {} needs sequences, and pages of whole tiles", held);
   for (const Tensor& part : {cache.keys, cache.values}) {
     ops::check_like("attention", "the cache", part, qkv,
                     {held[0], k.shape.kv_heads, held[2], k.shape.head_size});
   }
-  const auto [words, count, singles, longest, context] =
-      cache.start ? page_for_each_row(qkv, cache) : cache.sequences;
+  const auto [words, count, singles, longest, context] = cache.sequences;
   k.key_cache = cache.keys;
   k.value_cache = cache.values;
   k.packing = {};
@@ -111,7 +93,8 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
       .norm = {.query_gain = norm.query_gain,
                .key_gain = norm.key_gain,
                .eps = norm.eps,
-               .inputs = unnormed},
+               .inputs = unnormed,
+               .gain_offset = norm.gain_offset},
       .packing = {packing.positions.data<int32_t>(), packing.following.data<int32_t>()}};
   if (cache != nullptr) {
     attend_with_cache(forward, qkv, *cache);

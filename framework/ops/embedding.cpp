@@ -17,7 +17,7 @@ void add_over_sequences(const Tensor& dy, const Tensor& sums) {
 }  // namespace
 
 Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tensor& places,
-                 const Tensor& start, Range held, int64_t padding_id) {
+                 Range held, int64_t padding_id, float scale) {
   require(ids.shape().rank() == 2 && table.shape().rank() == 2,
           "embedding: ids {} and table {} must both be matrices", ids.shape(), table.shape());
   ops::check_ids("embedding", ids, ids.count());
@@ -25,7 +25,7 @@ Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tens
   const int64_t length = ids.shape()[1];
   const int64_t width = table.columns();
   Tensor y = Tensor::empty(ids.device(), {batch, length, width}, dtype);
-  ops::check_input("embedding", y, {table, places, start});
+  ops::check_input("embedding", y, {table, places});
   ops::check_weight("embedding", y, table);
   if (places) {
     ops::check_weight("embedding", y, places);
@@ -34,39 +34,38 @@ Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tens
             name_of(table.dtype()));
     require(length <= places.rows(), "embedding: {} tokens pass {} places", length, places.rows());
   }
-  if (start) ops::check_start("embedding", start, length, places ? places.rows() : INT64_MAX);
   held.end = std::min(held.end, held.first + table.rows());
   launch(y.device(), kernel::Embedding{.ids = ids.data<int32_t>(),
                                        .table = table,
                                        .positions = places,
-                                       .start = start.data<int32_t>(),
                                        .out = y,
                                        .batch = batch,
                                        .length = length,
                                        .width = width,
                                        .table_rows = held.count(),
-                                       .first_id = held.first});
+                                       .first_id = held.first,
+                                       .scale = scale});
   if (!needs_grad(table, places)) return y;
 
-  require(!start, "embedding: there is no gradient with a start position");
-  ops::on_gradient(
-      y, [ids, held, padding_id, dtable = Grad(table), dplaces = Grad(places)](const Tensor& dy) {
-        if (const Tensor sums = dtable.for_sparse_add()) {
-          const int64_t gap = held.contains(padding_id) ? padding_id : held.end;
-          for (const Range part : {Range{held.first, gap}, Range{gap + 1, held.end}}) {
-            if (part.first >= part.end) continue;
-            const Tensor rows = sums.view_rows(part.first - held.first, part.count());
-            launch(dy.device(), kernel::EmbeddingBackward{.ids = ids.data<int32_t>(),
-                                                          .dy = dy,
-                                                          .dtable = rows,
-                                                          .rows = dy.rows(),
-                                                          .width = dy.columns(),
-                                                          .table_rows = part.count(),
-                                                          .first_id = part.first});
-          }
-        }
-        if (const Tensor sums = dplaces.for_sparse_add()) add_over_sequences(dy, sums);
-      });
+  ops::on_gradient(y, [ids, held, padding_id, scale, dtable = Grad(table),
+                       dplaces = Grad(places)](const Tensor& dy) {
+    if (const Tensor sums = dtable.for_sparse_add()) {
+      const int64_t gap = held.contains(padding_id) ? padding_id : held.end;
+      for (const Range part : {Range{held.first, gap}, Range{gap + 1, held.end}}) {
+        if (part.first >= part.end) continue;
+        const Tensor rows = sums.view_rows(part.first - held.first, part.count());
+        launch(dy.device(), kernel::EmbeddingBackward{.ids = ids.data<int32_t>(),
+                                                      .dy = dy,
+                                                      .dtable = rows,
+                                                      .rows = dy.rows(),
+                                                      .width = dy.columns(),
+                                                      .table_rows = part.count(),
+                                                      .first_id = part.first,
+                                                      .scale = scale});
+      }
+    }
+    if (const Tensor sums = dplaces.for_sparse_add()) add_over_sequences(dy, sums);
+  });
   return y;
 }
 

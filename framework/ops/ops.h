@@ -48,13 +48,11 @@ struct DropoutSite {
   uint32_t first_head = 0;  ///< Where ranks share the heads: the number of this one's first.
 };
 
-/// table[ids] + places[start + t], as [batch, length, width] in `dtype`. `ids` is int32
-/// [batch, length]. `places` and `start`, an int32 scalar, are optional. The table has the `held`
-/// ids, and any other gives zeros. On a GPU, nothing checks that `start` leaves room. The
-/// row of `padding_id` gets no gradient from here.
+/// scale * table[ids] + places[t], as [batch, length, width] in `dtype`. `ids` is int32
+/// [batch, length], and `places` is optional. The table has the `held` ids, and any other gives
+/// zeros. The row of `padding_id` gets no gradient from here.
 Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tensor& places = {},
-                 const Tensor& start = {}, Range held = Range::everything(),
-                 int64_t padding_id = -1);
+                 Range held = Range::everything(), int64_t padding_id = -1, float scale = 1);
 
 /// A low-rank change to a matrix (LoRA). Each part adds scale * up down dropout(x) to a run of the
 /// outputs. The parts' `down` matrices are stacked, so that one product serves them all.
@@ -116,6 +114,7 @@ struct NormWeights {
   NormKind kind = NormKind::layer;
   float eps = 1e-5F;
   Tensor gain, bias;  ///< The bias is optional.
+  GainForm gain_form = {};
 };
 
 struct SumAndNorm {
@@ -140,17 +139,16 @@ struct SequenceTable {
 
 /// One layer's part of a KV cache.
 struct LayerCache {
-  Tensor keys, values;  ///< [pages, kv_heads, page_size, head_size]
-  /// int32 scalar, in place of `sequences`: row b of the batch has page b, with this many filled.
-  /// Reading it waits for the device.
-  Tensor start;
-  SequenceTable sequences = {};  ///< With these, a page's size is a multiple of 64.
+  /// [pages, kv_heads, page_size, head_size]. A page's size is a multiple of 64.
+  Tensor keys, values;
+  SequenceTable sequences;
 };
 
 /// An RMS norm of each query head and each key head, before the rotation. Absent without gains.
 struct QueryKeyNorm {
   Tensor query_gain, key_gain;  ///< [head_size]
   float eps = 1e-6F;
+  float gain_offset = 0;  ///< Added to each gain.
 };
 
 /// Rows that each hold several sequences, end to end. Absent: a row is one sequence.

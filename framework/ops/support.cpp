@@ -75,13 +75,6 @@ void check_ids(std::string_view op, const Tensor& ids, int64_t count) {
           "{}: expected {} int32 values, not {} {}", op, count, name_of(ids.dtype()), ids.shape());
 }
 
-void check_start(std::string_view op, const Tensor& start, int64_t length, int64_t room) {
-  check_ids(op, start, 1);
-  const int64_t first = start.device().info().is_gpu ? 0 : start.to_ints()[0];
-  require(first >= 0 && first + length <= room, "{}: {} tokens from position {} pass the {} places",
-          op, length, first, room);
-}
-
 Dropout dropout_of(std::string_view op, const DropoutSite& site, const Tensor& x) {
   if (site.rate == 0 || !site.keys) return {};
   require(site.rate > 0 && site.rate < 1, "{}: a dropout rate of {} is not in [0, 1)", op,

@@ -21,9 +21,6 @@ void check_like(std::string_view op, std::string_view what, const Tensor& tensor
 /// Checks that `weight` is a matrix that can multiply `x`, as [outputs, inputs].
 void check_weight(std::string_view op, const Tensor& x, const Tensor& weight);
 void check_ids(std::string_view op, const Tensor& ids, int64_t count);
-/// Checks that `length` positions from the scalar `start` on are among the first `room`. A GPU's
-/// value is not checked, since reading it would mean waiting.
-void check_start(std::string_view op, const Tensor& start, int64_t length, int64_t room);
 
 Dropout dropout_of(std::string_view op, const DropoutSite& site, const Tensor& x);
 

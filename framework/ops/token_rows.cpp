@@ -23,16 +23,16 @@ TokenRows::TokenRows(const Tensor& values, const Tensor& table, std::span<const 
     one_hot[(ids[i] - held.first) * count + i] = 1;
   }
   const Tensor wanted = Tensor::from_ints(table.device(), {1, count}, padded);
-  frozen = embedding(wanted, table, values.dtype(), {}, {}, held).view(0, values.shape());
+  frozen = embedding(wanted, table, values.dtype(), {}, held).view(0, values.shape());
   selector = Tensor::from_floats(table.device(), {table.rows(), count}, one_hot, values.dtype());
 }
 
 Tensor TokenRows::lookup(const Tensor& ids, int64_t padding_id) const {
   const DType dtype = values->dtype();
-  const Tensor chosen = embedding(ids, selector, dtype, {}, {}, held);
+  const Tensor chosen = embedding(ids, selector, dtype, {}, held);
   if (!held.contains(padding_id)) return matmul(chosen, subtract(*values, frozen));
   const Tensor padding = embedding(ids, selector.view_rows(padding_id - held.first, 1), dtype, {},
-                                   {}, {padding_id, padding_id + 1});
+                                   {padding_id, padding_id + 1});
   return add(matmul(subtract(chosen, padding), subtract(*values, frozen)),
              matmul(padding, change_of(*this)));
 }

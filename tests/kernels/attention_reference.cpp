@@ -4,6 +4,10 @@
 namespace backspool {
 namespace {
 
+double scale_of(const AttentionShape& shape) {
+  return shape.scale != 0 ? shape.scale : 1 / std::sqrt(static_cast<double>(shape.head_size));
+}
+
 void turn(double* head, int64_t size, const double* frequencies, int64_t position) {
   for (int64_t i = 0; frequencies != nullptr && i < size / 2; ++i) {
     const double angle = static_cast<float>(real(position) * frequencies[i]), x = head[i],
@@ -60,7 +64,9 @@ struct AttentionReference : ReferenceTools {
         if (k.norm.inputs) std::copy_n(head, size, m.at(k.norm.inputs) + kept_at);
         const double rms = std::sqrt(dot(head, head, size) / real(size) + k.norm.eps);
         for (int64_t i = 0; i < size; ++i)
-          head[i] *= m.at(h < s.heads ? k.norm.query_gain : k.norm.key_gain)[i] / rms;
+          head[i] *=
+              (m.at(h < s.heads ? k.norm.query_gain : k.norm.key_gain)[i] + k.norm.gain_offset) /
+              rms;
       }
       if (h < s.heads + s.kv_heads)
         turn(head, size, m.at(k.frequencies), position_of(k, b, index_of(t)));
@@ -72,8 +78,8 @@ struct AttentionReference : ReferenceTools {
       const int64_t first = first_key(k, b, index_of(t));
       Doubles scores;
       for (int64_t key = first; key <= index_of(t); ++key) {
-        scores.push_back(dot(head_of(k.qkv, k, b, t, h), held(b, t, key, h / s.group()), size) /
-                         std::sqrt(real(size)));
+        scores.push_back(dot(head_of(k.qkv, k, b, t, h), held(b, t, key, h / s.group()), size) *
+                         scale_of(s));
       }
       const double total = log_sum_exp(scores.data(), std::ssize(scores));
       if (k.log_sum_exp != nullptr) m.at(k.log_sum_exp)[(b * s.heads + h) * k.length + t] = total;
@@ -91,7 +97,7 @@ struct AttentionReference : ReferenceTools {
   void operator()(const kernel::AttentionBackward& k) const {
     const AttentionShape& s = k.shape;
     const int64_t size = s.head_size;
-    const double scale = 1 / std::sqrt(real(size));
+    const double scale = scale_of(k.shape);
     std::fill_n(m.at(k.dqkv), k.batch * k.length * s.qkv_width(), 0);
     each_head(k, s.heads, [&](int64_t b, int64_t t, int64_t h) {
       const int64_t key_head = s.heads + h / s.group(), value_head = key_head + s.kv_heads;
@@ -133,7 +139,7 @@ struct AttentionReference : ReferenceTools {
       const double rms = std::sqrt(dot(x, x, size) / real(size) + k.norm.eps);
       for (int64_t i = 0; i < size; ++i) {
         dgains[is_key ? 1 : 0][i] += d[i] * x[i] / rms;
-        d[i] *= gain[i];
+        d[i] *= gain[i] + k.norm.gain_offset;
       }
       const double along = dot(d, x, size) / real(size) / (rms * rms);
       for (int64_t i = 0; i < size; ++i) d[i] = (d[i] - x[i] * along) / rms;

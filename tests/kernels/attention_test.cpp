@@ -8,7 +8,12 @@ namespace backspool {
 namespace {
 
 kernel::HeadNorm random_norm(Arrays& a, const AttentionShape& shape) {
-  return {a.random(shape.head_size, 0.2, 1), a.random(shape.head_size, 0.2, 1), 0.01F};
+  const float offset = shape.heads % 2 == 1 ? 1 : 0;
+  return {a.random(shape.head_size, 0.2, 1 - offset),
+          a.random(shape.head_size, 0.2, 1 - offset),
+          0.01F,
+          {},
+          offset};
 }
 
 struct AttentionCase {
@@ -85,6 +90,7 @@ std::vector<AttentionCase> training_cases(bool has_gpu) {
                                       {400, {3, 1, 64}, true},
                                       {300, {2, 1, 64, 70}},
                                       {40, {2, 2, 64}},
+                                      {150, {2, 1, 64, 0, 0.03F}, true},
                                       {700, {1, 1, 64, 290}},
                                       {257, {2, 2, 64}, false, 0.2F},
                                       {330, {1, 1, 16, 5}},
@@ -181,7 +187,8 @@ TEST_P(Kernels, AttentionGivesASequenceTheSameGradientInAnyBatch) {
 /// Sequences as pairs of how many new tokens each has, and how many cached. Their pages are
 /// shuffled, and hold NaN wherever they hold no token.
 void check_with_cache(Arrays& a, const AttentionShape& shape, bool norms,
-                      const std::vector<std::pair<int, int>>& sequences, int page_size = 64) {
+                      const std::vector<std::pair<int, int>>& sequences) {
+  const int page_size = 64;
   kernel::Sequences all{.count = std::ssize(sequences)};
   int tokens = 0, pages = 1;
   for (const auto& [length, cached] : sequences) {
@@ -233,6 +240,7 @@ TEST_P(Kernels, AttentionWithACache) {
   for (const AttentionShape& shape : std::vector<AttentionShape>{{4, 2, 64},
                                                                  {2, 2, 8},
                                                                  {3, 1, 24, 100},
+                                                                 {4, 1, 64, 0, 0.03F},
                                                                  {2, 1, 128, 600},
                                                                  {11, 1, 72},
                                                                  {2, 1, 5},
@@ -245,16 +253,6 @@ TEST_P(Kernels, AttentionWithACache) {
                       shape.head_size),
           [&](Arrays& a) { check_with_cache(a, shape, (i + shape.heads) % 2 == 1, batches[i]); },
           i % 2 == 0 && i < 4);
-    }
-  }
-}
-
-TEST_P(Kernels, AttentionWithOnePageOfAnySize) {
-  for (const int length : {1, 9, 100}) {
-    for (const int page_size : {90 + length, 250}) {
-      row(fmt::format("{} tokens, pages of {}", length, page_size), [&](Arrays& a) {
-        check_with_cache(a, {4, 2, 32}, false, std::vector(4, std::pair(length, 90)), page_size);
-      });
     }
   }
 }

@@ -9,7 +9,7 @@ namespace backspool {
 namespace {
 
 constexpr std::array kActivations = {Activation::gelu_tanh, Activation::gelu_erf,
-                                     Activation::swiglu};
+                                     Activation::swiglu, Activation::geglu};
 
 double root(int64_t n) { return std::sqrt(static_cast<double>(n)); }
 

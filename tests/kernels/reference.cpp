@@ -176,21 +176,24 @@ struct Reference : ReferenceTools {
   }
 
   void operator()(const kernel::Embedding& k) const {
-    const auto start = static_cast<int64_t>(optional({k.start}, 0));
     for (int64_t i = 0; i < k.batch * k.length * k.width; ++i) {
       const int64_t row = i / k.width, id = std::lround(m.at(k.ids)[row]) - k.first_id;
       m.at(k.out)[i] =
-          (id >= 0 && id < k.table_rows ? m.at(k.table)[id * k.width + i % k.width] : 0) +
-          optional(k.positions, (start + row % k.length) * k.width + i % k.width);
+          (id >= 0 && id < k.table_rows ? k.scale * m.at(k.table)[id * k.width + i % k.width] : 0) +
+          optional(k.positions, row % k.length * k.width + i % k.width);
     }
   }
   void operator()(const kernel::EmbeddingBackward& k) const {
     for (int64_t i = 0; i < k.rows * k.width; ++i) {
       const int64_t id = std::lround(m.at(k.ids)[i / k.width]) - k.first_id;
-      if (id >= 0 && id < k.table_rows) m.at(k.dtable)[id * k.width + i % k.width] += m.at(k.dy)[i];
+      if (id >= 0 && id < k.table_rows)
+        m.at(k.dtable)[id * k.width + i % k.width] += k.scale * m.at(k.dy)[i];
     }
   }
 
+  double gain_of(In gain, GainForm form, int64_t c) const {
+    return (m.at(gain)[c] + form.offset) * form.scale;
+  }
   void operator()(const kernel::AddNorm& k) const {
     for (int64_t r = 0; r < k.rows; ++r) {
       Doubles x(k.width);
@@ -205,7 +208,8 @@ struct Reference : ReferenceTools {
       for (double& value : x) value -= mean;
       const double scale = 1 / std::sqrt(dot(x.data(), x.data(), k.width) / real(k.width) + k.eps);
       for (int64_t c = 0; c < k.width; ++c)
-        m.at(k.y)[r * k.width + c] = x[c] * scale * m.at(k.gain)[c] + optional(k.bias, c);
+        m.at(k.y)[r * k.width + c] =
+            x[c] * scale * gain_of(k.gain, k.gain_form, c) + optional(k.bias, c);
       if (k.stats != nullptr) {
         m.at(k.stats)[2 * r] = mean;
         m.at(k.stats)[2 * r + 1] = scale;
@@ -218,8 +222,8 @@ struct Reference : ReferenceTools {
       const double mean = m.at(k.stats)[2 * r], scale = m.at(k.stats)[2 * r + 1];
       for (int64_t c = 0, i = r * k.width; c < k.width; ++c, ++i) {
         normed[c] = (m.at(k.sum)[i] - mean) * scale;
-        g[c] = m.at(k.dy)[i] * m.at(k.gain)[c];
-        dgain[c] += m.at(k.dy)[i] * normed[c];
+        g[c] = m.at(k.dy)[i] * gain_of(k.gain, k.gain_form, c);
+        dgain[c] += m.at(k.dy)[i] * normed[c] * k.gain_form.scale;
         dbias[c] += m.at(k.dy)[i];
       }
       const double shift =

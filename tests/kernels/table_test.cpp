@@ -93,28 +93,27 @@ TEST_P(Kernels, Embedding) {
     const std::string name = fmt::format("{} tokens of {}", rows, vocab);
     row(name, [&](Arrays& a) {
       a.check(kernel::Embedding{a.ints(rows, 0, vocab), a.random(vocab * width),
-                                a.random((length + 3) * width), a.ints(1, 3, 4),
-                                a.blank(rows * width), 2, length, width});
+                                a.random(length * width), a.blank(rows * width), 2, length, width});
     });
     row(name + ", a part of the table", [&](Arrays& a) {
       a.check(kernel::Embedding{a.ints(rows, 0, vocab + 4),
                                 a.random(vocab * width),
                                 {},
-                                nullptr,
                                 a.blank(rows * width),
                                 2,
                                 length,
                                 width,
                                 vocab,
-                                2});
+                                2,
+                                0.7F});
       a.check(kernel::EmbeddingBackward{a.ints(rows, 0, vocab + 4), a.random(rows * width),
-                                        a.gradient(vocab * width, true), rows, width, vocab, 2});
+                                        a.gradient(vocab * width, true), rows, width, vocab, 2,
+                                        0.7F});
     });
     row(name + ", narrow", [&](Arrays& a) {
       a.check(kernel::Embedding{a.ints(rows, 0, vocab),
                                 a.random(DType::bfloat16, vocab * width),
                                 {},
-                                nullptr,
                                 a.blank(rows * width),
                                 2,
                                 length,
@@ -127,7 +126,7 @@ TEST_P(Kernels, Embedding) {
     row(name + ", backward into bfloat16", [&](Arrays& a) {
       a.check(kernel::EmbeddingBackward{a.ints(rows, 0, vocab + 4), a.random(rows * width),
                                         a.random(DType::bfloat16, vocab * width), rows, width,
-                                        vocab, 2},
+                                        vocab, 2, 0.7F},
               2 * kStochastic);
     });
   }
@@ -156,7 +155,8 @@ TEST_P(Kernels, AddNorm) {
                                kind,
                                1e-5F,
                                a.dropout(variant == 2 ? 0.5F : 0, 2),
-                               when(variant > 0, width)};
+                               when(variant > 0, width),
+                               variant == 1 ? GainForm{1, 0.3F} : GainForm()};
       };
       const std::string name = fmt::format("{} x {}, variant {}", rows, width, variant);
       row(name, [&](Arrays& a) { a.check(forward(a)); });
@@ -169,7 +169,7 @@ TEST_P(Kernels, AddNorm) {
             variant == 1 ? dy : a.blank(n), f.dropout ? a.blank(n) : Out(),
             a.gradient(width, variant == 1), f.bias ? a.gradient(width, true) : Target(), rows,
             width, length, kind, f.dropout,
-            f.delta_bias ? a.gradient(width, variant == 2) : Target()});
+            f.delta_bias ? a.gradient(width, variant == 2) : Target(), f.gain_form});
       });
     }
   }

@@ -99,11 +99,13 @@ TEST_P(Gradients, OfATensorUsedManyTimes) {
 TEST_P(Gradients, OfTheFusedOps) {
   const DropoutSite dropout{0.3F, ints({2}, {11, 12}), 1};
   check("embedding", {{5, 4}, {6, 4}}, [](const Tensors& t) {
-    return embedding(ints({2, 3}, {1, 4, 1, 0, 1, 2}), t[0], DType::float32, t[1]);
+    return embedding(ints({2, 3}, {1, 4, 1, 0, 1, 2}), t[0], DType::float32, t[1],
+                     Range::everything(), -1, 1.7F);
   });
   check("linear", {{2, 3, 4}, {5, 4}, {5}},
         [](const Tensors& t) { return linear(t[0], t[1], t[2]); });
-  for (const Activation kind : {Activation::gelu_tanh, Activation::gelu_erf, Activation::swiglu}) {
+  for (const Activation kind :
+       {Activation::gelu_tanh, Activation::gelu_erf, Activation::swiglu, Activation::geglu}) {
     const int64_t wide = 5 * inputs_per_output(kind);
     check("mlp", {{3, 4}, {wide, 4}, {wide}, {4, 5}, {4}}, [&](const Tensors& t) {
       return mlp(t[0], {t[1], t[2], t[3], t[4]}, kind);
@@ -111,7 +113,7 @@ TEST_P(Gradients, OfTheFusedOps) {
   }
   for (const NormKind kind : {NormKind::layer, NormKind::rms}) {
     check("norm", {{3, 7}, {7}}, [&](const Tensors& t) {
-      return add_norm({}, t[0], {kind, 1e-5F, t[1]}).normed;
+      return add_norm({}, t[0], {kind, 1e-5F, t[1], {}, {1, 0.4F}}).normed;
     });
     check("add_norm", {{2, 3, 7}, {2, 3, 7}, {7}, {7}, {7}}, [&](const Tensors& t) {
       const SumAndNorm both = add_norm(t[0], t[1], {kind, 1e-5F, t[2], t[3]}, dropout, t[4]);
@@ -167,36 +169,6 @@ TEST_P(Gradients, MisuseNamesTheOp) {
   EXPECT_THAT([&] { with_grad(a, b); }, ThrowsMessage<Error>(HasSubstr("with_grad:")));
   EXPECT_THAT([&] { mean_squared_error(a, {}); },
               ThrowsMessage<Error>(HasSubstr("mean_squared_error:")));
-  if (device().info().is_gpu) return;
-  const Tensor end = ints({}, {2}), held = random({1, 1, 2, 1}, 2);
-  const LayerCache full{held, held, end};
-  EXPECT_THAT(
-      [&] {
-        attention(random({1, 1, 3}, 3), {1, 1, 1}, {}, &full);
-      },
-      ThrowsMessage<Error>(HasSubstr("attention: 1 tokens from position 2")));
-  EXPECT_THAT(
-      [&] {
-        embedding(ints({1, 1}, {0}), b, DType::float32, b, end);
-      },
-      ThrowsMessage<Error>(HasSubstr("embedding: 1 tokens from position 2")));
-}
-
-TEST_P(Gradients, ACacheWithAStartContinuesEachRow) {
-  const AttentionShape shape{4, 2, 8};
-  const int64_t width = shape.qkv_width();
-  const Tensor qkv = random({2, 7 * width}, 1), frequencies = random({4}, 2);
-  const Tensor keys = Tensor::empty(device(), {3, 2, 9, 8}), values = keys.empty_like();
-  std::vector<Tensor> parts;
-  for (const auto& [start, count] : {std::pair(0, 5), std::pair(5, 1), std::pair(6, 1)}) {
-    const LayerCache cache{keys, values, ints({}, {start})};
-    const Tensor part = slice(qkv, start * width, count * width).reshape({2, count, width});
-    parts.push_back(
-        attention(part, shape, frequencies, &cache).reshape({2, count * shape.query_width()}));
-  }
-  EXPECT_TRUE(all_close(concatenate(parts).to_floats(),
-                        attention(qkv.reshape({2, 7, width}), shape, frequencies).to_floats(),
-                        1e-5));
 }
 
 }  // namespace

@@ -86,10 +86,6 @@ struct KeysAndValues {
   }
 };
 
-float score_scale(const AttentionShape& shape) {
-  return 1 / std::sqrt(static_cast<float>(shape.head_size));
-}
-
 /// A sequence's tokens in `qkv`, and how many come before them in a cache.
 struct Queries {
   int64_t sequence, first_token, length, position;
@@ -103,7 +99,7 @@ void attend_band(const kernel::Attention& k, const Queries& own, int64_t head, i
   const int64_t rows = std::min(kQueryBand, own.length - first), token = own.first_token + first;
   const KeyRange range = KeyRange::of_band(k, sequence, position, rows);
   const int64_t stride = round_up(range.count(), 32) + 16;  // Rows share no cache set.
-  const float scale = score_scale(shape);
+  const float scale = shape.score_scale();
   const float* queries = k.qkv.as<float>() + token * shape.qkv_width() + head * shape.head_size;
   multiply_block({queries, shape.qkv_width()}, columns_from(keys, range.first), {scores, stride},
                  rows, range.padded_count(), shape.head_size);

@@ -66,7 +66,7 @@ class HeadBackward {
   /// Turns one query's raw scores into weights, and its weights' gradients into the scores'.
   void finish_row(int64_t head, int64_t query, KeyRange range, float* scores, float* dweights,
                   float delta) const {
-    const V scale = splat(score_scale(k_.shape));
+    const V scale = splat(k_.shape.score_scale());
     const V shift = splat(-k_.log_sum_exp[(sequence_ * k_.shape.heads + head) * k_.length + query]);
     const auto finish = [&](auto drop) {
       each_vector(range.padded_count(), [&](auto i) {

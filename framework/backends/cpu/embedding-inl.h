@@ -1,7 +1,6 @@
 // Looks rows up in a table, and adds their gradients back.
 
 void run(const kernel::Embedding& k) {
-  const int64_t start = k.start != nullptr ? *k.start : 0;
   parallel_for(k.batch * k.length, k.width, [&](int64_t row) {
     float* out = k.out.as<float>() + row * k.width;
     const auto look_up = [&](In table, int64_t index, bool adds) {
@@ -17,7 +16,9 @@ void run(const kernel::Embedding& k) {
     } else {
       look_up(k.table, id, false);
     }
-    if (k.positions) look_up(k.positions, start + row % k.length, true);
+    if (k.scale != 1)
+      each_vector(k.width, [&](auto i) { i.store(i.load(out) * splat(k.scale), out); });
+    if (k.positions) look_up(k.positions, row % k.length, true);
   });
 }
 
@@ -33,6 +34,7 @@ void add_to_narrow_table(const kernel::EmbeddingBackward& k) {
     float* total = thread_buffer(k.width);
     for (int64_t i = first; i < k.rows && k.ids[order[i]] == token; ++i)
       copy_run(k.dy.as<float>() + order[i] * k.width, total, k.width, i > first);
+    each_vector(k.width, [&](auto i) { i.store(i.load(total) * splat(k.scale), total); });
     accumulate_run(total, k.dtable.as<BFloat16>(), id * k.width, k.width);
   });
 }
@@ -45,8 +47,10 @@ void run(const kernel::EmbeddingBackward& k) {
     for (int64_t r = 0; r < k.rows; ++r) {
       const int64_t id = k.ids[r] - k.first_id;
       if (id < 0 || id >= k.table_rows) continue;
-      copy_run(k.dy.as<float>() + r * k.width + first, k.dtable.as<float>() + id * k.width + first,
-               std::min(kStrip, k.width - first), true);
+      const float* dy = k.dy.as<float>() + r * k.width + first;
+      float* sums = k.dtable.as<float>() + id * k.width + first;
+      each_vector(std::min(kStrip, k.width - first),
+                  [&](auto i) { i.store(fma(i.load(dy), splat(k.scale), i.load(sums)), sums); });
     }
   });
 }

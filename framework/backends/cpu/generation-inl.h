@@ -68,7 +68,7 @@ void decode_attention(const kernel::Attention& k, const std::vector<Queries>& al
   if (count == 0) return;
   firsts.push_back(count);
   const SharedFloats partial(count * shape.heads * record);
-  const float scale = score_scale(shape);
+  const float scale = shape.score_scale();
   parallel_for(shape.kv_heads * count, splits[0].keys.count() * size * 4, [&](int64_t task) {
     const Split& split = splits[task % count];
     const int64_t kv_head = task / count, head = kv_head * gqa_ratio, seen = split.keys.count();

@@ -7,6 +7,7 @@ float inverse_rms(const float* x, int64_t size, float eps) {
 }
 
 void normalize_heads(const kernel::Attention& k) {
+  const V offset = splat(k.norm.gain_offset);
   const int64_t size = k.shape.head_size, width = k.shape.query_width() + k.shape.kv_width();
   parallel_for(k.batch * k.length, width, [&](int64_t row) {
     float* heads = k.qkv.as<float>() + row * k.shape.qkv_width();
@@ -15,12 +16,15 @@ void normalize_heads(const kernel::Attention& k) {
       const In gain = at < k.shape.query_width() ? k.norm.query_gain : k.norm.key_gain;
       float* x = heads + at;
       const V scale = splat(inverse_rms(x, size, k.norm.eps));
-      each_vector(size, [&](auto i) { i.store(i.load(x) * scale * i.load(gain.as<float>()), x); });
+      each_vector(size, [&](auto i) {
+        i.store(i.load(x) * scale * (i.load(gain.as<float>()) + offset), x);
+      });
     }
   });
 }
 
 void run(const kernel::HeadNormBackward& k) {
+  const V offset = splat(k.norm.gain_offset);
   const int64_t size = k.shape.head_size, width = k.shape.query_width() + k.shape.kv_width();
   const auto take_back = [&](Range columns, const float* gain, Target dgain) {
     const BandSums sums(k.rows, size, dgain);
@@ -34,12 +38,12 @@ void run(const kernel::HeadNormBackward& k) {
           V along = splat(0);
           each_vector(size, [&](auto i) {
             const V product = i.load(d) * i.load(x) * scale;
-            along = fma(product, i.load(gain), along);
+            along = fma(product, i.load(gain) + offset, along);
             if (sum != nullptr) i.store(i.load(sum) + product, sum);
           });
           const V mean = splat(sum_of(along) / static_cast<float>(size)) * scale;
           each_vector(size, [&](auto i) {
-            i.store((i.load(d) * i.load(gain) - i.load(x) * mean) * scale, d);
+            i.store((i.load(d) * (i.load(gain) + offset) - i.load(x) * mean) * scale, d);
           });
         }
       }

@@ -10,7 +10,7 @@ HWY_INLINE Gate gate_of(V x) {
   if constexpr (kKind == Activation::swiglu) {
     const V s = sigmoid(x);
     return {s, s * (one - s)};
-  } else if constexpr (kKind == Activation::gelu_tanh) {
+  } else if constexpr (kKind == Activation::gelu_tanh || kKind == Activation::geglu) {
     // (1 + tanh(u)) / 2 is sigmoid(2u).
     constexpr float kLinear = 1.5957691216F, kCubic = kLinear * 0.044715F;
     const V s = sigmoid(x * fma(x * x, splat(kCubic), splat(kLinear)));
@@ -34,6 +34,8 @@ void with_activation(Activation kind, Body body) {
   switch (kind) {
     case swiglu:
       return body(std::integral_constant<Activation, swiglu>());
+    case geglu:
+      return body(std::integral_constant<Activation, geglu>());
     case gelu_tanh:
       return body(std::integral_constant<Activation, gelu_tanh>());
     case gelu_erf:
@@ -46,7 +48,7 @@ void activate_row(const float* pre, float* out, int64_t hidden) {
   each_vector(hidden, [&](auto i) {
     const V x = i.load(pre);
     const V y = x * gate_of<kKind>(x).value;
-    i.store(kKind == Activation::swiglu ? y * i.load(pre + hidden) : y, out);
+    i.store(inputs_per_output(kKind) == 2 ? y * i.load(pre + hidden) : y, out);
   });
 }
 
@@ -59,7 +61,7 @@ void activate_row_backward(float* pre, float* out, int64_t hidden) {
     const Gate gate = gate_of<kKind>(x);
     V y = x * gate.value;
     V dx = dout * fma(x, gate.slope, gate.value);
-    if constexpr (kKind == Activation::swiglu) {
+    if constexpr (inputs_per_output(kKind) == 2) {
       const V value = i.load(pre + hidden);
       i.store(dout * y, pre + hidden);
       dx *= value;

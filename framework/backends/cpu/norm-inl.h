@@ -5,6 +5,10 @@ DropoutStream row_dropout(const Kernel& k, int64_t row) {
   return {k.dropout, row / k.length, 0, row % k.length * k.width};
 }
 
+HWY_INLINE V gain_of(V stored, GainForm form) {
+  return (stored + splat(form.offset)) * splat(form.scale);
+}
+
 /// Returns the row of the sum.
 const float* add_row(const kernel::AddNorm& k, int64_t row) {
   const float* delta = k.delta.as<float>() + row * k.width;
@@ -41,7 +45,8 @@ void run(const kernel::AddNorm& k) {
     const float scale = 1 / std::sqrt(sum_of(squares) / width + k.eps);
     each_vector(k.width, [&](auto i) {
       const V bias = k.bias ? i.load(k.bias.as<float>()) : splat(0);
-      i.store(fma((i.load(x) - splat(mean)) * splat(scale), i.load(k.gain.as<float>()), bias),
+      const V gain = gain_of(i.load(k.gain.as<float>()), k.gain_form);
+      i.store(fma((i.load(x) - splat(mean)) * splat(scale), gain, bias),
               k.y.as<float>() + row * k.width);
     });
     if (k.stats == nullptr) return;
@@ -57,23 +62,24 @@ void add_norm_row_backward(const kernel::AddNormBackward& k, int64_t row, float*
   const float* x = k.sum.as<float>() + first;
   const float* dy = k.dy.as<float>() + first;
   const auto* gain = k.gain.as<float>();
+  const GainForm form = k.gain_form;
   float* dx = k.dx.as<float>() + first;
   const V mean = splat(k.stats[2 * row]), scale = splat(k.stats[2 * row + 1]);
   V total = splat(0), along = splat(0);
   each_vector(k.width, [&](auto i) {
     const V normed = (i.load(x) - mean) * scale;
     const V d = i.load(dy);
-    const V g = d * i.load(gain);
+    const V g = d * gain_of(i.load(gain), form);
     total += g;
     along = fma(g, normed, along);
-    if (dgain != nullptr) i.store(fma(d, normed, i.load(dgain)), dgain);
+    if (dgain != nullptr) i.store(fma(d * splat(form.scale), normed, i.load(dgain)), dgain);
     if (dbias != nullptr) i.store(d + i.load(dbias), dbias);
   });
   const auto width = static_cast<float>(k.width);
   const V shift = splat(k.kind == NormKind::layer ? sum_of(total) / width : 0);
   const V slope = splat(sum_of(along) / width) * scale;
   each_vector(k.width, [&](auto i) {
-    const V g = i.load(dy) * i.load(gain) - shift - (i.load(x) - mean) * slope;
+    const V g = i.load(dy) * gain_of(i.load(gain), form) - shift - (i.load(x) - mean) * slope;
     i.store(fma(g, scale, k.dsum ? i.load(k.dsum.as<float>() + first) : splat(0)), dx);
   });
   if (!k.dropout) return;

@@ -11,6 +11,8 @@ void with_activation(Activation kind, Body body) {
   switch (kind) {
     case A::swiglu:
       return body(std::integral_constant<A, A::swiglu>());
+    case A::geglu:
+      return body(std::integral_constant<A, A::geglu>());
     case A::gelu_tanh:
       return body(std::integral_constant<A, A::gelu_tanh>());
     case A::gelu_erf:
@@ -49,7 +51,7 @@ BACKSPOOL_DEVICE Activated activate(float x) {
   if constexpr (kKind == Activation::swiglu) {
     const float gate = rising<T>(0.5F * x), y = x * gate;
     return {y, (y - y * gate) + gate};
-  } else if constexpr (kKind == Activation::gelu_tanh) {
+  } else if constexpr (kKind == Activation::gelu_tanh || kKind == Activation::geglu) {
     constexpr float kLinear = 0.7978845608F, kCubic = kLinear * 0.044715F;
     const float gate = rising<T>(x * (x * x * kCubic + kLinear)), y = x * gate;
     return {y, (y - y * gate) * (x * x * (6 * kCubic) + 2 * kLinear) + gate};
@@ -67,6 +69,8 @@ BACKSPOOL_DEVICE float activated(Activation kind, float x, float value) {
   switch (kind) {
     case Activation::swiglu:
       return activate<Activation::swiglu, bf16>(x).value * float(bf16(value));
+    case Activation::geglu:
+      return activate<Activation::geglu, bf16>(x).value * float(bf16(value));
     case Activation::gelu_tanh:
       return activate<Activation::gelu_tanh, bf16>(x).value;
     case Activation::gelu_erf:

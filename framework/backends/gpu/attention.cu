@@ -57,7 +57,7 @@ AttentionProblem problem_of(const Kernel& k) {
   p.dropout = k.dropout;
   p.packing = k.packing;
   p.gqa_ratio = k.shape.group();
-  p.scale = 1 / std::sqrt(static_cast<float>(k.shape.head_size));
+  p.scale = k.shape.score_scale();
   return p;
 }
 
@@ -97,8 +97,7 @@ BACKSPOOL_DEVICE Move move_of_block(const Rope& k) {
   const kernel::Sequences::Entry entry = entries[sequence];
   const int index = block - first_block(sequence), position = entry.position + index;
   const int last = entry.position + entry.length - 1, held = min(position, last);
-  const bool exists =
-      position / kKeyTile == held / kKeyTile && position / page_size == held / page_size;
+  const bool exists = position / kKeyTile == held / kKeyTile;
   return {0,
           entry.first + index,
           position,
@@ -161,8 +160,8 @@ __global__ void rope(Rope k, int lanes) {
         high = has_pair ? P::at(gain, column + half) : P{};
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-          x[i] *= scale * low[i];
-          y[i] *= scale * high[i];
+          x[i] *= scale * (low[i] + k.norm.gain_offset);
+          y[i] *= scale * (high[i] + k.norm.gain_offset);
         }
       }
       if (k.frequencies != nullptr) {

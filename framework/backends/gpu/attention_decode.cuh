@@ -82,8 +82,8 @@ BACKSPOOL_DEVICE void take_head(const Decode& k, Part part, int sequence, int qu
     y[n] = from[i + half];
     squares += x[n] * x[n] + y[n] * y[n];
     if (is_normed) {
-      x[n] *= float(gain[i]);
-      y[n] *= float(gain[i + half]);
+      x[n] *= float(gain[i]) + k.norm.gain_offset;
+      y[n] *= float(gain[i + half]) + k.norm.gain_offset;
     }
   }
   const float scale = is_normed ? rsqrtf(warp_reduce(squares) / k.keys.size + k.norm.eps) : 1;

@@ -15,16 +15,16 @@ __global__ void look_up(kernel::Embedding k) {
   if (row >= k.batch * k.length) return;
   const int64_t id = k.ids[row] - k.first_id, token = id * k.width + column;
   const bool is_held = id >= 0 && id < k.table_rows;
-  const int64_t place = ((k.start != nullptr ? *k.start : 0) + row % k.length) * k.width + column;
+  const int64_t place = row % k.length * k.width + column;
   float sums[N];
   if constexpr (N == 1) {
-    sums[0] = (is_held ? load_weight(k.table, k.width, id, column) : 0) +
+    sums[0] = (is_held ? k.scale * load_weight(k.table, k.width, id, column) : 0) +
               (k.positions ? load(k.positions, place) : 0);
   } else {
     const auto a = is_held ? Pack<T, N>::at(k.table.data, token) : Pack<T, N>{};
     const auto b = k.positions ? Pack<T, N>::at(k.positions.data, place) : Pack<T, N>{};
 #pragma unroll
-    for (int j = 0; j < N; ++j) sums[j] = a[j] + b[j];
+    for (int j = 0; j < N; ++j) sums[j] = k.scale * a[j] + b[j];
   }
   Pack<T, N>::of(sums).put(k.out.data, row * k.width + column);
 }
@@ -90,7 +90,8 @@ __global__ void add_pieces(kernel::EmbeddingBackward k, Sorted sorted) {
   for (int i = 0; i < kPiece; ++i) {
     const bool is_inside = first + i < k.rows;
     ids[i] = is_inside ? sorted.id(first + i) : -1;
-    values[i] = is_inside ? float(k.dy.as<T>()[sorted.row(first + i) * k.width + column]) : 0;
+    values[i] =
+        is_inside ? k.scale * float(k.dy.as<T>()[sorted.row(first + i) * k.width + column]) : 0;
   }
   ids[kPiece] = -1;
   const int32_t carried_id = first > 0 ? sorted.id(first - 1) : -1;

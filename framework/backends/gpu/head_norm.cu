@@ -28,7 +28,9 @@ __global__ void __launch_bounds__(kThreads)
   float gain[kEach], dgain[kEach] = {};
 #pragma unroll
   for (int j = 0; j < kEach; ++j)
-    gain[j] = column(j) < size ? load(is_key ? k.norm.key_gain : k.norm.query_gain, column(j)) : 0;
+    gain[j] = column(j) < size ? load(is_key ? k.norm.key_gain : k.norm.query_gain, column(j)) +
+                                     k.norm.gain_offset
+                               : 0;
 
   for (unsigned first = blockIdx.x * together; first < items; first += gridDim.x * together) {
     const unsigned item = first + threadIdx.x / lanes;

@@ -84,7 +84,8 @@ __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
   each_pack<N, kPacks>(width, [&](int p, int column) {
     float y[N];
 #pragma unroll
-    for (int j = 0; j < N; ++j) y[j] = (x[p][j] - mean) * scale * gain[p][j] + bias[p][j];
+    for (int j = 0; j < N; ++j)
+      y[j] = (x[p][j] - mean) * scale * k.gain_form.of(gain[p][j]) + bias[p][j];
     P::of(y).put(k.y.data, first + column);
   });
   if (k.stats != nullptr && threadIdx.x == 0 && width > 0) {
@@ -123,10 +124,10 @@ __global__ void __launch_bounds__(kMostThreads)
 #pragma unroll
       for (int j = 0; j < N; ++j) {
         const float product = dy[p][j] * (x[p][j] - mean) * scale;
-        dgain[p][j] += product;
+        dgain[p][j] += product * k.gain_form.scale;
         dbias[p][j] += dy[p][j];
-        total += dy[p][j] * gain[j];
-        along += product * gain[j];
+        total += dy[p][j] * k.gain_form.of(gain[j]);
+        along += product * k.gain_form.of(gain[j]);
       }
     });
     const float shift = k.kind == NormKind::layer ? row_reduce(total) / k.width : 0;
@@ -136,7 +137,8 @@ __global__ void __launch_bounds__(kMostThreads)
       float dx[N];
 #pragma unroll
       for (int j = 0; j < N; ++j) {
-        dx[j] = (dy[p][j] * gain[j] - shift - (x[p][j] - mean) * slope) * scale + dsum[p][j];
+        dx[j] = (dy[p][j] * k.gain_form.of(gain[j]) - shift - (x[p][j] - mean) * slope) * scale +
+                dsum[p][j];
       }
       P::of(dx).put(k.dx.data, first + column);
       if (k.dropout) {
