@@ -125,6 +125,13 @@ bool is_description(const fs::path& file) {
          (file.filename().string().starts_with('_') && !file.has_extension());
 }
 
+Split split_of_shard(const fs::path& file, const DataRules& rules) {
+  if (rules.split_names != SplitNames::of_shards) return split_named_by(file.filename());
+  const std::string words = "_" + replaced(lowered(file.stem().string()), ".", "_") + "_";
+  if (words.find("_val_") != std::string::npos) return Split::validation;
+  return words.find("_train_") != std::string::npos ? Split::training : Split::unnamed;
+}
+
 /// Token files that are named for their split, such as train.bin or fineweb_val_000000.bin. None
 /// without any to train on.
 std::vector<fs::path> shards_in(const fs::path& folder, const DataRules& rules) {
@@ -132,7 +139,7 @@ std::vector<fs::path> shards_in(const fs::path& folder, const DataRules& rules) 
   bool has_training = false;
   for (const fs::path& path : children_of(folder)) {
     if (!DataFile::named(path, rules).holds_tokens() || data_extension(path) != ".bin") continue;
-    const Split split = split_named_by(path.filename());
+    const Split split = split_of_shard(path, rules);
     if (is_hidden(path) || split == Split::unnamed) continue;
     shards.push_back(path);
     has_training = has_training || split == Split::training;
@@ -169,13 +176,15 @@ void add_file(const fs::path& path, const DataRules& rules, Split split, Dataset
 }
 
 Split split_within(const fs::path& top, const fs::path& file, const DataRules& rules) {
-  return rules.heeds_split_names ? split_named_by(file.lexically_relative(top)) : Split::unnamed;
+  if (rules.split_names != SplitNames::all) return Split::unnamed;
+  return split_named_by(file.lexically_relative(top));
 }
 
 void add_folder(const fs::path& top, const DataRules& rules, DatasetEntry& entry) {
   std::vector<fs::path> chosen = shards_in(top, rules);
+  const bool has_shards = !chosen.empty();
   PathSet all;
-  if (!chosen.empty()) {
+  if (has_shards) {
     all = children_of(top);
     std::erase_if(all, goes_with_tokens);
   } else {
@@ -188,7 +197,9 @@ void add_folder(const fs::path& top, const DataRules& rules, DatasetEntry& entry
     chosen = data_among(std::move(chosen), rules);
   }
   for (const fs::path& path : chosen) {
-    add_file(path, rules, split_within(top, path, rules), entry);
+    const bool is_named_shard = has_shards && rules.split_names != SplitNames::none;
+    add_file(path, rules,
+             is_named_shard ? split_of_shard(path, rules) : split_within(top, path, rules), entry);
     all.erase(path);
   }
   std::vector<std::string> skipped;

@@ -140,9 +140,10 @@ ConversationData::ConversationData(const DataSpec& spec, const std::vector<Entry
   };
   for (const EntryExamples& entry : entries) {
     const double fraction = held_out != nullptr || entry.validation ? 0 : spec.val_fraction;
+    const bool has_tails = fraction > 0 && spec.data_rules.split_names != SplitNames::of_shards;
     std::vector<Examples> files;
     for (const Examples& file : entry.files) {
-      if (fraction > 0 || files.empty()) files.emplace_back();
+      if (has_tails || files.empty()) files.emplace_back();
       files.back().insert(files.back().end(), file.begin(), file.end());
     }
     for (Examples& file : files) file = pieces_of(file);

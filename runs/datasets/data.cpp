@@ -98,17 +98,10 @@ std::vector<DataFile> files_to_validate_on(const DatasetEntry& entry) {
   return files;
 }
 
-/// Apart from a val.bin, which every rule has known.
-bool has_split_by_name(const DatasetEntry& entry) {
-  return !entry.tests.empty() || std::ranges::any_of(entry.validation, [](const DataFile& file) {
-    return file.path.filename() != "val.bin";
-  });
-}
-
-/// Without its rule and its time.
+/// Without its rule, the + of old splits and its time.
 std::string digests_in(std::string_view fingerprint) {
   if (fingerprint.find(':') == 1) fingerprint.remove_prefix(2);
-  return std::string(fingerprint.substr(0, fingerprint.find('@')));
+  return std::string(fingerprint.substr(0, fingerprint.find_first_of("+@")));
 }
 
 }  // namespace
@@ -132,8 +125,6 @@ RunFiles::RunFiles(const DataSpec& spec) {
   }
   for (const DatasetEntry& entry : entries)
     check_training_files(entry, held_out.empty() ? "used for that" : "replaced by val_dataset");
-  has_named_splits = std::ranges::any_of(entries, has_split_by_name) ||
-                     std::ranges::any_of(others, has_split_by_name);
   note_overlap(files_in(entries), held_out);
   if (held_out.empty()) return;
   for (DatasetEntry& entry : entries) entry.validation.clear();
@@ -152,13 +143,19 @@ int rule_of_fingerprint(std::string_view fingerprint) {
   return std::ranges::count(fingerprint, '-') == 1 ? 1 : 2;
 }
 
+bool tells_of_old_splits(std::string_view fingerprint) {
+  return !fingerprint.empty() &&
+         (rule_of_fingerprint(fingerprint) <= 2 || fingerprint.find('+') != std::string_view::npos);
+}
+
 std::string TrainingData::fingerprint() const {
+  const std::string_view splits = has_old_splits ? "+" : "";
   if (conversations) {
-    return fmt::format("{}:{:016x}{}", kRule, conversations->digest,
+    return fmt::format("{}:{:016x}{}{}", kRule, conversations->digest, splits,
                        template_time ? fmt::format("@{}", *template_time) : "");
   }
-  return fmt::format("{}:{:016x}-{:016x}-{:016x}-{:016x}", kRule, train.fingerprint(),
-                     validation.fingerprint(), train.digest(), validation.digest());
+  return fmt::format("{}:{:016x}-{:016x}-{:016x}-{:016x}{}", kRule, train.fingerprint(),
+                     validation.fingerprint(), train.digest(), validation.digest(), splits);
 }
 
 bool TrainingData::has_fingerprint(std::string_view saved) const {
@@ -168,7 +165,7 @@ bool TrainingData::has_fingerprint(std::string_view saved) const {
 
 bool TrainingData::excuses_change_from(std::string_view saved) const {
   const int rule = rule_of_fingerprint(saved);
-  if (rule >= kRule || (rule == 2 && !conversations && !has_named_splits)) return false;
+  if (rule >= kRule || (rule == 2 && !conversations)) return false;
   note_once(
       "note: the run began under an earlier release's data rule; its data is now read under "
       "today's, which gives other tokens or splits");
@@ -176,6 +173,7 @@ bool TrainingData::excuses_change_from(std::string_view saved) const {
 }
 
 std::shared_ptr<const Tokenizer> DataLoader::tokenizer_for(DataSpec& spec) {
+  if (keeps_old_splits_) spec.data_rules.split_names = SplitNames::of_shards;
   if (spec.tokenizer == "bpe") {
     const RunFiles found(spec);
     std::vector<TrainingText> texts;
@@ -215,6 +213,8 @@ TrainingData DataLoader::load(DataSpec spec, const std::shared_ptr<const Tokeniz
                               int64_t vocab_size, std::string_view saved) {
   // A run that began on documents goes on with them.
   if (saved.find('-') != std::string_view::npos) spec.data_rules.prefers_text = true;
+  if (keeps_old_splits_ || tells_of_old_splits(saved))
+    spec.data_rules.split_names = SplitNames::of_shards;
   const RunFiles found(spec);
   const bool expects_pairs = tokenizer && !spec.data_rules.prompt_fields.empty();
   try {
@@ -233,7 +233,7 @@ TrainingData DataLoader::load(DataSpec spec, const std::shared_ptr<const Tokeniz
 TrainingData DataLoader::load_examples(const DataSpec& spec, const RunFiles& found,
                                        const std::shared_ptr<const Tokenizer>& tokenizer,
                                        int64_t vocab_size, std::string_view saved) {
-  TrainingData data;
+  TrainingData data{.has_old_splits = spec.data_rules.split_names == SplitNames::of_shards};
   const bool has_template = !tokenizer->chat_settings().templates.empty();
   if (has_template) {
     const ChatTemplate format(tokenizer);
@@ -299,8 +299,7 @@ TrainingData DataLoader::load_stream(const DataSpec& spec, const RunFiles& found
     return known.tokens;
   };
 
-  TrainingData data;
-  data.has_named_splits = found.has_named_splits;
+  TrainingData data{.has_old_splits = spec.data_rules.split_names == SplitNames::of_shards};
   for (const DatasetEntry& entry : found.entries) {
     if (tokenizer != nullptr) note_other_tokenizer(entry, *tokenizer);
     TokenStream& tokens = data.entries.emplace_back(tokens_of(entry.files));

@@ -14,6 +14,8 @@ namespace backspool {
 
 /// The version of the way in which files became tokens and splits, when a fingerprint was taken.
 int rule_of_fingerprint(std::string_view fingerprint);
+/// Whether that is the fingerprint of a run whose files are divided by `SplitNames::of_shards`.
+bool tells_of_old_splits(std::string_view fingerprint);
 
 struct TrainingData {
   /// It rises whenever a release reads the same files otherwise. Only the latest rule is kept.
@@ -24,7 +26,8 @@ struct TrainingData {
   std::vector<TokenStream> entries;
   std::vector<std::string> summary;  ///< Lines that say what was read.
   bool is_lone_text = false;         ///< Each split is from one text file.
-  bool has_named_splits = false;     ///< A file's name kept it out of training.
+  /// It is divided by `SplitNames::of_shards`. The fingerprint says so, and so every later save.
+  bool has_old_splits = false;
 
   /// Null unless a record is a conversation. The streams are then only for reports: `train` has the
   /// examples' tokens, and `validation` those that count.
@@ -51,12 +54,13 @@ struct RunFiles {
 
   std::vector<DatasetEntry> entries;
   std::vector<DataFile> held_out;
-  bool has_named_splits = false;  ///< As in TrainingData.
 };
 
 /// Remembers what it loads, so that a sweep tokenizes its data once.
 class DataLoader {
  public:
+  /// Divides all later data by `SplitNames::of_shards`, for a sweep that began so.
+  void keep_old_splits() { keeps_old_splits_ = true; }
   /// What the `tokenizer` key names, which this fills in. Null for token files without one.
   std::shared_ptr<const Tokenizer> tokenizer_for(DataSpec& spec);
   /// `saved` is the fingerprint of the run whose data this is, if that has begun.
@@ -79,6 +83,7 @@ class DataLoader {
   std::map<std::tuple<std::vector<DataFile>, DataRules, uint64_t, int64_t>, Corpus> corpora_;
   std::map<std::tuple<std::vector<DataFile>, DataRules, uint64_t, int64_t, int64_t>, Examples>
       examples_;
+  bool keeps_old_splits_ = false;
   std::time_t made_ = std::time(nullptr);
 };
 

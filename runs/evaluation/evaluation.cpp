@@ -81,7 +81,7 @@ TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& sou
     spec.dataset_weights.clear();
     spec.data_rules = options.data_rules;
     spec.data_rules.ends_lone_text = options.split == "train" || options.split == "val";
-    spec.data_rules.heeds_split_names = spec.data_rules.ends_lone_text;
+    if (!spec.data_rules.ends_lone_text) spec.data_rules.split_names = SplitNames::none;
   }
   // A run's own conversations are cut as they were for it.
   spec.block_size = options.data.empty() && !options.context
@@ -212,7 +212,7 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
                                        : parse_hellaswag(record);
   };
   DataRules rules = options.data_rules;
-  rules.heeds_split_names = false;
+  rules.split_names = SplitNames::none;
   const std::vector<Question> questions = read_questions(files_in(find_data(options.data, rules)),
                                                          options.limit.value_or(INT64_MAX), parse);
   if (questions.empty()) refuse("{} has no examples", options.data[0]);

@@ -25,15 +25,36 @@ bool has_begun(const TrainConfig& config) {
   return !config.overwrite && fs::exists(fs::path(config.out_dir) / "config.yaml");
 }
 
-std::optional<RunState> last_state(const TrainConfig& config) {
-  const fs::path last = current_version(fs::path(config.out_dir) / "last");
+std::optional<RunState> last_state(const fs::path& run_dir) {
+  const fs::path last = current_version(run_dir / "last");
   return is_checkpoint(last) ? std::optional(RunState::read(last)) : std::nullopt;
+}
+
+std::string saved_fingerprint(const fs::path& run_dir) try {
+  const std::optional<RunState> last = last_state(run_dir);
+  return last ? last->data_fingerprint : Outcome::read(run_dir).data_fingerprint;
+} catch (const InputError&) {  // A damaged run is refused later, if the sweep still has it.
+  return "";
 }
 
 }  // namespace
 
 TrainConfig saved_config(const fs::path& run_dir) {
   return TrainConfig::from(read_config_file(run_dir / "config.yaml").settings);
+}
+
+std::vector<Settings> configs_from_first_release(const fs::path& folder) {
+  std::vector<Settings> configs;
+  std::error_code missing;
+  for (const fs::path& run : fs::directory_iterator(folder, missing)) {
+    if (!fs::exists(run / "metrics.jsonl", missing) || !is_present(run / "config.yaml")) continue;
+    Settings saved = read_config_file(run / "config.yaml").settings;
+    // That release had no such key. A run gains it when it is resumed, and its data then tells.
+    if (std::ranges::count(saved, "examples_per_update", &Setting::key) == 0 ||
+        tells_of_old_splits(saved_fingerprint(run)))
+      configs.push_back(std::move(saved));
+  }
+  return configs;
 }
 
 bool is_extended(const SweepRun& run) {
@@ -47,7 +68,7 @@ bool is_extended(const SweepRun& run) {
 Settings settings_to_go_on(const SweepRun& run, const Outcome& earlier) {
   Settings settings = run.settings;
   settings.push_back({"resume", {"auto"}});
-  if (last_state(run.plan.config)) settings.push_back({"base_model", {base_of(run)}});
+  if (last_state(run.plan.config.out_dir)) settings.push_back({"base_model", {base_of(run)}});
   // A schedule that has ended at a rate of 0 would teach nothing more, so it is stretched.
   if (earlier.extended_from > 0 && run.plan.config.min_lr == 0 && !is_given(run, "lr_decay_iters"))
     settings.push_back({"lr_decay_iters", {}});
@@ -72,7 +93,8 @@ void check_earlier_run(const SweepRun& run) {
 
   const Outcome earlier = Outcome::read(config.out_dir);
   std::string first_weights = earlier.model_fingerprint;
-  if (first_weights.empty()) first_weights = last_state(config).value_or(RunState()).first_weights;
+  if (first_weights.empty())
+    first_weights = last_state(config.out_dir).value_or(RunState()).first_weights;
   const bool grows = is_extended(run);
   const bool is_timed = !config.max_iters;
   const auto matters = [&](const Option& key) {

@@ -9,6 +9,9 @@ namespace backspool {
 /// The config.yaml of a run that has begun.
 TrainConfig saved_config(const fs::path& run_dir);
 
+/// The configs of the runs in a sweep's folder, if release 0.1 began it.
+std::vector<Settings> configs_from_first_release(const fs::path& folder);
+
 /// Whether the run has begun, and is now to be longer than it was planned.
 bool is_extended(const SweepRun& run);
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "framework/core/reporting.h"
+#include "runs/sweeps/earlier_run.h"
 #include "runs/sweeps/folder_names.h"
 #include "runs/training/defaults.h"
 #include "runs/training/length.h"
@@ -58,6 +59,16 @@ size_t count_runs(const Settings& swept) {
   return count;
 }
 
+/// All runs of a sweep are made alike, whichever release began it.
+void keep_first_release_defaults(const fs::path& folder, Settings& shared, DataLoader& loader) {
+  for (const Settings& saved : configs_from_first_release(folder)) {
+    loader.keep_old_splits();
+    const Settings unchosen = unchosen_keys_of(saved);
+    shared.insert(shared.begin(), unchosen.begin(), unchosen.end());
+    if (!unchosen.empty()) return;
+  }
+}
+
 }  // namespace
 
 Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader)
@@ -70,8 +81,7 @@ Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader
   const TrainConfig base = TrainConfig::from(shared);
   const ThreadScope threads(base.runtime);
   out_dir = expand_home(base.out_dir);
-  const Settings unchosen = base.overwrite ? Settings() : unchosen_keys_of_runs_in(out_dir);
-  shared.insert(shared.begin(), unchosen.begin(), unchosen.end());
+  if (!base.overwrite) keep_first_release_defaults(out_dir, shared, loader);
   for (const Setting& list : swept) axes.push_back(list.key);
   const auto sample = options_from<SampleOptions>(contents.sections["sample"]);
 

@@ -8,7 +8,6 @@
 #include <cmath>
 
 #include "framework/core/reporting.h"
-#include "runs/settings/config_file.h"
 #include "runs/training/length.h"
 
 namespace backspool {
@@ -159,21 +158,14 @@ bool is_chosen_once(std::string_view key) {
   return key == "eval_interval" || key == "eval_iters" || key == "log_interval";
 }
 
-Settings unchosen_keys_of_runs_in(const fs::path& folder) {
-  std::error_code missing;
-  for (const fs::path& run : fs::directory_iterator(folder, missing)) {
-    if (!fs::exists(run / "metrics.jsonl", missing) || !is_present(run / "config.yaml")) continue;
-    Settings saved = read_config_file(run / "config.yaml").settings;
-    if (std::ranges::count(saved, "examples_per_update", &Setting::key) > 0 ||
-        !TrainConfig::from(saved).starts_from_model())
-      continue;
-    std::erase_if(saved, [](const Setting& s) {
-      return s.key != "max_iters" &&
-             (s.key == "epochs" || std::ranges::count(kChoosable, s.key) == 0);
-    });
-    return saved;
-  }
-  return {};
+Settings unchosen_keys_of(Settings saved) {
+  if (has_value(saved, "examples_per_update") || !TrainConfig::from(saved).starts_from_model())
+    return {};
+  std::erase_if(saved, [](const Setting& s) {
+    return s.key != "max_iters" &&
+           (s.key == "epochs" || std::ranges::count(kChoosable, s.key) == 0);
+  });
+  return saved;
 }
 
 }  // namespace backspool

@@ -29,7 +29,8 @@ std::string choices_of(const Plan& plan);
 /// Whether a resumed fine-tune keeps the key's value, which other runs set anew each time.
 bool is_chosen_once(std::string_view key);
 
-/// If the sweep in `folder` began before fine-tunes chose their keys: the values that it has.
-Settings unchosen_keys_of_runs_in(const fs::path& folder);
+/// Of the config of a run that release 0.1 began: its values of the keys that a fine-tune would
+/// now choose. None if it is no fine-tune.
+Settings unchosen_keys_of(Settings saved);
 
 }  // namespace backspool

@@ -242,11 +242,42 @@ def test_a_run_of_an_earlier_data_rule_resumes_under_todays():
     refused(["text.txt", "changed"], "train", "run.yaml", "--resume", max_iters=9, **keys)
 
 
-def test_a_run_whose_conversations_are_now_split_otherwise_goes_on():
+def test_a_stored_run_keeps_its_division_of_conversations():
+    """Its folder has a test.jsonl, and its one tail is from that. Its config has a data_rule."""
     shutil.copytree(ROOT / "tests/fixtures/rule_2", ".", dirs_exist_ok=True)
-    refused("train_on", "train", "run.yaml", "--resume", out_dir="run", train_on="all")
-    log = run("train", "run.yaml", "--resume", out_dir="run", max_iters=7).err
-    assert "earlier release's data rule" in log and "training: 18 examples" in log
+    resume = ("train", "run.yaml", "--resume", "--out_dir=run")
+    refused("train_on", *resume, train_on="all")
+    assert "data_rule means nothing here" in run(*resume, max_iters=6).err
+    log = run(*resume, max_iters=7).err
+    assert "training: 27 examples" in log and "data rule" not in log and "data_rule" not in log
+    assert row("eval", m="run/last")["tokens"] > 0
+    assert "training: 18 examples" in run("train", "run.yaml", max_iters=1, out_dir="new").err
+    write("chats/test.jsonl", '{"prompt": "a", "completion": "1"}')
+    refused(["chats", "changed"], *resume, max_iters=8)
+
+
+def test_a_stored_run_and_sweep_go_on_with_a_file_named_as_a_split():
+    shutil.copytree(ROOT / "tests/fixtures/tuned_1", ".", dirs_exist_ok=True)
+    shutil.copytree("swept/seed1", "alone")
+    Path("data").mkdir()
+    Path("text.txt").rename("data/test.txt")
+    expected = json.loads(Path("losses.jsonl").read_text().splitlines()[-1])["val_loss"]
+    for updates in (10, 20):
+        run("train", "--resume", out_dir="alone", base="base", dataset="data", max_iters=updates)
+        run("sweep", "sweep.yaml", dataset="data", max_iters=updates, seed="1,2")
+    for folder in ("alone", "swept/seed1"):
+        assert metrics(folder, "val_loss")[-1] == pytest.approx(expected, abs=1e-5)
+        assert row("eval", m=f"{folder}/last")["tokens"] == 680 // 10 - 1
+    refused("other splits", "train", init_from="base", dataset="data", out_dir="new")
+
+
+def test_a_stored_run_skips_the_shards_that_it_skipped():
+    shutil.copytree(ROOT / "tests/fixtures/version_1", ".", dirs_exist_ok=True)
+    shutil.copy("tokens/train.bin", "tokens/dev.bin")
+    for updates in (6, 7):
+        keys = {"out_dir": "run", "dataset": "tokens", "max_iters": updates}
+        log = run("train", "run.yaml", "--resume", **keys).err
+        assert "skipped in" in log and "dev.bin" in log and "data rule" not in log
 
 
 def test_a_token_file_goes_with_a_tokenizer_whose_side_files_add_tokens(tiny):
