@@ -62,6 +62,7 @@ struct Draw {
   int32_t adjustments_at = 0, adjustments = 0;  ///< Of different tokens. They are left unspecified.
   int32_t recent_at = 0, recent = 0;  ///< Drawn tokens that the adjustments do not count yet.
   int32_t results_at = 0, alternatives = 0;
+  int32_t mask = -1;  ///< If it is not negative, only the tokens in this one of the masks may win.
 
   BACKSPOOL_PORTABLE uint64_t key() const { return uint64_t{key_high} << 32 | key_low; }
   BACKSPOOL_PORTABLE float altered(float logit, const Adjustment& adjustment) const {
@@ -79,7 +80,8 @@ struct Draw {
 ///
 /// The winner goes to drawn[r] and to ids[results_at], and the `alternatives` likeliest tokens
 /// follow it there. Beside each, `logprobs` gets the log softmax of the unaltered logits. If that
-/// is not a number, the winner is 0 and there are no alternatives.
+/// is not a number, the winner is 0 and there are no alternatives. It is also 0 if no token may
+/// win.
 struct Sample {
   float* logits = nullptr;  ///< [rows, columns], padded from `classes` on. Left unspecified.
   int32_t* table = nullptr;
@@ -88,7 +90,15 @@ struct Sample {
   int32_t* ids = nullptr;  ///< May be pinned host memory, like `logprobs`.
   float* logprobs = nullptr;
   int64_t rows = 0, columns = 0, classes = 0;
+  const int32_t* masks = nullptr;  ///< Each has a bit for each class, in whole words.
 
+  BACKSPOOL_PORTABLE static int64_t mask_words(int64_t classes) { return (classes + 31) / 32; }
+  BACKSPOOL_PORTABLE static bool allows(const int32_t* mask, int64_t token) {
+    return mask == nullptr || (mask[token >> 5] >> (token & 31) & 1) != 0;
+  }
+  BACKSPOOL_PORTABLE const int32_t* mask_of(const Draw& draw) const {
+    return draw.mask < 0 ? nullptr : masks + draw.mask * mask_words(classes);
+  }
   BACKSPOOL_PORTABLE const Draw& draw(int64_t row) const {
     return reinterpret_cast<const Draw*>(table + draws_at)[row];
   }

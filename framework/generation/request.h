@@ -4,12 +4,16 @@
 #include <cstdint>
 #include <exception>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "framework/core/layer_kinds.h"
 
 namespace backspool {
+
+class Constraint;
+struct ReplyRules;
 
 struct GenerationRequest {
   static constexpr int64_t kMostAlternatives = 20, kLongestDraft = 32;
@@ -30,6 +34,10 @@ struct GenerationRequest {
   bool scores_prompt = false;             ///< Whether the prompt's own tokens get logprobs.
   bool starts_text = false;  ///< As a reply does. Otherwise the text goes on from the prompt's.
   bool skips_special_tokens = false;  ///< Whether they are left out of the text.
+  std::vector<int32_t> shown_tokens;  ///< Special tokens that stay in the text all the same.
+  std::string grammar;                ///< In EBNF, for whoever compiles it into the constraint.
+  std::shared_ptr<const Constraint> constraint;  ///< What each sample must be; null if anything.
+  std::shared_ptr<const ReplyRules> reply;       ///< For whoever reads reasoning and tool calls.
 
   /// Refuses a prompt that is empty or longer than the context, an id past the vocabulary, and a
   /// number past its limit.

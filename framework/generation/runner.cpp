@@ -47,22 +47,61 @@ Runner::Runner(const LanguageModel& model, int64_t pages, int64_t context, int64
       ids_(device_.allocate_pinned(2 * kResultsOfRow * drawn_.bytes())),
       logprobs_(device_.allocate_pinned(2 * kResultsOfRow * drawn_.bytes())) {}
 
-Runner::Results Runner::launch(std::span<Segment> segments) {
+Runner::Results Runner::launch(std::span<Segment> segments,
+                               const std::function<void()>& fill_masks) {
   turn_ = 1 - turn_;
   const bool only_decodes = std::ranges::all_of(segments, &Segment::only_decodes);
   const Layout layout = write_table(segments, only_decodes);
   feed(layout);
-  if (only_decodes && ++graphs_[layout.tokens].uses > kUsesBeforeGraph) {
-    // One that fails is dropped, since it may not have warmed up.
-    std::unique_ptr<Replay> replay = std::move(graphs_[layout.tokens].replay);
-    if (!replay) replay = std::make_unique<Replay>(device_, [this, layout] { forward(layout); });
-    (*replay)();
-    graphs_[layout.tokens].replay = std::move(replay);
+  if (layout.masks == 0) {
+    enqueue(layout, Part::whole, only_decodes);
   } else {
-    forward(layout);
+    place_masks(segments);
+    enqueue(layout, Part::layers, only_decodes);
+    fill_masks();
+    masks_.view_rows(0, layout.masks).upload(staged_masks_.get());
+    enqueue(layout, Part::draws, only_decodes);
   }
   return {device_.record(), static_cast<int32_t*>(ids_.get()),
           static_cast<float*>(logprobs_.get())};
+}
+
+void Runner::place_masks(std::span<Segment> segments) {
+  const int64_t words = kernel::Sample::mask_words(model_.vocab_size());
+  if (!masks_) {
+    staged_masks_ = device_.allocate_pinned(rows_ * words * int64_t{sizeof(int32_t)});
+    masks_ = Tensor::empty(device_, {rows_, words}, DType::int32);
+  }
+  const std::span all(static_cast<int32_t*>(staged_masks_.get()), masks_.count());
+  for (Segment& segment : segments) {
+    const int64_t count =
+        std::ranges::count_if(segment.draws, [](const kernel::Draw& d) { return d.mask >= 0; });
+    if (count > 0)
+      segment.masks = all.subspan((segment.draws.back().mask + 1 - count) * words, count * words);
+  }
+}
+
+void Runner::enqueue(const Layout& layout, Part part, bool only_decodes) {
+  if (!only_decodes) return run(layout, part);
+  Graph& graph = graphs_[{layout.tokens, part}];
+  if (++graph.uses <= kUsesBeforeGraph || (part == Part::layers && !hidden_))
+    return run(layout, part);
+  // One that fails is dropped, since it may not have warmed up.
+  std::unique_ptr<Replay> replay = std::move(graph.replay);
+  if (!replay)
+    replay = std::make_unique<Replay>(device_, [this, layout, part] { run(layout, part); });
+  (*replay)();
+  graph.replay = std::move(replay);
+}
+
+void Runner::run(const Layout& layout, Part part) {
+  const Tensor all = part == Part::draws ? hidden_ : forward(layout);
+  if (layout.rows == 0) return;
+  // Before a pipeline's last stage, the hidden states only stand in, and all of them are there.
+  const Tensor hidden = all.view_rows(0, layout.rows);
+  if (part != Part::layers) return draw(layout, hidden);
+  if (!hidden_) hidden_ = Tensor::empty(device_, {rows_, hidden.columns()}, hidden.dtype());
+  hidden_.view_rows(0, layout.rows).copy_from(hidden);
 }
 
 Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decodes) {
@@ -111,6 +150,7 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
     for (kernel::Draw& draw : segment->draws) {
       draw.adjustments_at =
           static_cast<int32_t>(append(segment->adjustments.first(draw.adjustments)));
+      if (draw.mask >= 0) draw.mask = static_cast<int32_t>(layout.masks++);
       draw.recent_at = picked + 1 - draw.recent;
       draw.results_at = static_cast<int32_t>((turn_ * rows_ + row) * kResultsOfRow);
       put(layout.picked_at(), row, picked++);
@@ -139,10 +179,10 @@ void Runner::feed(const Layout& layout) {
                                           .ids = layout.tokens});
 }
 
-void Runner::forward(const Layout& layout) const {
+Tensor Runner::forward(const Layout& layout) const {
   const auto part = [&](int64_t at, int64_t count) { return table_.view(at, {1, count}); };
   const Tensor picked = part(layout.picked_at(), layout.draws_at() - layout.picked_at());
-  const Tensor hidden = model_.hidden_states(
+  return model_.hidden_states(
       part(0, layout.tokens),
       {.cache = &cache_,
        .sequences = {.words = part(layout.entries_at(), table_.count() - layout.entries_at()),
@@ -152,9 +192,10 @@ void Runner::forward(const Layout& layout) const {
                      .context = context_},
        .picked = layout.rows < layout.tokens ? picked : Tensor(),
        .packing = {.positions = part(layout.positions_at(), layout.tokens)}});
-  if (layout.rows == 0) return;
-  // Before a pipeline's last stage, the hidden states only stand in, and all of them are there.
-  const Tensor logits = model_.logits(hidden.view_rows(0, layout.rows));
+}
+
+void Runner::draw(const Layout& layout, const Tensor& hidden) const {
+  const Tensor logits = model_.logits(hidden);
   backspool::launch(device_, kernel::Sample{.logits = logits.data<float>(),
                                             .table = table_.data<int32_t>(),
                                             .draws_at = layout.draws_at(),
@@ -163,7 +204,8 @@ void Runner::forward(const Layout& layout) const {
                                             .logprobs = static_cast<float*>(logprobs_.get()),
                                             .rows = layout.rows,
                                             .columns = logits.columns(),
-                                            .classes = model_.vocab_size()});
+                                            .classes = model_.vocab_size(),
+                                            .masks = masks_ ? masks_.data<int32_t>() : nullptr});
 }
 
 }  // namespace backspool

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <map>
 #include <span>
 
@@ -20,6 +21,7 @@ struct Segment {
   std::span<const kernel::Adjustment> adjustments;
   std::vector<kernel::Draw> draws;  ///< For the last tokens. The runner fills in their places.
   int32_t first_row = 0;            ///< The same.
+  std::span<int32_t> masks;         ///< The same: room for those of its draws that have one.
 
   bool only_decodes() const { return ids.size() == 1 && draws.size() == 1 && draws[0].given < 0; }
 };
@@ -39,13 +41,14 @@ class Runner {
   Runner(const LanguageModel& model, int64_t pages, int64_t context, int64_t rows);
 
   const KvCache& cache() const { return cache_; }
-  /// Enqueues a pass, without waiting for the device.
-  Results launch(std::span<Segment> segments);
+  /// Enqueues a pass, without waiting for the device. If any draw has a mask, `fill_masks` is
+  /// called while the device runs the model's layers. It first waits for the pass before.
+  Results launch(std::span<Segment> segments, const std::function<void()>& fill_masks);
 
  private:
   /// All that the kernels' launches depend on. The rest is in the table.
   struct Layout {
-    int64_t tokens = 0, rows = 0, sequences = 0, singles = 0, longest = 0;
+    int64_t tokens = 0, rows = 0, sequences = 0, singles = 0, longest = 0, masks = 0;
 
     // The table's parts, after the ids. Pages and adjustments come last.
     int64_t positions_at() const { return tokens; }
@@ -53,6 +56,8 @@ class Runner {
     int64_t draws_at() const;
     int64_t entries_at() const;
   };
+  /// A pass is whole, or is enqueued in two halves with its masks between them.
+  enum class Part : uint8_t { whole, layers, draws };
   struct Graph {
     int64_t uses = 0;
     std::unique_ptr<Replay> replay;
@@ -60,7 +65,11 @@ class Runner {
 
   Layout write_table(std::span<Segment> segments, bool only_decodes);
   void feed(const Layout& layout);
-  void forward(const Layout& layout) const;
+  void place_masks(std::span<Segment> segments);
+  void enqueue(const Layout& layout, Part part, bool only_decodes);
+  void run(const Layout& layout, Part part);
+  Tensor forward(const Layout& layout) const;
+  void draw(const Layout& layout, const Tensor& hidden) const;
 
   const LanguageModel& model_;
   Device& device_;
@@ -72,7 +81,11 @@ class Runner {
   int turn_ = 0;
   std::array<Memory, 2> staged_;
   Memory ids_, logprobs_;
-  std::map<int64_t, Graph> graphs_;  ///< For passes that only decode, by their size.
+  // These three are made for the first pass with a mask.
+  Memory staged_masks_;
+  Tensor masks_, hidden_;
+  /// For passes that only decode, by their size.
+  std::map<std::pair<int64_t, Part>, Graph> graphs_;
 };
 
 }  // namespace backspool

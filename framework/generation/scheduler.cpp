@@ -1,5 +1,7 @@
 #include "framework/generation/scheduler.h"
 
+#include <omp.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -43,6 +45,12 @@ int64_t pages_that_fit(const LanguageModel& model) {
   ranks.sum_on_host(of_rank);
   std::erase(of_rank, 0);  // A dry run hears from no other rank.
   return static_cast<int64_t>(std::ranges::min(of_rank));
+}
+
+/// Beside a GPU, some cores stay free, since a thread that must wait for one holds up the step.
+int mask_threads(const LanguageModel& model) {
+  const int all = omp_get_max_threads();
+  return model.store().device().info().is_gpu ? std::clamp(all * 3 / 4, 1, 16) : all;
 }
 
 int64_t context_within(const LanguageModel& model, const SchedulerLimits& limits) {
@@ -99,7 +107,7 @@ std::vector<SampleUpdate> Scheduler::step() {
   Batch batch = plan();
   if (!batch.segments.empty()) {
     try {
-      batch.results = runner_.launch(batch.segments);
+      batch.results = runner_.launch(batch.segments, [&] { fill_masks(batch); });
     } catch (const std::exception&) {
       if (model_.mesh().world.size() > 1) throw;
       abandon(batch, std::current_exception());
@@ -223,6 +231,23 @@ bool Scheduler::should_wait(const Sequence& sequence, int64_t cached) const {
            return other->blocks.listed < enough && enough <= other->prefill_length &&
                   std::equal(usable.begin(), usable.begin() + enough, other->tokens().begin());
          });
+}
+
+// A mask depends on the token before it, which the pass in flight is drawing. The device has the
+// next pass's layers to run meanwhile.
+void Scheduler::fill_masks(const Batch& batch) {
+  if (in_flight_) collect(*std::exchange(in_flight_, std::nullopt));
+  std::vector<size_t> masked;
+  for (size_t i = 0; i < batch.segments.size(); ++i) {
+    if (!batch.segments[i].masks.empty() && !batch.sequences[i]->is_done) masked.push_back(i);
+  }
+  const size_t words = kernel::Sample::mask_words(model_.vocab_size());
+#pragma omp parallel for schedule(dynamic) num_threads(mask_threads(model_)) if (masked.size() > 2)
+  for (const size_t i : masked) {
+    const Segment& segment = batch.segments[i];
+    batch.sequences[i]->fill_masks(std::span(segment.ids).last(segment.masks.size() / words - 1),
+                                   segment.masks);
+  }
 }
 
 void Scheduler::collect(const Batch& batch) {

@@ -64,6 +64,7 @@ class Scheduler {
   bool should_wait(const Sequence& sequence, int64_t cached) const;
   /// Frees its pages. What they held is recomputed when it runs again, unless it is still cached.
   void preempt(size_t index);
+  void fill_masks(const Batch& batch);
   void collect(const Batch& batch);
   void abandon(const Batch& batch, const std::exception_ptr& failure);
   void release(Sequence& sequence);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "framework/core/error.h"
 #include "framework/core/random.h"
@@ -70,14 +71,18 @@ kernel::Draw Sequence::draw_at(int64_t position) const {
           .given = ahead < 0 ? tokens_[position + 1] : -1,
           .adjustments = static_cast<int32_t>(ahead < 0 ? 0 : adjustments_.size()),
           .recent = static_cast<int32_t>(ahead > 0 && has_penalty(s) ? ahead : 0),
-          .alternatives = std::min(static_cast<int32_t>(request_->alternatives), classes_)};
+          .alternatives = std::min(static_cast<int32_t>(request_->alternatives), classes_),
+          .mask = ahead >= 0 && request_->constraint ? 0 : -1};
 }
 
 void Sequence::take(ScoredToken token, SampleUpdate& update) {
   if (std::isnan(token.logprob)) {
-    update.finish = Finish::failed;
-    update.failure = std::make_exception_ptr(
+    failure_ = std::make_exception_ptr(
         Error("the model's logits are not finite; its weights may be damaged"));
+  }
+  if (failure_) {
+    update.finish = Finish::failed;
+    update.failure = failure_;
     return;
   }
   if (is_scoring()) {
@@ -86,12 +91,31 @@ void Sequence::take(ScoredToken token, SampleUpdate& update) {
   } else {
     ++drawn_;
     tokens_.push_back(token.id);
+    if (request_->constraint) unmatched_.push_back(token.id);
     if (has_penalty(request_->sampling)) ++adjustment(token.id).draws;
     if (std::ranges::count(request_->stop_tokens, token.id) > 0) update.finish = Finish::stop;
     update.tokens.push_back(std::move(token));
   }
   if (update.finish == Finish::not_yet && room() == 0 && !is_scoring())
     update.finish = Finish::length;
+}
+
+void Sequence::fill_masks(std::span<const int32_t> draft, std::span<int32_t> masks) noexcept try {
+  const size_t words = masks.size() / (draft.size() + 1);
+  if (!matcher_) matcher_ = request_->constraint->start(request_->stop_tokens);
+  const bool follows = std::ranges::all_of(std::exchange(unmatched_, {}),
+                                           [&](int32_t token) { return matcher_->accept(token); });
+  matcher_->fill(masks.first(words));
+  require(
+      follows && std::ranges::any_of(masks.first(words), [](int32_t bits) { return bits != 0; }),
+      "no token that the model may draw can continue the reply within its schema or pattern");
+  // A draft token that the constraint refuses cannot be drawn, so the masks after it are not used.
+  size_t accepted = 0;
+  while (accepted < draft.size() && matcher_->accept(draft[accepted]))
+    matcher_->fill(masks.subspan(++accepted * words, words));
+  matcher_->roll_back(static_cast<int64_t>(accepted));
+} catch (...) {
+  failure_ = std::current_exception();
 }
 
 // Prompt lookup: if the latest tokens have come before, what followed then may follow now. A longer

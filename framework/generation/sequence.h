@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "framework/backends/generation_kernels.h"
+#include "framework/generation/constraint.h"
 #include "framework/generation/page_table.h"
 #include "framework/generation/request.h"
 
@@ -36,6 +37,10 @@ class Sequence {
   /// Takes the result for `first_wanted()`.
   void take(ScoredToken token, SampleUpdate& update);
 
+  /// Under a constraint: fills a mask for the next token, and one more after each token of the
+  /// draft. If that fails, so does the sample, at its next `take`.
+  void fill_masks(std::span<const int32_t> draft, std::span<int32_t> masks) noexcept;
+
   /// For speculative decoding: at most `most` tokens that may come next, or none.
   std::vector<int32_t> propose_draft(int64_t most) const;
   void record_draft(bool was_any_accepted);
@@ -59,6 +64,9 @@ class Sequence {
   int32_t classes_ = 0, drawable_ = 0;
   std::vector<kernel::Adjustment> adjustments_;
   std::unordered_map<int32_t, size_t> adjustment_of_;
+  std::unique_ptr<Matcher> matcher_;
+  std::vector<int32_t> unmatched_;  ///< Drawn since the last mask.
+  std::exception_ptr failure_;
 };
 
 }  // namespace backspool

@@ -50,9 +50,10 @@ struct Parcel {
 
   void pass(GenerationRequest& request) {
     // A new field does not compile until it is passed too.
-    auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n] = request;
-    [this](auto&... fields) { (this->pass(fields), ...); }(a, b, c, d, e, f, g, h, i, j, k, l, m,
-                                                           n);
+    // Each rank compiles its own constraint, and only the first reads the reply.
+    auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, constraint, reply] = request;
+    [this](auto&... fields) { (this->pass(fields), ...); }(a, b, c, d, e, f, g, h, i, j, k, l, m, n,
+                                                           o, p);
   }
 
   bool is_filling = false;

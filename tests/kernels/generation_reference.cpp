@@ -70,7 +70,11 @@ void run_reference(const kernel::Sample& k, const Arrays& m) {
     const double* row = m.at(k.logits) + r * k.columns;
     const std::vector<double> logits(row, row + k.classes);
     const double total = log_sum_exp(logits.data(), std::ssize(logits));
-    const std::vector<double> scores = altered_scores(logits, d, m.at(k.table));
+    std::vector<double> scores = altered_scores(logits, d, m.at(k.table));
+    for (int64_t c = 0; d.mask >= 0 && c < std::ssize(scores); ++c) {
+      const int64_t word = std::lround(m.at(k.masks)[d.mask * ((k.classes + 31) / 32) + c / 32]);
+      if ((word >> (c % 32) & 1) == 0) scores[c] = -HUGE_VAL;
+    }
     std::vector<int64_t> ids(k.classes);
     std::iota(ids.begin(), ids.end(), 0);
     if (std::isnan(total)) {

@@ -46,8 +46,22 @@ const std::vector<kernel::Draw>& kinds_of_draw() {
   return kAll;
 }
 
+/// They keep a half, a sixteenth and a few of the tokens, and always token 0.
+std::vector<double> three_masks(int32_t classes) {
+  std::vector<double> masks;
+  for (const int64_t one_in : {2, 16, classes / 4 + 1}) {
+    for (int32_t first = 0; first < classes; first += 32) {
+      uint32_t word = first == 0 ? 1 : 0;
+      for (int bit = 0; bit < 32; ++bit)
+        word |= random_bits(one_in, first + bit) % one_in == 0 ? 1U << bit : 0;
+      masks.push_back(static_cast<int32_t>(word));
+    }
+  }
+  return masks;
+}
+
 void check_draws(Arrays& a, int32_t classes, int64_t columns, int64_t rows, double mean,
-                 double step) {
+                 double step, bool has_masks) {
   constexpr int32_t kDrawsAt = 3, kResults = 21, kWords = sizeof(kernel::Draw) / 4;
   std::vector<double> table(kDrawsAt + rows * kWords), logits(rows * columns, NAN);
   for (int32_t r = 0; r < rows; ++r) {
@@ -64,6 +78,7 @@ void check_draws(Arrays& a, int32_t classes, int64_t columns, int64_t rows, doub
     draw.drawable = r % 3 == 2 ? classes - classes / 3 : classes;
     draw.alternatives = std::min(draw.alternatives, classes);
     draw.adjustments = std::min(draw.adjustments, classes);
+    if (has_masks) draw.mask = (r + r / 14) % 4 - 1;
     if (draw.given >= 0) draw.given = next(classes);
     draw.recent_at = static_cast<int32_t>(table.size());
     for (int32_t i = 0; i < draw.recent; ++i) table.push_back(next(std::min(classes, 20)));
@@ -75,11 +90,12 @@ void check_draws(Arrays& a, int32_t classes, int64_t columns, int64_t rows, doub
     }
     put_record(table, kDrawsAt + r * kWords, draw);
   }
-  a.check(kernel::Sample{a.holding(kFloat, logits).as<float>(),
-                         a.holding(DType::int32, table).as<int32_t>(), kDrawsAt,
-                         a.ints(rows, -1, 0), a.ints(rows * kResults, -1, 0),
-                         a.floats(rows * kResults), rows, columns, classes},
-          2);
+  a.check(
+      kernel::Sample{a.holding(kFloat, logits).as<float>(),
+                     a.holding(DType::int32, table).as<int32_t>(), kDrawsAt, a.ints(rows, -1, 0),
+                     a.ints(rows * kResults, -1, 0), a.floats(rows * kResults), rows, columns,
+                     classes, a.holding(DType::int32, three_masks(classes)).as<int32_t>()},
+      2);
 }
 
 TEST_P(Kernels, Sample) {
@@ -90,8 +106,10 @@ TEST_P(Kernels, Sample) {
           fmt::format("{} classes around {}", classes, mean),
           [&, mean = mean, step = step](Arrays& a) {
             if (a.type != kFloat) return;
-            check_draws(a, classes, mean < 0 ? round_up(classes, 64) : classes,
-                        classes > 10'000 ? 14 : 42, mean, step);
+            for (const bool has_masks : {false, true}) {
+              check_draws(a, classes, mean < 0 ? round_up(classes, 64) : classes,
+                          classes > 10'000 ? 14 : 42, mean, step, has_masks);
+            }
           },
           classes < 1000);
     }

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <functional>
+#include <limits>
 #include <span>
 
 #include "framework/backends/cpu/scratch.h"
@@ -39,12 +40,12 @@ float nucleus_floor(std::span<float> scores, float top, const kernel::Draw& samp
 std::span<float> contenders(std::span<const float> scores, int64_t top_k, float* to) {
   constexpr int64_t kShortRun = 32;
   const int64_t runs = std::ssize(scores) / kShortRun;
-  float least = -HUGE_VALF;
+  float least = std::numeric_limits<float>::lowest();
   if (top_k > 0 && top_k < runs) {
     for (int64_t i = 0; i < runs; ++i)
       to[i] = std::ranges::max(scores.subspan(i * kShortRun, kShortRun));
     std::nth_element(to, to + top_k - 1, to + runs, std::greater());
-    least = to[top_k - 1];
+    least = std::max(least, to[top_k - 1]);
   }
   return {to, std::copy_if(scores.begin(), scores.end(), to, [&](float s) { return s >= least; })};
 }
@@ -62,7 +63,7 @@ float score_floor(std::span<float> scores, float top, const kernel::Draw& sampli
   return sampling.top_p < 1 ? nucleus_floor(scores, top, sampling) : floor;
 }
 
-/// The row's logits after its adjustments and recent tokens.
+/// The row's logits after its adjustments, its recent tokens and its mask.
 void alter(const kernel::Sample& k, const kernel::Draw& draw, const float* logits, float* scores) {
   const std::span<const int32_t> recent(k.table + draw.recent_at, draw.recent);
   const auto apply = [&](kernel::Adjustment adjustment) {
@@ -72,6 +73,10 @@ void alter(const kernel::Sample& k, const kernel::Draw& draw, const float* logit
   std::copy_n(logits, k.classes, scores);
   for (const int32_t token : recent) apply({.token = token});
   std::for_each_n(k.adjustments_of(draw), draw.adjustments, apply);
+  const int32_t* mask = k.mask_of(draw);
+  for (int64_t token = 0; mask != nullptr && token < k.classes; ++token) {
+    if (!kernel::Sample::allows(mask, token)) scores[token] = -HUGE_VALF;
+  }
 }
 
 /// At least `random_gumbel`, without its logarithms: -log(-log u) <= -log(1 - u), and the leading
@@ -83,7 +88,7 @@ float gumbel_ceiling(uint64_t key, int64_t index) {
 
 int32_t draw_token(const kernel::Draw& draw, std::span<const float> scores, float* room) {
   int64_t winner = std::ranges::max_element(scores) - scores.begin();
-  if (draw.temperature == 0) return static_cast<int32_t>(winner);
+  if (draw.temperature == 0 || scores[winner] == -HUGE_VALF) return static_cast<int32_t>(winner);
 
   const float top = scores[winner];
   const float floor = std::max(score_floor(contenders(scores, draw.top_k, room), top, draw),

@@ -11,6 +11,9 @@
 //
 // A row that keeps every token has no such bound. Its scores include the Gumbel noise from the
 // start, and its winner is then simply the largest.
+//
+// A mask never changes the logits, which the logprobs need. Its tokens alone count in the runs'
+// largest scores, and the others are passed over when a run is read again.
 #include "framework/backends/gpu/common.cuh"
 
 namespace backspool::gpu {
@@ -65,16 +68,21 @@ __global__ void __launch_bounds__(kThreads) survey(kernel::Sample k, Work work) 
   }
   const Draw d = k.draw(row);
   const bool is_noisy = keeps_all(d);
+  const int32_t* mask = d.alternatives > 0 ? nullptr : k.mask_of(d);  // They are of all tokens.
   Part part{.top = -3e38F};
 #pragma unroll
   for (int i = 0; i < kRun / N; ++i) {
     float best = -INFINITY;
+    const int allowed = mask != nullptr && token_of(i) < k.classes
+                            ? mask[token_of(i) / 32] >> token_of(i) % 32
+                            : -1;
 #pragma unroll
     for (int j = 0; j < N; ++j) {
       float& x = packs[i].words[j];
       if (token_of(i) + j >= k.classes) x = -INFINITY;
       part.top = fmaxf(part.top, x);
-      best = fmaxf(best, is_noisy ? with_noise(d, token_of(i) + j, x) : x);
+      const float score = is_noisy ? with_noise(d, token_of(i) + j, x) : x;
+      best = fmaxf(best, (allowed >> j & 1) != 0 ? score : -INFINITY);
     }
     best = warp_reduce(best, Max(), kRun / N);
     if (token_of(i) % kRun == 0)
@@ -150,8 +158,10 @@ class Row {
   /// After a token's logit has changed, or before the tokens end at `end`. Any thread may call it.
   BACKSPOOL_DEVICE void resurvey(const Draw& d, int token, int end) const {
     float best = -INFINITY;
-    for (int t = token / kRun * kRun; t < min((token / kRun + 1) * kRun, end); ++t)
-      best = fmaxf(best, keeps_all(d) ? with_noise(d, t, logits[t]) : logits[t]);
+    for (int t = token / kRun * kRun; t < min((token / kRun + 1) * kRun, end); ++t) {
+      if (kernel::Sample::allows(mask, t))
+        best = fmaxf(best, keeps_all(d) ? with_noise(d, t, logits[t]) : logits[t]);
+    }
     maxima_[token / kRun] = best;
   }
 
@@ -171,7 +181,8 @@ class Row {
     if (threadIdx.x == 0) shared_.hot_runs = 0;
     __syncthreads();
     each_run([&](int run, float best) {
-      if (sort_key(best) >= floor) hot_[atomicAdd(&shared_.hot_runs, 1)] = run;
+      if (sort_key(best) >= floor && (mask == nullptr || best > -INFINITY))
+        hot_[atomicAdd(&shared_.hot_runs, 1)] = run;
     });
     __syncthreads();
   }
@@ -188,6 +199,12 @@ class Row {
         tokens[a] = i < count ? hot_[i / kRun] * kRun + i % kRun : end_;
 #pragma unroll
       for (int a = 0; a < kAhead; ++a) values[a] = tokens[a] < end_ ? logits[tokens[a]] : 0;
+      if (mask != nullptr) {
+#pragma unroll
+        for (int a = 0; a < kAhead; ++a) {
+          if (tokens[a] < end_ && !kernel::Sample::allows(mask, tokens[a])) tokens[a] = end_;
+        }
+      }
 #pragma unroll
       for (int a = 0; a < kAhead; ++a) {
         if (tokens[a] < end_ && sort_key(values[a]) >= floor) body(tokens[a], values[a]);
@@ -203,6 +220,7 @@ class Row {
   }
 
   float* logits;
+  const int32_t* mask = nullptr;
   float top = 0;
 
  private:
@@ -339,11 +357,22 @@ __global__ void __launch_bounds__(kThreads, 1)
     return;
   }
 
+  row.mask = k.mask_of(d);
+  if (row.mask != nullptr && d.alternatives > 0) {
+    __syncthreads();
+    for (int token = threadIdx.x * kRun; token < d.drawable; token += kChunk)
+      row.resurvey(d, token, d.drawable);
+    __syncthreads();
+  }
   Adjustment* of_recent = reinterpret_cast<Adjustment*>(recent_adjustments);
   if (d.adjustments + d.recent > 0) alter(k, d, row, of_recent);
   if (d.drawable < k.classes && threadIdx.x == 0) row.resurvey(d, d.drawable - 1, d.drawable);
   __syncthreads();
   row.limit_to(d.drawable);
+  if (row.top == -INFINITY) {
+    if (threadIdx.x == 0) put(0, 0, row.logits[0]);
+    return;
+  }
   uint32_t floor = 0;
   if (d.temperature == 0 || keeps_all(d)) {
     row.pick_runs(sort_key(row.top));
