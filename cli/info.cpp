@@ -4,7 +4,7 @@
 #include "cli/console.h"
 #include "framework/io/json_writer.h"
 #include "runs/measuring/describe.h"
-#include "runs/settings/runtime.h"
+#include "runs/training/config.h"
 
 namespace backspool::cli {
 namespace {
@@ -65,14 +65,13 @@ void print_footprint(const Footprint& footprint, bool json) {
 
 void info_command(const Invocation& invocation) {
   int64_t ranks = 1;
-  std::string weights;
   Options options;
-  Runtime::add_weights_option(options, weights);
   options.add("ranks", &ranks, "show the memory of each of this many").between(1, 4096);
   const TrainArguments arguments = invocation.read_train_keys(0, 1, options);
   const std::string name = arguments.operands.empty() ? "" : arguments.operands[0];
-  if (!name.empty() || !weights.empty() || training_key_in(arguments.overrides) != nullptr)
-    return print_footprint(describe(name, arguments.overrides, ranks, weights), arguments.json);
+  if (!name.empty() || has_value(arguments.overrides, "weights") ||
+      training_key_in(arguments.overrides) != nullptr)
+    return print_footprint(describe(name, arguments.overrides, ranks), arguments.json);
   for (const BackendStatus& backend : survey_machine()) print_backend(backend, arguments.json);
 }
 

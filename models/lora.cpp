@@ -214,6 +214,11 @@ bool is_vocabulary(const StoredTensor& tensor) {
          (tensor.parameter->name == "tokens" || tensor.parameter->role == Role::head);
 }
 
+bool is_saved_table(const StoredTensor& tensor) {
+  const Role role = tensor.parameter->role;
+  return (role == Role::embedding || role == Role::head) && tensor.name.ends_with(".weight");
+}
+
 std::string module_of(const StoredTensor& tensor) {
   return tensor.name.substr(0, tensor.name.rfind('.'));
 }
@@ -237,7 +242,7 @@ void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor
       cuts_inputs ? Cut::of_columns(weight.columns) : shared, 1, {.heights = ranks});
   Adapter& adapter = adapters_.emplace_back(
       Adapter{.down = &down.value,
-              .scale = static_cast<float>(spec_.alpha / static_cast<double>(spec_.rank)),
+              .scale = spec_.rules.scale_of(module_of(parts[0]), spec_.rank, spec_.alpha),
               .dropout = {.rate = static_cast<float>(spec_.dropout),
                           .site = static_cast<uint32_t>(random_key(0, down.name))},
               .first_input = weight.columns.first,

@@ -62,6 +62,8 @@ class AdaptedModel final : public ModelOverBase {
 
 /// Whether it is the embedding of the tokens, or an untied head.
 bool is_vocabulary(const StoredTensor& tensor);
+/// Whether it is an adapter's own copy of one of those.
+bool is_saved_table(const StoredTensor& tensor);
 /// Its name without ".weight" or ".bias".
 std::string module_of(const StoredTensor& tensor);
 

@@ -28,10 +28,10 @@ void refuse_other_settings(const Json& config) {
       {"init_lora_weights", {"true", R"("gaussian")", R"("eva")", R"("orthogonal")"}}};
   const auto check = [&](std::string_view key, const Json& value) {
     if (!value || kReadOrHarmless.contains(key) || kEmpty.contains(value.dump())) return;
-    if (key == "target_modules" || key == "ensure_weight_tying" || key == "layers_pattern") return;
+    if (LoraRules::reads(key) && key != "rank_pattern" && key != "alpha_pattern") return;
     if (key.starts_with("unsloth_")) return;  // That trainer's remarks.
     if (kAllowed.contains(key) && kAllowed.at(key).contains(value.dump())) return;
-    value.refuse_value("only plain LoRA is supported, so merge it with peft's merge_and_unload");
+    value.refuse_value("that is not supported, so merge it with peft's merge_and_unload");
   };
   check("peft_type", config["peft_type"]);
   for (const auto& [key, value] : config.members()) check(key, value);
@@ -81,7 +81,7 @@ LoraSpec LoraSpec::from_config(const Json& config) {
     config["lora_dropout"].refuse_value("it must be at least 0 and below 1");
   read_tokens(config["trainable_token_indices"], spec);
   const Json targets = config["target_modules"];
-  if (targets.is_string() && targets.string() == "all-linear") return spec;
+  if (targets.is_string()) return spec;
   if (!targets.is_array() || targets.items().empty())
     targets.refuse_value("list the modules by name");
   for (const Json& target : targets.items()) spec.targets.push_back(target.string());

@@ -116,6 +116,14 @@ void write_gguf(const ModelSource& source, const MergedWeights& weights, DType d
   if (!text.empty()) write_file(modelfile, text);
 }
 
+/// QLoRA's adapter belongs on the blocks that it was trained on. But written as blocks that are no
+/// finer, their sum would round straight back to them, and the adapter would be lost.
+std::optional<DType> blocks_to_merge_into(const ModelSource& source, const std::string& written) {
+  const std::string& trained = source.trained_weights;
+  if (trained.empty() || written == trained || written == "q4_0") return std::nullopt;
+  return dtype_named(trained);
+}
+
 void export_to(const Destination& to, const ExportOptions& options,
                const std::function<ModelSource()>& open) {
   if (!to.is_gguf() && !options.weights.empty() && is_quantized(dtype_named(options.weights))) {
@@ -124,9 +132,11 @@ void export_to(const Destination& to, const ExportOptions& options,
         "command that runs the model",
         options.weights);
   }
-  const ModelSource source = open();
+  const ModelSource opened = open();
   const ComputeScope compute(options.runtime);
-  const MergedWeights weights(source);
+  const MergedWeights weights(opened, blocks_to_merge_into(opened, options.weights));
+  ModelSource source = opened;
+  source.spec = weights.spec();
   const DType dtype =
       options.weights.empty() ? weights.keeping_type() : dtype_named(options.weights);
   if (options.weights.empty() && dtype != weights.stored_type()) {

@@ -33,8 +33,8 @@ struct Adaptation {
 
 /// The adapter of each sequence of a pass, by its number among the model's `adapter_choices()`.
 struct AdapterChoice {
-  int32_t index = 0;  ///< Of every sequence, unless there are `ids`.
-  /// int32 [1, count], for inference: of each token, and of each of the pass's `picked`.
+  /// int32 [1, count]: of each token, and of each of the pass's `picked`. A model with only one
+  /// choice needs neither.
   Tensor ids, picked_ids;
   const Adaptation* adaptation = nullptr;  ///< What the model has made of those, for its layers.
 

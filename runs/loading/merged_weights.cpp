@@ -6,6 +6,7 @@
 #include "framework/backends/devices.h"
 #include "framework/checkpoints/tensor_finder.h"
 #include "framework/checkpoints/weights.h"
+#include "framework/core/quantize.h"
 #include "framework/core/reporting.h"
 #include "framework/ops/ops.h"
 #include "models/decoder.h"
@@ -23,21 +24,43 @@ double squared_distance(std::span<const float> a, std::span<const float> b) {
   return sum;
 }
 
+std::vector<float> rounded_to(DType dtype, std::vector<float> values) {
+  const int64_t count = std::ssize(values);
+  std::vector<char> bytes(bytes_of(dtype, count));
+  if (is_quantized(dtype)) {
+    quantize({values.data()}, {bytes.data(), dtype}, count);
+    dequantize({bytes.data(), dtype}, {values.data()}, count);
+  } else {
+    convert_on_host({values.data()}, {bytes.data(), dtype}, count);
+    convert_on_host({bytes.data(), dtype}, {values.data()}, count);
+  }
+  return values;
+}
+
 }  // namespace
 
-MergedWeights::MergedWeights(const ModelSource& source)
-    : source_(source), model_(with_adapters(make_decoder(source.spec), source.lora)) {
-  check_weights(*model_, source);
+MergedWeights::MergedWeights(const ModelSource& source, std::optional<DType> blocks)
+    : source_(source), blocks_(blocks), spec_(source.spec) {
+  const auto adapted = with_adapters(make_decoder(source.spec), source.lora);
+  check_weights(*adapted, source);
   const auto find_entries = [&](const LanguageModel& model, const SafetensorsReader& files) {
     const std::vector<StoredTensor> all = model.stored_tensors();
     const TensorFinder finder(files, all);
     for (const StoredTensor& tensor : all) entries_[tensor.name] = &finder.entry_of(tensor);
   };
-  const LanguageModel& base = model_->base();
-  tensors_ = base.stored_tensors();
-  stored_type_ = check_tensors(base, *source.weights);
-  find_entries(base, *source.weights);
-  if (model_->is_adapted()) find_entries(*model_, *source.adapter_weights);
+  stored_type_ = check_tensors(adapted->base(), *source.weights);
+  find_entries(adapted->base(), *source.weights);
+  if (adapted->is_adapted()) find_entries(*adapted, *source.adapter_weights);
+  const std::vector<StoredTensor> own = adapted->stored_tensors();
+  if (spec_.tie_embeddings && adapted->is_adapted() && std::ranges::any_of(own, is_saved_table) &&
+      !source.lora.rules.saves_tied_tables()) {
+    spec_.tie_embeddings = false;
+    const std::vector<StoredTensor> frozen = adapted->base().stored_tensors();
+    entries_[std::string(LoraSpec::kHead) + ".weight"] =
+        entries_.at(std::ranges::find_if(frozen, is_vocabulary)->name);
+  }
+  model_ = make_decoder(spec_);
+  tensors_ = model_->stored_tensors();
 }
 
 // An adapter's changes are often smaller than the gaps between a 16-bit type's numbers, and
@@ -54,7 +77,8 @@ DType MergedWeights::keeping_type() const {
       std::vector<float> merged = before, rounded(before.size());
       add_adapter(tensors_[done], band, merged);
       // A few trained tokens move far, and would hide how little the matrices do.
-      if (!is_vocabulary(tensors_[done])) change += squared_distance(merged, before);
+      if (tensors_[done].shape.rank() == 2 && !is_vocabulary(tensors_[done]))
+        change += squared_distance(merged, before);
       std::vector<uint16_t> narrow(merged.size());
       for (auto& [dtype, error] : errors) {
         convert_on_host({merged.data()}, {narrow.data(), dtype}, std::ssize(merged));
@@ -69,10 +93,25 @@ DType MergedWeights::keeping_type() const {
   return DType::float32;
 }
 
-std::vector<float> MergedWeights::unmerged(const StoredTensor& tensor, Range rows) const {
+std::vector<float> MergedWeights::stored(const StoredTensor& tensor, Range rows) const {
   check_stop();
   const Range elements = rows.scaled(tensor.shape.count() / tensor.shape[0]);
   return entries_.at(tensor.name)->floats(elements.first, elements.count());
+}
+
+std::vector<float> MergedWeights::unmerged(const StoredTensor& tensor, Range rows) const {
+  const Parameter* p = tensor.parameter;
+  if (!blocks_ || p == nullptr || tensor.shape.rank() != 2) return stored(tensor, rows);
+  const DType dtype = weight_type(*blocks_, p->width(), p->role != Role::matrix, stored_type_);
+  if (p->stays_float && is_quantized(dtype)) return stored(tensor, rows);
+  if (!tensor.transposed || !is_quantized(dtype)) return rounded_to(dtype, stored(tensor, rows));
+  // A block is then a part of a column.
+  const Range whole{rows.first / kBlockWidth * kBlockWidth, round_up(rows.end, kBlockWidth)};
+  const int64_t width = tensor.shape[1];
+  const std::vector<float> values =
+      transposed(rounded_to(dtype, transposed(stored(tensor, whole), whole.count())), width);
+  const Range wanted = rows.shifted(-whole.first).scaled(width);
+  return {values.begin() + wanted.first, values.begin() + wanted.end};
 }
 
 std::vector<float> MergedWeights::read(const StoredTensor& tensor, Range rows, DType dtype) const {
@@ -89,10 +128,15 @@ std::vector<float> MergedWeights::read(const StoredTensor& tensor, Range rows, D
 /// The change is B A for a matrix whose rows are its outputs, and otherwise the transpose of that.
 void MergedWeights::add_adapter(const StoredTensor& tensor, Range rows,
                                 std::vector<float>& values) const {
-  const std::string module = "base_model.model." + fs::path(tensor.name).stem().string();
+  const LoraSpec& lora = source_.lora;
+  if (const auto whole = entries_.find(LoraSpec::kPrefix + tensor.name); whole != entries_.end()) {
+    const Range elements = rows.scaled(tensor.shape.count() / tensor.shape[0]);
+    values = whole->second->floats(elements.first, elements.count());
+    return;
+  }
+  const std::string module = LoraSpec::kPrefix + module_of(tensor);
   if (const auto found = entries_.find(module + ".token_adapter.trainable_tokens_delta");
       found != entries_.end()) {
-    const LoraSpec& lora = source_.lora;
     const auto& ids =
         tensor.parameter->role == Role::head ? lora.head_tokens : lora.embedding_tokens;
     const int64_t width = tensor.shape[1];
@@ -115,8 +159,7 @@ void MergedWeights::add_adapter(const StoredTensor& tensor, Range rows,
   if (tensor.transposed) std::swap(left, right);
   const std::vector<float> change =
       matmul(left.view_rows(rows.first, rows.count()), right).to_floats();
-  const auto weight =
-      static_cast<float>(source_.lora.alpha / static_cast<double>(source_.lora.rank));
+  const float weight = lora.rules.scale_of(module_of(tensor), lora.rank, lora.alpha);
   for (size_t i = 0; i < values.size(); ++i) values[i] += weight * change[i];
 }
 

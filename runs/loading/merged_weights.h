@@ -13,8 +13,12 @@ namespace backspool {
 
 class MergedWeights {
  public:
-  /// Refuses files that do not fit the model. `source` must outlive this.
-  explicit MergedWeights(const ModelSource& source);
+  /// Refuses files that do not fit the model. `source` must outlive this. With `blocks`, the
+  /// base is first rounded as a run with those `weights` holds it.
+  explicit MergedWeights(const ModelSource& source, std::optional<DType> blocks = {});
+
+  /// Of the merged model, whose head is untied if the adapter has made it so.
+  const DecoderSpec& spec() const { return spec_; }
 
   /// As transformers names them.
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
@@ -31,10 +35,13 @@ class MergedWeights {
 
  private:
   std::vector<float> unmerged(const StoredTensor& tensor, Range rows) const;
+  std::vector<float> stored(const StoredTensor& tensor, Range rows) const;
   void add_adapter(const StoredTensor& tensor, Range rows, std::vector<float>& values) const;
 
   const ModelSource& source_;
-  std::unique_ptr<LanguageModel> model_;  ///< Never allocated.
+  std::optional<DType> blocks_;
+  DecoderSpec spec_;
+  std::unique_ptr<LanguageModel> model_;  ///< The merged one. It is never allocated.
   std::vector<StoredTensor> tensors_;
   std::map<std::string, const SafetensorsReader::Entry*> entries_;  ///< The adapter's too.
   DType stored_type_;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "framework/checkpoints/checkpoint.h"
@@ -124,6 +125,23 @@ void grow_weights(const ModelSource& source) {
   }
 }
 
+/// The rows of the adapter's own embedding or head, which people resize for new tokens. 0 if it has
+/// neither, or if its weights have not been downloaded.
+int64_t saved_vocab_size(const ModelSource& source) {
+  if (source.lora.rules.json().empty()) return 0;
+  auto files = source.adapter_weights;
+  if (!files && !is_present(source.folder / "adapter_model.safetensors")) return 0;
+  if (!files) files = std::make_shared<SafetensorsReader>(source.folder, LoraSpec::kWeightsStem);
+  const auto model = with_adapters(make_decoder(source.spec), source.lora);
+  for (const StoredTensor& tensor : model->stored_tensors()) {
+    const auto found = files->entries().find(tensor.name);
+    if (found == files->entries().end() || !is_saved_table(tensor)) continue;
+    const std::vector<int64_t>& sizes = found->second.sizes;
+    if (sizes.size() == 2 && sizes[0] > 0 && sizes[0] <= DecoderSpec::kMaxSize) return sizes[0];
+  }
+  return 0;
+}
+
 void grow_to_tokenizer(ModelSource& source) {
   if (source.tokenizer->size() <= source.spec.vocab_size) return;
   source.stored_vocab_size = std::exchange(source.spec.vocab_size, source.tokenizer->size());
@@ -230,6 +248,9 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
         Json::parse(length.string(), length.place()).integer(1, DecoderSpec::kMaxSize);
     if (!spec.learned_positions) spec.context = std::max(spec.context, trained);
   }
+  for (const Json& type : own.run["config"]["weights"].items()) {
+    if (type.string() == "q8_0" || type.string() == "q4_0") trained_weights = type.string();
+  }
   base_is_given = !moved_base.empty();
   trained_base = own.run["base_fingerprint"].string("");
   weights = base.weights;
@@ -241,6 +262,12 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
     files.texts[own_template] = read_json_text(folder / own_template);
   tokenizer = Tokenizer::from(files);
   adopt_stored_head(*this);
+  if (const int64_t saved = saved_vocab_size(*this); saved > 0) {
+    if (saved == spec.vocab_size) return;
+    stored_vocab_size = std::exchange(spec.vocab_size, saved);
+    grow_weights(*this);
+    return;
+  }
   // An adapter's run may have added tokens, for which its base has no rows.
   if (!own.config && tokenizer && tokenizer->size() > spec.vocab_size &&
       !base.tokenizer.texts.empty() && tokenizer->size() > Tokenizer::from(base.tokenizer)->size())
@@ -253,6 +280,27 @@ void ModelSource::set_chat_template(const std::string& named) {
   if (lora.rank > 0)
     refuse("{} is an adapter, so it cannot gain the tokens of {}; `export` it first", name, named);
   grow_to_tokenizer(*this);
+}
+
+ModelSource ModelSource::open_adapter(const std::string& adapter) const {
+  const fs::path place = find_model(adapter, ModelPart::config);
+  if (ModelFolder(adapter, ModelPart::config).config)
+    refuse("{} is a whole model, not an adapter; serve it by itself", place.string());
+  ModelSource other(adapter, lora.base);
+  if (other.spec.vocab_size == spec.vocab_size) other.base_fingerprint_ = base_fingerprint_;
+  if (!other.trained_base.empty() && !other.has_base_fingerprint(other.trained_base))
+    refuse("{} was trained on other weights than those of {}; name its own base with -m", adapter,
+           name);
+  return other;
+}
+
+ModelSource ModelSource::with_vocabulary(int64_t size) const {
+  if (size == spec.vocab_size) return *this;
+  ModelSource copy = *this;
+  if (stored_vocab_size == 0) copy.stored_vocab_size = spec.vocab_size;
+  copy.spec.vocab_size = size;
+  copy.weights = nullptr;
+  return copy.opened();
 }
 
 ModelSource ModelSource::opened() const {
@@ -274,8 +322,10 @@ std::string ModelSource::base_fingerprint() const {
 std::string ModelSource::fingerprint() const {
   if (!weights) return "";
   if (!adapter_weights) return base_fingerprint();
-  const Json scale = Json::parse(fmt::format("{}", lora.alpha), name);
-  return base_fingerprint() + whole_fingerprint(*adapter_weights, scale);
+  const std::string& rules = lora.rules.json();
+  const std::string settings =
+      rules.empty() ? fmt::format("{}", lora.alpha) : fmt::format("[{}, {}]", lora.alpha, rules);
+  return base_fingerprint() + whole_fingerprint(*adapter_weights, Json::parse(settings, name));
 }
 
 bool ModelSource::has_base_fingerprint(std::string_view saved) const {
@@ -301,12 +351,18 @@ void check_weights(const LanguageModel& model, const ModelSource& source) {
   check_tensors(model.base(), *source.weights);
   if (!source.adapter_weights) return;
   // peft would load whatever else is there, such as a resized embedding.
+  std::set<std::string> names;
+  for (const StoredTensor& tensor : model.stored_tensors()) names.insert(tensor.name);
   for (const auto& [key, entry] : source.adapter_weights->entries()) {
-    if (key.ends_with(".lora_A.weight") || key.ends_with(".lora_B.weight")) continue;
+    if (names.contains(key) || key.ends_with(".lora_A.weight") || key.ends_with(".lora_B.weight"))
+      continue;
     if (key.ends_with(".trainable_tokens_delta") &&
         !(source.lora.embedding_tokens.empty() && source.lora.head_tokens.empty()))
       continue;
-    refuse("{} also holds {}; only plain LoRA is supported, so merge it with peft",
+    // Beside a resized table, peft saves both of its wrapper's copies.
+    if (key.ends_with(".original_module.weight") || key.ends_with(".modules_to_save.weight"))
+      continue;
+    refuse("{} also holds {}, which its config does not account for; merge it with peft",
            entry.path.string(), excerpt(key));
   }
   check_tensors(model, *source.adapter_weights);
@@ -331,39 +387,6 @@ void ModelSource::save_text_files(const fs::path& to) const {
   if (tokenizer) tokenizer->save(to);
   const std::string sampling = generation.text(tokenizer ? tokenizer->eos() : -1, spec.eos_tokens);
   if (!sampling.empty()) write_file(to / GenerationConfig::kFile, sampling);
-}
-
-LoadedModel::LoadedModel(ModelSource from, Runtime where, bool prefers_speed)
-    : source(std::move(from)), runtime(std::move(where)) {
-  const ComputeScope compute(runtime);
-  Device& device = compute.announced();
-  runtime.device = device.info().id;
-  require(source.weights != nullptr, "LoadedModel: {} was opened without weights", source.name);
-  auto model =
-      with_adapters(make_decoder(source.spec, runtime.inference_mesh(source.spec)), source.lora);
-  const DType arithmetic = runtime.arithmetic(device.info(), prefers_speed);
-  if (model->is_adapted()) check_weights(*model, source);
-  load_for_inference(model->base(), *source.weights, device, arithmetic, runtime.weight_type());
-  model->base().store().interleave();
-  if (model->is_adapted()) {
-    model->allocate(device, model->base().store().precision(), ParameterStore::Use::inference);
-    TensorArray adapters(model->store());
-    load_tensors(*model, *source.adapter_weights, adapters);
-  }
-  stamp = source.stamp();
-  source.weights = source.adapter_weights = nullptr;
-  network = std::move(model);
-}
-
-LoadedModel::~LoadedModel() {
-  try {
-    Device& device = network->store().device();
-    const auto turn = device.take_turn();
-    network.reset();
-    device.trim();
-  } catch (...) {  // The device has failed, and whoever was using it has heard so.
-    return;
-  }
 }
 
 }  // namespace backspool

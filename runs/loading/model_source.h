@@ -49,6 +49,12 @@ struct ModelSource {
   /// share its open weights must not load them afterwards.
   void set_chat_template(const std::string& named);
 
+  /// Another adapter over this model's base. Refuses one that is known to have had another.
+  ModelSource open_adapter(const std::string& adapter) const;
+  /// With an embedding and a head of so many rows.
+  ModelSource with_vocabulary(int64_t size) const;
+
+  void close() { weights = adapter_weights = nullptr; }
   /// With the weights open, if it has a folder.
   ModelSource opened() const;
   /// It changes with the weights under any adapter, and with their config.
@@ -71,8 +77,9 @@ struct ModelSource {
   DecoderSpec spec;
   std::shared_ptr<const Tokenizer> tokenizer;  ///< Null if the model works on ids.
   GenerationConfig generation;
-  int64_t stored_vocab_size = 0;  ///< Of the base's files, if `spec` has grown past it.
+  int64_t stored_vocab_size = 0;  ///< Of the base's files, if `spec` has another.
   std::string trained_base;       ///< The `base_fingerprint` that a run's adapter was trained on.
+  std::string trained_weights;    ///< The type of blocks that its base was then held in, if any.
   bool base_is_given = false;     ///< By `--base`, which insists on it even if it is another.
   LoraSpec lora;                  ///< Without an adapter its rank is 0, and its base is this model.
   /// Null unless `part` includes them.
@@ -88,14 +95,17 @@ void check_weights(const LanguageModel& model, const ModelSource& source);
 
 /// A model on its device, ready for inference.
 struct LoadedModel {
-  /// With `prefers_speed`, a dtype of auto is bfloat16 on a GPU.
-  LoadedModel(ModelSource from, Runtime where, bool prefers_speed = true);
+  /// With `prefers_speed`, a dtype of auto is bfloat16 on a GPU. A request may choose one of
+  /// the adapters `beside` it, which count from 1.
+  LoadedModel(ModelSource from, Runtime where, bool prefers_speed = true,
+              std::vector<ModelSource> beside = {});
   LoadedModel(const LoadedModel&) = delete;
   LoadedModel& operator=(const LoadedModel&) = delete;
   /// Gives its memory back to the system.
   ~LoadedModel();
 
   ModelSource source;
+  std::vector<ModelSource> adapters;
   Runtime runtime;
   std::string stamp;  ///< The source's, as its weights were.
   std::unique_ptr<LanguageModel> network;

@@ -132,14 +132,14 @@ double read_bytes_per_second(const Tensor& weights) {
   return best;
 }
 
-std::unique_ptr<LanguageModel> random_model(const Plan& plan, const BenchOptions& options,
-                                            Device& device, int64_t least_context) {
+std::unique_ptr<LanguageModel> random_model(const Plan& plan, Device& device,
+                                            int64_t least_context) {
   DecoderSpec spec = plan.model.spec;
   spec.context = std::max(spec.context, least_context);
   auto model = make_decoder(spec, plan.config.runtime.inference_mesh(spec));
   ParameterStore& store = model->store();
   Runtime runtime = plan.config.runtime;
-  runtime.weights = options.weights;
+  if (runtime.weights.empty()) runtime.weights = "bfloat16";
   const DType arithmetic = runtime.arithmetic(device.info(), true);
   store.allocate(
       device, Precision::choose(device.info(), arithmetic, DType::bfloat16, runtime.weight_type()),
@@ -187,8 +187,7 @@ BenchResults bench_inference(const Plan& plan, const BenchOptions& options) {
       std::min<int64_t>(is_gpu ? 1024 : 512, plan.model.spec.context));
   const int64_t context = options.context.value_or(32), samples = options.num_samples,
                 new_tokens = options.new_tokens.value_or(is_gpu ? 128 : 16);
-  const auto model =
-      random_model(plan, options, device, std::max(prompt, context + new_tokens + 2));
+  const auto model = random_model(plan, device, std::max(prompt, context + new_tokens + 2));
   RandomRequests requests(plan, options);
   Scheduler reader(*model, room_for(1, prompt));
   Scheduler writer(*model, room_for(samples, context + new_tokens + 2));
@@ -226,7 +225,7 @@ BenchResults bench_serving(const Plan& plan, const BenchOptions& options) {
   Device& device = compute.announced();
   const int64_t prompt = options.prompt_tokens.value_or(576);
   const int64_t new_tokens = options.new_tokens.value_or(128);
-  const auto model = random_model(plan, options, device, prompt + new_tokens);
+  const auto model = random_model(plan, device, prompt + new_tokens);
   RandomRequests requests(plan, options);
   Scheduler scheduler(*model, room_for(options.clients, prompt + new_tokens));
   std::vector<GenerationRequest> batch;
@@ -258,8 +257,6 @@ void BenchOptions::add_options(Options& options) {
   options.add("profile", &profile, "time each kernel");
   options.add("rounds", &rounds, "the median of this many counts").between(1, 1000);
   const Heading generating(options, "Generating");
-  options.add("weights", &weights, "infer, serve: their type")
-      .one_of({"float32", "bfloat16", "float16", "q8_0", "q4_0"});
   options
       .add("prompt_tokens", &prompt_tokens,
            "tokens in a prompt [infer: 1024, on a CPU 512; serve: 576]")

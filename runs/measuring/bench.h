@@ -13,7 +13,6 @@ namespace backspool {
 
 struct BenchOptions {
   bool profile = false;
-  std::string weights = "bfloat16";
   std::optional<int64_t> prompt_tokens, context, new_tokens, top_k;
   int64_t num_samples = 1, clients = 64, rounds = 5;
   double temperature = 0.8, top_p = 1;

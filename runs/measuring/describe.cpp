@@ -41,13 +41,12 @@ int64_t sampling_bytes(const DecoderSpec& spec, const DeviceInfo& device, Precis
   return stand_in.peak_bytes();
 }
 
-Footprint describe_model(const std::string& name, const Settings& overrides, int64_t ranks,
-                         const std::string& weights) {
+Footprint describe_model(const std::string& name, const Settings& overrides, int64_t ranks) {
   TrainConfig config = TrainConfig::from(layered(name, {{"out_dir", {"."}}}, overrides));
   if (const Setting* other = training_key_in(overrides))
     refuse("{} is a key of training; to size a run, name this model with --init_from", other->key);
-  config.runtime.weights = weights;
   const ModelSource source(name, config.runtime.base_model, ModelPart::config);
+  if (config.runtime.weights.empty()) config.runtime.weights = source.trained_weights;
   const DeviceInfo& device = config.runtime.find().info();
   const Precision precision = Precision::choose(device, config.runtime.arithmetic(device, true),
                                                 source.spec.stored, config.runtime.weight_type());
@@ -110,22 +109,19 @@ std::vector<BackendStatus> survey_machine() {
 const Setting* training_key_in(const Settings& settings) {
   Runtime runtime;
   Options options;
-  runtime.add_training_options(options);
+  runtime.add_options(options);
   const auto found = std::ranges::find_if(settings, [&](const Setting& setting) {
     return setting.key != "block_size" && options.find(setting.key) == nullptr;
   });
   return found != settings.end() ? &*found : nullptr;
 }
 
-Footprint describe(const std::string& name, const Settings& overrides, int64_t ranks,
-                   const std::string& weights) {
+Footprint describe(const std::string& name, const Settings& overrides, int64_t ranks) {
   fs::path path = expand_home(name);
   if (!is_local(name)) path = find_config(path);
   const bool is_config =
       path.extension() == ".yaml" || path.extension() == ".yml" || path.extension() == ".py";
-  if (!name.empty() && !is_config) return describe_model(name, overrides, ranks, weights);
-  if (!weights.empty())
-    refuse("weights is for sampling from a model, so name one, or leave it out");
+  if (!name.empty() && !is_config) return describe_model(name, overrides, ranks);
   return describe_run(name.empty() ? layered("run", {}, overrides)
                                    : layered(path, read_config_file(path).settings, overrides),
                       ranks);

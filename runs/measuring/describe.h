@@ -25,9 +25,8 @@ struct Footprint {
 /// The first setting that only training uses, or null.
 const Setting* training_key_in(const Settings& settings);
 
-/// `name` is a MODEL to sample from with `weights`, a config to train, or empty to train by the
+/// `name` is a MODEL to sample from, a config to train, or empty to train by the
 /// overrides alone. With `ranks` of 1, there are as many as this job has, or as the settings need.
-Footprint describe(const std::string& name, const Settings& overrides, int64_t ranks,
-                   const std::string& weights);
+Footprint describe(const std::string& name, const Settings& overrides, int64_t ranks);
 
 }  // namespace backspool

@@ -13,10 +13,6 @@ namespace backspool {
 
 void Runtime::add_options(Options& options) {
   add_training_options(options);
-  add_weights_option(options, weights);
-}
-
-void Runtime::add_weights_option(Options& options, std::string& weights) {
   const Heading heading(options, "Device");
   options.add("weights", &weights, "their type in memory [as they are stored]")
       .one_of({"float32", "bfloat16", "float16", "q8_0", "q4_0"});

@@ -19,10 +19,9 @@ struct Runtime {
   std::string weights;  ///< Empty: as they are stored.
 
   void add_options(Options& options);
-  /// Without `weights`, which is only for inference.
+  /// Without `weights`, which a training config has in its own way.
   void add_training_options(Options& options);
   void add_thread_option(Options& options);
-  static void add_weights_option(Options& options, std::string& weights);
 
   Device& find() const;
   /// Ranks that the two keys leave over share the data.

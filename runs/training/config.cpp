@@ -152,6 +152,11 @@ void add_run_keys(TrainConfig& c, Options& o) {
         "the FPGA binary, or emulated [~/bins/adam.xclbin or topk_adam.xclbin]");
   o.add("shard_optimizer", &c.shard_optimizer, "split its state over the data-parallel ranks");
   c.runtime.add_training_options(o);
+  o.on_resume(OnResume::inherited);
+  const Heading device(o, "Device");
+  o.add("weights", &c.weights,
+        "the type of weights that are not trained, such as LoRA's base [as they are stored]")
+      .one_of({"auto", "float32", "bfloat16", "float16", "q8_0", "q4_0"});
 }
 
 }  // namespace
@@ -197,6 +202,7 @@ void TrainConfig::resolve() {
     refuse("offload fpga needs state_dtype float32, the type of its kernels; or offload to nvme");
   if (state_type() != DType::float32 && grad_keep_fraction < 1)
     refuse("grad_keep_fraction needs state_dtype float32, to carry what it does not keep");
+  runtime.weights = weights == "auto" ? "" : weights;
   update.seed = seed;
   const double peak = schedule().peak;
   update.embedding_factor = embedding_lr.value_or(learning_rate) / peak;
@@ -243,10 +249,12 @@ Batching TrainConfig::batching() const {
 }
 
 LoraSpec TrainConfig::lora() const {
-  return {.rank = lora_rank,
-          .alpha = lora_alpha.value_or(2 * static_cast<double>(lora_rank)),
-          .dropout = lora_dropout,
-          .targets = lora_targets};
+  LoraSpec spec = adopted_lora;
+  spec.rank = lora_rank;
+  spec.alpha = lora_alpha.value_or(2 * static_cast<double>(lora_rank));
+  spec.dropout = lora_dropout;
+  spec.targets = lora_targets;
+  return spec;
 }
 
 Schedule TrainConfig::schedule() const {

@@ -29,6 +29,8 @@ struct TrainConfig : DataSpec {
   std::optional<double> lora_alpha;
   double lora_dropout = 0;
   std::vector<std::string> lora_targets, lora_train_tokens;
+  std::string weights = "auto";  ///< Of a frozen base. `resolve` hands it to `runtime`.
+  LoraSpec adopted_lora;         ///< No key: the adapter that the run goes on from, if any.
 
   std::string optimizer = "adamw";
   OptimizerSettings update;

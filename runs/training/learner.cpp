@@ -15,7 +15,7 @@ namespace {
 
 /// Allocates the model, and fills any frozen base. Returns the files of what is trained.
 const SafetensorsReader* allocate(LanguageModel& model, const ModelSource& source, const Site& site,
-                                  DType arithmetic, DType state) {
+                                  DType arithmetic, DType state, std::optional<DType> weights) {
   const DeviceInfo& device = site.device.info();
   if (!model.is_adapted()) {
     Precision precision = Precision::choose(device, arithmetic, state);
@@ -23,15 +23,15 @@ const SafetensorsReader* allocate(LanguageModel& model, const ModelSource& sourc
     model.store().allocate(site.device, precision);
     return source.weights.get();
   }
+  ParameterStore& base = model.base().store();
   if (source.weights) {
-    load_for_inference(model.base(), *source.weights, site.device, arithmetic);
+    load_for_inference(model.base(), *source.weights, site.device, arithmetic, weights);
   } else {
-    ParameterStore& base = model.base().store();
-    base.allocate(site.device, Precision::choose(device, arithmetic, source.spec.stored),
+    base.allocate(site.device, Precision::choose(device, arithmetic, source.spec.stored, weights),
                   ParameterStore::Use::inference);
-    if (!site.is_dry) base.initialize(0);
+    if (!site.is_dry) initialize_weights(base, 0, *weights_of(base));
   }
-  model.allocate(site.device, model.base().store().precision(), ParameterStore::Use::training);
+  model.allocate(site.device, base.precision(), ParameterStore::Use::training);
   return source.adapter_weights.get();
 }
 
@@ -39,10 +39,18 @@ const SafetensorsReader* allocate(LanguageModel& model, const ModelSource& sourc
 
 std::unique_ptr<LanguageModel> make_trained_model(const TrainConfig& config,
                                                   const ModelSource& source, const Mesh& mesh) {
+  const std::optional<DType> weights = config.runtime.weight_type();
+  if (weights && config.lora_rank == 0)
+    refuse("weights is the type of a frozen base; set lora_rank too, or remove the key");
+  if (weights && *weights != DType::bfloat16 && config.runtime.dtype == "float8")
+    refuse("dtype float8 cannot be used with weights {}; set dtype to bfloat16", config.weights);
+  if (weights && is_quantized(*weights)) refuse("weights {} cannot be trained on", config.weights);
   LoraSpec lora = config.lora();
   lora.base = source.lora.base;
-  lora.embedding_tokens = source.lora.embedding_tokens;
-  lora.head_tokens = source.lora.head_tokens;
+  if (config.adopted_lora.rank == 0) {
+    lora.embedding_tokens = source.lora.embedding_tokens;
+    lora.head_tokens = source.lora.head_tokens;
+  }
   return with_adapters(make_decoder(source.spec, mesh), lora);
 }
 
@@ -54,7 +62,7 @@ Learner::Learner(const TrainConfig& config, const ModelSource& source, const Sit
       model(make_trained_model(config, source, config.runtime.training_mesh(site.world))) {
   const SafetensorsReader* files =
       allocate(*model, source, site, config.runtime.arithmetic(site.device.info(), true),
-               config.state_type());
+               config.state_type(), config.runtime.weight_type());
   ParameterStore& store = model->store();
   if (config.runtime.dtype == "float8") {
     model->base().store().train_in_float8();

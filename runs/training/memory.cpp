@@ -187,7 +187,7 @@ void check_memory(const TrainConfig& config, const DecoderSpec& spec, const Devi
   if (fits(config)) return;
 
   std::vector<std::string> cures = cures_for(config, fits);
-  // These two change the result, so they come last.
+  // These change the result, so they come last.
   const auto add_cure = [&](const TrainConfig& changed, const std::string& change) {
     if (const auto keys = cures_for(changed, fits); !keys.empty())
       cures.push_back(keys[0].empty() ? change : fmt::format("{} and {}", change, keys[0]));
@@ -198,10 +198,22 @@ void check_memory(const TrainConfig& config, const DecoderSpec& spec, const Devi
     narrow.state_dtype = "bfloat16";
     add_cure(narrow, "state_dtype: bfloat16");
   }
-  if (config.starts_from_model() && config.lora_rank == 0) {
+  if (config.starts_from_model()) {
     TrainConfig adapted = config;
-    adapted.lora_rank = 16;
-    add_cure(adapted, "lora_rank: 16");
+    std::string change;
+    if (config.lora_rank == 0) {
+      adapted.lora_rank = 16;
+      add_cure(adapted, "lora_rank: 16");
+      change = "lora_rank: 16 and ";
+    }
+    // The finer blocks, if they are enough.
+    const size_t others = cures.size();
+    for (const char* blocks : std::vector<const char*>()) {
+      if (cures.size() > others || config.weights == "q4_0" || config.runtime.dtype == "float8")
+        break;
+      adapted.runtime.weights = adapted.weights = blocks;
+      if (config.weights != blocks) add_cure(adapted, change + "weights: " + blocks);
+    }
   }
   const Need bytes = need(config);
   const bool is_device = bytes.device > room_on(device);

@@ -103,9 +103,12 @@ void adopt_shape(Plan& plan, const Settings& settings) {
            config.init_from, spec.context);
   }
   if (plan.model.lora.rank > 0 && !plan.resumed) adopt_adapter(config, plan.model.lora, settings);
+  config.adopted_lora = plan.model.lora;
+  if (config.weights == "auto" && !plan.model.trained_weights.empty())
+    config.runtime.weights = config.weights = plan.model.trained_weights;
   const Settings own = config.settings(), wanted = asked.settings();
   for (size_t i = 0; i < own.size(); ++i) {
-    if (is_set(settings, own[i].key) && !wanted[i].values.empty() &&
+    if (is_set(settings, own[i].key) && own[i].key != "weights" && !wanted[i].values.empty() &&
         own[i].values != wanted[i].values) {
       refuse("{} is {}, but {} has {}; remove the key", own[i].key,
              fmt::join(wanted[i].values, ","), config.init_from, fmt::join(own[i].values, ","));

@@ -3,10 +3,11 @@
 import json
 import shutil
 import struct
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
-from program import MODELS, metrics, refused, row, run
+from program import HAS_MPI, MODELS, metrics, mpirun, refused, row, run
 
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
@@ -39,20 +40,26 @@ def load(folder):
     return hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
-def adapter_by_peft(family, targets="all-linear", **settings):
-    """Saves one in `adapter` that already changes its model."""
+def adapter_by_peft(family, targets="all-linear", folder="adapter", vocab_size=None, **settings):
+    """Saves one that already changes its model."""
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, **settings)
-    model = peft.get_peft_model(load(MODELS / family), config)
+    base = load(MODELS / family)
+    base.resize_token_embeddings(vocab_size, mean_resizing=False)
+    config = peft.LoraConfig(
+        **{"r": 4, "lora_alpha": 6, "target_modules": targets} | deepcopy(settings)
+    )
+    model = peft.get_peft_model(base, config)
     for name, p in model.named_parameters():
         if "lora_B" in name or "trainable_tokens_delta" in name:
             torch.nn.init.normal_(p, std=0.1)
-    model.save_pretrained("adapter")
+        elif "modules_to_save" in name:
+            p.data += 0.1 * torch.randn_like(p)
+    model.save_pretrained(folder)
     return model.eval()
 
 
-def loss_of(model):
-    ids = torch.tensor(IDS)
+def loss_of(model, ids=IDS):
+    ids = torch.tensor(ids)
     return torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:])
 
 
@@ -62,7 +69,8 @@ def our_loss(model, **keys):
 
 def train_in_peft(model):
     trained = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 3e-3, betas=(0.9, 0.95), eps=1e-5, weight_decay=0.1)
+    groups = [{"params": [p], "weight_decay": 0.1 if p.dim() == 2 else 0} for p in trained]
+    optimizer = torch.optim.AdamW(groups, 3e-3, betas=(0.9, 0.95), eps=1e-5)
     losses = []
     for _ in range(RUN["max_iters"]):
         optimizer.zero_grad()
@@ -79,13 +87,32 @@ TOKEN_CASES = [
     ("llama", ["q_proj"], [4]),
     ("llama", ["q_proj"], {"embed_tokens": [16, 4], "lm_head": [9, 16, 1]}),
 ]
+PATTERNS = {}
+TABLES = ["embed_tokens", "lm_head"]
+SETTING_CASES = [
+    ("llama", "all-linear", PATTERNS | {"use_rslora": True}),
+    ("llama", r"(?i:.*\.(Q|V|UP)_proj)", {"exclude_modules": r".*\.0\.mlp\..*"}),
+    ("qwen2", "all-linear", {"exclude_modules": ["k_proj", "layers.1.mlp.gate_proj"]}),
+    ("gpt2", ["c_fc", "transformer.h.0.attn.c_proj"], {"layers_to_transform": 1}),
+    ("llama", ["v_proj"], {"layers_to_transform": [0], "layers_pattern": "layers"}),
+    ("llama", ["q_proj"], {"modules_to_save": [*TABLES, "norm", "input_layernorm", "score"]}),
+    # These bases are tied. Unless peft is told to keep them so, each saved table is on its own.
+    ("gpt2", ["c_attn"], {"modules_to_save": ["wte", "ln_2"]}),
+    ("qwen3", ["q_proj"], {"modules_to_save": ["lm_head"]}),
+    ("qwen3", ["q_proj"], {"modules_to_save": TABLES}),
+    ("qwen3", ["q_proj"], {"modules_to_save": TABLES, "ensure_weight_tying": True}),
+]
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 @pytest.mark.parametrize(
-    ("family", "targets", "tokens"), [(*case, None) for case in CASES] + TOKEN_CASES
+    ("family", "targets", "settings"),
+    [(*case, {}) for case in CASES]
+    + [(*case, {"trainable_token_indices": tokens}) for *case, tokens in TOKEN_CASES]
+    + SETTING_CASES,
 )
-def test_an_adapter_goes_both_ways(family, targets, tokens, device):
-    model = adapter_by_peft(family, targets, trainable_token_indices=tokens)
+def test_an_adapter_goes_both_ways(family, targets, settings, device):
+    model = adapter_by_peft(family, targets, **settings)
     assert our_loss("adapter", device=device) == pytest.approx(loss_of(model).item(), abs=1e-5)
     losses = train_in_peft(model)
     assert losses[-1] < losses[0] - 0.05
@@ -104,6 +131,32 @@ def test_an_adapter_goes_both_ways(family, targets, tokens, device):
     drawn = row("sample", m="out", pre_tokenized=True, p="3 5", k=6, temperature=0, device="cpu")
     expected = model.generate(torch.tensor([[3, 5]]), max_new_tokens=6, do_sample=False)
     assert drawn["ids"] == expected[0, 2:].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("vocab_size", [36, 48])
+def test_saved_tables_may_have_been_resized(vocab_size):
+    Path("ids.bin").write_bytes(struct.pack("<33H", *(ids := [min(i, 35) for i in IDS])))
+    model = adapter_by_peft("llama", ["q_proj"], vocab_size=vocab_size, modules_to_save=TABLES)
+    loss = loss_of(model, ids).item()
+    assert our_loss("adapter") == pytest.approx(loss, abs=1e-5)
+    run("train", init_from="adapter", **RUN | {"max_iters": 2})
+    assert metrics("out", "loss")[0] == pytest.approx(loss, abs=1e-5)
+    run("export", m="out", o="merged")
+    assert load("merged").config.vocab_size == vocab_size
+    assert loss_of(load("merged"), ids).item() == pytest.approx(our_loss("out"), abs=1e-5)
+
+
+@pytest.mark.skipif(not HAS_MPI, reason="there is no MPI here")
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+@pytest.mark.parametrize("stays_tied", [False, True])
+def test_ranks_share_saved_modules_and_patterns(stays_tied):
+    saved = {"modules_to_save": [*TABLES, "norm"], "ensure_weight_tying": stays_tied}
+    losses = train_in_peft(adapter_by_peft("qwen3", **PATTERNS, **saved))
+    layout = {"tensor_parallel": 2, "pipeline_parallel": 2, "recompute": True, "device": "cpu"}
+    run("train", init_from="adapter", prefix=mpirun(4), **RUN | layout | {"max_iters": 3})
+    run("train", resume=True, device="cpu", **RUN)
+    assert metrics("out", "loss") == pytest.approx(losses, abs=1e-4)
 
 
 def test_a_new_adapter_starts_as_pefts_does():
@@ -129,14 +182,14 @@ def test_a_folder_with_weights_and_an_adapter_means_both():
     ("key", "value"),
     [
         ("use_dora", True),
-        ("use_rslora", True),
         ("bias", "all"),
-        ("modules_to_save", ["lm_head"]),
-        ("rank_pattern", {"q_proj": 2}),
-        ("layers_to_transform", 0),
+        ("modules_to_save", ["mlp"]),
+        ("rank_pattern", {"q_proj": 0}),
+        ("layers_to_transform", "all"),
         ("init_lora_weights", "pissa"),
         ("peft_type", "IA3"),
-        ("target_modules", ".*proj"),
+        ("target_modules", "(.*proj"),
+        ("target_modules", "nothing.*"),
         ("a_setting_of_tomorrow", 1),
     ],
 )
