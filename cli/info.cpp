@@ -3,6 +3,8 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "framework/io/json_writer.h"
+#include "models/families/family.h"
+#include "models/shape_config.h"
 #include "runs/measuring/describe.h"
 #include "runs/training/config.h"
 
@@ -40,14 +42,15 @@ void print_footprint(const Footprint& footprint, bool json) {
     text += fmt::format("{:<18} {}\n", key, shown.empty() ? fmt::format("{}", value) : shown);
   };
   const DecoderSpec& spec = footprint.spec;
-  add("model", spec.family);
+  const ShapeConfig shape = shape_of(spec);
+  add("model", spec.family->name);
   add("parameters", footprint.parameters, format_count(footprint.parameters));
-  add("n_layer", spec.layers);
-  add("n_head", spec.attention.heads);
-  add("n_kv_head", spec.attention.kv_heads);
-  add("head_size", spec.attention.head_size);
+  add("n_layer", shape.n_layer);
+  add("n_head", shape.n_head);
+  add("n_kv_head", shape.kv_heads());
+  add("head_size", shape.head_size());
   add("n_embd", spec.width);
-  add("n_hidden", spec.hidden);
+  add("n_hidden", shape.n_hidden.value_or(0));
   add("vocab_size", spec.vocab_size);
   add("context", spec.context);
   add("tie_embeddings", spec.tie_embeddings);

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <map>
+#include <optional>
 
 #include "framework/autograd/recompute.h"
 #include "framework/core/error.h"
 #include "framework/nn/layers.h"
+#include "models/families/family.h"
 #include "models/hugging_face.h"
 #include "models/layout.h"
 #include "models/rope.h"
@@ -24,7 +27,7 @@ struct Start {
   static Start of(const DecoderSpec& spec) {
     switch (spec.init_style) {
       case InitStyle::nanogpt:  // Writers start smaller, as their outputs add up.
-        return {0.02F, 0.02F, 0.02F / std::sqrt(2 * static_cast<float>(spec.layers)), 0.02F, 1};
+        return {0.02F, 0.02F, 0.02F / std::sqrt(2 * static_cast<float>(spec.depth())), 0.02F, 1};
       case InitStyle::modern:  // Logits start at 0. A tied head is not, so the gain before it is.
         return {1, 1 / std::sqrt(static_cast<float>(spec.width)), 0, 0,
                 spec.tie_embeddings ? 0.0F : 1.0F};
@@ -35,13 +38,36 @@ struct Start {
 
 /// The row of the embedding that its lookup does not train, or -1.
 int64_t padding_row(const DecoderSpec& spec) {
-  if (!spec.pad_token || spec.family == "gpt2") return -1;
+  if (!spec.pad_token || !spec.family->freezes_padding) return -1;
   return *spec.pad_token + (*spec.pad_token < 0 ? spec.vocab_size : 0);
 }
 
-Norm make_norm(const Module& parent, std::string_view name, const DecoderSpec& spec,
-               const Cut& cut = {}, float gain = 1) {
-  return {parent, name, spec.width, spec.norm, spec.norm_eps, spec.norm_bias, cut, gain};
+Norm make_norm(const Module& parent, std::string_view name, int64_t width, const NormSpec& norm,
+               const Cut& cut = {}, float first_gain = 1, float output_scale = 1) {
+  return {parent,
+          name,
+          width,
+          norm.kind,
+          norm.eps,
+          norm.bias,
+          cut,
+          first_gain - norm.gain_offset,
+          {norm.gain_offset, output_scale}};
+}
+
+/// A model with a `residual_scale` r computes x += r * part(norm(x)). We hold x / r instead, which
+/// takes each part's output as it is. Only norms read it, and with eps / r^2 they give the same.
+NormSpec for_stream(NormSpec norm, const DecoderSpec& spec) {
+  norm.eps = static_cast<float>(norm.eps / (spec.residual_scale * spec.residual_scale));
+  return norm;
+}
+
+/// YaRN lengthens both the queries and the keys, which comes to a larger scale for the scores.
+AttentionShape with_final_scale(const AttentionSpec& mixer) {
+  AttentionShape shape = mixer.shape;
+  const double length = mixer.rope ? mixer.rope->attention_factor : 1;
+  shape.scale = shape.score_scale() * static_cast<float>(length * length);
+  return shape;
 }
 
 Tensor picked_rows(const Tensor& x, const Pass& pass) {
@@ -50,37 +76,36 @@ Tensor picked_rows(const Tensor& x, const Pass& pass) {
 
 class SelfAttention : public Module {
  public:
-  SelfAttention(const Module& parent, const DecoderSpec& spec, int64_t layer,
-                const Tensor& frequencies)
+  SelfAttention(const Module& parent, const DecoderSpec& spec, const AttentionSpec& own,
+                const NormSpec& norm, const Tensor& frequencies)
       : Module(parent, "attention"),
-        heads_(spec.attention, tensor_ranks()),
-        shape_(heads_.of(spec.attention)),
+        heads_(own.shape, tensor_ranks()),
+        shape_(heads_.of(with_final_scale(own))),
         dropout_(spec.dropout),
         frequencies_(frequencies),
-        qkv_(*this, "qkv", spec.width, spec.attention.qkv_width(), spec.qkv_bias,
-             Start::of(spec).reader, heads_.projection_rows(spec.attention),
-             {spec.attention.query_width(), spec.attention.kv_width(), spec.attention.kv_width()}),
-        out_(*this, "out", spec.attention.query_width(), spec.width, spec.out_bias,
+        qkv_(*this, "qkv", spec.width, own.shape.qkv_width(), own.qkv_bias, Start::of(spec).reader,
+             heads_.projection_rows(own.shape),
+             {own.shape.query_width(), own.shape.kv_width(), own.shape.kv_width()}),
+        out_(*this, "out", own.shape.query_width(), spec.width, own.out_bias,
              Start::of(spec).writer, Cut::of_columns(heads_.query_heads.scaled(shape_.head_size))),
-        query_gain_(head_gain("query_norm.gain", spec)),
-        key_gain_(head_gain("key_norm.gain", spec)),
-        eps_(spec.norm_eps) {
-    if (!spec.windowed_layers.empty() && !spec.windowed_layers[layer]) shape_.window = 0;
-  }
+        norm_(norm),
+        query_gain_(head_gain("query_norm.gain", own.qk_norm)),
+        key_gain_(head_gain("key_norm.gain", own.qk_norm)) {}
 
   Delta operator()(const Tensor& x, const Pass& pass, const LayerCache* cache) const {
     DropoutSite site = dropout(dropout_, pass.dropout_keys);
     site.first_head = heads_.query_heads.first;
-    const Tensor mixed = attention(qkv_.with_untracked_bias(x, pass), shape_, frequencies_, cache,
-                                   site, qkv_.bias(), {query_gain_, key_gain_, eps_}, pass.packing);
+    const Tensor mixed =
+        attention(qkv_.with_untracked_bias(x, pass), shape_, frequencies_, cache, site, qkv_.bias(),
+                  {query_gain_, key_gain_, norm_.eps, norm_.gain_offset}, pass.packing);
     return out_.delta(picked_rows(mixed, pass), pass);
   }
 
  private:
   /// Of QK-norm. Every rank has it, and finds its own heads' part of the gradient.
-  const Tensor& head_gain(std::string_view name, const DecoderSpec& spec) const {
+  const Tensor& head_gain(std::string_view name, bool wanted) const {
     const Piece shared{.is_copy = !tensor_ranks().is_first(), .sharers = tensor_ranks()};
-    return parameter_if(spec.qk_norm, name, {shape_.head_size}, {.value = 1},
+    return parameter_if(wanted, name, {shape_.head_size}, {.value = 1 - norm_.gain_offset},
                         Cut::of_rows({shared}));
   }
 
@@ -89,9 +114,9 @@ class SelfAttention : public Module {
   float dropout_;
   const Tensor& frequencies_;
   Linear qkv_, out_;
+  NormSpec norm_;
   const Tensor& query_gain_;
   const Tensor& key_gain_;
-  float eps_;
 };
 
 /// The residual stream and what is still to be added to it. Leaving that addition to the next
@@ -108,15 +133,19 @@ struct Drops {
 
 class Block : public Module {
  public:
-  Block(const Module& parent, const DecoderSpec& spec, int64_t layer, const Tensor& frequencies,
+  Block(const Module& parent, const DecoderSpec& spec, int64_t index, const Tensor& frequencies,
         bool is_held)
-      : Module(parent, fmt::format("blocks.{}", layer), is_held),
+      : Module(parent, fmt::format("blocks.{}", index), is_held),
+        layer_(spec.layers[index]),
         dropout_(spec.dropout),
-        attention_norm_(make_norm(*this, "attention_norm", spec)),
-        attention_(*this, spec, layer, frequencies),
-        mlp_norm_(make_norm(*this, "mlp_norm", spec)),
-        mlp_(*this, "mlp", spec.width, spec.hidden, spec.activation, spec.mlp_bias,
-             Start::of(spec).writer, Start::of(spec).reader) {}
+        attention_norm_(
+            make_norm(*this, "attention_norm", spec.width, for_stream(layer_.norm, spec))),
+        attention_(*this, spec, layer_.mixer, layer_.norm, frequencies),
+        attention_post_norm_(post_norm("attention_post_norm", spec.width)),
+        mlp_norm_(make_norm(*this, "mlp_norm", spec.width, for_stream(layer_.norm, spec))),
+        mlp_(*this, "mlp", spec.width, layer_.feed_forward.hidden, layer_.feed_forward.activation,
+             layer_.feed_forward.bias, Start::of(spec).writer, Start::of(spec).reader),
+        mlp_post_norm_(post_norm("mlp_post_norm", spec.width)) {}
 
   /// Positions do not mix after attention, so those that are not picked are dropped there.
   Stream operator()(const Stream& in, const Pass& pass, const LayerCache* cache,
@@ -127,9 +156,13 @@ class Block : public Module {
         remake_in_backward(out.normed, [&norm, sum = out.sum, pass] { return norm(sum, pass); });
       return out;
     };
+    const auto through = [&](const std::optional<Norm>& norm, const Delta& delta) {
+      return norm ? Delta{norm->add({}, delta, 0, pass).normed} : delta;
+    };
     const auto [x, h] = add(attention_norm_, in.residual, in.delta);
-    const auto [y, g] = add(mlp_norm_, picked_rows(x, pass), attention_(h, pass, cache));
-    return {y, mlp_.delta(g, pass, drops.mlp)};
+    const auto [y, g] = add(mlp_norm_, picked_rows(x, pass),
+                            through(attention_post_norm_, attention_(h, pass, cache)));
+    return {y, through(mlp_post_norm_, mlp_.delta(g, pass, drops.mlp))};
   }
 
   Stream recomputed(const Stream& in, const Pass& pass) const {
@@ -137,15 +170,23 @@ class Block : public Module {
       const auto [residual, delta] = (*this)(in, pass, nullptr);
       return std::vector{residual, delta.value};
     });
-    return {out[0], {out[1], mlp_.output_bias()}};
+    return {out[0], {out[1], mlp_post_norm_ ? Tensor() : mlp_.output_bias()}};
   }
 
  private:
+  std::optional<Norm> post_norm(std::string_view name, int64_t width) const {
+    if (!layer_.post_norms) return std::nullopt;
+    return make_norm(*this, name, width, layer_.norm);
+  }
+
+  LayerSpec layer_;
   float dropout_;
   Norm attention_norm_;
   SelfAttention attention_;
+  std::optional<Norm> attention_post_norm_;
   Norm mlp_norm_;
   Mlp mlp_;
+  std::optional<Norm> mlp_post_norm_;
 };
 
 class Decoder final : public LanguageModel, Module {
@@ -161,8 +202,10 @@ class Decoder final : public LanguageModel, Module {
                              ranks.model.is_first() ? Cut() : Cut::nothing(),
                              {.role = Role::embedding, .stays_float = true})),
         blocks_(make_blocks()),
-        norm_(make_norm(*this, "norm", spec, ranks.pipeline.is_last() ? Cut() : Cut::nothing(),
-                        Start::of(spec).last_gain)),
+        // The head is linear, so this norm's gain scales the logits at no cost.
+        norm_(make_norm(*this, "norm", spec.width, for_stream(spec.final_norm, spec),
+                        ranks.pipeline.is_last() ? Cut() : Cut::nothing(),
+                        Start::of(spec).last_gain, static_cast<float>(spec.logit_scale))),
         head_(spec.tie_embeddings ? tokens_ : vocabulary_matrix("head", false, true)) {}
 
   Tensor run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const override {
@@ -174,7 +217,7 @@ class Decoder final : public LanguageModel, Module {
       store().reach({marks_[i], marks_[i + 1]});
       const int64_t n = i - layers_.first;
       const LayerCache own = cache != nullptr ? cache->layer(n, pass.sequences) : LayerCache();
-      each.picked = i + 1 == spec_.layers ? pass.picked : Tensor();
+      each.picked = i + 1 == spec_.depth() ? pass.picked : Tensor();
       const Drops drops{n < pass.recompute.norms, n < pass.recompute.mlps};
       stream = n < pass.recompute.blocks
                    ? blocks_[i].recomputed(stream, each)
@@ -193,7 +236,8 @@ class Decoder final : public LanguageModel, Module {
   const Tensor& head() const override { return head_; }
 
   CacheShape cache_shape() const override {
-    return {layers_.count(), HeadShare(spec_.attention, tensor_ranks()).of(spec_.attention),
+    const AttentionShape& heads = spec_.layers[layers_.first].mixer.shape;
+    return {layers_.count(), HeadShare(heads, tensor_ranks()).of(heads),
             store().precision().activations};
   }
 
@@ -205,9 +249,10 @@ class Decoder final : public LanguageModel, Module {
     const int64_t looked_up = (spec_.learned_positions ? spec_.context : 0) +
                               (spec_.tie_embeddings ? 0 : spec_.vocab_size);
     const int64_t multiplied = store().count() - looked_up * spec_.width;
+    int64_t attended = 0;
+    for (const LayerSpec& layer : spec_.layers) attended += layer.mixer.shape.query_width();
     return 6.0 * static_cast<double>(multiplied) +
-           12.0 * static_cast<double>(spec_.layers * spec_.attention.query_width()) *
-               static_cast<double>(length);
+           12.0 * static_cast<double>(attended) * static_cast<double>(length);
   }
 
   std::string config_json(DType dtype) const override {
@@ -223,8 +268,9 @@ class Decoder final : public LanguageModel, Module {
     const DType dtype = store().precision().activations;
     const Tensor places = tensor_ranks().is_first() ? places_ : Tensor();
     const Tensor& positions = pass.packing.positions;
-    Tensor own = pass.adapters.embedding(ids, tokens_, dtype, positions ? Tensor() : places,
-                                         classes(), padding_row(spec_));
+    Tensor own = pass.adapters.embedding(
+        ids, tokens_, dtype, positions ? Tensor() : places, classes(), padding_row(spec_),
+        static_cast<float>(spec_.embedding_scale / spec_.residual_scale));
     if (positions && places) own = add(own, embedding(positions, places, dtype));
     return {.delta = {sum_over(std::move(own), tensor_ranks())}};
   }
@@ -255,13 +301,19 @@ class Decoder final : public LanguageModel, Module {
   }
 
   std::deque<Block> make_blocks() {
-    const Tensor& frequencies = constant(rope_frequencies(spec_));
+    std::map<std::vector<float>, const Tensor*> rotations;  // Layers that turn alike share one.
     std::deque<Block> blocks;
     const Module& root = *this;
-    for (int64_t i = 0; i <= spec_.layers; ++i) {
+    for (int64_t i = 0; i < spec_.depth(); ++i) {
+      const AttentionSpec& mixer = spec_.layers[i].mixer;
+      const std::vector<float> angles =
+          mixer.rope ? rope_frequencies(*mixer.rope, mixer.shape.head_size) : std::vector<float>();
+      const Tensor*& frequencies = rotations[angles];
+      if (frequencies == nullptr) frequencies = &constant(angles);
       marks_.push_back(std::ssize(store().parameters()));
-      if (i < spec_.layers) blocks.emplace_back(root, spec_, i, frequencies, layers_.contains(i));
+      blocks.emplace_back(root, spec_, i, *frequencies, layers_.contains(i));
     }
+    marks_.push_back(std::ssize(store().parameters()));
     return blocks;
   }
 

@@ -11,7 +11,7 @@ namespace backspool {
 /// allocated. Parameters, with matrices as [outputs, inputs]:
 ///
 ///     tokens, places, head, norm.{gain,bias}
-///     blocks.N.{attention_norm,mlp_norm}.{gain,bias}
+///     blocks.N.{attention,mlp}_{norm,post_norm}.{gain,bias}
 ///     blocks.N.attention.{qkv,out}.{weight,bias}, blocks.N.attention.{query,key}_norm.gain
 ///     blocks.N.mlp.{up,down}.{weight,bias}    (a gated `up` holds the gates, then the values)
 std::unique_ptr<LanguageModel> make_decoder(const DecoderSpec& spec, const Mesh& mesh = {});

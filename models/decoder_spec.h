@@ -1,49 +1,66 @@
+// Everything that tells one decoder from another. Each file in families/ makes one from a
+// config.json, and decoder.cpp builds the network that it describes.
 #pragma once
 
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "framework/core/dtype.h"
 #include "framework/core/layer_kinds.h"
+#include "framework/io/json.h"
+#include "models/rope.h"
 
 namespace backspool {
 
-/// How a model stretches its rotary frequencies to reach a longer context.
-struct RopeScaling {
-  enum class Kind : uint8_t { none, linear, llama3 };
-  Kind kind = Kind::none;
-  double factor = 1;
-  double low_freq_factor = 1, high_freq_factor = 4;
-  int64_t original_context = 0;
+struct Family;
+
+struct NormSpec {
+  NormKind kind = NormKind::layer;
+  float eps = 1e-5F;
+  bool bias = false;
+  float gain_offset = 0;  ///< Added to each stored gain.
+};
+
+struct AttentionSpec {
+  AttentionShape shape;  ///< With its window and the scale of its scores.
+  std::optional<RopeSpec> rope;
+  bool qk_norm = false;  ///< Each query and key head goes through an RMS norm.
+  bool qkv_bias = false, out_bias = false;
+};
+
+struct MlpSpec {
+  int64_t hidden = 0;
+  Activation activation = Activation::gelu_tanh;
+  bool bias = false;
+};
+
+/// One block: x += mixer(norm(x)), and then x += feed_forward(norm(x)).
+struct LayerSpec {
+  AttentionSpec mixer;   ///< Moves information between positions.
+  MlpSpec feed_forward;  ///< Works on each position alone.
+  NormSpec norm;
+  bool post_norms = false;  ///< Each part's output is normalised too, before it is added.
 };
 
 /// How new weights are drawn.
 enum class InitStyle : uint8_t { nanogpt, modern };
 
-/// Everything that tells one decoder from another.
 struct DecoderSpec {
   /// Limits on the number of layers and on every other size, far above any real model.
   static constexpr int64_t kMaxLayers = 4096, kMaxSize = int64_t{1} << 24;
 
-  /// Hugging Face's `model_type`: "gpt2", "llama", "mistral", "qwen2", "qwen3".
-  std::string family;
-  int64_t vocab_size = 0, context = 0;
-  int64_t layers = 0, width = 0, hidden = 0;
-  AttentionShape attention;
-  /// Whether each layer attends through `attention.window`. Empty means that all do.
-  std::vector<bool> windowed_layers;
+  const Family* family = nullptr;
+  Json config;  ///< The config.json that it was read from, which a save writes back.
 
-  NormKind norm = NormKind::layer;
-  float norm_eps = 1e-5F;
-  Activation activation = Activation::gelu_tanh;
-  bool learned_positions = true;  ///< Otherwise rotary.
-  double rope_theta = 10000;
-  RopeScaling rope_scaling;
-  bool qk_norm = false;  ///< Each query and key head is normalised.
-  bool qkv_bias = false, out_bias = false, mlp_bias = false, norm_bias = false;
-  bool tie_embeddings = true;
+  int64_t vocab_size = 0, context = 0, width = 0;
+  bool learned_positions = false;
+  std::vector<LayerSpec> layers;
+  NormSpec final_norm;
+  bool tie_embeddings = false;
+  /// These multiply a token's embedding, what each part of a layer adds, and the logits.
+  double embedding_scale = 1, residual_scale = 1, logit_scale = 1;
+
   float dropout = 0;
   InitStyle init_style = InitStyle::nanogpt;
   DType stored = DType::float32;  ///< What config.json says of its weights, for planning memory.
@@ -51,8 +68,10 @@ struct DecoderSpec {
   /// For config.json; they do not change the network.
   std::vector<int32_t> eos_tokens;
   int32_t bos_token = -1;
-  /// In a rotary family, looking it up gives its row no gradient. Below 0, it counts from the end.
+  /// The token whose row gets no gradient from being looked up. Below 0, it counts from the end.
   std::optional<int32_t> pad_token;
+
+  int64_t depth() const { return std::ssize(layers); }
 };
 
 }  // namespace backspool

@@ -8,6 +8,7 @@
 #include "framework/io/safetensors.h"
 #include "framework/nn/language_model.h"
 #include "models/decoder_spec.h"
+#include "models/families/tensor_names.h"
 
 namespace backspool {
 
@@ -18,8 +19,10 @@ DecoderSpec spec_from_config(const Json& config);
 /// One id or a list of them, as `eos_token_id` may be.
 std::vector<int32_t> token_ids_in(const Json& value);
 
+/// The config.json that the spec was read from, with what has changed since.
 std::string config_json(const DecoderSpec& spec, DType dtype);
 
+std::vector<NamedTensor> named_tensors(const DecoderSpec& spec, const ParameterStore& store);
 std::vector<StoredTensor> stored_tensors(const DecoderSpec& spec, const ParameterStore& store);
 
 /// Whether the files hold a head that differs from the embedding. transformers then does not tie

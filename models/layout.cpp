@@ -2,21 +2,19 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace backspool {
+namespace {
 
-std::string layout_problem(const DecoderSpec& spec, int64_t tensor_parallel,
-                           int64_t pipeline_parallel) {
-  const AttentionShape& shape = spec.attention;
-  if (pipeline_parallel > spec.layers) {
-    return fmt::format("pipeline_parallel is {}, but the model has {} layers; lower it",
-                       pipeline_parallel, spec.layers);
-  }
-  if (tensor_parallel > std::min({shape.heads, spec.hidden, spec.vocab_size})) {
+std::string sharing_problem(const LayerSpec& layer, int64_t vocab_size, int64_t tensor_parallel) {
+  const AttentionShape& shape = layer.mixer.shape;
+  const int64_t hidden = layer.feed_forward.hidden;
+  if (tensor_parallel > std::min({shape.heads, hidden, vocab_size})) {
     return fmt::format(
         "tensor_parallel is {}, but the model has {} heads, {} MLP columns and {} tokens; lower it",
-        tensor_parallel, shape.heads, spec.hidden, spec.vocab_size);
+        tensor_parallel, shape.heads, hidden, vocab_size);
   }
   if (tensor_parallel > shape.kv_heads && tensor_parallel % shape.kv_heads != 0) {
     return fmt::format(
@@ -26,16 +24,39 @@ std::string layout_problem(const DecoderSpec& spec, int64_t tensor_parallel,
   return "";
 }
 
+/// Of an average layer's matrices, in rows of the model's width.
+double layer_rows(const DecoderSpec& spec) {
+  int64_t rows = 0;
+  for (const LayerSpec& layer : spec.layers) {
+    rows += layer.mixer.shape.qkv_width() + layer.mixer.shape.query_width();
+    rows += (inputs_per_output(layer.feed_forward.activation) + 1) * layer.feed_forward.hidden;
+  }
+  return static_cast<double>(rows) / static_cast<double>(spec.depth());
+}
+
+}  // namespace
+
+std::string layout_problem(const DecoderSpec& spec, int64_t tensor_parallel,
+                           int64_t pipeline_parallel) {
+  if (pipeline_parallel > spec.depth()) {
+    return fmt::format("pipeline_parallel is {}, but the model has {} layers; lower it",
+                       pipeline_parallel, spec.depth());
+  }
+  for (const LayerSpec& layer : spec.layers) {
+    std::string problem = sharing_problem(layer, spec.vocab_size, tensor_parallel);
+    if (!problem.empty()) return problem;
+  }
+  return "";
+}
+
 Range stage_layers(const DecoderSpec& spec, const Group& stages) {
-  const int64_t layer = spec.attention.qkv_width() + spec.attention.query_width() +
-                        (inputs_per_output(spec.activation) + 1) * spec.hidden;
-  const double table = static_cast<double>(spec.vocab_size) / static_cast<double>(layer);
+  const double table = static_cast<double>(spec.vocab_size) / layer_rows(spec);
   Range layers;
-  double rest = static_cast<double>(spec.layers) + 2 * table;
+  double rest = static_cast<double>(spec.depth()) + 2 * table;
   for (int stage = 0; stage <= stages.rank(); ++stage) {
     const int later = stages.size() - stage - 1;
     const double fixed = stage == 0 ? table : 0;
-    const int64_t most = spec.layers - layers.end - later;
+    const int64_t most = spec.depth() - layers.end - later;
     const int64_t count =
         later == 0 ? most : std::clamp<int64_t>(std::llround(rest / (later + 1) - fixed), 1, most);
     layers = {layers.end, layers.end + count};

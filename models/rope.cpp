@@ -1,3 +1,5 @@
+// Numbers are rounded to float32 at the same points as in transformers: positions magnify the last
+// bit.
 #include "models/rope.h"
 
 #include <algorithm>
@@ -7,31 +9,60 @@
 namespace backspool {
 namespace {
 
-/// Llama 3 slows the pairs that turn less than `low_freq_factor` times in the original context,
-/// keeps those that turn more than `high_freq_factor` times, and blends the ones between.
-double stretched(double frequency, const RopeScaling& scaling) {
-  if (scaling.kind == RopeScaling::Kind::none) return frequency;
-  if (scaling.kind == RopeScaling::Kind::linear) return frequency / scaling.factor;
+/// Llama 3's blend is linear in the number of turns.
+double llama3_frequency(double frequency, const RopeSpec& rope) {
   const double turns =
-      static_cast<double>(scaling.original_context) * frequency / (2 * std::numbers::pi);
-  const double kept = std::clamp(
-      (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0.0,
-      1.0);
-  return frequency * (kept + (1 - kept) / scaling.factor);
+      static_cast<double>(rope.original_context) * frequency / (2 * std::numbers::pi);
+  const double kept =
+      std::clamp((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns), 0.0, 1.0);
+  return frequency * (kept + (1 - kept) / rope.factor);
+}
+
+/// YaRN's is linear in the pair's index.
+float yarn_frequency(float period, int64_t pair, int64_t head_size, const RopeSpec& rope) {
+  const auto size = static_cast<double>(head_size);
+  const auto pair_that_makes = [&](double turns) {
+    const double its_period =
+        static_cast<double>(rope.original_context) / (turns * 2 * std::numbers::pi);
+    return size * std::log(its_period) / (2 * std::log(rope.theta));
+  };
+  double first = pair_that_makes(rope.fast_turns);
+  double last = pair_that_makes(rope.slow_turns);
+  first = std::max(rope.truncates ? std::floor(first) : first, 0.0);
+  last = std::min(rope.truncates ? std::ceil(last) : last, size - 1);
+  const auto span = static_cast<float>(first == last ? 0.001 : last - first);
+  const float kept =
+      1 - std::clamp((static_cast<float>(pair) - static_cast<float>(first)) / span, 0.0F, 1.0F);
+  return 1 / (static_cast<float>(rope.factor) * period) * (1 - kept) + 1 / period * kept;
+}
+
+float frequency_of(int64_t pair, int64_t head_size, const RopeSpec& rope) {
+  const float exponent = static_cast<float>(2 * pair) / static_cast<float>(head_size);
+  const float period = std::pow(static_cast<float>(rope.theta), exponent);
+  switch (rope.scaling) {
+    case RopeSpec::Scaling::none:
+      return 1 / period;
+    case RopeSpec::Scaling::linear:
+      return static_cast<float>(1 / period / rope.factor);
+    case RopeSpec::Scaling::llama3:
+      return static_cast<float>(llama3_frequency(1 / period, rope));
+    case RopeSpec::Scaling::yarn:
+      return yarn_frequency(period, pair, head_size, rope);
+  }
+  __builtin_unreachable();
 }
 
 }  // namespace
 
-std::vector<float> rope_frequencies(const DecoderSpec& spec) {
-  if (spec.learned_positions) return {};
-  std::vector<float> frequencies(spec.attention.head_size / 2);
-  for (size_t i = 0; i < frequencies.size(); ++i) {
-    // Rounded to float32 at the same points as in transformers: positions magnify the last bit.
-    const float exponent = static_cast<float>(i) / static_cast<float>(frequencies.size());
-    const float period = std::pow(static_cast<float>(spec.rope_theta), exponent);
-    frequencies[i] = static_cast<float>(stretched(1 / period, spec.rope_scaling));
-  }
+std::vector<float> rope_frequencies(const RopeSpec& rope, int64_t head_size) {
+  std::vector<float> frequencies(head_size / 2);
+  for (int64_t pair = 0; pair < head_size / 2; ++pair)
+    frequencies[pair] = frequency_of(pair, head_size, rope);
   return frequencies;
+}
+
+double yarn_attention_factor(double factor, double strength) {
+  return factor <= 1 ? 1 : 0.1 * strength * std::log(factor) + 1;
 }
 
 }  // namespace backspool

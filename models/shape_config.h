@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "models/decoder_spec.h"
 
@@ -11,7 +12,7 @@ namespace backspool {
 
 /// The config keys that shape a model, with their defaults.
 struct ShapeConfig {
-  std::string model = "gpt2";  ///< Or "llama" or "qwen3".
+  std::string model = "gpt2";  ///< One of `families_from_scratch`.
   int64_t n_layer = 12, n_head = 12, n_embd = 768;
   std::optional<int64_t> n_kv_head;  ///< Otherwise `n_head`.
   std::optional<int64_t> n_hidden;   ///< Otherwise 4 x `n_embd`; for Llama 8/3 x, rounded up to 64.
@@ -22,13 +23,18 @@ struct ShapeConfig {
   double rope_theta = 10000;
   bool tie_embeddings = true;
   int64_t vocab_size = 0, block_size = 1024;
+
+  int64_t kv_heads() const { return n_kv_head.value_or(n_head); }
+  int64_t head_size() const { return head_dim.value_or(n_embd / n_head); }
+  void check_heads_divide_width() const;
 };
 
-/// A new GPT-2, Llama or Qwen3. Refuses a shape that cannot be built, naming the key.
+std::vector<std::string> families_from_scratch();
+
+/// A new model. Refuses a shape that cannot be built, naming the key.
 DecoderSpec spec_from_shape(const ShapeConfig& shape);
 
-/// The keys that describe `spec`, all of them set. A rotary family counts as "qwen3" if it has
-/// QK-norm, and otherwise as "llama".
+/// The keys that describe `spec`, all of them set. Every rotary family counts as "llama".
 ShapeConfig shape_of(const DecoderSpec& spec);
 
 }  // namespace backspool

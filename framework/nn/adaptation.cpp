@@ -31,14 +31,17 @@ Tensor AdapterChoice::select(int32_t adapter, const Tensor& own, const Tensor& r
 }
 
 Tensor AdapterChoice::embedding(const Tensor& tokens, const Tensor& table, DType dtype,
-                                const Tensor& places, Range held, int64_t padding_id) const {
+                                const Tensor& places, Range held, int64_t padding_id,
+                                float factor) const {
   const auto with = [&](const Adaptation::Table& change) {
     // The op wants `places` in the type of a table of floats.
     const bool converts = places && change.whole != nullptr;
-    const Tensor found = backspool::embedding(tokens, change.instead_of(table), dtype,
-                                              converts ? places.to(change.whole->dtype()) : places,
-                                              held, padding_id);
-    return change.rows != nullptr ? add(found, change.rows->lookup(tokens, padding_id)) : found;
+    Tensor found = backspool::embedding(tokens, change.instead_of(table), dtype,
+                                        converts ? places.to(change.whole->dtype()) : places, held,
+                                        padding_id, factor);
+    if (change.rows == nullptr) return found;
+    const Tensor trained = change.rows->lookup(tokens, padding_id);
+    return add(found, factor == 1 ? trained : scale(trained, factor));
   };
   Tensor result = with(shared().embedding);
   for (const auto& [number, adapter] : mixed()) {

@@ -53,7 +53,7 @@ struct AdapterChoice {
   Tensor select(int32_t adapter, const Tensor& own, const Tensor& rest) const;
   /// The op of that name, in which each token has its adapter's table.
   Tensor embedding(const Tensor& tokens, const Tensor& table, DType dtype, const Tensor& places,
-                   Range held, int64_t padding_id) const;
+                   Range held, int64_t padding_id, float factor = 1) const;
 };
 
 }  // namespace backspool

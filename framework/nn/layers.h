@@ -70,10 +70,11 @@ class Linear : public Module {
 class Norm : public Module {
  public:
   Norm(const Module& parent, std::string_view name, int64_t width, NormKind kind, float eps,
-       bool has_bias, const Cut& cut = {}, float first_gain = 1)
+       bool has_bias, const Cut& cut = {}, float first_gain = 1, GainForm gain_form = {})
       : Module(parent, name),
         kind_(kind),
         eps_(eps),
+        gain_form_(gain_form),
         gain_(parameter("gain", {width}, {.value = first_gain}, cut)),
         bias_(parameter_if(has_bias, "bias", {width}, {}, cut)) {}
 
@@ -86,7 +87,7 @@ class Norm : public Module {
                  const Pass& pass = {}) const {
     const auto with = [&](const Adaptation& adapter) {
       return add_norm(residual, delta.value,
-                      {kind_, eps_, adapter.value_of(gain_), adapter.value_of(bias_)},
+                      {kind_, eps_, adapter.value_of(gain_), adapter.value_of(bias_), gain_form_},
                       dropout(dropout_rate, pass.dropout_keys), delta.bias);
     };
     SumAndNorm out = with(pass.adapters.shared());
@@ -100,6 +101,7 @@ class Norm : public Module {
  private:
   NormKind kind_;
   float eps_;
+  GainForm gain_form_;
   const Tensor& gain_;
   const Tensor& bias_;
 };

@@ -16,7 +16,7 @@ constexpr double kMostIters = 1e12, kMostSequences = 1 << 20;
 void add_model_keys(TrainConfig& c, Options& o) {
   o.on_resume(OnResume::fixed);
   const Heading model(o, "Model");
-  o.add("model", &c.shape.model, "the family").one_of({"gpt2", "llama", "qwen3"});
+  o.add("model", &c.shape.model, "the family").one_of(families_from_scratch());
   o.add("n_layer", &c.shape.n_layer, "blocks");
   o.add("n_head", &c.shape.n_head, "attention heads");
   o.add("n_kv_head", &c.shape.n_kv_head, "key and value heads [n_head]");

@@ -170,7 +170,7 @@ void fit_to_memory(Plan& plan, int ranks) {
       });
     };
     // A smaller batch costs more time than making norms again, and less than repeating products.
-    config.fitted_recompute = {.norms = spec.layers};
+    config.fitted_recompute = {.norms = spec.depth()};
     if (!fits(config)) config.batch_size = std::max<int64_t>(smaller_batch(config, fits), 1);
   }
   if (config.recompute != "auto") return;

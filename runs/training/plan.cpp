@@ -1,4 +1,5 @@
 #include "runs/training/plan.h"
+#include "models/families/family.h"
 
 #include <fmt/ranges.h>
 
@@ -84,8 +85,8 @@ void adopt_shape(Plan& plan, const Settings& settings) {
   const TrainConfig asked = config;
   const DecoderSpec& spec = plan.model.spec;
   config.shape = shape_of(spec);
-  // "llama" names every rotary family, and head_dim is recorded only where it was asked for.
-  if (config.shape.model == "qwen3" && asked.shape.model != "qwen3") config.shape.model = "llama";
+  // The family's own name and head_dim are recorded only where they were asked for.
+  if (asked.shape.model == spec.family->name) config.shape.model = asked.shape.model;
   if (!asked.shape.head_dim) config.shape.head_dim.reset();
   config.shape.init_style = asked.shape.init_style;
   config.vocab_size = spec.vocab_size;
@@ -118,7 +119,7 @@ void adopt_shape(Plan& plan, const Settings& settings) {
 
 void note_own_dropout(const ModelSource& model, const Settings& settings) {
   if (std::ranges::count(settings, "dropout", &Setting::key) > 0) return;
-  for (const char* key : {"resid_pdrop", "attn_pdrop", "embd_pdrop", "attention_dropout"}) {
+  for (const std::string_view key : model.spec.family->dropout_keys) {
     if (const double rate = model.config[key].number(0); rate > 0)
       return note_once(
           fmt::format("note: the model's {} of {} is not applied; set dropout", key, rate));
@@ -201,8 +202,8 @@ void build_from_shape(Plan& plan, DataLoader& loader, ModelPart part) {
   }
   DecoderSpec& spec = plan.model.spec = spec_from_shape(config.shape);
   config.vocab_size = spec.vocab_size;
-  config.shape.n_kv_head = spec.attention.kv_heads;
-  config.shape.n_hidden = spec.hidden;
+  config.shape.n_kv_head = config.shape.kv_heads();
+  config.shape.n_hidden = shape_of(spec).n_hidden;
   if (tokenizer != nullptr) spec.bos_token = tokenizer->bos();
 }
 

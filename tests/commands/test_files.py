@@ -139,7 +139,7 @@ def test_bad_weights(model, name, content, word):
     [
         ({"model_type": "mamba"}, "mamba"),
         ({"hidden_act": "relu2"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "longrope"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"intermediate_size": 32}, "proj"),

@@ -16,7 +16,8 @@ namespace backspool {
 namespace {
 
 constexpr std::array kFamilies = {"gpt2",         "gpt2_low", "llama", "llama3",
-                                  "llama_biased", "mistral",  "qwen2", "qwen3"};
+                                  "llama_biased", "mistral",  "qwen2", "qwen3",
+                                  "granite",      "granite4", "yarn"};
 constexpr int64_t kBatch = 2, kLength = 13, kVocab = 37;
 
 struct Fixture {

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from families import YARN
 from llama_cpp import needs_llama_cpp, serving
 from program import FAMILIES, MODELS, prose, refused, row, run, shared
 
@@ -96,6 +97,9 @@ def test_llama_cpp_gives_each_familys_logits(family):
         ("qwen2", {"head_dim": 8}, "float32", 1e-4),
         ("qwen2", {"rope_parameters": STRETCHED}, "float32", 1e-4),
         ("qwen3", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}, "float32", 1e-4),
+        ("llama", {"rope_parameters": YARN | {"attention_factor": 1.5}}, "float32", 1e-4),
+        ("qwen2", {"rope_parameters": YARN}, "float32", 1e-4),
+        ("granite", {"rope_parameters": YARN, "attention_multiplier": 0.4}, "float32", 1e-4),
         ("llama", {}, "float16", 0.01),
         ("qwen3", {}, "bfloat16", 0.05),
         ("gpt2", {}, "q8_0", 0.1),

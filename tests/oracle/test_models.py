@@ -9,6 +9,7 @@ from program import ROOT, metrics, prose, refused, row, run, shared
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +24,7 @@ def load(name):
             name, dtype=torch.float32, output_loading_info=True
         )
     except OSError:
-        if name not in (GPT2, SMOL):
+        if name not in (GPT2, SMOL, GRANITE):
             raise
         pytest.skip(f"{name} cannot be downloaded")
     assert not report["missing_keys"]
@@ -64,7 +65,7 @@ def test_transformers_loads_a_trained_checkpoint(tiny, keys, device):
         assert ours["loss"] == pytest.approx(mean_loss(model, ids, 16), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", [GPT2, SMOL])
+@pytest.mark.parametrize("name", [GPT2, SMOL, GRANITE])
 def test_real_models(name, device):
     model, tokenizer = load(name)
     prompt = "The lighthouse keeper counted 17 ships, and then"
@@ -142,7 +143,7 @@ def test_lambada():
 def test_info_counts_parameters_without_weights():
     for folder in shared("configs").iterdir():
         config = json.loads((folder / "config.json").read_text())
-        if config["model_type"] not in ("gpt2", "llama", "mistral", "qwen2", "qwen3"):
+        if config["model_type"].startswith(("qwen3_", "gpt_oss", "gemma")):
             refused(config["model_type"], "info", folder)
             continue
         if "quantization_config" in config:

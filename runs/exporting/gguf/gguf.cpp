@@ -3,6 +3,8 @@
 #include "framework/checkpoints/weights.h"
 #include "framework/core/quantize.h"
 #include "framework/core/reporting.h"
+#include "models/decoder.h"
+#include "models/hugging_face.h"
 #include "runs/exporting/gguf/architecture.h"
 #include "runs/exporting/gguf/sampling_defaults.h"
 #include "runs/exporting/gguf/vocabulary.h"
@@ -14,10 +16,31 @@ bool is_table(const std::string& name) {
   return name == "token_embd.weight" || name == "output.weight";
 }
 
-TensorEntry entry_for(const StoredTensor& tensor, DType wanted, DType stored, bool adds_token) {
-  TensorEntry entry{tensor_name(tensor.name), tensor.shape};
-  if (tensor.shape.rank() == 1 || entry.name == "position_embd.weight") return entry;
-  if (tensor.transposed) entry.shape = {tensor.shape[1], tensor.shape[0]};
+/// A tensor of the file, as rows of one of the model's.
+struct Source {
+  const StoredTensor* tensor;
+  Range rows;
+  std::string name;
+};
+
+std::vector<Source> sources_of(const DecoderSpec& spec, const std::vector<StoredTensor>& tensors) {
+  std::map<std::string, std::vector<std::string>> names;
+  const auto model = make_decoder(spec);
+  for (const NamedTensor& named : named_tensors(spec, model->store()))
+    names[named.stored.name] = named.gguf;
+  std::vector<Source> sources;
+  for (const StoredTensor& tensor : tensors) {
+    const std::vector<std::string>& parts = names.at(tensor.name);
+    for (int64_t i = 0; i < std::ssize(parts); ++i)
+      sources.push_back({&tensor, Range{0, tensor.shape[0]}.share(i, std::ssize(parts)), parts[i]});
+  }
+  return sources;
+}
+
+TensorEntry entry_for(const Source& source, DType wanted, DType stored, bool adds_token) {
+  TensorEntry entry{source.name, source.tensor->shape.with(0, source.rows.count())};
+  if (entry.shape.rank() == 1 || entry.name == "position_embd.weight") return entry;
+  if (source.tensor->transposed) entry.shape = {entry.shape[1], entry.shape[0]};
   if (adds_token && is_table(entry.name)) entry.shape = entry.shape.with(0, entry.shape[0] + 1);
   entry.dtype = weight_type(wanted, entry.shape[1], is_table(entry.name), stored);
   return entry;
@@ -70,16 +93,16 @@ void write(const ModelSource& source, const MergedWeights& weights, DType dtype,
   keys.merge(vocabulary.keys);
   keys.merge(sampling_keys(source));
   keys["general.name"] = name;
-  keys[network.name + ".vocab_size"] =
+  keys[network.name() + ".vocab_size"] =
       static_cast<uint32_t>(source.spec.vocab_size + (vocabulary.adds_token ? 1 : 0));
   keys["general.type"] = std::string("model");
   keys["general.file_type"] = file_type(dtype);
   keys["general.quantization_version"] = uint32_t{2};
 
-  const std::vector<StoredTensor>& tensors = weights.tensors();
+  const std::vector<Source> tensors = sources_of(source.spec, weights.tensors());
   std::vector<TensorEntry> entries;
   entries.reserve(tensors.size() + 1);
-  for (const StoredTensor& tensor : tensors)
+  for (const Source& tensor : tensors)
     entries.push_back(entry_for(tensor, dtype, weights.stored_type(), vocabulary.adds_token));
   if (!network.rope_divisors.empty())
     entries.push_back({"rope_freqs.weight", {std::ssize(network.rope_divisors)}});
@@ -91,17 +114,16 @@ void write(const ModelSource& source, const MergedWeights& weights, DType dtype,
   file.resize(layout.bytes);
   Progress progress("writing", "tensors", std::ssize(tensors));
   for (int64_t i = 0; i < std::ssize(tensors); progress.update(++i)) {
-    const StoredTensor& tensor = tensors[i];
+    const StoredTensor& tensor = *tensors[i].tensor;
     RowWriter write_rows(file, layout.starts[i], entries[i].dtype);
     if (is_table(entries[i].name)) {
       write_table(weights, tensor, entries[i], write_rows);
       continue;
     }
-    const int64_t rows = tensor.shape[0];
-    std::vector<float> values = weights.read(tensor, {0, rows}, entries[i].dtype);
+    const int64_t rows = tensors[i].rows.count();
+    std::vector<float> values = weights.read(tensor, tensors[i].rows, entries[i].dtype);
     if (tensor.transposed) values = transposed(values, rows);
-    if (const int64_t head_size = network.interleaved_rows(entries[i].name); head_size > 0)
-      values = interleave(values, head_size, tensor.shape.count() / rows);
+    network.convert(entries[i].name, rows, values);
     write_rows(values);
   }
   if (!network.rope_divisors.empty())

@@ -1,6 +1,7 @@
 #include "runs/exporting/gguf/modelfile.h"
 
 #include "framework/core/reporting.h"
+#include "models/families/family.h"
 #include "runs/exporting/gguf/go_template.h"
 #include "runs/exporting/gguf/sampling_defaults.h"
 
@@ -31,9 +32,10 @@ std::string modelfile_for(const ModelSource& source, const std::string& file_nam
   set("top_p", sampling.top_p);
   set("min_p", sampling.min_p);
   set("repeat_penalty", sampling.repetition_penalty);
+  const GgufNetwork network = source.spec.family->gguf(source.spec);
   if (sampling.repetition_penalty != 1) set("repeat_last_n", source.spec.context);
-  if (sampling.repetition_penalty != 1 && source.spec.family == "qwen3")
-    note("note: Ollama 0.24 applies no repetition_penalty to a qwen3");
+  if (sampling.repetition_penalty != 1 && !network.ollama_penalizes)
+    note("note: Ollama 0.24 applies no repetition_penalty to a {}", network.name);
   if (source.generation["max_new_tokens"]) set("num_predict", request.max_new_tokens);
 
   // Where Ollama runs the file in llama.cpp, it too knows only three stop tokens.

@@ -11,6 +11,7 @@
 #include "framework/core/reporting.h"
 #include "framework/io/json_writer.h"
 #include "framework/io/text.h"
+#include "models/families/family.h"
 #include "models/hugging_face.h"
 #include "runs/exporting/gguf/pipeline.h"
 
@@ -261,11 +262,13 @@ Vocabulary::Vocabulary(const ModelSource& source) {
   set("model", std::string(is_sentencepiece ? "llama" : "gpt2"));
   set("pre", pipeline.splitter);
   set("clean_spaces", false);
-  if (source.spec.family == "qwen3" && pipeline.splitter != "qwen2" &&
+  const GgufNetwork network = source.spec.family->gguf(source.spec);
+  if (!network.ollama_splitter.empty() && pipeline.splitter != network.ollama_splitter &&
       !pipeline.model["merges"].items().empty()) {
     note(
-        "note: Ollama splits any qwen3's text as Qwen's tokenizer does, so its tokens will differ "
-        "from this one's; llama.cpp's will not");
+        "note: Ollama splits any {}'s text as its usual tokenizer does, so its tokens will differ "
+        "from this one's; llama.cpp's will not",
+        network.name);
   }
   if (is_sentencepiece) {
     set("scores", scores_of(tokens, merges_of(pipeline)));

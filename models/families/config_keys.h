@@ -1,0 +1,26 @@
+// Reads the kinds of value that many families' config.json have, as transformers 4 and 5 write
+// them. Each refuses a value by its key.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "models/decoder_spec.h"
+
+namespace backspool {
+
+int64_t size_in(const Json& value, std::optional<int64_t> fallback = {});
+double positive_in(const Json& value, std::optional<double> fallback = {});
+/// A number that scales activations.
+double multiplier_in(const Json& value, std::optional<double> fallback = {});
+void refuse_if(bool is_unsupported, const Json& value);
+
+/// Whether each of `layer_types` has a window. Empty if the key is absent.
+std::vector<bool> windowed_layers_in(const Json& types, int64_t depth);
+
+/// One object of rotary parameters. `theta` and `original_context` serve where it has none.
+RopeSpec rope_in(const Json& parameters, double theta, int64_t original_context);
+/// The rotation of a config whose layers all have the same.
+RopeSpec shared_rope_in(const Json& config, int64_t context);
+
+}  // namespace backspool

@@ -1,0 +1,54 @@
+// A family is all that is particular to one `model_type`. Each has a file in this folder, and the
+// rest of the project knows it only through this struct.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "models/decoder_spec.h"
+
+namespace backspool {
+
+struct ShapeConfig;
+class TensorNames;
+
+/// The network of llama.cpp that runs a model.
+struct GgufNetwork {
+  std::string name;
+  /// Those beyond the sizes and the rotation, without the network's name before them.
+  std::map<std::string, std::variant<uint32_t, float, bool>> keys;
+  bool rotates_neighbours = false;  ///< Where we pair element i of a head with i + size / 2.
+  bool has_window = false;
+  float query_scale = 1;  ///< Goes into the queries' norm, where the network's scale is not ours.
+  /// Ollama runs some networks in an engine of its own, which may split text by one of llama.cpp's
+  /// patterns whatever the file says, and may apply no repetition penalty.
+  std::string_view ollama_splitter;
+  bool ollama_penalizes = true;
+};
+
+struct Family {
+  std::string_view name;          ///< `model_type` in config.json.
+  std::string_view architecture;  ///< The class in transformers.
+
+  /// Fills in the network. A missing key has transformers' default, and a setting that would change
+  /// the output and is not supported is refused by name.
+  void (*read)(const Json& config, DecoderSpec& spec);
+  void (*name_tensors)(const DecoderSpec& spec, TensorNames& names);
+  /// Refuses a model that llama.cpp has no network for.
+  GgufNetwork (*gguf)(const DecoderSpec& spec);
+  /// The text of a new model's config.json, if the family can be trained from scratch.
+  std::string (*new_config)(const ShapeConfig& shape) = nullptr;
+
+  std::vector<std::string_view> dropout_keys = {"attention_dropout"};
+  bool freezes_padding = true;  ///< Looking up `pad_token_id` gives its row no gradient.
+};
+
+std::span<const Family* const> all_families();
+/// Null if there is none.
+const Family* find_family(std::string_view name);
+
+}  // namespace backspool
