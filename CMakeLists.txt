@@ -49,10 +49,10 @@ endfunction()
 
 sources_in(cpu_sources framework/backends/cpu framework/backends/cpu/panels)
 list(APPEND cpu_sources ${PROJECT_SOURCE_DIR}/framework/core/quantize.cpp)
-sources_in(library_sources framework/* framework/chat/jinja models models/* optimizers offload offload/* runs runs/*
-           runs/exporting/gguf)
+sources_in(library_sources framework/* models models/* optimizers offload offload/*)
 list(REMOVE_ITEM library_sources ${cpu_sources})
-add_library(backspool SHARED ${library_sources} ${cpu_sources})
+sources_in(cold_sources framework/chat/jinja runs runs/* runs/exporting/gguf)
+add_library(backspool SHARED ${library_sources} ${cpu_sources} $<TARGET_OBJECTS:backspool_cold>)
 add_library(backspool::backspool ALIAS backspool)
 set_target_properties(backspool PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_include_directories(backspool PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR};${PROJECT_SOURCE_DIR}/include>")
@@ -65,10 +65,18 @@ set(common_headers algorithm array charconv cmath deque filesystem functional ma
                    stop_token string vector fmt/format.h fmt/ranges.h)
 list(TRANSFORM common_headers REPLACE ".+" "<\\0>")
 target_precompile_headers(backspool PRIVATE ${common_headers})
-# A unity build compiles each folder as one file. The lint joins them all.
+
+# Little time is spent in this part of the library, and it compiles faster with less optimisation.
+add_library(backspool_cold OBJECT ${cold_sources})
+target_include_directories(backspool_cold PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(backspool_cold PRIVATE fmt::fmt ${BACKSPOOL_DEPENDENCIES})
+target_compile_options(backspool_cold PRIVATE $<$<CONFIG:Release>:-O1>)
+target_precompile_headers(backspool_cold PRIVATE ${common_headers})
+
+# A unity build compiles each folder as one file. The lint joins all of a target.
 set(BACKSPOOL_UNITY_MODE GROUP CACHE STRING "GROUP for a file to each folder, or BATCH for one in all")
-set_target_properties(backspool PROPERTIES UNITY_BUILD_MODE ${BACKSPOOL_UNITY_MODE})
-foreach(source ${library_sources})
+set_target_properties(backspool backspool_cold PROPERTIES UNITY_BUILD_MODE ${BACKSPOOL_UNITY_MODE})
+foreach(source ${library_sources} ${cold_sources})
   cmake_path(GET source PARENT_PATH folder)
   cmake_path(GET folder FILENAME folder)
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})

@@ -8,7 +8,7 @@ SWITCHES = $(foreach part,$(PARTS),-D$(part)=$(or $($(part)),AUTO)) $(CMAKE_ARGS
 configure = cmake --preset $(1) $(SWITCHES)
 build = cmake --build --preset $(1) --parallel $(JOBS)
 
-.PHONY: all demo test debug asan install package clean
+.PHONY: all demo test-programs test debug asan install package clean
 
 all:
 	$(call configure,release)
@@ -24,10 +24,12 @@ demo:
 	build/backspool train configs/demo.yaml --overwrite
 	build/backspool sample -m out/demo -p 'The ' -k 400
 
-test:
+test-programs:
 	@scripts/install_packages.sh build test
 	$(call configure,release) -DBACKSPOOL_TESTS=ON
 	$(call build,release)
+
+test: test-programs
 	ctest --preset release
 
 asan: BACKSPOOL_BINDINGS ?= OFF

@@ -10,22 +10,9 @@ file(CREATE_LINK ${PROJECT_SOURCE_DIR}/configs ${PROJECT_BINARY_DIR}/share/backs
 install(DIRECTORY docs DESTINATION share/doc/backspool)
 install(FILES README.md DESTINATION share/doc/backspool)
 
-# backspool.h and what it includes. These stay compatible; the other headers may change.
+# docs/library.md says what in these is stable.
 install(FILES include/backspool.h DESTINATION include)
-foreach(header
-    framework/core/arena framework/core/device framework/core/dtype framework/core/error
-    framework/core/layer_kinds framework/core/observer
-    framework/core/portable framework/core/range framework/core/shape
-    framework/core/tensor framework/core/update_rules
-    framework/autograd/grad framework/autograd/recompute framework/autograd/tape
-    framework/ops/ops framework/backends/devices framework/distributed/mesh framework/distributed/ops
-    framework/nn/layers framework/nn/module framework/nn/parameter framework/nn/parameter_store
-    framework/engine/feeder framework/engine/optimizer framework/nn/weight_array
-    optimizers/device_optimizer optimizers/schedule optimizers/spans
-    runs/evaluate runs/export runs/model runs/settings runs/sweep runs/train)
-  cmake_path(GET header PARENT_PATH folder)
-  install(FILES ${header}.h DESTINATION include/backspool/${folder})
-endforeach()
+install(DIRECTORY framework optimizers runs DESTINATION include/backspool FILES_MATCHING PATTERN *.h)
 
 set(package ${PROJECT_BINARY_DIR}/backspool-config)
 file(CONFIGURE OUTPUT ${package}.cmake @ONLY CONTENT [[

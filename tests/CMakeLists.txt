@@ -69,14 +69,27 @@ if(NOT python)
   unset(python)
   find_program(python python3 VALIDATOR has_pytest NO_CACHE REQUIRED)
 endif()
-file(GLOB python_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.py)
-foreach(suite ${python_tests})
-  add_test(NAME ${suite} COMMAND ${python} -m pytest tests/${suite} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  # pytest exits with 5 when it has skipped the whole file.
-  set_tests_properties(${suite} PROPERTIES ENVIRONMENT BACKSPOOL=$<TARGET_FILE:backspool_cli>
-                       SKIP_RETURN_CODE 5)
+function(add_pytest name)
+  add_test(NAME ${name} COMMAND ${python} -m pytest ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  # pytest exits with 5 when it has skipped every file.
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT BACKSPOOL=$<TARGET_FILE:backspool_cli> SKIP_RETURN_CODE 5)
   # The long ones start first, so that none is left to run alone at the end.
-  if(suite MATCHES "test_(docs|gguf|models|offload|quantization|ranks|resume)")
-    set_tests_properties(${suite} PROPERTIES COST 100)
+  if(name MATCHES "^oracle/|test_(offload|ranks|resume|train)[.]")
+    set_tests_properties(${name} PROPERTIES COST 100)
+  endif()
+endfunction()
+
+# Importing PyTorch and transformers takes seconds, so the oracle's files are dealt to one process for
+# each of ctest's two jobs. The others start at once, and as a file each they fill the gaps.
+file(GLOB python_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.py)
+set(hand 1)
+foreach(suite ${python_tests})
+  if(suite MATCHES "^oracle/" AND NOT suite MATCHES test_docs)  # That one is long, and needs no PyTorch.
+    list(APPEND oracle_${hand} tests/${suite})
+    math(EXPR hand "3 - ${hand}")
+  else()
+    add_pytest(${suite} tests/${suite})
   endif()
 endforeach()
+add_pytest(oracle/1 ${oracle_1})
+add_pytest(oracle/2 ${oracle_2})

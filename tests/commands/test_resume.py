@@ -91,14 +91,14 @@ def kill_session(process):
 
 
 @pytest.mark.parametrize("kind", ["none", "host", "nvme", "ranks"])
-def test_25_kills_at_random_moments_lose_nothing(tiny, kind):
+def test_25_kills_at_random_moments_lose_nothing(tiny, kind, pytestconfig):
     if kind == "ranks" and not HAS_MPI:
         pytest.skip("this build has no MPI")
     keys = {"prefix": mpirun(2), "shard_optimizer": True} if kind == "ranks" else {"offload": kind}
     keys |= {"dropout": 0.1, "checkpoint_interval": 2, "eval_interval": 6, "threads": 1}
     keys |= {"resume": "auto", "warmup_iters": 5, "lr_decay_iters": 100}
     moments, step, start_up = random.Random(kind), 0, 0
-    for kill in range(25):
+    for kill in range(8 if pytestconfig.getoption("--thin") else 25):
         began = time.monotonic()
         process = start("train", tiny, max_iters=10**6, **keys)
         if kill % 4 == 3:
