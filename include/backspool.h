@@ -1,4 +1,5 @@
-// The stable interface: whole jobs on language models, and the parts for networks of your own.
+// Whole jobs on language models, and the parts for networks of your own. docs/library.md says which
+// of the names that it brings are stable.
 #pragma once
 
 #include "framework/autograd/recompute.h"  // IWYU pragma: export
