@@ -242,7 +242,6 @@ void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor
       cuts_inputs ? Cut::of_columns(weight.columns) : shared, 1, {.heights = ranks});
   Adapter& adapter = adapters_.emplace_back(
       Adapter{.down = &down.value,
-              .scale = spec_.rules.scale_of(module_of(parts[0]), spec_.rank, spec_.alpha),
               .dropout = {.rate = static_cast<float>(spec_.dropout),
                           .site = static_cast<uint32_t>(random_key(0, down.name))},
               .first_input = weight.columns.first,
@@ -268,7 +267,8 @@ void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor
     };
     add(".lora_A.weight", {rank, inputs}, down, own_rows.first);
     add(".lora_B.weight", up.shape, up, 0);
-    adapter.parts.push_back({&up.value, first_output});
+    adapter.parts.push_back(
+        {&up.value, first_output, spec_.rules.scale_of(module_of(part), spec_.rank, spec_.alpha)});
   }
   adaptation_.low_rank[&weight.value] = &adapter;
 }

@@ -16,7 +16,8 @@ class DryRun final : public Backend {
   /// What its arenas have taken: the peak, and the gaps between tensors.
   int64_t reserved_bytes() const { return next_ - kFirst; }
 
-  void run(const kernel::Any& /*kernel*/) override {}
+  /// Takes for a moment what the kernel would, where that is large.
+  void run(const kernel::Any& kernel) override;
   Memory allocate_pinned(int64_t bytes) override { return {std::calloc(bytes + 1, 1), std::free}; }
   void copy(const void* /*from*/, void* /*to*/, int64_t /*bytes*/) override {}
   std::unique_ptr<Event> record() override { return std::make_unique<Passed>(); }

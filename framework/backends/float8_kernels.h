@@ -1,5 +1,6 @@
-// The contracts of the kernels that make FP8 operands. Only NVIDIA's cards have them. Their inputs
-// are bfloat16, with sizes that are multiples of 16 and addresses that are too.
+// The contracts of the kernels that make FP8 operands. NVIDIA's cards have them, and the CPU has a
+// reference. Their inputs are bfloat16, or there float32, with sizes that are multiples of 16 and
+// addresses that are too.
 #pragma once
 
 #include <cmath>

@@ -1,12 +1,13 @@
 // Every kernel's arguments and contract. A back end implements one function for each struct.
-// Those that only FP8, top-k gradients, Muon and generation need are in headers beside this one.
+// Those that only LoRA, FP8, top-k gradients, Muon and generation need are in headers beside this
+// one.
 //
 // Arrays are dense and row-major, and need no alignment beyond their element's. Types:
 // - Activations and vectors (gains, biases) share one type within a call: float32, or on a GPU
 //   also bfloat16.
 // - A weight matrix has the activations' type or, beside float32 activations, either 16-bit type.
-//   In a forward pass it may also be q8_0 or q4_0, stored as [outputs, inputs]. A back end may then
-//   round the other operand to 8 bits, in blocks of the same width.
+//   A frozen one may also be q8_0 or q4_0, stored as [outputs, inputs]. In a forward pass, a back
+//   end may then round the other operand to 8 bits, in blocks of the same width (see `In`).
 // - The gradient of an activation has its type. Parameter gradients and statistics are float32,
 //   except that a weight matrix's gradient may be bfloat16.
 // Sums are taken in float32 or better, in an order that is the same on every run. The exception is
@@ -16,6 +17,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "framework/backends/adapter_kernels.h"
 #include "framework/backends/float8_kernels.h"
 #include "framework/backends/generation_kernels.h"
 #include "framework/backends/logit_summary.h"
@@ -95,15 +97,6 @@ struct Map {
   float scale = 1;
 };
 
-/// out (+)= dropout(x), where `out` may be `x`. Element c of row r is element
-/// (r % length) * width + first_column + c of dropout stream r / length.
-struct Drop {
-  In x;
-  Target out;
-  int64_t rows = 0, columns = 0, length = 1, first_column = 0, width = 0;
-  Dropout dropout;
-};
-
 /// *out (+)= scale * the sum of x, or of its squares. `x` may be bfloat16 on any device, and `out`
 /// is float32.
 struct Sum {
@@ -135,9 +128,13 @@ struct SoftmaxBackward {
   int64_t rows = 0, columns = 0;
 };
 
-/// c[m, n] (+)= a[m, k] b[k, n] + bias[n]. `a` is an activation, `b` is an activation or a weight
-/// matrix, and `c` has the type of `a` or is float32. With a bias, it has the type of `a` and is
-/// overwritten. At most one operand is transposed.
+/// Up to here a GPU's forward products read quantised weights as they are. With more rows,
+/// expanding them once pays.
+constexpr int kMostBlockRows = 256;
+
+/// c[m, n] (+)= a[m, k] b[k, n] + bias[n] + adapter. `a` is an activation, `b` is an activation or
+/// a weight matrix, and `c` has the type of `a` or is float32. With a bias, it has the type of `a`
+/// and is overwritten. At most one operand is transposed.
 struct Matmul {
   In a, b;
   In bias;  ///< Optional.
@@ -148,12 +145,13 @@ struct Matmul {
   /// FP8 operands have these, as `Quantize` left them. Then `b` is transposed, at most `a` is E5M2,
   /// all sizes are multiples of 16, and the activations' type is bfloat16.
   const float *a_step = nullptr, *b_step = nullptr;
+  LowRank adapter;  ///< Optional.
 };
 
 /// c[i] = scale * a[i] b[i] + addend_scale * addend[i], for `count` products of one shape whose
 /// matrices lie end to end. All have the activations' type.
 struct BatchedMatmul {
-  Matmul first;  ///< It has no bias, and overwrites `c`.
+  Matmul first;  ///< It has no bias or adapter, and overwrites `c`.
   int64_t count = 1;
   float scale = 1;
   In addend;  ///< Optional, and not `c`.
@@ -175,33 +173,6 @@ struct BatchedMatmul {
   }
 };
 
-/// An adapter's term, left right, which a product adds to its own. `right` is laid out as that
-/// product's weights are, with `rank` for their depth. Both have the activations' type.
-struct LowRank {
-  In left, right;  ///< Optional.
-  int64_t rank = 0;
-  Drop drop;  ///< With a dropout, the term goes through it. Its arrays are not read.
-
-  /// Runs the term alone, and returns the product that adds the rest. With a dropout, `product`
-  /// must overwrite its result.
-  template <class Run>
-  Matmul before(Matmul product, Run run) const {
-    if (!left) return product;
-    Matmul term = product;
-    term.a = left;
-    term.b = right;
-    term.k = rank;
-    term.a_step = term.b_step = nullptr;
-    run(term);
-    Drop in_place = drop;
-    in_place.x = in_place.out = product.c;
-    if (drop.dropout) run(in_place);
-    product.bias = {};
-    product.c.accumulate = true;
-    return product;
-  }
-};
-
 /// The first half of an MLP: pre = x weight^T + bias + adapter, and out = activation(pre).
 struct MlpUp {
   In x;       ///< [rows, width]
@@ -212,6 +183,18 @@ struct MlpUp {
   int64_t rows = 0, width = 0, hidden = 0;
   Activation activation = Activation::gelu_tanh;
   LowRank adapter;
+
+  Matmul product(Out into) const {
+    return {.a = x,
+            .b = weight,
+            .bias = bias,
+            .c = {into},
+            .m = rows,
+            .n = hidden * inputs_per_output(activation),
+            .k = width,
+            .b_transposed = true,
+            .adapter = adapter};
+  }
 };
 
 /// Takes a gradient back through an MLP's down projection and its activation:
@@ -225,6 +208,16 @@ struct MlpDownBackward {
   int64_t rows = 0, width = 0, hidden = 0;
   Activation activation = Activation::gelu_tanh;
   LowRank adapter;
+
+  Matmul product(Out into) const {
+    return {.a = dy,
+            .b = down_weight,
+            .c = {into},
+            .m = rows,
+            .n = hidden,
+            .k = width,
+            .adapter = adapter};
+  }
 };
 
 /// out[b, t] = scale * table[ids[b, t] - first_id] + positions[t]. Rows outside the table are
@@ -443,11 +436,12 @@ struct Update {
   uint32_t rounding_key = 0;
 };
 
-using Any = std::variant<Fill, FillNormal, Copy, Accumulate, Map, Drop, Sum, ColumnSum, Softmax,
-                         SoftmaxBackward, Matmul, BatchedMatmul, MlpUp, MlpDownBackward, Embedding,
-                         EmbeddingBackward, AddNorm, AddNormBackward, Attention, AttentionBackward,
-                         HeadNormBackward, CrossEntropy, HeadLoss, SummarizeLogits,
-                         SplitCrossEntropy, Histogram, Sparsify, Compact, Update, MuonMomentum,
-                         MuonStep, NormalizeRows, Quantize, QuantizedActivation, Feed, Sample>;
+using Any =
+    std::variant<Fill, FillNormal, Copy, Accumulate, Map, Drop, Sum, ColumnSum, Softmax,
+                 SoftmaxBackward, Matmul, BatchedMatmul, AdapterDown, AdapterUpBackward, MlpUp,
+                 MlpDownBackward, Embedding, EmbeddingBackward, AddNorm, AddNormBackward, Attention,
+                 AttentionBackward, HeadNormBackward, CrossEntropy, HeadLoss, SummarizeLogits,
+                 SplitCrossEntropy, Histogram, Sparsify, Compact, Update, MuonMomentum, MuonStep,
+                 NormalizeRows, Quantize, QuantizedActivation, Feed, Sample>;
 
 }  // namespace backspool::kernel

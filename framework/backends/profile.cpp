@@ -65,6 +65,14 @@ Work work_of(const kernel::BatchedMatmul& k) {
   row.flops *= static_cast<double>(k.count);
   return row;
 }
+Work work_of(const kernel::AdapterDown& k) {
+  return product("adapter down", k.rows, k.up.rank / k.up.slots, k.inputs);
+}
+Work work_of(const kernel::AdapterUpBackward& k) {
+  Work row = product("adapter up backward", k.rows, k.up.rank, k.outputs);
+  row.flops *= 2;
+  return row;
+}
 Work work_of(const kernel::MlpUp& k) {
   return product("mlp up", k.rows, k.hidden * inputs_per_output(k.activation), k.width);
 }

@@ -8,8 +8,8 @@
 
 namespace backspool {
 
-/// The two FP8 types are only ever the operands of a product. The last two are for the weight
-/// matrices of inference: blocks of kBlockWidth integers with a scale (core/blocks.h).
+/// The two FP8 types are only ever the operands of a product. The last two are for frozen weight
+/// matrices: blocks of kBlockWidth integers with a scale (core/blocks.h).
 enum class DType : uint8_t {
   float32,
   bfloat16,
@@ -60,10 +60,13 @@ struct In {
   const void* data = nullptr;
   DType dtype = DType::float32;
   bool is_settled = false;  ///< No queued work writes to it, so a kernel may read it early.
-  // These two are of a product's right operand.
+  // These three are of a product's right operand.
   bool is_interleaved = false;  ///< It is in the layout that `Backend::interleave` left.
   /// A CPU with bfloat16 instructions rounds both operands to that type. Sums stay float32.
   bool rounds_products = false;
+  /// A CPU multiplies blocks as the floats that they stand for, and does not round the other
+  /// operand to 8 bits. They cannot be interleaved there.
+  bool widens_blocks = false;
 
   BACKSPOOL_PORTABLE explicit operator bool() const { return data != nullptr; }
   template <class T>

@@ -40,7 +40,9 @@ class Tensor {
   T* data() const {
     return static_cast<T*>(data_);
   }
-  operator In() const { return {data_, dtype_, is_settled, is_interleaved, rounds_products}; }
+  operator In() const {
+    return {data_, dtype_, is_settled, is_interleaved, rounds_products, widens_blocks};
+  }
   operator Out() const { return {data_, dtype_}; }
   /// Whether no other tensor shares this memory, so that an op may overwrite it.
   bool is_unique() const { return memory_.use_count() == 1; }
@@ -78,7 +80,7 @@ class Tensor {
   /// Where this tensor's gradient gathers; null if it needs none. See autograd/grad.h.
   std::shared_ptr<GradSlot> grad_slot;
   /// See `In`. A parameter store sets these on its weights.
-  bool is_settled = false, is_interleaved = false, rounds_products = false;
+  bool is_settled = false, is_interleaved = false, rounds_products = false, widens_blocks = false;
 
  private:
   Memory memory_;

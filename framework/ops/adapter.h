@@ -1,8 +1,31 @@
 #pragma once
 
+#include <deque>
+#include <span>
+
 #include "framework/ops/support.h"
 
-namespace backspool::ops {
+namespace backspool {
+
+/// Several adapters of one matrix as one, so that each row of a batch can take its own. It holds a
+/// copy of their weights, and is for inference.
+class AdapterStack {
+ public:
+  /// `Matrix::adapter_ids` are indices into `adapters`, where null leaves the matrix as it is.
+  explicit AdapterStack(std::span<const Adapter* const> adapters);
+  AdapterStack(const AdapterStack&) = delete;
+  AdapterStack& operator=(const AdapterStack&) = delete;
+
+  /// Null if all of them were.
+  const Adapter* adapter() const { return down_ ? &stacked_ : nullptr; }
+
+ private:
+  Tensor down_;
+  std::deque<Tensor> ups_;
+  Adapter stacked_;
+};
+
+namespace ops {
 
 /// One use of a matrix's adapter, forward and back. Without an adapter, it does nothing. With A
 /// for `down` and B for the parts' `up` matrices, set along a diagonal:
@@ -13,40 +36,28 @@ namespace backspool::ops {
 /// Only u, which has as many columns as the rank, is kept for backward.
 class AdapterPass {
  public:
-  AdapterPass(const Matrix& weight, const Tensor& x);
+  explicit AdapterPass(const Matrix& weight);
 
-  /// What stands for a matrix when an op asks whether it needs a gradient.
-  static const Tensor& trained(const Matrix& weight) {
-    return weight.adapter != nullptr ? *weight.adapter->down : weight;
-  }
+  explicit operator bool() const { return adapter_ != nullptr; }
+  bool needs_grad() const { return adapter_ != nullptr && backspool::needs_grad(*adapter_->down); }
 
-  /// For the product that makes y.
-  kernel::LowRank forward_term() const;
-  /// Launches that product, with the term.
-  void launch_with(Device& device, const kernel::Matmul& product) const {
-    launch(device, forward_term().before(product, [&](const auto& step) { launch(device, step); }));
-  }
+  /// For the product that makes y. Only the first call reads `x`.
+  kernel::LowRank forward_term(const Tensor& x);
   /// Adds to dB, and gives the term for the product that makes dx.
   kernel::LowRank backward_term(const Tensor& dy);
-  /// These two come after it.
+  /// This comes after it.
   void add_down_gradient(const Tensor& x) const;
-  /// Returns the target for the product that adds the rest.
-  Target add_input_gradient(Target dx) const;
 
  private:
+  kernel::Diagonal up() const;
+  void plan_dropout(const Tensor& x);
   Tensor dropped(const Tensor& x) const;
-  Tensor scaled_product(const Tensor& a, const Tensor& b, bool b_transposed) const;
-  /// Calls `body(up, its first element in B)` for each part.
-  template <class Body>
-  void for_each_part(Body body) const;
 
   const Adapter* adapter_;
-  Tensor dropout_keys_;
+  Tensor ids_, dropout_keys_;
   kernel::Drop drop_;
-  Tensor up_, u_, du_;
+  Tensor u_, du_;
 };
 
-/// All the gradients of y = x weight^T.
-void add_gradients(const Matrix& weight, AdapterPass& adapter, const Tensor& x, const Tensor& dy);
-
-}  // namespace backspool::ops
+}  // namespace ops
+}  // namespace backspool

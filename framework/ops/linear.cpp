@@ -1,5 +1,4 @@
-#include "framework/ops/adapter.h"
-#include "framework/ops/float8.h"
+#include "framework/ops/projection.h"
 
 namespace backspool {
 
@@ -7,16 +6,15 @@ Tensor linear(const Tensor& x, const Matrix& weight, const Tensor& bias) {
   ops::check_input("linear", x, {weight, bias});
   ops::check_weight("linear", x, weight);
   ops::check_like("linear", "the bias", bias, x, {weight.rows()});
-  if (weight.float8 != nullptr) return ops::float8_linear(x, weight, bias);
+  const auto projection = ops::Projection::of(weight, bias);
+  const ops::Operand input = projection->as_input(x);
   Tensor y = x.empty_like(x.shape().with(-1, weight.rows()));
-  ops::AdapterPass adapter(weight, x);
-  adapter.launch_with(x.device(), ops::project(x, weight, bias, y));
-  if (!needs_grad(x, weight, bias, ops::AdapterPass::trained(weight))) return y;
-  ops::on_gradient(y,
-                   [x = Saved(x), weight, adapter, dbias = Grad(bias)](const Tensor& dy) mutable {
-                     ops::add_column_sums(dbias, dy, dy.columns());
-                     ops::add_gradients(weight, adapter, x.get(), dy);
-                   });
+  projection->forward(input, y);
+  if (!needs_grad(x) && !projection->needs_grad()) return y;
+  ops::on_gradient(y, [projection, saved = projection->save(input, false)](const Tensor& dy) {
+    projection->add_bias_gradient(dy);
+    projection->backward(projection->as_gradient(dy), saved.get(), saved.grad);
+  });
   return y;
 }
 

@@ -60,12 +60,13 @@ struct Adapter {
   struct Part {
     const Tensor* up;  ///< [outputs, rank]
     int64_t first_output;
+    float scale = 1;
   };
-  const Tensor* down = nullptr;  ///< [parts * rank, inputs]
-  std::vector<Part> parts;
-  float scale = 1;
+  const Tensor* down = nullptr;             ///< [the sum of the parts' ranks, inputs]
+  std::vector<Part> parts;                  ///< In the order of their outputs.
   DropoutSite dropout;                      ///< Without keys.
   int64_t first_input = 0, all_inputs = 0;  ///< Where ranks share the inputs: this one's place.
+  Tensor slot_scales;  ///< Only an `AdapterStack` has these: float32 [parts, adapters].
 };
 
 /// What a matrix's products in FP8 remember of the sizes of their operands.
@@ -90,6 +91,7 @@ struct Matrix : Tensor {
   const Adapter* adapter;
   Tensor dropout_keys;   ///< For the adapter's dropout.
   Float8Ranges* float8;  ///< With these, the products are in FP8.
+  Tensor adapter_ids;    ///< For a stack: int32, which of its adapters each row has, or -1.
 };
 
 /// x weight^T + bias.
@@ -106,9 +108,10 @@ struct MlpWeights {
 };
 
 /// linear(activation(linear(x, up)), down). With `recomputes`, it keeps none of its hidden layer,
-/// and backward runs the up projection again.
+/// and backward runs the up projection again. With `only_for_backward`, the result is left
+/// unspecified, which spares a recomputed block its last product.
 Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation,
-           bool recomputes = false);
+           bool recomputes = false, bool only_for_backward = false);
 
 struct NormWeights {
   NormKind kind = NormKind::layer;

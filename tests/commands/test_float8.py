@@ -3,14 +3,18 @@
 import math
 
 import pytest
-from program import BACKENDS, HAS_MPI, attempt, metrics, mpirun, refused, run
+from program import BACKENDS, HAS_MPI, attempt, metrics, mpirun, refused, run, stand_in_cards
 
 WIDE = {"device": "cuda", "n_embd": 64, "block_size": 32, "learning_rate": 3e-3}
 
 
-@pytest.fixture
-def card(tiny):
-    if not BACKENDS["cuda"]["devices"]:
+@pytest.fixture(params=["cuda", "reference"])
+def card(request, tiny, monkeypatch):
+    """A real card, or the CPU's reference of the kernels behind an imitation."""
+    if request.param == "reference":
+        for name, value in stand_in_cards("f").items():
+            monkeypatch.setenv(name, value)
+    elif not BACKENDS["cuda"]["devices"]:
         pytest.skip("there is no NVIDIA card here")
     if "Ada or Hopper" in attempt("train", tiny, dtype="float8", max_iters=0, **WIDE).err:
         pytest.skip("the card has no FP8")
@@ -20,6 +24,7 @@ def test_a_cpu_is_refused(tiny):
     refused(["float8", "bfloat16"], "train", tiny, dtype="float8")
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "keys",
     [
@@ -31,7 +36,7 @@ def test_a_cpu_is_refused(tiny):
         {"init_from": "out", "tensor_parallel": 2, "pipeline_parallel": 2},
     ],
 )
-def test_cuda_losses_follow_bfloat16s_and_a_resume_may_change_it(tiny, card, keys):
+def test_losses_follow_bfloat16s_and_a_resume_may_change_it(tiny, card, keys):
     launcher = mpirun(4) if "tensor_parallel" in keys else ()
     if launcher and not HAS_MPI:
         pytest.skip("there is no MPI here")
@@ -48,7 +53,7 @@ def test_cuda_losses_follow_bfloat16s_and_a_resume_may_change_it(tiny, card, key
     assert norms[0] == pytest.approx(metrics("wide", "grad_norm")[0], rel=0.05)
 
 
-def test_cuda_shapes_that_do_not_suit(tiny, card):
+def test_shapes_that_do_not_suit(tiny, card):
     keys = WIDE | {"dtype": "float8", "overwrite": True}
     refused(["multiples of 16", "mlp.up"], "train", tiny, **keys | {"n_hidden": 72})
     refused("block_size", "train", tiny, **keys | {"block_size": 24})

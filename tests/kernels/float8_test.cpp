@@ -1,4 +1,4 @@
-// The op table's rows for FP8, which only some cards have.
+// The op table's rows for FP8, which some cards have, and the CPU as a reference.
 #include <fmt/format.h>
 
 #include <cmath>
@@ -15,8 +15,9 @@ class Float8 : public DeviceTest {
  protected:
   void SetUp() override {
     DeviceTest::SetUp();
-    if (!IsSkipped() && !device().info().has_float8) GTEST_SKIP() << "it has no FP8";
+    if (device().info().is_gpu && !device().info().has_float8) GTEST_SKIP() << "it has no FP8";
   }
+  static DType wide_type() { return device().info().is_gpu ? DType::bfloat16 : DType::float32; }
   static kernel::Float8Target target(Arrays& a, DType dtype, int64_t count, double range,
                                      bool has_rows = true) {
     return {has_rows ? a.blank(dtype, count) : Out(), a.blank(dtype, count), a.floats(1),
@@ -31,7 +32,7 @@ TEST_P(Float8, Quantize) {
     for (const double range : {5.0, 0.0, 0.01}) {
       for (const DType dtype : {kE4m3, kE5m2}) {
         SCOPED_TRACE(fmt::format("{} x {}, range {}, {}", rows, columns, range, name_of(dtype)));
-        Arrays a(device(), DType::bfloat16, 0);
+        Arrays a(device(), wide_type(), 0);
         const int64_t count = int64_t{rows} * columns;
         a.check(kernel::Quantize{a.random(count), target(a, dtype, count, range, rows != 128), rows,
                                  columns});
@@ -39,7 +40,7 @@ TEST_P(Float8, Quantize) {
     }
   }
   for (const double value : {0.0, 1e30, double{INFINITY}}) {
-    Arrays a(device(), DType::bfloat16, 0);
+    Arrays a(device(), wide_type(), 0);
     a.check(kernel::Quantize{a.holding(a.type, std::vector(256, value)), target(a, kE4m3, 256, 2),
                              16, 16});
   }
@@ -49,7 +50,7 @@ TEST_P(Float8, Activation) {
   for (const Activation kind : {Activation::gelu_tanh, Activation::gelu_erf, Activation::swiglu}) {
     for (const bool is_backward : {false, true}) {
       SCOPED_TRACE(fmt::format("activation {}, backward {}", static_cast<int>(kind), is_backward));
-      Arrays a(device(), DType::bfloat16, 0);
+      Arrays a(device(), wide_type(), 0);
       const int64_t rows = 144, hidden = 80, wide = hidden * inputs_per_output(kind);
       const Out pre = a.random(rows * wide, 2),
                 dout = is_backward ? a.random(rows * hidden) : Out();
@@ -67,7 +68,7 @@ TEST_P(Float8, Products) {
   for (const auto& [m, n, k] : {std::array<int64_t, 3>{16, 16, 16}, {272, 144, 528}}) {
     for (const int form : {0, 1, 2}) {
       SCOPED_TRACE(fmt::format("form {} of {} x {} x {}", form, m, n, k));
-      Arrays a(device(), DType::bfloat16, 0);
+      Arrays a(device(), wide_type(), 0);
       const auto step = [&](double value) {
         return a.holding(DType::float32, {value}).as<float>();
       };

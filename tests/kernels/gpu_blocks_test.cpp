@@ -124,7 +124,9 @@ TEST_P(GpuBlocks, Mlp) {
                               .width = width,
                               .hidden = hidden,
                               .activation = kind};
-          if (rank > 0) plain.adapter = {a.random(rows * rank), a.random(wide * rank, 0.1), rank};
+          if (rank > 0)
+            plain.adapter = {a.random(rows * rank),
+                             kernel::Diagonal::whole(a.random(wide * rank, 0.1), wide, rank)};
           kernel::MlpUp given = plain;
           given.weight = weights.blocks;
           a.check(given, plain, 6);
@@ -134,6 +136,26 @@ TEST_P(GpuBlocks, Mlp) {
           fmt::format("{} x {} x {}, activation {}", rows, hidden, width, static_cast<int>(kind)),
           hidden < 50, all);
     }
+  }
+}
+
+TEST_P(GpuBlocks, Backward) {
+  for (const auto& size : Triples{{3, 37, 96}, {70, 136, 320}, {520, 1032, 256}}) {
+    const int64_t rows = size[0], outputs = size[1], inputs = size[2];
+    const auto all = [&](Arrays& a, BlockForm form) {
+      const BlockMatrix weights(device(), a, form, outputs, inputs, true);
+      const In dy = a.random(rows * outputs);
+      const auto product = [&, dx = a.blank(rows * inputs)](In matrix) {
+        return kernel::Matmul{dy, matrix, {}, {dx}, rows, inputs, outputs};
+      };
+      a.check(product(weights.blocks), product(weights.floats), 1);
+      const auto mlp = [&, pre = a.random(rows * inputs * 2)](In matrix) {
+        return kernel::MlpDownBackward{
+            dy, matrix, pre, {}, {}, rows, outputs, inputs, Activation::swiglu};
+      };
+      a.check(mlp(weights.blocks), mlp(weights.floats), 6);
+    };
+    each_form(fmt::format("{} x {} x {}", rows, outputs, inputs), rows < 10, all);
   }
 }
 

@@ -95,20 +95,43 @@ TEST(Panels, Products) {
   });
 }
 
+// The other operand is not exact in 8 bits here, so rounding it would show.
+TEST(Panels, WidenedBlocks) {
+  for (const DType dtype : {DType::q8_0, DType::q4_0}) {
+    for (const auto& [m, outputs, inputs] : kProducts) {
+      SCOPED_TRACE(fmt::format("{} x {} x {} in {}", m, outputs, inputs, name_of(dtype)));
+      Arrays a(host(), DType::float32, 0);
+      TwoForms weights(a, dtype, outputs, inputs, false);
+      weights.stored.widens_blocks = true;
+      for (const bool is_forward : {true, false}) {
+        const int64_t n = is_forward ? outputs : inputs, k = is_forward ? inputs : outputs;
+        const kernel::Matmul plain{
+            a.random(m * k), weights.plain, {}, a.gradient(m * n, m % 2 == 1), m, n, k,
+            false,           is_forward};
+        kernel::Matmul given = plain;
+        given.b = weights.stored;
+        a.check(given, plain, 1);
+      }
+    }
+  }
+}
+
 TEST(Panels, MlpWithAnAdapter) {
   for_each_form([](DType dtype, bool interleaves) {
     for (const int64_t rows : {1, 7, 200}) {
       Arrays a(host(), DType::float32, 0);
       const TwoForms weights(a, dtype, 96, 64, interleaves);
-      const kernel::MlpUp plain{.x = a.holding(a.type, exact_blocks(rows * 64, -127, 127, 2)),
-                                .weight = weights.plain,
-                                .bias = a.random(96),
-                                .out = a.blank(rows * 48),
-                                .rows = rows,
-                                .width = 64,
-                                .hidden = 48,
-                                .activation = Activation::swiglu,
-                                .adapter = {a.random(rows * 4), a.random(96 * 4), 4}};
+      const kernel::MlpUp plain{
+          .x = a.holding(a.type, exact_blocks(rows * 64, -127, 127, 2)),
+          .weight = weights.plain,
+          .bias = a.random(96),
+          .out = a.blank(rows * 48),
+          .rows = rows,
+          .width = 64,
+          .hidden = 48,
+          .activation = Activation::swiglu,
+          .adapter = {a.random(rows * 4),
+                      kernel::Diagonal::whole(a.random(int64_t{96} * 4), 96, 4)}};
       kernel::MlpUp given = plain;
       given.weight = weights.stored;
       a.check(given, plain, 1);

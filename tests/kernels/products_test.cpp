@@ -180,39 +180,5 @@ TEST_P(Kernels, Mlp) {
   }
 }
 
-TEST_P(Kernels, MlpWithAnAdapter) {
-  for (const auto& size : Triples{{2, 24, 8}, {70, 48, 3}, {600, 328, 16}, {520, 256, 48}}) {
-    const int64_t rows = size[0], hidden = size[1], rank = size[2], width = 72;
-    for (const Activation kind : {Activation::gelu_tanh, Activation::swiglu}) {
-      const int64_t wide = hidden * inputs_per_output(kind);
-      const auto term = [&](Arrays& a, int64_t columns, float rate) {
-        return kernel::LowRank{a.random(rows * rank),
-                               a.random(rank * columns, 0.5 / root(rank)),
-                               rank,
-                               {{}, {}, rows, columns, rows / 2, 0, columns, a.dropout(rate, 2)}};
-      };
-      const auto both = [&](Arrays& a) {
-        a.check(kernel::MlpUp{a.random(rows * width), a.random(wide * width, 1 / root(width)),
-                              a.random(wide), rows > 2 ? a.blank(rows * wide) : Out(),
-                              a.blank(rows * hidden), rows, width, hidden, kind, term(a, wide, 0)},
-                6);
-        a.check(kernel::MlpDownBackward{a.random(rows * width),
-                                        a.random(width * hidden, 1 / root(width)),
-                                        a.random(rows * wide, 2),
-                                        a.blank(rows * hidden),
-                                        {},
-                                        rows,
-                                        width,
-                                        hidden,
-                                        kind,
-                                        term(a, hidden, kind == Activation::swiglu ? 0 : 0.2F)},
-                6);
-      };
-      row(fmt::format("{} rows, rank {}, activation {}", rows, rank, static_cast<int>(kind)), both,
-          rows < 100);
-    }
-  }
-}
-
 }  // namespace
 }  // namespace backspool

@@ -93,17 +93,9 @@ struct Reference : ReferenceTools {
       for (int64_t j = 0; j < k.n; ++j)
         c[i * k.n + j] = optional(k.bias, j) + steps * dot(left.data(), &right[j * k.k], k.k);
     }
-    return c;
-  }
-  Doubles product(kernel::Matmul k, const kernel::LowRank& adapter) const {
-    Doubles c = product(k);
-    if (!adapter.left) return c;
-    k.a = adapter.left;
-    k.b = adapter.right;
-    k.k = adapter.rank;
-    k.bias = {};
-    const Doubles term = product(k);
-    for (int64_t i = 0; i < std::ssize(c); ++i) c[i] += term[i] * kept(adapter.drop, i);
+    if (!k.adapter) return c;
+    const Doubles term = term_of(k.adapter, k.m, k.n, m);
+    for (int64_t i = 0; i < std::ssize(c); ++i) c[i] += term[i] * kept(k.adapter.drop, i);
     return c;
   }
   void operator()(const kernel::Matmul& k) const { put(k.c, product(k)); }
@@ -118,7 +110,7 @@ struct Reference : ReferenceTools {
   void operator()(const kernel::MlpUp& k) const {
     const int64_t wide = k.hidden * inputs_per_output(k.activation);
     const Doubles pre =
-        product({k.x, k.weight, k.bias, {}, k.rows, wide, k.width, false, true}, k.adapter);
+        product({k.x, k.weight, k.bias, {}, k.rows, wide, k.width, false, true, {}, {}, k.adapter});
     put({k.pre}, pre);
     for (int64_t i = 0; i < k.rows * k.hidden; ++i) {
       const int64_t at = i / k.hidden * wide + i % k.hidden;
@@ -128,8 +120,8 @@ struct Reference : ReferenceTools {
   }
   void operator()(const kernel::MlpDownBackward& k) const {
     const int64_t wide = k.hidden * inputs_per_output(k.activation);
-    const Doubles dout =
-        product({k.dy, k.down_weight, {}, {}, k.rows, k.hidden, k.width}, k.adapter);
+    const Doubles dout = product(
+        {k.dy, k.down_weight, {}, {}, k.rows, k.hidden, k.width, false, false, {}, {}, k.adapter});
     for (int64_t i = 0; i < k.rows * k.hidden; ++i) {
       double* pre = m.at(k.pre) + i / k.hidden * wide + i % k.hidden;
       const double value = wide > k.hidden ? pre[k.hidden] : 1, y = activated(k.activation, *pre);
@@ -386,6 +378,8 @@ struct Reference : ReferenceTools {
     }
   }
 
+  void operator()(const kernel::AdapterDown& k) const { run_reference(k, m); }
+  void operator()(const kernel::AdapterUpBackward& k) const { run_reference(k, m); }
   void operator()(const kernel::Attention& k) const { run_reference(k, m); }
   void operator()(const kernel::AttentionBackward& k) const { run_reference(k, m); }
   void operator()(const kernel::HeadNormBackward& k) const { run_reference(k, m); }

@@ -45,6 +45,11 @@ struct ReferenceTools {
   }
 };
 
+/// An adapter's term, before any dropout.
+Doubles term_of(const kernel::LowRank& term, int64_t rows, int64_t outputs, const Arrays& m);
+
+void run_reference(const kernel::AdapterDown& k, const Arrays& m);
+void run_reference(const kernel::AdapterUpBackward& k, const Arrays& m);
 void run_reference(const kernel::Attention& k, const Arrays& m);
 void run_reference(const kernel::AttentionBackward& k, const Arrays& m);
 void run_reference(const kernel::HeadNormBackward& k, const Arrays& m);

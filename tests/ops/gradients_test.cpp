@@ -136,8 +136,8 @@ TEST_P(Gradients, OfTheFusedOps) {
   for (const float rate : {0.0F, 0.3F}) {
     Adapter up, down;
     check("adapters", {{2, 3, 4}, {4, 4}, {5, 2}, {4, 2}, {3, 5}, {4, 3}}, [&](const Tensors& t) {
-      up = {&t[1], {{&t[2], 0}, {&t[3], 6}}, 0.7F, {rate, {}, 1}, 0, 4};
-      down = {&t[4], {{&t[5], 0}}, 0.5F, {rate, {}, 2}, 0, 5};
+      up = {&t[1], {{&t[2], 0, 0.7F}, {&t[3], 6, 1.5F}}, {rate, {}, 1}, 0, 4};
+      down = {&t[4], {{&t[5], 0, 0.5F}}, {rate, {}, 2}, 0, 5};
       const Matrix first{random({10, 4}, 8), &up, dropout.keys};
       const Matrix second{random({4, 5}, 9), &down, dropout.keys};
       return linear(mlp(t[0], {first, {}, second}, Activation::swiglu), first, random({10}, 10));

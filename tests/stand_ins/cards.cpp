@@ -1,5 +1,5 @@
 // A CUDA plug-in whose cards are the CPU. STAND_IN_CARDS has a letter for each: `o` is an old one,
-// and `s` one that shares the host's memory.
+// `s` one that shares the host's memory, and `f` one with the CPU's types and its reference of FP8.
 // Its graphs replay kernels and copies without the host code around them, as real ones do.
 // While there is a file named `full`, it has no more memory to give.
 #include <cuda_runtime.h>
@@ -21,11 +21,12 @@ std::vector<Card> stand_in_cards() {
     const std::string number = std::to_string(cards.size());
     cards.push_back({{.id = "cuda:" + number,
                       .model = age == 'o' ? "Old" : "New",
-                      .is_gpu = true,
+                      .is_gpu = age != 'f',
                       .memory_bytes = int64_t{4} << 30,
                       .address = number,
                       .shares_host_memory = age == 's'},
                      age == 'o' ? "is older than Ampere" : ""});
+    cards.back().info.has_float8 = age == 'f';
   }
   return cards;
 }

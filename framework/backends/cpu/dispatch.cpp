@@ -16,12 +16,14 @@
 #include <limits>
 #include <numbers>
 #include <numeric>
+#include <span>
 #include <string_view>
 #include <vector>
 
 #include "framework/backends/cpu/panels/engine.h"
 #include "framework/backends/cpu/sampling.h"
 #include "framework/backends/cpu/scratch.h"
+#include "framework/core/blocks.h"
 #include "framework/core/error.h"
 #include "framework/core/half.h"
 #include "framework/core/range.h"
@@ -46,9 +48,12 @@ namespace backspool::cpu::HWY_NAMESPACE {
 #include "framework/backends/cpu/update-inl.h"
 #include "framework/backends/cpu/microkernels-inl.h"
 #include "framework/backends/cpu/panels/product-inl.h"
+#include "framework/backends/cpu/widening-inl.h"
 #include "framework/backends/cpu/matmul-inl.h"
+#include "framework/backends/cpu/adapter-inl.h"
 #include "framework/backends/cpu/softmax-inl.h"
 #include "framework/backends/cpu/mlp-inl.h"
+#include "framework/backends/cpu/float8-inl.h"
 #include "framework/backends/cpu/norm-inl.h"
 #include "framework/backends/cpu/head_norm-inl.h"
 #include "framework/backends/cpu/attention-inl.h"
@@ -57,9 +62,6 @@ namespace backspool::cpu::HWY_NAMESPACE {
 #include "framework/backends/cpu/sparse-inl.h"
 #include "framework/backends/cpu/muon-inl.h"
 // clang-format on
-
-void run(const kernel::Quantize& /*k*/) { fail("a CPU has no FP8"); }
-void run(const kernel::QuantizedActivation& /*k*/) { fail("a CPU has no FP8"); }
 
 void run_any(const kernel::Any& kernel) {
   std::visit([](const auto& arguments) { run(arguments); }, kernel);

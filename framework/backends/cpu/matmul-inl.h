@@ -91,14 +91,27 @@ Right pack_right(const kernel::Matmul& k, Range depth, Range columns, float* to)
              : pack(b + depth.first * k.n + columns.first, k.n, depth.count(), columns.count(), to);
 }
 
+template <>
+Right pack_right<Blocks>(const kernel::Matmul& k, Range depth, Range columns, float* to) {
+  return pack_blocks(k, depth, columns, to);
+}
+
 template <class T>
 void multiply_as_gemv(const kernel::Matmul& k, Result c) {
   const int64_t strips = round_up(ceil_div(k.n, 256), omp_get_max_threads());
   const int64_t width = round_up(ceil_div(k.n, strips), 16);
   const auto multiply_strip = [&](int64_t strip) {
-    const int64_t j = strip * width;
-    gemv(k.a.as<float>(), k.k, k.b.as<T>() + j * k.k, k.k, c.from(0, j), k.m,
-         std::min(width, k.n - j), k.k);
+    const Range outputs = Range{strip, strip + 1}.scaled(width).within({0, k.n});
+    if constexpr (std::is_same_v<T, Blocks>) {
+      for (int64_t j = outputs.first; j < outputs.end; j += 4) {
+        const Range few = Range{j, j + 4}.within(outputs);
+        const Left wide = widen_rows(k.b, k.k, few, {0, k.k});
+        gemv(k.a.as<float>(), k.k, wide.data, wide.row, c.from(0, j), k.m, few.count(), k.k);
+      }
+    } else {
+      gemv(k.a.as<float>(), k.k, k.b.as<T>() + outputs.first * k.k, k.k, c.from(0, outputs.first),
+           k.m, outputs.count(), k.k);
+    }
   };
   parallel_tasks(ceil_div(k.n, width), multiply_strip, k.n * k.k > kLeastShared);
 }
@@ -144,20 +157,32 @@ void multiply_in_blocks(const kernel::Matmul& k, Result c) {
   });
 }
 
-void run(const kernel::Matmul& k, const Epilogue& epilogue = {}) {
+Result result_of(const kernel::Matmul& k) {
   auto* data = k.c.as<float>();
-  const Result c =
-      k.c.accumulate ? Result::added_to(data, k.n) : Result{data, k.n, k.bias.as<float>()};
+  return k.c.accumulate ? Result::added_to(data, k.n) : Result{data, k.n, k.bias.as<float>()};
+}
+
+/// Runs a product's adapter alone, and returns the product that adds the rest.
+kernel::Matmul after_term(kernel::Matmul k);
+/// The same product, with FP8 operands as float32 in `room`.
+kernel::Matmul widened_float8(kernel::Matmul k, std::vector<float>& room);
+
+void run(const kernel::Matmul& k, const Epilogue& epilogue = {}) {
+  std::vector<float> room;
+  if (k.adapter) return run(after_term(k), epilogue);
+  if (k.a_step != nullptr) return run(widened_float8(k, room), epilogue);
+  const Result c = result_of(k);
   const bool is_banded = !k.a_transposed && k.m >= 4 * kBandRows * omp_get_max_threads() &&
                          k.k <= kMostDepth && k.k * round_up(k.n, kPanel) <= packed_floats();
   if (PanelProduct::takes(k)) {
     PanelProduct(k, c).run();
   } else {
-    visit_float_type(k.b.dtype, [&]<class T>(T) {
+    const auto multiply = [&]<class T>(T) {
       if (is_banded) return multiply_in_bands<T>(k, c, epilogue);
       if (k.b_transposed && k.m <= kMostGemvRows) return multiply_as_gemv<T>(k, c);
       multiply_in_blocks<T>(k, c);
-    });
+    };
+    is_quantized(k.b.dtype) ? multiply(Blocks()) : visit_float_type(k.b.dtype, multiply);
     if (is_banded) return;
   }
   if (epilogue) parallel_for(k.m, 8 * k.n, [&](int64_t row) { epilogue({row, row + 1}); });

@@ -77,15 +77,7 @@ void run(const kernel::MlpUp& k) {
   const bool in_place = !k.pre && wide == k.hidden;
   const SharedFloats temporary(k.pre || in_place ? 0 : k.rows * wide);
   float* pre = k.pre ? k.pre.as<float>() : in_place ? k.out.as<float>() : temporary.data();
-  const kernel::Matmul product{.a = k.x,
-                               .b = k.weight,
-                               .bias = k.bias,
-                               .c = {{pre}},
-                               .m = k.rows,
-                               .n = wide,
-                               .k = k.width,
-                               .b_transposed = true};
-  run(k.adapter.before(product, [](const auto& step) { run(step); }), [&](Range rows) {
+  run(k.product({pre}), [&](Range rows) {
     with_activation(k.activation, [&](auto kind) {
       for (int64_t r = rows.first; r < rows.end; ++r) {
         activate_row<kind>(pre + r * wide, k.out.as<float>() + r * k.hidden, k.hidden);
@@ -98,9 +90,7 @@ void run(const kernel::MlpDownBackward& k) {
   const int64_t wide = k.hidden * inputs_per_output(k.activation);
   const SharedFloats temporary(k.out ? 0 : k.rows * k.hidden);
   float* out = k.out ? k.out.as<float>() : temporary.data();
-  const kernel::Matmul product{
-      .a = k.dy, .b = k.down_weight, .c = {{out}}, .m = k.rows, .n = k.hidden, .k = k.width};
-  run(k.adapter.before(product, [](const auto& step) { run(step); }), [&](Range rows) {
+  run(k.product({out}), [&](Range rows) {
     with_activation(k.activation, [&](auto kind) {
       for (int64_t r = rows.first; r < rows.end; ++r) {
         activate_row_backward<kind>(k.pre.as<float>() + r * wide, out + r * k.hidden, k.hidden);

@@ -20,18 +20,6 @@ void with_activation(Activation kind, Body body) {
   }
 }
 
-/// x weight^T + bias.
-inline kernel::Matmul product_of(const kernel::MlpUp& k, Out into) {
-  return {.a = k.x,
-          .b = k.weight,
-          .bias = k.bias,
-          .c = {into},
-          .m = k.rows,
-          .n = k.hidden * inputs_per_output(k.activation),
-          .k = k.width,
-          .b_transposed = true};
-}
-
 /// (1 + tanh(u)) / 2.
 template <class T>
 BACKSPOOL_DEVICE float rising(float u) {

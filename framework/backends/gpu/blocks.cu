@@ -106,14 +106,16 @@ Expanded::Expanded(Gpu& gpu, In matrix, int64_t rows, int64_t width, DType dtype
   });
 }
 
+void multiply_expanded(Gpu& gpu, const kernel::Matmul& k) {
+  const Expanded weights(gpu, k.b, k.b_transposed ? k.n : k.k, k.b_transposed ? k.k : k.n,
+                         k.a.dtype);
+  kernel::Matmul plain = k;
+  plain.b = weights.array();
+  run(gpu, plain);
+}
+
 void multiply_blocks(Gpu& gpu, const kernel::Matmul& k) {
-  if (!k.b_transposed) reject_type(k.b.dtype);
-  if (k.m > kMostGemvRows || !is_aligned(k.a.data)) {
-    const Expanded weights(gpu, k.b, k.n, k.k, k.a.dtype);
-    kernel::Matmul plain = k;
-    plain.b = weights.array();
-    return run(gpu, plain);
-  }
+  if (k.m > kMostGemvRows || !is_aligned(k.a.data)) return multiply_expanded(gpu, k);
   with_block_type(k.b.dtype, [&]<class Block>(Block) {
     with_type(k.a.dtype, [&]<class T>(T) {
       launch_kernel(gpu, portable_block_gemv<Block, T>, grid_for(k.n * kWarp), k);

@@ -8,8 +8,7 @@
 
 namespace backspool::gpu {
 
-/// Up to here a vendor may read bricks in its products. With more rows, expanding them once pays.
-constexpr int kMostBlockRows = 256;
+using kernel::kMostBlockRows;
 
 /// Calls `body` with a block of a quantised type.
 template <class Body>
@@ -100,7 +99,9 @@ class Expanded {
   DType dtype_;
 };
 
-/// The portable product with quantised weights.
+/// Any product with quantised weights, as an ordinary one.
+void multiply_expanded(Gpu& gpu, const kernel::Matmul& k);
+/// The portable forward product with them.
 void multiply_blocks(Gpu& gpu, const kernel::Matmul& k);
 
 }  // namespace backspool::gpu

@@ -1,5 +1,6 @@
 // The loss and its gradient, a block for each row. The first pass keeps the row in shared memory,
 // as far as it fits, so that the logits are read once and overwritten once.
+#include "framework/backends/gpu/blocks.cuh"
 #include "framework/backends/gpu/common.cuh"
 #include "framework/backends/gpu/vendor.h"
 
@@ -92,6 +93,12 @@ void run(Gpu& gpu, const kernel::CrossEntropy& k) {
 }
 
 void run(Gpu& gpu, const kernel::HeadLoss& k) {
+  if (is_quantized(k.head.dtype) && k.dx) {
+    const Expanded head(gpu, k.head, k.loss.columns, k.width, k.x.dtype);
+    kernel::HeadLoss plain = k;
+    plain.head = head.array();
+    return run(gpu, plain);
+  }
   if (!gpu.vendor->run(gpu, k)) k.in_steps([&](const auto& step) { run(gpu, step); });
 }
 

@@ -66,6 +66,8 @@ void run(Gpu& gpu, const kernel::Softmax& k);
 void run(Gpu& gpu, const kernel::SoftmaxBackward& k);
 void run(Gpu& gpu, const kernel::Matmul& k);
 void run(Gpu& gpu, const kernel::BatchedMatmul& k);
+void run(Gpu& gpu, const kernel::AdapterDown& k);
+void run(Gpu& gpu, const kernel::AdapterUpBackward& k);
 void run(Gpu& gpu, const kernel::MlpUp& k);
 void run(Gpu& gpu, const kernel::MlpDownBackward& k);
 void run(Gpu& gpu, const kernel::Embedding& k);

@@ -1,4 +1,5 @@
 // The portable matrix products, for any type and layout: a tiled GEMM with split-K, and a GEMV.
+#include "framework/backends/gpu/adapter.cuh"
 #include "framework/backends/gpu/blocks.cuh"
 #include "framework/backends/gpu/vendor.h"
 
@@ -164,7 +165,10 @@ __global__ void gemv(kernel::Matmul k) {
 }  // namespace
 
 void run(Gpu& gpu, const kernel::Matmul& k) {
+  if (is_quantized(k.b.dtype) && (k.m > kMostBlockRows || !k.b_transposed))
+    return multiply_expanded(gpu, k);
   if (gpu.vendor->run(gpu, k)) return;
+  if (k.adapter) return run(gpu, after_term(gpu, k));
   if (is_quantized(k.b.dtype)) return multiply_blocks(gpu, k);
   if (k.m <= kMostGemvRows && k.b_transposed)
     return launch_kernel(gpu, gemv, grid_for(k.n * kWarp), k);

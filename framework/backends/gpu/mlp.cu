@@ -48,7 +48,7 @@ void run(Gpu& gpu, const kernel::MlpUp& arguments) {
   }
   const Scratch<char> temporary(gpu, k.pre ? 0 : k.rows * wide * size_of(k.out.dtype));
   if (!k.pre) k.pre = {temporary.data(), k.out.dtype};
-  run(gpu, k.adapter.before(product_of(k, k.pre), [&](const auto& step) { run(gpu, step); }));
+  run(gpu, k.product(k.pre));
   with_activation(k.activation, [&](auto kind) {
     with_packs(k.out.dtype, k.hidden % 8 == 0 && is_aligned(k.pre.data, k.out.data),
                [&]<class T>(T, auto n) {
@@ -61,12 +61,15 @@ void run(Gpu& gpu, const kernel::MlpUp& arguments) {
 void run(Gpu& gpu, const kernel::MlpDownBackward& arguments) {
   if (gpu.vendor->run(gpu, arguments)) return;
   kernel::MlpDownBackward k = arguments;
+  if (is_quantized(k.down_weight.dtype)) {
+    const Expanded weight(gpu, k.down_weight, k.width, k.hidden, k.dy.dtype);
+    k.down_weight = weight.array();
+    return run(gpu, k);
+  }
   const int64_t wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<char> temporary(gpu, k.out ? 0 : k.rows * k.hidden * size_of(k.dy.dtype));
   if (!k.out) k.out = {temporary.data(), k.dy.dtype};
-  const kernel::Matmul product{
-      .a = k.dy, .b = k.down_weight, .c = {k.out}, .m = k.rows, .n = k.hidden, .k = k.width};
-  run(gpu, k.adapter.before(product, [&](const auto& step) { run(gpu, step); }));
+  run(gpu, k.product(k.out));
   with_activation(k.activation, [&](auto kind) {
     with_packs(k.out.dtype, k.hidden % 8 == 0 && is_aligned(k.pre.data, k.out.data),
                [&]<class T>(T, auto n) {

@@ -38,7 +38,9 @@ class PanelProduct {
  public:
   /// Whether a product goes this way. Many rows of float32 are faster in the ordinary one.
   static bool takes(const kernel::Matmul& k) {
-    return is_quantized(k.b.dtype) || rounds(k) || (k.b.is_interleaved && k.m <= kMostRows);
+    if (is_quantized(k.b.dtype))
+      return k.b.is_interleaved || (k.b_transposed && !k.b.widens_blocks);
+    return rounds(k) || (k.b.is_interleaved && k.m <= kMostRows);
   }
 
   PanelProduct(const kernel::Matmul& k, Result c)

@@ -37,7 +37,7 @@ struct Product {
     float first = kLevelUnit * sums.x, second = kLevelUnit * sums.y;
     if (bias != nullptr) first += float(bias[pair]);
     if (bias != nullptr && has_second) second += float(bias[pair + pairs]);
-    if (is_activated && activation == Activation::swiglu) {
+    if (is_activated && inputs_per_output(activation) == 2) {
       return write(out, int64_t{row} * pairs + pair, activated(activation, first, second));
     }
     const auto put = [&](int column, float y) {

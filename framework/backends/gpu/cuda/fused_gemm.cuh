@@ -19,6 +19,7 @@
 // of a tile's weights starts (`first_weight`), and what its warps do with a tile (`run`).
 #pragma once
 
+#include "framework/backends/gpu/adapter.cuh"
 #include "framework/backends/gpu/cuda/tma.cuh"
 
 namespace backspool::gpu::fused {
@@ -42,6 +43,12 @@ constexpr int kSharedBytes = kSumsOffset + 2 * kEpilogueThreads * 8 * sizeof(flo
 BACKSPOOL_DEVICE void store_whole(bf16* to, const Pack<bf16, 8>& pack) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(pack.words[0]),
                "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]));
+}
+
+BACKSPOOL_DEVICE Pack<bf16, 8> add_pairs(Pack<bf16, 8> a, const Pack<bf16, 8>& b) {
+#pragma unroll
+  for (int w = 0; w < 4; ++w) asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a.words[w]) : "r"(b.words[w]));
+  return a;
 }
 
 struct Term {
@@ -259,18 +266,24 @@ void launch_gemm(Gpu& gpu, const Epilogue& epilogue, In inputs, In weights, int6
                                              : matrix(right, columns, inner, kColumns / 2, kDepth),
                 .steps = int(ceil_div(inner, kDepth))};
   };
-  const Operands operands{
-      .terms = {term(inputs, weights, depth), term(adapter.left, adapter.right, adapter.rank)},
-      .rows = int(rows),
-      .across = int(ceil_div(columns, kColumns))};
+  const Assembled right(gpu, adapter.right, columns, DType::bfloat16);
+  const Operands operands{.terms = {term(inputs, weights, depth),
+                                    term(adapter.left, right.array(), adapter.right.rank)},
+                          .rows = int(rows),
+                          .across = int(ceil_div(columns, kColumns))};
   const int64_t clusters = std::min<int64_t>(gpu.multiprocessors / 2, TileIndex::count(operands));
   launch_kernel(gpu, fused_gemm<Epilogue>, {dim3(2 * clusters), kThreads, kSharedBytes}, operands,
                 epilogue);
 }
 
+inline bool can_fuse(const kernel::LowRank& adapter) {
+  return is_aligned(adapter.left.data, adapter.right.parts[0].matrix.data) &&
+         adapter.right.rank % 8 == 0 && !adapter.drop.dropout;
+}
+
 inline bool is_worth_fusing(const Gpu& gpu, In inputs, In weights, int64_t rows, int64_t columns,
                             int64_t depth) {
-  return gpu.is_hopper && inputs.dtype == DType::bfloat16 &&
+  return gpu.is_hopper && inputs.dtype == DType::bfloat16 && weights.dtype == DType::bfloat16 &&
          is_aligned(inputs.data, weights.data) && rows >= 4 * kRows && rows < 1 << 24 &&
          columns >= kColumns && columns < 1 << 20 && columns % 8 == 0 && depth % 8 == 0;
 }

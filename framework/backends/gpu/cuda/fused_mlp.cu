@@ -49,12 +49,7 @@ struct Up : kernel::MlpUp {
       next = take(r + kDown);
 #pragma unroll
       for (int i = 0; i < Inputs::kParts; ++i) {
-#pragma unroll
-        for (int w = 0; w < 4; ++w) {
-          asm("add.rn.bf16x2 %0, %0, %1;"
-              : "+r"(inputs.parts[i].words[w])
-              : "r"(shift.parts[i].words[w]));
-        }
+        inputs.parts[i] = add_pairs(inputs.parts[i], shift.parts[i]);
         if (pre) store_whole(pres + (r * Inputs::kParts + i) * width, inputs.parts[i]);
       }
       store_whole(outs + r * width, inputs.output());
@@ -131,16 +126,12 @@ struct DownBackward : kernel::MlpDownBackward {
   }
 };
 
-constexpr bool is_fusable(Activation kind) {
-  return kind == Activation::swiglu || kind == Activation::gelu_tanh;
-}
+constexpr bool is_fusable(Activation kind) { return kind != Activation::gelu_erf; }
 
 template <class Kernel>
 bool fits(const Gpu& gpu, const Kernel& k, In inputs, In weights) {
   return is_worth_fusing(gpu, inputs, weights, k.rows, k.hidden, k.width) &&
-         is_fusable(k.activation) &&
-         is_aligned(k.pre.data, k.out.data, k.adapter.left.data, k.adapter.right.data) &&
-         k.adapter.rank % 8 == 0 && !k.adapter.drop.dropout;
+         is_fusable(k.activation) && is_aligned(k.pre.data, k.out.data) && can_fuse(k.adapter);
 }
 
 }  // namespace fused

@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(kThreads, kInputTiles == 1 ? 3 : 2)
 }  // namespace
 
 bool try_gemv(Gpu& gpu, const kernel::Matmul& k, const Activation* activation) {
-  const bool is_gated = activation != nullptr && *activation == Activation::swiglu;
+  const bool is_gated = activation != nullptr && inputs_per_output(*activation) == 2;
   const int64_t outputs = k.n >> is_gated;
   const int64_t shared_bytes =
       (k.m <= 8 ? kStages<1> : kStages<2>)*kStageBytes + k.m * kWarps * kBatch * 8 * 4;

@@ -10,12 +10,13 @@ namespace backspool::gpu {
 // These three take transposed weights, and apply the activation if there is one.
 /// A few rows against a large matrix, as in decoding.
 bool try_gemv(Gpu& gpu, const kernel::Matmul& k, const Activation* activation);
-/// A server's tens of rows, on Hopper.
+/// A server's tens of rows, on Hopper. Only this one takes an adapter.
 bool try_thin_gemm(Gpu& gpu, const kernel::Matmul& k, const Activation* activation);
 /// Up to a few hundred rows against interleaved quantised weights.
 bool try_blocks(Gpu& gpu, const kernel::Matmul& k, const Activation* activation);
 
-/// Large products whose activation or softmax runs in the epilogue.
+/// Large products with an adapter, or whose activation or softmax runs in the epilogue.
+bool try_fused(Gpu& gpu, const kernel::Matmul& k);
 bool try_fused(Gpu& gpu, const kernel::MlpUp& k);
 bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k);
 bool try_fused(Gpu& gpu, const kernel::HeadLoss& k);

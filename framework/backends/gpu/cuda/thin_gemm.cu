@@ -7,6 +7,9 @@
 // the depth (split-K). They add up their sums in this kernel, in half the time that a second would
 // take.
 //
+// An adapter's term is a few more steps of the depth. Each half of the tile fetches its own part of
+// B, at that part's columns of u. What lies outside a part arrives as zeros.
+//
 // With programmatic dependent launch, the next product fills its ring while the small kernels
 // between them run. Its blocks go wherever there is room, but a multiprocessor cannot take in two
 // blocks' share of the bandwidth. So a ring is made too large for two to fit.
@@ -23,13 +26,14 @@ using Tile = SharedTile<kHalf, kDepth>;
 constexpr int kStageBytes = 3 * Tile::kBytes;
 
 struct ThinGemm {
-  CUtensorMap x, weight;
+  CUtensorMap x, weight, u, parts[kernel::Diagonal::kMostParts];
+  kernel::Diagonal up;
   const bf16* bias;
   Out out;
   float4* partial;  ///< [tiles, splits, 16 fragments, kWarpgroup]
   unsigned* tickets;
   int rows, outputs, steps, splits, stages;
-  bool is_gated, is_activated, has_constant_weights;
+  bool is_gated, is_activated, is_swiglu, has_constant_weights, has_constant_adapter;
 };
 
 #if BACKSPOOL_HOPPER
@@ -39,13 +43,31 @@ BACKSPOOL_DEVICE int first_weight(const ThinGemm& k, int half) {
   return k.is_gated ? blockIdx.y * kHalf + half * k.outputs : (2 * blockIdx.y + half) * kHalf;
 }
 
+/// The part of the adapter that has a half's weights, or -1.
+BACKSPOOL_DEVICE int part_of(const ThinGemm& k, int half) {
+  int found = -1;
+  for (int i = 0, output = first_weight(k, half); i < k.up.count; ++i)
+    found = output >= k.up.parts[i].first_output && output < k.up.parts[i].end() ? i : found;
+  return found;
+}
+
 /// This block's steps of the depth.
 struct Split {
   int first, steps;
+  int first_rank = 0;  ///< The column of u at which the adapter's steps begin.
 
-  BACKSPOOL_DEVICE explicit Split(const ThinGemm& k)
-      : first(k.steps * blockIdx.x / k.splits),
-        steps(k.steps * (blockIdx.x + 1) / k.splits - first) {}
+  BACKSPOOL_DEVICE explicit Split(const ThinGemm& k) {
+    int all = k.steps;
+    if (k.up.count > 0) {
+      const int low = part_of(k, 0), high = part_of(k, 1), last = max(low, high);
+      if (last >= 0) {
+        first_rank = k.up.parts[low < 0 ? high : low].first_rank;
+        all += ceil_div(k.up.parts[last].first_rank + k.up.parts[last].rank - first_rank, kDepth);
+      }
+    }
+    first = all * blockIdx.x / k.splits;
+    steps = all * (blockIdx.x + 1) / k.splits - first;
+  }
   BACKSPOOL_DEVICE int column(int step) const { return (first + step) * kDepth; }
 };
 
@@ -62,20 +84,39 @@ struct Ring {
   BACKSPOOL_DEVICE Mbarrier empty(int stage) const { return {full(stage).address + 8}; }
 
   BACKSPOOL_DEVICE void produce(const ThinGemm& k, Split mine) const {
+    const int own = k.steps - mine.first;  // The steps before the adapter's.
+    const auto rank_at = [&](int step) { return mine.first_rank + (step - own) * kDepth; };
     const auto fetch_weights = [&](int step, int stage) {
       full(stage).arrive_and_expect(kStageBytes);
-      for (int half = 0; half < 2; ++half)
-        tma_load_once(tile(stage, half).address, k.weight, full(stage), mine.column(step),
-                      first_weight(k, half));
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t to = tile(stage, half).address;
+        if (step < own) {
+          tma_load_once(to, k.weight, full(stage), mine.column(step), first_weight(k, half));
+        } else {
+          const int part = max(part_of(k, half), 0);  // In a gap, any part gives zeros.
+          tma_load_once(to, k.parts[part], full(stage), rank_at(step) - k.up.parts[part].first_rank,
+                        first_weight(k, half) - k.up.parts[part].first_output);
+        }
+      }
     };
     const auto fetch_inputs = [&](int step, int stage) {
-      tma_load(tile(stage, 2).address, k.x, full(stage), mine.column(step), 0);
+      tma_load(tile(stage, 2).address, step < own ? k.x : k.u, full(stage),
+               step < own ? mine.column(step) : rank_at(step), 0);
     };
     prefetch_tensor_map(k.x);
-    if (!k.has_constant_weights) pdl_wait_alone();
-    for (int step = 0; step < min(mine.steps, stages); ++step) fetch_weights(step, step);
+    if (k.up.count > 0) {
+      prefetch_tensor_map(k.u);
+      for (int half = 0; half < 2; ++half) prefetch_tensor_map(k.parts[max(part_of(k, half), 0)]);
+    }
+    const int ahead = min(mine.steps, stages);
+    const int early = !k.has_constant_weights  ? 0
+                      : k.has_constant_adapter ? ahead
+                                               : min(ahead, own);
+    int step = 0;
+    for (; step < early; ++step) fetch_weights(step, step);
     pdl_wait_alone();
-    for (int step = 0; step < min(mine.steps, stages); ++step) fetch_inputs(step, step);
+    for (; step < ahead; ++step) fetch_weights(step, step);
+    for (step = 0; step < ahead; ++step) fetch_inputs(step, step);
     for (int step = stages, stage = 0, phase = 0; step < mine.steps; ++step) {
       empty(stage).wait(phase);
       fetch_weights(step, stage);
@@ -125,10 +166,14 @@ BACKSPOOL_DEVICE void epilogue(const ThinGemm& k, int first, float (&sums)[N]) {
       sums[i] +=
           float(k.bias[min(starts[i / kEach] + column_of(i), (k.outputs << k.is_gated) - 1)]);
   }
-  if (k.is_gated) {
+  if (k.is_swiglu) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i)
       sums[i] = activated(Activation::swiglu, sums[i], sums[kEach + i]);
+  } else if (k.is_gated) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      sums[i] = activated(Activation::geglu, sums[i], sums[kEach + i]);
   } else if (k.is_activated) {
 #pragma unroll
     for (float& sum : sums) sum = activated(Activation::gelu_tanh, sum, 1);
@@ -221,39 +266,60 @@ __global__ void __launch_bounds__(kWarpgroup + kWarp)
 #endif
 }
 
+/// No half of a tile may straddle the edge of a part.
+bool suits_tiles(const kernel::LowRank& adapter, int64_t outputs) {
+  const kernel::Diagonal& up = adapter.right;
+  const auto suits = [](const kernel::Diagonal::Part& part) {
+    return part.first_output % kHalf == 0 && part.outputs % kHalf == 0 && part.outputs > 0 &&
+           part.rank % 8 == 0 && part.matrix.dtype == DType::bfloat16 &&
+           is_aligned(part.matrix.data);
+  };
+  return outputs % kHalf == 0 && !adapter.is_backward && is_aligned(adapter.left.data) &&
+         std::all_of(up.parts, up.parts + up.count, suits);
+}
+
 }  // namespace
 
 bool try_thin_gemm(Gpu& gpu, const kernel::Matmul& k, const Activation* activation) {
-  const bool is_gated = activation != nullptr && *activation == Activation::swiglu;
+  const bool is_gated = activation != nullptr && inputs_per_output(*activation) == 2;
   const int64_t outputs = k.n >> is_gated;
   if (!gpu.is_hopper || k.a.dtype != DType::bfloat16 || k.m > kHalf || k.c.accumulate ||
       k.k % 8 != 0 || outputs % 2 != 0 || k.k > 1 << 26 || k.n > 1 << 22 ||
       !is_aligned(k.a.data, k.b.data, k.c.data) ||
+      (k.adapter && !suits_tiles(k.adapter, outputs)) ||
       (activation != nullptr && *activation == Activation::gelu_erf)) {
     return false;
   }
-  const auto matrix = [&](In array, int64_t rows) {
-    return make_tensor_map(array.data, {k.k, rows, 1, 1}, {k.k, k.k, k.k}, kHalf, kDepth);
+  const auto matrix = [&](In array, int64_t rows, int64_t width) {
+    return make_tensor_map(array.data, {width, rows, 1, 1}, {width, width, width}, kHalf, kDepth);
   };
   const int tiles = ceil_div(k.n, 2 * kHalf), steps = ceil_div(k.k, kDepth);
   const int splits = std::clamp(gpu.multiprocessors / tiles, 1, std::min(steps, kMostSplits));
   // More tiles than multiprocessors even themselves out, so then two blocks may share one.
   const int stages = tiles <= gpu.multiprocessors ? 5 : 4;
   const Scratch<float4> partial(gpu, splits > 1 ? splits * tiles * 16 * kWarpgroup : 0);
-  const ThinGemm product{.x = matrix(k.a, k.m),
-                         .weight = matrix(k.b, k.n),
-                         .bias = k.bias.as<bf16>(),
-                         .out = k.c,
-                         .partial = partial.data(),
-                         .tickets = gpu.tickets,
-                         .rows = int(k.m),
-                         .outputs = int(outputs),
-                         .steps = steps,
-                         .splits = splits,
-                         .stages = stages,
-                         .is_gated = is_gated,
-                         .is_activated = activation != nullptr,
-                         .has_constant_weights = k.b.is_settled};
+  ThinGemm product{.x = matrix(k.a, k.m, k.k),
+                   .weight = matrix(k.b, k.n, k.k),
+                   .up = k.adapter.right,
+                   .bias = k.bias.as<bf16>(),
+                   .out = k.c,
+                   .partial = partial.data(),
+                   .tickets = gpu.tickets,
+                   .rows = int(k.m),
+                   .outputs = int(outputs),
+                   .steps = steps,
+                   .splits = splits,
+                   .stages = stages,
+                   .is_gated = is_gated,
+                   .is_activated = activation != nullptr,
+                   .is_swiglu = is_gated && *activation == Activation::swiglu,
+                   .has_constant_weights = k.b.is_settled,
+                   .has_constant_adapter = k.adapter.right.parts[0].matrix.is_settled};
+  if (k.adapter) product.u = matrix(k.adapter.left, k.m, product.up.rank);
+  for (int i = 0; i < product.up.count; ++i) {
+    const kernel::Diagonal::Part& part = product.up.parts[i];
+    product.parts[i] = matrix(part.matrix, part.outputs, part.rank);
+  }
   launch_kernel(gpu, thin_gemm,
                 {dim3(splits, tiles), kWarpgroup + kWarp, stages * (kStageBytes + 16)}, product);
   return true;

@@ -23,14 +23,16 @@ bool fits_tensor_cores(const AttentionProblem& p) {
 
 /// The products of decoding, whose time goes into reading the weights.
 bool try_thin(Gpu& gpu, const kernel::Matmul& k, const Activation* activation = nullptr) {
-  if (is_quantized(k.b.dtype)) return try_blocks(gpu, k, activation);
-  return k.b_transposed && (try_gemv(gpu, k, activation) || try_thin_gemm(gpu, k, activation));
+  if (!k.b_transposed) return false;
+  if (is_quantized(k.b.dtype)) return !k.adapter && try_blocks(gpu, k, activation);
+  return (!k.adapter && try_gemv(gpu, k, activation)) || try_thin_gemm(gpu, k, activation);
 }
 
 class Nvidia final : public Vendor {
  public:
   bool run(Gpu& gpu, const kernel::Matmul& k) override {
     if (try_thin(gpu, k)) return true;
+    if (k.adapter) return try_fused(gpu, k);
     if (is_quantized(k.b.dtype)) return false;
     if (size_of(k.a.dtype) == size_of(k.b.dtype)) {
       blas_.multiply(gpu, {k});
@@ -49,9 +51,7 @@ class Nvidia final : public Vendor {
     return true;
   }
   bool run(Gpu& gpu, const kernel::MlpUp& k) override {
-    if (!k.pre && !k.adapter.left && try_thin(gpu, product_of(k, k.out), &k.activation))
-      return true;
-    return !is_quantized(k.weight.dtype) && try_fused(gpu, k);
+    return (!k.pre && try_thin(gpu, k.product(k.out), &k.activation)) || try_fused(gpu, k);
   }
   bool run(Gpu& gpu, const kernel::MlpDownBackward& k) override { return try_fused(gpu, k); }
   bool run(Gpu& gpu, const kernel::HeadLoss& k) override { return try_fused(gpu, k); }

@@ -1,0 +1,63 @@
+// Hopper's product with an adapter. The adapter's term is a little more depth (see fused_gemm.cuh),
+// so the result is written once. As a product of its own, the term would write it, and the main
+// product would read it and write it again.
+#include "framework/backends/gpu/cuda/fused_gemm.cuh"
+#include "framework/backends/gpu/cuda/kernels.h"
+
+namespace backspool::gpu {
+namespace fused {
+
+/// Adds the bias, and stores. A warp takes whole rows of the tile.
+template <bool kIsBackward>
+struct Store {
+  static constexpr bool kNMajor = kIsBackward;
+  const bf16* bias;
+  bf16* out;
+  int rows, columns;
+
+  BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
+    return tile * kColumns + half * (kColumns / 2);
+  }
+
+  BACKSPOOL_DEVICE void run(TileIndex at, ResultTile tile, int thread) const {
+    using Eight = Pack<bf16, 8>;
+    constexpr int kAhead = 8;
+    const int within = thread % kWarp * 8, column = at.column * kColumns + within;
+    if (column >= columns) return;
+    const Eight shift = bias != nullptr ? Eight::at(bias, column) : Eight{};
+    const int top = at.row * kRows, height = min(kRows, rows - top);
+    bf16* corner = out + int64_t{top} * columns + column;
+    for (int first = thread / kWarp; first < height; first += kAhead * kEpilogueWarps) {
+      Eight batch[kAhead];
+#pragma unroll
+      for (int a = 0; a < kAhead; ++a)
+        batch[a] = load_shared(tile.chunk((first + a * kEpilogueWarps) % kRows, within));
+#pragma unroll
+      for (int a = 0, r = first; a < kAhead; ++a, r += kEpilogueWarps) {
+        if (r < height) store_whole(corner + r * columns, add_pairs(batch[a], shift));
+      }
+    }
+  }
+};
+
+}  // namespace fused
+
+using namespace fused;
+
+bool try_fused(Gpu& gpu, const kernel::Matmul& k) {
+  static const bool off = getenv("NO_FUSED_ADAPTER");  // TEMP
+  if (off) return false;                               // TEMP
+  if (!is_worth_fusing(gpu, k.a, k.b, k.m, k.n, k.k) || !can_fuse(k.adapter) || k.a_transposed ||
+      k.b_transposed == k.adapter.is_backward || k.c.dtype != DType::bfloat16 || k.c.accumulate ||
+      !is_aligned(k.c.data, k.bias.data)) {
+    return false;
+  }
+  const auto go = [&]<bool kIsBackward>(Store<kIsBackward> epilogue) {
+    epilogue = {k.bias.as<bf16>(), k.c.as<bf16>(), int(k.m), int(k.n)};
+    launch_gemm(gpu, epilogue, k.a, k.b, k.m, k.n, k.k, k.adapter);
+  };
+  k.b_transposed ? go(Store<false>{}) : go(Store<true>{});
+  return true;
+}
+
+}  // namespace backspool::gpu
