@@ -295,6 +295,8 @@ BenchResults bench(const std::string& job, const std::string& name, const Settin
                   ? plan_model(settings, loader, ModelPart::config)
                   : plan_run(settings, loader);
   if (job == "train") fit_to_memory(plan, placement().size);
+  // A fine-tune's other choices, such as its rate, mean nothing here.
+  std::erase_if(plan.chosen, [](const std::string& key) { return key != "recompute"; });
   if (plan.config.fitted_recompute) note("{}", choices_of(plan));
   BenchResults results = jobs.at(job)(plan, options);
   results.device = plan.config.runtime.find().info().id;

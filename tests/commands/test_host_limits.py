@@ -185,3 +185,13 @@ def test_a_card_that_shares_the_hosts_memory_leaves_most_of_it(chat_model):
 def test_the_cache_shrinks_to_a_limit_on_address_space(chat_model, limit):
     prefix = ["prlimit", f"--{limit}={1024 * MIB}"]
     assert 64 * MIB < cache_bytes(chat_model, prefix=prefix) < 256 * MIB
+
+
+def test_bench_on_a_folder_says_only_what_it_recomputes():
+    config = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 4096, "vocab_size": 64}
+    config |= {"num_attention_heads": 1, "num_hidden_layers": 16}
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(config))
+    keys = {"device": "cpu", "batch_size": 1, "block_size": 1024, "rounds": 1}
+    said = run("bench", "train", "model", env=imitate(*LAYOUTS["docker"]), **keys).err
+    assert "chose recompute auto (the norms" in said and "learning_rate" not in said
