@@ -63,10 +63,11 @@ std::shared_ptr<void> trimming_after(const std::string& body) {
 /// list, and the further the network's thread falls behind, the more it sends with each write.
 class Routes::Job : public std::enable_shared_from_this<Job> {
  public:
-  Job(Routes& routes, ApiRequest request, std::shared_ptr<Responder> responder, Stopwatch age)
+  Job(Routes& routes, const ApiReader& reader, ApiRequest request,
+      std::shared_ptr<Responder> responder, Stopwatch age)
       : routes_(routes),
         request_(std::move(request)),
-        reply_(request_, routes.reader_.tokenizer(), routes.reader_.model_name()),
+        reply_(request_, reader.tokenizer(), reader.model_name()),
         responder_(std::move(responder)),
         age_(age) {}
 
@@ -130,11 +131,11 @@ class Routes::Job : public std::enable_shared_from_this<Job> {
   std::vector<TextUpdate> updates_;
 };
 
-Routes::Routes(HttpServer& http, GenerationQueue& queue, const ApiReader& reader,
+Routes::Routes(HttpServer& http, GenerationQueue& queue, const ServedModels& models,
                std::string_view api_key, const std::vector<std::string>& host_names)
     : http_(http),
       queue_(queue),
-      reader_(reader),
+      models_(models),
       api_key_(trimmed(api_key)),
       start_time_(std::time(nullptr)) {
   for (const std::string& name : host_names) host_names_.insert(lowered(name));
@@ -205,31 +206,37 @@ HttpResponse Routes::get(const std::string& path) const {
   if (path == "/metrics")
     return {200, "text/plain; version=0.0.4",
             metrics_text(queue_.stats(), http_.stats(), latencies_)};
-  const JsonValue model = {{"id", reader_.model_name()},
-                           {"object", "model"},
-                           {"created", start_time_},
-                           {"owned_by", "backspool"},
-                           {"max_model_len", reader_.context()},
-                           {"has_chat_template", reader_.can_chat()}};
-  if (path == "/v1/models")
-    return {.body = json_text({{"object", "list"}, {"data", JsonValue::array({model})}})};
-  reader_.check_model(percent_decoded(path.substr(kOneModel.size())));
-  return {.body = json_text(model)};
+  JsonValue models;
+  for (const ApiReader& reader : models_.readers()) {
+    models.push_back({{"id", reader.model_name()},
+                      {"object", "model"},
+                      {"created", start_time_},
+                      {"owned_by", "backspool"},
+                      {"max_model_len", reader.context()},
+                      {"has_chat_template", reader.can_chat()}});
+  }
+  if (path == "/v1/models") return {.body = json_text({{"object", "list"}, {"data", models}})};
+  return {.body = json_text(models[models_.named(percent_decoded(path.substr(kOneModel.size())))])};
 }
 
 Task Routes::post(const HttpRequest& request, const std::shared_ptr<Responder>& responder,
                   Stopwatch age) {
+  const int32_t adapter = models_.chosen_by(request.body);
+  const ApiReader& reader = models_.readers()[adapter];
   if (request.path.starts_with("/v1/")) {
-    ApiRequest asked = request.path == "/v1/completions" ? reader_.completion(request.body)
-                                                         : reader_.chat(request.body);
-    return [job = std::make_shared<Job>(*this, std::move(asked), responder, age)] { job->start(); };
+    ApiRequest asked = request.path == "/v1/completions" ? reader.completion(request.body)
+                                                         : reader.chat(request.body);
+    for (GenerationRequest& one : asked.requests) one.adapter = adapter;
+    return [job = std::make_shared<Job>(*this, reader, std::move(asked), responder, age)] {
+      job->start();
+    };
   }
   JsonValue answer;
   if (request.path == "/tokenize") {
-    const std::vector<int32_t> ids = reader_.tokenize(request.body);
-    answer = {{"count", ids.size()}, {"max_model_len", reader_.context()}, {"tokens", ids}};
+    const std::vector<int32_t> ids = reader.tokenize(request.body);
+    answer = {{"count", ids.size()}, {"max_model_len", reader.context()}, {"tokens", ids}};
   } else {
-    answer["prompt"] = reader_.detokenize(request.body);
+    answer["prompt"] = reader.detokenize(request.body);
   }
   return [responder, body = json_text(answer)] { responder->respond({.body = body}); };
 }

@@ -5,9 +5,9 @@
 
 #include "framework/core/reporting.h"
 #include "runs/generating/generation_queue.h"
-#include "server/api_request.h"
 #include "server/http_server.h"
 #include "server/metrics.h"
+#include "server/served_models.h"
 
 namespace backspool::server {
 
@@ -15,7 +15,7 @@ class Routes final : public HttpHandler {
  public:
   /// An empty `api_key` lets anyone in. Then on loopback, a request must call the server by an
   /// address, `localhost` or one of `host_names`.
-  Routes(HttpServer& http, GenerationQueue& queue, const ApiReader& reader,
+  Routes(HttpServer& http, GenerationQueue& queue, const ServedModels& models,
          std::string_view api_key, const std::vector<std::string>& host_names);
 
   void screen(const HttpRequest& header) override;
@@ -31,7 +31,7 @@ class Routes final : public HttpHandler {
 
   HttpServer& http_;
   GenerationQueue& queue_;
-  const ApiReader& reader_;
+  const ServedModels& models_;
   std::string api_key_;
   std::set<std::string, std::less<>> host_names_;
   int64_t start_time_;

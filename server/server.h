@@ -1,4 +1,4 @@
-// OpenAI's API over one model.
+// OpenAI's API over one model and its adapters.
 #pragma once
 
 #include <functional>
@@ -11,7 +11,7 @@ namespace backspool::server {
 
 struct ServerOptions {
   std::string model, served_model_name, host = "127.0.0.1", api_key;
-  std::vector<std::string> allowed_hosts;
+  std::vector<std::string> allowed_hosts, adapters;
   int64_t port = 8000, max_queue = 1024;
   double idle_timeout = 60;
   SchedulerLimits limits;

@@ -21,8 +21,9 @@ PageTable::PageTable(int64_t pages) : pages_(pages + 1) {
     pages_[page] = {.node = trie_.end(), .place = free_.insert(free_.end(), page)};
 }
 
-PageTable::Prefix PageTable::find(std::span<const int32_t> tokens) const {
+PageTable::Prefix PageTable::find(std::span<const int32_t> tokens, int32_t adapter) const {
   Prefix prefix;
+  prefix.whole.parent = UINT64_MAX - adapter;  // No node's number comes near.
   for (BlockTable& whole = prefix.whole;; whole.listed += kPage) {
     // In sorted order, what begins most like the key is right before it or right after.
     const Trie::key_type key{whole.parent, page_from(tokens, whole.listed)};

@@ -1,8 +1,9 @@
 // Who holds each page of the KV cache, and which tokens it has.
 //
-// A page's keys and values depend on all the tokens up to its end. So pages form a trie: each is
-// listed under the page before it and its own tokens. A page that nobody holds stays listed until
-// its room is needed, and the one that has been free longest goes first.
+// A page's keys and values depend on all the tokens up to its end, and on the adapter. So pages
+// form a trie, with a root for each adapter: each is listed under the page before it and its own
+// tokens. A page that nobody holds stays listed until its room is needed, and the one that has been
+// free longest goes first.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,7 @@ class PageTable {
   struct BlockTable {
     std::vector<int32_t> pages;
     int64_t listed = 0;   ///< How many of its tokens others can find.
-    uint64_t parent = 0;  ///< The node of the last whole page of those.
+    uint64_t parent = 0;  ///< The node of the last whole page of those, or the root.
   };
   /// The longest start of some tokens that the cache has.
   struct Prefix {
@@ -35,7 +36,7 @@ class PageTable {
   int64_t pages() const { return std::ssize(pages_) - 1; }
   int64_t free_pages() const { return std::ssize(free_); }
 
-  Prefix find(std::span<const int32_t> tokens) const;
+  Prefix find(std::span<const int32_t> tokens, int32_t adapter = 0) const;
   /// Holds its whole pages.
   BlockTable share(const Prefix& prefix);
   /// Adds pages until it has room for `tokens`. Returns false if they ran out first.

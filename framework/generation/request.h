@@ -38,6 +38,7 @@ struct GenerationRequest {
   std::string grammar;                ///< In EBNF, for whoever compiles it into the constraint.
   std::shared_ptr<const Constraint> constraint;  ///< What each sample must be; null if anything.
   std::shared_ptr<const ReplyRules> reply;       ///< For whoever reads reasoning and tool calls.
+  int32_t adapter = 0;                           ///< Among the model's `adapter_choices()`.
 
   /// Refuses a prompt that is empty or longer than the context, an id past the vocabulary, and a
   /// number past its limit.

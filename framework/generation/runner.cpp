@@ -34,8 +34,10 @@ ScoredToken Runner::Results::of(const kernel::Draw& draw) const {
   return token;
 }
 
-int64_t Runner::Layout::draws_at() const { return picked_at() + std::max<int64_t>(rows, 1); }
-int64_t Runner::Layout::entries_at() const { return draws_at() + rows * kWordsOf<kernel::Draw>; }
+int64_t Runner::Layout::adapters_at() const { return draws_at() + rows * kWordsOf<kernel::Draw>; }
+int64_t Runner::Layout::entries_at() const {
+  return adapters_at() + (mixes_adapters ? tokens + picks() : 0);
+}
 
 Runner::Runner(const LanguageModel& model, int64_t pages, int64_t context, int64_t rows)
     : model_(model),
@@ -118,7 +120,9 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
     order.insert(order.end(), padded_size(tokens) - tokens, &padding);
   const auto longer = std::stable_partition(order.begin(), order.end(),
                                             [](const Segment* s) { return s->ids.size() == 1; });
-  Layout layout{.sequences = std::ssize(order), .singles = longer - order.begin()};
+  Layout layout{.sequences = std::ssize(order),
+                .singles = longer - order.begin(),
+                .mixes_adapters = model_.adapter_choices() > 1};
   for (const Segment* segment : order) {
     layout.tokens += std::ssize(segment->ids);
     layout.rows += std::ssize(segment->draws);
@@ -144,6 +148,7 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
     for (int32_t i = 0; i < length; ++i, ++token) {
       put(0, token, segment->ids[i]);
       put(layout.positions_at(), token, position + i);
+      if (layout.mixes_adapters) put(layout.adapters_at(), token, segment->adapter);
     }
     segment->first_row = row;
     int32_t picked = token - static_cast<int32_t>(segment->draws.size());
@@ -153,6 +158,7 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
       if (draw.mask >= 0) draw.mask = static_cast<int32_t>(layout.masks++);
       draw.recent_at = picked + 1 - draw.recent;
       draw.results_at = static_cast<int32_t>((turn_ * rows_ + row) * kResultsOfRow);
+      if (layout.mixes_adapters) put(layout.adapters_at() + layout.tokens, row, segment->adapter);
       put(layout.picked_at(), row, picked++);
       put(layout.draws_at(), row++, draw);
     }
@@ -179,9 +185,18 @@ void Runner::feed(const Layout& layout) {
                                           .ids = layout.tokens});
 }
 
+AdapterChoice Runner::adapters_of(const Layout& layout) const {
+  if (!layout.mixes_adapters) return {};
+  const int64_t at = layout.adapters_at();
+  // Without any draws, the one picked row only stands in.
+  return {
+      .ids = table_.view(at, {1, layout.tokens}),
+      .picked_ids = table_.view(layout.rows > 0 ? at + layout.tokens : at, {1, layout.picks()})};
+}
+
 Tensor Runner::forward(const Layout& layout) const {
   const auto part = [&](int64_t at, int64_t count) { return table_.view(at, {1, count}); };
-  const Tensor picked = part(layout.picked_at(), layout.draws_at() - layout.picked_at());
+  const Tensor picked = part(layout.picked_at(), layout.picks());
   return model_.hidden_states(
       part(0, layout.tokens),
       {.cache = &cache_,
@@ -191,11 +206,12 @@ Tensor Runner::forward(const Layout& layout) const {
                      .longest = layout.longest,
                      .context = context_},
        .picked = layout.rows < layout.tokens ? picked : Tensor(),
-       .packing = {.positions = part(layout.positions_at(), layout.tokens)}});
+       .packing = {.positions = part(layout.positions_at(), layout.tokens)},
+       .adapters = adapters_of(layout)});
 }
 
 void Runner::draw(const Layout& layout, const Tensor& hidden) const {
-  const Tensor logits = model_.logits(hidden);
+  const Tensor logits = model_.logits(hidden, adapters_of(layout));
   backspool::launch(device_, kernel::Sample{.logits = logits.data<float>(),
                                             .table = table_.data<int32_t>(),
                                             .draws_at = layout.draws_at(),

@@ -1,6 +1,7 @@
 // Runs one pass of the model over a batch of sequences, and draws their tokens.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <map>
@@ -17,6 +18,7 @@ namespace backspool {
 struct Segment {
   std::vector<int32_t> ids;  ///< ~r stands for what row r of the pass before drew.
   int64_t position = 0;      ///< Of the first.
+  int32_t adapter = 0;
   std::span<const int32_t> pages;
   std::span<const kernel::Adjustment> adjustments;
   std::vector<kernel::Draw> draws;  ///< For the last tokens. The runner fills in their places.
@@ -49,11 +51,14 @@ class Runner {
   /// All that the kernels' launches depend on. The rest is in the table.
   struct Layout {
     int64_t tokens = 0, rows = 0, sequences = 0, singles = 0, longest = 0, masks = 0;
+    bool mixes_adapters = false;
 
     // The table's parts, after the ids. Pages and adjustments come last.
     int64_t positions_at() const { return tokens; }
     int64_t picked_at() const { return 2 * tokens; }
-    int64_t draws_at() const;
+    int64_t picks() const { return std::max<int64_t>(rows, 1); }
+    int64_t draws_at() const { return picked_at() + picks(); }
+    int64_t adapters_at() const;  ///< Those of the tokens, and then those of the picked ones.
     int64_t entries_at() const;
   };
   /// A pass is whole, or is enqueued in two halves with its masks between them.
@@ -68,6 +73,7 @@ class Runner {
   void place_masks(std::span<Segment> segments);
   void enqueue(const Layout& layout, Part part, bool only_decodes);
   void run(const Layout& layout, Part part);
+  AdapterChoice adapters_of(const Layout& layout) const;
   Tensor forward(const Layout& layout) const;
   void draw(const Layout& layout, const Tensor& hidden) const;
 

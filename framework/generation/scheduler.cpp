@@ -74,6 +74,8 @@ Scheduler::Scheduler(const LanguageModel& model, const SchedulerLimits& limits)
 
 int64_t Scheduler::submit(GenerationRequest request) {
   request.check(model_.vocab_size(), context_);
+  require(Range{0, model_.adapter_choices()}.contains(request.adapter),
+          "Scheduler::submit: there is no adapter {}", request.adapter);
   const bool has_work =
       request.max_new_tokens > 0 || (request.scores_prompt && request.prompt.size() > 1);
   const auto shared = std::make_shared<const GenerationRequest>(std::move(request));
@@ -158,7 +160,7 @@ Scheduler::Batch Scheduler::plan() {
 
 void Scheduler::add(Batch& batch, const Shared& sequence) {
   Sequence& s = *sequence;
-  Segment segment{.position = s.computed};
+  Segment segment{.position = s.computed, .adapter = s.request().adapter};
   int64_t first_wanted = std::max(s.first_wanted(), s.computed);
   if (s.computed == std::ssize(s.tokens())) {  // Its next token is being drawn.
     if (s.room() <= 1 || s.computed == context_) return;
@@ -201,7 +203,8 @@ void Scheduler::admit_waiting(Batch& batch) {
                       std::ssize(running_) + i < limits_.sequences;) {
     Sequence& s = *waiting_[i];
     s.begin(model_.vocab_size(), context_);
-    const PageTable::Prefix prefix = pages_.find(std::span(s.tokens()).first(s.first_wanted()));
+    const PageTable::Prefix prefix =
+        pages_.find(std::span(s.tokens()).first(s.first_wanted()), s.request().adapter);
     if (should_wait(s, prefix.length)) {
       ++i;
       continue;
@@ -228,7 +231,8 @@ bool Scheduler::should_wait(const Sequence& sequence, int64_t cached) const {
   const auto usable = std::span(sequence.tokens()).first(sequence.first_wanted());
   const int64_t enough = std::min(cached + kWorthWaiting, std::ssize(usable));
   return enough > cached && std::ranges::any_of(running_, [&](const Shared& other) {
-           return other->blocks.listed < enough && enough <= other->prefill_length &&
+           return other->request().adapter == sequence.request().adapter &&
+                  other->blocks.listed < enough && enough <= other->prefill_length &&
                   std::equal(usable.begin(), usable.begin() + enough, other->tokens().begin());
          });
 }

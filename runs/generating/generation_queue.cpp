@@ -51,9 +51,9 @@ struct Parcel {
   void pass(GenerationRequest& request) {
     // A new field does not compile until it is passed too.
     // Each rank compiles its own constraint, and only the first reads the reply.
-    auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, constraint, reply] = request;
+    auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, constraint, reply, adapter] = request;
     [this](auto&... fields) { (this->pass(fields), ...); }(a, b, c, d, e, f, g, h, i, j, k, l, m, n,
-                                                           o, p);
+                                                           o, p, adapter);
   }
 
   bool is_filling = false;
@@ -75,6 +75,8 @@ GenerationQueue::GenerationQueue(const LoadedModel& model, const SchedulerLimits
   const ComputeScope compute(model.runtime);
   generator_ =
       std::make_unique<TextGenerator>(*model.network, model.source.tokenizer.get(), limits);
+  for (const ModelSource& adapter : model.adapters)
+    generator_->add_tokenizer(adapter.tokenizer.get());
   context_ = generator_->context();
   stats_ = generator_->stats();
 }
@@ -87,7 +89,7 @@ GenerationQueue::~GenerationQueue() {
 int64_t GenerationQueue::submit(std::vector<GenerationRequest> requests, Listener listener) {
   require(!requests.empty() && listener, "GenerationQueue::submit: the job is empty");
   for (const GenerationRequest& request : requests)
-    request.check(model_.source.spec.vocab_size, context_);
+    request.check(model_.network->vocab_size(), context_);
   const int64_t samples = samples_in(requests);
   if (samples > capacity_)
     refuse("{} samples are more than the queue's {}; ask for fewer at once", samples, capacity_);

@@ -41,17 +41,23 @@ void GrowingResult::add(const TextUpdate& update) {
 
 TextGenerator::TextGenerator(const LanguageModel& model, const Tokenizer* tokenizer,
                              const SchedulerLimits& limits)
-    : scheduler_(model, limits), tokenizer_(tokenizer) {
+    : scheduler_(model, limits) {
+  add_tokenizer(tokenizer);
+}
+
+void TextGenerator::add_tokenizer(const Tokenizer* tokenizer) {
+  Vocabulary& vocabulary = vocabularies_.emplace_back(Vocabulary{tokenizer});
   if (tokenizer == nullptr) return;
   for (const ListedToken& added : tokenizer->added_tokens()) {
-    if (added.is_special) special_tokens_.insert(added.token.id);
+    if (added.is_special) vocabulary.special_tokens.insert(added.token.id);
   }
 }
 
 int64_t TextGenerator::submit(GenerationRequest request) {
-  const Sample blank{{tokenizer_, request.stop_strings, request.starts_text},
+  const Vocabulary& vocabulary = vocabularies_.at(request.adapter);
+  const Sample blank{{vocabulary.tokenizer, request.stop_strings, request.starts_text},
                      request.stop_tokens,
-                     request.skips_special_tokens};
+                     request.skips_special_tokens ? &vocabulary.special_tokens : nullptr};
   const int64_t samples = request.samples, number = scheduler_.submit(std::move(request));
   for (int64_t sample = 0; sample < samples; ++sample) samples_.insert({{number, sample}, blank});
   return number;
@@ -68,7 +74,7 @@ std::vector<TextUpdate> TextGenerator::step() {
     // One step may bring the results of two passes, and a stop string may have come in the first.
     const auto place = samples_.find({update.request, update.sample});
     if (place == samples_.end()) continue;
-    auto& [stream, stop_tokens, skips_special_tokens, held] = place->second;
+    auto& [stream, stop_tokens, hidden_tokens, held] = place->second;
     held.request = update.request;
     held.sample = update.sample;
     held.finish = update.finish;
@@ -77,7 +83,7 @@ std::vector<TextUpdate> TextGenerator::step() {
     std::ranges::move(update.prompt_scores, std::back_inserter(held.prompt_scores));
     for (ScoredToken& token : update.tokens) {
       held.offsets.push_back(stream.length());
-      const bool is_hidden = skips_special_tokens && special_tokens_.contains(token.id);
+      const bool is_hidden = hidden_tokens != nullptr && hidden_tokens->contains(token.id);
       if (std::ranges::count(stop_tokens, token.id) == 0)
         held.text += is_hidden ? stream.add_hidden(token.id) : stream.add(token.id);
       held.tokens.push_back(std::move(token));

@@ -29,6 +29,9 @@ class TextGenerator {
   TextGenerator(const LanguageModel& model, const Tokenizer* tokenizer,
                 const SchedulerLimits& limits);
 
+  /// For the next of the model's `adapter_choices()`. Each may have tokens of its own.
+  void add_tokenizer(const Tokenizer* tokenizer);
+
   int64_t submit(GenerationRequest request);
   void cancel(int64_t request);
   std::vector<TextUpdate> step();
@@ -41,13 +44,17 @@ class TextGenerator {
   struct Sample {
     TextStream stream;
     std::vector<int32_t> stop_tokens;
-    bool skips_special_tokens = false;
+    const std::set<int32_t>* hidden_tokens = nullptr;  ///< Null if the text has them all.
     TextUpdate held;
   };
 
+  struct Vocabulary {
+    const Tokenizer* tokenizer = nullptr;
+    std::set<int32_t> special_tokens;
+  };
+
   Scheduler scheduler_;
-  const Tokenizer* tokenizer_;
-  std::set<int32_t> special_tokens_;
+  std::deque<Vocabulary> vocabularies_;                    ///< By adapter.
   std::map<std::pair<int64_t, int64_t>, Sample> samples_;  ///< By request and sample.
 };
 

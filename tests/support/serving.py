@@ -64,11 +64,11 @@ def response_on(connection):
 
 
 class Server:
-    def __init__(self, model, prefix=(), env=None, **keys):
+    def __init__(self, model, prefix=(), env=None, arguments=(), **keys):
         keys = {"port": 0, "served_model_name": "tiny", "dtype": "float32", "threads": 1} | keys
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*prefix, *command_line(["serve", "-m", model, "--json"], keys)],
+            [*prefix, *command_line(["serve", "-m", model, "--json", *arguments], keys)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self.errors,
