@@ -129,6 +129,7 @@ struct Stream {
 /// A block's part of `Recompute`.
 struct Drops {
   bool norms = false, mlp = false;
+  bool result = false;  ///< No one reads it, as when the block runs again for backward.
 };
 
 class Block : public Module {
@@ -147,33 +148,47 @@ class Block : public Module {
              layer_.feed_forward.bias, Start::of(spec).writer, Start::of(spec).reader),
         mlp_post_norm_(post_norm("mlp_post_norm", spec.width)) {}
 
-  /// Positions do not mix after attention, so those that are not picked are dropped there.
   Stream operator()(const Stream& in, const Pass& pass, const LayerCache* cache,
                     Drops drops = {}) const {
-    const auto add = [&](const Norm& norm, const Tensor& residual, const Delta& delta) {
-      SumAndNorm out = norm.add(residual, delta, dropout_, pass);
-      if (drops.norms)
-        remake_in_backward(out.normed, [&norm, sum = out.sum, pass] { return norm(sum, pass); });
-      return out;
-    };
-    const auto through = [&](const std::optional<Norm>& norm, const Delta& delta) {
-      return norm ? Delta{norm->add({}, delta, 0, pass).normed} : delta;
-    };
-    const auto [x, h] = add(attention_norm_, in.residual, in.delta);
-    const auto [y, g] = add(mlp_norm_, picked_rows(x, pass),
-                            through(attention_post_norm_, attention_(h, pass, cache)));
-    return {y, through(mlp_post_norm_, mlp_.delta(g, pass, drops.mlp))};
+    const SumAndNorm first = add_into(attention_norm_, in.residual, in.delta, pass, drops.norms);
+    return after_first_norm(first, pass, cache, drops);
   }
 
+  /// It keeps one array, the sum that enters it, and backward skips its last product.
   Stream recomputed(const Stream& in, const Pass& pass) const {
-    const std::vector<Tensor> out = recompute([this, in, pass] {
-      const auto [residual, delta] = (*this)(in, pass, nullptr);
-      return std::vector{residual, delta.value};
-    });
+    const SumAndNorm first = add_into(attention_norm_, in.residual, in.delta, pass, true);
+    const std::vector<Tensor> out = recompute(
+        [this, pass, sum = first.sum, fresh = first.normed, saved = Saved(first.normed)]() mutable {
+          const bool is_again = !fresh;
+          const Tensor normed = is_again ? saved.get() : std::exchange(fresh, {});
+          const Drops drops{.result = is_again && !mlp_post_norm_};
+          const auto [residual, delta] = after_first_norm({sum, normed}, pass, nullptr, drops);
+          return std::vector{residual, delta.value};
+        });
     return {out[0], {out[1], mlp_post_norm_ ? Tensor() : mlp_.output_bias()}};
   }
 
  private:
+  SumAndNorm add_into(const Norm& norm, const Tensor& residual, const Delta& delta,
+                      const Pass& pass, bool drops_output) const {
+    SumAndNorm out = norm.add(residual, delta, dropout_, pass);
+    if (drops_output)
+      remake_in_backward(out.normed, [&norm, sum = out.sum, pass] { return norm(sum, pass); });
+    return out;
+  }
+
+  /// Positions do not mix after attention, so those that are not picked are dropped there.
+  Stream after_first_norm(const SumAndNorm& first, const Pass& pass, const LayerCache* cache,
+                          Drops drops) const {
+    const auto through = [&](const std::optional<Norm>& norm, const Delta& delta) {
+      return norm ? Delta{norm->add({}, delta, 0, pass).normed} : delta;
+    };
+    const auto [y, g] = add_into(
+        mlp_norm_, picked_rows(first.sum, pass),
+        through(attention_post_norm_, attention_(first.normed, pass, cache)), pass, drops.norms);
+    return {y, through(mlp_post_norm_, mlp_.delta(g, pass, drops.mlp, drops.result))};
+  }
+
   std::optional<Norm> post_norm(std::string_view name, int64_t width) const {
     if (!layer_.post_norms) return std::nullopt;
     return make_norm(*this, name, width, layer_.norm);

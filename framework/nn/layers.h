@@ -119,9 +119,10 @@ class Mlp : public Module {
               Cut::of_columns(own_part(hidden))) {}
 
   Tensor operator()(const Tensor& x) const { return delta(x).sum(); }
-  Delta delta(const Tensor& x, const Pass& pass = {}, bool recomputes = false) const {
+  Delta delta(const Tensor& x, const Pass& pass = {}, bool recomputes = false,
+              bool only_for_backward = false) const {
     const MlpWeights weights{up_.matrix(x, pass), up_.bias(), down_.matrix(x, pass)};
-    return down_.output(mlp(up_.input(x), weights, activation_, recomputes));
+    return down_.output(mlp(up_.input(x), weights, activation_, recomputes, only_for_backward));
   }
   const Tensor& output_bias() const { return down_.bias(); }
 
