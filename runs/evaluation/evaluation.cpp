@@ -48,7 +48,8 @@ bool is_start_of(const RunState& run, const ModelSource& model) {
 
 /// Of several models, the run on whose data one is scored, if that is another: a run that started
 /// from it, or for a model with no data of its own, the first run.
-const ModelSource* lender_of_data(const ModelSource& model, const std::vector<ModelSource>& all) {
+const ModelSource* run_with_data_for(const ModelSource& model,
+                                     const std::vector<ModelSource>& all) {
   const ModelSource* first = nullptr;
   for (const ModelSource& other : all) {
     const std::optional<RunState> run = state_of_run(other);
@@ -67,10 +68,10 @@ void adopt_template_of(const ModelSource& run, ModelSource& model) {
 }
 
 TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& source,
-                              const ModelSource* lender, int64_t context) {
+                              const ModelSource* data_run, int64_t context) {
   if (options.data.empty() && !options.chat_template.empty())
     refuse("a run's own data goes through its own chat template; give --data");
-  const std::optional<RunState> run = state_of_run(lender != nullptr ? *lender : source);
+  const std::optional<RunState> run = state_of_run(data_run != nullptr ? *data_run : source);
   if (options.data.empty() && !run)
     refuse("{} is not a run with data of its own; give --data", source.folder.string());
   const RunState state = run.value_or(RunState());
@@ -90,7 +91,8 @@ TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& sou
   const TrainingData data =
       DataLoader().load(spec, with_chat_template(source.tokenizer, options.chat_template),
                         source.spec.vocab_size, options.data.empty() ? state.data_fingerprint : "");
-  if (options.data.empty() && lender == nullptr && !data.has_fingerprint(state.data_fingerprint) &&
+  if (options.data.empty() && data_run == nullptr &&
+      !data.has_fingerprint(state.data_fingerprint) &&
       !data.excuses_change_from(state.data_fingerprint)) {
     refuse("the dataset {} has changed since {} was saved; restore it, or give --data",
            spec.dataset[0], source.folder.string());
@@ -181,11 +183,11 @@ Evaluation prepare_examples(const Examples& examples, const EvalOptions& options
 }
 
 Evaluation prepare_loss(const EvalOptions& options, const ModelSource& source,
-                        const ModelSource* lender, int64_t context) {
+                        const ModelSource* data_run, int64_t context) {
   const int64_t stride = options.stride.value_or(context);
   if (stride > context)
     refuse("stride is {}, which would skip tokens; the context is {}", stride, context);
-  const auto [all, rules, ends, examples] = tokens_to_score(options, source, lender, context);
+  const auto [all, rules, ends, examples] = tokens_to_score(options, source, data_run, context);
   if (examples) return prepare_examples(*examples, options, source);
   const int32_t bos =
       opening_token(options.data_rules.add_bos == "auto" ? rules : options.data_rules, source);
@@ -291,12 +293,12 @@ class Reference {
 };
 
 Evaluation prepare_evaluation(const EvalOptions& options, const ModelSource& model,
-                              const Reference& reference, const ModelSource* lender = nullptr) {
+                              const Reference& reference, const ModelSource* data_run = nullptr) {
   if (options.context > model.spec.context)
     refuse("context is {}, but that of {} is {}", *options.context, model.name, model.spec.context);
   const ModelSource source = reference.matched(model, options.context);
   const int64_t context = options.context.value_or(std::min(source.spec.context, kDefaultContext));
-  return options.task == "loss" ? prepare_loss(options, source, lender, context)
+  return options.task == "loss" ? prepare_loss(options, source, data_run, context)
                                 : prepare_task(options, source, context);
 }
 
@@ -333,9 +335,10 @@ void evaluate_each(const std::vector<std::string>& names, const EvalOptions& opt
   for (const std::string& name : names) sources.emplace_back(name, runtime.base_model);
   for (const ModelSource& given : sources) {
     ModelSource source = given;
-    const ModelSource* lender = options.data.empty() ? lender_of_data(given, sources) : nullptr;
-    if (lender != nullptr) adopt_template_of(*lender, source);
-    jobs.emplace_back(source, prepare_evaluation(options, source, reference, lender));
+    const ModelSource* data_run =
+        options.data.empty() ? run_with_data_for(given, sources) : nullptr;
+    if (data_run != nullptr) adopt_template_of(*data_run, source);
+    jobs.emplace_back(source, prepare_evaluation(options, source, reference, data_run));
     const auto& [first, its_evaluation] = jobs.front();
     if (jobs.back().second.text != its_evaluation.text) {
       refuse("{} and {} hold out different text, so their losses do not compare; give --data",

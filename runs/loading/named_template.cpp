@@ -29,14 +29,14 @@ bool names_template_file(const std::string& name) {
 }
 
 NamedTemplate borrowed_from(const std::string& model) {
-  const auto lender = find_tokenizer(model);
-  NamedTemplate found{lender->chat_settings()};
+  const auto source = find_tokenizer(model);
+  NamedTemplate found{source->chat_settings()};
   if (found.settings.templates.empty())
     refuse("chat_template is the model {}, which has none; name a chat model, or chatml", model);
-  const ChatTemplate format(lender);
+  const ChatTemplate format(source);
   std::erase_if(found.settings.tokens,
                 [&](const auto& role) { return !format.mentions(role.first); });
-  for (const ListedToken& listed : lender->added_tokens()) {
+  for (const ListedToken& listed : source->added_tokens()) {
     const std::string& text = listed.token.text;
     if (!trimmed(text).empty() &&
         (format.mentions(text) || format.habits().turns.find(text) != std::string::npos))

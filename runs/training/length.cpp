@@ -4,8 +4,8 @@
 
 #include "framework/core/reporting.h"
 #include "runs/training/batches.h"
+#include "runs/training/calibration.h"
 #include "runs/training/defaults.h"
-#include "runs/training/rehearsal.h"
 
 namespace backspool {
 namespace {
@@ -72,7 +72,7 @@ void time_length(Plan& plan, FolderLock& lock) {
   const Stopwatch watch;
   const double minutes = plan.config.max_minutes.value_or(0);
   const double budget = std::max(60 * minutes - (plan.resumed ? plan.resumed->seconds : 0), 0.0);
-  const RunTimes times = rehearse(plan, budget, lock);
+  const RunTimes times = calibrate(plan, budget, lock);
   const int64_t done = plan.resumed ? plan.resumed->step : 0;
   const double left = budget - watch.seconds();
   // Chosen intervals and the length depend on each other, and a few rounds settle both.

@@ -17,8 +17,8 @@ void keep_last_length(TrainConfig& config, const Settings& settings,
 /// Sets `max_iters` from `epochs` or `max_tokens`, if it has no value yet.
 void count_length(Plan& plan);
 
-/// The same from `max_minutes`, by a rehearsal with a model that is then dropped. The run itself is
-/// therefore the one that `max_iters` would give.
+/// The same from `max_minutes`, by a calibration with a model that is then dropped. The run itself
+/// is therefore the one that `max_iters` would give.
 void time_length(Plan& plan, FolderLock& lock);
 
 }  // namespace backspool

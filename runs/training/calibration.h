@@ -25,6 +25,6 @@ struct RunTimes {
 
 /// Takes a few hundredths of `budget` seconds, or as long as each part needs. It saves into
 /// out_dir, which it locks for that, and leaves nothing there. All ranks call it together.
-RunTimes rehearse(const Plan& plan, double budget, FolderLock& lock);
+RunTimes calibrate(const Plan& plan, double budget, FolderLock& lock);
 
 }  // namespace backspool

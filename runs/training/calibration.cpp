@@ -1,4 +1,4 @@
-#include "runs/training/rehearsal.h"
+#include "runs/training/calibration.h"
 
 #include <cmath>
 #include <utility>
@@ -32,7 +32,7 @@ double mean_time(double seconds, const std::function<void()>& work) {
 /// A folder on the disk that the run will save to.
 struct ScratchFolder {
   explicit ScratchFolder(const fs::path& out_dir)
-      : path(out_dir / (std::string("rehearsal") + kBeingWritten)) {
+      : path(out_dir / (std::string("calibration") + kBeingWritten)) {
     clear();
     if (Group::world().is_first()) make_folder(path);
   }
@@ -77,7 +77,7 @@ int64_t RunTimes::updates_in(double seconds, int64_t done) const {
   return most;
 }
 
-RunTimes rehearse(const Plan& plan, double budget, FolderLock& lock) {
+RunTimes calibrate(const Plan& plan, double budget, FolderLock& lock) {
   const TrainConfig& config = plan.config;
   const Group world = Group::world();
   const ComputeScope compute(config.runtime);
