@@ -17,7 +17,7 @@ std::set<std::string> unused_headings(const std::vector<std::string>& arguments)
   if (names("train") || names("serve")) unused.insert("Inference");
   if (names("train")) unused.insert("Generating");
   if (names("infer") || names("serve"))
-    unused.insert({"LoRA", "Data", "Conversations", "Batches", "Optimizer", "Memory"});
+    unused.insert({"Data", "Conversations", "Batches", "Optimizer", "Memory"});
   return unused;
 }
 

@@ -28,7 +28,7 @@ void refuse_other_settings(const Json& config) {
       {"init_lora_weights", {"true", R"("gaussian")", R"("eva")", R"("orthogonal")"}}};
   const auto check = [&](std::string_view key, const Json& value) {
     if (!value || kReadOrHarmless.contains(key) || kEmpty.contains(value.dump())) return;
-    if (LoraRules::reads(key) && key != "rank_pattern" && key != "alpha_pattern") return;
+    if (LoraRules::reads(key)) return;
     if (key.starts_with("unsloth_")) return;  // That trainer's remarks.
     if (kAllowed.contains(key) && kAllowed.at(key).contains(value.dump())) return;
     value.refuse_value("that is not supported, so merge it with peft's merge_and_unload");

@@ -39,6 +39,8 @@ LoadedModel load_served(const ServerOptions& options) {
 void ServerOptions::add_options(Options& options) {
   options.add("model", &model, "a model folder, a run's out_dir or a hub name").alias("m");
   options.add("served_model_name", &served_model_name, "what requests call it [as given to -m]");
+  options.add("adapter", &adapters,
+              "NAME=FOLDER: an adapter of it that requests may name; repeatable");
   const Heading network(options, "Network");
   options.add("host", &host, "the address to listen on; 0.0.0.0 is all of them");
   options.add("port", &port, "0 is any that is free").between(0, 65535);

@@ -52,9 +52,11 @@ class Linear : public Module {
     return {sums_parts_ ? sum_over(std::move(y), tensor_ranks()) : y, bias_};
   }
   /// For the rows of `x`.
-  Matrix matrix(const Tensor& /*x*/, const Pass& pass = {}) const {
-    return {weight_.value, pass.adapters.low_rank(weight_.value), pass.dropout_keys,
-            pass.is_training ? weight_.float8.get() : nullptr};
+  Matrix matrix(const Tensor& x, const Pass& pass = {}) const {
+    Matrix all(weight_.value, pass.adapters.low_rank(weight_.value), pass.dropout_keys,
+               pass.is_training ? weight_.float8.get() : nullptr);
+    all.adapter_ids = pass.adapters.ids_of(x);
+    return all;
   }
   const Tensor& weight() const { return weight_.value; }
   const Tensor& bias() const { return bias_; }

@@ -165,6 +165,12 @@ void ParameterStore::interleave() {
   settle();
 }
 
+void ParameterStore::freeze() {
+  if (!is_quantized(precision_.matrices)) return;
+  for (Parameter& p : parameters_) p.value.widens_blocks = is_quantized(p.value.dtype());
+  if (device().info().is_gpu) interleave();  // A CPU widens only blocks that are in order.
+}
+
 int64_t ParameterStore::matrices_from(int64_t parameter) const {
   while (--parameter >= 0) {
     if (parameters_[parameter].group == kMatrices) return parameters_[parameter].offset;

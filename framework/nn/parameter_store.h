@@ -69,6 +69,9 @@ class ParameterStore {
   /// The same, and that they will only be used by forward passes, so that the device may rearrange
   /// them.
   void interleave();
+  /// Readies a base for gradients to pass through it. Products with its blocks then leave their
+  /// activations unrounded, as rounding has no gradient.
+  void freeze();
 
   /// Call before each forward pass on a tape. Its gradients then replace the ones held, or add.
   void begin_gradients(bool accumulate = false);

@@ -3,8 +3,8 @@
 #include "framework/checkpoints/tensor_finder.h"
 #include "framework/checkpoints/weights.h"
 #include "framework/core/reporting.h"
+#include "models/adapter_mix.h"
 #include "models/decoder.h"
-#include "models/lora.h"
 #include "runs/loading/model_source.h"
 
 namespace backspool {
@@ -53,6 +53,24 @@ void load_adapter(LanguageModel& model, const ModelSource& source) {
   load_tensors(model, *source.adapter_weights, weights);
 }
 
+std::unique_ptr<LanguageModel> load_mix(const std::vector<const ModelSource*>& sources,
+                                        const Runtime& runtime, Device& device,
+                                        bool prefers_speed) {
+  int64_t vocab_size = 0;
+  for (const ModelSource* source : sources)
+    vocab_size = std::max(vocab_size, source->spec.vocab_size);
+  const ModelSource widest = sources[0]->with_vocabulary(vocab_size);
+  auto mix =
+      std::make_unique<AdapterMix>(make_decoder(widest.spec, runtime.inference_mesh(widest.spec)));
+  load_base(mix->base(), widest, runtime, device, prefers_speed);
+  for (const ModelSource* source : sources) {
+    if (LanguageModel* adapted = mix->add(source->lora, source->spec.vocab_size))
+      load_adapter(*adapted, *source);
+  }
+  allocate_over_base(*mix);
+  return mix;
+}
+
 }  // namespace
 
 LoadedModel::LoadedModel(ModelSource from, Runtime where, bool prefers_speed,
@@ -74,6 +92,8 @@ LoadedModel::LoadedModel(ModelSource from, Runtime where, bool prefers_speed,
         with_adapters(make_decoder(source.spec, runtime.inference_mesh(source.spec)), source.lora);
     load_base(network->base(), source, runtime, device, prefers_speed);
     if (network->is_adapted()) load_adapter(*network, source);
+  } else {
+    network = load_mix(all, runtime, device, prefers_speed);
   }
   source.close();
   for (ModelSource& adapter : adapters) adapter.close();

@@ -7,6 +7,7 @@
 #include "framework/checkpoints/weights.h"
 #include "framework/core/reporting.h"
 #include "framework/distributed/world.h"
+#include "models/adapter_mix.h"
 #include "models/decoder.h"
 #include "runs/measuring/timing.h"
 #include "runs/settings/config_file.h"
@@ -132,8 +133,8 @@ double read_bytes_per_second(const Tensor& weights) {
   return best;
 }
 
-std::unique_ptr<LanguageModel> random_model(const Plan& plan, Device& device,
-                                            int64_t least_context) {
+std::unique_ptr<LanguageModel> random_base(const Plan& plan, Device& device,
+                                           int64_t least_context) {
   DecoderSpec spec = plan.model.spec;
   spec.context = std::max(spec.context, least_context);
   auto model = make_decoder(spec, plan.config.runtime.inference_mesh(spec));
@@ -149,27 +150,55 @@ std::unique_ptr<LanguageModel> random_model(const Plan& plan, Device& device,
   return model;
 }
 
-/// No two have the same prompt, so that nothing comes from the cache.
+void fill_adapter(LanguageModel& model) {
+  const ParameterStore& base = model.base().store();
+  model.allocate(base.device(), base.precision(), ParameterStore::Use::inference);
+  // Not as training starts them: a GPU multiplies zeros faster.
+  const Tensor& values = model.store().groups()[ParameterStore::kMatrices].values;
+  launch(base.device(),
+         kernel::FillNormal{.out = values, .count = values.count(), .deviation = 0.02F});
+}
+
+std::unique_ptr<LanguageModel> random_model(const Plan& plan, const BenchOptions& options,
+                                            Device& device, int64_t least_context) {
+  const LoraSpec lora = plan.config.lora();
+  if (options.adapters && lora.rank == 0) refuse("adapters needs their rank; set lora_rank");
+  auto base = random_base(plan, device, least_context);
+  if (!options.adapters) {
+    auto model = with_adapters(std::move(base), lora);
+    if (model->is_adapted()) fill_adapter(*model);
+    return model;
+  }
+  auto mix = std::make_unique<AdapterMix>(std::move(base));
+  mix->add({}, mix->vocab_size());
+  for (int64_t i = 0; i < *options.adapters; ++i) fill_adapter(*mix->add(lora, mix->vocab_size()));
+  mix->allocate(device, mix->base().store().precision(), ParameterStore::Use::inference);
+  return mix;
+}
+
+/// No two have the same prompt, so that nothing comes from the cache. They take any adapters in
+/// turn.
 class RandomRequests {
  public:
   RandomRequests(const Plan& plan, const BenchOptions& options)
       : vocab_size_(plan.model.spec.vocab_size),
+        adapters_(options.adapters.value_or(0)),
         sampling_{.temperature = static_cast<float>(options.temperature),
                   .top_k = options.top_k.value_or(200),
                   .top_p = static_cast<float>(options.top_p)} {}
 
-  std::vector<GenerationRequest> next(int64_t count, int64_t prompt, int64_t new_tokens,
-                                      int64_t samples = 1) {
+  std::vector<GenerationRequest> next(int64_t count, int64_t prompt, int64_t new_tokens) {
     std::vector<GenerationRequest> requests(count);
     for (GenerationRequest& request : requests) {
-      request = {random_ids(prompt, vocab_size_, random_bits(0, ++sampling_.seed)), new_tokens,
-                 samples, sampling_};
+      request = {random_ids(prompt, vocab_size_, random_bits(0, ++sampling_.seed)), new_tokens, 1,
+                 sampling_};
+      if (adapters_ > 0) request.adapter = static_cast<int32_t>(1 + sampling_.seed % adapters_);
     }
     return requests;
   }
 
  private:
-  int64_t vocab_size_;
+  int64_t vocab_size_, adapters_;
   Sampling sampling_;
 };
 
@@ -187,15 +216,19 @@ BenchResults bench_inference(const Plan& plan, const BenchOptions& options) {
       std::min<int64_t>(is_gpu ? 1024 : 512, plan.model.spec.context));
   const int64_t context = options.context.value_or(32), samples = options.num_samples,
                 new_tokens = options.new_tokens.value_or(is_gpu ? 128 : 16);
-  const auto model = random_model(plan, device, std::max(prompt, context + new_tokens + 2));
+  const auto model =
+      random_model(plan, options, device, std::max(prompt, context + new_tokens + 2));
   RandomRequests requests(plan, options);
   Scheduler reader(*model, room_for(1, prompt));
   Scheduler writer(*model, room_for(samples, context + new_tokens + 2));
   const auto read = [&] { return time_generation(reader, requests.next(1, prompt, 1)); };
   // The first of several samples is a step ahead, so each gets one token more.
   const auto write = [&] {
-    return time_generation(writer,
-                           requests.next(1, context, new_tokens + (samples > 1 ? 2 : 1), samples));
+    const int64_t count = std::min(options.adapters.value_or(1), samples);
+    auto batch = requests.next(count, context, new_tokens + (samples > 1 ? 2 : 1));
+    for (int64_t i = 0; i < count; ++i)
+      batch[i].samples = Range{0, samples}.share(i, count).count();
+    return time_generation(writer, batch);
   };
   const double prefill = median_of(options.rounds, [&] {
     double seconds = 0;
@@ -204,13 +237,14 @@ BenchResults bench_inference(const Plan& plan, const BenchOptions& options) {
     return seconds;
   });
   const double decode = median_of(options.rounds, [&] { return write().decode_tokens_per_s; });
-  const Tensor& matrices = model->store().groups()[ParameterStore::kMatrices].values;
+  const Tensor& matrices = model->base().store().groups()[ParameterStore::kMatrices].values;
   const Tensor large = matrices.bytes() >= 1 << 29 ? matrices : Tensor::full(device, {1 << 28}, 1);
   const double steps_per_s = decode / static_cast<double>(samples);
   BenchResults results{
       {{"prefill_tokens_per_s", static_cast<double>(prompt) / prefill},
        {"decode_tokens_per_s", decode},
-       {"decode_gb_per_s", static_cast<double>(model->store().matrix_bytes()) * steps_per_s / 1e9},
+       {"decode_gb_per_s",
+        static_cast<double>(model->base().store().matrix_bytes()) * steps_per_s / 1e9},
        {"read_gb_per_s", read_bytes_per_second(large) / 1e9}}};
   if (!options.profile) return results;
   const Profile profile(device);
@@ -225,7 +259,7 @@ BenchResults bench_serving(const Plan& plan, const BenchOptions& options) {
   Device& device = compute.announced();
   const int64_t prompt = options.prompt_tokens.value_or(576);
   const int64_t new_tokens = options.new_tokens.value_or(128);
-  const auto model = random_model(plan, device, prompt + new_tokens);
+  const auto model = random_model(plan, options, device, prompt + new_tokens);
   RandomRequests requests(plan, options);
   Scheduler scheduler(*model, room_for(options.clients, prompt + new_tokens));
   std::vector<GenerationRequest> batch;
@@ -266,6 +300,10 @@ void BenchOptions::add_options(Options& options) {
   options.add("temperature", &temperature, "infer, serve: as in sample").between(0, 1e6);
   options.add("top_k", &top_k, "infer, serve: as in sample [200]").at_least(0);
   options.add("top_p", &top_p, "infer, serve: as in sample").between(1e-9, 1);
+  options
+      .add("adapters", &adapters,
+           "infer, serve: the sequences share this many adapters of lora_rank")
+      .between(1, 1024);
   const Heading inference(options, "Inference");
   options.add("context", &context, "infer: tokens before decoding [32]").between(1, 1 << 20);
   options.add("num_samples", &num_samples, "infer: samples decoded together").between(1, 4096);

@@ -13,7 +13,7 @@ namespace backspool {
 
 struct BenchOptions {
   bool profile = false;
-  std::optional<int64_t> prompt_tokens, context, new_tokens, top_k;
+  std::optional<int64_t> prompt_tokens, context, new_tokens, top_k, adapters;
   int64_t num_samples = 1, clients = 64, rounds = 5;
   double temperature = 0.8, top_p = 1;
 

@@ -31,6 +31,7 @@ const SafetensorsReader* allocate(LanguageModel& model, const ModelSource& sourc
                   ParameterStore::Use::inference);
     if (!site.is_dry) initialize_weights(base, 0, *weights_of(base));
   }
+  base.freeze();
   model.allocate(site.device, base.precision(), ParameterStore::Use::training);
   return source.adapter_weights.get();
 }
@@ -44,7 +45,6 @@ std::unique_ptr<LanguageModel> make_trained_model(const TrainConfig& config,
     refuse("weights is the type of a frozen base; set lora_rank too, or remove the key");
   if (weights && *weights != DType::bfloat16 && config.runtime.dtype == "float8")
     refuse("dtype float8 cannot be used with weights {}; set dtype to bfloat16", config.weights);
-  if (weights && is_quantized(*weights)) refuse("weights {} cannot be trained on", config.weights);
   LoraSpec lora = config.lora();
   lora.base = source.lora.base;
   if (config.adopted_lora.rank == 0) {

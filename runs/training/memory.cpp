@@ -208,7 +208,7 @@ void check_memory(const TrainConfig& config, const DecoderSpec& spec, const Devi
     }
     // The finer blocks, if they are enough.
     const size_t others = cures.size();
-    for (const char* blocks : std::vector<const char*>()) {
+    for (const char* blocks : {"q8_0", "q4_0"}) {
       if (cures.size() > others || config.weights == "q4_0" || config.runtime.dtype == "float8")
         break;
       adapted.runtime.weights = adapted.weights = blocks;

@@ -87,7 +87,10 @@ TOKEN_CASES = [
     ("llama", ["q_proj"], [4]),
     ("llama", ["q_proj"], {"embed_tokens": [16, 4], "lm_head": [9, 16, 1]}),
 ]
-PATTERNS = {}
+PATTERNS = {
+    "rank_pattern": {"k_proj": 2, r"layers\.1\..*\.(gate|v)_proj": 7},
+    "alpha_pattern": {"^model.layers.0.self_attn.q_proj": 20, "up_proj": 1.5},
+}
 TABLES = ["embed_tokens", "lm_head"]
 SETTING_CASES = [
     ("llama", "all-linear", PATTERNS | {"use_rslora": True}),
