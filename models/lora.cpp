@@ -107,7 +107,12 @@ const Tensor* AdaptedModel::replace(const Parameter& frozen, const std::string& 
   const int64_t padded_rows = std::max<int64_t>(frozen.padded_shape[0], 1);
   const Parameter& own =
       store().declare(name, frozen.shape, {}, Cut::of_rows(pieces), padded_rows, {role});
-  tensors_.push_back({LoraSpec::kPrefix + name, frozen.shape, &own});
+  StoredTensor& saved =
+      tensors_.emplace_back(StoredTensor{LoraSpec::kPrefix + name, frozen.shape, &own});
+  // Beside a resized table, peft also saves both of its wrapper's copies.
+  for (const char* copy : {".modules_to_save.weight", ".original_module.weight"}) {
+    if (role != Role::vector) saved.aliases.push_back(module_of(saved) + copy);
+  }
   return &own.value;
 }
 
@@ -123,7 +128,8 @@ void AdaptedModel::replace_tables(const StoredTensor& embedding) {
     tokens.whole = replace(frozen, embedding.name, frozen.pieces, Role::embedding);
     logits.whole = tokens.whole;
     StoredTensor again = tensors_.back();  // peft looks for it under both names.
-    again.aliases = {std::exchange(again.name, LoraSpec::kPrefix + head_name)};
+    again.aliases.insert(again.aliases.begin(),
+                         std::exchange(again.name, LoraSpec::kPrefix + head_name));
     tensors_.push_back(again);
   } else {
     if (spec_.rules.saves(module_of(embedding))) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "framework/checkpoints/tensor_finder.h"
 #include "framework/checkpoints/weights.h"
@@ -53,12 +54,28 @@ void load_adapter(LanguageModel& model, const ModelSource& source) {
   load_tensors(model, *source.adapter_weights, weights);
 }
 
+/// In a mix, other adapters' rows multiply its weights by zero, which does not get rid of a NaN.
+void check_finite(const ModelSource& source) {
+  constexpr int64_t kAtOnce = 1 << 20;
+  const float limit = largest_weight(DType::bfloat16);
+  for (const auto& [name, entry] : source.adapter_weights->entries()) {
+    const int64_t count = std::ssize(entry.bytes) / size_of(entry.dtype());
+    for (int64_t first = 0; first < count; first += kAtOnce) {
+      const std::vector<float> values = entry.floats(first, kAtOnce);
+      if (!std::ranges::all_of(values, [&](float x) { return std::abs(x) <= limit; }))
+        refuse("{} of {} is not finite; the adapter is damaged", excerpt(name), source.name);
+    }
+  }
+}
+
 std::unique_ptr<LanguageModel> load_mix(const std::vector<const ModelSource*>& sources,
                                         const Runtime& runtime, Device& device,
                                         bool prefers_speed) {
   int64_t vocab_size = 0;
-  for (const ModelSource* source : sources)
+  for (const ModelSource* source : sources) {
+    if (source->lora.rank > 0) check_finite(*source);
     vocab_size = std::max(vocab_size, source->spec.vocab_size);
+  }
   const ModelSource widest = sources[0]->with_vocabulary(vocab_size);
   auto mix =
       std::make_unique<AdapterMix>(make_decoder(widest.spec, runtime.inference_mesh(widest.spec)));

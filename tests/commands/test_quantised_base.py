@@ -1,5 +1,6 @@
 """QLoRA: a LoRA run whose frozen base is held in blocks."""
 
+import csv
 import json
 import os
 from pathlib import Path
@@ -13,7 +14,8 @@ QLORA = LORA | {"weights": "q4_0"}
 
 @pytest.fixture
 def base(tiny):
-    run("train", tiny, out_dir="base", model="llama", n_embd=64, n_head=2, n_hidden=64)
+    tiny.write_text(tiny.read_text().replace("n_embd: 32", "n_embd: 64"))  # Blocks for two ranks.
+    run("train", tiny, out_dir="base", model="llama", n_hidden=64)
 
 
 def adapter(out_dir):
@@ -46,6 +48,14 @@ def test_ranks_give_the_same_run(tiny, base):
     run("train", tiny, prefix=mpirun(4), tensor_parallel=2, pipeline_parallel=2, **QLORA)
     for key in ("loss", "grad_norm"):
         assert metrics("out", key) == pytest.approx(metrics("one", key), abs=1e-4), key
+
+
+def test_a_sweep_compares_the_types(tiny, base):
+    Path("grid.yaml").write_text("base: tiny.yaml\nsweep: {weights: [auto, q4_0]}\n")
+    run("sweep", "grid.yaml", out_dir="out", **LORA)
+    with Path("out/results.csv").open() as file:
+        losses = {one["weights"]: one["best_val_loss"] for one in csv.DictReader(file)}
+    assert losses["auto"] != losses["q4_0"]
 
 
 def test_mistakes(tiny, base):

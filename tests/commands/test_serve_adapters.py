@@ -1,6 +1,8 @@
 """`serve --adapter`: requests choose among the base and its adapters."""
 
 import json
+import shutil
+import struct
 from pathlib import Path
 
 import pytest
@@ -63,6 +65,11 @@ def test_mistakes(tuned):
     refused("not an adapter", "serve", adapter=f"a={tuned['tiny']}", **keys)
     run("export", m="plain", o="other")
     refused("other weights", "serve", adapter="a=plain", **keys | {"m": "other"})
+    shutil.copytree("plain/last", "damaged")
+    Path("damaged/backspool.json").unlink()
+    file = Path("damaged/adapter_model.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + struct.pack("<f", float("nan")))
+    refused("not finite", "serve", adapter="a=damaged", **keys)
     blocks = {"init_from": tuned["tiny"], "dataset": "chats.jsonl", "weights": "q8_0"}
     run("train", out_dir="blocks", **blocks, **LORA)
     refused("--weights", "serve", "--adapter", "a=plain", "b=blocks", **keys)

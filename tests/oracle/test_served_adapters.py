@@ -1,6 +1,9 @@
 """`serve --adapter`: in any mix, each request gets what peft gives with its adapter alone."""
 
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from program import HAS_MPI, MODELS, mpirun
@@ -61,6 +64,11 @@ def check_mix(family, **keys):
         names = list(models) * 3
         with ThreadPoolExecutor(len(names)) as pool:
             answers = list(pool.map(ask, names))
+        if "prefix" in keys:  # mpirun would kill its ranks, and not let them drain.
+            pid = server.process.pid
+            rank = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0]
+            os.kill(int(rank), signal.SIGTERM)
+            assert server.process.wait() == 0, server.log()
     for name, answer in zip(names, answers, strict=True):
         assert answer["model"] == name
         (choice,) = answer["choices"]
