@@ -34,6 +34,21 @@ void add_older_rope_keys(JsonValue& config) {
   if (rope.contains("factor")) config["rope_scaling"] = rope;
 }
 
+void write_text_model(const DecoderSpec& spec, const DecoderSpec& before, DType dtype,
+                      JsonValue& config) {
+  if (spec.vocab_size != before.vocab_size) config["vocab_size"] = spec.vocab_size;
+  if (spec.context != before.context) write_context(spec, before, config);
+  if (spec.tie_embeddings != before.tie_embeddings)
+    config["tie_word_embeddings"] = spec.tie_embeddings;
+  for (const std::string_view key : spec.family->dropout_keys) {
+    if (spec.dropout > 0) config[std::string(key)] = decimal(spec.dropout);
+  }
+  for (const char* key : {"torch_dtype", "dtype"}) {
+    if (config.contains(key)) config[key] = name_of(dtype);
+  }
+  add_older_rope_keys(config);
+}
+
 void write_special_tokens(const DecoderSpec& spec, const DecoderSpec& before, JsonValue& config) {
   const auto id = [](int32_t token) { return token >= 0 ? JsonValue(token) : JsonValue(); };
   const std::vector<int32_t>& ends = spec.eos_tokens;
@@ -47,18 +62,15 @@ void write_special_tokens(const DecoderSpec& spec, const DecoderSpec& before, Js
 std::string config_json(const DecoderSpec& spec, DType dtype) {
   const DecoderSpec before = spec_from_config(spec.config);
   JsonValue config = JsonValue::parse(spec.config.source());
-  // These tell of the folder that it came from, and of code that lay there.
-  for (const char* key : {"_name_or_path", "auto_map"}) config.erase(key);
+  // These tell of the folder that it came from: its place, its code and its form of weights.
+  for (const char* key : {"_name_or_path", "auto_map", "quantization_config"}) config.erase(key);
   config["architectures"] = {spec.family->architecture};
-  if (spec.vocab_size != before.vocab_size) config["vocab_size"] = spec.vocab_size;
-  if (spec.context != before.context) write_context(spec, before, config);
+  const bool is_nested = !spec.family->text_module.empty();
+  if (is_nested && !config["text_config"].is_object()) config["text_config"] = JsonValue::object();
+  write_text_model(spec, before, dtype, is_nested ? config["text_config"] : config);
   if (spec.tie_embeddings != before.tie_embeddings)
     config["tie_word_embeddings"] = spec.tie_embeddings;
-  for (const std::string_view key : spec.family->dropout_keys) {
-    if (spec.dropout > 0) config[std::string(key)] = decimal(spec.dropout);
-  }
   write_special_tokens(spec, before, config);
-  add_older_rope_keys(config);
   // Without it, transformers takes a large tokenizer for a faulty one of Mistral's.
   if (config["transformers_version"].is_null()) config["transformers_version"] = "5.0.0";
   for (const char* key : {"torch_dtype", "dtype"}) config[key] = name_of(dtype);

@@ -270,6 +270,7 @@ class Decoder final : public LanguageModel, Module {
            12.0 * static_cast<double>(attended) * static_cast<double>(length);
   }
 
+  std::string_view text_module() const override { return spec_.family->text_module; }
   std::string config_json(DType dtype) const override {
     return backspool::config_json(spec_, dtype);
   }

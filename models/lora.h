@@ -29,7 +29,7 @@ class AdaptedModel final : public ModelOverBase {
 
   FileNames file_names() const override { return {LoraSpec::kConfigFile, LoraSpec::kWeightsStem}; }
   std::string config_json(DType /*dtype*/) const override {
-    return spec_.config_json(is_transposed_, embedding_name_);
+    return spec_.config_json(is_transposed_, embedding_name_, base().text_module());
   }
   std::vector<StoredTensor> stored_tensors() const override { return tensors_; }
 

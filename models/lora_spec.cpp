@@ -88,7 +88,8 @@ LoraSpec LoraSpec::from_config(const Json& config) {
   return spec;
 }
 
-std::string LoraSpec::config_json(bool is_transposed, const std::string& embedding) const {
+std::string LoraSpec::config_json(bool is_transposed, const std::string& embedding,
+                                  std::string_view text_module) const {
   const bool is_whole = alpha == static_cast<double>(static_cast<int64_t>(alpha));
   const size_t at = is_hub_name(base) ? base.find('@') : std::string::npos;
   JsonValue config(
@@ -103,6 +104,9 @@ std::string LoraSpec::config_json(bool is_transposed, const std::string& embeddi
        {"fan_in_fan_out", is_transposed},
        {"bias", "none"},
        {"inference_mode", true}});
+  // A vision tower has modules of the same names.
+  if (!text_module.empty())
+    config["exclude_modules"] = fmt::format("(?!.*{}|lm_head).*", text_module);
   // Releases of peft that have no such settings can load an adapter that does not name them.
   if (!rules.json().empty()) config.update(JsonValue::parse(rules.json()));
   if (!embedding_tokens.empty() && head_tokens.empty())

@@ -29,7 +29,8 @@ struct LoraSpec {
   static LoraSpec from_config(const Json& config);
   /// `is_transposed`: the base's files hold their matrices as [inputs, outputs].
   /// `embedding` is that module's name.
-  std::string config_json(bool is_transposed, const std::string& embedding) const;
+  std::string config_json(bool is_transposed, const std::string& embedding,
+                          std::string_view text_module) const;
 };
 
 }  // namespace backspool

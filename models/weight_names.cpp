@@ -23,7 +23,10 @@ bool stores_own_head(const DecoderSpec& spec, const SafetensorsReader& files) {
   const auto model = make_decoder(spec);
   const std::vector<StoredTensor> tensors = model->stored_tensors();
   const TensorFinder finder(files, tensors);
-  const SafetensorsReader::Entry* head = finder.find("lm_head.weight");
+  const SafetensorsReader::Entry* head = nullptr;
+  for (const std::string& name : tensors.front().aliases) {
+    if (head == nullptr && name.ends_with("lm_head.weight")) head = finder.find(name);
+  }
   if (head == nullptr) return false;
   const SafetensorsReader::Entry& tokens = finder.entry_of(tensors.front());
   return head != &tokens && !head->equals(tokens);

@@ -15,15 +15,16 @@ namespace {
 
 void write_folder(const ModelSource& source, const MergedWeights& weights, DType dtype,
                   const fs::path& folder) {
+  const OtherParts others = weights.other_parts();
   make_folder(folder);
   std::map<std::string, SafetensorsWriter::Declaration> declared;
   int64_t elements = 0;
   for (const StoredTensor& tensor : weights.tensors()) {
-    declared[tensor.name] = {tensor.shape, dtype};
+    declared[others.name_of(tensor)] = {tensor.shape, dtype};
     elements += tensor.shape.count();
   }
-  check_room(folder, bytes_of(dtype, elements));
-  const SafetensorsWriter writer(folder, "model", declared);
+  check_room(folder, bytes_of(dtype, elements) + others.bytes());
+  const SafetensorsWriter writer(folder, "model", declared, others.tensors());
   writer.write_headers();
   Progress progress("writing", "tensors", std::ssize(declared));
   int64_t done = 0;
@@ -34,13 +35,13 @@ void write_folder(const ModelSource& source, const MergedWeights& weights, DType
       const int64_t count = std::ssize(values);
       std::vector<char> bytes(bytes_of(dtype, count));
       convert_on_host({values.data()}, {bytes.data(), dtype}, count);
-      writer.write(tensor.name, first, bytes.data(), count);
+      writer.write(others.name_of(tensor), first, bytes.data(), count);
       first += count;
     }
     progress.update(++done);
   }
   writer.sync();
-  write_file(folder / "config.json", config_json(source.spec, dtype));
+  write_file(folder / "config.json", config_json(weights.spec(), dtype));
   source.save_text_files(folder);
 }
 

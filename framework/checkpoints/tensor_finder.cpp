@@ -6,7 +6,6 @@
 #include <set>
 
 #include "framework/core/error.h"
-#include "framework/core/reporting.h"
 #include "framework/io/text.h"
 
 namespace backspool {
@@ -84,19 +83,18 @@ const TensorFinder::Entry& TensorFinder::entry_of(const StoredTensor& tensor) co
          tensor.name);
 }
 
-void TensorFinder::note_unused(std::span<const StoredTensor> tensors) const {
+std::map<std::string, const TensorFinder::Entry*> TensorFinder::unused(
+    std::span<const StoredTensor> tensors) const {
   std::set<const Entry*> used;
   for (const StoredTensor& tensor : tensors) {
     for (const std::string& name : names_of(tensor)) used.insert(find(name));
   }
-  std::vector<std::string_view> unused;
+  for (const auto& [name, entry] : entries_) used.insert(entry->scales);
+  std::map<std::string, const Entry*> rest;
   for (const auto& [name, entry] : entries_) {
-    if (!used.contains(entry) && !is_constant(name)) unused.push_back(name);
+    if (!used.contains(entry) && !is_constant(name)) rest[name] = entry;
   }
-  if (unused.empty()) return;
-  note_once(fmt::format("note: the config.json of {} has no place for its tensor {}{}",
-                        folder_.string(), excerpt(unused[0]),
-                        unused.size() > 1 ? fmt::format(" and {} more", unused.size() - 1) : ""));
+  return rest;
 }
 
 }  // namespace backspool

@@ -22,8 +22,8 @@ class TensorFinder {
   const Entry* find(const std::string& name) const;
   /// Refuses a tensor that is missing or has another shape.
   const Entry& entry_of(const StoredTensor& tensor) const;
-  /// Names the weights in the files that are none of `tensors`.
-  void note_unused(std::span<const StoredTensor> tensors) const;
+  /// The weights in the files that are none of `tensors`, by name.
+  std::map<std::string, const Entry*> unused(std::span<const StoredTensor> tensors) const;
 
  private:
   /// What comes before the one entry that ends with a name of `tensor`.

@@ -7,6 +7,7 @@
 #include "framework/checkpoints/quantized_array.h"
 #include "framework/checkpoints/tensor_finder.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 
 namespace backspool {
 namespace {
@@ -22,6 +23,16 @@ void for_each_patch(const StoredTensor& tensor, Range elements,
     if (tensor.transposed) std::swap(patch.rows, patch.columns);
     body(patch);
   });
+}
+
+void note_unused(const LanguageModel& model, const SafetensorsReader& files,
+                 std::map<std::string, const Entry*> unused) {
+  std::erase_if(unused,
+                [&](const auto& tensor) { return is_of_another_part(model, tensor.first); });
+  if (unused.empty()) return;
+  note_once(fmt::format("note: the config.json of {} has no place for its tensor {}{}",
+                        files.folder().string(), excerpt(unused.begin()->first),
+                        unused.size() > 1 ? fmt::format(" and {} more", unused.size() - 1) : ""));
 }
 
 }  // namespace
@@ -69,7 +80,7 @@ DType check_tensors(const LanguageModel& model, const SafetensorsReader& files) 
              tensor.name);
     }
   }
-  finder.note_unused(tensors);
+  note_unused(model, files, finder.unused(tensors));
   return types.size() == 1 ? *types.begin() : DType::float32;
 }
 
@@ -81,16 +92,21 @@ void load_tensors(const LanguageModel& model, const SafetensorsReader& files, We
     if (tensor.parameter == nullptr || !to.covers(*tensor.parameter)) continue;
     const Entry& entry = finder.entry_of(tensor);
     const int group = tensor.parameter->group;
-    const int64_t size = size_of(entry.dtype());
+    const DType dtype = entry.scales != nullptr ? DType::float32 : entry.dtype();
+    const int64_t size = size_of(dtype);
     for_each_patch(tensor, to.held[group], [&](const Patch& patch) {
       gathered.resize(patch.count());
       patch.for_each_run(tensor.shape.count() / tensor.shape[0],
                          [&](int64_t at, int64_t index, int64_t count) {
-                           entry.bytes.copy(reinterpret_cast<char*>(gathered.data()) + at * size,
-                                            count * size, index * size);
+                           if (entry.scales != nullptr) {
+                             std::ranges::copy(entry.floats(index, count), &gathered[at]);
+                           } else {
+                             entry.bytes.copy(reinterpret_cast<char*>(gathered.data()) + at * size,
+                                              count * size, index * size);
+                           }
                          });
       entry.file->release_pages();
-      In from{gathered.data(), entry.dtype()};
+      In from{gathered.data(), dtype};
       if (tensor.transposed) {
         values.resize(patch.count());
         convert_on_host(from, {values.data()}, patch.count());
@@ -103,8 +119,10 @@ void load_tensors(const LanguageModel& model, const SafetensorsReader& files, We
 }
 
 void save_tensors(const LanguageModel& model, const WeightArray& from, const fs::path& folder,
-                  const std::string& stem, std::optional<DType> one_type) {
+                  const std::string& stem, std::optional<DType> one_type,
+                  const OtherParts& others) {
   std::vector<StoredTensor> tensors = model.stored_tensors();
+  for (StoredTensor& tensor : tensors) tensor.name = others.name_of(tensor);
   std::erase_if(tensors, [&](const StoredTensor& tensor) {
     return tensor.parameter != nullptr && !from.covers(*tensor.parameter);
   });
@@ -113,7 +131,7 @@ void save_tensors(const LanguageModel& model, const WeightArray& from, const fs:
     const DType state = tensor.shape.rank() > 1 ? model.store().precision().state : DType::float32;
     declared[tensor.name] = {tensor.shape, one_type.value_or(state)};
   }
-  const SafetensorsWriter writer(folder, stem, declared);
+  const SafetensorsWriter writer(folder, stem, declared, others.tensors());
   if (model.mesh().world.is_first()) writer.write_headers();
 
   std::vector<float> values, narrow;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "framework/checkpoints/other_parts.h"
 #include "framework/io/safetensors.h"
 #include "framework/nn/language_model.h"
 #include "framework/nn/weight_array.h"
@@ -21,7 +22,8 @@ void load_tensors(const LanguageModel& model, const SafetensorsReader& files, We
 /// Diverged at a number that is not finite. Without `one_type`, each tensor has the type of its
 /// optimizer's state, which loses nothing.
 void save_tensors(const LanguageModel& model, const WeightArray& from, const fs::path& folder,
-                  const std::string& stem, std::optional<DType> one_type);
+                  const std::string& stem, std::optional<DType> one_type,
+                  const OtherParts& others = {});
 
 /// What a weight's magnitude may reach in a file of that type.
 float largest_weight(DType dtype);

@@ -384,6 +384,10 @@ fs::path fetch_model(const std::string& name, ModelPart part) {
   if (is_whole) repository.need("config.json");
   if (!is_whole) repository.fetch("trainer.json");  // It has the context that training reached.
   if (part >= ModelPart::tokenizer) fetch_text_files(repository);
+  if (part == ModelPart::weights && is_whole &&
+      Json::read(repository.snapshot() / "config.json")["text_config"]) {
+    for (const char* file : kProcessorFiles) repository.fetch(file);
+  }
   if (part == ModelPart::weights && has_adapter) repository.need_weights("adapter_model");
   if (part == ModelPart::weights && is_whole) repository.need_weights("model");
   repository.settle(part);

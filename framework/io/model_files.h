@@ -10,6 +10,10 @@ inline constexpr std::array kTokenizerFiles = {
     "added_tokens.json", "chat_template.jinja",   "vocab.json",
     "merges.txt"};
 
+/// A model that also sees or hears has some of these.
+inline constexpr std::array kProcessorFiles = {"preprocessor_config.json", "processor_config.json",
+                                               "video_preprocessor_config.json", "tokenizer.model"};
+
 /// Where it keeps chat templates besides chat_template.jinja and tokenizer_config.json.
 inline constexpr const char* kNamedTemplates = "additional_chat_templates/";
 inline constexpr const char* kProcessorTemplate = "chat_template.json";

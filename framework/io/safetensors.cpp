@@ -1,5 +1,6 @@
 #include "framework/io/safetensors.h"
 
+#include <cmath>
 #include <cstring>
 #include <set>
 
@@ -41,6 +42,37 @@ std::optional<DType> float_type(std::string_view name) {
   return std::nullopt;
 }
 
+/// E4M3 has a sign, four bits of exponent and three of fraction. It has no infinity.
+std::array<float, 256> e4m3_values() {
+  std::array<float, 256> values{};
+  for (int bits = 0; bits < 128; ++bits) {
+    const int exponent = bits >> 3, fraction = bits & 7;
+    const auto significand = static_cast<float>(exponent > 0 ? 8 + fraction : fraction);
+    values[bits] = bits == 127 ? NAN : std::ldexp(significand, std::max(exponent, 1) - 10);
+    values[bits + 128] = -values[bits];
+  }
+  return values;
+}
+
+std::vector<float> scaled_floats(const SafetensorsReader::Entry& matrix, int64_t first,
+                                 int64_t count) {
+  static const std::array<float, 256> kValues = e4m3_values();
+  const std::string_view bytes = matrix.bytes.substr(first, count);
+  std::vector<float> values(bytes.size());
+  const int64_t width = matrix.sizes[1], across = matrix.scales->sizes[1];
+  const auto [block_rows, block_columns] = matrix.block;
+  std::vector<float> factors;  // Of one row of blocks.
+  for (int64_t at = 0, held = -1; at < std::ssize(values);) {
+    const int64_t band = (first + at) / width / block_rows, column = (first + at) % width;
+    if (std::exchange(held, band) != band) factors = matrix.scales->floats(band * across, across);
+    const float factor = factors[column / block_columns];
+    const int64_t end = at + std::min({block_columns - column % block_columns, width - column,
+                                       std::ssize(values) - at});
+    for (; at < end; ++at) values[at] = factor * kValues[static_cast<uint8_t>(bytes[at])];
+  }
+  return values;
+}
+
 [[noreturn]] void refuse_truncated(const fs::path& path, size_t size) {
   refuse("{} is truncated at {} bytes; download or copy it again", path.string(), size);
 }
@@ -79,14 +111,18 @@ std::vector<std::string> safetensors_files(const fs::path& folder, const std::st
 }
 
 DType SafetensorsReader::Entry::dtype() const {
+  if (scales != nullptr) return DType::bfloat16;
   const std::optional<DType> known = float_type(type);
   if (!known)
-    refuse("{} holds {} weights; only F32, F16 and BF16 are supported", path.string(),
-           excerpt(type));
+    refuse(
+        "{} holds {} weights; only F32, F16, BF16, and F8_E4M3 with scales for blocks, are "
+        "supported",
+        path.string(), excerpt(type));
   return *known;
 }
 
 std::vector<float> SafetensorsReader::Entry::floats(int64_t first, int64_t count) const {
+  if (scales != nullptr) return scaled_floats(*this, first, count);
   const int64_t size = size_of(dtype());
   const std::string aligned(bytes.substr(first * size, count * size));
   file->release_pages();
@@ -98,8 +134,9 @@ std::vector<float> SafetensorsReader::Entry::floats(int64_t first, int64_t count
 bool SafetensorsReader::Entry::equals(const Entry& other) const {
   constexpr int64_t kAtOnce = 1 << 21;
   if (sizes != other.sizes) return false;
-  const int64_t size = type == other.type ? 1 : size_of(dtype());
-  for (int64_t at = 0; at * size < std::ssize(bytes); at += kAtOnce) {
+  const int64_t size = type == other.type && scales == nullptr ? 1 : size_of(dtype());
+  const int64_t all = scales != nullptr ? size * std::ssize(bytes) : std::ssize(bytes);
+  for (int64_t at = 0; at * size < all; at += kAtOnce) {
     if (size == 1 ? bytes.substr(at, kAtOnce) != other.bytes.substr(at, kAtOnce)
                   : floats(at, kAtOnce) != other.floats(at, kAtOnce)) {
       return false;
@@ -119,6 +156,33 @@ SafetensorsReader::SafetensorsReader(const fs::path& folder, const std::string& 
     if (!is_present(folder / name)) refuse_missing(folder, name);
     add_file(folder / name);
   }
+  attach_scales();
+}
+
+void SafetensorsReader::attach_scales() {
+  Json block;
+  for (auto& [name, matrix] : entries_) {
+    if (matrix.type != "F8_E4M3" || matrix.sizes.size() != 2) continue;
+    const auto scales = entries_.find(name + std::string(kScalesEnding));
+    if (scales == entries_.end()) continue;
+    if (!block)
+      block = Json::read(folder_ / "config.json")["quantization_config"]["weight_block_size"];
+    if (block.items().size() != 2)
+      block.refuse_value("FP8 weights need a block's rows and columns");
+    std::vector<int64_t> blocks;
+    for (const size_t axis : {0, 1}) {
+      matrix.block[axis] = block.items()[axis].integer(1, INT32_MAX);
+      blocks.push_back(
+          ceil_div(std::min<int64_t>(matrix.sizes[axis], INT64_MAX / 2), matrix.block[axis]));
+    }
+    const double count =
+        static_cast<double>(matrix.sizes[0]) * static_cast<double>(matrix.sizes[1]);
+    if (count != static_cast<double>(matrix.bytes.size()) || scales->second.sizes != blocks) {
+      refuse("{}: {} does not fit its bytes, its scales or weight_block_size", matrix.path.string(),
+             excerpt(name));
+    }
+    matrix.scales = &scales->second;
+  }
 }
 
 void SafetensorsReader::grow(const Entry& matrix, int64_t rows) {
@@ -134,6 +198,8 @@ void SafetensorsReader::grow(const Entry& matrix, int64_t rows) {
   convert_on_host({mean.data()}, {narrow.data(), matrix.dtype()}, width);
   std::string& bytes = grown_.emplace_back();
   bytes.reserve(rows * width * size_of(matrix.dtype()));
+  if (matrix.scales != nullptr)
+    refuse("{}: a table in FP8 cannot gain tokens; `export` the model first", matrix.path.string());
   bytes = matrix.bytes;
   for (int64_t row = stored; row < rows; ++row)
     bytes.append(reinterpret_cast<const char*>(narrow.data()), width * size_of(matrix.dtype()));
@@ -194,26 +260,35 @@ void SafetensorsReader::add_file(const fs::path& path) {
 
 SafetensorsWriter::SafetensorsWriter(const fs::path& folder, const std::string& stem,
                                      const std::map<std::string, Declaration>& tensors,
-                                     int64_t shard_bytes)
-    : index_path_(folder / (stem + ".safetensors.index.json")) {
-  // The widest types come first, so that every tensor is aligned.
-  std::vector<std::pair<std::string, Declaration>> ordered(tensors.begin(), tensors.end());
-  std::ranges::stable_sort(ordered, std::greater(),
-                           [](const auto& tensor) { return size_of(tensor.second.dtype); });
-  std::vector<std::pair<std::map<std::string, JsonValue>, int64_t>> parts;
-  for (const auto& [name, declaration] : ordered) {
+                                     std::span<const Verbatim> verbatim, int64_t shard_bytes)
+    : index_path_(folder / (stem + ".safetensors.index.json")), verbatim_(verbatim) {
+  std::vector<Verbatim> ordered;
+  for (const auto& [name, declaration] : tensors) {
     const auto& [shape, dtype] = declaration;
-    const int64_t bytes = shape.count() * size_of(dtype);
-    if (parts.empty() || parts.back().second + bytes > shard_bytes) {
+    std::vector<int64_t> sizes(shape.rank());
+    for (int axis = 0; axis < shape.rank(); ++axis) sizes[axis] = shape[axis];
+    ordered.push_back({name, std::string(type_name(dtype)), sizes, shape.count() * size_of(dtype)});
+  }
+  for (const Verbatim& tensor : verbatim)
+    ordered.push_back({tensor.name, tensor.type, tensor.sizes, tensor.byte_count});
+  const auto element_bytes = [](const Verbatim& tensor) {
+    int64_t bytes = tensor.byte_count;
+    for (const int64_t size : tensor.sizes) bytes /= std::max<int64_t>(size, 1);
+    return bytes;
+  };
+  // The widest types come first, so that every tensor is aligned.
+  std::ranges::stable_sort(ordered, std::greater(), element_bytes);
+  std::vector<std::pair<std::map<std::string, JsonValue>, int64_t>> parts;
+  for (const Verbatim& tensor : ordered) {
+    if (parts.empty() || parts.back().second + tensor.byte_count > shard_bytes) {
       parts.emplace_back().first["__metadata__"] = {{"format", "pt"}};
     }
     auto& [header, used] = parts.back();
-    std::vector<int64_t> sizes(shape.rank());
-    for (int axis = 0; axis < shape.rank(); ++axis) sizes[axis] = shape[axis];
-    header[name] = {
-        {"dtype", type_name(dtype)}, {"shape", sizes}, {"data_offsets", {used, used + bytes}}};
-    places_[name] = {parts.size() - 1, used, dtype};
-    used += bytes;
+    header[tensor.name] = {{"dtype", tensor.type},
+                           {"shape", tensor.sizes},
+                           {"data_offsets", {used, used + tensor.byte_count}}};
+    places_[tensor.name] = {parts.size() - 1, used, element_bytes(tensor)};
+    used += tensor.byte_count;
   }
   for (const auto& [header, used] : parts) {
     const std::string number = fmt::format("-{:05}-of-{:05}", shards_.size() + 1, parts.size());
@@ -234,6 +309,12 @@ void SafetensorsWriter::write_headers() const {
     file.write_at(0, header.data(), std::ssize(header));
     total += data_bytes;
   }
+  for (const Verbatim& tensor : verbatim_) {
+    const Place& place = places_.at(tensor.name);
+    const Shard& shard = shards_[place.shard];
+    shard.file.write_at(std::ssize(shard.header) + place.offset, tensor.bytes.data(),
+                        std::ssize(tensor.bytes));
+  }
   if (shards_.size() == 1) return;
   std::map<std::string, std::string> files;
   for (const auto& [name, place] : places_)
@@ -246,8 +327,8 @@ void SafetensorsWriter::write(const std::string& name, int64_t first, const void
                               int64_t count) const {
   const Place& place = places_.at(name);
   const Shard& shard = shards_[place.shard];
-  shard.file.write_at(std::ssize(shard.header) + place.offset + first * size_of(place.dtype),
-                      elements, count * size_of(place.dtype));
+  shard.file.write_at(std::ssize(shard.header) + place.offset + first * place.element_bytes,
+                      elements, count * place.element_bytes);
 }
 
 void SafetensorsWriter::sync() const {

@@ -1,9 +1,11 @@
 // The safetensors format: the header's length in 8 bytes, a JSON header, and then the tensors.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -26,14 +28,20 @@ class SafetensorsReader {
     std::string type;  ///< As the file spells it.
     std::vector<int64_t> sizes;
     std::string_view bytes;
+    /// An FP8 matrix has these: a factor for each block of so many rows and columns.
+    const Entry* scales = nullptr;
+    std::array<int64_t, 2> block = {};
 
-    /// Refuses a tensor that is not F32, F16 or BF16. The elements may be unaligned.
+    /// Refuses a tensor that is not F32, F16 or BF16. The elements may be unaligned. A matrix with
+    /// `scales` gives bfloat16, the type that it was made from, and only `floats` reads it.
     DType dtype() const;
     /// At most `count` of its elements, from `first` on.
     std::vector<float> floats(int64_t first = 0, int64_t count = INT32_MAX) const;
     /// Whether both have the same shape and numbers, in whatever types.
     bool equals(const Entry& other) const;
   };
+
+  static constexpr std::string_view kScalesEnding = "_scale_inv";  ///< After a matrix's name.
 
   SafetensorsReader(const fs::path& folder, const std::string& stem);
 
@@ -46,6 +54,7 @@ class SafetensorsReader {
 
  private:
   void add_file(const fs::path& path);
+  void attach_scales();
 
   fs::path folder_;
   std::deque<MappedFile> files_;
@@ -63,10 +72,18 @@ class SafetensorsWriter {
     Shape shape;
     DType dtype;
   };
+  /// A tensor of any type and rank, which is written with the headers. Other processes may leave
+  /// its `bytes` empty.
+  struct Verbatim {
+    std::string name, type;
+    std::vector<int64_t> sizes;
+    int64_t byte_count = 0;
+    std::string bytes;
+  };
 
   SafetensorsWriter(const fs::path& folder, const std::string& stem,
                     const std::map<std::string, Declaration>& tensors,
-                    int64_t shard_bytes = kShardBytes);
+                    std::span<const Verbatim> verbatim = {}, int64_t shard_bytes = kShardBytes);
 
   /// One process calls this. What is never written reads as zeros.
   void write_headers() const;
@@ -83,10 +100,11 @@ class SafetensorsWriter {
   struct Place {
     size_t shard;
     int64_t offset;
-    DType dtype;
+    int64_t element_bytes;
   };
 
   fs::path index_path_;
+  std::span<const Verbatim> verbatim_;
   std::vector<Shard> shards_;
   std::map<std::string, Place> places_;
 };

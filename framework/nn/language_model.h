@@ -69,6 +69,8 @@ class LanguageModel {
     const char* weights = "model";  ///< Before ".safetensors".
   };
   virtual FileNames file_names() const { return {}; }
+  /// If its files also hold parts that see or hear: the module among them that it is.
+  virtual std::string_view text_module() const { return {}; }
   /// The text of the config, for weights saved as `dtype`.
   virtual std::string config_json(DType dtype) const = 0;
   virtual std::vector<StoredTensor> stored_tensors() const = 0;

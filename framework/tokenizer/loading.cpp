@@ -93,7 +93,7 @@ std::string from_vocab_and_merges(const fs::path& folder, const TokenizerFiles& 
   if (const Json end = vocab["<|endoftext|>"]; end && description.added_tokens.empty()) {
     description.added_tokens.push_back(added_token(end.integer(0, INT32_MAX), "<|endoftext|>", {}));
   }
-  if (tokenizer_class(config, files.model) == "Qwen2Tokenizer") {
+  if (tokenizer_class(config, files) == "Qwen2Tokenizer") {
     const JsonValue words = {{"type", "Split"},
                              {"pattern", {{"Regex", kQwen2Words}}},
                              {"behavior", "Isolated"},
@@ -144,7 +144,8 @@ void gather_templates(const fs::path& folder, TokenizerFiles& files) {
 
 }  // namespace
 
-TokenizerFiles TokenizerFiles::read(const fs::path& path) {
+TokenizerFiles TokenizerFiles::read(const fs::path& path,
+                                    TokenizerClass (*class_of)(const Json& config)) {
   const bool is_folder = fs::is_directory(status_of(path));
   const fs::path folder = is_folder ? path : path.parent_path();
   const fs::path main = is_folder ? path / "tokenizer.json" : path;
@@ -156,6 +157,7 @@ TokenizerFiles TokenizerFiles::read(const fs::path& path) {
   TokenizerFiles files{.place = main.string()};
   const bool has_usual_name = is_older_form || main.filename() == "tokenizer.json";
   if (has_usual_name) files.model = Json::read_if_present(folder / "config.json");
+  if (class_of != nullptr) files.usual_class = class_of(files.model);
   files.texts["tokenizer.json"] =
       is_older_form ? from_vocab_and_merges(folder, files) : read_json_text(main);
   if (!has_usual_name && !owns_folder(main, folder)) return files;

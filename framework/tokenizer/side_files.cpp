@@ -26,6 +26,12 @@ std::string class_named(const Json& name) {
 }
 
 std::string_view default_token(std::string_view class_name, std::string_view role) {
+  if (class_name == "GemmaTokenizer") {
+    for (const std::string_view token : {"<bos>", "<eos>", "<unk>", "<pad>", "<mask>"}) {
+      if (role.starts_with(token.substr(1, token.size() - 2))) return token;
+    }
+    return "";
+  }
   if (class_name.ends_with("LlamaTokenizer")) {
     return role == "bos_token"   ? "<s>"
            : role == "eos_token" ? "</s>"
@@ -62,16 +68,12 @@ ListedToken ListedToken::from(const Json& value, bool is_special) {
           is_special};
 }
 
-std::string tokenizer_class(const Json& config, const Json& model) {
-  const std::string family = model["model_type"].string("");
-  // For these two, transformers trusts no name.
-  if (family == "mistral") return std::string(kPlainClass);
-  if (family == "qwen2") return "Qwen2Tokenizer";
-  std::string named = class_named((config["tokenizer_class"] ? config : model)["tokenizer_class"]);
-  if (!named.empty()) return named;
-  return family == "gpt2"    ? "GPT2Tokenizer"
-         : family == "qwen3" ? "Qwen2Tokenizer"
-                             : std::string(kPlainClass);
+std::string tokenizer_class(const Json& config, const TokenizerFiles& files) {
+  const auto [usual, is_imposed] = files.usual_class;
+  std::string named =
+      class_named((config["tokenizer_class"] ? config : files.model)["tokenizer_class"]);
+  if (!named.empty() && !is_imposed) return named;
+  return std::string(usual.empty() ? kPlainClass : usual);
 }
 
 SideFiles::SideFiles(const TokenizerFiles& files, const Json& description)
@@ -97,16 +99,15 @@ void SideFiles::refuse_unsupported() const {
   if (const Json others = config_["fast_tokenizer_files"])
     others.refuse_value("that is not supported; save the tokenizer again with transformers");
   // A tokenizer that was saved with this fix has the pattern that tells cases apart.
-  if (config_["fix_mistral_regex"].boolean(false) &&
-      files_.model["model_type"].string("") == "mistral" &&
-      pre_tokenizer.dump().find("{Lu}") == std::string::npos) {
+  if (config_["fix_mistral_regex"].boolean(false) && files_.usual_class.is_imposed &&
+      files_.usual_class.name.empty() && pre_tokenizer.dump().find("{Lu}") == std::string::npos) {
     config_["fix_mistral_regex"].refuse_value(
         "that is not supported; save the tokenizer again with transformers");
   }
 }
 
 void SideFiles::apply_class() {
-  const std::string name = tokenizer_class(config_, files_.model);
+  const std::string name = tokenizer_class(config_, files_);
   const std::vector<Json> stages = stages_of(pre_tokenizer, "pretokenizers");
   const bool is_byte_level = !stages.empty() && stages.back()["type"].string() == "ByteLevel";
   const bool marks_spaces =
@@ -135,6 +136,15 @@ void SideFiles::apply_class() {
     normalizer = {};
     pre_tokenizer = sequence_of("pretokenizers", {marker}, files_.place);
     decoder = sequence_of("decoders", {marker, JsonValue{{"type", "ByteFallback"}}}, files_.place);
+    class_ = name;
+  } else if (marks_spaces && name == "GemmaTokenizer") {
+    const auto replace = [](const char* from, const char* to) {
+      return JsonValue{{"type", "Replace"}, {"pattern", {{"String", from}}}, {"content", to}};
+    };
+    normalizer = sequence_of("normalizers", {replace(" ", "▁")}, files_.place);
+    pre_tokenizer = {};  // The class splits at spaces, of which none are left.
+    decoder = sequence_of("decoders", {replace("▁", " "), JsonValue{{"type", "ByteFallback"}}},
+                          files_.place);
     class_ = name;
   } else if (name != kPlainClass) {
     note_once(fmt::format("note: {} is used as it is; transformers may remake it as a {}",

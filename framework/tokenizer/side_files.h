@@ -14,14 +14,23 @@ namespace backspool {
 constexpr std::string_view kQwen2Words =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
+/// The class that transformers takes for a family of models, where the files name none.
+struct TokenizerClass {
+  std::string_view name;    ///< Empty for the one that takes a tokenizer.json as it is.
+  bool is_imposed = false;  ///< It trusts no other name.
+};
+
 /// A tokenizer's files, read but not yet understood.
 struct TokenizerFiles {
-  /// From a tokenizer.json or a folder. A folder without a tokenizer gives no texts.
-  static TokenizerFiles read(const fs::path& path);
+  /// From a tokenizer.json or a folder. A folder without a tokenizer gives no texts. `class_of` is
+  /// asked about the config.json beside them.
+  static TokenizerFiles read(const fs::path& path,
+                             TokenizerClass (*class_of)(const Json& config) = nullptr);
 
   std::map<std::string, std::string> texts;  ///< By name.
   std::string place;                         ///< What messages call the tokenizer.
   Json model;                                ///< The config.json beside them.
+  TokenizerClass usual_class;
 };
 
 /// An added token as a file describes it. Its id is -1 where the file gives none.
@@ -41,7 +50,7 @@ struct ChatSettings {
 };
 
 /// The name of the class that transformers would use, without its `Fast`.
-std::string tokenizer_class(const Json& config, const Json& model);
+std::string tokenizer_class(const Json& config, const TokenizerFiles& files);
 
 class SideFiles {
  public:

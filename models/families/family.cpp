@@ -5,11 +5,12 @@
 
 namespace backspool {
 
-extern const Family kGpt2, kLlama, kMistral, kQwen2, kQwen3, kGranite, kGraniteHybrid;
+extern const Family kGpt2, kLlama, kMistral, kQwen2, kQwen3, kGranite, kGraniteHybrid, kGemma3Text,
+    kGemma3;
 
 std::span<const Family* const> all_families() {
-  static constexpr std::array kAll = {&kGpt2,  &kLlama,   &kMistral,      &kQwen2,
-                                      &kQwen3, &kGranite, &kGraniteHybrid};
+  static constexpr std::array kAll = {&kGpt2,    &kLlama,         &kMistral,    &kQwen2, &kQwen3,
+                                      &kGranite, &kGraniteHybrid, &kGemma3Text, &kGemma3};
   return kAll;
 }
 
@@ -17,6 +18,13 @@ const Family* find_family(std::string_view name) {
   const auto all = all_families();
   const auto found = std::ranges::find(all, name, &Family::name);
   return found != all.end() ? *found : nullptr;
+}
+
+TokenizerFiles read_tokenizer_files(const fs::path& path) {
+  return TokenizerFiles::read(path, [](const Json& config) {
+    const Family* family = find_family(config["model_type"].string(""));
+    return family != nullptr ? family->tokenizer : TokenizerClass();
+  });
 }
 
 }  // namespace backspool

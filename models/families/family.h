@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "framework/tokenizer/side_files.h"
 #include "models/decoder_spec.h"
 
 namespace backspool {
@@ -44,11 +45,24 @@ struct Family {
   std::string (*new_config)(const ShapeConfig& shape) = nullptr;
 
   std::vector<std::string_view> dropout_keys = {"attention_dropout"};
-  bool freezes_padding = true;  ///< Looking up `pad_token_id` gives its row no gradient.
+  bool freezes_padding = true;     ///< Looking up `pad_token_id` gives its row no gradient.
+  bool overflows_float16 = false;  ///< Its activations do, so no default stores it in that type.
+  TokenizerClass tokenizer = {};
+
+  /// In a model that also sees or hears: the module that is the text model. Its keys are then under
+  /// `text_config`, and all else is carried through saves as it is.
+  std::string_view text_module = {};
+
+  Json text_config(const Json& config) const {
+    return text_module.empty() ? config : config["text_config"];
+  }
 };
 
 std::span<const Family* const> all_families();
 /// Null if there is none.
 const Family* find_family(std::string_view name);
+
+/// `TokenizerFiles::read`, with the class that the family of a config.json there has.
+TokenizerFiles read_tokenizer_files(const fs::path& path);
 
 }  // namespace backspool

@@ -97,6 +97,7 @@ extern const Family kGpt2{
     .new_config = new_gpt2,
     .dropout_keys = {"resid_pdrop", "attn_pdrop", "embd_pdrop"},
     .freezes_padding = false,
+    .tokenizer = {"GPT2Tokenizer"},
 };
 
 }  // namespace backspool

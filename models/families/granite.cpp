@@ -71,6 +71,7 @@ extern const Family kGranite{
     .read = read_granite,
     .name_tensors = name_llama_tensors,
     .gguf = granite_network,
+    .tokenizer = {.is_imposed = true},
 };
 
 extern const Family kGraniteHybrid{
@@ -79,6 +80,7 @@ extern const Family kGraniteHybrid{
     .read = read_granite_hybrid,
     .name_tensors = name_granite_hybrid_tensors,
     .gguf = granite_network,
+    .tokenizer = {.is_imposed = true},
 };
 
 }  // namespace backspool

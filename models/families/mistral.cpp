@@ -21,6 +21,7 @@ extern const Family kMistral{
     .read = read_mistral,
     .name_tensors = name_llama_tensors,
     .gguf = llama_network,
+    .tokenizer = {.is_imposed = true},
 };
 
 }  // namespace backspool

@@ -70,6 +70,7 @@ extern const Family kQwen2{
     .read = read_qwen2,
     .name_tensors = name_llama_tensors,
     .gguf = qwen2_network,
+    .tokenizer = {.name = "Qwen2Tokenizer", .is_imposed = true},
 };
 
 extern const Family kQwen3{
@@ -79,6 +80,7 @@ extern const Family kQwen3{
     .name_tensors = name_llama_tensors,
     .gguf = qwen3_network,
     .new_config = new_qwen3,
+    .tokenizer = {"Qwen2Tokenizer"},
 };
 
 }  // namespace backspool

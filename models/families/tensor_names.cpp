@@ -9,13 +9,15 @@ TensorNames::TensorNames(const ParameterStore& store) {
 }
 
 void TensorNames::vocabulary(const std::string& theirs) {
-  constexpr const char* kHead = "lm_head.weight";
-  StoredTensor& tokens = add({"", theirs, {"token_embd"}}, find("tokens", ""), ".weight");
+  const std::string head_name = "lm_head.weight";
+  add({"", theirs, {"token_embd"}}, find("tokens", ""), ".weight");
   if (const Parameter* head = find("head", "")) {
-    add({"", "lm_head", {"output"}}, head, ".weight").name = kHead;
+    add({"", "lm_head", {"output"}}, head, ".weight").name = head_name;
   } else {
-    tokens.aliases.emplace_back(kHead);
+    all.back().stored.aliases.push_back(head_name);
   }
+  if (!older_head_prefix.empty())
+    all.back().stored.aliases.push_back(older_head_prefix + head_name);
 }
 
 void TensorNames::positions(const std::string& theirs) {
@@ -59,6 +61,7 @@ StoredTensor& TensorNames::add(const Names& names, const Parameter* parameter, c
   for (const std::string& name : names.gguf) tensor.gguf.push_back(gguf_layer_ + name + ending);
   StoredTensor& stored = tensor.stored;
   stored = {.name = prefix + bare, .parameter = parameter, .aliases = {bare}};
+  if (!older_prefix.empty()) stored.aliases.insert(stored.aliases.begin(), older_prefix + bare);
   if (parameter == nullptr) return stored;
   const bool is_whole = rows == Range::everything();
   stored.shape = is_whole ? parameter->shape : parameter->shape.with(0, rows.count());

@@ -29,6 +29,8 @@ class TensorNames {
 
   /// What comes before all of their names but the head's. The bare model is saved without it.
   std::string prefix = "model.";
+  /// What older files have in its place, and before the head's name.
+  std::string older_prefix, older_head_prefix;
   /// GPT-2's files have every bias, and their matrices are [inputs, outputs].
   bool is_conv1d = false;
 

@@ -10,6 +10,7 @@
 #include "framework/core/reporting.h"
 #include "framework/ops/ops.h"
 #include "models/decoder.h"
+#include "models/families/family.h"
 #include "models/lora.h"
 
 namespace backspool {
@@ -63,12 +64,26 @@ MergedWeights::MergedWeights(const ModelSource& source, std::optional<DType> blo
   tensors_ = model_->stored_tensors();
 }
 
+OtherParts MergedWeights::other_parts() const {
+  if (!source_.adapter_weights) return {*model_, *source_.weights, true};
+  for (const auto& [name, entry] : source_.adapter_weights->entries()) {
+    if (is_of_another_part(*model_, name) && name.ends_with(".lora_B.weight") &&
+        std::ranges::any_of(entry.floats(), [](float x) { return x != 0; }))
+      refuse("{} also adapts {}, which is not of the text model; merge it with peft", source_.name,
+             excerpt(name));
+  }
+  return {*model_, *source_.weights, true};
+}
+
 // An adapter's changes are often smaller than the gaps between a 16-bit type's numbers, and
 // rounding then gives the base back.
 DType MergedWeights::keeping_type() const {
   constexpr double kMostError = 0.03;  // Of rounding, as a share of the change; both are norms.
   if (source_.lora.rank == 0 || stored_type_ == DType::float32) return stored_type_;
-  std::map<DType, double> errors = {{stored_type_, 0}, {DType::float16, 0}};
+  std::map<DType, double> errors = {{stored_type_, 0}};
+  // Other programs compute in the type that a model is stored in.
+  const DType finer = spec_.family->overflows_float16 ? stored_type_ : DType::float16;
+  errors[finer] = 0;
   double change = 0;
   Progress progress("measuring", "tensors", std::ssize(tensors_));
   for (int64_t done = 0; done < std::ssize(tensors_); progress.update(++done)) {
@@ -87,7 +102,7 @@ DType MergedWeights::keeping_type() const {
       }
     }
   }
-  for (const DType dtype : {stored_type_, DType::float16}) {
+  for (const DType dtype : {stored_type_, finer}) {
     if (errors[dtype] <= kMostError * kMostError * change) return dtype;
   }
   return DType::float32;

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "framework/checkpoints/other_parts.h"
 #include "runs/loading/model_source.h"
 
 namespace backspool {
@@ -22,10 +23,12 @@ class MergedWeights {
 
   /// As transformers names them.
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
+  /// Refuses an adapter that changes them, which would be lost.
+  OtherParts other_parts() const;
   /// The type that holds all of the base's matrices exactly.
   DType stored_type() const { return stored_type_; }
-  /// That type if it keeps what any adapter has learnt, or else float16 if that does, or else
-  /// float32. It reads the weights to find out.
+  /// That type if it keeps what any adapter has learnt, or else float16 if that does and the family
+  /// fits it, or else float32. It reads the weights to find out.
   DType keeping_type() const;
 
   /// Some rows of a tensor, laid out as in its file. Refuses a weight that `dtype` cannot hold.

@@ -10,10 +10,12 @@
 #include "framework/checkpoints/weights.h"
 #include "framework/core/reporting.h"
 #include "models/decoder.h"
+#include "models/families/family.h"
 #include "models/hugging_face.h"
 #include "models/lora.h"
 #include "runs/loading/fingerprints.h"
 #include "runs/loading/named_template.h"
+#include "runs/loading/other_files.h"
 
 namespace backspool {
 namespace {
@@ -58,7 +60,8 @@ struct ModelFolder {
       if (part == ModelPart::config) return;
       generation.reset();
       if (is_whole || is_present(path / GenerationConfig::kFile)) generation.emplace(path, config);
-      tokenizer = TokenizerFiles::read(path);
+      tokenizer = read_tokenizer_files(path);
+      if (is_whole && !spec.family->text_module.empty()) other_files = read_other_files(path);
       if (part != ModelPart::weights) return;
       if (is_whole) weights = std::make_shared<SafetensorsReader>(path, "model");
       if (adapter_config)
@@ -79,6 +82,7 @@ struct ModelFolder {
   LoraSpec lora;
   std::optional<GenerationConfig> generation;
   TokenizerFiles tokenizer;
+  std::map<std::string, std::string> other_files;
   std::shared_ptr<const SafetensorsReader> weights, adapter_weights;
 };
 
@@ -204,7 +208,7 @@ std::shared_ptr<const Tokenizer> find_tokenizer(const std::string& name,
   TokenizerFiles files;
   read_steadily(places_of(path), [&] {
     if (!is_file) place = find_model(name, ModelPart::tokenizer);
-    files = TokenizerFiles::read(place);
+    files = read_tokenizer_files(place);
   });
   if (!files.texts.empty()) return Tokenizer::from(files);
   refuse_unread_tokenizer(place);
@@ -256,6 +260,7 @@ ModelSource::ModelSource(std::string given, const std::string& moved_base, Model
   weights = base.weights;
   adapter_weights = own.adapter_weights;
   generation = own.generation.value_or(base.generation.value_or(GenerationConfig()));
+  other_files = base.other_files;
   TokenizerFiles files = own.tokenizer.texts.empty() ? base.tokenizer : own.tokenizer;
   if (const char* own_template = "chat_template.jinja";
       !files.texts.empty() && own.tokenizer.texts.empty() && is_present(folder / own_template))
@@ -384,6 +389,7 @@ void ModelSource::revisit(const std::function<void(const fs::path&)>& read) cons
 }
 
 void ModelSource::save_text_files(const fs::path& to) const {
+  for (const auto& [file, text] : other_files) write_file(to / file, text);
   if (tokenizer) tokenizer->save(to);
   const std::string sampling = generation.text(tokenizer ? tokenizer->eos() : -1, spec.eos_tokens);
   if (!sampling.empty()) write_file(to / GenerationConfig::kFile, sampling);

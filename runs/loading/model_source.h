@@ -42,7 +42,7 @@ struct ModelSource {
 
   /// Calls `read` with the folder, for more of its small files. A live run may have saved since.
   void revisit(const std::function<void(const fs::path&)>& read) const;
-  /// Writes the tokenizer and generation_config.json, as far as the model has them.
+  /// Writes the tokenizer, generation_config.json and `other_files`, as far as the model has them.
   void save_text_files(const fs::path& to) const;
 
   /// Takes the template that `chat_template` names, with its tokens and rows for them. Copies that
@@ -77,11 +77,12 @@ struct ModelSource {
   DecoderSpec spec;
   std::shared_ptr<const Tokenizer> tokenizer;  ///< Null if the model works on ids.
   GenerationConfig generation;
-  int64_t stored_vocab_size = 0;  ///< Of the base's files, if `spec` has another.
-  std::string trained_base;       ///< The `base_fingerprint` that a run's adapter was trained on.
-  std::string trained_weights;    ///< The type of blocks that its base was then held in, if any.
-  bool base_is_given = false;     ///< By `--base`, which insists on it even if it is another.
-  LoraSpec lora;                  ///< Without an adapter its rank is 0, and its base is this model.
+  std::map<std::string, std::string> other_files;  ///< Of a model that also sees or hears.
+  int64_t stored_vocab_size = 0;                   ///< Of the base's files, if `spec` has another.
+  std::string trained_base;     ///< The `base_fingerprint` that a run's adapter was trained on.
+  std::string trained_weights;  ///< The type of blocks that its base was then held in, if any.
+  bool base_is_given = false;   ///< By `--base`, which insists on it even if it is another.
+  LoraSpec lora;                ///< Without an adapter its rank is 0, and its base is this model.
   /// Null unless `part` includes them.
   std::shared_ptr<const SafetensorsReader> weights, adapter_weights;
 

@@ -17,6 +17,9 @@ void check_disk(const Plan& plan) {
   if (plan.model.tokenizer) {
     for (const auto& [name, text] : plan.model.tokenizer->files()) small_files += std::ssize(text);
   }
+  for (const auto& [name, text] : plan.model.other_files) small_files += std::ssize(text);
+  if (!trained->text_module().empty())
+    small_files += OtherParts(*trained, *plan.model.opened().weights, false).bytes();
   int64_t resumable = config.grad_keep_fraction < 1 ? 4 * weights : 0;
   for (const Parameter& p : trained->store().parameters()) {
     const bool uses_muon = config.update.treatment_of(p.role).uses_muon;

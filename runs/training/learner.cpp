@@ -91,6 +91,7 @@ Learner::Learner(const TrainConfig& config, const ModelSource& source, const Sit
 
   if (files != nullptr) {
     load_tensors(*model, *files, optimizer->weights());
+    other_parts = OtherParts(*model, *files, site.world.is_first());
   } else if (!site.is_dry) {
     model->initialize(batching.seed, optimizer->weights());
   }
@@ -114,7 +115,8 @@ double Learner::seconds_per_update(Range iters) {
 }
 
 void Learner::save(const fs::path& folder, std::optional<DType> dtype) const {
-  save_tensors(*model, optimizer->weights(), folder, model->file_names().weights, dtype);
+  save_tensors(*model, optimizer->weights(), folder, model->file_names().weights, dtype,
+               other_parts);
   for (const auto& [state, array] : optimizer->state()) {
     if (!dtype) save_tensors(*model, *array, folder, stem_of(state), std::nullopt);
   }

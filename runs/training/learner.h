@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include "framework/checkpoints/other_parts.h"
 
 #include "framework/engine/trainer.h"
 #include "runs/loading/model_source.h"
@@ -43,6 +44,7 @@ struct Learner {
   std::unique_ptr<Optimizer> optimizer;
   OffloadOptimizer* offloaded = nullptr;  ///< Within `optimizer`, if it offloads.
   std::unique_ptr<Trainer> trainer;
+  OtherParts other_parts;
 };
 
 }  // namespace backspool

@@ -120,7 +120,7 @@ void adopt_shape(Plan& plan, const Settings& settings) {
 void note_own_dropout(const ModelSource& model, const Settings& settings) {
   if (std::ranges::count(settings, "dropout", &Setting::key) > 0) return;
   for (const std::string_view key : model.spec.family->dropout_keys) {
-    if (const double rate = model.config[key].number(0); rate > 0)
+    if (const double rate = model.spec.family->text_config(model.config)[key].number(0); rate > 0)
       return note_once(
           fmt::format("note: the model's {} of {} is not applied; set dropout", key, rate));
   }

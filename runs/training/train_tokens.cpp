@@ -8,6 +8,7 @@
 #include <set>
 
 #include "framework/core/reporting.h"
+#include "models/families/family.h"
 #include "models/lora.h"
 #include "runs/loading/merged_weights.h"
 #include "runs/settings/config_file.h"
@@ -73,9 +74,10 @@ std::set<int32_t> untrained_markers(const Plan& plan) {
   if (!plan.data.conversations) return untrained;
   const std::vector<int32_t> markers = markers_in(plan);
   if (markers.empty()) return untrained;
-  int64_t known = plan.model.config["vocab_size"].integer(1, INT32_MAX, INT32_MAX);
+  int64_t known =
+      plan.model.stored_vocab_size > 0 ? plan.model.stored_vocab_size : plan.model.spec.vocab_size;
   if (!plan.config.chat_template.empty()) {  // It may have added tokens.
-    if (const auto own = Tokenizer::load(plan.model.base_folder))
+    if (const auto own = Tokenizer::from(read_tokenizer_files(plan.model.base_folder)))
       known = std::min(known, own->size());
   }
   for (const int32_t id : markers) {

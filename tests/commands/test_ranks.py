@@ -48,6 +48,8 @@ def layout(tensor, pipeline):
         ("llama_biased", 4, layout(4, 1)),
         ("qwen2", 4, layout(2, 2)),
         ("qwen3", 2, {}),
+        ("granite4", 2, layout(1, 2)),
+        ("gemma3", 4, layout(2, 2)),
     ],
 )
 def test_real_families_sample_and_score_the_same(family, ranks, keys, device):

@@ -15,6 +15,7 @@ SMALL |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 SHRUNK = {
     "granite-4.0-350m": {"shared_intermediate_size": 16, "layer_types": ["attention"] * 2}
     | {"mamba_n_heads": 4},
+    "gemma-3-1b-it": {"head_dim": 8, "sliding_window": 4, "sliding_window_pattern": 2},
 }
 # Other values for keys that are not numbers or switches.
 OTHERS = {
@@ -67,6 +68,7 @@ def test_each_key_of_a_real_config_is_followed_or_refused(name):
         ("qwen2", {"beta_fast": 2, "beta_slow": 0.5, "truncate": False}),
         ("qwen3", {"mscale": 3, "mscale_all_dim": 0.5}),
         ("granite", {"factor": 0.5}),
+        ("gemma3", {}),
     ],
 )
 def test_yarn(family, rope):

@@ -28,6 +28,8 @@ CASES = [
     ("mistral", ["k_proj", "up_proj", "layers.1.mlp.down_proj"]),
     ("qwen2", ["gate_proj", "o_proj", "c_attn"]),
     ("qwen3", "all-linear"),
+    ("granite4", "all-linear"),
+    ("gemma3", "all-linear"),
 ]
 
 

@@ -143,11 +143,8 @@ def test_lambada():
 def test_info_counts_parameters_without_weights():
     for folder in shared("configs").iterdir():
         config = json.loads((folder / "config.json").read_text())
-        if config["model_type"].startswith(("qwen3_", "gpt_oss", "gemma")):
+        if config["model_type"].startswith(("qwen3_", "gpt_oss", "gemma4")):
             refused(config["model_type"], "info", folder)
-            continue
-        if "quantization_config" in config:
-            refused("quantization_config", "info", folder)
             continue
         with torch.device("meta"):
             model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(folder))

@@ -99,7 +99,7 @@ void write(const ModelSource& source, const MergedWeights& weights, DType dtype,
   keys["general.file_type"] = file_type(dtype);
   keys["general.quantization_version"] = uint32_t{2};
 
-  const std::vector<Source> tensors = sources_of(source.spec, weights.tensors());
+  const std::vector<Source> tensors = sources_of(weights.spec(), weights.tensors());
   std::vector<TensorEntry> entries;
   entries.reserve(tensors.size() + 1);
   for (const Source& tensor : tensors)
