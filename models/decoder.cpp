@@ -252,7 +252,12 @@ class Decoder final : public LanguageModel, Module {
 
   CacheShape cache_shape() const override {
     const AttentionShape& heads = spec_.layers[layers_.first].mixer.shape;
-    return {layers_.count(), HeadShare(heads, tensor_ranks()).of(heads),
+    std::vector<int64_t> windows;
+    for (const LayerSpec& layer : spec_.layers) {
+      const int64_t window = layer.mixer.shape.window;
+      windows.push_back(window < spec_.context ? window : 0);
+    }
+    return {windows, layers_, HeadShare(heads, tensor_ranks()).of(heads),
             store().precision().activations};
   }
 

@@ -43,6 +43,7 @@ Runner::Runner(const LanguageModel& model, int64_t pages, int64_t context, int64
     : model_(model),
       device_(model.store().device()),
       cache_(device_, model.cache_shape(), pages + 1),
+      groups_(model.cache_shape().groups()),
       context_(context),
       rows_(padded_size(rows)),
       drawn_(Tensor::empty(device_, {rows_}, DType::int32)),
@@ -107,8 +108,8 @@ void Runner::run(const Layout& layout, Part part) {
 }
 
 Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decodes) {
-  constexpr int32_t kPaddingPage = 0;
-  Segment padding{.ids = {0}, .pages = {&kPaddingPage, 1}};
+  const std::vector padding_pages(groups_, std::vector<int32_t>{0});
+  Segment padding{.ids = {0}, .pages = padding_pages};
   if (only_decodes) padding.draws.resize(1);
   std::vector<Segment*> order;
   int64_t tokens = 0;
@@ -129,7 +130,7 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
     layout.longest = std::max(layout.longest, std::ssize(segment->ids));
   }
 
-  words_.assign(layout.entries_at() + layout.sequences * kWordsOf<SequenceEntry>, 0);
+  words_.assign(layout.entries_at() + groups_ * layout.sequences * kWordsOf<SequenceEntry>, 0);
   const auto put = [&]<class T>(int64_t part, int64_t index, const T& value) {
     std::memcpy(&words_[part + index * kWordsOf<T>], &value, sizeof(T));
   };
@@ -143,8 +144,14 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
   for (Segment* segment : order) {
     const auto length = static_cast<int32_t>(segment->ids.size());
     const auto position = static_cast<int32_t>(segment->position);
-    const auto pages_at = static_cast<int32_t>(append(segment->pages) - layout.entries_at());
-    put(layout.entries_at(), sequence++, SequenceEntry{token, length, position, pages_at});
+    for (int64_t group = 0; group < groups_; ++group) {
+      const int64_t entries =
+          layout.entries_at() + group * layout.sequences * kWordsOf<SequenceEntry>;
+      const auto pages_at =
+          static_cast<int32_t>(append(std::span(segment->pages[group])) - entries);
+      put(entries, sequence, SequenceEntry{token, length, position, pages_at});
+    }
+    ++sequence;
     for (int32_t i = 0; i < length; ++i, ++token) {
       put(0, token, segment->ids[i]);
       put(layout.positions_at(), token, position + i);

@@ -19,7 +19,7 @@ struct Segment {
   std::vector<int32_t> ids;  ///< ~r stands for what row r of the pass before drew.
   int64_t position = 0;      ///< Of the first.
   int32_t adapter = 0;
-  std::span<const int32_t> pages;
+  std::span<const std::vector<int32_t>> pages;  ///< For each of the cache's groups.
   std::span<const kernel::Adjustment> adjustments;
   std::vector<kernel::Draw> draws;  ///< For the last tokens. The runner fills in their places.
   int32_t first_row = 0;            ///< The same.
@@ -80,7 +80,7 @@ class Runner {
   const LanguageModel& model_;
   Device& device_;
   KvCache cache_;
-  int64_t context_, rows_;
+  int64_t groups_, context_, rows_;
   std::vector<int32_t> words_;
   Tensor table_, drawn_;
   // The host is at most one pass ahead, so passes take turns at two of everything pinned.

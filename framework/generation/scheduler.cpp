@@ -53,14 +53,21 @@ int mask_threads(const LanguageModel& model) {
   return model.store().device().info().is_gpu ? std::clamp(all * 3 / 4, 1, 16) : all;
 }
 
+/// A token that is still on the device is not among them.
+std::span<const int32_t> computed_tokens(const Sequence& s) {
+  return std::span(s.tokens()).first(std::min(s.computed, std::ssize(s.tokens())));
+}
+
 int64_t context_within(const LanguageModel& model, const SchedulerLimits& limits) {
   return std::min(limits.context > 0 ? limits.context : INT64_MAX, model.context_length());
 }
 
 int64_t pages_for(const LanguageModel& model, const SchedulerLimits& limits) {
-  if (limits.cache_tokens > 0) return ceil_div(limits.cache_tokens, kPageTokens);
-  const int64_t each = ceil_div(context_within(model, limits), kPageTokens);
-  return std::clamp(pages_that_fit(model), limits.context > 0 ? each : 1, limits.sequences * each);
+  const CacheShape shape = model.cache_shape();
+  if (limits.cache_tokens > 0) return shape.groups() * ceil_div(limits.cache_tokens, kPageTokens);
+  const int64_t each = PageTable::pages_for(shape.windows, context_within(model, limits));
+  return std::clamp(pages_that_fit(model), limits.context > 0 ? each : shape.groups(),
+                    limits.sequences * each);
 }
 
 }  // namespace
@@ -68,8 +75,8 @@ int64_t pages_for(const LanguageModel& model, const SchedulerLimits& limits) {
 Scheduler::Scheduler(const LanguageModel& model, const SchedulerLimits& limits)
     : model_(model),
       limits_(limits),
-      pages_(pages_for(model, limits)),
-      context_(std::min(context_within(model, limits), pages_.pages() * kPageTokens)),
+      pages_(pages_for(model, limits), model.cache_shape().windows),
+      context_(pages_.longest_sequence(context_within(model, limits))),
       runner_(model, pages_.pages(), context_, limits.sequences + kSpareRows) {}
 
 int64_t Scheduler::submit(GenerationRequest request) {
@@ -137,6 +144,7 @@ Scheduler::Batch Scheduler::plan() {
   for (size_t i = running_.size(); i-- > 0;) {
     if (std::ssize(running_[i]->tokens()) > context_) preempt(i);
   }
+  for (const Shared& s : running_) pages_.slide(s->blocks, computed_tokens(*s));
   // Each sequence needs room for its next token. When there is none, the youngest is preempted.
   const size_t before = running_.size();
   for (size_t i = 0; i < running_.size();) {
@@ -169,6 +177,8 @@ void Scheduler::add(Batch& batch, const Shared& sequence) {
     int64_t count = std::min(s.needed(), first_wanted + 1 + batch.spare_rows) - s.computed;
     if (count > 1) {
       count = std::min({count, chunk_length(model_, s.prefill_length), batch.spare_tokens});
+      // Groups with a window get their pages a chunk at a time.
+      if (!pages_.grow(s.blocks, s.computed + count)) count = s.blocks.capacity() - s.computed;
       batch.spare_tokens -= count;
     }
     if (count == 0) return;
@@ -187,7 +197,7 @@ void Scheduler::add(Batch& batch, const Shared& sequence) {
   for (; first_wanted < s.computed; ++first_wanted)
     segment.draws.push_back(s.draw_at(first_wanted));
   batch.spare_rows -= std::max<int64_t>(std::ssize(segment.draws) - 1, 0);
-  segment.pages = s.blocks.pages;
+  segment.pages = s.blocks.groups;
   segment.adjustments = s.adjustments();
   batch.segments.push_back(std::move(segment));
   batch.sequences.push_back(sequence);
@@ -195,8 +205,7 @@ void Scheduler::add(Batch& batch, const Shared& sequence) {
 
 void Scheduler::admit_waiting(Batch& batch) {
   const auto may_grow = [&](const Shared& s) {
-    return std::min(std::ssize(s->tokens()) + s->room(), context_) >
-           std::ssize(s->blocks.pages) * kPageTokens;
+    return std::min(std::ssize(s->tokens()) + s->room(), context_) > s->blocks.capacity();
   };
   int64_t growing = std::ranges::count_if(running_, may_grow);
   for (int64_t i = 0; i < std::ssize(waiting_) && batch.spare_tokens > 0 &&
@@ -210,12 +219,12 @@ void Scheduler::admit_waiting(Batch& batch) {
       continue;
     }
     // Some pages stay free for those that run, or this one would soon be preempted.
-    const int64_t wanted = ceil_div(s.needed(), kPageTokens) - prefix.held;
-    if (wanted + growing / 4 > pages_.free_pages()) return;
-    s.blocks = pages_.share(prefix);
-    pages_.grow(s.blocks, s.needed());
-    if (prefix.length > s.blocks.listed)
-      runner_.cache().copy_page(prefix.last_page, s.blocks.pages[prefix.length / kPageTokens]);
+    const int64_t wanted = pages_.pages_for(s.needed()) - prefix.held;
+    if (wanted + growing / 4 * pages_.groups() > pages_.free_pages()) return;
+    for (const auto& [from, to] : pages_.share(prefix, s.blocks))
+      runner_.cache().copy_page(from, to);
+    pages_.reserve(s.blocks, s.needed());
+    pages_.grow(s.blocks, prefix.length + 1);
     s.computed = prefix.length;
     s.prefill_length = s.needed();
     if (s.cached < 0) s.cached = prefix.length;
@@ -280,7 +289,7 @@ void Scheduler::collect(const Batch& batch) {
       stats_.accepted_tokens += std::max<int64_t>(std::ssize(update.tokens) - 1, 0);
     }
     if (update.finish != Finish::not_yet) {
-      if (s.blocks.pages.empty()) std::erase(waiting_, batch.sequences[i]);
+      if (s.blocks.groups.empty()) std::erase(waiting_, batch.sequences[i]);
       release(s);
       s.is_done = true;
     }
@@ -312,7 +321,7 @@ void Scheduler::preempt(size_t index) {
 }
 
 void Scheduler::release(Sequence& s) {
-  pages_.list(s.blocks, std::span(s.tokens()).first(std::min(s.computed, std::ssize(s.tokens()))));
+  pages_.list(s.blocks, computed_tokens(s));
   pages_.release(s.blocks);
   s.computed = 0;
 }

@@ -185,7 +185,8 @@ TEST_P(Kernels, AttentionGivesASequenceTheSameGradientInAnyBatch) {
 }
 
 /// Sequences as pairs of how many new tokens each has, and how many cached. Their pages are
-/// shuffled, and hold NaN wherever they hold no token.
+/// shuffled, and hold NaN wherever they hold no token, or only tokens that a window has left
+/// behind.
 void check_with_cache(Arrays& a, const AttentionShape& shape, bool norms,
                       const std::vector<std::pair<int, int>>& sequences) {
   const int page_size = 64;
@@ -211,7 +212,8 @@ void check_with_cache(Arrays& a, const AttentionShape& shape, bool norms,
     std::ranges::copy(std::array{first, length, cached, int(table.size())}, &table[size_t{4} * i]);
     for (int at = 0; at < cached + length; at += page_size, order.pop_back()) {
       table.push_back(order.back());
-      filled[order.back()] = cached - at;
+      const int64_t oldest = shape.window > 0 ? cached + 1 - shape.window : 0;
+      filled[order.back()] = at < oldest / 128 * 128 ? 0 : cached - at;
     }
   }
   for (Out* cache : {&k.key_cache, &k.value_cache}) {

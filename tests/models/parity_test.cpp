@@ -104,7 +104,8 @@ TEST_P(Parity, CachedDecodeEqualsTheFullPass) {
       SCOPED_TRACE(fmt::format("{} in {}", name, name_of(arithmetic)));
       const Fixture f(name, device());
       load_for_inference(*f.model, f.folder, device(), arithmetic);
-      const KvCache cache(device(), f.model->cache_shape(), kBatch);
+      const auto groups = static_cast<int32_t>(f.model->cache_shape().groups());
+      const KvCache cache(device(), f.model->cache_shape(), groups * kBatch);
       const auto ints = [&](const std::vector<int32_t>& all) {
         return Tensor::from_ints(device(), {1, std::ssize(all)}, all);
       };
@@ -113,8 +114,13 @@ TEST_P(Parity, CachedDecodeEqualsTheFullPass) {
       for (const int32_t count : {4, 1, 1, 5, 1, 1}) {
         std::vector<int32_t> positions(kBatch * count);
         for (int32_t i = 0; i < kBatch * count; ++i) positions[i] = done + i % count;
-        const SequenceTable sequences{ints({0, count, done, 8, count, count, done, 9, 1, 0}),
-                                      kBatch, count == 1 ? kBatch : 0, count, kLength};
+        std::vector<int32_t> words;
+        for (int32_t group = 0; group < groups; ++group) {
+          const int32_t pages_at = 8 * (groups - group) + 2 * group;
+          words.insert(words.end(), {0, count, done, pages_at, count, count, done, pages_at + 1});
+        }
+        for (int32_t page = 2 * groups; page-- > 0;) words.push_back(page);
+        const SequenceTable sequences{ints(words), kBatch, count == 1 ? kBatch : 0, count, kLength};
         parts.push_back(f.model->hidden_states(
             f.ids(std::exchange(done, done + count), count).reshape({1, kBatch * count}),
             {.cache = &cache, .sequences = sequences, .packing = {ints(positions)}}));
@@ -171,7 +177,7 @@ TEST_P(Parity, RecomputingChangesNoGradient) {
         return std::pair(matrices.grads.to_floats(), vectors.grads.to_floats());
       };
       const auto expected = gradients({});
-      const int64_t layers = f.model->cache_shape().layers;
+      const int64_t layers = std::ssize(f.model->cache_shape().layers);
       for (int64_t notch = 1; notch <= Recompute::last_notch(layers); ++notch)
         EXPECT_TRUE(gradients(Recompute::at(notch, layers)) == expected) << name << " " << notch;
     }

@@ -117,12 +117,13 @@ GenerationRequest random_request(Dice& dice, const std::vector<int32_t>& shared)
 }
 
 TEST_P(Scheduling, ASampleDoesNotDependOnItsCompanyOrTheCache) {
-  for (const char* name : {"gpt2", "mistral", "qwen3"}) {
+  for (const char* name : {"gpt2", "mistral", "qwen3", "gemma3"}) {
     SCOPED_TRACE(name);
     const auto model = model_like(name, 320);
     Dice dice(random_key(0, name));
     const std::vector<int32_t> shared = dice.tokens(170);
-    Scheduler scheduler(*model, {.sequences = 7, .cache_tokens = 448});
+    Scheduler scheduler(
+        *model, {.sequences = 7, .cache_tokens = name == std::string("mistral") ? 320 : 448});
     std::vector<GenerationRequest> requests;
     Samples samples;
     while (requests.size() < 30 || !scheduler.is_idle()) {
@@ -150,6 +151,85 @@ TEST_P(Scheduling, ASampleDoesNotDependOnItsCompanyOrTheCache) {
       }
     }
   }
+}
+
+TEST_P(Scheduling, AWindowKeepsOnlyItsOwnPages) {
+  const auto model = model_like("gemma3", 3000);  // One group of three has no window.
+  Scheduler scheduler(*model, {.sequences = 1});
+  EXPECT_EQ(scheduler.context(), 3000);
+  EXPECT_LT(scheduler.stats().pages, 2 * 47);
+  GenerationRequest request{.prompt = Dice(1).tokens(2600), .max_new_tokens = 200, .speculate = 4};
+  // The second turn finds its window. The third goes back to where it has long been given away.
+  for (const auto& [kept, cached] : {std::pair{2600, 0}, {2590, 2590}, {300, 0}, {290, 290}}) {
+    request.prompt.resize(kept);
+    request.prompt.push_back(kClasses - 1 - kept % 7);
+    const int64_t number = scheduler.submit(request);
+    Samples samples;
+    for (; !scheduler.is_idle(); step_into(samples, scheduler)) {
+      const SchedulerStats stats = scheduler.stats();
+      if (samples[{number, 0}].tokens.size() > 1) {
+        EXPECT_LE(stats.pages - stats.free_pages, 44 + 2 * 4);
+      }
+    }
+    EXPECT_NEAR(samples.at({number, 0}).cached_tokens, cached, 1);
+    if (kept != 2600) expect_plain_logprobs(*model, request, samples.at({number, 0}));
+  }
+}
+
+/// Without a model: each page remembers what was written to it, and must still hold that whenever a
+/// sequence would read it.
+TEST(PageTable, EveryPageThatATokenSeesHoldsItsOwnPrefix) {
+  constexpr int64_t kPage = KvCache::kPageSize;
+  const std::vector<int64_t> windows = {0, 70, 70, 200};
+  PageTable table(60, windows);
+  std::vector<std::array<uint64_t, kPage>> memory(61);
+  struct Running {
+    std::vector<int32_t> tokens;
+    PageTable::BlockTable blocks;
+    int64_t computed = 0;
+  };
+  std::vector<Running> running(3);
+  Dice dice(5);
+  const std::vector<int32_t> shared = dice.tokens(700);
+  int64_t found = 0;
+  for (int step = 0; step < 3000; ++step) {
+    auto& [tokens, blocks, computed] = running[dice(3)];
+    if (tokens.empty()) {
+      tokens.assign(shared.begin(), shared.begin() + dice(700));
+      for (const int32_t id : dice.tokens(1 + dice(200))) tokens.push_back(id);
+      const PageTable::Prefix prefix = table.find(std::span(tokens).first(tokens.size() - 1));
+      if (table.pages_for(prefix.length + 1) - prefix.held > table.free_pages()) {
+        tokens.clear();
+        continue;
+      }
+      for (const auto& [from, to] : table.share(prefix, blocks)) memory[to] = memory[from];
+      computed = prefix.length;
+      found += prefix.length;
+    }
+    table.slide(blocks, std::span(tokens).first(computed));
+    const int64_t end = std::min(computed + 1 + dice(150), std::ssize(tokens));
+    const bool has_room = table.grow(blocks, end);
+    for (size_t group = 0; has_room && group < windows.size(); ++group) {
+      uint64_t hash = group;
+      for (int64_t at = 0; at < end; ++at) {
+        hash = hash * 1000003 + tokens[at] + 1;
+        if (windows[group] > 0 && at + windows[group] <= computed) continue;
+        const int32_t page = blocks.groups[group][at / kPage];
+        ASSERT_NE(page, 0);
+        if (at >= computed) memory[page][at % kPage] = hash;
+        ASSERT_EQ(memory[page][at % kPage], hash) << "step " << step;
+      }
+    }
+    if (has_room) computed = end;
+    const bool ends = !has_room || computed == std::ssize(tokens);
+    if (ends || dice(2) == 0) table.list(blocks, std::span(tokens).first(computed));
+    if (!ends) continue;
+    table.release(blocks);
+    tokens.clear();
+  }
+  for (Running& sequence : running) table.release(sequence.blocks);
+  EXPECT_EQ(table.free_pages(), table.pages());
+  EXPECT_GT(found, 50'000);
 }
 
 TEST_P(Scheduling, ASharedStartIsComputedOnce) {

@@ -129,7 +129,9 @@ void attend_with_cache(const kernel::Attention& k) {
   decode_attention(k, few);
   banded_attention(k, many, [&](const Queries& own, int64_t head, float* keys, float* values) {
     const int64_t size = k.shape.head_size, held = own.position + own.length;
-    each_page(k, own.sequence, head, {0, held}, [&](const CachedRows& rows, int64_t done) {
+    const int64_t first = KeyRange::of_query(k, 0, own.position).first / k.page_size * k.page_size;
+    each_page(k, own.sequence, head, {first, held}, [&](const CachedRows& rows, int64_t done) {
+      done += first;
       pack_transposed(rows.keys, size, size, rows.count, keys + done * size);
       for (int64_t j = 0; j < size; j += kPanel) {
         pack(rows.values + j, size, rows.count, std::min(kPanel, size - j),
