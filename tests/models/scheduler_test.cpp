@@ -160,7 +160,7 @@ TEST_P(Scheduling, AWindowKeepsOnlyItsOwnPages) {
   EXPECT_LT(scheduler.stats().pages, 2 * 47);
   GenerationRequest request{.prompt = Dice(1).tokens(2600), .max_new_tokens = 200, .speculate = 4};
   // The second turn finds its window. The third goes back to where it has long been given away.
-  for (const auto& [kept, cached] : {std::pair{2600, 0}, {2590, 2590}, {300, 0}, {290, 290}}) {
+  for (const auto& [kept, cached] : {std::pair{2600, 0}, {2590, 2590}, {300, 0}, {256, 256}}) {
     request.prompt.resize(kept);
     request.prompt.push_back(kClasses - 1 - kept % 7);
     const int64_t number = scheduler.submit(request);

@@ -9,7 +9,18 @@ import pytest
 from chats import turns, write_records
 from families import IDS, ONE_STEP, assert_same_logprobs, config_in, load, make_model
 from llama_cpp import needs_llama_cpp, serving
-from program import HAS_MPI, MODELS, metrics, mpirun, prose, refused, row, run, shared
+from program import (
+    HAS_MPI,
+    MODELS,
+    metrics,
+    mpirun,
+    prose,
+    refused,
+    row,
+    run,
+    shared,
+    stand_in_cards,
+)
 from vocabularies import END, encode_each, random_text
 
 torch = pytest.importorskip("torch")
@@ -75,7 +86,9 @@ def test_an_adapter_of_the_text_model_loads_in_peft_and_merges(recwarn):
     run("train", init_from="model", lora_rank=4, **ONE_STEP | {"max_iters": 3})
     adapted = peft.PeftModel.from_pretrained(load("model"), "out/last").eval()
     assert not [w for w in recwarn if "missing" in str(w.message)]
-    assert not [name for name, _ in adapted.named_parameters() if "vision" in name and "lora" in name]
+    assert not [
+        name for name, _ in adapted.named_parameters() if "vision" in name and "lora" in name
+    ]
     assert_same_logprobs("out/last", adapted)
     assert Path("out/last/preprocessor_config.json").exists()
     run("export", m="out/last", o="merged")
@@ -163,10 +176,13 @@ def test_llama_cpp_gives_the_same_greedy_text_past_the_window(layers):
     add_tokenizer()
     run("export", m="model", o="model.gguf", weights="float32")
     prompt = "the cat sat on a dog, é"
+    banned = list(range(263))  # Stop tokens, and bytes that would not be UTF-8.
+    Path("model/generation_config.json").write_text(json.dumps({"suppress_tokens": banned}))
+    keys = {"temperature": 0, "n_probs": 1, "logit_bias": [[token, False] for token in banned]}
     ours = row("sample", m="model", p=prompt, k=12, temperature=0, dtype="float32")
     with serving("model.gguf") as ask:
         assert ask("/tokenize", content=prompt, add_special=True)["tokens"] == ours["prompt_ids"]
-        theirs = ask("/completion", prompt=prompt, n_predict=12, temperature=0, n_probs=1)
+        theirs = ask("/completion", prompt=prompt, n_predict=12, **keys)
     drawn = theirs["completion_probabilities"]
     assert [token["id"] for token in drawn] == ours["ids"]
     assert [token["logprob"] for token in drawn] == pytest.approx(ours["logprobs"], abs=0.01)
@@ -174,8 +190,10 @@ def test_llama_cpp_gives_the_same_greedy_text_past_the_window(layers):
 
 @pytest.mark.parametrize("keys", [{"weights": "q8_0", "lora_rank": 4}, {"dtype": "float8"}])
 def test_it_trains_from_blocks_and_in_fp8(keys):
+    if "dtype" in keys:  # The CPU's reference of the kernels, behind an imitation of a card.
+        keys = keys | {"device": "cuda", "env": stand_in_cards("f")}
     expected = make_seeing_model()(IDS, labels=IDS).loss.item()
-    run("train", init_from="model", learning_rate=3e-3, **ONE_STEP | {"max_iters": 4}, **keys)
+    run("train", init_from="model", learning_rate=3e-3, **ONE_STEP | {"max_iters": 4} | keys)
     losses = metrics("out", "loss")
     assert losses[0] == pytest.approx(expected, rel=0.05)
     assert losses[-1] < losses[0] - 0.2

@@ -86,7 +86,9 @@ def test_llama_cpp_gives_each_familys_logits(family):
     logits = expected["logits"][0, :context]
     found = logprobs_in_llama_cpp("model.gguf", expected["ids"][0, : len(logits)].int().tolist())
     # llama.cpp looks GELU up in a table of float16.
-    assert (found - logits.log_softmax(1)).abs().max() < (3e-3 if family.startswith(("gpt2", "gemma")) else 1e-4)
+    assert (found - logits.log_softmax(1)).abs().max() < (
+        3e-3 if family.startswith(("gpt2", "gemma")) else 1e-4
+    )
 
 
 @needs_llama_cpp

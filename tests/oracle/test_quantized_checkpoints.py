@@ -67,4 +67,4 @@ def test_other_forms_are_refused_with_the_originals_name(folder, form):
     Path(folder).mkdir(parents=True)
     config = config_in(MODELS / "qwen3") | {"quantization_config": form}
     Path(folder, "config.json").write_text(json.dumps(config))
-    refused([form["quant_method"], "named Qwen3-8B,"], "info", folder)
+    refused([form["quant_method"], "named 'Qwen3-8B'"], "info", folder)

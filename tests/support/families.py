@@ -41,6 +41,7 @@ def make_model(config):
     with torch.no_grad():
         for p in model.parameters():
             p.copy_(p + torch.randn_like(p) / 4)
+    model.generation_config = hf.GenerationConfig()
     model.save_pretrained("model")
     Path("model/config.json").write_text(json.dumps(config))
     Path("model/generation_config.json").unlink()
