@@ -362,6 +362,23 @@ struct CrossEntropy {
   /// Overwrite the logits with scale * d(loss) / d(logit), and their padding with 0.
   bool write_gradient = false;
   Scale scale;
+  const float* weights = nullptr;  ///< [rows]: a further factor of each one's gradient. Optional.
+
+  BACKSPOOL_PORTABLE float scale_of(int64_t row) const {
+    return weights != nullptr ? scale.get() * weights[row] : scale.get();
+  }
+};
+
+/// As `own`, but with another loss, and no argmax. With q = softmax(logits / temperature) and p the
+/// same of the teacher's, it is temperature^2 * KL(p || q), or in reverse KL(q || p). To that it
+/// adds `target_weight` times the cross-entropy, if the target is among the classes.
+struct KlDivergence {
+  CrossEntropy own;
+  In teacher;  ///< [rows, teacher_columns]
+  int64_t teacher_columns = 0;
+  float temperature = 1;
+  bool is_reverse = false;
+  float target_weight = 0;
 };
 
 /// The loss of the logits x head^T, and its gradients. It is those of `in_steps`, but `loss.logits`
@@ -436,12 +453,12 @@ struct Update {
   uint32_t rounding_key = 0;
 };
 
-using Any =
-    std::variant<Fill, FillNormal, Copy, Accumulate, Map, Drop, Sum, ColumnSum, Softmax,
-                 SoftmaxBackward, Matmul, BatchedMatmul, AdapterDown, AdapterUpBackward, MlpUp,
-                 MlpDownBackward, Embedding, EmbeddingBackward, AddNorm, AddNormBackward, Attention,
-                 AttentionBackward, HeadNormBackward, CrossEntropy, HeadLoss, SummarizeLogits,
-                 SplitCrossEntropy, Histogram, Sparsify, Compact, Update, MuonMomentum, MuonStep,
-                 NormalizeRows, Quantize, QuantizedActivation, Feed, Sample>;
+using Any = std::variant<Fill, FillNormal, Copy, Accumulate, Map, Drop, Sum, ColumnSum, Softmax,
+                         SoftmaxBackward, Matmul, BatchedMatmul, AdapterDown, AdapterUpBackward,
+                         MlpUp, MlpDownBackward, Embedding, EmbeddingBackward, AddNorm,
+                         AddNormBackward, Attention, AttentionBackward, HeadNormBackward,
+                         CrossEntropy, KlDivergence, HeadLoss, SummarizeLogits, SplitCrossEntropy,
+                         Histogram, Sparsify, Compact, Update, MuonMomentum, MuonStep,
+                         NormalizeRows, Quantize, QuantizedActivation, Feed, Sample>;
 
 }  // namespace backspool::kernel

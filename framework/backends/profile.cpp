@@ -105,6 +105,10 @@ Work work_of(const kernel::CrossEntropy& k) {
   return traffic("cross entropy", k.rows * k.columns,
                  {k.logits, k.write_gradient ? k.logits : In()});
 }
+Work work_of(const kernel::KlDivergence& k) {
+  return traffic("KL divergence", k.own.rows * k.own.columns,
+                 {k.own.logits, k.teacher, k.own.write_gradient ? k.own.logits : In()});
+}
 Work work_of(const kernel::HeadLoss& k) {
   Work row = product("head loss", k.loss.rows, k.loss.columns, k.width);
   row.flops *= 1 + (k.dx ? 1 : 0) + (k.dhead ? 1 : 0);

@@ -13,6 +13,7 @@ thread_local ControlScope* current_scope = nullptr;
 
 ControlScope::ControlScope(const Control& control) : outer_(current_scope), control_(control) {
   if (control_.observer == nullptr) control_.observer = &observer();
+  if (!control_.reward) control_.reward = reward_function();
   current_scope = this;
 }
 
@@ -21,6 +22,11 @@ ControlScope::~ControlScope() { current_scope = outer_; }
 Observer& observer() {
   static Observer nobody;
   return current_scope != nullptr ? *current_scope->control_.observer : nobody;
+}
+
+const RewardFunction& reward_function() {
+  static const RewardFunction kNoFunction;
+  return current_scope != nullptr ? current_scope->control_.reward : kNoFunction;
 }
 
 bool stop_requested() {

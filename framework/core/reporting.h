@@ -24,6 +24,7 @@ class ControlScope {
 
  private:
   friend Observer& observer();
+  friend const RewardFunction& reward_function();
   friend bool stop_requested();
   friend void note_once(const std::string& line);
 
@@ -34,6 +35,8 @@ class ControlScope {
 
 /// Outside any scope, one that ignores everything.
 Observer& observer();
+/// Empty unless the caller has given one.
+const RewardFunction& reward_function();
 bool stop_requested();
 /// Throws Stopped if a stop was requested.
 void check_stop();

@@ -22,23 +22,28 @@ Tensor LanguageModel::hidden_states(const Tensor& ids, const Pass& pass) const {
   return output;
 }
 
-Tensor LanguageModel::loss(Tensor hidden, const Tensor& targets, float scale,
-                           const Tensor& factor) const {
+Head LanguageModel::output() const {
+  return {head(), classes().count(), share_among(mesh().tensor, classes()), head_rows()};
+}
+
+Tensor LanguageModel::loss(Tensor hidden, const Tensor& targets, float scale, const Tensor& factor,
+                           const Tensor& picked) const {
   hidden = fan_out(hidden, mesh().tensor);
   return linear_cross_entropy(std::move(hidden), head(), classes().count(), targets, scale,
-                              share_among(mesh().tensor, classes()), factor, head_rows());
+                              share_among(mesh().tensor, classes()), factor, head_rows(), picked);
 }
 
 // In these two, a rank that lacks a result adds zeros to it.
 
-TokenScores LanguageModel::score(const Tensor& hidden, const Tensor& targets) const {
+TokenScores LanguageModel::score(Tensor hidden, const Tensor& targets, const Tensor& picked) const {
   const auto zeros = [&](DType dtype) {
     return Tensor::full(store_.device(), targets.shape(), 0, dtype);
   };
-  TokenScores scores = mesh().pipeline.is_last()
-                           ? score_tokens(hidden, head(), classes().count(), targets,
-                                          share_among(mesh().tensor, classes()), head_rows())
-                           : TokenScores{zeros(DType::float32), zeros(DType::int32)};
+  TokenScores scores =
+      mesh().pipeline.is_last()
+          ? score_tokens(std::move(hidden), head(), classes().count(), targets,
+                         share_among(mesh().tensor, classes()), head_rows(), picked)
+          : TokenScores{zeros(DType::float32), zeros(DType::int32)};
   mesh().pipeline.sum(scores.losses);
   mesh().pipeline.sum(scores.likeliest);
   return scores;

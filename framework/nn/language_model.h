@@ -8,6 +8,7 @@
 #include "framework/nn/parameter_store.h"
 #include "framework/nn/pass.h"
 #include "framework/nn/weight_array.h"
+#include "framework/ops/head.h"
 
 namespace backspool {
 
@@ -51,10 +52,11 @@ class LanguageModel {
   /// Runs every stage. On any but the last, the result only stands in for the hidden states.
   Tensor hidden_states(const Tensor& ids, const Pass& pass = {}) const;
   /// As `linear_cross_entropy`. Only the last stage calls it.
-  Tensor loss(Tensor hidden, const Tensor& targets, float scale, const Tensor& factor = {}) const;
+  Tensor loss(Tensor hidden, const Tensor& targets, float scale, const Tensor& factor = {},
+              const Tensor& picked = {}) const;
   /// Every rank gets these two. The logits are float32, and columns from `vocab_size` on are
   /// padding.
-  TokenScores score(const Tensor& hidden, const Tensor& targets) const;
+  TokenScores score(Tensor hidden, const Tensor& targets, const Tensor& picked = {}) const;
   Tensor logits(const Tensor& hidden, const AdapterChoice& adapters = {}) const;
 
   virtual CacheShape cache_shape() const = 0;
@@ -85,6 +87,8 @@ class LanguageModel {
   virtual const Tensor& head() const = 0;
   /// Those that stand in for some of its rows, if any do.
   virtual const TokenRows* head_rows() const { return nullptr; }
+  /// Those three, as an op takes them.
+  Head output() const;
 
  protected:
   /// For this rank's `classes()`, on the last stage.

@@ -69,4 +69,9 @@ Tensor embedding(const Tensor& ids, const Tensor& table, DType dtype, const Tens
   return y;
 }
 
+Tensor pick_rows(const Tensor& x, const Tensor& rows) {
+  ops::check_input("pick_rows", x, {rows});
+  return embedding(rows, x.reshape({x.rows(), x.columns()}), x.dtype());
+}
+
 }  // namespace backspool

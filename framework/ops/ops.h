@@ -33,6 +33,8 @@ Tensor matmul(const Tensor& a, const Tensor& b);
 Tensor slice(const Tensor& x, int64_t first, int64_t count);
 /// Joins along the last axis.
 Tensor concatenate(const std::vector<Tensor>& parts);
+/// The `rows` of `x`, as [1, count, columns]. They are int32 [1, count], and -1 gives zeros.
+Tensor pick_rows(const Tensor& x, const Tensor& rows);
 Tensor mean_squared_error(const Tensor& prediction, const Tensor& target);
 /// The mean over rows of -log softmax(logits)[target]. `targets` is int32; a row whose target is
 /// negative counts as 0, and a target past the last column gives NaN.
@@ -158,6 +160,13 @@ struct QueryKeyNorm {
 struct Packing {
   Tensor positions;  ///< int32 [batch, length]: each token's, in its own sequence.
   Tensor following;  ///< The same: how many tokens of that sequence come after it.
+  /// Where sequences share their first tokens, a row may hold those once. Attention then works on
+  /// the whole sequences, and `following` is theirs. In all of these, -1 stands for none.
+  struct Unshared {
+    Tensor tokens, positions;  ///< For each place in those: its token of the row, and its position.
+    Tensor places;             ///< For each token of the row: its first place.
+    Tensor firsts, repeats;    ///< `tokens`, at the first places alone, and at the others alone.
+  } unshared = {};
 };
 
 /// Causal self-attention over `qkv`, [batch, length, qkv_width], whose memory it reuses if no other
@@ -184,10 +193,11 @@ struct ClassShare {
 /// The logits exist only a chunk at a time, so on a tape the gradients are computed here and now.
 /// The result must then be the very tensor that backward starts from; hence `scale`. If no other
 /// tensor shares the memory of `x`, its gradient takes that over. `factor`, an optional float32
-/// scalar, multiplies `scale`. Any `rows` stand in for some of the weight's.
+/// scalar, multiplies `scale`. Any `rows` stand in for some of the weight's. With `picked`, as in
+/// `pick_rows`, only those rows of `x` are multiplied, and the targets are theirs.
 Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
                             float scale, const ClassShare& share = {}, const Tensor& factor = {},
-                            const TokenRows* rows = nullptr);
+                            const TokenRows* rows = nullptr, const Tensor& picked = {});
 
 struct TokenScores {
   Tensor losses;     ///< float32, in the shape of the targets; 0 where a target is negative.
@@ -195,8 +205,8 @@ struct TokenScores {
 };
 
 /// The same for each row, from float32 logits, and with no gradient.
-TokenScores score_tokens(const Tensor& x, const Tensor& weight, int64_t classes,
-                         const Tensor& targets, const ClassShare& share = {},
-                         const TokenRows* rows = nullptr);
+TokenScores score_tokens(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
+                         const ClassShare& share = {}, const TokenRows* rows = nullptr,
+                         const Tensor& picked = {});
 
 }  // namespace backspool

@@ -11,10 +11,9 @@
 #include "models/decoder.h"
 #include "runs/measuring/timing.h"
 #include "runs/settings/config_file.h"
-#include "runs/training/batches.h"
 #include "runs/training/defaults.h"
-#include "runs/training/learner.h"
 #include "runs/training/memory.h"
+#include "runs/training/objectives.h"
 #include "runs/training/plan.h"
 
 namespace backspool {
@@ -75,7 +74,7 @@ BenchResults bench_training(const Plan& plan, const BenchOptions& options) {
   check_memory(plan.config, plan.model.spec, device.info());
   const int64_t tokens = plan.tokens_per_update();
   Learner learner(plan.config, plan.model, {device},
-                  plan.config.dataset.empty() ? random_batches(plan) : training_batches(plan));
+                  objective_of(plan, plan.config.dataset.empty() ? random_batches(plan) : nullptr));
   int64_t iter = 0;
   const auto seconds_per_step = [&](int64_t steps) {
     return learner.seconds_per_update({std::exchange(iter, iter + steps), iter});

@@ -6,7 +6,7 @@
 #include "framework/checkpoints/checkpoint.h"
 #include "framework/core/reporting.h"
 #include "runs/training/batches.h"
-#include "runs/training/learner.h"
+#include "runs/training/objectives.h"
 #include "runs/training/samples.h"
 
 namespace backspool {
@@ -82,7 +82,7 @@ RunTimes calibrate(const Plan& plan, double budget, FolderLock& lock) {
   const Group world = Group::world();
   const ComputeScope compute(config.runtime);
   const Stopwatch starting;
-  Learner learner(config, plan.model.opened(), {compute.device()}, training_batches(plan));
+  Learner learner(config, plan.model.opened(), {compute.device()}, objective_of(plan));
   // On a GPU the first pass tunes and the second captures.
   const int warm_ups = compute.device().info().is_gpu ? 2 : 1;
   const auto timed = [&](double seconds, const std::function<double(int64_t)>& each_of) {
@@ -132,7 +132,7 @@ RunTimes calibrate(const Plan& plan, double budget, FolderLock& lock) {
   };
   const double batch = timed(glance, [&](int64_t count) {
     const Stopwatch watch;
-    learner.trainer->estimate_loss(*rows, count * config.batch_size);
+    dynamic_cast<NextToken&>(*learner.objective).estimate_loss(*rows, count * config.batch_size);
     return watch.seconds() / batches_of(*rows, count);
   });
   double evaluation = batch * batches_of(*rows, most_batches);

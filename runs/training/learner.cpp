@@ -55,7 +55,7 @@ std::unique_ptr<LanguageModel> make_trained_model(const TrainConfig& config,
 }
 
 Learner::Learner(const TrainConfig& config, const ModelSource& source, const Site& site,
-                 std::shared_ptr<const BatchSource> data)
+                 const ObjectiveMaker& make_objective)
     : batching(config.batching()),
       schedule(config.schedule()),
       settings(config.update),
@@ -96,7 +96,8 @@ Learner::Learner(const TrainConfig& config, const ModelSource& source, const Sit
     model->initialize(batching.seed, optimizer->weights());
   }
   optimizer->publish();
-  trainer = std::make_unique<Trainer>(*model, *optimizer, std::move(data), batching);
+  objective = make_objective(*model, site);
+  trainer = std::make_unique<Trainer>(store, *optimizer, *objective);
 }
 
 void Learner::enqueue(int64_t iter) {

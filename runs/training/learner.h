@@ -20,10 +20,12 @@ struct Site {
 std::unique_ptr<LanguageModel> make_trained_model(const TrainConfig& config,
                                                   const ModelSource& source, const Mesh& mesh = {});
 
+using ObjectiveMaker = std::function<std::unique_ptr<Objective>(const LanguageModel&, const Site&)>;
+
 struct Learner {
   /// Weights that `source` has not opened start as random ones.
   Learner(const TrainConfig& config, const ModelSource& source, const Site& site,
-          std::shared_ptr<const BatchSource> data);
+          const ObjectiveMaker& make_objective);
 
   /// Enqueues update number `iter`.
   void enqueue(int64_t iter);
@@ -43,6 +45,7 @@ struct Learner {
   std::unique_ptr<LanguageModel> model;
   std::unique_ptr<Optimizer> optimizer;
   OffloadOptimizer* offloaded = nullptr;  ///< Within `optimizer`, if it offloads.
+  std::unique_ptr<Objective> objective;
   std::unique_ptr<Trainer> trainer;
   OtherParts other_parts;
 };

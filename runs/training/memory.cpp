@@ -8,7 +8,7 @@
 #include "framework/core/reporting.h"
 #include "framework/distributed/world.h"
 #include "models/layout.h"
-#include "runs/training/learner.h"
+#include "runs/training/objectives.h"
 
 namespace backspool {
 namespace {
@@ -28,13 +28,11 @@ Need need_of(TrainConfig config, const DecoderSpec& spec, const DeviceInfo& devi
     config.examples_per_update =
         std::min(*config.examples_per_update, config.batch_size * batches * ranks);
   }
-  TokenStream data;
-  data.append(std::vector<int32_t>(config.shape.block_size + 1));
-  const auto rows = std::make_shared<Windows>(data, config.shape.block_size, 0);
-  Learner learner(config, ModelSource(spec), {stand_in, Group::imagined(ranks, rank), true}, rows);
+  Learner learner(config, ModelSource(spec), {stand_in, Group::imagined(ranks, rank), true},
+                  stand_in_objective(config, spec, ranks));
   learner.enqueue(0);
   Need need{stand_in.peak_bytes()};
-  if (config.eval_interval > 0) learner.trainer->estimate_loss(*rows, config.batch_size * ranks);
+  if (config.eval_interval > 0) learner.objective->estimate(false, config.batch_size * ranks);
   need.gaps = stand_in.reserved_bytes() - need.device;
   if (config.offload != "none") {
     const ParameterStore& store = learner.model->store();

@@ -8,11 +8,11 @@
 #include "optimizers/device_optimizer.h"
 #include "optimizers/top_k.h"
 #include "runs/loading/public_paths.h"
-#include "runs/training/batches.h"
 #include "runs/training/defaults.h"
 #include "runs/training/disk.h"
 #include "runs/training/learner.h"
 #include "runs/training/length.h"
+#include "runs/training/objectives.h"
 #include "runs/training/samples.h"
 
 namespace backspool {
@@ -34,7 +34,7 @@ class Run {
         state_(plan.resumed.value_or(RunState{.data_fingerprint = plan.data.fingerprint()})),
         earlier_seconds_(state_.seconds),
         compute_(config_.runtime),
-        learner_(config_, plan.model.opened(), {compute_.announced()}, training_batches(plan)) {
+        learner_(config_, plan.model.opened(), {compute_.announced()}, objective_of(plan)) {
     if (plan.resumed) load_state();
     world_.barrier();  // By now, offloaded state has taken its room on the disk.
     check_disk(plan);
@@ -185,20 +185,23 @@ class Run {
   /// keys.
   double evaluate() {
     const int64_t usual = config_.evaluated_rows();
-    const auto loss_on = [&](const BatchSource& split, int64_t rows) {
-      const double loss = learner_.trainer->estimate_loss(split, rows);
-      if (std::isfinite(loss)) return loss;
+    const auto estimate_on = [&](bool is_held_out, int64_t count) {
+      Estimate found;
+      if (!is_held_out || plan_.data.validation.size() > 0)
+        found = learner_.objective->estimate(is_held_out, count);
+      if (std::isfinite(found.loss.value_or(0))) return found;
       throw Diverged(
           fmt::format("training diverged at step {}: the evaluation's loss is not finite{}",
                       state_.step, learner_.trainer->diagnosis(state_.step)));
     };
-    const double train_loss = loss_on(*training_sample(plan_, usual), usual);
-    const double val_loss = plan_.data.validation.size() > 0
-                                ? loss_on(*validation_sample(plan_, usual), usual)
-                                : RunState::kNone;
-    if (folder_) folder_->log(EvaluationMetrics{state_.step, train_loss, val_loss});
+    const double train_loss = estimate_on(false, usual).loss.value_or(RunState::kNone);
+    Estimate held_out = estimate_on(true, usual);
+    const double val_loss = held_out.loss.value_or(RunState::kNone);
+    for (Metric& metric : held_out.metrics) metric.name.insert(0, "val_");
+    if (folder_)
+      folder_->log(EvaluationMetrics{state_.step, train_loss, val_loss, held_out.metrics});
     if (std::isnan(val_loss) || state_.best_rows == usual) return val_loss;
-    return loss_on(*validation_sample(plan_, state_.best_rows), state_.best_rows);
+    return estimate_on(true, state_.best_rows).loss.value_or(RunState::kNone);
   }
 
   void save_last() {

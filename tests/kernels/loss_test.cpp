@@ -1,4 +1,5 @@
 // The op table's rows for cross-entropy: alone, with the head's product, and split over ranks.
+// Also for the divergence from a teacher.
 #include <fmt/format.h>
 
 #include <cmath>
@@ -14,15 +15,17 @@ TEST_P(Kernels, CrossEntropy) {
     const int64_t rows = size[0], columns = size[1], classes = size[2];
     for (const bool trains : {false, true}) {
       row(fmt::format("{} classes, trains {}", classes, trains), [&](Arrays& a) {
-        a.check(kernel::CrossEntropy{a.random(rows * columns, 3, trains ? 0 : -100),
-                                     a.ints(rows, classes < 100 ? -1 : 0, classes),
-                                     a.floats(rows),
-                                     trains ? nullptr : a.ints(rows, -1, 0),
-                                     rows,
-                                     columns,
-                                     classes,
-                                     trains,
-                                     {0.5F, a.holding(kFloat, {0.5}).as<float>()}});
+        a.check(
+            kernel::CrossEntropy{a.random(rows * columns, 3, trains ? 0 : -100),
+                                 a.ints(rows, classes < 100 ? -1 : 0, classes),
+                                 a.floats(rows),
+                                 trains ? nullptr : a.ints(rows, -1, 0),
+                                 rows,
+                                 columns,
+                                 classes,
+                                 trains,
+                                 {0.5F, a.holding(kFloat, {0.5}).as<float>()},
+                                 rows < 10 ? a.random(kFloat, rows, 0.5).as<float>() : nullptr});
       });
     }
   }
@@ -46,7 +49,10 @@ TEST_P(Kernels, HeadLoss) {
             a.check(
                 kernel::HeadLoss{
                     {a.blank(rows * columns), a.ints(rows, classes < 1000 ? -9 : 0, classes),
-                     a.floats(rows), nullptr, rows, columns, classes, true, 0.25F},
+                     a.floats(rows), nullptr, rows, columns, classes, true, 0.25F,
+                     rows == 30 || (rows == 700 && spread > 1)
+                         ? a.random(kFloat, rows, 0.3).as<float>()
+                         : nullptr},
                     x,
                     eighths(columns * width, 0.5),
                     spread > 1 ? x : a.blank(rows * width),
@@ -71,11 +77,33 @@ TEST_P(Kernels, SplitCrossEntropy) {
     row(fmt::format("loss of {} classes", classes), [&](Arrays& a) {
       a.check(kernel::SplitCrossEntropy{
           {a.random(rows * columns), a.ints(rows, -1, classes + 14), a.floats(rows),
-           a.ints(rows, -1, 0), rows, columns, classes, true, 0.25F},
+           a.ints(rows, -1, 0), rows, columns, classes, true, 0.25F,
+           rows == 30 ? a.random(kFloat, rows, 0.5).as<float>() : nullptr},
           summaries(a.random(kFloat, 12 * rows, 1, 6)),
           3,
           7});
     });
+  }
+}
+
+TEST_P(Kernels, KlDivergence) {
+  for (const auto& size : Triples{{1, 1, 1}, {9, 13, 13}, {40, 128, 65}, {3, 50304, 50257}}) {
+    const int64_t rows = size[0], columns = size[1], classes = size[2];
+    for (const int variant : {0, 1, 2, 3, 4}) {
+      row(fmt::format("{} classes, variant {}", classes, variant), [&](Arrays& a) {
+        const int64_t wider = columns + 8 * (variant % 2);
+        a.check(kernel::KlDivergence{.own = {a.random(rows * columns, 2, variant == 4 ? -20 : 0),
+                                             a.ints(rows, classes < 100 ? -2 : 0, classes + 2),
+                                             a.floats(rows), nullptr, rows, columns, classes,
+                                             variant < 4, 0.25F},
+                                     .teacher = a.random(rows * wider, 2, 3),
+                                     .teacher_columns = wider,
+                                     .temperature = variant < 2 ? 1.0F : 2.0F,
+                                     .is_reverse = variant % 2 == 1,
+                                     .target_weight = variant == 1 || variant == 2 ? 0.5F : 0},
+                4);
+      });
+    }
   }
 }
 

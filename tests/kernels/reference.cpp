@@ -234,6 +234,39 @@ struct Reference : ReferenceTools {
     put(k.ddelta_bias, ddelta_bias);
   }
 
+  double scale_of(const kernel::CrossEntropy& k, int64_t row) const {
+    return value_of(k.scale) * (k.weights != nullptr ? m.at(k.weights)[row] : 1);
+  }
+  void operator()(const kernel::KlDivergence& kl) const {
+    const kernel::CrossEntropy& k = kl.own;
+    const auto log_softmax = [&](const double* logits, double temperature) {
+      Doubles logs(logits, logits + k.classes);
+      for (double& x : logs) x /= temperature;
+      const double total = log_sum_exp(logs.data(), k.classes);
+      for (double& x : logs) x -= total;
+      return logs;
+    };
+    for (int64_t r = 0; r < k.rows; ++r) {
+      double* row = m.at(k.logits) + r * k.columns;
+      const int64_t target = std::lround(m.at(k.targets)[r]);
+      const double heat = kl.temperature;
+      const double weight = target >= 0 && target < k.classes ? kl.target_weight : 0;
+      const Doubles q = log_softmax(row, heat), plain = log_softmax(row, 1);
+      const Doubles p = log_softmax(m.at(kl.teacher) + r * kl.teacher_columns, heat);
+      double gap = 0;
+      for (int64_t c = 0; c < k.classes; ++c)
+        gap += kl.is_reverse ? std::exp(q[c]) * (q[c] - p[c]) : std::exp(p[c]) * (p[c] - q[c]);
+      m.at(k.losses)[r] =
+          target < 0 ? 0 : heat * heat * gap - (weight != 0 ? weight * plain[target] : 0);
+      if (k.write_gradient) std::fill_n(row, k.columns, 0);
+      for (int64_t c = 0; k.write_gradient && target >= 0 && c < k.classes; ++c) {
+        const double slope =
+            kl.is_reverse ? std::exp(q[c]) * (q[c] - p[c] - gap) : std::exp(q[c]) - std::exp(p[c]);
+        row[c] =
+            scale_of(k, r) * (heat * slope + weight * (std::exp(plain[c]) - (c == target ? 1 : 0)));
+      }
+    }
+  }
   void operator()(const kernel::CrossEntropy& k) const {
     for (int64_t r = 0; r < k.rows; ++r) {
       double* row = m.at(k.logits) + r * k.columns;
@@ -245,7 +278,7 @@ struct Reference : ReferenceTools {
       for (int64_t c = 0; k.write_gradient && c < k.columns; ++c) {
         row[c] = target < 0 || c >= k.classes
                      ? 0
-                     : value_of(k.scale) * (std::exp(row[c] - total) - (c == target ? 1 : 0));
+                     : scale_of(k, r) * (std::exp(row[c] - total) - (c == target ? 1 : 0));
       }
     }
   }
@@ -296,7 +329,7 @@ struct Reference : ReferenceTools {
       for (int64_t c = 0; c < k.columns; ++c) {
         double& x = m.at(k.logits)[r * k.columns + c];
         const double error = std::exp(x - total) - (split.first_class + c == target ? 1 : 0);
-        x = target < 0 || c >= k.classes ? 0 : value_of(k.scale) * error;
+        x = target < 0 || c >= k.classes ? 0 : scale_of(k, r) * error;
       }
     }
   }

@@ -2,8 +2,10 @@
 #include <gmock/gmock.h>
 #include <omp.h>
 
+#include "framework/backends/dry_run.h"
 #include "framework/core/error.h"
 #include "framework/core/random.h"
+#include "framework/engine/next_token.h"
 #include "framework/engine/trainer.h"
 #include "models/decoder.h"
 #include "models/shape_config.h"
@@ -14,12 +16,35 @@
 namespace backspool {
 namespace {
 
+/// Rows of which only the last tokens count: `least` of them, and up to `more` others.
+class Replies final : public BatchSource {
+ public:
+  /// Unless it `tells` how few they are, every token goes through the head.
+  Replies(int64_t length, int64_t least, int64_t more, bool tells = true)
+      : length_(length), least_(least), more_(more), tells_(tells) {}
+
+  void read(int64_t row, const Row& to) const override {
+    for (int64_t t = 0; t < length_; ++t) {
+      to.ids[t] = static_cast<int32_t>(random_bits(row, t) % 50);
+      to.targets[t] = t < length_ - replied(row) ? -1 : (to.ids[t] + 1) % 50;
+    }
+  }
+  int64_t counted(int64_t row) const override { return tells_ ? replied(row) : length_; }
+
+ private:
+  int64_t replied(int64_t row) const { return least_ + row / 16 % 3 * more_ / 2; }
+
+  int64_t length_, least_, more_;
+  bool tells_;
+};
+
 struct Recipe {
   const char* model = "gpt2";
   Batching batching = {.length = 24, .batch = 8};
   DType arithmetic = DType::float32;
   bool graphs = true;
   double rate = 0.05;
+  NextToken::Rows rows;
 };
 
 struct Outcome {
@@ -47,12 +72,16 @@ class Training : public DeviceTest {
       ids[i] = static_cast<int32_t>(random_bits(1, i % 100) % 50);
     TokenStream data;
     data.append(ids);
-    const OptimizerSettings settings{.rule = UpdateRule::sgd};
+    const OptimizerSettings settings{
+        .rule = UpdateRule::sgd, .weight_decay = 0, .grad_clip = recipe.rows ? 0.0 : 1.0};
     DeviceOptimizer optimizer(store, settings);
-    Trainer trainer(*model, optimizer,
-                    std::make_shared<Windows>(data, recipe.batching.length,
-                                              random_key(recipe.batching.seed, "batches")),
-                    recipe.batching);
+    NextToken objective(
+        *model,
+        recipe.rows ? recipe.rows
+                    : std::make_shared<Windows>(data, recipe.batching.length,
+                                                random_key(recipe.batching.seed, "batches")),
+        recipe.batching);
+    Trainer trainer(store, optimizer, objective);
     Outcome outcome;
     for (int64_t iter = 0; iter < 6; ++iter) {
       trainer.enqueue(iter, settings.scalars(iter, recipe.rate));
@@ -84,6 +113,54 @@ TEST_P(Training, RecomputeAndReplayChangeNoBit) {
       EXPECT_TRUE(same_bits(
           train({model, {24, 4, 12, 0, Recompute::everything()}, arithmetic, true}).weights,
           eager.weights));
+    }
+  }
+}
+
+TEST_P(Training, LeavingMaskedTokensOutOfTheHeadChangesNoResult) {
+  // A quarter counts. So the run that takes them all to count needs four times the rate.
+  const Batching batching{24, 16, 32};
+  const Outcome picked = train({.batching = batching, .rows = std::make_shared<Replies>(24, 6, 0)});
+  Outcome all = train(
+      {.batching = batching, .rate = 0.2, .rows = std::make_shared<Replies>(24, 6, 0, false)});
+  for (float& loss : all.losses) loss *= 4;
+  EXPECT_TRUE(all_close(picked.losses, all.losses, 1e-5));
+  EXPECT_TRUE(all_close(picked.weights, all.weights, 1e-6));
+}
+
+TEST_P(Training, GraphsServeAnyNumberOfCountedTokens) {
+  for (const DType arithmetic : {DType::float32, DType::bfloat16}) {
+    Recipe recipe{"llama", {24, 16}, arithmetic, false, 0.05, std::make_shared<Replies>(24, 3, 10)};
+    const Outcome eager = train(recipe);
+    recipe.graphs = true;
+    EXPECT_TRUE(same_bits(train(recipe).weights, eager.weights));
+  }
+}
+
+/// The rows that a step takes through the head, and its peak of memory.
+std::pair<int64_t, int64_t> cost_of_counting(int64_t counted, bool is_gpu) {
+  DryRun stand_in({.id = "dry", .is_gpu = is_gpu});
+  int64_t rows = 0;
+  stand_in.interceptor = [&](const kernel::Any& k) {
+    if (const auto* head = std::get_if<kernel::HeadLoss>(&k)) rows += head->loss.rows;
+  };
+  const auto model = make_decoder(spec_from_shape(
+      {.n_layer = 1, .n_head = 2, .n_embd = 32, .vocab_size = 100'000, .block_size = 1024}));
+  model->store().allocate(stand_in);
+  const OptimizerSettings settings;
+  DeviceOptimizer optimizer(model->store(), settings);
+  NextToken objective(*model, std::make_shared<Replies>(1024, counted, 0), {1024, 4});
+  Trainer(model->store(), optimizer, objective).enqueue(0, settings.scalars(0, 0));
+  return {rows, stand_in.peak_bytes()};
+}
+
+TEST(MaskedTokens, SkipTheHeadAndNeverTakeMoreMemoryThanThePlanForFullRows) {
+  for (const bool is_gpu : {false, true}) {
+    const int64_t planned = cost_of_counting(1024, is_gpu).second;
+    for (int64_t counted = 1; counted < 1024; counted += 73) {
+      const auto [rows, peak] = cost_of_counting(counted, is_gpu);
+      EXPECT_EQ(rows, round_up(4 * counted, is_gpu ? 512 : 1));
+      EXPECT_LE(peak, planned);
     }
   }
 }

@@ -68,8 +68,8 @@ void run(const kernel::CrossEntropy& k) {
     const float total = exponentiate(x, k.classes, top, 1, k.write_gradient ? x : nullptr);
     k.losses[row] = std::log(total) + behind;
     if (!k.write_gradient) return;
-    scale_row(x, k.classes, k.scale.get() / total);
-    x[target] -= k.scale.get();
+    scale_row(x, k.classes, k.scale_of(row) / total);
+    x[target] -= k.scale_of(row);
     std::fill(x + k.classes, x + k.columns, 0.0F);
   });
 }
@@ -101,8 +101,68 @@ void run(const kernel::SplitCrossEntropy& split) {
     float* x = k.logits.as<float>() + row * k.columns;
     const int64_t target = k.targets[row] - split.first_class;
     exponentiate(x, k.classes, all.max, 1, x);
-    scale_row(x, k.classes, k.scale.get() / all.sum_exp);
-    if (target >= 0 && target < k.classes) x[target] -= k.scale.get();
+    scale_row(x, k.classes, k.scale_of(row) / all.sum_exp);
+    if (target >= 0 && target < k.classes) x[target] -= k.scale_of(row);
     std::fill(x + (counts ? k.classes : 0), x + k.columns, 0.0F);
+  });
+}
+
+/// A row of logits, as a distribution at some temperature.
+struct Tempered {
+  Tempered(const float* logits, int64_t count, float temperature)
+      : x(logits),
+        top(row_max(x, count)),
+        coldness(1 / temperature),
+        log_total(std::log(exponentiate(x, count, top, coldness, nullptr))) {}
+
+  HWY_INLINE V log_of(V logits) const {
+    return (logits - splat(top)) * splat(coldness) - splat(log_total);
+  }
+
+  const float* x;
+  float top, coldness, log_total;
+};
+
+/// KL(p || q).
+HWY_INLINE float divergence(const Tempered& p, const Tempered& q, int64_t count) {
+  constexpr int64_t kPiece = 1024;  // As in `exponentiate`.
+  double total = 0;
+  for (int64_t first = 0; first < count; first += kPiece) {
+    V sums = splat(0);
+    each_vector(std::min(kPiece, count - first), [&](auto i) {
+      const V log_p = p.log_of(i.load(p.x + first));
+      sums += i.inside(exp(log_p) * (log_p - q.log_of(i.load(q.x + first))));
+    });
+    total += sum_of(sums);
+  }
+  return static_cast<float>(total);
+}
+
+void run(const kernel::KlDivergence& kl) {
+  const kernel::CrossEntropy& k = kl.own;
+  parallel_for(k.rows, 32 * k.columns, [&](int64_t row) {
+    float* x = k.logits.as<float>() + row * k.columns;
+    const int32_t target = k.targets[row];
+    k.losses[row] = 0;
+    if (k.write_gradient) std::fill(x + (target < 0 ? 0 : k.classes), x + k.columns, 0.0F);
+    if (target < 0) return;
+    const float heat = kl.temperature, weight = target < k.classes ? kl.target_weight : 0;
+    const Tempered student(x, k.classes, heat);
+    const Tempered teacher(kl.teacher.as<float>() + row * kl.teacher_columns, k.classes, heat);
+    const Tempered plain = weight == 0 || heat == 1 ? student : Tempered(x, k.classes, 1);
+    const float gap = kl.is_reverse ? divergence(student, teacher, k.classes)
+                                    : divergence(teacher, student, k.classes);
+    k.losses[row] = heat * heat * gap;
+    if (weight != 0) k.losses[row] += weight * (plain.top - x[target] + plain.log_total);
+    if (!k.write_gradient) return;
+    const float scale = k.scale_of(row);
+    each_vector(k.classes, [&](auto i) {
+      const V log_q = student.log_of(i.load(x)), log_p = teacher.log_of(i.load(teacher.x));
+      V slope = kl.is_reverse ? exp(log_q) * (log_q - log_p - splat(gap)) : exp(log_q) - exp(log_p);
+      slope *= splat(heat * scale);
+      if (weight != 0) slope = fma(exp(plain.log_of(i.load(x))), splat(weight * scale), slope);
+      i.store(slope, x);
+    });
+    if (weight != 0) x[target] -= weight * scale;
   });
 }

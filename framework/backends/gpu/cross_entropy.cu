@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
   }
   if (!k.write_gradient) return;
   __syncthreads();
-  const float scale = k.scale.get(), factor = target < 0 ? 0 : scale / total;
+  const float scale = k.scale_of(blockIdx.x), factor = target < 0 ? 0 : scale / total;
 #pragma unroll 2
   for (int column = threadIdx.x * N; column < columns; column += step) {
     float x[N];

@@ -78,6 +78,7 @@ void run(Gpu& gpu, const kernel::Attention& k);
 void run(Gpu& gpu, const kernel::AttentionBackward& k);
 void run(Gpu& gpu, const kernel::HeadNormBackward& k);
 void run(Gpu& gpu, const kernel::CrossEntropy& k);
+void run(Gpu& gpu, const kernel::KlDivergence& k);
 void run(Gpu& gpu, const kernel::HeadLoss& k);
 void run(Gpu& gpu, const kernel::SummarizeLogits& k);
 void run(Gpu& gpu, const kernel::SplitCrossEntropy& k);

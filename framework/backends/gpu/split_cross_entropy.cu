@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) finish_loss(kernel::SplitCrossEntrop
     const int64_t at = blockIdx.x * k.columns + c;
     const float error =
         expf(load(k.logits, at) - all.max) / all.sum_exp - (split.first_class + c == target);
-    store(k.logits, at, target < 0 || c >= k.classes ? 0 : k.scale.get() * error);
+    store(k.logits, at, target < 0 || c >= k.classes ? 0 : k.scale_of(blockIdx.x) * error);
   }
 }
 

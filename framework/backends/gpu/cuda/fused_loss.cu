@@ -141,7 +141,7 @@ struct FinishLoss {
       own = expf(target_logit - again.x);
       loss = logf(others + own) + (again.x - target_logit);
     }
-    const float factor = target < 0 ? 0 : k.loss.scale.get() / (others + own);
+    const float factor = target < 0 ? 0 : k.loss.scale_of(row) / (others + own);
     if (k.dhead) k.scale_into_dx(k.x, row, factor);
     __syncwarp();
     if (threadIdx.x != 0) return;
