@@ -1,7 +1,7 @@
 # A thin front for the presets in CMakePresets.json.
 # BACKSPOOL_CUDA and its like are AUTO, ON or OFF, as in `make BACKSPOOL_CUDA=OFF`.
 PREFIX ?= /usr/local
-PARTS := BACKSPOOL_BINDINGS BACKSPOOL_CUDA BACKSPOOL_HIP BACKSPOOL_MPI BACKSPOOL_PARQUET BACKSPOOL_XRT
+PARTS := BACKSPOOL_BINDINGS BACKSPOOL_CUDA BACKSPOOL_GRAMMAR BACKSPOOL_HIP BACKSPOOL_MPI BACKSPOOL_PARQUET BACKSPOOL_XRT
 JOBS ?= $(shell nproc)
 
 SWITCHES = $(foreach part,$(PARTS),-D$(part)=$(or $($(part)),AUTO)) $(CMAKE_ARGS)
@@ -14,9 +14,10 @@ all:
 	$(call configure,release)
 	$(call build,release) --target program
 
-# GPU code takes minutes to compile, and the demo needs none of it.
+# GPU code and XGrammar take minutes to compile, and the demo needs neither.
 demo: BACKSPOOL_CUDA ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),AUTO,OFF)
 demo: BACKSPOOL_HIP ?= $(if $(wildcard /dev/kfd),AUTO,OFF)
+demo: BACKSPOOL_GRAMMAR ?= OFF
 demo:
 	@scripts/install_packages.sh build
 	$(call configure,release)

@@ -30,11 +30,11 @@ void on_ctrl_c(int signal) {
 }
 
 /// A line that ends with a backslash goes on in the next.
-std::optional<std::string> read_message() {
+std::optional<std::string> read_message(const std::string& prompt) {
   constexpr size_t kLongestTyped = 4095;  // A terminal drops the rest of a line.
   std::string message;
   for (std::string line;; message.back() = '\n') {
-    if (isatty(STDIN_FILENO) != 0) write_prompt(message.empty() ? "> " : "  ");
+    if (isatty(STDIN_FILENO) != 0) write_prompt(message.empty() ? prompt : "  ");
     if (!std::getline(std::cin, line))
       return message.empty() ? std::nullopt : std::optional(message);
     if (was_interrupted.exchange(false)) message.clear();
@@ -49,8 +49,8 @@ std::optional<std::string> read_message() {
   }
 }
 
-/// Prints the reply as it comes, and returns its text.
-std::string print_reply(GenerationQueue& queue, GenerationRequest request, bool json) {
+/// Prints the reply as it comes. Reasoning goes to standard error, and each call has a line.
+Completion print_reply(GenerationQueue& queue, GenerationRequest request, bool json) {
   struct Inbox {
     std::mutex lock;
     std::condition_variable has_updates;
@@ -58,6 +58,8 @@ std::string print_reply(GenerationQueue& queue, GenerationRequest request, bool 
   };
   const auto inbox = std::make_shared<Inbox>();
   const int64_t prompt_tokens = std::ssize(request.prompt);
+  GrowingResult growing(request);
+  const Completion& reply = growing.result.samples[0];
   is_replying = true;
   const int64_t job = queue.submit({std::move(request)}, [inbox](TextUpdate update) {
     const std::scoped_lock lock(inbox->lock);
@@ -65,32 +67,47 @@ std::string print_reply(GenerationQueue& queue, GenerationRequest request, bool 
     inbox->has_updates.notify_one();
   });
   const std::shared_ptr<void> ending(nullptr, [&](void* /*none*/) { queue.cancel(job); });
-  std::string text;
-  std::vector<int32_t> ids;
   int64_t cached_tokens = 0;
-  SampleUpdate last;
+  bool is_reasoning = false;
+  TextUpdate last;
+  const auto add = [&](const TextUpdate& update) {
+    const ReplyParts parts = growing.add(update);
+    if (json) return;
+    write_prompt(parts.reasoning);
+    is_reasoning = is_reasoning || !parts.reasoning.empty();
+    if (parts.text.empty() && parts.calls.empty()) return;
+    if (std::exchange(is_reasoning, false)) write_prompt("\n\n");
+    print_result(parts.text);
+    for (const ParsedCall& call : parts.calls) {
+      print_result(fmt::format("{}{} {}", call.index > 0 || !reply.text.empty() ? "\n" : "",
+                               call.name, call.arguments));
+    }
+  };
   while (last.finish == Finish::not_yet && is_replying) {
     std::unique_lock lock(inbox->lock);
     if (inbox->updates.empty()) inbox->has_updates.wait_for(lock, std::chrono::milliseconds(50));
     const std::vector<TextUpdate> updates = std::exchange(inbox->updates, {});
     lock.unlock();
     for (const TextUpdate& update : updates) {
-      if (!json) print_result(update.text);
-      text += update.text;
-      for (const ScoredToken& token : update.tokens) ids.push_back(token.id);
+      add(update);
       cached_tokens = std::max(cached_tokens, update.cached_tokens);
       last = update;
     }
   }
   is_replying = false;
-  const char* reason = finish_reason(last);
-  print_result(json ? json_line({{"text", text},
-                                 {"ids", ids},
-                                 {"finish_reason", reason},
-                                 {"prompt_tokens", prompt_tokens},
-                                 {"cached_tokens", cached_tokens}})
-                    : "\n");
-  return text;
+  if (last.finish == Finish::not_yet) {  // It was interrupted.
+    TextUpdate end;
+    end.finish = Finish::length;
+    add(end);
+  }
+  JsonValue object = {{"text", reply.text},
+                      {"ids", reply.ids},
+                      {"finish_reason", reply.finish_reason},
+                      {"prompt_tokens", prompt_tokens},
+                      {"cached_tokens", cached_tokens}};
+  add_reply_parts(object, reply);
+  print_result(json ? json_line(object) : "\n");
+  return reply;
 }
 
 void converse(GenerationQueue& queue, ChatHistory& history, bool json) {
@@ -99,11 +116,12 @@ void converse(GenerationQueue& queue, ChatHistory& history, bool json) {
   const std::shared_ptr<void> ending(nullptr, [&](void* /*none*/) { queue.close(); });
   if (isatty(STDIN_FILENO) != 0)
     note("Ctrl-C ends a reply, /clear forgets the chat, and Ctrl-D ends it.");
-  while (const std::optional<std::string> message = read_message()) {
+  while (const std::optional<std::string> message = read_message(history.awaited_tool() + "> ")) {
     if (*message == "/clear") history.clear();
     if (*message == "/clear" || trimmed(*message).empty()) continue;
     try {
-      history.record_reply(print_reply(queue, history.ask(*message), json));
+      if (std::optional<GenerationRequest> request = history.ask(*message))
+        history.record_reply(print_reply(queue, std::move(*request), json));
     } catch (const InputError& error) {
       if (isatty(STDIN_FILENO) == 0) throw;
       note("{}", error.what());

@@ -28,11 +28,21 @@ void print_rate(std::string_view label, int64_t tokens, double seconds) {
 }
 
 JsonValue as_json(const Completions& result, const Completion& sample) {
-  return {{"prompt_ids", result.prompt_ids},
-          {"ids", sample.ids},
-          {"text", sample.text},
-          {"logprobs", decimals(sample.logprobs)},
-          {"finish_reason", sample.finish_reason}};
+  JsonValue object = {{"prompt_ids", result.prompt_ids},
+                      {"ids", sample.ids},
+                      {"text", sample.text},
+                      {"logprobs", decimals(sample.logprobs)},
+                      {"finish_reason", sample.finish_reason}};
+  add_reply_parts(object, sample);
+  return object;
+}
+
+/// Its text, and a line for each call.
+std::string as_text(const Completion& sample) {
+  std::string text = sample.text;
+  for (const ToolCall& call : sample.tool_calls)
+    text += fmt::format("{}{} {}", text.empty() ? "" : "\n", call.name, call.arguments);
+  return text;
 }
 
 void sample_one(const LoadedModel& model, const GenerationRequest& request, bool is_chat,
@@ -47,7 +57,7 @@ void sample_one(const LoadedModel& model, const GenerationRequest& request, bool
     if (json) {
       print_result(json_line(as_json(generation, sample)));
     } else if (&sample != generation.samples.data()) {
-      print_result(std::string(kSampleSeparator) + prompt + sample.text);
+      print_result(std::string(kSampleSeparator) + prompt + as_text(sample));
     }
   }
   if (!json) print_result("\n");
@@ -71,18 +81,19 @@ void sample_many(const LoadedModel& model, std::span<const GenerationRequest> re
   int64_t done = 0, samples = 0, tokens = 0;
   {
     Progress progress("sampling", "prompts", std::ssize(requests));
-    generate_all(
-        *model.network, model.source.tokenizer.get(), requests, [&](const Completions& result) {
-          for (const Completion& sample : result.samples) {
-            JsonValue row = as_json(result, sample);
-            row["index"] = done;
-            row["seed"] = static_cast<int64_t>(result.seed);
-            print_result(json ? json_line(row)
-                              : std::string(samples++ > 0 ? kSampleSeparator : "") + sample.text);
-            tokens += std::ssize(sample.ids);
-          }
-          progress.update(++done);
-        });
+    generate_all(*model.network, model.source.tokenizer.get(), requests,
+                 [&](const Completions& result) {
+                   for (const Completion& sample : result.samples) {
+                     JsonValue row = as_json(result, sample);
+                     row["index"] = done;
+                     row["seed"] = static_cast<int64_t>(result.seed);
+                     print_result(json ? json_line(row)
+                                       : std::string(samples++ > 0 ? kSampleSeparator : "") +
+                                             as_text(sample));
+                     tokens += std::ssize(sample.ids);
+                   }
+                   progress.update(++done);
+                 });
   }
   if (!json) print_result("\n");
   print_memory();

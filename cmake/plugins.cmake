@@ -32,7 +32,8 @@ endfunction()
 # A plug-in shares structs and classes with the library, so it loads only if both saw the same headers.
 file(GLOB shared_headers CONFIGURE_DEPENDS framework/core/*.h framework/backends/*.h
      framework/distributed/transport.h offload/parts.h offload/fpga/cards.h
-     framework/data/parquet/plugin.h framework/data/records.h)
+     framework/data/parquet/plugin.h framework/data/records.h
+     framework/generation/constraint.h framework/grammar/xgrammar/plugin.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shared_headers})
 set(stamp)
 foreach(header ${shared_headers})

@@ -1,9 +1,11 @@
 # The server, which the program and the tests link. Of Boost it needs only headers.
 find_path(BOOST_HEADERS boost/beast/http/parser.hpp REQUIRED)
 
-# The chat page becomes a string.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS server/page.html)
+# The chat page becomes a string, with its Markdown script inside.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS server/page.html server/markdown.js)
 file(READ server/page.html page)
+file(READ server/markdown.js markdown)
+string(REPLACE "<script src=\"markdown.js\">" "<script>\n${markdown}" page "${page}")
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/server/page.html.inc CONTENT "R\"html(@page@)html\"\n" @ONLY)
 
 sources_in(server_sources server)

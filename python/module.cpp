@@ -30,8 +30,11 @@ Prompt prompt_from(const GivenPrompt& given) {
 nb::list samples_of(const Completions& result) {
   nb::list samples;
   for (const Completion& s : result.samples) {
+    nb::list calls;
+    for (const ToolCall& call : s.tool_calls)
+      calls.append(nb::make_tuple(call.id, call.name, call.arguments));
     samples.append(nb::make_tuple(s.text, s.ids, s.logprobs, s.finish_reason, result.prompt_ids,
-                                  static_cast<int64_t>(result.seed)));
+                                  static_cast<int64_t>(result.seed), s.reasoning, calls));
   }
   return samples;
 }

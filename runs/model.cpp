@@ -97,10 +97,7 @@ std::optional<std::string> CompletionStream::next(const Control& control) {
   while (state_->generator && text.empty()) {
     check_stop();
     auto generator = std::move(state_->generator);  // A failure ends the stream.
-    for (const TextUpdate& update : generator->step()) {
-      state_->growing.add(update);
-      text += update.text;
-    }
+    for (const TextUpdate& update : generator->step()) text += state_->growing.add(update).text;
     if (state_->growing.unfinished > 0) state_->generator = std::move(generator);
   }
   return text.empty() ? std::nullopt : std::optional(text);

@@ -14,11 +14,19 @@
 
 namespace backspool {
 
+struct ToolCall {
+  std::string id, name;
+  std::string arguments;  ///< A JSON object.
+};
+
 struct Completion {
   std::string text;  ///< Without the prompt or a stop token. Without a tokenizer, the ids.
   std::vector<int32_t> ids;
   std::vector<float> logprobs;           ///< At temperature 1.
   std::string finish_reason = "length";  ///< Or "stop", at a stop token or a stop string.
+  /// Of a chat's reply, whose text has neither. After calls, "stop" is "tool_calls".
+  std::string reasoning;
+  std::vector<ToolCall> tool_calls;
 };
 
 struct Completions {

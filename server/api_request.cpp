@@ -3,80 +3,23 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <nlohmann/json.hpp>
 #include <random>
-#include <set>
 
 #include "framework/core/reporting.h"
+#include "framework/grammar/compiler.h"
 #include "server/http.h"
 
 namespace backspool::server {
 namespace {
 
 constexpr int64_t kMostChoices = 128, kMostStops = 64, kLongestStop = 1024;
-constexpr int64_t kLongestDefault = 1 << 19;  // The engine takes this for each of the most choices.
 /// Of the tokens that one response echoes or gives logprobs for, alternatives included.
 constexpr int64_t kMostListed = 4'000'000;
-
-/// To the clients of vLLM and llama.cpp, this is a random seed, or no limit on the length.
-constexpr int64_t kUnset = -1;
 
 /// Fields that are options of `sample` too.
 constexpr std::array kSamplingFields = {
     "temperature",       "top_p", "top_k", "min_p",      "presence_penalty",
     "frequency_penalty", "seed",  "stop",  "ignore_eos", "repetition_penalty"};
-
-/// Fields that say where a chat's prompt ends.
-constexpr std::array kEndingFields = {"add_generation_prompt", "continue_final_message"};
-
-/// Fields that do not change the output.
-const std::set<std::string_view> kHarmlessFields = {"user",
-                                                    "metadata",
-                                                    "store",
-                                                    "service_tier",
-                                                    "safety_identifier",
-                                                    "prediction",
-                                                    "parallel_tool_calls",
-                                                    "cache_prompt",
-                                                    "prompt_cache_key",
-                                                    "prompt_cache_options",
-                                                    "prompt_cache_retention"};
-
-/// Fields that are not supported, with the values at which they ask for nothing.
-const std::multimap<std::string_view, std::string_view> kIdleValues = {
-    {"suffix", R"("")"},
-    {"echo", "false"},
-    {"best_of", "1"},
-    {"min_tokens", "0"},
-    {"use_beam_search", "false"},
-    {"continue_final_message", "false"},
-    {"add_special_tokens", "false"},
-    {"include_stop_str_in_output", "false"},
-    {"stop_token_ids", "[]"},
-    {"bad_words", "[]"},
-    {"length_penalty", "1"},
-    {"typical_p", "1"},
-    {"priority", "0"},
-    {"verbosity", R"("medium")"},
-    {"reasoning_effort", R"("none")"},
-    {"tools", "[]"},
-    {"functions", "[]"},
-    {"tool_choice", R"("none")"},
-    {"tool_choice", R"("auto")"},
-    {"function_call", R"("none")"},
-    {"function_call", R"("auto")"},
-    {"modalities", R"(["text"])"},
-    {"response_format", R"({"type":"text"})"}};
-
-/// Blames `field` for whatever `read` refuses.
-template <class Read>
-auto blaming(std::string_view field, Read read) try {
-  return read();
-} catch (const HttpError&) {
-  throw;
-} catch (const InputError& error) {
-  throw HttpError(400, error.what(), std::string(field));
-}
 
 std::vector<int32_t> ids_in(const Json& list) {
   if (!list.is_array()) list.refuse_value("it must be a list of token ids");
@@ -131,53 +74,6 @@ ModelSource without_context(ModelSource source) {
 
 }  // namespace
 
-/// It remembers which fields have been read, so that no other can pass unnoticed.
-class ApiReader::Body {
- public:
-  Body(std::string_view text, const ApiReader& reader)
-      : text_(text), json_(Json::parse(text, "the request")) {
-    if (!json_.is_object()) refuse("the request must be a JSON object");
-    read("model",
-         [&](const Json& field) { reader.check_model(field.string(reader.model_name())); });
-  }
-
-  /// What `use` makes of a field.
-  template <class Use>
-  std::invoke_result_t<Use, Json> read(std::string_view field, Use use) {
-    known_.insert(field);
-    return blaming(field, [&] { return use(json_[field]); });
-  }
-  const Json& json() const { return json_; }
-  bool has(std::string_view field) const { return static_cast<bool>(json_[field]); }
-  bool flag(std::string_view field, bool fallback = false) {
-    return read(field, [&](const Json& value) { return value.boolean(fallback); });
-  }
-  int64_t integer(std::string_view field, int64_t least, int64_t most, int64_t fallback) {
-    return read(field, [&](const Json& value) { return value.integer(least, most, fallback); });
-  }
-  /// With its keys in their order, as a template would print them.
-  jinja::Value for_template() const { return jinja::Value::from_json(text_); }
-
-  void refuse_the_rest() const {
-    for (const auto& [field, value] : json_.members()) {
-      if (!value || known_.contains(field) || kHarmlessFields.contains(field)) continue;
-      const auto [first, end] = kIdleValues.equal_range(field);
-      const auto is_given = [&given = value](const auto& idle) {
-        return nlohmann::json::parse(idle.second) == nlohmann::json::parse(given.dump());
-      };
-      if (std::any_of(first, end, is_given)) continue;
-      throw HttpError(
-          400, fmt::format("the field {} is not supported here; leave it out", excerpt(field)),
-          std::string(field.substr(0, 100)), "unsupported_parameter");
-    }
-  }
-
- private:
-  std::string_view text_;
-  Json json_;
-  std::set<std::string_view> known_;
-};
-
 ApiReader::ApiReader(const ModelSource& source, std::string model_name, SampleOptions defaults,
                      int64_t context, int64_t most_samples)
     : source_(without_context(source)),
@@ -207,7 +103,26 @@ void ApiReader::check_model(const std::string& name) const {
       "model", "model_not_found");
 }
 
-SampleOptions ApiReader::read_options(Body& body, ApiRequest& api) const {
+RequestBody ApiReader::open(std::string_view text) const {
+  RequestBody body(text);
+  body.read("model", [&](const Json& field) { check_model(field.string(model_name_)); });
+  return body;
+}
+
+bool ApiReader::find_compiled(ApiRequest& api) const {
+  return std::ranges::all_of(api.requests, [&](GenerationRequest& request) {
+    if (request.grammar.empty()) return true;
+    request.constraint =
+        cached_grammar(source_.tokenizer, source_.spec.vocab_size, request.grammar);
+    return request.constraint != nullptr;
+  });
+}
+
+void ApiReader::compile(ApiRequest& api) const {
+  for (GenerationRequest& request : api.requests) compile_constraint(request, source_);
+}
+
+SampleOptions ApiReader::read_options(RequestBody& body, ApiRequest& api) const {
   SampleOptions options = defaults_;
   Options table;
   options.add_options(table);
@@ -220,36 +135,14 @@ SampleOptions ApiReader::read_options(Body& body, ApiRequest& api) const {
   if (!api.is_seeded) options.seed = 0;  // `complete` draws one for each prompt.
   options.skip_special_tokens = body.flag("skip_special_tokens", true);
   options.num_samples = body.integer("n", 1, kMostChoices, 1);
+  read_format(body, options.reply);
   api.streams = body.flag("stream");
   api.includes_usage = body.read(
       "stream_options", [&](const Json& field) { return field["include_usage"].boolean(false); });
   return options;
 }
 
-Chat ApiReader::read_chat(Body& body) const {
-  maker_.chat_template();  // Without one, the messages are not to blame.
-  const jinja::Value all = body.for_template();
-  Chat chat;
-  body.read("messages", [&](const Json& field) {
-    if (field.items().empty()) field.refuse_value("give objects that each have a role and content");
-    check_messages(*all.find("messages"), "messages");
-    chat.messages = all.find("messages")->items();
-  });
-  body.read("chat_template_kwargs", [&](const Json& field) {
-    for (const char* name : kEndingFields) field[name].boolean(false);
-    if (field) chat.variables = all.find("chat_template_kwargs")->entries();
-  });
-  body.read("reasoning_effort", [&](const Json& field) {
-    if (!field) return;
-    if (field.string() != "none") field.refuse_value("only none is supported");
-    chat.variables.insert(chat.variables.begin(), {"enable_thinking", false});
-  });
-  for (const char* name : kEndingFields) body.flag(name);
-  blaming("continue_final_message", [&] { chat.read_ending(body.json()); });
-  return chat;
-}
-
-void ApiReader::complete(Body& body, const char* limit_field, int64_t alternatives,
+void ApiReader::complete(RequestBody& body, const char* limit_field, int64_t alternatives,
                          ApiRequest& api) const {
   const int64_t limit = body.integer(limit_field, kUnset, INT32_MAX, kUnset);
   const bool is_unlimited = limit == kUnset && body.has(limit_field);
@@ -291,7 +184,7 @@ void ApiReader::complete(Body& body, const char* limit_field, int64_t alternativ
 }
 
 ApiRequest ApiReader::completion(std::string_view text) const {
-  Body body(text, *this);
+  RequestBody body = open(text);
   const int64_t alternatives = body.read("logprobs", [](const Json& field) -> int64_t {
     if (!field || field.dump() == "false") return -1;
     return field.integer(0, GenerationRequest::kMostAlternatives);
@@ -325,35 +218,19 @@ ApiRequest ApiReader::completion(std::string_view text) const {
   return api;
 }
 
-ApiRequest ApiReader::chat(std::string_view text) const {
-  Body body(text, *this);
-  ApiRequest api{.is_chat = true, .has_logprobs = body.flag("logprobs")};
-  const int64_t alternatives =
-      body.integer("top_logprobs", 0, GenerationRequest::kMostAlternatives, 0);
-  if (alternatives > 0 && !api.has_logprobs)
-    throw HttpError(400, "top_logprobs needs logprobs to be true", "top_logprobs");
-  SampleOptions options = read_options(body, api);
-  options.defaults.max_new_tokens = std::min(context_, kLongestDefault);
-  Chat chat = read_chat(body);
-  api.requests = {blaming("messages", [&] { return maker_.from_chat(options, std::move(chat)); })};
-  body.integer("max_tokens", kUnset, INT32_MAX, 0);  // The older name, which the newer overrides.
-  complete(body, body.has("max_completion_tokens") ? "max_completion_tokens" : "max_tokens",
-           alternatives, api);
-  return api;
-}
-
 const Tokenizer& ApiReader::needed_tokenizer() const {
   if (tokenizer() == nullptr) refuse("{} has no tokenizer", model_name_);
   return *tokenizer();
 }
 
 std::vector<int32_t> ApiReader::tokenize(std::string_view text) const {
-  Body body(text, *this);
+  RequestBody body = open(text);
   std::vector<int32_t> ids;
   if (body.has("messages")) {
     SampleOptions options = defaults_;
     options.seed = 0;
-    Chat chat = read_chat(body);
+    options.reply.is_compiled_later = true;
+    Chat chat = read_chat(body, options.reply);
     ids = blaming("messages", [&] { return maker_.from_chat(options, std::move(chat)).prompt; });
   } else {
     const bool adds_special = body.flag("add_special_tokens", true);
@@ -366,7 +243,7 @@ std::vector<int32_t> ApiReader::tokenize(std::string_view text) const {
 }
 
 std::string ApiReader::detokenize(std::string_view text) const {
-  Body body(text, *this);
+  RequestBody body = open(text);
   std::string decoded = body.read(
       "tokens", [&](const Json& field) { return decode_ids(needed_tokenizer(), ids_in(field)); });
   body.refuse_the_rest();

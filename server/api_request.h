@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runs/generating/sampling.h"
+#include "server/request_body.h"
 
 namespace backspool::server {
 
@@ -15,6 +16,7 @@ struct ApiRequest {
   std::vector<GenerationRequest>
       requests;                      ///< One for each prompt. They have as many samples each.
   std::vector<std::string> prompts;  ///< As bytes, if there is an echo or are logprobs.
+  std::string response_settings;     ///< Only for /v1/responses: the JSON object that it echoes.
 };
 
 /// Any thread may use it. It refuses a bad body with an InputError, which is an HttpError where one
@@ -26,8 +28,14 @@ class ApiReader {
   ApiReader(const ModelSource& source, std::string model_name, SampleOptions defaults,
             int64_t context, int64_t most_samples);
 
+  /// Their requests' grammars have yet to be compiled.
   ApiRequest completion(std::string_view text) const;
   ApiRequest chat(std::string_view text) const;
+  ApiRequest response(std::string_view text) const;
+  /// Gives them their constraints if that needs no compiling, and returns whether it did.
+  bool find_compiled(ApiRequest& api) const;
+  /// It may take seconds.
+  void compile(ApiRequest& api) const;
   /// The ids of the body's `prompt` or `messages`.
   std::vector<int32_t> tokenize(std::string_view text) const;
   /// The text of the body's `tokens`.
@@ -43,12 +51,18 @@ class ApiReader {
   bool can_chat() const { return can_chat_; }
 
  private:
-  class Body;
+  /// To the clients of vLLM and llama.cpp, this is a random seed, or no limit on the length.
+  static constexpr int64_t kUnset = -1;
+  /// The engine takes this many tokens for each of the most choices.
+  static constexpr int64_t kLongestDefault = 1 << 19;
 
-  SampleOptions read_options(Body& body, ApiRequest& api) const;
-  Chat read_chat(Body& body) const;
+  RequestBody open(std::string_view text) const;
+  SampleOptions read_options(RequestBody& body, ApiRequest& api) const;
+  static void read_format(RequestBody& body, ReplyOptions& reply);
+  Chat read_chat(RequestBody& body, ReplyOptions& reply) const;
   /// Completes requests that have their prompts. `limit_field` is where the body has its length.
-  void complete(Body& body, const char* limit_field, int64_t alternatives, ApiRequest& api) const;
+  void complete(RequestBody& body, const char* limit_field, int64_t alternatives,
+                ApiRequest& api) const;
   const Tokenizer& needed_tokenizer() const;
 
   ModelSource source_;

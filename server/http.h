@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 
 #include "framework/core/error.h"
@@ -35,6 +36,10 @@ class HttpError : public InputError {
   HttpError with_header(const std::string& line) && {
     headers_ += line + "\r\n";
     return *this;
+  }
+  /// For a request that was rewritten with other names.
+  void rename_param(const std::map<std::string, std::string>& names) {
+    if (names.contains(param_)) param_ = names.at(param_);
   }
   /// In the shape of OpenAI's errors.
   HttpResponse response() const;

@@ -22,7 +22,7 @@ namespace asio = boost::asio;
 using Tcp = asio::ip::tcp;
 using ErrorCode = boost::system::error_code;
 
-constexpr size_t kMostConnections = 4096, kWorkers = 4;
+constexpr size_t kMostConnections = 4096, kWorkers = 4, kSlowWorkers = 16;
 /// A client that has this much of a stream still to read is dropped.
 constexpr size_t kMostUnsent = 64 << 20;
 /// Closing a socket with unread input resets it, and the client may then lose the last response. So
@@ -39,7 +39,7 @@ struct HttpServer::Network {
   void sweep();
 
   asio::io_context context{1};
-  asio::thread_pool workers{kWorkers};
+  asio::thread_pool workers{kWorkers}, slow_workers{kSlowWorkers};
   Tcp::acceptor acceptor{context};
   asio::steady_timer timer{context};
   Tcp::endpoint address;
@@ -316,8 +316,10 @@ std::shared_ptr<void> HttpServer::start(HttpHandler& handler) {
   return {nullptr, [this, thread](void* /*none*/) {
             post([this] { network_->context.stop(); });  // After what has been posted so far.
             thread->join();
-            network_->workers.stop();
-            network_->workers.join();
+            for (asio::thread_pool* pool : {&network_->workers, &network_->slow_workers}) {
+              pool->stop();
+              pool->join();
+            }
           }};
 }
 
@@ -331,8 +333,10 @@ void HttpServer::drain(Task on_drained) {
 
 void HttpServer::post(Task task) { asio::post(network_->context, std::move(task)); }
 
-void HttpServer::offload(std::shared_ptr<Responder> responder, std::function<Task()> work) {
-  asio::post(network_->workers, [this, responder = std::move(responder), work = std::move(work)] {
+void HttpServer::offload(std::shared_ptr<Responder> responder, std::function<Task()> work,
+                         Pace pace) {
+  asio::thread_pool& pool = pace == Pace::slow ? network_->slow_workers : network_->workers;
+  asio::post(pool, [this, responder = std::move(responder), work = std::move(work)] {
     Task then;
     try {
       then = work();

@@ -60,9 +60,12 @@ class HttpServer {
 
   /// From any thread: runs `task` on the network's.
   void post(Task task);
+  /// What may take seconds has workers of its own, so that it holds up nothing else.
+  enum class Pace : uint8_t { quick, slow };
   /// Runs `work` on a worker, and then the task that it returns on the network's thread. What
   /// either throws becomes the response.
-  void offload(std::shared_ptr<Responder> responder, std::function<Task()> work);
+  void offload(std::shared_ptr<Responder> responder, std::function<Task()> work,
+               Pace pace = Pace::quick);
   /// For the network's thread.
   HttpStats stats() const;
 

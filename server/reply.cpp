@@ -9,10 +9,6 @@
 namespace backspool::server {
 namespace {
 
-std::string compact(const JsonValue& value) {
-  return value.dump(-1, ' ', false, JsonValue::error_handler_t::replace);
-}
-
 /// JSON has no infinity, and OpenAI writes this in its place.
 double finite(float logprob) { return logprob > -9999 ? decimal(logprob) : -9999; }
 
@@ -58,7 +54,7 @@ Reply::Reply(const ApiRequest& request, const Tokenizer* tokenizer, const std::s
       samples_(request.requests[0].samples),
       unfinished_(samples_ * std::ssize(request.requests)),
       stop_tokens_(request.requests[0].stop_tokens),
-      choices_(unfinished_) {
+      choices_(unfinished_, Choice{ReplyParser(request.requests[0].reply)}) {
   for (size_t i = 0; i < request.requests.size(); ++i) {
     Prompt& prompt = prompts_.emplace_back(Prompt{request.requests[i].prompt});
     if (!request.prompts.empty()) prompt.bytes = request.prompts[i];
@@ -98,7 +94,9 @@ void Reply::add(TextUpdate update) {
   }
   drawn_tokens_ += std::ssize(update.tokens);
   const int64_t index = update.request * samples_ + update.sample;
-  TextUpdate& unsent = choices_[index].unsent;
+  Choice& choice = choices_[index];
+  choice.parts.append(choice.parser.add(update.text, update.finish != Finish::not_yet));
+  TextUpdate& unsent = choice.unsent;
   unsent.text += update.text;
   unsent.finish = update.finish;
   if (has_logprobs_) {
@@ -106,7 +104,7 @@ void Reply::add(TextUpdate update) {
     append(unsent.tokens, update.tokens);
     append(unsent.offsets, update.offsets);
   }
-  if (!streams_ || (unsent.text.empty() && unsent.finish == Finish::not_yet)) return;
+  if (!streams_ || (choice.parts.empty() && unsent.finish == Finish::not_yet)) return;
   add_event(take_choice(index));
   if (!is_finished()) return;
   if (includes_usage_) events_ += fmt::format("data: {}],\"usage\":{}}}\n\n", opening_, usage());
@@ -124,18 +122,18 @@ JsonValue Reply::take_choice(int64_t index) {
   Choice& choice = choices_[index];
   const Prompt& prompt = prompts_[index / samples_];
   const TextUpdate part = std::exchange(choice.unsent, {});
+  const ReplyParts parts = std::exchange(choice.parts, {});
   const bool echoes = echoes_ && !std::exchange(choice.has_begun, true);
   JsonValue json;
   json["index"] = index;
   if (is_chat_) {
-    JsonValue& message = json[streams_ ? "delta" : "message"];
-    if (!streams_) message["role"] = "assistant";
-    message["content"] = part.text;
+    json[streams_ ? "delta" : "message"] = message_of(parts);
   } else {
     json["text"] = echoes ? repaired(prompt.bytes) + part.text : part.text;
   }
   json["logprobs"] = nullptr;
-  json["finish_reason"] = part.finish == Finish::not_yet ? JsonValue() : finish_reason(part);
+  json["finish_reason"] =
+      part.finish == Finish::not_yet ? JsonValue() : finish_reason(part, choice.parser.calls() > 0);
   if (!has_logprobs_) return json;
 
   std::vector<Placed> tokens;
@@ -165,6 +163,20 @@ JsonValue Reply::take_choice(int64_t index) {
   choice.sent_characters += characters.all();
   json["logprobs"] = is_chat_ ? chat_logprobs(tokens) : completion_logprobs(tokens);
   return json;
+}
+
+JsonValue Reply::message_of(const ReplyParts& parts) const {
+  JsonValue message;
+  if (!streams_) message["role"] = "assistant";
+  message["content"] =
+      parts.text.empty() && !parts.calls.empty() ? JsonValue() : JsonValue(parts.text);
+  if (!parts.reasoning.empty()) message["reasoning_content"] = parts.reasoning;
+  for (const ParsedCall& call : parts.calls) {
+    JsonValue& entry =
+        message["tool_calls"].emplace_back(call_as_json({call.id, call.name, call.arguments}));
+    if (streams_) entry["index"] = call.index;
+  }
+  return message;
 }
 
 JsonValue Reply::completion_logprobs(const std::vector<Placed>& tokens) const {

@@ -1,27 +1,19 @@
-// The engine's updates, as OpenAI's responses.
+// The engine's updates, as OpenAI's completions and chat completions.
 #pragma once
 
-#include <utility>
-
-#include "framework/io/json_writer.h"
-#include "runs/generating/text_generator.h"
 #include "server/api_request.h"
+#include "server/reply_writer.h"
 
 namespace backspool::server {
 
-class Reply {
+class Reply final : public ReplyWriter {
  public:
   /// `tokenizer` may be null.
   Reply(const ApiRequest& request, const Tokenizer* tokenizer, const std::string& model_name);
 
-  /// An update's `request` is the place of its prompt. Throws for a sample that failed.
-  void add(TextUpdate update);
-  bool is_finished() const { return unfinished_ == 0; }
-
-  /// Of a stream: the server-sent events since the last call.
-  std::string take_events() { return std::exchange(events_, {}); }
-  /// Otherwise: the body, once it has finished.
-  std::string whole();
+  void add(TextUpdate update) override;
+  bool is_finished() const override { return unfinished_ == 0; }
+  std::string whole() override;
 
  private:
   struct Prompt {
@@ -30,7 +22,9 @@ class Reply {
     int64_t characters = 0, cached_tokens = 0;
   };
   struct Choice {
+    ReplyParser parser;
     TextUpdate unsent;
+    ReplyParts parts;                             ///< Of what is unsent.
     bool has_begun = false;                       ///< Then any echo has been sent.
     int64_t sent_bytes = 0, sent_characters = 0;  ///< Of the sample's own text.
   };
@@ -44,6 +38,7 @@ class Reply {
   void add_event(const JsonValue& choice);
   /// Takes what the choice has not yet sent.
   JsonValue take_choice(int64_t index);
+  JsonValue message_of(const ReplyParts& parts) const;
   JsonValue completion_logprobs(const std::vector<Placed>& tokens) const;
   JsonValue chat_logprobs(const std::vector<Placed>& tokens) const;
   std::string bytes_of(int32_t id) const;
@@ -56,7 +51,6 @@ class Reply {
   std::vector<Prompt> prompts_;
   std::vector<Choice> choices_;
   std::string opening_;  ///< What each response object begins with, up to its first choice.
-  std::string events_;
 };
 
 }  // namespace backspool::server

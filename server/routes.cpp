@@ -5,12 +5,12 @@
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
 
-#include <charconv>
 #include <ctime>
 #include <set>
 
 #include "framework/io/text.h"
 #include "server/reply.h"
+#include "server/response_writer.h"
 
 namespace backspool::server {
 namespace {
@@ -25,7 +25,7 @@ constexpr std::string_view kPagePolicy =
 constexpr std::string_view kOneModel = "/v1/models/";
 const std::set<std::string_view> kGetPaths = {"/", "/health", "/metrics", "/v1/models"},
                                  kPostPaths = {"/v1/completions", "/v1/chat/completions",
-                                               "/tokenize", "/detokenize"};
+                                               "/v1/responses", "/tokenize", "/detokenize"};
 
 /// Digests have one length, so the time tells nothing of the key, nor of how long it is.
 bool is_same_key(std::string_view given, std::string_view key) {
@@ -37,24 +37,18 @@ bool is_same_key(std::string_view given, std::string_view key) {
   return CRYPTO_memcmp(digest_of(given).data(), digest_of(key).data(), SHA256_DIGEST_LENGTH) == 0;
 }
 
-std::string percent_decoded(std::string_view path) {
-  std::string text;
-  for (size_t at = 0; at < path.size(); ++at) {
-    auto byte = static_cast<uint8_t>(path[at]);
-    if (byte == '%' && at + 2 < path.size() &&
-        std::from_chars(&path[at + 1], &path[at + 1] + 2, byte, 16).ptr == &path[at + 1] + 2)
-      at += 2;
-    text += static_cast<char>(byte);
-  }
-  return text;
-}
-
 /// Parsing a body takes many times its size, in small blocks, and each worker's heap would keep
 /// them all. So they go back to the system when a large body has been dealt with.
 std::shared_ptr<void> trimming_after(const std::string& body) {
   constexpr size_t kLargeBody = 256 << 10;
   if (body.size() < kLargeBody) return nullptr;
   return {nullptr, [](void* /*none*/) { malloc_trim(0); }};
+}
+
+std::unique_ptr<ReplyWriter> writer_for(const ApiRequest& request, const ApiReader& reader) {
+  if (!request.response_settings.empty())
+    return std::make_unique<ResponseWriter>(request, reader.model_name());
+  return std::make_unique<Reply>(request, reader.tokenizer(), reader.model_name());
 }
 
 }  // namespace
@@ -67,7 +61,7 @@ class Routes::Job : public std::enable_shared_from_this<Job> {
       std::shared_ptr<Responder> responder, Stopwatch age)
       : routes_(routes),
         request_(std::move(request)),
-        reply_(request_, reader.tokenizer(), reader.model_name()),
+        reply_(writer_for(request_, reader)),
         responder_(std::move(responder)),
         age_(age) {}
 
@@ -101,13 +95,13 @@ class Routes::Job : public std::enable_shared_from_this<Job> {
     for (TextUpdate& update : take_updates()) {
       if (!update.tokens.empty() && !std::exchange(has_token_, true))
         routes_.latencies_.first_token.add(age_.seconds());
-      reply_.add(std::move(update));
+      reply_->add(std::move(update));
     }
-    if (reply_.is_finished()) routes_.latencies_.last_token.add(age_.seconds());
-    if (request_.streams) return responder_->stream(reply_.take_events(), reply_.is_finished());
-    if (!reply_.is_finished()) return;
+    if (reply_->is_finished()) routes_.latencies_.last_token.add(age_.seconds());
+    if (request_.streams) return responder_->stream(reply_->take_events(), reply_->is_finished());
+    if (!reply_->is_finished()) return;
     routes_.http_.offload(responder_, [self = shared_from_this()]() -> Task {
-      return [self, body = self->reply_.whole()]() mutable {
+      return [self, body = self->reply_->whole()]() mutable {
         self->responder_->respond({.body = std::move(body)});
       };
     });
@@ -117,12 +111,13 @@ class Routes::Job : public std::enable_shared_from_this<Job> {
     const HttpResponse failure = HttpError(500, error.what()).response();
     if (!request_.streams) return responder_->respond(failure);
     note("500 within a stream: {}", failure.cause);
-    responder_->stream(reply_.take_events() + "data: " + failure.body + "\n\n", true);
+    reply_->add_failure(failure.body);
+    responder_->stream(reply_->take_events(), true);
   }
 
   Routes& routes_;
   ApiRequest request_;
-  Reply reply_;
+  std::unique_ptr<ReplyWriter> reply_;
   std::shared_ptr<Responder> responder_;
   Stopwatch age_;
   int64_t number_ = 0;
@@ -195,7 +190,7 @@ void Routes::handle(HttpRequest request, const std::shared_ptr<Responder>& respo
   http_.offload(responder,
                 [this, request = std::move(request), responder, has_left, age = Stopwatch()] {
                   const std::shared_ptr<void> trimming = trimming_after(request.body);
-                  return *has_left ? Task([] {}) : post(request, responder, age);
+                  return *has_left ? Task([] {}) : post(request, responder, age, has_left);
                 });
 }
 
@@ -220,16 +215,26 @@ HttpResponse Routes::get(const std::string& path) const {
 }
 
 Task Routes::post(const HttpRequest& request, const std::shared_ptr<Responder>& responder,
-                  Stopwatch age) {
+                  Stopwatch age, const std::shared_ptr<std::atomic<bool>>& has_left) {
   const int32_t adapter = models_.chosen_by(request.body);
   const ApiReader& reader = models_.readers()[adapter];
   if (request.path.starts_with("/v1/")) {
     ApiRequest asked = request.path == "/v1/completions" ? reader.completion(request.body)
+                       : request.path == "/v1/responses" ? reader.response(request.body)
                                                          : reader.chat(request.body);
     for (GenerationRequest& one : asked.requests) one.adapter = adapter;
-    return [job = std::make_shared<Job>(*this, reader, std::move(asked), responder, age)] {
-      job->start();
+    const bool is_ready = reader.find_compiled(asked);
+    const auto prepare = [this, &reader, api = std::make_shared<ApiRequest>(std::move(asked)),
+                          responder, age, has_left]() -> Task {
+      if (*has_left) return [] {};
+      reader.compile(*api);
+      return [job = std::make_shared<Job>(*this, reader, std::move(*api), responder, age)] {
+        job->start();
+      };
     };
+    if (is_ready) return prepare();
+    return
+        [this, responder, prepare] { http_.offload(responder, prepare, HttpServer::Pace::slow); };
   }
   JsonValue answer;
   if (request.path == "/tokenize") {

@@ -27,7 +27,8 @@ class Routes final : public HttpHandler {
   void check_host(std::string_view host) const;
   HttpResponse get(const std::string& path) const;
   /// On a worker. Returns what is left for the network's thread.
-  Task post(const HttpRequest& request, const std::shared_ptr<Responder>& responder, Stopwatch age);
+  Task post(const HttpRequest& request, const std::shared_ptr<Responder>& responder, Stopwatch age,
+            const std::shared_ptr<std::atomic<bool>>& has_left);
 
   HttpServer& http_;
   GenerationQueue& queue_;

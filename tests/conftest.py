@@ -1,6 +1,7 @@
 from collections import Counter
 
 import pytest
+from agents import make_agent_model
 from program import DEVICES, ROOT, attempt, prose
 from serving import make_chat_model
 
@@ -34,6 +35,11 @@ def chat_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def agent_model(tmp_path_factory):
+    return make_agent_model(tmp_path_factory.mktemp("agent_model"))
+
+
+@pytest.fixture(scope="session")
 def has_tables(tmp_path_factory):
     keys = {"tokenizer": "byte", "o": tmp_path_factory.mktemp("tokens")}
     if "has no libcsv" in attempt("prepare", ROOT / "tests/fuzz/seeds/csv/plain.csv", **keys).err:
@@ -42,6 +48,7 @@ def has_tables(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--tasks", type=int, default=12, help="HellaSwag tasks to compare")
+    parser.addoption("--calls", type=int, default=2, help="BFCL prompts to compare")
     parser.addoption("--requests", type=int, default=10_000, help="in the server's soak")
     parser.addoption("--thin", action="store_true", help="run a third of the costly tests' cases")
 

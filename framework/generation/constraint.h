@@ -14,6 +14,8 @@ class Matcher {
 
   /// Returns false, and stays as it was, if the token may not come next or is a stop token.
   virtual bool accept(int32_t token) = 0;
+  /// Whether the reply may end here.
+  virtual bool is_complete() const = 0;
   /// Takes back the latest tokens that it accepted.
   virtual void roll_back(int64_t count) = 0;
   /// Sets bit t % 32 of word t / 32 if token t may come next, and clears it otherwise.

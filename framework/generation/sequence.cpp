@@ -14,6 +14,9 @@ static_assert(GenerationRequest::kLongestDraft <= kernel::Draw::kMostRecent);
 
 constexpr int64_t kShortestNgram = 2, kLongestNgram = 16;
 
+constexpr const char* kNoWayOn =
+    "no token that the model may draw can continue the reply within its schema or pattern";
+
 bool has_penalty(const Sampling& s) {
   return s.repetition_penalty != 1 || s.frequency_penalty != 0 || s.presence_penalty != 0;
 }
@@ -80,6 +83,11 @@ void Sequence::take(ScoredToken token, SampleUpdate& update) {
     failure_ = std::make_exception_ptr(
         Error("the model's logits are not finite; its weights may be damaged"));
   }
+  if (dead_end_ && dead_end_->drawn == drawn_ && !is_scoring() && !failure_) {
+    update.finish = Finish::stop;
+    if (dead_end_->is_complete) return;
+    failure_ = std::make_exception_ptr(Error(kNoWayOn));
+  }
   if (failure_) {
     update.finish = Finish::failed;
     update.failure = failure_;
@@ -103,16 +111,18 @@ void Sequence::take(ScoredToken token, SampleUpdate& update) {
 void Sequence::fill_masks(std::span<const int32_t> draft, std::span<int32_t> masks) noexcept try {
   const size_t words = masks.size() / (draft.size() + 1);
   if (!matcher_) matcher_ = request_->constraint->start(request_->stop_tokens);
-  const bool follows = std::ranges::all_of(std::exchange(unmatched_, {}),
-                                           [&](int32_t token) { return matcher_->accept(token); });
-  matcher_->fill(masks.first(words));
-  require(
-      follows && std::ranges::any_of(masks.first(words), [](int32_t bits) { return bits != 0; }),
-      "no token that the model may draw can continue the reply within its schema or pattern");
+  for (const int32_t token : std::exchange(unmatched_, {}))
+    require(matcher_->accept(token), kNoWayOn);
+  dead_end_.reset();
   // A draft token that the constraint refuses cannot be drawn, so the masks after it are not used.
   size_t accepted = 0;
-  while (accepted < draft.size() && matcher_->accept(draft[accepted]))
-    matcher_->fill(masks.subspan(++accepted * words, words));
+  for (;; ++accepted) {
+    const std::span<int32_t> mask = masks.subspan(accepted * words, words);
+    matcher_->fill(mask);
+    if (std::ranges::all_of(mask, [](int32_t bits) { return bits == 0; }))
+      dead_end_ = {drawn_ + static_cast<int64_t>(accepted), matcher_->is_complete()};
+    if (accepted == draft.size() || !matcher_->accept(draft[accepted])) break;
+  }
   matcher_->roll_back(static_cast<int64_t>(accepted));
 } catch (...) {
   failure_ = std::current_exception();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <unordered_map>
 
 #include "framework/backends/generation_kernels.h"
@@ -66,6 +67,12 @@ class Sequence {
   std::unordered_map<int32_t, size_t> adjustment_of_;
   std::unique_ptr<Matcher> matcher_;
   std::vector<int32_t> unmatched_;  ///< Drawn since the last mask.
+  /// Where a mask allows nothing. So ends a reply that has no stop token.
+  struct DeadEnd {
+    int64_t drawn;
+    bool is_complete;
+  };
+  std::optional<DeadEnd> dead_end_;
   std::exception_ptr failure_;
 };
 

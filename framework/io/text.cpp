@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <charconv>
 #include <memory>
 #include <utility>
 
@@ -86,6 +87,18 @@ std::string replaced(std::string_view text, std::string_view from, std::string_v
     text.remove_prefix(at + from.size());
   }
   return result.append(text);
+}
+
+std::string percent_decoded(std::string_view url) {
+  std::string text;
+  for (size_t at = 0; at < url.size(); ++at) {
+    auto byte = static_cast<uint8_t>(url[at]);
+    if (byte == '%' && at + 2 < url.size() &&
+        std::from_chars(&url[at + 1], &url[at + 1] + 2, byte, 16).ptr == &url[at + 1] + 2)
+      at += 2;
+    text += static_cast<char>(byte);
+  }
+  return text;
 }
 
 std::string lowered(std::string_view text) {

@@ -22,6 +22,7 @@ std::string to_utf8(char32_t code);
 /// With U+FFFD in place of each invalid sequence.
 std::string repaired(std::string_view text);
 std::string replaced(std::string_view text, std::string_view from, std::string_view to);
+std::string percent_decoded(std::string_view url);
 /// With ASCII letters in lower case.
 std::string lowered(std::string_view text);
 std::string_view trimmed(std::string_view text);

@@ -13,7 +13,7 @@ import hashlib  # noqa: F401
 from backspool._core import version as __version__
 from backspool._errors import Diverged, Error, InputError, OutOfMemory
 from backspool._jobs import Run, evaluate, export, sweep, train
-from backspool._model import Completion, Model, Stream, load
+from backspool._model import Completion, Model, Stream, ToolCall, load
 
 __all__ = [
     "Completion",
@@ -24,6 +24,7 @@ __all__ = [
     "OutOfMemory",
     "Run",
     "Stream",
+    "ToolCall",
     "__version__",
     "evaluate",
     "export",

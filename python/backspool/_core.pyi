@@ -4,7 +4,7 @@ from numpy.typing import NDArray
 from backspool._listener import Listener
 
 _Keywords = list[tuple[str, list[str]]]
-_Sample = tuple[str, list[int], list[float], str, list[int], int]
+_Sample = tuple[str, list[int], list[float], str, list[int], int, str, list[tuple[str, str, str]]]
 
 version: str
 

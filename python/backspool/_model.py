@@ -1,5 +1,6 @@
 """Loading a model, and what it can then do."""
 
+import json
 import operator
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,13 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Completion:
     """One sample. Its text has neither the prompt nor a stop token or string."""
 
@@ -29,9 +37,28 @@ class Completion:
     logprobs: list[float] = field(repr=False)
     """Of each of `ids`, at temperature 1."""
     finish_reason: str
-    """`stop` at a stop token or string, and otherwise `length`."""
+    """`stop` at a stop token or string, `tool_calls` if it then has any, or else `length`."""
     prompt_ids: list[int] = field(repr=False)
     seed: int = field(repr=False)
+    reasoning: str = field(default="", repr=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, repr=False)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply, to be added to a chat's messages."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return message
+
+
+def _completion(sample: "_core._Sample") -> Completion:
+    calls = [ToolCall(id, name, json.loads(arguments)) for id, name, arguments in sample[7]]
+    return Completion(*sample[:7], calls)
 
 
 def _ids(given: Any) -> list[int]:
@@ -100,7 +127,7 @@ class Stream(Iterator[str]):
         """All that has been generated so far."""
         with self._lock:
             source = self._source
-            return source if isinstance(source, Completion) else Completion(*source.samples()[0])
+            return source if isinstance(source, Completion) else _completion(source.samples()[0])
 
 
 class Model:
@@ -132,7 +159,7 @@ class Model:
         if is_chat and not (prompts and all(isinstance(p, _core.JsonChat) for p in prompts)):
             raise InputError('a chat is a list of messages, as [{"role": "user", "content": "Hi"}]')
         samples = self._core.generate(prompts, keywords(settings), self._listener())
-        results = [Completion(*sample) for sample in samples]
+        results = [_completion(sample) for sample in samples]
         return results[0] if is_one and settings.get("num_samples") is None else results
 
     # To a type checker a str is a list of them, so the order of these matters.
@@ -166,6 +193,7 @@ class Model:
         """Replies to a list of messages, or as `generate` does to a list of those.
 
         The template also sees `tools`, and the variables in the dict `chat_template_kwargs`.
+        Calls and reasoning are taken out of the text.
         With `continue_final_message`, the model goes on with the last message.
         """
         return self._complete(messages, settings, is_chat=True)

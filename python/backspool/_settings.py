@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from backspool import _core
-from backspool._datasets import names_for
+from backspool._datasets import names_for, to_json
 from backspool._errors import InputError
 
 StrPath = str | os.PathLike[str]
-Setting = StrPath | float | Iterable[Any] | None
+Setting = StrPath | float | Iterable[Any] | type | None
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _DATA_KEYS = ("dataset", "val_dataset", "data")
@@ -41,6 +41,10 @@ def keywords(settings: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
     for key, value in settings.items():
         if value is None:
             continue
+        if key == "json_schema" and hasattr(value, "model_json_schema"):  # A class of pydantic's.
+            value = value.model_json_schema()
+        if key in ("json_schema", "tools") and isinstance(value, Mapping | list):
+            value = to_json(value, key)
         if not _is_list(value):
             value = [value]
         elif hasattr(value, "keys"):

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "framework/core/reporting.h"
+#include "runs/generating/sampling.h"
 
 namespace backspool {
 namespace {
@@ -124,10 +125,11 @@ void GenerationQueue::run(const std::function<void()>& on_stop) {
   std::optional<ComputeScope> compute;
   News news;
   try {
-    for (bool has_stopped = false; !news.is_closed || !generator_->is_idle();) {
+    for (bool has_stopped = false; !news.is_closed || !generator_->is_idle() || !held_.empty();) {
       if (generator_->is_idle()) compute.reset();
       news = take_news();
       share(news);
+      hold_until_compiled(news.orders);
       if (news.should_stop && !std::exchange(has_stopped, true) && on_stop) on_stop();
       if (news.orders.empty() && generator_->is_idle()) continue;
       if (!compute) compute.emplace(model_.runtime);
@@ -151,7 +153,8 @@ GenerationQueue::News GenerationQueue::take_news() {
   static const std::chrono::milliseconds kNap(Group::world().size() > 1 ? 10 : 100);
   std::unique_lock lock(lock_);
   if (generator_->is_idle())
-    has_news_.wait_for(lock, kNap, [&] { return !orders_.empty() || is_closed_; });
+    has_news_.wait_for(lock, kNap,
+                       [&] { return !orders_.empty() || (is_closed_ && held_.empty()); });
   return {std::exchange(orders_, {}), is_closed_, stop_requested()};
 }
 
@@ -176,6 +179,51 @@ void GenerationQueue::share(News& news) {
   parcel.words.resize(static_cast<size_t>(sums[0]));
   world.sum_on_host(parcel.words);
   if (!world.is_first()) pass_orders();
+}
+
+// A grammar comes to the other ranks as text. They compile it while the batch goes on.
+void GenerationQueue::hold_until_compiled(std::vector<Order>& orders) {
+  if (Group::world().size() == 1) return;
+  for (Order& order : std::exchange(orders, {})) {
+    const auto cancelled =
+        std::ranges::find(held_, order.job, [](const Held& held) { return held.order.job; });
+    if (cancelled != held_.end()) {
+      cancelled->is_cancelled = true;
+    } else if (std::ranges::all_of(order.requests, &std::string::empty,
+                                   &GenerationRequest::grammar)) {
+      orders.push_back(std::move(order));
+    } else {
+      Held& held = held_.emplace_back(Held{std::move(order)});
+      held.compiled =
+          std::async(std::launch::async, [this, &held] { compile_constraints(held.order); });
+    }
+  }
+  if (held_.empty()) return;
+  std::vector<double> busy_ranks;
+  for (const Held& held : held_) {
+    const auto status = held.compiled.wait_for(std::chrono::seconds(0));
+    busy_ranks.push_back(status == std::future_status::ready ? 0 : 1);
+  }
+  Group::world().sum_on_host(busy_ranks);
+  auto held = held_.begin();
+  for (const double busy : busy_ranks) {
+    if (busy > 0) {
+      ++held;
+      continue;
+    }
+    held->compiled.get();
+    const int64_t job = held->order.job;
+    orders.push_back(std::move(held->order));
+    if (held->is_cancelled) orders.push_back({job});
+    held = held_.erase(held);
+  }
+}
+
+void GenerationQueue::compile_constraints(Order& order) const {
+  for (GenerationRequest& request : order.requests) {
+    compile_constraint(request,
+                       request.adapter == 0 ? model_.source : model_.adapters[request.adapter - 1]);
+  }
 }
 
 void GenerationQueue::carry_out(Order& order) {
@@ -219,6 +267,7 @@ void GenerationQueue::fail_all(std::vector<Order> orders) {
     std::ranges::move(std::exchange(orders_, {}), std::back_inserter(orders));
   }
   for (auto& [number, job] : jobs_) orders.push_back({.listener = std::move(job.listener)});
+  for (Held& held : held_) orders.push_back({.listener = std::move(held.order.listener)});
   TextUpdate failure;
   failure.finish = Finish::failed;
   failure.failure = std::current_exception();

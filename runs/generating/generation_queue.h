@@ -3,6 +3,8 @@
 
 #include <condition_variable>
 #include <functional>
+#include <future>
+#include <list>
 #include <mutex>
 #include <unordered_map>
 
@@ -59,6 +61,12 @@ class GenerationQueue {
     std::vector<Order> orders;
     bool is_closed = false, should_stop = false;
   };
+  /// An order whose grammars some rank has yet to compile.
+  struct Held {
+    Order order;
+    std::future<void> compiled;
+    bool is_cancelled = false;
+  };
   struct Job {
     Listener listener;
     std::vector<int64_t> requests;  ///< By the generator's numbers.
@@ -71,6 +79,9 @@ class GenerationQueue {
   News take_news();
   /// Replaces every rank's news with the first's.
   static void share(News& news);
+  /// Holds back the orders that have grammars, and adds those that every rank has now compiled.
+  void hold_until_compiled(std::vector<Order>& orders);
+  void compile_constraints(Order& order) const;
   void carry_out(Order& order);
   void deliver(TextUpdate update);
   void forget(int64_t job);
@@ -82,6 +93,7 @@ class GenerationQueue {
   std::unique_ptr<TextGenerator> generator_;
   std::unordered_map<int64_t, Job> jobs_;
   std::unordered_map<int64_t, Owner> owners_;  ///< By the generator's numbers.
+  std::list<Held> held_;
   int64_t context_ = 0, capacity_;
 
   std::atomic<int64_t> unfinished_ = 0;

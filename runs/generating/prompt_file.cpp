@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "framework/chat/jinja/printing.h"
 #include "framework/core/reporting.h"
 
 namespace backspool {
@@ -40,7 +41,10 @@ GenerationRequest request_of_line(const std::string& text, SampleOptions own,
     if (key == "prompt" || key == "messages" || key == "chat_template_kwargs" || !value) continue;
     if (key == "add_generation_prompt" || key == "continue_final_message") continue;
     if (key == "chat_template") refuse("give the chat template with --chat-template");
-    if (options.find(key) != nullptr) {
+    if (key == "tools") continue;
+    if (key == "json_schema" && value.is_object()) {
+      own.reply.json_schema = to_json(*jinja::Value::from_json(text).find(key));
+    } else if (options.find(key) != nullptr) {
       options.apply({setting_from(key, value)});
     } else {
       note_once(fmt::format("note: the prompts' {} is no option, so only a chat template sees it",

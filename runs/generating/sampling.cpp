@@ -7,6 +7,7 @@
 #include <random>
 
 #include "framework/core/reporting.h"
+#include "framework/grammar/compiler.h"
 #include "models/hugging_face.h"
 #include "runs/loading/named_template.h"
 
@@ -145,6 +146,7 @@ void SampleOptions::add_sampling_options(Options& options) {
   options.add("chat_template", &chat_template, "a Jinja file, chatml or a model [the model's]");
   options.add("trust_special_tokens", &trusts_special_tokens,
               "a special token that is typed in a message becomes that token");
+  reply.add_options(options);
 }
 
 GenerationRequest SampleOptions::request_for(const ModelSource& source) const {
@@ -165,13 +167,24 @@ RequestMaker::RequestMaker(const ModelSource& source, std::string chat_template)
 const ChatTemplate& RequestMaker::chat_template() const {
   if (!source_.tokenizer) refuse("{} has no tokenizer, so it cannot chat", source_.name);
   const std::scoped_lock lock(lock_);
-  if (!template_) template_.emplace(with_chat_template(source_.tokenizer, template_name_));
+  if (!template_) {
+    const auto tokenizer = with_chat_template(source_.tokenizer, template_name_);
+    form_ = std::make_shared<ReplyForm>(template_.emplace(tokenizer), *tokenizer);
+  }
   return *template_;
 }
 
 GenerationRequest RequestMaker::from_ids(const SampleOptions& options,
                                          std::vector<int32_t> prompt) const {
-  return request(options, std::move(prompt), -1);
+  GenerationRequest continuation = request(options, std::move(prompt), -1);
+  constrain_text(continuation, options.reply, source_.tokenizer.get());
+  return finished(std::move(continuation), options);
+}
+
+GenerationRequest RequestMaker::finished(GenerationRequest request,
+                                         const SampleOptions& options) const {
+  if (!options.reply.is_compiled_later) compile_constraint(request, source_);
+  return request;
 }
 
 GenerationRequest RequestMaker::from_text(const SampleOptions& options, std::string_view text) const
@@ -200,12 +213,16 @@ GenerationRequest RequestMaker::from_chat(const SampleOptions& options, Chat cha
     chat.add("system", options.system);
     std::rotate(chat.messages.begin(), chat.messages.end() - 1, chat.messages.end());
   }
+  options.reply.add_variables(chat);
+  const jinja::Entries variables = chat.variables;
   chat = chat_template().normalized(std::move(chat), options.trusts_special_tokens);
   GenerationRequest reply =
       request(options, chat_template().encode(chat), chat_template().end_of_turn());
   reply.starts_text = chat.add_generation_prompt;
   reply.skips_special_tokens = options.skip_special_tokens.value_or(true);
-  return reply;
+  chat.variables = variables;  // A tool's schema is enforced as it was given.
+  prepare_reply(reply, options.reply, chat, chat_template(), form_, *source_.tokenizer);
+  return finished(std::move(reply), options);
 }
 
 GenerationRequest RequestMaker::from_prompt(const SampleOptions& options, const std::string& text,
@@ -252,6 +269,11 @@ GenerationRequest RequestMaker::request(const SampleOptions& options, std::vecto
   request.banned_tokens = banned_tokens(source_, textless_, request.stop_tokens);
   request.check(source_.spec.vocab_size, source_.spec.context);
   return request;
+}
+
+void compile_constraint(GenerationRequest& request, const ModelSource& source) {
+  if (request.grammar.empty() || request.constraint) return;
+  request.constraint = compile_grammar(source.tokenizer, source.spec.vocab_size, request.grammar);
 }
 
 uint32_t random_seed() { return Group::world().from_first(std::random_device()()); }

@@ -10,6 +10,7 @@
 #include "framework/chat/chat_template.h"
 #include "framework/generation/request.h"
 #include "framework/io/text.h"
+#include "runs/generating/reply_options.h"
 #include "runs/loading/model_source.h"
 #include "runs/settings/options.h"
 
@@ -29,6 +30,7 @@ struct SampleOptions {
   bool instruct = false, ignore_eos = false, pre_tokenized = false;
   bool trusts_special_tokens = false;
   std::optional<bool> skip_special_tokens;  ///< By default, only a chat's reply goes without them.
+  ReplyOptions reply;
   /// For what neither an option nor the model sets.
   struct Defaults {
     double temperature = 0.8;
@@ -42,7 +44,8 @@ struct SampleOptions {
   void add_sampling_options(Options& options);
   /// Whether the prompt is a user's message, for the chat template.
   bool is_chat() const {
-    return instruct || !system.empty() || (!chat_template.empty() && chat_template != "none");
+    return instruct || !system.empty() || !reply.tools.empty() ||
+           (!chat_template.empty() && chat_template != "none");
   }
   /// For the prompt in these options.
   GenerationRequest request_for(const ModelSource& source) const;
@@ -68,6 +71,7 @@ class RequestMaker {
   const ChatTemplate& chat_template() const;
 
  private:
+  GenerationRequest finished(GenerationRequest request, const SampleOptions& options) const;
   GenerationRequest request(const SampleOptions& options, std::vector<int32_t> prompt,
                             int32_t end_of_turn) const;
 
@@ -76,7 +80,11 @@ class RequestMaker {
   std::vector<int32_t> textless_;  ///< The ids that the tokenizer has no text for.
   mutable std::mutex lock_;
   mutable std::optional<ChatTemplate> template_;
+  mutable std::shared_ptr<const ReplyForm> form_;
 };
+
+/// Gives a request that has a grammar its constraint, unless it has that. It may take seconds.
+void compile_constraint(GenerationRequest& request, const ModelSource& source);
 
 /// The same on every rank. All call it together.
 uint32_t random_seed();

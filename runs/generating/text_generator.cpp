@@ -20,9 +20,10 @@ SchedulerLimits limits_for(std::span<const GenerationRequest> requests) {
 
 GrowingResult::GrowingResult(const GenerationRequest& request)
     : result{request.prompt, request.sampling.seed, std::vector<Completion>(request.samples)},
-      unfinished(request.samples) {}
+      unfinished(request.samples),
+      parsers(request.samples, ReplyParser(request.reply)) {}
 
-void GrowingResult::add(const TextUpdate& update) {
+ReplyParts GrowingResult::add(const TextUpdate& update) {
   Completion& sample = result.samples[update.sample];
   if (result.prefill_seconds == 0) result.prefill_seconds = watch.seconds();
   result.decode_seconds = std::max(watch.seconds() - result.prefill_seconds, 0.0);
@@ -31,12 +32,17 @@ void GrowingResult::add(const TextUpdate& update) {
     sample.ids.push_back(token.id);
     sample.logprobs.push_back(token.logprob);
   }
-  sample.text += update.text;
+  ReplyParts parts = parsers[update.sample].add(update.text, update.finish != Finish::not_yet);
+  sample.text += parts.text;
+  sample.reasoning += parts.reasoning;
+  for (const ParsedCall& call : parts.calls)
+    sample.tool_calls.push_back({call.id, call.name, call.arguments});
   if (!update.text.empty()) observer().on_text(update.sample, update.text);
   if (update.finish != Finish::not_yet) {
-    sample.finish_reason = finish_reason(update);
+    sample.finish_reason = finish_reason(update, !sample.tool_calls.empty());
     --unfinished;
   }
+  return parts;
 }
 
 TextGenerator::TextGenerator(const LanguageModel& model, const Tokenizer* tokenizer,
@@ -57,6 +63,7 @@ int64_t TextGenerator::submit(GenerationRequest request) {
   const Vocabulary& vocabulary = vocabularies_.at(request.adapter);
   const Sample blank{{vocabulary.tokenizer, request.stop_strings, request.starts_text},
                      request.stop_tokens,
+                     request.shown_tokens,
                      request.skips_special_tokens ? &vocabulary.special_tokens : nullptr};
   const int64_t samples = request.samples, number = scheduler_.submit(std::move(request));
   for (int64_t sample = 0; sample < samples; ++sample) samples_.insert({{number, sample}, blank});
@@ -74,7 +81,7 @@ std::vector<TextUpdate> TextGenerator::step() {
     // One step may bring the results of two passes, and a stop string may have come in the first.
     const auto place = samples_.find({update.request, update.sample});
     if (place == samples_.end()) continue;
-    auto& [stream, stop_tokens, hidden_tokens, held] = place->second;
+    auto& [stream, stop_tokens, shown_tokens, hidden_tokens, held] = place->second;
     held.request = update.request;
     held.sample = update.sample;
     held.finish = update.finish;
@@ -83,7 +90,8 @@ std::vector<TextUpdate> TextGenerator::step() {
     std::ranges::move(update.prompt_scores, std::back_inserter(held.prompt_scores));
     for (ScoredToken& token : update.tokens) {
       held.offsets.push_back(stream.length());
-      const bool is_hidden = hidden_tokens != nullptr && hidden_tokens->contains(token.id);
+      const bool is_hidden = hidden_tokens != nullptr && hidden_tokens->contains(token.id) &&
+                             std::ranges::count(shown_tokens, token.id) == 0;
       if (std::ranges::count(stop_tokens, token.id) == 0)
         held.text += is_hidden ? stream.add_hidden(token.id) : stream.add(token.id);
       held.tokens.push_back(std::move(token));
@@ -101,9 +109,20 @@ std::vector<TextUpdate> TextGenerator::step() {
   return ready;
 }
 
-const char* finish_reason(const SampleUpdate& last) {
+const char* finish_reason(const SampleUpdate& last, bool has_calls) {
   if (last.finish == Finish::failed) std::rethrow_exception(last.failure);
-  return last.finish == Finish::stop ? "stop" : "length";
+  return last.finish != Finish::stop ? "length" : has_calls ? "tool_calls" : "stop";
+}
+
+JsonValue call_as_json(const ToolCall& call) {
+  return {{"id", call.id},
+          {"type", "function"},
+          {"function", {{"name", call.name}, {"arguments", call.arguments}}}};
+}
+
+void add_reply_parts(JsonValue& object, const Completion& sample) {
+  if (!sample.reasoning.empty()) object["reasoning"] = sample.reasoning;
+  for (const ToolCall& call : sample.tool_calls) object["tool_calls"].push_back(call_as_json(call));
 }
 
 void generate_all(const LanguageModel& model, const Tokenizer* tokenizer,

@@ -6,8 +6,10 @@
 #include <set>
 #include <span>
 
+#include "framework/chat/reply_parser.h"
 #include "framework/core/reporting.h"
 #include "framework/generation/scheduler.h"
+#include "framework/io/json_writer.h"
 #include "runs/generating/text_stream.h"
 #include "runs/model.h"
 
@@ -43,7 +45,7 @@ class TextGenerator {
  private:
   struct Sample {
     TextStream stream;
-    std::vector<int32_t> stop_tokens;
+    std::vector<int32_t> stop_tokens, shown_tokens;
     const std::set<int32_t>* hidden_tokens = nullptr;  ///< Null if the text has them all.
     TextUpdate held;
   };
@@ -64,16 +66,22 @@ SchedulerLimits limits_for(std::span<const GenerationRequest> requests);
 /// A request's result while it grows.
 struct GrowingResult {
   explicit GrowingResult(const GenerationRequest& request);
-  /// Its text also goes to the observer.
-  void add(const TextUpdate& update);
+  /// Returns what the sample gained. The observer gets its text as it was drawn.
+  ReplyParts add(const TextUpdate& update);
 
   Completions result;
   Stopwatch watch;
   int64_t unfinished = 0;  ///< Samples.
+  std::vector<ReplyParser> parsers;
 };
 
-/// `stop` or `length`. For a sample that failed, it throws the cause.
-const char* finish_reason(const SampleUpdate& last);
+/// `stop`, `tool_calls` or `length`. For a sample that failed, it throws the cause.
+const char* finish_reason(const SampleUpdate& last, bool has_calls = false);
+
+/// As OpenAI's API has it.
+JsonValue call_as_json(const ToolCall& call);
+/// Adds a sample's `reasoning` and `tool_calls` to an object, if it has any.
+void add_reply_parts(JsonValue& object, const Completion& sample);
 
 /// Runs the requests together, and hands over each one's result, in their order. Each sample's text
 /// streams to the observer. When asked to stop, it hands over what has begun, and returns.

@@ -9,6 +9,7 @@
 #include "framework/distributed/world.h"
 #include "models/adapter_mix.h"
 #include "models/decoder.h"
+#include "runs/measuring/constrained_decoding.h"
 #include "runs/measuring/timing.h"
 #include "runs/settings/config_file.h"
 #include "runs/training/defaults.h"
@@ -261,6 +262,16 @@ BenchResults bench_serving(const Plan& plan, const BenchOptions& options) {
   const auto model = random_model(plan, options, device, prompt + new_tokens);
   RandomRequests requests(plan, options);
   Scheduler scheduler(*model, room_for(options.clients, prompt + new_tokens));
+  if (!options.schemas.empty()) {
+    const auto tokenizer = options.schema_tokenizer.empty()
+                               ? nullptr
+                               : Tokenizer::load(expand_home(options.schema_tokenizer));
+    if (!tokenizer || tokenizer->size() > model->vocab_size())
+      refuse("--schemas needs a --schema-tokenizer of at most {} tokens", model->vocab_size());
+    return {time_constrained_decoding(scheduler, requests.next(options.clients, prompt, new_tokens),
+                                      expand_home(options.schemas), tokenizer, model->vocab_size(),
+                                      options.rounds)};
+  }
   std::vector<GenerationRequest> batch;
   std::vector<GenerationTimes> fresh;
   // The first clients may be done before the last prompt is read. So decoding is timed when the
@@ -308,6 +319,8 @@ void BenchOptions::add_options(Options& options) {
   options.add("num_samples", &num_samples, "infer: samples decoded together").between(1, 4096);
   const Heading serving(options, "Serving");
   options.add("clients", &clients, "serve: prompts that come at once").between(1, 4096);
+  options.add("schemas", &schemas, "serve: JSON Lines of schemas, to compare decoding under them");
+  options.add("schema_tokenizer", &schema_tokenizer, "serve: the tokenizer.json for those");
 }
 
 BenchResults bench(const std::string& job, const std::string& name, const Settings& overrides,

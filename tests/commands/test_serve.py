@@ -114,11 +114,11 @@ def test_tokenize_and_detokenize(server, chat_model):
         (CHAT, "top_logprobs", 2),
         (CHAT, "chat_template_kwargs", []),
         (CHAT, "chat_template", "own.jinja"),
-        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "response_format", {"type": "yaml"}),
         (CHAT, "tools", [{"type": "function"}]),
         (CHAT, "tool_choice", "required"),
         (CHAT, "verbosity", "low"),
-        (CHAT, "reasoning_effort", "high"),
+        (CHAT, "reasoning_effort", "great"),
     ],
     ids=lambda value: str(value)[-24:],
 )

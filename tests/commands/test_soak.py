@@ -9,11 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from agents import PLACE, TEMPLATES
 from chats import turns
-from program import prose
-from serving import Server, events, message, response_on, until
+from program import NEEDS_GRAMMAR, prose
+from serving import Server, message, response_on, until
 
 CLIENTS, ROUNDS = 256, 5
+TEMPLATE = TEMPLATES / "json.jinja"
+TOOLS = [{"type": "function", "function": {"name": "place", "parameters": PLACE}}]
+FORMATS = [
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": PLACE}}},
+    {"response_format": {"type": "json_object"}},
+    {"regex": "((the|a) (cat|dog) )+"},
+    {"tools": TOOLS},
+    {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 120},
+]
 
 
 def good_request(seed):
@@ -22,7 +32,13 @@ def good_request(seed):
     body = {"seed": seed, "max_tokens": choose.randint(1, 60), "n": choose.choice([1, 1, 1, 3])}
     body |= choose.choice([{"temperature": 0}, {"top_p": 0.9}, {"frequency_penalty": 0.5}])
     body |= choose.choice([{}, {"stop": ["slept", "og r"]}, {"logit_bias": {"97": 3}}])
+    if choose.random() < 0.1:
+        body = {"input": text, "seed": seed, "max_output_tokens": body["max_tokens"]}
+        return "/v1/responses", body | choose.choice(
+            [{}, {"text": {"format": {"type": "json_object"}}}]
+        )
     if choose.random() < 0.4:
+        body |= choose.choice([{}, choose.choice(FORMATS)])
         return "/v1/chat/completions", body | {"messages": turns(text), "logprobs": True}
     prompt = choose.choice([text, [text, "the"], list(text.encode())[:60]])
     return "/v1/completions", body | {"prompt": prompt, "logprobs": 1, "echo": seed % 5 == 0}
@@ -31,13 +47,28 @@ def good_request(seed):
 def gathered(answers):
     """Each choice's text and reason, and all the logprobs, from a whole answer or its events."""
     texts, logprobs = collections.defaultdict(str), collections.defaultdict(list)
+    answers = list(answers)
+    response = answers[-1].get("response", answers[-1])
+    if "output" in response:
+        return [item["content"] for item in response["output"]] + [response["status"]], []
     for choice in (choice for answer in answers for choice in answer["choices"]):
         said = choice.get("message") or choice.get("delta") or {"content": choice["text"]}
-        texts[choice["index"]] += said["content"] + (choice["finish_reason"] or "")
+        texts[choice["index"]] += "".join(
+            [said.get("reasoning_content", ""), said["content"] or ""]
+            + [call["function"]["arguments"] for call in said.get("tool_calls", [])]
+            + [choice["finish_reason"] or ""]
+        )
         scores = choice["logprobs"]
         logprobs[choice["index"]] += scores.get("token_logprobs", [])
         logprobs[choice["index"]] += [token["logprob"] for token in scores.get("content", [])]
     return texts, [logprob for index in sorted(logprobs) for logprob in logprobs[index]]
+
+
+def objects_in(body):
+    """A whole answer, or a stream's events."""
+    if body.startswith(b"{"):
+        return [json.loads(body)]
+    return [json.loads(line[6:]) for line in body.splitlines() if line.startswith(b"data: {")]
 
 
 def visit(server, cases, seed):
@@ -50,11 +81,12 @@ def visit(server, cases, seed):
             connection.sendall(message(body, path))
             with response_on(connection) as response:
                 assert response.status == 200, response.read()
-                answer = gathered(events(response) if body["stream"] else [json.load(response)])
+                answer = gathered(objects_in(response.read()))
             assert answer[0] == texts
             assert answer[1] == pytest.approx(logprobs, abs=1e-4)
         elif kind == "leaves":
-            connection.sendall(message(body | {"max_tokens": 200, "stop": []}, path))
+            limit = "max_output_tokens" if "input" in body else "max_tokens"
+            connection.sendall(message(body | {limit: 200, "stop": []}, path))
             for _ in range(choose.randint(0, 3) if body["stream"] else 0):
                 connection.recv(100)
             connection.setsockopt(
@@ -72,12 +104,13 @@ def visit(server, cases, seed):
     return kind
 
 
+@NEEDS_GRAMMAR
 def test_soak(chat_model, request):
-    with Server(chat_model, max_sequences=1) as alone:
+    with Server(chat_model, chat_template=TEMPLATE, max_sequences=1) as alone:
         cases = [(*asked, gathered([alone.ask(*asked)])) for asked in map(good_request, range(300))]
     kinds, megabytes = collections.Counter(), []
     with (
-        Server(chat_model, cache_tokens=2048, max_queue=2048) as server,
+        Server(chat_model, chat_template=TEMPLATE, cache_tokens=2048, max_queue=2048) as server,
         ThreadPoolExecutor(CLIENTS) as clients,
     ):
         process = Path(f"/proc/{server.process.pid}")

@@ -16,7 +16,9 @@
 #include "runs/training/plan.h"
 #include "server/reply.h"
 #include "server/request_reader.h"
+#include "server/response_writer.h"
 #include "tests/support/files.h"
+#include "tests/support/templates.h"
 
 namespace backspool {
 namespace {
@@ -170,6 +172,69 @@ void read_http(std::string_view bytes) {
   require(requests_in(7) == whole, "in pieces, these are other requests: {}", whole);
 }
 
+const ModelSource& source_with_tools() {
+  static const ModelSource kSource = source_with_template("tests/fixtures/templates/json.jinja");
+  return kSource;
+}
+
+void read_response_request(std::string_view bytes) {
+  static const server::ApiReader kReader(source_with_tools(), "model", {}, 1024, 64);
+  const server::ApiRequest asked = kReader.response(bytes);
+  server::ResponseWriter writer(asked, "model");
+  TextUpdate update{{}, R"(<think>a</think>b<call>{"name": "f"}</call>)"};
+  update.finish = Finish::stop;
+  writer.add(update);
+  require(writer.is_finished() && JsonValue::accept(writer.whole()), "the response is not whole");
+}
+
+/// A model's reply, under each form of call. It must read the same however it is cut into pieces.
+/// One in which no form finds a call counts as refused.
+void read_reply(std::string_view bytes) {
+  static const std::vector<GenerationRequest> kRequests = [] {
+    SampleOptions options;
+    options.seed = 0;
+    options.reply.tools = R"([{"type": "function", "function": {"name": "find", "parameters": {
+        "properties": {"zip": {"type": "string"}}}}}])";
+    std::vector<GenerationRequest> requests;
+    for (const fs::path& file : fs::directory_iterator("tests/fixtures/templates"))
+      requests.push_back(RequestMaker(source_with_template(file), "").from_prompt(options, "a"));
+    return requests;
+  }();
+  const std::string text = repaired(bytes);
+  bool has_call = false;
+  for (const GenerationRequest& request : kRequests) try {
+      const ReplyParts whole = parse_in_pieces(request, text, text.size());
+      for (const size_t piece : {1, 7}) {
+        require(described(parse_in_pieces(request, text, piece)) == described(whole),
+                "in pieces, this is another reply: {}", text);
+      }
+      for (const ParsedCall& call : whole.calls)
+        require(JsonValue::parse(call.arguments).is_object(), "these are no arguments");
+      has_call = has_call || !whole.calls.empty();
+    } catch (const InputError& error) {
+      fail("a reply is never refused: {}", error.what());
+    }
+  if (!has_call) refuse("it has no call");
+}
+
+/// A schema or a regex. The grammar of one that is taken must compile.
+void read_format(std::string ReplyOptions::*format, std::string_view bytes) {
+  if (format == &ReplyOptions::json_schema && !bytes.starts_with('{'))
+    refuse("it would name a file");
+  SampleOptions options;
+  options.seed = 0;
+  options.reply.*format = bytes;
+  options.reply.is_compiled_later = true;
+  GenerationRequest request = RequestMaker(source_with_tools(), "").from_text(options, "a");
+  try {
+    compile_constraint(request, source_with_tools());
+  } catch (const InputError& error) {
+    const bool lacks_plugin =
+        std::string_view(error.what()).find("this build has no") != std::string::npos;
+    require(lacks_plugin, "{}, of {}", error.what(), bytes);
+  }
+}
+
 /// A body, for each route that takes it. One that is taken must have an answer in JSON.
 void read_request(std::string_view bytes) {
   static const server::ApiReader kReader = [] {
@@ -181,6 +246,7 @@ void read_request(std::string_view bytes) {
   }();
   if (bytes.find("\"tokens\"") != std::string_view::npos) return void(kReader.detokenize(bytes));
   if (bytes.find("add_special") != std::string_view::npos) return void(kReader.tokenize(bytes));
+  if (bytes.find("\"input\"") != std::string_view::npos) return read_response_request(bytes);
   const bool is_chat = bytes.find("messages") != std::string_view::npos;
   const server::ApiRequest asked = is_chat ? kReader.chat(bytes) : kReader.completion(bytes);
   server::Reply reply(asked, kReader.tokenizer(), kReader.model_name());
@@ -212,6 +278,9 @@ bool is_accepted(std::string_view reader, std::string_view bytes) {
       {"template", read_template},
       {"http", read_http},
       {"request", read_request},
+      {"reply", read_reply},
+      {"schema", [](std::string_view bytes) { read_format(&ReplyOptions::json_schema, bytes); }},
+      {"regex", [](std::string_view bytes) { read_format(&ReplyOptions::regex, bytes); }},
       {"text", [](std::string_view bytes) { read_data("unnamed", bytes); }},
       {"compressed", [](std::string_view bytes) { read_data("data.txt", bytes); }},
       {"jsonl", [](std::string_view bytes) { read_data("data.jsonl", bytes); }},

@@ -90,6 +90,61 @@ def test_text_stays_text(page, chat_model):
         assert page.locator("img, b").count() == 0
 
 
+MARKDOWN = """# A *title*
+Some **bold `<b>`** text, a snake_case_name, [a link](https://example.org/a)
+and [a trap](javascript:alert(1)) ![a picture](https://example.org/p.png)
+
+2. Two
+   - inner
+3. Three
+
+| A | B |
+|---|---|
+| 1 | `2` |
+
+```html
+<script>document.title = 1</script> **as is**
+```"""
+
+
+def test_it_shows_markdown_folds_reasoning_copies_and_retries(page, chat_model):
+    asked = []
+
+    def say(route):
+        asked.append(route.request.post_data_json["messages"])
+        deltas = [{"reasoning_content": MARKUP}, *({"content": c} for c in MARKDOWN)]
+        events = [json.dumps({"choices": [{"delta": delta}]}) for delta in deltas]
+        route.fulfill(body="".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]))
+
+    def copied(button):
+        button.click()
+        return page.evaluate("navigator.clipboard.readText()")
+
+    page.route("**/chat/completions", say)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    with Server(chat_model) as server:
+        page.goto(server.url)
+        reply_to(page, "one")
+        code = "<script>document.title = 1</script> **as is**"
+        shown = {"h2 em": "title", "strong code": "<b>", "ol ul li": "inner", "td code": "2"}
+        for selector, text in (shown | {"pre": code}).items():
+            assert page.inner_text(f".assistant {selector}") == text
+        assert "snake_case_name" in page.inner_text(".assistant")
+        links = [link.get_attribute("href") for link in page.locator("main a").all()]
+        assert links == ["https://example.org/a", "https://example.org/p.png"]
+        assert page.locator("main :is(img, b, script)").count() == 0
+        expect(page.locator(".reasoning p")).to_be_hidden()
+        page.get_by_text("Reasoning").click()
+        assert page.inner_text(".reasoning p") == MARKUP
+        assert copied(page.locator("figure .copy")) == code
+        assert copied(page.locator("footer .copy")) == MARKDOWN
+        reply_to(page, "two")
+        page.get_by_role("button", name="Retry").click()
+        until(lambda: page.inner_text("#send") == "Send" and len(asked) == 3)
+        assert asked[1] == asked[2] == turns("one", MARKDOWN, "two")
+        assert page.locator(".assistant").count() == 2
+
+
 def test_it_asks_for_a_key_and_continues_text_without_a_template(page, chat_model):
     shutil.copytree(chat_model, "base", ignore=shutil.ignore_patterns("*.jinja"))
     with Server("base", api_key="right", temperature=0, context=64) as server:

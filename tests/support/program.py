@@ -131,4 +131,7 @@ def stand_in_cards(ages):
 
 BACKENDS = {backend["backend"]: backend for backend in rows("info")}
 DEVICES = [name for name, backend in BACKENDS.items() if backend["devices"]]
+NEEDS_GRAMMAR = pytest.mark.skipif(
+    not (PROGRAM.parent / "libbackspool_grammar.so").exists(), reason="this build has no XGrammar"
+)
 HAS_MPI = shutil.which("mpirun") and BACKENDS["mpi"]["available"]

@@ -1,0 +1,33 @@
+# XGrammar turns schemas and patterns into masks. No distribution has its headers, so its source
+# package is fetched from PyPI. Without a network, name a copy of that file in XGRAMMAR_ARCHIVE.
+begin_part(GRAMMAR)
+set(xgrammar_name xgrammar-0.2.9)
+set(xgrammar_sha256 87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90)
+set(xgrammar_url
+    https://files.pythonhosted.org/packages/3a/2f/5bf8e8fa6619cff534932f79b0abc81a417d354bc5093252c1a6081d0a93/${xgrammar_name}.tar.gz)
+set(XGRAMMAR_ARCHIVE "$ENV{XGRAMMAR_ARCHIVE}" CACHE FILEPATH "A copy of ${xgrammar_name}.tar.gz")
+
+set(xgrammar ${PROJECT_BINARY_DIR}/${xgrammar_name})
+if(NOT EXISTS ${xgrammar}/unpacked)
+  set(archive ${XGRAMMAR_ARCHIVE})
+  if(NOT archive)
+    set(archive ${xgrammar}.tar.gz)
+    file(DOWNLOAD ${xgrammar_url} ${archive} STATUS status TLS_VERIFY ON INACTIVITY_TIMEOUT 30)
+    list(POP_FRONT status has_failed)
+    if(has_failed)
+      give_up_part(GRAMMAR "${xgrammar_url} could not be fetched (${status}); name a copy in XGRAMMAR_ARCHIVE")
+    endif()
+  endif()
+  file(SHA256 ${archive} digest)
+  if(NOT digest STREQUAL xgrammar_sha256)
+    message(FATAL_ERROR "${archive} is not ${xgrammar_name}.tar.gz, whose SHA-256 is ${xgrammar_sha256}")
+  endif()
+  file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${PROJECT_BINARY_DIR})
+  file(TOUCH ${xgrammar}/unpacked)
+endif()
+add_subdirectory(cmake/xgrammar)
+
+add_plugin(grammar framework/grammar/xgrammar/plugin.cpp)
+target_link_libraries(backspool_grammar PRIVATE xgrammar)
+target_link_options(backspool_grammar PRIVATE LINKER:--gc-sections)
+install(FILES ${xgrammar}/LICENSE ${xgrammar}/NOTICE DESTINATION share/doc/backspool/xgrammar COMPONENT program)

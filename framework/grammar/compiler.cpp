@@ -1,0 +1,122 @@
+#include "framework/grammar/compiler.h"
+
+#include <omp.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <future>
+#include <list>
+#include <mutex>
+
+#include "framework/core/error.h"
+#include "framework/core/host_limits.h"
+#include "framework/core/plugins.h"
+#include "framework/grammar/schema_grammar.h"
+#include "framework/grammar/xgrammar/plugin.h"
+
+namespace backspool {
+namespace {
+
+std::vector<std::string> tokens_for_grammars(const Tokenizer& tokenizer, int64_t vocab_size) {
+  std::vector<std::string> tokens(vocab_size);
+  for (int32_t id = 0; id < vocab_size; ++id) {
+    const std::string_view bytes = tokenizer.bytes_of(id);
+    if (bytes.find(kSpecialMark) == std::string_view::npos) tokens[id] = bytes;
+  }
+  for (const ListedToken& added : tokenizer.added_tokens()) {
+    if (added.is_special && added.token.id < vocab_size)
+      tokens[added.token.id] = kSpecialMark + added.token.text;
+  }
+  return tokens;
+}
+
+/// One for each vocabulary, for as long as its tokenizer lives.
+class GrammarCompilers {
+ public:
+  static GrammarCompilers& all() {
+    static GrammarCompilers compilers;
+    return compilers;
+  }
+
+  std::shared_ptr<GrammarCompiler> find(const std::shared_ptr<const Tokenizer>& tokenizer,
+                                        int64_t vocab_size) {
+    const std::scoped_lock lock(lock_);
+    entries_.remove_if([](const Entry& entry) { return entry.tokenizer.expired(); });
+    for (const Entry& entry : entries_) {
+      if (entry.tokenizer.lock() == tokenizer && entry.vocab_size == vocab_size)
+        return entry.compiler;
+    }
+    return nullptr;
+  }
+
+  std::shared_ptr<GrammarCompiler> open(const std::shared_ptr<const Tokenizer>& tokenizer,
+                                        int64_t vocab_size) {
+    const std::scoped_lock opening(opening_);
+    if (auto known = find(tokenizer, vocab_size)) return known;
+    const int threads = std::clamp(std::min(omp_get_num_procs(), cpu_quota()) / 4, 1, 8);
+    std::shared_ptr<GrammarCompiler> compiler =
+        plugin().open(tokens_for_grammars(*tokenizer, vocab_size), threads);
+    const std::scoped_lock lock(lock_);
+    entries_.push_back({tokenizer, vocab_size, compiler});
+    return compiler;
+  }
+
+ private:
+  struct Entry {
+    std::weak_ptr<const Tokenizer> tokenizer;
+    int64_t vocab_size;
+    std::shared_ptr<GrammarCompiler> compiler;
+  };
+
+  static const GrammarPlugin& plugin() try {
+    return load_plugin<GrammarPlugin>("grammar");
+  } catch (const Error& error) {
+    refuse("a reply cannot be constrained: {}; build with BACKSPOOL_GRAMMAR=ON", error.what());
+  }
+
+  std::mutex opening_;  ///< Reading a vocabulary is slow, and `find` must not wait for it.
+  std::mutex lock_;
+  std::list<Entry> entries_;
+};
+
+}  // namespace
+
+Ebnf grammar_for(const Tokenizer& tokenizer) {
+  std::vector<std::string> special;
+  for (const ListedToken& added : tokenizer.added_tokens()) {
+    if (added.is_special) special.push_back(added.token.text);
+  }
+  return Ebnf(std::move(special));
+}
+
+std::string schema_expression(Ebnf& grammar, std::string_view schema) {
+  const JsonValue root = parse_schema(schema, "the schema");
+  const auto value = SchemaGrammar(grammar).value(Schema(root));
+  if (!value) refuse("no value can obey the schema");
+  return *value;
+}
+
+std::string regex_expression(Ebnf& grammar, const std::string& pattern) {
+  const auto text = string_expression(grammar, {.pattern = pattern}, {});
+  if (!text) refuse("no text can match the pattern");
+  return *text;
+}
+
+std::shared_ptr<const Constraint> cached_grammar(const std::shared_ptr<const Tokenizer>& tokenizer,
+                                                 int64_t vocab_size, const std::string& ebnf) {
+  const auto compiler = GrammarCompilers::all().find(tokenizer, vocab_size);
+  return compiler ? compiler->find(ebnf) : nullptr;
+}
+
+std::shared_ptr<const Constraint> compile_grammar(const std::shared_ptr<const Tokenizer>& tokenizer,
+                                                  int64_t vocab_size, const std::string& ebnf) {
+  if (auto cached = cached_grammar(tokenizer, vocab_size, ebnf)) return cached;
+  // On Linux, niceness is a thread's own, and the threads that XGrammar starts inherit it.
+  const auto compile = [&] {
+    [[maybe_unused]] const int niceness = nice(5);
+    return GrammarCompilers::all().open(tokenizer, vocab_size)->compile(ebnf);
+  };
+  return std::async(std::launch::async, compile).get();
+}
+
+}  // namespace backspool

@@ -1,0 +1,25 @@
+// From a grammar to the masks of one tokenizer's tokens.
+#pragma once
+
+#include "framework/generation/constraint.h"
+#include "framework/grammar/ebnf.h"
+#include "framework/tokenizer/tokenizer.h"
+
+namespace backspool {
+
+/// An empty grammar that knows the tokenizer's special tokens.
+Ebnf grammar_for(const Tokenizer& tokenizer);
+
+/// The grammar of the JSON that obeys a schema, and of the texts that a pattern matches whole.
+std::string schema_expression(Ebnf& grammar, std::string_view schema);
+std::string regex_expression(Ebnf& grammar, const std::string& pattern);
+
+/// This may take seconds, on a few threads of low priority. The result is cached for as long as
+/// the tokenizer lives. Any thread may call it.
+std::shared_ptr<const Constraint> compile_grammar(const std::shared_ptr<const Tokenizer>& tokenizer,
+                                                  int64_t vocab_size, const std::string& ebnf);
+/// The same at once, or null if it is not in the cache.
+std::shared_ptr<const Constraint> cached_grammar(const std::shared_ptr<const Tokenizer>& tokenizer,
+                                                 int64_t vocab_size, const std::string& ebnf);
+
+}  // namespace backspool
