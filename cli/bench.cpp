@@ -12,12 +12,13 @@ namespace {
 /// For the job that the arguments name, or for all three.
 std::set<std::string> unused_headings(const std::vector<std::string>& arguments) {
   const auto names = [&](const char* job) { return std::ranges::count(arguments, job) > 0; };
-  std::set<std::string> unused = {"Validation", "Learning rate", "Length", "Logs and checkpoints"};
+  std::set<std::string> unused = {"Validation", "Learning rate", "Length", "Logs and checkpoints",
+                                  "Rewards"};
   if (names("train") || names("infer")) unused.insert("Serving");
   if (names("train") || names("serve")) unused.insert("Inference");
   if (names("train")) unused.insert("Generating");
   if (names("infer") || names("serve"))
-    unused.insert({"Data", "Conversations", "Batches", "Optimizer", "Memory"});
+    unused.insert({"Data", "Conversations", "Batches", "Optimizer", "Memory", "Objective"});
   return unused;
 }
 

@@ -1,4 +1,7 @@
 #include "python/call.h"
+// That comes first, since it has the caster for strings.
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
 
 #include <atomic>
 #include <csignal>
@@ -59,6 +62,28 @@ class Relay final : public Observer {
     const LogEntry entry(metrics);
     on_note(entry.text.substr(0, entry.text.size() - 1));
     if (!failure) tell("evaluation", entry.json);
+  }
+
+  /// Empty unless the listener has rewards. They give their numbers, or say why they cannot.
+  RewardFunction rewards() {
+    if (listener_.attr("rewards").is_none()) return {};
+    return [this](const RewardRequest& request) {
+      const nb::gil_scoped_acquire gil;
+      if (!gil) fail("the interpreter is ending");
+      std::variant<std::string, std::vector<double>> answer;
+      try {
+        nb::list replies;
+        for (const Rollout& r : request.replies)
+          replies.append(nb::make_tuple(r.record, r.prompt, r.completion, r.ids));
+        answer = nb::cast<decltype(answer)>(listener_.attr("rewards")(replies, request.timeout));
+      } catch (
+          const std::exception&) {  // Such as KeyboardInterrupt, which is raised after the save.
+        if (!failure) failure = std::current_exception();
+        answer = "it was interrupted";
+      }
+      if (const auto* cause = std::get_if<std::string>(&answer)) throw Error(*cause);
+      return std::get<std::vector<double>>(answer);
+    };
   }
 
   std::stop_source source;
@@ -132,8 +157,9 @@ void run_for(nb::handle listener, const std::function<void()>& work) {
   {
     std::optional<StopOnCtrlC> ctrl_c;
     if (nb::cast<bool>(listener.attr("stops_on_ctrl_c")())) ctrl_c.emplace(relay.source);
+    const Control control{&relay, relay.source.get_token(), relay.rewards()};
     const nb::gil_scoped_release released;
-    const ControlScope scope({&relay, relay.source.get_token()});
+    const ControlScope scope(control);
     try {
       work();
     } catch (const Stopped& stopped) {

@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 from agents import make_agent_model
+from feedback import make_talkers
 from program import DEVICES, ROOT, attempt, prose
 from serving import make_chat_model
 
@@ -37,6 +38,11 @@ def chat_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def agent_model(tmp_path_factory):
     return make_agent_model(tmp_path_factory.mktemp("agent_model"))
+
+
+@pytest.fixture(scope="session")
+def talkers(tmp_path_factory):
+    return make_talkers(tmp_path_factory.mktemp("talkers"))
 
 
 @pytest.fixture(scope="session")

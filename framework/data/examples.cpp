@@ -317,4 +317,12 @@ Examples read_examples(std::span<const DataFile> files,
   return encoder.take();
 }
 
+Examples encode_examples(const std::function<void(const PieceSink&)>& read,
+                         const std::shared_ptr<const Tokenizer>& tokenizer, const DataRules& rules,
+                         int64_t vocab_size, const std::tm& time) {
+  ExampleEncoder encoder(tokenizer, rules, vocab_size, time);
+  read([&](DocumentPiece record) { encoder.add(std::move(record)); });
+  return encoder.take();
+}
+
 }  // namespace backspool

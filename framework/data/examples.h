@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "framework/core/range.h"
-#include "framework/data/format.h"
+#include "framework/data/documents.h"
 #include "framework/tokenizer/tokenizer.h"
 
 namespace backspool {
@@ -37,5 +37,11 @@ using Examples = std::vector<std::shared_ptr<const Example>>;
 Examples read_examples(std::span<const DataFile> files,
                        const std::shared_ptr<const Tokenizer>& tokenizer, const DataRules& rules,
                        int64_t vocab_size, const std::tm& time);
+
+using PieceSink = std::function<void(DocumentPiece)>;
+/// The same for the records that `read` gives to its sink, in their order.
+Examples encode_examples(const std::function<void(const PieceSink&)>& read,
+                         const std::shared_ptr<const Tokenizer>& tokenizer, const DataRules& rules,
+                         int64_t vocab_size, const std::tm& time);
 
 }  // namespace backspool

@@ -153,9 +153,14 @@ void PageTable::list(BlockTable& blocks, std::span<const int32_t> tokens) {
     // A node that was there keeps its pages, and gets ours for those that it has lost.
     for (int64_t group = 0; group < groups(); ++group) {
       int32_t& page = node->second.pages[group];
-      if (page != 0) continue;
-      page = blocks.groups[group][block];
-      pages_[page].node = node;
+      int32_t& own = blocks.groups[group][block];
+      if (page == 0) {
+        page = own;
+        pages_[page].node = node;
+      } else if (own != 0 && std::ssize(node->first.second) == kPage) {
+        hold(page);  // A whole page never changes, so one copy serves all, and is read once.
+        let_go(std::exchange(own, page));
+      }
     }
     blocks.listed = block * kPage + std::ssize(node->first.second);
     if (blocks.listed == (block + 1) * kPage) blocks.parent = node->second.number;

@@ -63,7 +63,8 @@ class PageTable {
   void reserve(BlockTable& blocks, int64_t tokens);
   /// Frees the pages that no token after these will see.
   void slide(BlockTable& blocks, std::span<const int32_t> tokens);
-  /// Lets others find the block table's first tokens, which are these.
+  /// Lets others find the block table's first tokens, which are these. For a whole page that is
+  /// listed already, it gives up its own.
   void list(BlockTable& blocks, std::span<const int32_t> tokens);
   void release(BlockTable& blocks);
 

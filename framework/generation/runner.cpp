@@ -39,13 +39,15 @@ int64_t Runner::Layout::entries_at() const {
   return adapters_at() + (mixes_adapters ? tokens + picks() : 0);
 }
 
-Runner::Runner(const LanguageModel& model, int64_t pages, int64_t context, int64_t rows)
+Runner::Runner(const LanguageModel& model, int64_t pages, int64_t context, int64_t rows,
+               float temperature)
     : model_(model),
       device_(model.store().device()),
       cache_(device_, model.cache_shape(), pages + 1),
       groups_(model.cache_shape().groups()),
       context_(context),
       rows_(padded_size(rows)),
+      temperature_(temperature),
       drawn_(Tensor::empty(device_, {rows_}, DType::int32)),
       ids_(device_.allocate_pinned(2 * kResultsOfRow * drawn_.bytes())),
       logprobs_(device_.allocate_pinned(2 * kResultsOfRow * drawn_.bytes())) {}
@@ -121,6 +123,11 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
     order.insert(order.end(), padded_size(tokens) - tokens, &padding);
   const auto longer = std::stable_partition(order.begin(), order.end(),
                                             [](const Segment* s) { return s->ids.size() == 1; });
+  // Side by side, sequences that share pages find them in a GPU's L2 cache.
+  if (device_.info().is_gpu) {
+    std::stable_sort(order.begin(), longer,
+                     [](const Segment* a, const Segment* b) { return a->pages[0] < b->pages[0]; });
+  }
   Layout layout{.sequences = std::ssize(order),
                 .singles = longer - order.begin(),
                 .mixes_adapters = model_.adapter_choices() > 1};
@@ -218,7 +225,8 @@ Tensor Runner::forward(const Layout& layout) const {
 }
 
 void Runner::draw(const Layout& layout, const Tensor& hidden) const {
-  const Tensor logits = model_.logits(hidden, adapters_of(layout));
+  const Tensor cooled = temperature_ == 1 ? hidden : scale(hidden, 1 / temperature_);
+  const Tensor logits = model_.logits(cooled, adapters_of(layout));
   backspool::launch(device_, kernel::Sample{.logits = logits.data<float>(),
                                             .table = table_.data<int32_t>(),
                                             .draws_at = layout.draws_at(),

@@ -39,8 +39,9 @@ class Runner {
     ScoredToken of(const kernel::Draw& draw) const;
   };
 
-  /// A pass has at most `rows` draws.
-  Runner(const LanguageModel& model, int64_t pages, int64_t context, int64_t rows);
+  /// A pass has at most `rows` draws. `temperature` divides every logit.
+  Runner(const LanguageModel& model, int64_t pages, int64_t context, int64_t rows,
+         float temperature);
 
   const KvCache& cache() const { return cache_; }
   /// Enqueues a pass, without waiting for the device. If any draw has a mask, `fill_masks` is
@@ -81,6 +82,7 @@ class Runner {
   Device& device_;
   KvCache cache_;
   int64_t groups_, context_, rows_;
+  float temperature_;
   std::vector<int32_t> words_;
   Tensor table_, drawn_;
   // The host is at most one pass ahead, so passes take turns at two of everything pinned.

@@ -77,7 +77,7 @@ Scheduler::Scheduler(const LanguageModel& model, const SchedulerLimits& limits)
       limits_(limits),
       pages_(pages_for(model, limits), model.cache_shape().windows),
       context_(pages_.longest_sequence(context_within(model, limits))),
-      runner_(model, pages_.pages(), context_, limits.sequences + kSpareRows) {}
+      runner_(model, pages_.pages(), context_, limits.sequences + kSpareRows, limits.temperature) {}
 
 int64_t Scheduler::submit(GenerationRequest request) {
   request.check(model_.vocab_size(), context_);

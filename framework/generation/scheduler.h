@@ -17,6 +17,8 @@ struct SchedulerLimits {
   int64_t sequences = 256;   ///< That run at once. Others wait.
   int64_t context = 0;       ///< 0 is the model's, or what the cache holds if that is less.
   int64_t cache_tokens = 0;  ///< 0 is what the sequences could fill, as far as memory is free.
+  /// Divides the model's own logits. Unlike a request's temperature, it shows in the logprobs.
+  float temperature = 1;
 };
 
 struct SchedulerStats {

@@ -1,4 +1,5 @@
 #include "framework/ops/support.h"
+#include "framework/ops/whole_sequences.h"
 
 namespace backspool {
 namespace {
@@ -57,39 +58,17 @@ void take_through_norm(const kernel::Attention& forward, const QueryKeyNorm& nor
              .x = gradient, .out = dbias, .rows = gradient.rows(), .columns = gradient.columns()});
 }
 
-/// As `pick_rows`, where the way back is known: each row of `x` went to the place in `back`, and to
-/// those at which `repeats` names it. So backward mostly gathers, which is faster than scattering.
-Tensor rearranged(const Tensor& x, const Tensor& rows, const Tensor& back,
-                  const Tensor& repeats = {}) {
-  ops::check_ids("attention", back, x.rows());
-  Tensor y = pick_rows(x.view(0, x.shape()), rows);
-  if (!needs_grad(x)) return y;
-  ops::on_gradient(y, [back, repeats, dx = Grad(x)](const Tensor& dy) {
-    const Tensor sums = pick_rows(dy, back);
-    if (repeats) {
-      launch(dy.device(), kernel::EmbeddingBackward{.ids = repeats.data<int32_t>(),
-                                                    .dy = dy,
-                                                    .dtable = sums,
-                                                    .rows = dy.rows(),
-                                                    .width = dy.columns(),
-                                                    .table_rows = sums.rows()});
-    }
-    dx.add(sums);
-  });
-  return y;
-}
-
 }  // namespace
 
 Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies,
                  const LayerCache* cache, const DropoutSite& dropout, const Tensor& added_bias,
                  const QueryKeyNorm& norm, const Packing& packing) {
   check_attention(qkv, shape, frequencies);
-  if (const Packing::Unshared& whole = packing.unshared; whole.tokens) {
-    qkv = rearranged(qkv, whole.tokens, whole.places, whole.repeats);
+  if (packing.unshared.tokens) {
+    qkv = ops::to_whole_sequences(qkv, packing);
     const Tensor out = attention(std::move(qkv), shape, frequencies, cache, dropout, added_bias,
-                                 norm, {whole.positions, packing.following});
-    return rearranged(out, whole.places, whole.firsts);
+                                 norm, {packing.unshared.positions, packing.following});
+    return ops::to_shared_row(out, packing);
   }
   if (packing.positions && cache == nullptr) {
     ops::check_ids("attention", packing.positions, qkv.rows());

@@ -8,6 +8,7 @@ from pathlib import Path
 from backspool import _core
 from backspool._listener import Callback, Listener, Row
 from backspool._model import Model
+from backspool._rewards import Reward, rewarding
 from backspool._settings import Setting, StrPath, keywords, text_of, with_keywords_of
 
 
@@ -41,6 +42,7 @@ def _read(file: Path) -> str:
 def train(
     config: StrPath | None = None,
     *,
+    reward: Reward = None,
     on_step: Callback | None = None,
     on_evaluation: Callback | None = None,
     quiet: bool = False,
@@ -51,10 +53,12 @@ def train(
     `dataset` and `val_dataset` may also be lists of texts or of records. The callbacks get each row
     of metrics.jsonl as it is written. Ctrl-C, or an exception in a callback, is raised once the run
     is saved, and `resume=True` then goes on from there. `quiet` hides notes and progress.
+    `reward` may also be a function, or a list of them, which are called as trl calls them.
     """
     file = "" if config is None else text_of("config", config)
-    listener = Listener(quiet, on_step, on_evaluation)
-    name, step, best_val_loss, seconds = _core.train(file, keywords(settings), listener)
+    with rewarding(reward, settings) as rewards:
+        listener = Listener(quiet, on_step, on_evaluation, rewards=rewards)
+        name, step, best_val_loss, seconds = _core.train(file, keywords(settings), listener)
     out_dir = os.fsdecode(name)
     folder = Path(out_dir).expanduser().absolute()
     metrics = [json.loads(line) for line in _read(folder / "metrics.jsonl").splitlines()]
@@ -73,6 +77,7 @@ def _cell(text: str) -> object:
 def sweep(
     config: StrPath,
     *,
+    reward: Reward = None,
     on_step: Callback | None = None,
     on_evaluation: Callback | None = None,
     quiet: bool = False,
@@ -83,23 +88,27 @@ def sweep(
     A list replaces the values of a swept key. After a stop, the same call goes on from there. The
     rest is as in `train`.
     """
-    listener = Listener(quiet, on_step, on_evaluation)
-    names, *rows = _core.sweep(text_of("config", config), keywords(settings), listener)
+    with rewarding(reward, settings) as rewards:
+        listener = Listener(quiet, on_step, on_evaluation, rewards=rewards)
+        names, *rows = _core.sweep(text_of("config", config), keywords(settings), listener)
     return [dict(zip(names, map(_cell, row), strict=True)) for row in rows]
 
 
 @with_keywords_of("evaluate")
 def evaluate(
-    model: Model | StrPath, *, quiet: bool = False, **settings: Setting
+    model: Model | StrPath, *, reward: Reward = None, quiet: bool = False, **settings: Setting
 ) -> dict[str, float]:
     """Scores a model on text, conversations or a task. `data` may be a list, as in `train`.
 
     A model that is named is loaded for this alone, by default in float32. One that is already
     loaded takes no settings for the device.
     """
-    if isinstance(model, Model):
-        return model._core.evaluate(keywords(settings), Listener(quiet or model._quiet))
-    return _core.evaluate(text_of("model", model), keywords(settings), Listener(quiet))
+    with rewarding(reward, settings) as rewards:
+        if isinstance(model, Model):
+            listener = Listener(quiet or model._quiet, rewards=rewards)
+            return model._core.evaluate(keywords(settings), listener)
+        listener = Listener(quiet, rewards=rewards)
+        return _core.evaluate(text_of("model", model), keywords(settings), listener)
 
 
 @with_keywords_of("export")

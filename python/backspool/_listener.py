@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from backspool._rewards import Rewards
+
 Row = dict[str, Any]
 Callback = Callable[[Row], object]
 
@@ -93,7 +95,9 @@ class Listener:
         on_step: Callback | None = None,
         on_evaluation: Callback | None = None,
         seen: set[str] | None = None,
+        rewards: Rewards | None = None,
     ) -> None:
+        self.rewards = rewards
         self._quiet, self._seen = quiet, seen
         self._on_step, self._on_evaluation = on_step, on_evaluation
         self._bar: Lines | None = None

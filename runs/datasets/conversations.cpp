@@ -35,19 +35,6 @@ std::string shown_run(const Tokenizer& tokenizer, std::span<const int32_t> ids) 
   return replaced(replaced(repaired(text), "\n", "\\n"), "\r", "\\r");
 }
 
-std::string with_marks(const Example& example, const Tokenizer& tokenizer) {
-  constexpr size_t kEnoughText = 3000;
-  std::string text;
-  int64_t end = 0;
-  for (int64_t first = 0; first < example.size() && text.size() < kEnoughText; first = end) {
-    while (end < example.size() && example.counts[end] == example.counts[first]) ++end;
-    const std::string run =
-        shown_run(tokenizer, std::span(example.ids).subspan(first, end - first));
-    text += example.counts[first] ? "⟦" + run + "⟧" : run;
-  }
-  return end < example.size() ? text + " …" : text;
-}
-
 std::string line_on(std::string_view name, const ExampleSplit& split, const PackedExamples& rows) {
   if (split.examples.empty()) return fmt::format("{}: nothing", name);
   int64_t tokens = 0, counted = 0;
@@ -61,9 +48,22 @@ std::string line_on(std::string_view name, const ExampleSplit& split, const Pack
                      100 * rows.fullness());
 }
 
-/// How many examples each file gives to validation. A file that is too small to give one of its own
-/// shares a tail with the others of its kind.
-std::vector<int64_t> tails_of(const std::vector<Examples>& files, double fraction) {
+}  // namespace
+
+std::string with_marks(const Example& example, const Tokenizer& tokenizer) {
+  constexpr size_t kEnoughText = 3000;
+  std::string text;
+  int64_t end = 0;
+  for (int64_t first = 0; first < example.size() && text.size() < kEnoughText; first = end) {
+    while (end < example.size() && example.counts[end] == example.counts[first]) ++end;
+    const std::string run =
+        shown_run(tokenizer, std::span(example.ids).subspan(first, end - first));
+    text += example.counts[first] ? "⟦" + run + "⟧" : run;
+  }
+  return end < example.size() ? text + " …" : text;
+}
+
+std::vector<int64_t> tails_of(const std::vector<int64_t>& sizes, double fraction) {
   // A tail is rounded up, but for the error in such as 0.1 x 30. It leaves something to train on.
   const auto tail_of = [&](int64_t size) {
     const auto tail =
@@ -72,16 +72,13 @@ std::vector<int64_t> tails_of(const std::vector<Examples>& files, double fractio
   };
   std::vector<int64_t> tails;
   int64_t pooled = 0;
-  for (const Examples& file : files) {
-    const int64_t size = std::ssize(file);
+  for (const int64_t size : sizes) {
     const bool is_small = fraction * static_cast<double>(size) < 1;
     tails.push_back(is_small ? tail_of(pooled + size) - tail_of(pooled) : tail_of(size));
     if (is_small) pooled += size;
   }
   return tails;
 }
-
-}  // namespace
 
 void ExampleSplit::add(const std::shared_ptr<const Example>& example, int64_t length) {
   const std::vector<int64_t>& ends = example->reply_ends;
@@ -146,8 +143,12 @@ ConversationData::ConversationData(const DataSpec& spec, const std::vector<Entry
       if (has_tails || files.empty()) files.emplace_back();
       files.back().insert(files.back().end(), file.begin(), file.end());
     }
-    for (Examples& file : files) file = pieces_of(file);
-    const std::vector<int64_t> tails = tails_of(files, fraction);
+    std::vector<int64_t> sizes;
+    for (Examples& file : files) {
+      file = pieces_of(file);
+      sizes.push_back(std::ssize(file));
+    }
+    const std::vector<int64_t> tails = tails_of(sizes, fraction);
     const size_t first = train.examples.size();
     for (size_t file = 0; file < files.size(); ++file) {
       const int64_t kept = std::ssize(files[file]) - tails[file];

@@ -12,6 +12,13 @@
 
 namespace backspool {
 
+/// How many examples each file of these sizes gives to validation. A file that is too small to give
+/// one of its own shares a tail with the others of its kind.
+std::vector<int64_t> tails_of(const std::vector<int64_t>& sizes, double fraction);
+
+/// Its text on one line, with the tokens that count between marks.
+std::string with_marks(const Example& example, const Tokenizer& tokenizer);
+
 /// Examples that fit `block_size`, and that each have a token that counts.
 struct ExampleSplit {
   /// A conversation that is too long is cut after its last whole reply.

@@ -75,16 +75,6 @@ std::string summary_of(const TrainingData& data, const std::vector<DataFile>& fi
                      tokenizer.empty() ? "with no tokenizer" : "by the tokenizer " + tokenizer);
 }
 
-/// The time in a saved fingerprint, or else the first rank's local time at `now`.
-int64_t time_for_template(std::string_view saved, std::time_t now) {
-  std::tm local{};
-  uint32_t seconds =
-      Group::world().from_first(static_cast<uint32_t>(timegm(localtime_r(&now, &local))));
-  if (const size_t at = saved.find('@'); at != std::string_view::npos)
-    std::from_chars(saved.data() + at + 1, saved.data() + saved.size(), seconds);
-  return seconds;
-}
-
 /// Of an entry of `val_dataset`: its validation split, or else all that is not named for training.
 std::vector<DataFile> files_to_validate_on(const DatasetEntry& entry) {
   if (!entry.validation.empty()) return entry.validation;
@@ -105,6 +95,15 @@ std::string digests_in(std::string_view fingerprint) {
 }
 
 }  // namespace
+
+int64_t time_for_template(std::string_view saved, std::time_t now) {
+  std::tm local{};
+  uint32_t seconds =
+      Group::world().from_first(static_cast<uint32_t>(timegm(localtime_r(&now, &local))));
+  if (const size_t at = saved.find('@'); at != std::string_view::npos)
+    std::from_chars(saved.data() + at + 1, saved.data() + saved.size(), seconds);
+  return seconds;
+}
 
 std::vector<DatasetEntry> find_data(const std::vector<std::string>& names, const DataRules& rules) {
   std::vector<DatasetEntry> entries = find_dataset(names, rules);
@@ -150,8 +149,9 @@ bool tells_of_old_splits(std::string_view fingerprint) {
 
 std::string TrainingData::fingerprint() const {
   const std::string_view splits = has_old_splits ? "+" : "";
-  if (conversations) {
-    return fmt::format("{}:{:016x}{}{}", kRule, conversations->digest, splits,
+  if (conversations || records_digest) {
+    return fmt::format("{}:{:016x}{}{}", kRule,
+                       records_digest ? *records_digest : conversations->digest, splits,
                        template_time ? fmt::format("@{}", *template_time) : "");
   }
   return fmt::format("{}:{:016x}-{:016x}-{:016x}-{:016x}{}", kRule, train.fingerprint(),

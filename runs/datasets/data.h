@@ -17,6 +17,9 @@ int rule_of_fingerprint(std::string_view fingerprint);
 /// Whether that is the fingerprint of a run whose files are divided by `SplitNames::of_shards`.
 bool tells_of_old_splits(std::string_view fingerprint);
 
+/// The time in a saved fingerprint, or else the first rank's local time at `now`.
+int64_t time_for_template(std::string_view saved, std::time_t now);
+
 struct TrainingData {
   /// It rises whenever a release reads the same files otherwise. Only the latest rule is kept.
   static constexpr int kRule = 3;
@@ -32,6 +35,9 @@ struct TrainingData {
   /// Null unless a record is a conversation. The streams are then only for reports: `train` has the
   /// examples' tokens, and `validation` those that count.
   std::shared_ptr<const ConversationData> conversations;
+  /// Of pairs or prompts, which are held elsewhere. The streams then have their tokens, for
+  /// reports.
+  std::optional<uint64_t> records_digest;
   int32_t end_of_turn = -1;  ///< Of their chat template.
   /// What a template that tells the date took for the local time, in seconds. The fingerprint has
   /// it, so that a run resumes on the same tokens on another day.

@@ -6,7 +6,9 @@
 #include "framework/engine/evaluator.h"
 #include "framework/engine/tasks.h"
 #include "runs/datasets/data.h"
+#include "runs/evaluation/feedback_tasks.h"
 #include "runs/evaluation/scored_text.h"
+#include "runs/feedback/pairs.h"
 #include "runs/loading/named_template.h"
 #include "runs/loading/run_state.h"
 #include "runs/settings/data_keys.h"
@@ -67,8 +69,9 @@ void adopt_template_of(const ModelSource& run, ModelSource& model) {
   model.set_chat_template(run.tokenizer->chat_settings().templates.empty() ? "none" : run.name);
 }
 
-TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& source,
-                              const ModelSource* data_run, int64_t context) {
+/// The data to score, and the state of the run that it is scored for, if there is one.
+std::pair<DataSpec, RunState> data_to_score(const EvalOptions& options, const ModelSource& source,
+                                            const ModelSource* data_run, int64_t context) {
   if (options.data.empty() && !options.chat_template.empty())
     refuse("a run's own data goes through its own chat template; give --data");
   const std::optional<RunState> run = state_of_run(data_run != nullptr ? *data_run : source);
@@ -88,6 +91,12 @@ TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& sou
   spec.block_size = options.data.empty() && !options.context
                         ? std::min(spec.block_size.value_or(context), source.spec.context)
                         : context;
+  return {spec, state};
+}
+
+TokensToScore tokens_to_score(const EvalOptions& options, const ModelSource& source,
+                              const ModelSource* data_run, int64_t context) {
+  const auto [spec, state] = data_to_score(options, source, data_run, context);
   const TrainingData data =
       DataLoader().load(spec, with_chat_template(source.tokenizer, options.chat_template),
                         source.spec.vocab_size, options.data.empty() ? state.data_fingerprint : "");
@@ -236,6 +245,53 @@ Evaluation prepare_task(const EvalOptions& options, const ModelSource& source, i
   }};
 }
 
+/// Of a task on pairs or prompts; nothing if it is not one.
+std::optional<Evaluation> prepare_feedback(EvalOptions options, ModelSource source,
+                                           const ModelSource* data_run) {
+  const bool generates = options.task == "generate", is_own = options.data.empty();
+  if (!generates && (options.reward.is_set() || options.max_new_tokens || !options.replies.empty()))
+    refuse("a reward, max_new_tokens and replies are for --task generate");
+  if (!generates && options.task != "loss") return std::nullopt;
+  const int64_t context = options.context.value_or(source.spec.context);
+  const auto [spec, run] = data_to_score(options, source, data_run, context);
+  const std::string objective = is_own ? run.value_of("objective") : "";
+  const bool has_prompts = objective == "grpo" || (is_own && run.rollouts_bytes > 0);
+  if (!generates && has_prompts)
+    refuse("the run in {} has only prompts; give --task generate, or --data",
+           source.folder.string());
+  const auto first = is_own || generates ? std::nullopt : first_record(spec);
+  const bool has_pairs =
+      objective == "dpo" || (first && is_pair(*first) && spec.data_rules.completion_field.empty());
+  if (!generates && !has_pairs) return std::nullopt;
+
+  const bool is_held_out = options.split == "val" || (options.split == "auto" && is_own);
+  RecordChoice records{spec, "", !is_held_out, options.split != "train"};
+  if (is_own && data_run == nullptr && has_prompts == generates)
+    records.saved = run.data_fingerprint;
+  source.tokenizer = with_chat_template(source.tokenizer, options.chat_template);
+  if (!generates) {
+    return Evaluation{[score = prepare_pairs(options, source, records)](const LanguageModel& model,
+                                                                        Divergence* other) {
+      return score(model, other != nullptr ? &other->reference : nullptr);
+    }};
+  }
+  if (!options.reference.empty())
+    refuse("the task generate takes no reference; repeat -m to compare");
+  records.data.block_size = context;
+  options.reward.adopt_function();
+  // A checkpoint may come from anyone, so its reward_command is never taken.
+  if (const std::string own = run.value_of("reward");
+      has_prompts && !options.reward.is_set() && own != "function") {
+    options.reward.reward = own;
+    options.reward.answer_field = run.value_of("answer_field");
+  }
+  if (has_prompts && !options.max_new_tokens)
+    options.max_new_tokens =
+        Json::parse(run.value_of("max_new_tokens"), "max_new_tokens").integer(1, INT32_MAX);
+  return Evaluation{[score = prepare_generation(options, source, records)](
+                        const LanguageModel& model, Divergence* /*none*/) { return score(model); }};
+}
+
 /// The model that `reference` names, if it names one.
 class Reference {
  public:
@@ -279,6 +335,7 @@ class Reference {
     if (!loaded_) loaded_.emplace(*source_, runtime_, false);
     Divergence sums{*loaded_->network};
     Scores scores = evaluation.score(model, &sums);
+    if (sums.tokens == 0) return scores;
     check_scored(sums.kl, source_->folder);
     const auto tokens = static_cast<double>(sums.tokens);
     scores.all.push_back({"kl_divergence", sums.kl / tokens});
@@ -297,6 +354,7 @@ Evaluation prepare_evaluation(const EvalOptions& options, const ModelSource& mod
   if (options.context > model.spec.context)
     refuse("context is {}, but that of {} is {}", *options.context, model.name, model.spec.context);
   const ModelSource source = reference.matched(model, options.context);
+  if (const auto feedback = prepare_feedback(options, source, data_run)) return *feedback;
   const int64_t context = options.context.value_or(std::min(source.spec.context, kDefaultContext));
   return options.task == "loss" ? prepare_loss(options, source, data_run, context)
                                 : prepare_task(options, source, context);
@@ -310,13 +368,19 @@ void EvalOptions::add_options(Options& options) {
   add_data_options(data_rules, options);
   add_conversation_options(data_rules, chat_template, options);
   const Heading scoring(options, "Scoring");
-  options.add("task", &task, "how to score").one_of({"loss", "lambada", "hellaswag", "choices"});
+  options.add("task", &task, "how to score")
+      .one_of({"loss", "lambada", "hellaswag", "choices", "generate"});
   options.add("reference", &reference, "a model to measure the divergence from");
   options.add("split", &split, "for loss; auto is all of --data, or a run's val")
       .one_of({"auto", "all", "train", "val"});
   options.add("limit", &limit, "at most this many examples, or for loss, tokens").at_least(1);
   options.add("context", &context, "inputs in a window [the model's, at most 2048]").at_least(1);
   options.add("stride", &stride, "between the starts of windows [context]").at_least(1);
+  reward.add_options(options);
+  const Heading rewards(options, "Rewards");
+  options.add("max_new_tokens", &max_new_tokens, "tokens in a reply [512, or the run's]")
+      .between(1, INT32_MAX);
+  options.add("replies", &replies, "a file to keep them in, with their rewards").not_empty();
 }
 
 Scores evaluate_loaded(const LoadedModel& model, const EvalOptions& options) {
@@ -328,6 +392,8 @@ Scores evaluate_loaded(const LoadedModel& model, const EvalOptions& options) {
 void evaluate_each(const std::vector<std::string>& names, const EvalOptions& options,
                    const Runtime& runtime, const std::function<void(size_t, const Scores&)>& use) {
   const ThreadScope threads(runtime);
+  if (names.size() > 1 && !options.replies.empty())
+    refuse("replies holds those of one model; name only one");
   Reference reference(options.reference, runtime);
   std::vector<std::pair<ModelSource, Evaluation>> jobs;
   std::vector<ModelSource> sources;

@@ -8,6 +8,7 @@
 
 #include "framework/data/rules.h"
 #include "runs/evaluate.h"
+#include "runs/feedback/reward.h"
 #include "runs/loading/model_source.h"
 
 namespace backspool {
@@ -17,6 +18,9 @@ struct EvalOptions {
   DataRules data_rules;
   std::string reference, chat_template, task = "loss", split = "auto";
   std::optional<int64_t> limit, context, stride;
+  RewardSpec reward;
+  std::optional<int64_t> max_new_tokens;
+  std::string replies;
 
   void add_options(Options& options);
 };

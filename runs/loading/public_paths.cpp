@@ -43,6 +43,7 @@ bool stands_for(const std::string& published, const std::string& local) {
 }  // namespace
 
 RunState for_publishing(RunState state) {
+  std::erase_if(state.config, [](const Setting& s) { return s.key == "reward_command"; });
   for (Setting& setting : state.config)
     std::ranges::transform(setting.values, setting.values.begin(), public_value);
   return state;

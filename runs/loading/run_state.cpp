@@ -19,6 +19,9 @@ RunState RunState::read(const fs::path& checkpoint) {
                  json["data_fingerprint"].string()};
   state.base_fingerprint = json["base_fingerprint"].string("");
   state.first_weights = json["first_weights"].string("");
+  state.frozen_weights = json["frozen_weights"].string("");
+  state.rollouts_bytes = json["rollouts_bytes"].integer(0, INT64_MAX, 0);
+  state.owes_evaluation = json["owes_evaluation"].boolean(false);
   state.best_rows = json["best_rows"].integer(0, INT64_MAX, 0);
   state.hub_model = json["hub_model"].string("");
   for (const auto& [key, values] : json["config"].members()) {
@@ -51,6 +54,9 @@ void RunState::write(const fs::path& checkpoint) const {
                                             {"base_fingerprint", base_fingerprint},
                                             {"hub_model", hub_model},
                                             {"first_weights", first_weights},
+                                            {"frozen_weights", frozen_weights},
+                                            {"rollouts_bytes", rollouts_bytes},
+                                            {"owes_evaluation", owes_evaluation},
                                             {"config", settings}}));
 }
 

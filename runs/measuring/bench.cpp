@@ -9,6 +9,7 @@
 #include "framework/distributed/world.h"
 #include "models/adapter_mix.h"
 #include "models/decoder.h"
+#include "runs/measuring/bench_groups.h"
 #include "runs/measuring/constrained_decoding.h"
 #include "runs/measuring/timing.h"
 #include "runs/settings/config_file.h"
@@ -69,6 +70,8 @@ double median_of(int64_t rounds, const std::function<double()>& measure) {
 }
 
 BenchResults bench_training(const Plan& plan, const BenchOptions& options) {
+  if (plan.config.objective.takes_groups()) return bench_groups(plan, options);
+  check_objective_keys(plan.config);
   const Stopwatch startup;
   const ComputeScope compute(plan.config.runtime);
   Device& device = compute.announced();
@@ -93,7 +96,9 @@ BenchResults bench_training(const Plan& plan, const BenchOptions& options) {
                         {"step_ms", seconds * 1e3},
                         {"startup_s", startup_seconds},
                         {"peak_gib", static_cast<double>(device.peak_bytes()) / (1 << 30)}}};
-  if (learner.utilization(seconds) > 0)
+  if (!plan.config.objective.is_next_token())
+    results.figures.emplace_back("update_seconds", seconds);
+  else if (learner.utilization(seconds) > 0)
     results.figures.emplace_back("mfu", learner.utilization(seconds));
   if (learner.offloaded != nullptr) {
     const OffloadOptimizer::Traffic all = learner.offloaded->traffic();
@@ -183,7 +188,7 @@ class RandomRequests {
   RandomRequests(const Plan& plan, const BenchOptions& options)
       : vocab_size_(plan.model.spec.vocab_size),
         adapters_(options.adapters.value_or(0)),
-        sampling_{.temperature = static_cast<float>(options.temperature),
+        sampling_{.temperature = static_cast<float>(plan.config.objective.temperature),
                   .top_k = options.top_k.value_or(200),
                   .top_p = static_cast<float>(options.top_p)} {}
 
@@ -300,14 +305,14 @@ BenchResults bench_serving(const Plan& plan, const BenchOptions& options) {
 void BenchOptions::add_options(Options& options) {
   options.add("profile", &profile, "time each kernel");
   options.add("rounds", &rounds, "the median of this many counts").between(1, 1000);
-  const Heading generating(options, "Generating");
+  const Heading sizes(options, "Sizes");
   options
       .add("prompt_tokens", &prompt_tokens,
-           "tokens in a prompt [infer: 1024, on a CPU 512; serve: 576]")
+           "tokens in a prompt [infer: 1024, on a CPU 512; serve: 576; train: 256]")
       .between(1, 1 << 20);
-  options.add("new_tokens", &new_tokens, "tokens to decode [128; infer on a CPU: 16]")
+  options.add("new_tokens", &new_tokens, "tokens to decode [128; infer on a CPU: 16; train: 512]")
       .between(1, 1 << 20);
-  options.add("temperature", &temperature, "infer, serve: as in sample").between(0, 1e6);
+  const Heading generating(options, "Generating");
   options.add("top_k", &top_k, "infer, serve: as in sample [200]").at_least(0);
   options.add("top_p", &top_p, "infer, serve: as in sample").between(1e-9, 1);
   options
@@ -344,6 +349,15 @@ BenchResults bench(const std::string& job, const std::string& name, const Settin
   Plan plan = TrainConfig::from(settings).dataset.empty()
                   ? plan_model(settings, loader, ModelPart::config)
                   : plan_run(settings, loader);
+  ObjectiveSpec& objective = plan.config.objective;
+  if (!has_value(settings, "temperature") && job != "train") objective.temperature = 0.8;
+  if (objective.name == "distill" && options.prompt_tokens) objective.draws_replies = true;
+  if (job == "train" && objective.takes_groups() && plan.config.dataset.empty()) {
+    plan.chosen.clear();
+    // A workload's batch is for text. Here it is the one that a run would choose.
+    if (!has_value(overrides, "batch_size")) plan.chosen.emplace("batch_size");
+    invent_groups(plan, options);
+  }
   if (job == "train") fit_to_memory(plan, placement().size);
   // A fine-tune's other choices, such as its rate, mean nothing here.
   std::erase_if(plan.chosen, [](const std::string& key) { return key != "recompute"; });

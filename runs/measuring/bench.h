@@ -15,7 +15,7 @@ struct BenchOptions {
   bool profile = false;
   std::optional<int64_t> prompt_tokens, context, new_tokens, top_k, adapters;
   int64_t num_samples = 1, clients = 64, rounds = 5;
-  double temperature = 0.8, top_p = 1;
+  double top_p = 1;
   std::string schemas, schema_tokenizer;
 
   void add_options(Options& options);

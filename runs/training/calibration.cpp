@@ -29,6 +29,53 @@ double mean_time(double seconds, const std::function<void()>& work) {
   return count > 0 ? mean_of(count) : first;
 }
 
+/// `each_of` does some work so many times, and gives the mean. This takes about `seconds`.
+double warm_time(const TrainConfig& config, double seconds,
+                 const std::function<double(int64_t)>& each_of) {
+  // On a GPU the first pass tunes and the second captures.
+  double rough = each_of(1);
+  if (config.runtime.find().info().is_gpu) rough = each_of(1);
+  return each_of(std::max<int64_t>(repeats_in(seconds, rough), 1));
+}
+
+double time_evaluation_of_rows(const Plan& plan, NextToken& objective, double glance) {
+  const TrainConfig& config = plan.config;
+  const auto rows = training_sample(plan, config.evaluated_rows());
+  const int64_t most_batches = ceil_div(config.evaluated_rows(), config.batch_size);
+  const auto batches_of = [&](const BatchSource& split, int64_t most) {
+    return std::min(static_cast<double>(most),
+                    std::ceil(static_cast<double>(split.distinct_rows()) /
+                              static_cast<double>(config.batch_size)));
+  };
+  const double batch = warm_time(config, glance, [&](int64_t count) {
+    const Stopwatch watch;
+    objective.estimate_loss(*rows, count * config.batch_size);
+    return watch.seconds() / batches_of(*rows, count);
+  });
+  double evaluation = batch * batches_of(*rows, most_batches);
+  if (plan.data.validation.size() > 0)
+    evaluation +=
+        batch * batches_of(*validation_sample(plan, config.evaluated_rows()), most_batches);
+  return evaluation;
+}
+
+/// To score one of a split's pairs or prompts, among an update's worth.
+double time_of_group(const Plan& plan, Objective& objective, bool is_held_out, double glance) {
+  const int64_t some = std::min(plan.groups(is_held_out), plan.config.batching().sequences());
+  if (some == 0) return 0;
+  return mean_time(glance, [&] { objective.estimate(is_held_out, some); }) /
+         static_cast<double>(some);
+}
+
+double time_evaluation_of_groups(const Plan& plan, Objective& objective, double glance) {
+  double total = 0;
+  for (const bool is_held_out : {false, true}) {
+    const int64_t count = std::min(plan.groups(is_held_out), plan.config.evaluated_rows());
+    total += static_cast<double>(count) * time_of_group(plan, objective, is_held_out, glance);
+  }
+  return total;
+}
+
 /// A folder on the disk that the run will save to.
 struct ScratchFolder {
   explicit ScratchFolder(const fs::path& out_dir)
@@ -83,22 +130,19 @@ RunTimes calibrate(const Plan& plan, double budget, FolderLock& lock) {
   const ComputeScope compute(config.runtime);
   const Stopwatch starting;
   Learner learner(config, plan.model.opened(), {compute.device()}, objective_of(plan));
-  // On a GPU the first pass tunes and the second captures.
-  const int warm_ups = compute.device().info().is_gpu ? 2 : 1;
-  const auto timed = [&](double seconds, const std::function<double(int64_t)>& each_of) {
-    double rough = 0;
-    for (int i = 0; i < warm_ups; ++i) rough = each_of(1);
-    return each_of(std::max<int64_t>(repeats_in(seconds, rough), 1));
-  };
   RunTimes times{.start = starting.seconds()};
   int64_t iter = 0;
-  times.update = timed(std::min(budget / 40, 5.0), [&](int64_t count) {
+  times.update = warm_time(config, std::min(budget / 40, 5.0), [&](int64_t count) {
     return learner.seconds_per_update({std::exchange(iter, iter + count), iter});
   });
 
   lock.acquire();
   const ScratchFolder scratch(expand_home(config.out_dir));
   const double glance = std::min(budget / 200, 1.0);
+  if (plan.pairs && !plan.resumed) {  // The reference scores them all.
+    times.start += static_cast<double>(plan.groups(false) + plan.groups(true)) *
+                   time_of_group(plan, *learner.objective, false, glance);
+  }
   const auto time_a_save = [&](std::optional<DType> dtype) {
     return mean_time(glance, [&] {
       replace_checkpoint(scratch.path / "model", world, [&](const fs::path& folder) {
@@ -123,22 +167,10 @@ RunTimes calibrate(const Plan& plan, double budget, FolderLock& lock) {
   }
   if (config.eval_interval == 0) return times;
 
-  const auto rows = training_sample(plan, config.evaluated_rows());
-  const int64_t most_batches = ceil_div(config.evaluated_rows(), config.batch_size);
-  const auto batches_of = [&](const BatchSource& split, int64_t most) {
-    return std::min(static_cast<double>(most),
-                    std::ceil(static_cast<double>(split.distinct_rows()) /
-                              static_cast<double>(config.batch_size)));
-  };
-  const double batch = timed(glance, [&](int64_t count) {
-    const Stopwatch watch;
-    dynamic_cast<NextToken&>(*learner.objective).estimate_loss(*rows, count * config.batch_size);
-    return watch.seconds() / batches_of(*rows, count);
-  });
-  double evaluation = batch * batches_of(*rows, most_batches);
-  if (has_validation)
-    evaluation +=
-        batch * batches_of(*validation_sample(plan, config.evaluated_rows()), most_batches);
+  const double evaluation =
+      config.objective.takes_groups()
+          ? time_evaluation_of_groups(plan, *learner.objective, glance)
+          : time_evaluation_of_rows(plan, dynamic_cast<NextToken&>(*learner.objective), glance);
   if (!plan.resumed) times.start += evaluation;
   // Any evaluation may find a new best, and each redraws the plot.
   times.pauses.push_back({&config.eval_interval, evaluation + (has_validation ? model_save : 0)});

@@ -61,7 +61,7 @@ void add_data_keys(TrainConfig& c, Options& o) {
   c.add_split_options(o);
   const Heading update(o, "Batches");
   o.add("examples_per_update", &c.examples_per_update,
-        "conversations or sequences in an update [a fine-tune chooses, unless batch_size is set]")
+        "conversations, pairs or prompts in an update [chosen, unless batch_size is set]")
       .between(1, kMostSequences);
   o.on_resume(OnResume::inherited);
   c.add_input_options(o);
@@ -174,6 +174,7 @@ Options TrainConfig::options() {
   add_model_keys(*this, table);
   add_lora_keys(*this, table);
   add_data_keys(*this, table);
+  objective.add_options(table);
   add_optimizer_keys(*this, table);
   add_run_keys(*this, table);
   for (const char* key : {"compile", "data_rule", "backend", "always_save_checkpoint", "wandb_*"})

@@ -11,6 +11,7 @@
 #include "offload/offload_optimizer.h"
 #include "optimizers/schedule.h"
 #include "runs/datasets/data_spec.h"
+#include "runs/feedback/objective_spec.h"
 #include "runs/settings/options.h"
 #include "runs/settings/runtime.h"
 
@@ -24,6 +25,8 @@ struct TrainConfig : DataSpec {
 
   int64_t batch_size = 12, gradient_accumulation_steps = 1;
   std::optional<int64_t> examples_per_update;  ///< In place of the product of those two.
+
+  ObjectiveSpec objective;
 
   int64_t lora_rank = 0;
   std::optional<double> lora_alpha;

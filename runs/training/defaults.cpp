@@ -9,11 +9,15 @@
 
 #include "framework/core/reporting.h"
 #include "runs/training/length.h"
+#include "runs/training/objectives.h"
 
 namespace backspool {
 namespace {
 
 constexpr double kWholeRate = 5e-5, kLoraRate = 3e-4;
+/// DPO and GRPO only adjust what a model already does, and so take small steps, once over the data.
+constexpr double kWholeFeedbackRate = 2e-6, kLoraFeedbackRate = 5e-5;
+constexpr int64_t kMostPrompts = 8;
 /// Muon's steps are a tenth the size of AdamW's at one rate, in matrices of the usual widths.
 constexpr double kMuonFactor = 10;
 constexpr int64_t kEpochs = 3, kUpdatesInEpoch = 16, kMostExamples = 32, kEvaluations = 10;
@@ -33,8 +37,9 @@ std::string what_is_recomputed(const Recompute& recompute) {
   return norms > 0 ? "the norms of " + format_count(norms, "block") : "nothing";
 }
 
-/// Conversations, or else sequences of text.
+/// Pairs, prompts, conversations, or else sequences of text.
 int64_t examples_in(const Plan& plan, bool is_held_out) {
+  if (plan.config.objective.takes_groups()) return plan.groups(is_held_out);
   if (const ConversationData* chats = plan.data.conversations.get())
     return std::ssize((is_held_out ? chats->validation : chats->train).examples);
   return (is_held_out ? plan.data.validation : plan.data.train).size() /
@@ -67,11 +72,16 @@ std::set<std::string> keys_to_choose(const Settings& settings) {
   return keys;
 }
 
-Settings with_fine_tuning_defaults(Settings settings, bool is_lora) {
+Settings with_fine_tuning_defaults(Settings settings, bool is_lora,
+                                   const ObjectiveSpec& objective) {
   const std::set<std::string> open = keys_to_choose(settings);
-  const double rate = is_lora ? kLoraRate : kWholeRate;
-  for (const auto& [key, value] : std::map<std::string, double>{
-           {"learning_rate", rate}, {"muon_lr", kMuonFactor * rate}, {"epochs", kEpochs}}) {
+  const bool adjusts = objective.name == "dpo" || objective.name == "grpo";
+  const double rate = adjusts ? (is_lora ? kLoraFeedbackRate : kWholeFeedbackRate)
+                              : (is_lora ? kLoraRate : kWholeRate);
+  for (const auto& [key, value] :
+       std::map<std::string, double>{{"learning_rate", rate},
+                                     {"muon_lr", kMuonFactor * rate},
+                                     {"epochs", adjusts ? 1 : kEpochs}}) {
     if (open.contains(key)) settings.push_back({key, {fmt::format("{:g}", value)}});
   }
   return settings;
@@ -83,9 +93,17 @@ void load_fitted_data(Plan& plan, DataLoader& loader) {
     plan.data = loader.load(config, plan.model.tokenizer, plan.model.spec.vocab_size,
                             plan.resumed ? plan.resumed->data_fingerprint : "");
   };
-  if (!plan.chosen.contains("block_size")) return load();
-  const int64_t for_text = config.shape.block_size, context = plan.model.spec.context;
+  const bool takes_groups = config.objective.takes_groups();
+  if (!plan.chosen.contains("block_size")) {
+    if (!takes_groups) return load();
+    load_groups(plan);
+    return;
+  }
+  const int64_t context = std::min(plan.model.spec.context, plan.frozen.spec.context);
+  const int64_t for_text = std::min(config.shape.block_size, context);
   set_block_size(config, context);
+  if (takes_groups)
+    return set_block_size(config, std::min(round_up(load_groups(plan), kBlockMultiple), context));
   load();
   const ConversationData* chats = plan.data.conversations.get();
   if (chats == nullptr) return set_block_size(config, for_text);
@@ -107,8 +125,8 @@ void choose_batches(Plan& plan, int ranks) {
   if (plan.chosen.contains("examples_per_update")) {
     const auto even = static_cast<int64_t>(std::bit_floor<uint64_t>(examples / kUpdatesInEpoch));
     const bool has_data = plan.data.train.size() > 0;
-    config.examples_per_update =
-        std::max(has_data ? std::min(even, kMostExamples) : kMostExamples, sharers);
+    const int64_t most = config.objective.name == "grpo" ? kMostPrompts : kMostExamples;
+    config.examples_per_update = std::max(has_data ? std::min(even, most) : most, sharers);
   }
   if (!config.examples_per_update) return;
   if (plan.chosen.contains("eval_iters")) {
@@ -120,10 +138,16 @@ void choose_batches(Plan& plan, int ranks) {
   if (!plan.chosen.contains("batch_size")) return;
   // Packing leaves gaps, and some updates have longer examples than most.
   const int64_t length = config.shape.block_size, tokens = plan.tokens_per_update();
-  const int64_t rows = std::min(ceil_div(tokens + tokens / 4, length), *config.examples_per_update);
+  const int64_t rows = std::min(ceil_div(tokens + tokens / 4, length),
+                                *config.examples_per_update * config.objective.group_size());
   const int64_t own = ceil_div(rows, sharers);
-  const int64_t busy = config.runtime.find().info().is_gpu ? kGpuBatch : kCpuBatch;
-  config.batch_size = ceil_div(own, ceil_div(own, std::max<int64_t>(busy / length, 1)));
+  int64_t busy = config.runtime.find().info().is_gpu ? kGpuBatch : kCpuBatch;
+  // These rows count a group's prompt for each reply, though it is computed once. A group that was
+  // split would compute it again.
+  const int64_t group = config.objective.group_size(), groups = ceil_div(own, group);
+  if (group > 1) busy += busy / 2;
+  const int64_t most = std::max<int64_t>(busy / length / group, 1);
+  config.batch_size = group * ceil_div(groups, ceil_div(groups, most));
 }
 
 void choose_intervals(Plan& plan, int64_t updates) {

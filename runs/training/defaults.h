@@ -8,7 +8,7 @@
 namespace backspool {
 
 /// `settings`, and then the rates and the length of a fine-tune, as far as it lacks them.
-Settings with_fine_tuning_defaults(Settings settings, bool is_lora);
+Settings with_fine_tuning_defaults(Settings settings, bool is_lora, const ObjectiveSpec& objective);
 
 /// The keys that a new fine-tune with these settings chooses.
 std::set<std::string> keys_to_choose(const Settings& settings);

@@ -23,20 +23,26 @@ const SafetensorsReader* allocate(LanguageModel& model, const ModelSource& sourc
     model.store().allocate(site.device, precision);
     return source.weights.get();
   }
-  ParameterStore& base = model.base().store();
-  if (source.weights) {
-    load_for_inference(model.base(), *source.weights, site.device, arithmetic, weights);
-  } else {
-    base.allocate(site.device, Precision::choose(device, arithmetic, source.spec.stored, weights),
-                  ParameterStore::Use::inference);
-    if (!site.is_dry) initialize_weights(base, 0, *weights_of(base));
-  }
-  base.freeze();
-  model.allocate(site.device, base.precision(), ParameterStore::Use::training);
+  load_frozen_base(model, source, site, arithmetic, weights);
+  model.base().store().freeze();
+  model.allocate(site.device, model.base().store().precision(), ParameterStore::Use::training);
   return source.adapter_weights.get();
 }
 
 }  // namespace
+
+void load_frozen_base(LanguageModel& model, const ModelSource& source, const Site& site,
+                      DType arithmetic, std::optional<DType> weights) {
+  ParameterStore& base = model.base().store();
+  if (source.weights) {
+    load_for_inference(model.base(), *source.weights, site.device, arithmetic, weights);
+  } else {
+    base.allocate(site.device,
+                  Precision::choose(site.device.info(), arithmetic, source.spec.stored, weights),
+                  ParameterStore::Use::inference);
+    if (!site.is_dry) initialize_weights(base, 0, *weights_of(base));
+  }
+}
 
 std::unique_ptr<LanguageModel> make_trained_model(const TrainConfig& config,
                                                   const ModelSource& source, const Mesh& mesh) {

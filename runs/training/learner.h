@@ -20,6 +20,11 @@ struct Site {
 std::unique_ptr<LanguageModel> make_trained_model(const TrainConfig& config,
                                                   const ModelSource& source, const Mesh& mesh = {});
 
+/// Allocates and fills a model's base for inference. If `source` has not opened its weights, they
+/// are random.
+void load_frozen_base(LanguageModel& model, const ModelSource& source, const Site& site,
+                      DType arithmetic, std::optional<DType> weights);
+
 using ObjectiveMaker = std::function<std::unique_ptr<Objective>(const LanguageModel&, const Site&)>;
 
 struct Learner {

@@ -19,6 +19,8 @@ void set_remaining(Plan& plan, double updates, const std::string& reason) {
 
 double updates_in_epoch(const Plan& plan) {
   const Batching batching = plan.config.batching();
+  if (plan.config.objective.takes_groups())
+    return static_cast<double>(ceil_div(plan.groups(false), batching.sequences()));
   if (!plan.data.conversations)
     return static_cast<double>(plan.data.train.size()) / static_cast<double>(batching.tokens());
   const ConversationData& chats = *plan.data.conversations;

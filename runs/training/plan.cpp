@@ -17,6 +17,7 @@
 #include "runs/training/learner.h"
 #include "runs/training/length.h"
 #include "runs/training/memory.h"
+#include "runs/training/objectives.h"
 #include "runs/training/samples.h"
 #include "runs/training/train_tokens.h"
 
@@ -56,6 +57,11 @@ TrainConfig resumed_config(const Settings& settings, const RunState& saved) {
   if (config.init_from != before.init_from && config.init_from != "scratch")
     note_once("note: the run goes on from its own checkpoint, so the new init_from is not used");
   config.init_from = before.init_from;
+  if (config.objective.name == "auto" ||
+      (config.objective.is_next_token() && before.objective.is_next_token()))
+    config.objective.name = before.objective.name;
+  if (config.objective.name == "grpo") config.objective.reward.adopt_function();
+  config.objective.resolve(config);
   if (!config.examples_per_update) config.examples_per_update = before.examples_per_update;
   if (!config.block_size) config.block_size = before.block_size;
   if (!config.examples_per_update &&
@@ -207,6 +213,17 @@ void build_from_shape(Plan& plan, DataLoader& loader, ModelPart part) {
   if (tokenizer != nullptr) spec.bos_token = tokenizer->bos();
 }
 
+ObjectiveSpec chosen_objective(const TrainConfig& config) {
+  ObjectiveSpec objective = config.objective;
+  objective.choose(config, config.starts_from_model());
+  objective.resolve(config);
+  if (objective.takes_groups() && !config.starts_from_model() && !config.dataset.empty()) {
+    refuse("objective {} learns from {}, and needs a model to start from; name one with init_from",
+           objective.name, objective.draws_replies ? "its own replies" : "pairs");
+  }
+  return objective;
+}
+
 /// The model must stop at a token that ends its documents or its replies.
 void stop_at(int32_t token, ModelSource& model) {
   std::vector<int32_t>& ends = model.spec.eos_tokens;
@@ -243,7 +260,22 @@ void check_stream(const Plan& plan) {
 
 }  // namespace
 
+int64_t Plan::groups(bool is_held_out) const {
+  const int split = is_held_out ? 1 : 0;
+  return pairs ? std::ssize((*pairs)[split]) : prompts ? std::ssize((*prompts)[split]) : 0;
+}
+
 int64_t Plan::tokens_per_update() const {
+  if (const int64_t count = groups(false); count > 0) {
+    const int64_t given = data.train.size() / count;
+    const int64_t each =
+        pairs ? given
+              : config.objective.group_size() *
+                    std::min(given + config.objective.max_new_tokens, config.shape.block_size);
+    return each * std::min(config.batching().sequences(), count);
+  }
+  if (config.objective.takes_groups())
+    return config.batching().tokens() * config.objective.group_size();
   if (!packs_updates()) return config.batching().tokens();
   const int64_t examples = std::max<int64_t>(std::ssize(data.conversations->train.examples), 1);
   return std::max<int64_t>(data.train.size() / ceil_div(examples, config.batching().sequences()),
@@ -309,9 +341,12 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
     adopt_shape(trial, settings);  // A contradiction is refused before the weights are downloaded.
     plan.chosen = keys_to_choose(settings);
     plan.saves_at_evaluations = !has_value(settings, "checkpoint_interval");
-    config = TrainConfig::from(with_fine_tuning_defaults(settings, trial.config.lora_rank > 0));
+    const ObjectiveSpec objective = chosen_objective(config);
+    config = TrainConfig::from(
+        with_fine_tuning_defaults(settings, trial.config.lora_rank > 0, objective));
     plan.model = ModelSource(config.init_from, config.runtime.base_model, part);
     adopt_shape(plan, settings);
+    config.objective = objective;
     if (part == ModelPart::weights) note_own_dropout(plan.model, settings);
     const fs::path taken = plan.model.folder;
     if (part == ModelPart::weights &&
@@ -320,12 +355,14 @@ Plan plan_model(const Settings& settings, DataLoader& loader, ModelPart part) {
     if (part >= ModelPart::tokenizer)
       adopt_tokenizer(plan, plan.model.tokenizer ? config.init_from : "", loader);
   } else {
+    config.objective = chosen_objective(config);
     build_from_shape(plan, loader, part);
   }
   if (plan.model.tokenizer) {
     adopt_template(plan);
     stop_at(plan.model.tokenizer->eos(), plan.model);
   }
+  open_frozen_model(plan, part);
   config.block_size = config.shape.block_size;
   if (config.batch_size * config.shape.block_size > kMostTokensAtOnce) {
     refuse(
@@ -340,6 +377,7 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
   Plan plan = plan_model(settings, loader, ModelPart::weights);
   const TrainConfig& config = plan.config;
   note_unused_keys(config);
+  check_objective(plan);
   if (!plan.model.folder.empty())
     check_weights(*make_trained_model(config, plan.model), plan.model.opened());
   if (plan.resumed && config.lora_rank > 0 &&
@@ -350,7 +388,13 @@ Plan plan_run(const Settings& settings, DataLoader& loader) {
         plan.model.lora.base, config.out_dir);
   }
   load_fitted_data(plan, loader);
-  plan.data.conversations ? plan.data.conversations->check(config) : check_stream(plan);
+  if (const auto& frozen = config.objective.frozen_spec;
+      frozen && frozen->context < config.shape.block_size) {
+    refuse("block_size is {}, but the context of the {} is {}", config.shape.block_size,
+           config.objective.frozen_key(), frozen->context);
+  }
+  if (plan.data.conversations) plan.data.conversations->check(config);
+  if (!plan.data.conversations && !config.objective.takes_groups()) check_stream(plan);
   if (config.lora_rank > 0 && plan.data.end_of_turn >= 0 &&
       std::ranges::count(plan.model.spec.eos_tokens, plan.data.end_of_turn) == 0)
     note_once(

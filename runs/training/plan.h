@@ -5,6 +5,8 @@
 #include <set>
 
 #include "runs/datasets/data.h"
+#include "runs/feedback/pairs.h"
+#include "runs/feedback/prompts.h"
 #include "runs/loading/model_source.h"
 #include "runs/loading/run_state.h"
 #include "runs/training/config.h"
@@ -18,10 +20,17 @@ struct Plan {
   std::optional<RunState> resumed;
   std::set<std::string> chosen;       ///< The keys that were not set, and that it chooses.
   bool saves_at_evaluations = false;  ///< `checkpoint_interval` follows a chosen `eval_interval`.
+  // What the objective needs, beyond `data`.
+  std::shared_ptr<const PairSplits> pairs;
+  std::shared_ptr<const PromptSplits> prompts;
+  ModelSource frozen;  ///< Its teacher or its reference.
 
+  /// How many pairs or prompts a split has.
+  int64_t groups(bool is_held_out) const;
   /// Whether an update is a number of examples, which are packed for it alone.
   bool packs_updates() const { return config.examples_per_update && data.conversations; }
   /// With the rows' padding; but if it packs its updates, the mean of their examples' tokens.
+  /// Replies that are still to be drawn count at their longest.
   int64_t tokens_per_update() const;
 };
 

@@ -50,6 +50,7 @@ class Run {
     state_.config = config_.settings();
     if (!plan.resumed) state_.hub_model = plan.model.on_hub;
     if (!plan.resumed && world_.is_first()) state_.first_weights = plan.model.fingerprint();
+    if (!plan.resumed && world_.is_first()) state_.frozen_weights = plan.frozen.fingerprint();
     if (!plan.model.on_hub.empty()) note("starting from {}", plan.model.on_hub);
     if (config_.lora_rank > 0) state_.base_fingerprint = plan.model.base_fingerprint();
   }
@@ -59,7 +60,10 @@ class Run {
     if (const std::string choices = choices_of(plan_); !choices.empty()) note("{}", choices);
     note("training {} parameters on {} tokens, {}{} in each update{}",
          format_count(learner_.model->store().count()), format_count(plan_.data.train.size()),
-         plan_.packs_updates() ? "about " : "", format_count(plan_.tokens_per_update()),
+         plan_.prompts                          ? "at most "
+         : plan_.packs_updates() || plan_.pairs ? "about "
+                                                : "",
+         format_count(plan_.tokens_per_update()),
          plan_.resumed ? fmt::format(", from step {}", state_.step) : "");
     if (config_.checkpoint_interval == 0) {
       const bool saves_best = config_.eval_interval > 0 && plan_.data.validation.size() > 0;
@@ -71,18 +75,14 @@ class Run {
            config_.out_dir);
     if (state_.step < max_iters_ && learner_.schedule.rate_at(state_.step) == 0)
       note("note: the schedule has ended at a rate of 0, so raise lr_decay_iters or min_lr");
-    Progress progress("training", "updates", max_iters_, state_.step);
-    if (!plan_.resumed) pause(max_iters_ == 0);
-    for (int64_t iter = state_.step; iter < max_iters_ && !should_stop();) {
-      learner_.enqueue(iter++);
-      const bool pauses = is_due(iter, config_.eval_interval) ||
-                          is_due(iter, config_.sample_interval) || keeps(iter) ||
-                          is_due(iter, config_.checkpoint_interval.value_or(0));
-      while (learner_.trainer->is_busy() || (pauses && !learner_.trainer->is_idle())) collect();
-      if (pauses) pause(true);
-      progress.update(state_.step);
+    if (!plan_.resumed) learner_.objective->begin();
+    try {
+      make_updates();
+    } catch (const RewardFailed& error) {
+      while (!learner_.trainer->is_idle()) collect();
+      save_last();
+      fail("{}; step {} is saved, so add --resume to continue", error.what(), state_.step);
     }
-    while (!learner_.trainer->is_idle()) collect();
     if (folder_) folder_->draw(*out_dir_);
     state_.seconds = earlier_seconds_ + watch_.seconds();
     if (state_.step == max_iters_) {
@@ -95,7 +95,23 @@ class Run {
   }
 
  private:
+  void make_updates() {
+    Progress progress("training", "updates", max_iters_, state_.step);
+    if (!plan_.resumed || state_.owes_evaluation) pause(state_.step > 0 || max_iters_ == 0);
+    for (int64_t iter = state_.step; iter < max_iters_ && !should_stop();) {
+      learner_.enqueue(iter++);
+      const bool pauses = is_due(iter, config_.eval_interval) ||
+                          is_due(iter, config_.sample_interval) || keeps(iter) ||
+                          is_due(iter, config_.checkpoint_interval.value_or(0));
+      while (learner_.trainer->is_busy() || (pauses && !learner_.trainer->is_idle())) collect();
+      if (pauses) pause(true);
+      progress.update(state_.step);
+    }
+    while (!learner_.trainer->is_idle()) collect();
+  }
+
   void load_state() const {
+    learner_.objective->load(plan_.model.folder);
     // A run that kept every gradient has no error feedback to restore.
     const bool was_sparse =
         TrainConfig::from(plan_.resumed.value_or(state_).config).grad_keep_fraction < 1;
@@ -122,6 +138,12 @@ class Run {
   void warn_of_a_higher_loss() {
     const std::vector<Point>& losses = folder_->history().validation;
     if (losses.empty() || losses.back().y <= losses.front().y) return;
+    if (config_.objective.name == "grpo") {
+      return folder_->log(
+          fmt::format("warning: the held-out reward ended at {:.4f}, below the {:.4f} that it "
+                      "started from; lower learning_rate",
+                      0 - losses.back().y, 0 - losses.front().y));
+    }
     folder_->log(fmt::format(
         "warning: the held-out loss ended at {:.4f}, above the {:.4f} that it started from{}; "
         "lower learning_rate, or train for less long",
@@ -148,6 +170,10 @@ class Run {
     const StepReport report = learner_.trainer->collect();
     state_.step = report.iter + 1;
     state_.step_seconds += report.seconds;
+    if (folder_) folder_->add_rollouts(report.rollouts);
+    if (folder_ && is_due(state_.step, config_.eval_interval > 0 ? config_.eval_interval : 100)) {
+      for (const std::string& remark : report.remarks) folder_->log(remark);
+    }
     if (!folder_ || config_.log_interval == 0 || report.iter % config_.log_interval != 0) return;
     const auto tokens = static_cast<double>(report.tokens);
     folder_->log(StepMetrics{
@@ -157,14 +183,19 @@ class Run {
         .learning_rate = learner_.schedule.rate_at(report.iter) * config_.update.other_factor,
         .seconds = report.seconds,
         .tokens_per_s = tokens / report.seconds,
-        .mfu = learner_.utilization(report.seconds *
-                                    static_cast<double>(learner_.batching.tokens()) / tokens)});
+        .mfu = !config_.objective.is_next_token()
+                   ? 0
+                   : learner_.utilization(report.seconds *
+                                          static_cast<double>(learner_.batching.tokens()) / tokens),
+        .others = report.metrics});
   }
 
   /// Evaluates, samples and saves, as far as each is due.
   void pause(bool may_save) {
     if (is_due(state_.step, config_.eval_interval)) {
+      state_.owes_evaluation = true;
       const double val_loss = evaluate();
+      state_.owes_evaluation = false;
       // best/ goes first: if a crash comes between the two, resuming finds its loss there.
       if (may_save && !std::isnan(val_loss) && !(val_loss >= state_.best_val_loss)) {
         state_.best_val_loss = val_loss;
@@ -218,6 +249,7 @@ class Run {
       learner_.save(folder, dtype);
       if (!world_.is_first()) return;
       plan_.model.save_text_files(folder);
+      if (with_optimizer) learner_.objective->save(folder);
       (with_optimizer ? state_ : for_publishing(state_)).write(folder);
     });
   }

@@ -16,6 +16,7 @@ namespace backspool {
 namespace {
 
 constexpr const char* kLock = ".lock";
+constexpr const char* kRollouts = "rollouts.jsonl";
 constexpr std::string_view kMark = "# Written by Backspool: every key of this run, resolved.\n";
 /// In the order of their removal. config.yaml marks the others as ours, so it goes last.
 constexpr std::array kFiles = {"result.json",   "samples.txt", "loss.svg",
@@ -32,6 +33,23 @@ bool has_own_samples(const fs::path& out_dir) {
   return fs::exists(out_dir / "result.json") ||
          (fs::is_regular_file(file) &&
           kSampleHeading.starts_with(File::open(file).read(kSampleHeading.size())));
+}
+
+bool has_own_rollouts(const fs::path& out_dir) {
+  constexpr std::string_view kStart = R"({"iter": 0, "prompt_ids": )";
+  const fs::path file = out_dir / kRollouts;
+  return fs::is_regular_file(file) && kStart.starts_with(File::open(file).read(kStart.size()));
+}
+
+std::string metrics_text(const std::vector<Metric>& metrics) {
+  std::string text;
+  for (const auto& [name, value] : metrics) text += fmt::format(", {} {:.4g}", name, value);
+  return text;
+}
+
+std::string line_with(JsonValue line, const std::vector<Metric>& metrics) {
+  for (const auto& [name, value] : metrics) line[name] = value;
+  return json_line(line);
 }
 
 bool holds_run(const fs::path& folder) {
@@ -91,10 +109,21 @@ void FolderLock::acquire() {
 }
 
 void History::draw(const fs::path& file) const {
+  if (!rewards.empty()) {
+    std::vector<Point> greedy = validation;
+    for (Point& point : greedy) point.y = 0 - point.y;
+    const Plot plot{
+        .title = "Reward",
+        .x_label = "Updates",
+        .y_label = "Mean reward",
+        .series = {{.name = "each update", .points = rewards, .style = Series::Style::line},
+                   {.name = "validation, greedy", .points = greedy, .color = 1}}};
+    return write_file(file, plot.svg());
+  }
   const Plot plot{
       .title = "Loss",
       .x_label = "Updates",
-      .y_label = "Cross-entropy (nats a token)",
+      .y_label = is_cross_entropy ? "Cross-entropy (nats a token)" : "Loss (nats)",
       .series = {{.name = "each batch", .points = batches, .style = Series::Style::faint},
                  {.name = "training", .points = train, .color = 0},
                  {.name = "validation", .points = validation, .color = 1}}};
@@ -107,6 +136,8 @@ History History::read(const fs::path& out_dir) {
   try {
     for_each_json_line(out_dir / "metrics.jsonl", [&](const Json& line) {
       if (line["iter"]) history.batches.push_back({line["iter"].number(), line["loss"].number()});
+      if (line["reward"])
+        history.rewards.push_back({line["iter"].number(), line["reward"].number()});
       if (line["train_loss"])
         history.train.push_back({line["step"].number(), line["train_loss"].number()});
       if (line["val_loss"])
@@ -121,20 +152,27 @@ History History::read(const fs::path& out_dir) {
 
 LogEntry::LogEntry(const StepMetrics& m)
     : text(fmt::format(
-          "iter {}: loss {:.4f}, time {:.2f}ms, {}lr {:.3e}, grad norm {:.4f}, {:.0f} tokens/s\n",
+          "iter {}: loss {:.4f}, time {:.2f}ms, {}lr {:.3e}, grad norm {:.4f}, {:.0f} tokens/s{}\n",
           m.iter, m.loss, m.seconds * 1e3,
           m.mfu > 0 ? fmt::format("mfu {:.2f}%, ", m.mfu * 100) : "", m.learning_rate, m.grad_norm,
-          m.tokens_per_s)),
-      json(json_line({{"iter", m.iter},
+          m.tokens_per_s, metrics_text(m.others))),
+      json(line_with({{"iter", m.iter},
                       {"loss", decimal(m.loss)},
                       {"grad_norm", decimal(m.grad_norm)},
                       {"lr", m.learning_rate},
-                      {"tokens_per_s", decimal(static_cast<float>(m.tokens_per_s))}})) {}
+                      {"tokens_per_s", decimal(static_cast<float>(m.tokens_per_s))}},
+                     m.others)) {}
 
 LogEntry::LogEntry(const EvaluationMetrics& m)
-    : text(fmt::format("step {}: train loss {:.4f}{}\n", m.step, m.train_loss,
-                       std::isnan(m.val_loss) ? "" : fmt::format(", val loss {:.4f}", m.val_loss))),
-      json(json_line({{"step", m.step}, {"train_loss", m.train_loss}, {"val_loss", m.val_loss}})) {}
+    : json(line_with({{"step", m.step}, {"train_loss", m.train_loss}, {"val_loss", m.val_loss}},
+                     m.others)) {
+  std::string figures =
+      std::isnan(m.train_loss) ? "" : fmt::format(", train loss {:.4f}", m.train_loss);
+  if (!std::isnan(m.val_loss)) figures += fmt::format(", val loss {:.4f}", m.val_loss);
+  figures += metrics_text(m.others);
+  text = fmt::format("step {}: {}\n", m.step,
+                     figures.empty() ? "nothing is held out" : figures.substr(2));
+}
 
 void RunFolder::check_absent(const fs::path& path) {
   if (fs::exists(path))
@@ -147,6 +185,7 @@ void RunFolder::check(const Plan& plan) {
   if (fs::exists(folder) && !fs::is_directory(folder))
     refuse("out_dir {} is a file, not a folder", config.out_dir);
   if (config.sample_interval > 0 && !has_own_samples(folder)) check_absent(folder / "samples.txt");
+  if (config.objective.draws_replies && !has_own_rollouts(folder)) check_absent(folder / kRollouts);
   if (plan.resumed) return;
   if (config.lora_rank > 0 && plan.model.folder.empty())
     refuse("lora_rank needs a model to adapt; name one with init_from");
@@ -167,6 +206,11 @@ void RunFolder::check(const Plan& plan) {
     if (source.empty() || !fs::equivalent(source / "..", folder)) continue;
     refuse("init_from is inside out_dir {}, which would be replaced; choose another out_dir",
            config.out_dir);
+  }
+  for (const fs::path& source : {plan.frozen.folder, plan.frozen.base_folder}) {
+    if (source.empty() || !fs::equivalent(source / "..", folder)) continue;
+    refuse("the {} is inside out_dir {}, which would be replaced; choose another out_dir",
+           config.objective.frozen_key(), config.out_dir);
   }
 }
 
@@ -192,6 +236,7 @@ void RunFolder::clear(const fs::path& out_dir, bool overwrite) {
     set_aside(folder);
   }
   EventWriter::clear(out_dir);
+  if (has_own_rollouts(out_dir)) fs::remove(out_dir / kRollouts);
   for (const std::string_view name : kFiles) {
     if (has_samples || name != "samples.txt") fs::remove(out_dir / name);
   }
@@ -202,18 +247,24 @@ RunFolder::RunFolder(const Plan& plan)
       log_(cut_to(path_ / "log.txt", plan.resumed ? plan.resumed->log_bytes : 0)),
       metrics_(cut_to(path_ / "metrics.jsonl", plan.resumed ? plan.resumed->metrics_bytes : 0)),
       history_(History::read(path_)) {
+  history_.is_cross_entropy = plan.config.objective.is_next_token();
+  if (plan.config.objective.draws_replies)
+    rollouts_ = cut_to(path_ / kRollouts, plan.resumed ? plan.resumed->rollouts_bytes : 0);
   if (plan.config.tensorboard) events_.emplace(path_);
 }
 
 void RunFolder::log(const StepMetrics& metrics) {
   history_.batches.push_back({static_cast<double>(metrics.iter), metrics.loss});
+  for (const auto& [name, value] : metrics.others) {
+    if (name == "reward") history_.rewards.push_back({static_cast<double>(metrics.iter), value});
+  }
   write(LogEntry(metrics));
   observer().on_step(metrics);
 }
 
 void RunFolder::log(const EvaluationMetrics& metrics) {
   const auto step = static_cast<double>(metrics.step);
-  history_.train.push_back({step, metrics.train_loss});
+  if (!std::isnan(metrics.train_loss)) history_.train.push_back({step, metrics.train_loss});
   if (!std::isnan(metrics.val_loss)) history_.validation.push_back({step, metrics.val_loss});
   write(LogEntry(metrics));
   observer().on_evaluation(metrics);
@@ -222,6 +273,10 @@ void RunFolder::log(const EvaluationMetrics& metrics) {
 void RunFolder::log(const std::string& remark) {
   log_.append(remark + "\n");
   note("{}", remark);
+}
+
+void RunFolder::add_rollouts(std::string_view lines) const {
+  if (rollouts_) rollouts_->append(lines);
 }
 
 void RunFolder::add_sample(const OutDir& folder, const std::string& sample) {
@@ -244,6 +299,9 @@ void RunFolder::sync(RunState& state) const {
   metrics_.sync();
   state.log_bytes = log_.size();
   state.metrics_bytes = metrics_.size();
+  if (!rollouts_) return;
+  rollouts_->sync();
+  state.rollouts_bytes = rollouts_->size();
 }
 
 void RunFolder::draw(const OutDir& folder) const {

@@ -33,6 +33,8 @@ class FolderLock {
 /// The losses in a run's metrics.jsonl.
 struct History {
   std::vector<Point> batches, train, validation;
+  std::vector<Point> rewards;  ///< If there are any, they are plotted in place of the losses.
+  bool is_cross_entropy = true;
 
   static History read(const fs::path& out_dir);
   void draw(const fs::path& file) const;
@@ -66,6 +68,8 @@ class RunFolder {
   void log(const EvaluationMetrics& metrics);
   /// A line for log.txt, which is also a note.
   void log(const std::string& remark);
+  /// Lines for rollouts.jsonl.
+  void add_rollouts(std::string_view lines) const;
   /// Appends to samples.txt, unless the run got as far before it was resumed.
   static void add_sample(const OutDir& folder, const std::string& sample);
   /// Makes the logs durable, and notes their lengths.
@@ -78,6 +82,7 @@ class RunFolder {
 
   fs::path path_;
   File log_, metrics_;
+  std::optional<File> rollouts_;
   History history_;
   std::optional<EventWriter> events_;
 };

@@ -9,11 +9,16 @@ namespace backspool {
 
 GenerationRequest request_in_run(SampleOptions options, const Plan& plan) {
   const ConversationData* chats = plan.data.conversations.get();
-  if (chats == nullptr || options.pre_tokenized) return options.request_for(plan.model);
-  const Example* first = chats->validation.first_conversation();
-  if (first == nullptr) first = chats->train.first_conversation();
+  if ((chats == nullptr && plan.groups(false) == 0) || options.pre_tokenized)
+    return options.request_for(plan.model);
+  const Example* first = chats != nullptr ? chats->validation.first_conversation() : nullptr;
+  if (chats != nullptr && first == nullptr) first = chats->train.first_conversation();
+  const int split = plan.groups(true) > 0 ? 1 : 0;
+  if (plan.pairs) first = (*plan.pairs)[split][0][0].get();
   if (!options.prompt.empty() || !options.file.empty()) {
     options.instruct |= !plan.model.tokenizer->chat_settings().templates.empty();
+  } else if (plan.prompts) {
+    options.prompt_ids = (*plan.prompts)[split][0].request.prompt;
   } else if (first != nullptr) {
     const auto length =
         std::find(first->counts.begin(), first->counts.end(), true) - first->counts.begin();

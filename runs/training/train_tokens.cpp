@@ -54,12 +54,12 @@ void add_untrained(const MergedWeights& weights, const StoredTensor& table,
   }
 }
 
-/// The added tokens that the conversations have, and the one that ends their replies.
+/// The added tokens that the examples have, and the one that ends their replies.
 std::vector<int32_t> markers_in(const Plan& plan) {
   std::vector<bool> is_used(plan.model.spec.vocab_size);
-  for (const auto& example : plan.data.conversations->train.examples) {
-    for (const int32_t id : example->ids) is_used[id] = true;
-  }
+  std::vector<int32_t> ids(plan.data.train.size());
+  plan.data.train.read(0, ids);
+  for (const int32_t id : ids) is_used[id] = true;
   std::set<int32_t> markers;
   if (plan.data.end_of_turn >= 0) markers.insert(plan.data.end_of_turn);
   for (const ListedToken& listed : plan.model.tokenizer->added_tokens()) {
@@ -71,7 +71,7 @@ std::vector<int32_t> markers_in(const Plan& plan) {
 
 std::set<int32_t> untrained_markers(const Plan& plan) {
   std::set<int32_t> untrained;
-  if (!plan.data.conversations) return untrained;
+  if (!plan.data.conversations && plan.groups(false) == 0) return untrained;
   const std::vector<int32_t> markers = markers_in(plan);
   if (markers.empty()) return untrained;
   int64_t known =

@@ -250,6 +250,15 @@ TEST_P(Scheduling, ASharedStartIsComputedOnce) {
   expect_plain_logprobs(*model, request, second);
 }
 
+TEST_P(Scheduling, SamplesOfOnePromptHoldEachOfItsWholePagesOnce) {
+  const auto model = model_like("llama", 1000);
+  Scheduler scheduler(*model, {.sequences = 8});
+  scheduler.submit({.prompt = Dice(1).tokens(128), .max_new_tokens = 20, .samples = 5});
+  for (int step = 0; step < 6; ++step) scheduler.step();
+  EXPECT_EQ(scheduler.stats().pages - scheduler.stats().free_pages, 2 + 5);
+  drain(scheduler);
+}
+
 TEST_P(Scheduling, ACacheWithJustEnoughRoomRunsEverySequenceAtOnce) {
   const auto model = model_like("llama", 128);
   for (const int64_t new_tokens : {20, 70}) {
