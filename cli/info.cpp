@@ -56,6 +56,10 @@ void print_footprint(const Footprint& footprint, bool json) {
   add("tie_embeddings", spec.tie_embeddings);
   if (const auto tokens = footprint.tokens_per_update)
     add("tokens_per_update", *tokens, format_count(*tokens));
+  if (const auto bytes = footprint.cache_bytes) {
+    const double gib = static_cast<double>(*bytes) / (1 << 30);
+    add("cache_gib", gib, fmt::format("{:.4g}", gib));
+  }
   const double most = static_cast<double>(std::ranges::max(footprint.rank_bytes)) / (1 << 30);
   add("peak_gib", most, fmt::format("{:.4g} {}", most, footprint.purpose));
   std::vector<float> each(footprint.rank_bytes.begin(), footprint.rank_bytes.end());

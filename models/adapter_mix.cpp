@@ -54,13 +54,15 @@ Tensor AdapterMix::run_stage(const Tensor& ids, const Tensor& input, const Pass&
   return base().run_stage(ids, input, own);
 }
 
-Tensor AdapterMix::own_logits(const Tensor& hidden, const AdapterChoice& adapters) const {
+Tensor AdapterMix::own_logits(const Tensor& hidden, const AdapterChoice& adapters,
+                              float cap) const {
   Tensor logits = project_logits(hidden, head());
   for (const auto& [number, adaptation] : mix_.members) {
     const auto [whole, rows] = adaptation->head;
     if (whole != nullptr) logits = adapters.select(number, project_logits(hidden, *whole), logits);
     if (rows != nullptr) rows->add_to_logits(adapters.masked(number, hidden), logits);
   }
+  cap_logits(logits, cap);
   if (!logit_bias_) return logits;
   const Tensor bias = embedding(adapters.ids_of(hidden), logit_bias_, DType::float32);
   return backspool::add(logits, bias.view(0, logits.shape()));

@@ -34,7 +34,7 @@ class AdapterMix final : public ModelOverBase {
     int64_t vocab_size = 0;
   };
 
-  Tensor own_logits(const Tensor& hidden, const AdapterChoice& adapters) const override;
+  Tensor own_logits(const Tensor& hidden, const AdapterChoice& adapters, float cap) const override;
   void stack_matrices();
   void hide_unknown_tokens();
 

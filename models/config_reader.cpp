@@ -51,8 +51,9 @@ void refuse_unread_quantization(const Json& config) {
 void refuse_other_models(const Json& config, const Family& family) {
   refuse_unread_quantization(config);
   refuse_if(static_cast<bool>(config["configuration_files"]), config["configuration_files"]);
-  for (const char* key : {"pruned_heads", "per_layer_config"})
-    refuse_if(!config[key].members().empty(), config[key]);
+  refuse_if(!config["pruned_heads"].members().empty(), config["pruned_heads"]);
+  refuse_if(!family.reads_per_layer_config && !config["per_layer_config"].members().empty(),
+            config["per_layer_config"]);
   refuse_if(config["transformers_weights"].string("model.safetensors") != "model.safetensors",
             config["transformers_weights"]);
   refuse_if(config["is_encoder_decoder"].boolean(false), config["is_encoder_decoder"]);

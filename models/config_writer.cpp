@@ -36,7 +36,9 @@ void add_older_rope_keys(JsonValue& config) {
 
 void write_text_model(const DecoderSpec& spec, const DecoderSpec& before, DType dtype,
                       JsonValue& config) {
-  if (spec.vocab_size != before.vocab_size) config["vocab_size"] = spec.vocab_size;
+  for (const std::string_view key : spec.family->vocabulary_keys) {
+    if (spec.vocab_size != before.vocab_size) config[std::string(key)] = spec.vocab_size;
+  }
   if (spec.context != before.context) write_context(spec, before, config);
   if (spec.tie_embeddings != before.tie_embeddings)
     config["tie_word_embeddings"] = spec.tie_embeddings;

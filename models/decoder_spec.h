@@ -1,7 +1,8 @@
 // Everything that tells one decoder from another. Each file in families/ makes one from a
-// config.json, and decoder.cpp builds the network that it describes.
+// config.json, and decoder.cpp and layers/ build the network that it describes.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -25,8 +26,17 @@ struct NormSpec {
 struct AttentionSpec {
   AttentionShape shape;  ///< With its window and the scale of its scores.
   std::optional<RopeSpec> rope;
-  bool qk_norm = false;  ///< Each query and key head goes through an RMS norm.
+  bool qk_norm = false;     ///< Each query and key head goes through an RMS norm.
+  bool value_norm = false;  ///< So does each value head, with no gain.
   bool qkv_bias = false, out_bias = false;
+  bool keys_are_values = false;   ///< One projection makes both.
+  std::optional<int64_t> lender;  ///< The earlier layer whose keys and values this one uses.
+
+  /// How many of the two, keys and values, it projects itself.
+  int64_t kv_projections() const { return lender ? 0 : keys_are_values ? 1 : 2; }
+  int64_t projected_width() const {
+    return shape.query_width() + kv_projections() * shape.kv_width();
+  }
 };
 
 struct MlpSpec {
@@ -40,7 +50,8 @@ struct LayerSpec {
   AttentionSpec mixer;   ///< Moves information between positions.
   MlpSpec feed_forward;  ///< Works on each position alone.
   NormSpec norm;
-  bool post_norms = false;  ///< Each part's output is normalised too, before it is added.
+  bool post_norms = false;     ///< Each part's output is normalised too, before it is added.
+  bool scales_output = false;  ///< At its end, a stored number multiplies x.
 };
 
 /// How new weights are drawn.
@@ -60,6 +71,8 @@ struct DecoderSpec {
   bool tie_embeddings = false;
   /// These multiply a token's embedding, what each part of a layer adds, and the logits.
   double embedding_scale = 1, residual_scale = 1, logit_scale = 1;
+  float logit_cap = 0;                ///< If not 0, a logit z becomes cap * tanh(z / cap).
+  int64_t layer_embedding_width = 0;  ///< See layers/layer_embeddings.h.
 
   float dropout = 0;
   InitStyle init_style = InitStyle::nanogpt;
@@ -72,6 +85,9 @@ struct DecoderSpec {
   std::optional<int32_t> pad_token;
 
   int64_t depth() const { return std::ssize(layers); }
+  bool lends_keys(int64_t index) const {
+    return std::ranges::any_of(layers, [&](const LayerSpec& l) { return l.mixer.lender == index; });
+  }
 };
 
 }  // namespace backspool

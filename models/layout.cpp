@@ -28,10 +28,18 @@ std::string sharing_problem(const LayerSpec& layer, int64_t vocab_size, int64_t 
 double layer_rows(const DecoderSpec& spec) {
   int64_t rows = 0;
   for (const LayerSpec& layer : spec.layers) {
-    rows += layer.mixer.shape.qkv_width() + layer.mixer.shape.query_width();
+    rows += layer.mixer.projected_width() + layer.mixer.shape.query_width();
     rows += (inputs_per_output(layer.feed_forward.activation) + 1) * layer.feed_forward.hidden;
   }
   return static_cast<double>(rows) / static_cast<double>(spec.depth());
+}
+
+/// A layer that borrows keys and values is on its lender's stage, which is then the last.
+int64_t latest_start_of_last_stage(const DecoderSpec& spec) {
+  int64_t latest = spec.depth() - 1;
+  for (const LayerSpec& layer : spec.layers)
+    latest = std::min(latest, layer.mixer.lender.value_or(latest));
+  return latest;
 }
 
 }  // namespace
@@ -42,6 +50,12 @@ std::string layout_problem(const DecoderSpec& spec, int64_t tensor_parallel,
     return fmt::format("pipeline_parallel is {}, but the model has {} layers; lower it",
                        pipeline_parallel, spec.depth());
   }
+  if (const int64_t start = latest_start_of_last_stage(spec); pipeline_parallel > start + 1) {
+    return fmt::format(
+        "pipeline_parallel is {}, but the model's last {} layers share keys and values, and so a "
+        "stage; lower it to {}",
+        pipeline_parallel, spec.depth() - start, start + 1);
+  }
   for (const LayerSpec& layer : spec.layers) {
     std::string problem = sharing_problem(layer, spec.vocab_size, tensor_parallel);
     if (!problem.empty()) return problem;
@@ -51,12 +65,16 @@ std::string layout_problem(const DecoderSpec& spec, int64_t tensor_parallel,
 
 Range stage_layers(const DecoderSpec& spec, const Group& stages) {
   const double table = static_cast<double>(spec.vocab_size) / layer_rows(spec);
+  const double first_tables =
+      table * (1 + static_cast<double>(spec.depth() * spec.layer_embedding_width) /
+                       static_cast<double>(spec.width));
   Range layers;
-  double rest = static_cast<double>(spec.depth()) + 2 * table;
+  double rest = static_cast<double>(spec.depth()) + (first_tables + table);
   for (int stage = 0; stage <= stages.rank(); ++stage) {
     const int later = stages.size() - stage - 1;
-    const double fixed = stage == 0 ? table : 0;
-    const int64_t most = spec.depth() - layers.end - later;
+    const double fixed = stage == 0 ? first_tables : 0;
+    const int64_t most =
+        (later == 0 ? spec.depth() : latest_start_of_last_stage(spec) + 1 - later) - layers.end;
     const int64_t count =
         later == 0 ? most : std::clamp<int64_t>(std::llround(rest / (later + 1) - fixed), 1, most);
     layers = {layers.end, layers.end + count};
@@ -78,14 +96,14 @@ AttentionShape HeadShare::of(AttentionShape whole) const {
   return whole;
 }
 
-Cut HeadShare::projection_rows(const AttentionShape& whole) const {
-  const auto key_rows = [&](int64_t first_head) {
-    return Piece{kv_heads.shifted(first_head).scaled(whole.head_size), !kv_holders.is_first(),
-                 kv_holders};
-  };
-  return Cut::of_rows({{query_heads.scaled(whole.head_size)},
-                       key_rows(whole.heads),
-                       key_rows(whole.heads + whole.kv_heads)});
+Cut HeadShare::projection_rows(const AttentionSpec& mixer) const {
+  const AttentionShape& whole = mixer.shape;
+  std::vector<Piece> pieces = {{query_heads.scaled(whole.head_size)}};
+  for (int64_t part = 0; part < mixer.kv_projections(); ++part) {
+    const Range heads = kv_heads.shifted(whole.heads + part * whole.kv_heads);
+    pieces.push_back({heads.scaled(whole.head_size), !kv_holders.is_first(), kv_holders});
+  }
+  return Cut::of_rows(pieces);
 }
 
 }  // namespace backspool

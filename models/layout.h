@@ -22,8 +22,8 @@ struct HeadShare {
 
   HeadShare(const AttentionShape& whole, const Group& ranks);
   AttentionShape of(AttentionShape whole) const;
-  /// Of the projection that makes all queries, then all keys, then all values.
-  Cut projection_rows(const AttentionShape& whole) const;
+  /// Of the projection that makes all queries, then any keys, then any values.
+  Cut projection_rows(const AttentionSpec& mixer) const;
 };
 
 }  // namespace backspool

@@ -236,11 +236,11 @@ void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor
   for (const StoredTensor& part : parts)
     ranks.push_back(spec_.rules.rank_of(module_of(part), spec_.rank));
   const bool is_held = !weight.pieces.empty(), cuts_inputs = weight.columns.count() < inputs;
-  // Each rank has all of it, and finds a part of its gradient.
-  const Cut shared =
-      is_held
-          ? Cut::of_rows({Piece{.is_copy = !mesh().tensor.is_first(), .sharers = mesh().tensor}})
-          : Cut::nothing();
+  const bool is_whole = weight.pieces.size() == 1 && weight.padded_shape == weight.shape;
+  // Each rank has all of it, and finds a part of its gradient, unless they all do the same work.
+  const Piece copy{.is_copy = !mesh().tensor.is_first(),
+                   .sharers = is_whole ? Group() : mesh().tensor};
+  const Cut shared = is_held ? Cut::of_rows({copy}) : Cut::nothing();
   // A starts with the deviation of peft's uniform noise, and B as zeros.
   const Parameter& down = store().declare(
       weight.name + ".lora_down", {std::reduce(ranks.begin(), ranks.end()), inputs},

@@ -18,6 +18,7 @@ class ModelOverBase : public LanguageModel {
   Tensor blank_boundary(const Shape& ids) const override { return base_->blank_boundary(ids); }
   CacheShape cache_shape() const override { return base_->cache_shape(); }
   const Tensor& head() const override { return base_->head(); }
+  float logit_cap() const override { return base_->logit_cap(); }
   int64_t vocab_size() const override { return base_->vocab_size(); }
   int64_t context_length() const override { return base_->context_length(); }
   /// Of a matrix's three products, the one for its gradient is left out.

@@ -56,7 +56,9 @@ float frequency_of(int64_t pair, int64_t head_size, const RopeSpec& rope) {
 
 std::vector<float> rope_frequencies(const RopeSpec& rope, int64_t head_size) {
   std::vector<float> frequencies(head_size / 2);
-  for (int64_t pair = 0; pair < head_size / 2; ++pair)
+  const auto turning =
+      static_cast<int64_t>(rope.turning_share * static_cast<double>(head_size) / 2);
+  for (int64_t pair = 0; pair < turning; ++pair)
     frequencies[pair] = frequency_of(pair, head_size, rope);
   return frequencies;
 }

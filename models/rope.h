@@ -18,6 +18,7 @@ struct RopeSpec {
   int64_t original_context = 0;
   bool truncates = true;        ///< YaRN's blend begins and ends at whole pairs.
   double attention_factor = 1;  ///< YaRN lengthens each query and each key by this.
+  double turning_share = 1;  ///< Of the pairs. The rest, which would be the slowest, stand still.
 };
 
 /// The angle per position of each rotated pair in a head.

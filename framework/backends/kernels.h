@@ -73,7 +73,7 @@ struct Accumulate {
   int64_t count = 0;
 };
 
-/// out[i] = scale * f(a[i], b[i % b_count]). `out` may be `a`.
+/// out[i] = scale * f(a[i], b[i % b_count]). `out` may be `a`, or a `b` that does not repeat.
 struct Map {
   enum class Function : uint8_t {
     // Of `a` alone.
@@ -89,12 +89,19 @@ struct Map {
     sigmoid_backward,
     tanh_backward,
     relu_backward,
+    // gelu_tanh(a) * b, and the gradient `a` times the derivative of gelu_tanh at `b`.
+    geglu,
+    gelu_backward,
+    // cap * tanh(a / cap), and the gradient `a` times its derivative, from its output `b`.
+    soft_cap,
+    soft_cap_backward,
   };
   Function function = Function::identity;
   In a, b;
   Out out;
   int64_t count = 0, b_count = 0;
   float scale = 1;
+  float cap = 0;
 };
 
 /// *out (+)= scale * the sum of x, or of its squares. `x` may be bfloat16 on any device, and `out`
@@ -241,9 +248,9 @@ struct EmbeddingBackward {
   float scale = 1;
 };
 
-/// sum = residual + dropout(delta + delta_bias), and y = norm(sum) * gain + bias, where the norm
-/// sees `sum` rounded to its type. Element c of row r is element (r % length) * width + c of
-/// dropout stream r / length.
+/// sum = (residual + dropout(delta + delta_bias)) * sum_scale, and y = norm(sum) * gain + bias,
+/// where the norm sees `sum` rounded to its type. Element c of row r is element (r % length) *
+/// width + c of dropout stream r / length.
 struct AddNorm {
   In residual;  ///< Optional.
   In delta, gain;
@@ -257,9 +264,10 @@ struct AddNorm {
   Dropout dropout;
   In delta_bias;  ///< Optional.
   GainForm gain_form;
+  In sum_scale;  ///< One number. Optional, and only with a residual.
 };
 
-/// dx = dsum + the norm's gradient from dy, and ddelta = dropout(dx).
+/// dx = (dsum + the norm's gradient from dy) * sum_scale, and ddelta = dropout(dx).
 struct AddNormBackward {
   In dy;
   In dsum;  ///< Optional.
@@ -274,16 +282,21 @@ struct AddNormBackward {
   Dropout dropout;
   Target ddelta_bias;  ///< Optional: the column sums of delta's gradient.
   GainForm gain_form;
+  In sum_scale;  ///< Optional.
 };
 
 /// An RMS norm of each query head and each key head (QK-norm). Absent without gains.
 struct HeadNorm {
   In query_gain, key_gain;  ///< [head_size]; on a GPU, at most 512.
   float eps = 0;
-  /// [batch, length, query_width + kv_width]: the heads as they came, for backward. Optional.
+  /// [batch, length, width(shape)]: the heads as they came, for backward. Optional.
   Out inputs;
-  float gain_offset = 0;  ///< Added to each gain.
+  float gain_offset = 0;    ///< Added to each gain.
+  bool has_values = false;  ///< Each value head is normalised too, with no gain.
 
+  BACKSPOOL_PORTABLE int64_t width(const AttentionShape& shape) const {
+    return shape.qkv_width() - (has_values ? 0 : shape.kv_width());
+  }
   BACKSPOOL_PORTABLE explicit operator bool() const { return query_gain.data != nullptr; }
 };
 
@@ -318,9 +331,12 @@ struct Attention {
   Sequences sequences;  ///< Present exactly when the cache is, and then the batch is one row.
   int64_t batch = 0, length = 0, pages = 0, page_size = 0;
   AttentionShape shape;
-  Dropout dropout;  ///< Never with a cache.
-  HeadNorm norm;    ///< With a cache, it keeps no inputs.
-  Packing packing;  ///< Never with a cache.
+  Dropout dropout;       ///< Never with a cache.
+  HeadNorm norm;         ///< With a cache, it keeps no inputs.
+  Packing packing;       ///< Never with a cache.
+  int64_t page_gap = 0;  ///< Elements between a cache's pages, which are left alone.
+
+  int64_t page_stride() const { return page_size * shape.kv_width() + page_gap; }
 };
 
 /// The gradient of attention without a cache, with respect to `qkv` as it was between the norm
@@ -342,7 +358,7 @@ struct AttentionBackward {
   }
 };
 
-/// Takes the queries' and keys' part of `dqkv` back through their norm, in place.
+/// Takes the normalised heads' part of `dqkv` back through their norm, in place.
 struct HeadNormBackward {
   HeadNorm norm;                  ///< As forward left it.
   Out dqkv;                       ///< [rows, qkv_width]
@@ -363,6 +379,9 @@ struct CrossEntropy {
   bool write_gradient = false;
   Scale scale;
   const float* weights = nullptr;  ///< [rows]: a further factor of each one's gradient. Optional.
+  /// If not 0, the loss is of cap * tanh(logits / cap). Never with `argmax`, or as another kernel's
+  /// `own`.
+  float cap = 0;
 
   BACKSPOOL_PORTABLE float scale_of(int64_t row) const {
     return weights != nullptr ? scale.get() * weights[row] : scale.get();

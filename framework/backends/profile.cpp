@@ -98,7 +98,7 @@ Work work_of(const kernel::Attention& k) {
 }
 Work work_of(const kernel::AttentionBackward& k) { return attention("attention backward", k, 5); }
 Work work_of(const kernel::HeadNormBackward& k) {
-  return traffic("head norm backward", k.rows * (k.shape.query_width() + k.shape.kv_width()),
+  return traffic("head norm backward", k.rows * k.norm.width(k.shape),
                  {k.norm.inputs, k.dqkv, k.dqkv});
 }
 Work work_of(const kernel::CrossEntropy& k) {

@@ -88,6 +88,7 @@ std::map<std::string, const TensorFinder::Entry*> TensorFinder::unused(
   std::set<const Entry*> used;
   for (const StoredTensor& tensor : tensors) {
     for (const std::string& name : names_of(tensor)) used.insert(find(name));
+    for (const std::string& name : tensor.leftovers) used.insert(find(name));
   }
   for (const auto& [name, entry] : entries_) used.insert(entry->scales);
   std::map<std::string, const Entry*> rest;

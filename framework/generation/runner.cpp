@@ -225,8 +225,7 @@ Tensor Runner::forward(const Layout& layout) const {
 }
 
 void Runner::draw(const Layout& layout, const Tensor& hidden) const {
-  const Tensor cooled = temperature_ == 1 ? hidden : scale(hidden, 1 / temperature_);
-  const Tensor logits = model_.logits(cooled, adapters_of(layout));
+  const Tensor logits = model_.logits(hidden, adapters_of(layout), temperature_);
   backspool::launch(device_, kernel::Sample{.logits = logits.data<float>(),
                                             .table = table_.data<int32_t>(),
                                             .draws_at = layout.draws_at(),

@@ -7,48 +7,79 @@
 
 namespace backspool {
 
-CacheShape::CacheShape(const std::vector<int64_t>& layer_windows, Range held,
-                       const AttentionShape& heads, DType type)
-    : attention(heads), dtype(type) {
-  constexpr int64_t kEnoughGroups = 16;  // Each lengthens the table of a pass.
-  std::map<int64_t, std::vector<int64_t>> by_window;
-  for (int64_t i = 0; i < std::ssize(layer_windows); ++i) by_window[layer_windows[i]].push_back(i);
-  int64_t size = std::ssize(layer_windows);
-  for (const auto& [window, alike] : by_window) size = std::min(size, std::ssize(alike));
-  size = std::max(size, ceil_div(std::ssize(layer_windows), kEnoughGroups));
+namespace {
 
-  layers.resize(held.count());
-  for (const auto& [window, alike] : by_window) {
+/// Layers that have one window and one width.
+struct AlikeLayers {
+  std::vector<int64_t> layers;
+  int64_t per_slot = 1;
+
+  int64_t slots() const { return ceil_div(std::ssize(layers), per_slot); }
+};
+
+}  // namespace
+
+CacheShape::CacheShape(const std::vector<Need>& needs, Range held, DType type)
+    : layers(needs.size()), dtype(type) {
+  constexpr int64_t kEnoughGroups = 16;  // Each lengthens the table of a pass.
+  std::map<std::pair<int64_t, int64_t>, AlikeLayers> kinds;
+  int64_t widest = 0;
+  for (int64_t i = 0; i < std::ssize(needs); ++i) {
+    const int64_t width = needs[i].most_kv_heads * needs[i].head_size;
+    if (!needs[i].lender) kinds[{needs[i].window, width}].layers.push_back(i);
+    widest = std::max(widest, width);
+  }
+  int64_t size = std::ssize(needs), total = 0;  // In slots.
+  for (auto& [kind, alike] : kinds) {
+    alike.per_slot = widest / kind.second;
+    size = std::min(size, alike.slots());
+    total += alike.slots();
+  }
+  size = std::max(size, ceil_div(total, kEnoughGroups));
+
+  for (const auto& [kind, alike] : kinds) {
     // They are dealt out in turn, so that a pipeline's stage has its share of each group.
-    std::vector<int64_t> filled(ceil_div(std::ssize(alike), size));
-    for (int64_t i = 0; i < std::ssize(alike); ++i) {
-      const int64_t group = i % std::ssize(filled);
-      if (held.contains(alike[i]))
-        layers[alike[i] - held.first] = {groups() + group, filled[group]++};
+    std::vector<int64_t> filled(ceil_div(alike.slots(), size));
+    for (int64_t i = 0; i < std::ssize(alike.layers); ++i) {
+      if (!held.contains(alike.layers[i])) continue;
+      const Need& need = needs[alike.layers[i]];
+      const int64_t group = i % std::ssize(filled), before = filled[group]++;
+      const int64_t width = need.kv_heads * need.head_size;
+      const Place place{groups() + group, before / alike.per_slot, before % alike.per_slot * width,
+                        need.kv_heads, need.head_size};
+      layers[alike.layers[i]] = place;
+      slots = std::max(slots, place.slot + 1);
+      slot_width = std::max(slot_width, place.offset + width);
     }
-    slots = std::max(slots, std::ranges::max(filled));
-    windows.insert(windows.end(), filled.size(), window);
+    windows.insert(windows.end(), filled.size(), kind.first);
+  }
+  for (size_t i = 0; i < needs.size(); ++i) {
+    if (const std::optional<int64_t> lender = needs[i].lender) layers[i] = layers[*lender];
   }
 }
 
 KvCache::KvCache(Device& device, const CacheShape& shape, int64_t pages)
     : layers_(shape.layers),
-      pages_{pages, shape.attention.kv_heads, kPageSize, shape.attention.head_size},
-      all_(Tensor::empty(device, {2 * shape.slots, pages_.count()}, shape.dtype)) {}
+      pages_(pages),
+      page_stride_(kPageSize * shape.slot_width),
+      all_(Tensor::empty(device, {2 * shape.slots, pages * page_stride_}, shape.dtype)) {}
 
 LayerCache KvCache::layer(int64_t index, const SequenceTable& sequences) const {
   constexpr int64_t kEntryWords = sizeof(kernel::Sequences::Entry) / sizeof(int32_t);
-  const auto [group, slot] = layers_[index];
+  const auto [group, slot, offset, kv_heads, head_size] = layers_[index];
   SequenceTable own = sequences;
   if (const int64_t skipped = group * sequences.count * kEntryWords; skipped > 0)
     own.words = own.words.view(skipped, {own.words.count() - skipped});
-  return {.keys = all_.view(2 * slot * all_.columns(), pages_),
-          .values = all_.view((2 * slot + 1) * all_.columns(), pages_),
-          .sequences = own};
+  const Shape shape{pages_, kv_heads, kPageSize, head_size};
+  const int64_t first = 2 * slot * all_.columns() + offset * kPageSize;
+  return {.keys = all_.view(first, shape),
+          .values = all_.view(first + all_.columns(), shape),
+          .sequences = own,
+          .page_gap = page_stride_ - kv_heads * kPageSize * head_size};
 }
 
 void KvCache::copy_page(int64_t from, int64_t to) const {
-  const int64_t each = pages_.count() / pages_[0];
+  const int64_t each = page_stride_;
   if (from == to || all_.count() == 0) return;
   launch(all_.device(), kernel::Copy{.from = all_.view(from * each, {each}),
                                      .to = {all_.view(to * each, {each})},

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "framework/ops/ops.h"
@@ -12,25 +13,36 @@ namespace backspool {
 /// A layer with a window needs only its latest pages. So the layers form groups that have one
 /// window each, and a sequence lists pages for each group. Groups are about equally large, so that
 /// any page can serve any of them. Most models have one group.
+///
+/// A page is a number of slots. Each holds the keys and values of one of the group's layers, or of
+/// several if those are narrower than the model's widest.
 struct CacheShape {
+  /// What a layer asks for.
+  struct Need {
+    int64_t window = 0;  ///< 0 for none.
+    int64_t kv_heads = 0, head_size = 0;
+    int64_t most_kv_heads = 0;      ///< On any rank, so that all form the same groups.
+    std::optional<int64_t> lender;  ///< The earlier layer whose pages it uses.
+  };
   struct Place {
-    int64_t group, slot;  ///< A page has a slot for each layer of a group.
+    int64_t group = 0, slot = 0;
+    int64_t offset = 0;  ///< Within the slot, in elements for each position.
+    int64_t kv_heads = 0, head_size = 0;
   };
 
   CacheShape() = default;
-  /// From the window of each of the model's layers, of which this rank has those `held`.
-  CacheShape(const std::vector<int64_t>& layer_windows, Range held, const AttentionShape& heads,
-             DType type);
+  /// From the need of each of the model's layers, of which this rank has those `held`.
+  CacheShape(const std::vector<Need>& needs, Range held, DType type);
 
   std::vector<int64_t> windows;  ///< Of each group, or 0 for none. All ranks have the same.
-  std::vector<Place> layers;     ///< This rank's.
+  std::vector<Place> layers;     ///< Empty places for those of other ranks.
   int64_t slots = 0;
-  AttentionShape attention;
+  int64_t slot_width = 0;  ///< The elements of one position's keys.
   DType dtype = DType::float32;
 
   int64_t groups() const { return std::ssize(windows); }
   /// Of one position in one page.
-  int64_t token_bytes() const { return 2 * slots * attention.kv_width() * size_of(dtype); }
+  int64_t token_bytes() const { return 2 * slots * slot_width * size_of(dtype); }
 };
 
 /// The keys and values of tokens seen so far, in pages. A sequence lists the pages that hold its
@@ -48,8 +60,9 @@ class KvCache {
 
  private:
   std::vector<CacheShape::Place> layers_;
-  Shape pages_;  ///< Of one layer's keys.
-  Tensor all_;   ///< [2 * slots, the elements of `pages_`]
+  int64_t pages_;
+  int64_t page_stride_;  ///< The elements of one page's keys in one slot.
+  Tensor all_;           ///< [2 * slots, pages * page_stride_]
 };
 
 }  // namespace backspool

@@ -22,15 +22,15 @@ Tensor LanguageModel::hidden_states(const Tensor& ids, const Pass& pass) const {
   return output;
 }
 
-Head LanguageModel::output() const {
-  return {head(), classes().count(), share_among(mesh().tensor, classes()), head_rows()};
+Head LanguageModel::output(float temperature) const {
+  return {head(), classes().count(), share_among(mesh().tensor, classes()), head_rows(),
+          logit_cap() / temperature};
 }
 
 Tensor LanguageModel::loss(Tensor hidden, const Tensor& targets, float scale, const Tensor& factor,
                            const Tensor& picked) const {
   hidden = fan_out(hidden, mesh().tensor);
-  return linear_cross_entropy(std::move(hidden), head(), classes().count(), targets, scale,
-                              share_among(mesh().tensor, classes()), factor, head_rows(), picked);
+  return linear_cross_entropy(std::move(hidden), output(), targets, scale, factor, picked);
 }
 
 // In these two, a rank that lacks a result adds zeros to it.
@@ -39,27 +39,30 @@ TokenScores LanguageModel::score(Tensor hidden, const Tensor& targets, const Ten
   const auto zeros = [&](DType dtype) {
     return Tensor::full(store_.device(), targets.shape(), 0, dtype);
   };
-  TokenScores scores =
-      mesh().pipeline.is_last()
-          ? score_tokens(std::move(hidden), head(), classes().count(), targets,
-                         share_among(mesh().tensor, classes()), head_rows(), picked)
-          : TokenScores{zeros(DType::float32), zeros(DType::int32)};
+  TokenScores scores = mesh().pipeline.is_last()
+                           ? score_tokens(std::move(hidden), output(), targets, picked)
+                           : TokenScores{zeros(DType::float32), zeros(DType::int32)};
   mesh().pipeline.sum(scores.losses);
   mesh().pipeline.sum(scores.likeliest);
   return scores;
 }
 
-Tensor LanguageModel::own_logits(const Tensor& hidden, const AdapterChoice& /*adapters*/) const {
+Tensor LanguageModel::own_logits(const Tensor& hidden, const AdapterChoice& /*adapters*/,
+                                 float cap) const {
   Tensor own = project_logits(hidden, head());
   if (const TokenRows* rows = head_rows()) rows->add_to_logits(hidden, own);
+  cap_logits(own, cap);
   return own;
 }
 
-Tensor LanguageModel::logits(const Tensor& hidden, const AdapterChoice& adapters) const {
-  if (mesh().model.size() == 1) return own_logits(hidden, adapters);
+Tensor LanguageModel::logits(const Tensor& hidden, const AdapterChoice& adapters,
+                             float temperature) const {
+  const Tensor cooled = temperature == 1 ? hidden : scale(hidden, 1 / temperature);
+  const float cap = logit_cap() / temperature;
+  if (mesh().model.size() == 1) return own_logits(cooled, adapters, cap);
   Tensor all = Tensor::full(store_.device(), hidden.shape().with(-1, vocab_size()), 0);
   if (mesh().pipeline.is_last()) {
-    const Tensor own = own_logits(hidden, adapters);
+    const Tensor own = own_logits(cooled, adapters, cap);
     launch(all.device(), kernel::Copy{.from = own,
                                       .to = {all.view(classes().first, {classes().count()})},
                                       .rows = all.rows(),

@@ -18,8 +18,9 @@ struct StoredTensor {
   Shape shape;                           ///< In the file.
   const Parameter* parameter = nullptr;  ///< Null for zeros that only the format needs.
   int64_t first_row = 0;
-  bool transposed = false;           ///< The file holds it as [inputs, outputs].
-  std::vector<std::string> aliases;  ///< Other names that a file may have for it.
+  bool transposed = false;             ///< The file holds it as [inputs, outputs].
+  std::vector<std::string> aliases;    ///< Other names that a file may have for it.
+  std::vector<std::string> leftovers;  ///< Tensors that a file may have beside it, to no purpose.
 };
 
 class LanguageModel {
@@ -55,9 +56,10 @@ class LanguageModel {
   Tensor loss(Tensor hidden, const Tensor& targets, float scale, const Tensor& factor = {},
               const Tensor& picked = {}) const;
   /// Every rank gets these two. The logits are float32, and columns from `vocab_size` on are
-  /// padding.
+  /// padding. `temperature` divides them.
   TokenScores score(Tensor hidden, const Tensor& targets, const Tensor& picked = {}) const;
-  Tensor logits(const Tensor& hidden, const AdapterChoice& adapters = {}) const;
+  Tensor logits(const Tensor& hidden, const AdapterChoice& adapters = {},
+                float temperature = 1) const;
 
   virtual CacheShape cache_shape() const = 0;
 
@@ -87,12 +89,15 @@ class LanguageModel {
   virtual const Tensor& head() const = 0;
   /// Those that stand in for some of its rows, if any do.
   virtual const TokenRows* head_rows() const { return nullptr; }
-  /// Those three, as an op takes them.
-  Head output() const;
+  /// If not 0, a logit z becomes cap * tanh(z / cap).
+  virtual float logit_cap() const { return 0; }
+  /// Those four, as an op takes them. Hidden states that are divided by `temperature` then give
+  /// logits that are divided by it, as the cap is too.
+  Head output(float temperature = 1) const;
 
  protected:
   /// For this rank's `classes()`, on the last stage.
-  virtual Tensor own_logits(const Tensor& hidden, const AdapterChoice& adapters) const;
+  virtual Tensor own_logits(const Tensor& hidden, const AdapterChoice& adapters, float cap) const;
 
  private:
   ParameterStore store_;

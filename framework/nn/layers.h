@@ -84,13 +84,13 @@ class Norm : public Module {
     return add({}, {x}, 0, pass).normed;
   }
 
-  /// residual + dropout(delta), and its norm.
+  /// (residual + dropout(delta)) * sum_scale, and its norm.
   SumAndNorm add(const Tensor& residual, const Delta& delta, float dropout_rate = 0,
-                 const Pass& pass = {}) const {
+                 const Pass& pass = {}, const Tensor& sum_scale = {}) const {
     const auto with = [&](const Adaptation& adapter) {
       return add_norm(residual, delta.value,
                       {kind_, eps_, adapter.value_of(gain_), adapter.value_of(bias_), gain_form_},
-                      dropout(dropout_rate, pass.dropout_keys), delta.bias);
+                      dropout(dropout_rate, pass.dropout_keys), delta.bias, sum_scale);
     };
     SumAndNorm out = with(pass.adapters.shared());
     for (const auto& [index, adapter] : pass.adapters.mixed()) {

@@ -30,6 +30,8 @@ class Module {
   /// An absent tensor unless `wanted`.
   const Tensor& parameter_if(bool wanted, std::string_view name, const Shape& shape, Init init = {},
                              const Cut& cut = {}, const Purpose& purpose = {}) const;
+  /// One that another module has declared, by its whole name.
+  const Tensor& declared(std::string_view name) const { return store_->find(name).value; }
   /// An absent tensor if there are no values.
   const Tensor& constant(std::vector<float> values) const;
   /// The ranks that share each layer.

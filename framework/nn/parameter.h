@@ -26,6 +26,7 @@ struct Purpose {
   /// If it is several matrices one above another, as Q, K and V are: their heights.
   std::vector<int64_t> heights;
   bool stays_float = false;  ///< It is small and sensitive, so it is never quantised.
+  bool is_buffer = false;    ///< A vector that is loaded and saved, but gets no gradient.
 };
 
 /// A run of a parameter's rows. A vector's rows are its elements.
@@ -73,7 +74,7 @@ struct Parameter {
   Role role = Role::matrix;
   std::vector<Range> parts;  ///< The rows of each matrix that is fused into it, or of the only one.
   std::shared_ptr<Float8Ranges> float8;
-  bool stays_float = false;
+  bool stays_float = false, is_buffer = false;
 
   /// Of the whole, as a matrix.
   int64_t width() const { return shape.count() / shape[0]; }

@@ -1,5 +1,6 @@
 #include "framework/nn/parameter_store.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -47,6 +48,7 @@ const Parameter& ParameterStore::declare(std::string name, const Shape& shape, I
   p.group = shape.rank() >= 2 ? kMatrices : kVectors;
   p.role = purpose.role.value_or(p.group == kMatrices ? Role::matrix : Role::vector);
   p.stays_float = purpose.stays_float;
+  p.is_buffer = purpose.is_buffer;
   int64_t end = 0;
   for (const int64_t height : purpose.heights.empty() ? std::vector{shape[0]} : purpose.heights)
     p.parts.push_back({std::exchange(end, end + height), end});
@@ -56,6 +58,8 @@ const Parameter& ParameterStore::declare(std::string name, const Shape& shape, I
 }
 
 const Tensor& ParameterStore::declare_constant(std::vector<float> values) {
+  const auto same = std::ranges::find(constants_, values, &Constant::values);
+  if (same != constants_.end()) return same->tensor;
   return constants_.emplace_back(Constant{std::move(values), {}}).tensor;
 }
 
@@ -213,7 +217,7 @@ const Parameter& ParameterStore::find(std::string_view name) const {
 
 int64_t ParameterStore::count() const {
   int64_t total = 0;
-  for (const Parameter& p : parameters_) total += p.shape.count();
+  for (const Parameter& p : parameters_) total += p.is_buffer ? 0 : p.shape.count();
   return total;
 }
 

@@ -107,8 +107,8 @@ Tensor GroupBatch::hidden_states(const LanguageModel& model, Recompute recompute
 
 Tensor GroupBatch::log_probabilities(const LanguageModel& model, Recompute recompute,
                                      float temperature) const {
-  return backspool::log_probabilities(hidden_states(model, recompute, temperature), model.output(),
-                                      targets_);
+  return backspool::log_probabilities(hidden_states(model, recompute, temperature),
+                                      model.output(temperature), targets_);
 }
 
 Tensor with_slopes(const Tensor& x, std::span<const float> slopes) {

@@ -65,7 +65,8 @@ Tensor Grpo::loss(const GroupBatch& batch, Share& own, const Gradient& gradient)
   const bool is_rounded = hidden.dtype() != DType::float32;
   if (has_kl_term || (is_rounded && batch.sequences().first == 0)) {
     const NoGrad paused;
-    logprobs = log_probabilities(hidden, model_.output(), batch.targets()).to_floats();
+    logprobs =
+        log_probabilities(hidden, model_.output(terms_.temperature), batch.targets()).to_floats();
   }
 
   // Of each token's cross-entropy, which is minus its log-probability.
@@ -81,8 +82,8 @@ Tensor Grpo::loss(const GroupBatch& batch, Share& own, const Gradient& gradient)
     }
   }
   const Tensor each = Tensor::from_floats(hidden.device(), batch.targets().shape(), weights);
-  const RowLosses losses =
-      weighted_cross_entropy(std::move(hidden), model_.output(), batch.targets(), each);
+  const RowLosses losses = weighted_cross_entropy(
+      std::move(hidden), model_.output(terms_.temperature), batch.targets(), each);
   gradient.add_loss(losses.total);
   if (has_kl_term) gradient.add_loss(own.per_token * rest);
   if (logprobs.empty() && !is_rounded) logprobs = scale(losses.each, -1).to_floats();

@@ -3,13 +3,16 @@
 namespace backspool {
 
 SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeights& weights,
-                    const DropoutSite& dropout, const Tensor& delta_bias) {
-  ops::check_input("add_norm", delta, {residual, weights.gain, weights.bias, delta_bias});
+                    const DropoutSite& dropout, const Tensor& delta_bias, const Tensor& sum_scale) {
+  ops::check_input("add_norm", delta,
+                   {residual, weights.gain, weights.bias, delta_bias, sum_scale});
   require(static_cast<bool>(weights.gain), "add_norm: the gain is absent");
   ops::check_like("add_norm", "the residual", residual, delta, delta.shape());
   ops::check_like("add_norm", "the gain", weights.gain, delta, {delta.columns()});
   ops::check_like("add_norm", "the bias", weights.bias, delta, {delta.columns()});
   ops::check_like("add_norm", "the delta's bias", delta_bias, delta, {delta.columns()});
+  ops::check_like("add_norm", "the sum's scale", sum_scale, delta, {1});
+  require(residual || !sum_scale, "add_norm: there is no sum to scale");
   const Dropout mask = ops::dropout_of("add_norm", dropout, delta);
   const int64_t length = mask ? delta.shape()[1] : 1;
 
@@ -32,12 +35,13 @@ SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeigh
                                      .eps = weights.eps,
                                      .dropout = mask,
                                      .delta_bias = delta_bias,
-                                     .gain_form = weights.gain_form});
+                                     .gain_form = weights.gain_form,
+                                     .sum_scale = sum_scale});
   if (!tracked) return {sum, y};
 
   on_backward([sum = sum.view(0, sum.shape()), stats, weights, mask, length,
                dropout_keys = dropout.keys, dsum_slot = track(sum), dy_slot = track(y),
-               dresidual = Grad(residual), ddelta = Grad(delta), delta_bias] {
+               dresidual = Grad(residual), ddelta = Grad(delta), delta_bias, sum_scale] {
     const Tensor dsum = dsum_slot.take();
     Tensor dy = dy_slot.take();
     if (!dy && !dsum) return;
@@ -62,7 +66,8 @@ SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeigh
                                                 .kind = weights.kind,
                                                 .dropout = mask,
                                                 .ddelta_bias = ddelta_bias.target(),
-                                                .gain_form = weights.gain_form});
+                                                .gain_form = weights.gain_form,
+                                                .sum_scale = sum_scale});
     dgain.finish();
     dbias.finish();
     ddelta_bias.finish();

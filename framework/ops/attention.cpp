@@ -37,6 +37,7 @@ void attend_with_cache(kernel::Attention k, const Tensor& qkv, const LayerCache&
   k.length = qkv.rows();
   k.pages = held[0];
   k.page_size = held[2];
+  k.page_gap = cache.page_gap;
   launch(qkv.device(), k);
 }
 
@@ -79,16 +80,13 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
     ops::check_like("attention", "a gain", gain, qkv, {shape.head_size});
     require(!gain == !norm.query_gain, "attention: queries and keys are normalised together");
   }
+  require(norm.query_gain || !norm.has_values, "attention: values are not normalised alone");
   const bool tracked =
       cache == nullptr && needs_grad(qkv, added_bias, norm.query_gain, norm.key_gain);
   const Grad dqkv(qkv);
   if ((frequencies || norm.query_gain || cache != nullptr) && !qkv.is_unique()) qkv = qkv.clone();
 
   Tensor out = qkv.empty_like(qkv.shape().with(-1, shape.query_width()));
-  const Tensor unnormed =
-      tracked && norm.query_gain
-          ? qkv.empty_like(qkv.shape().with(-1, shape.query_width() + shape.kv_width()))
-          : Tensor();
   kernel::Attention forward{
       .qkv = qkv,
       .out = out,
@@ -100,8 +98,8 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
       .norm = {.query_gain = norm.query_gain,
                .key_gain = norm.key_gain,
                .eps = norm.eps,
-               .inputs = unnormed,
-               .gain_offset = norm.gain_offset},
+               .gain_offset = norm.gain_offset,
+               .has_values = norm.has_values},
       .packing = {packing.positions.data<int32_t>(), packing.following.data<int32_t>()}};
   if (cache != nullptr) {
     attend_with_cache(forward, qkv, *cache);
@@ -110,7 +108,11 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
   const Tensor log_sum_exp =
       tracked ? Tensor::empty(out.device(), {forward.batch, shape.heads, forward.length})
               : Tensor();
+  const Tensor unnormed = tracked && norm.query_gain
+                              ? qkv.empty_like(qkv.shape().with(-1, forward.norm.width(shape)))
+                              : Tensor();
   forward.log_sum_exp = log_sum_exp.data<float>();
+  forward.norm.inputs = unnormed;
   launch(out.device(), forward);
   if (!tracked) return out;
 

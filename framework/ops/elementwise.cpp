@@ -84,4 +84,27 @@ Tensor relu(const Tensor& x) {
   return activate("relu", Function::relu, Function::relu_backward, x);
 }
 
+void cap_logits(const Tensor& logits, float cap) {
+  if (cap == 0) return;
+  launch(logits.device(), kernel::Map{.function = Function::soft_cap,
+                                      .a = logits,
+                                      .out = logits,
+                                      .count = logits.count(),
+                                      .cap = cap});
+}
+
+Tensor geglu(const Tensor& gates, const Tensor& values) {
+  ops::check_like("geglu", "the values", values, gates, gates.shape());
+  Tensor y = combine("geglu", Function::geglu, gates, values);
+  if (!needs_grad(gates, values)) return y;
+  ops::on_gradient(
+      y, [gates, values, dgates = Grad(gates), dvalues = Grad(values)](const Tensor& dy) {
+        if (dgates)
+          dgates.add(
+              ops::map(Function::gelu_backward, ops::map(Function::multiply, dy, values), gates));
+        if (dvalues) dvalues.add(ops::map(Function::geglu, gates, dy));
+      });
+  return y;
+}
+
 }  // namespace backspool

@@ -6,15 +6,6 @@
 
 namespace backspool {
 
-/// An output projection. Only the first `classes` rows of `weight` count, and any `rows` stand in
-/// for some of them.
-struct Head {
-  Tensor weight;
-  int64_t classes = 0;
-  ClassShare share;
-  const TokenRows* rows = nullptr;
-};
-
 /// log softmax(x weight^T)[target] for each row, in float32 and in the shape of `targets`. It is 0
 /// where the target is negative. Backward makes the logits again.
 Tensor log_probabilities(Tensor x, const Head& head, const Tensor& targets);

@@ -1,6 +1,7 @@
 #include "framework/ops/logit_chunks.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "framework/ops/token_rows.h"
 
@@ -35,6 +36,25 @@ void launch_loss(Device& device, const kernel::CrossEntropy& k, const ClassShare
              .own = k, .summaries = summaries, .parts = share.parts, .first_class = share.first});
 }
 
+/// For a loss that knows no cap. It works on a copy of the capped logits, as the cap's derivative
+/// needs them after it.
+template <class Loss>
+void under_cap(kernel::CrossEntropy k, const Tensor& logits, Loss loss) {
+  const float cap = std::exchange(k.cap, 0);
+  cap_logits(logits, cap);
+  if (cap == 0 || !k.write_gradient) return loss(k);
+  const Tensor gradient = logits.clone();
+  k.logits = gradient;
+  loss(k);
+  launch(logits.device(), kernel::Map{.function = kernel::Map::Function::soft_cap_backward,
+                                      .a = gradient,
+                                      .b = logits,
+                                      .out = logits,
+                                      .count = logits.count(),
+                                      .b_count = logits.count(),
+                                      .cap = cap});
+}
+
 }  // namespace
 
 // A GPU's chunk may grow by a quarter to reach 4,096 rows, as with fewer the product for their
@@ -61,6 +81,7 @@ HeadInput::HeadInput(std::string_view op, Tensor x, const Head& head, const Tens
 void find_logits(const Tensor& x, const Head& head, const Tensor& logits) {
   launch(x.device(), project(x, head.weight, {}, logits));
   if (head.rows != nullptr) head.rows->add_to_logits(x, logits);
+  cap_logits(logits, head.cap);
 }
 
 TokenScores score_chunks(const HeadInput& input) {
@@ -101,7 +122,8 @@ Tensor backpropagate_chunks(const HeadInput& input, const RowLoss& loss) {
                  .classes = head.classes,
                  .write_gradient = loss.is_tracked,
                  .scale = loss.scale,
-                 .weights = loss.weights ? loss.weights.data<float>() + first : nullptr},
+                 .weights = loss.weights ? loss.weights.data<float>() + first : nullptr,
+                 .cap = head.cap},
         .x = part,
         .head = head.weight,
         .dx = dx ? Out(dx.view_rows(first, part.rows())) : Out(),
@@ -112,7 +134,9 @@ Tensor backpropagate_chunks(const HeadInput& input, const RowLoss& loss) {
     k.in_steps([&]<class Step>(const Step& step) {
       if constexpr (std::is_same_v<Step, kernel::CrossEntropy>) {
         if (rows != nullptr) rows->add_to_logits(part, logits);
-        loss.instead ? loss.instead(first, step) : launch_loss(x.device(), step, head.share);
+        under_cap(step, logits, [&](const kernel::CrossEntropy& plain) {
+          loss.instead ? loss.instead(first, plain) : launch_loss(x.device(), plain, head.share);
+        });
         if (rows != nullptr && loss.is_tracked) dchosen = rows->add_gradient(part, logits);
       } else {
         launch(x.device(), step);

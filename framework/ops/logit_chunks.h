@@ -3,7 +3,6 @@
 
 #include <functional>
 
-#include "framework/ops/head.h"
 #include "framework/ops/support.h"
 
 namespace backspool::ops {
@@ -22,7 +21,7 @@ struct HeadInput {
   int64_t chunk;  ///< Rows at a time.
 };
 
-/// logits = x weight^T.
+/// logits = x weight^T, under the head's cap.
 void find_logits(const Tensor& x, const Head& head, const Tensor& logits);
 
 /// Each row's loss and likeliest class, from float32 logits.

@@ -24,15 +24,13 @@ ops::HeadInput picked_input(std::string_view op, Tensor x, const Head& head, con
 
 }  // namespace
 
-Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
-                            float scale, const ClassShare& share, const Tensor& factor,
-                            const TokenRows* rows, const Tensor& picked) {
+Tensor linear_cross_entropy(Tensor x, const Head& head, const Tensor& targets, float scale,
+                            const Tensor& factor, const Tensor& picked) {
   constexpr std::string_view kOp = "linear_cross_entropy";
   ops::check_input(kOp, x, {factor});
   require(!factor || (factor.count() == 1 && factor.dtype() == DType::float32),
           "{}: the factor is not one float32 number", kOp);
-  const Head head{weight, classes, share, rows};
-  const ops::RowLoss each{.is_tracked = needs_grad(x, weight),
+  const ops::RowLoss each{.is_tracked = needs_grad(x, head.weight),
                           .scale = {scale, factor.data<float>()}};
   const DType dtype = x.dtype();
   const ops::HeadInput input = picked_input(kOp, std::move(x), head, targets, picked, dtype);
@@ -41,9 +39,7 @@ Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, con
   return loss;
 }
 
-TokenScores score_tokens(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
-                         const ClassShare& share, const TokenRows* rows, const Tensor& picked) {
-  const Head head{weight, classes, share, rows};
+TokenScores score_tokens(Tensor x, const Head& head, const Tensor& targets, const Tensor& picked) {
   return ops::score_chunks(
       picked_input("score_tokens", std::move(x), head, targets, picked, DType::float32));
 }

@@ -22,6 +22,8 @@ Tensor scale(const Tensor& x, float factor);
 Tensor sigmoid(const Tensor& x);
 Tensor tanh(const Tensor& x);
 Tensor relu(const Tensor& x);
+/// gelu_tanh(gates) * values, which have one shape.
+Tensor geglu(const Tensor& gates, const Tensor& values);
 /// Over the last axis.
 Tensor softmax(const Tensor& x);
 /// Of all elements, as a float32 scalar.
@@ -102,6 +104,9 @@ Tensor linear(const Tensor& x, const Matrix& weight, const Tensor& bias = {});
 /// x weight^T in float32, whatever the arithmetic. It has no gradient.
 Tensor project_logits(const Tensor& x, const Tensor& weight);
 
+/// Turns each logit z into cap * tanh(z / cap) in place, unless `cap` is 0. It has no gradient.
+void cap_logits(const Tensor& logits, float cap);
+
 struct MlpWeights {
   Matrix up;
   Tensor up_bias;  ///< Optional, as the other is.
@@ -127,9 +132,11 @@ struct SumAndNorm {
 };
 
 /// residual + dropout(delta + delta_bias), and its norm. `residual` and `delta_bias` are optional.
-/// With dropout, `delta` is [batch, length, width].
+/// With dropout, `delta` is [batch, length, width]. Beside a residual, `sum_scale` may be one
+/// number that multiplies the sum. It gets no gradient.
 SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeights& weights,
-                    const DropoutSite& dropout = {}, const Tensor& delta_bias = {});
+                    const DropoutSite& dropout = {}, const Tensor& delta_bias = {},
+                    const Tensor& sum_scale = {});
 
 /// Sequences whose new tokens lie end to end in one row. On a GPU, nothing checks the words.
 struct SequenceTable {
@@ -147,13 +154,17 @@ struct LayerCache {
   /// [pages, kv_heads, page_size, head_size]. A page's size is a multiple of 64.
   Tensor keys, values;
   SequenceTable sequences;
+  /// Elements between pages, where other layers' lie. The tensors then only give the first page's
+  /// place.
+  int64_t page_gap = 0;
 };
 
 /// An RMS norm of each query head and each key head, before the rotation. Absent without gains.
 struct QueryKeyNorm {
   Tensor query_gain, key_gain;  ///< [head_size]
   float eps = 1e-6F;
-  float gain_offset = 0;  ///< Added to each gain.
+  float gain_offset = 0;    ///< Added to each gain.
+  bool has_values = false;  ///< Each value head is normalised too, with no gain.
 };
 
 /// Rows that each hold several sequences, end to end. Absent: a row is one sequence.
@@ -187,17 +198,26 @@ struct ClassShare {
   std::function<void(const Tensor&)> sum_over_parts;
 };
 
-/// `scale` times the summed cross-entropy of the logits x weight^T, as a float32 scalar. Only the
-/// first `classes` rows of `weight` count, and negative targets are ignored.
+/// An output projection, whose logits are x weight^T. Only the first `classes` rows of `weight`
+/// count, and any `rows` stand in for some of them.
+struct Head {
+  Tensor weight;
+  int64_t classes = 0;
+  ClassShare share;
+  const TokenRows* rows = nullptr;
+  float cap = 0;  ///< As in `cap_logits`.
+};
+
+/// `scale` times the summed cross-entropy of the head's logits, as a float32 scalar. Negative
+/// targets are ignored.
 ///
 /// The logits exist only a chunk at a time, so on a tape the gradients are computed here and now.
 /// The result must then be the very tensor that backward starts from; hence `scale`. If no other
 /// tensor shares the memory of `x`, its gradient takes that over. `factor`, an optional float32
-/// scalar, multiplies `scale`. Any `rows` stand in for some of the weight's. With `picked`, as in
-/// `pick_rows`, only those rows of `x` are multiplied, and the targets are theirs.
-Tensor linear_cross_entropy(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
-                            float scale, const ClassShare& share = {}, const Tensor& factor = {},
-                            const TokenRows* rows = nullptr, const Tensor& picked = {});
+/// scalar, multiplies `scale`. With `picked`, as in `pick_rows`, only those rows of `x` are
+/// multiplied, and the targets are theirs.
+Tensor linear_cross_entropy(Tensor x, const Head& head, const Tensor& targets, float scale,
+                            const Tensor& factor = {}, const Tensor& picked = {});
 
 struct TokenScores {
   Tensor losses;     ///< float32, in the shape of the targets; 0 where a target is negative.
@@ -205,8 +225,7 @@ struct TokenScores {
 };
 
 /// The same for each row, from float32 logits, and with no gradient.
-TokenScores score_tokens(Tensor x, const Tensor& weight, int64_t classes, const Tensor& targets,
-                         const ClassShare& share = {}, const TokenRows* rows = nullptr,
+TokenScores score_tokens(Tensor x, const Head& head, const Tensor& targets,
                          const Tensor& picked = {});
 
 }  // namespace backspool

@@ -49,6 +49,14 @@ void refuse_if(bool is_unsupported, const Json& value) {
   if (is_unsupported) value.refuse_value("that is not supported");
 }
 
+void check_heads(const AttentionShape& shape, const Json& size, const Json& kv_heads) {
+  if (shape.heads % shape.kv_heads != 0)
+    kv_heads.refuse_value("it must divide num_attention_heads");
+  if (shape.head_size == 0 || shape.head_size % 2 != 0 ||
+      shape.query_width() > DecoderSpec::kMaxSize)
+    size.refuse_value("heads need an even size, and at most 2^24 elements together");
+}
+
 std::vector<bool> windowed_layers_in(const Json& types, int64_t depth) {
   std::vector<bool> windowed;
   for (const Json& type : types.items()) {

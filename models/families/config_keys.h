@@ -14,6 +14,8 @@ double positive_in(const Json& value, std::optional<double> fallback = {});
 /// A number that scales activations.
 double multiplier_in(const Json& value, std::optional<double> fallback = {});
 void refuse_if(bool is_unsupported, const Json& value);
+/// Of rotated heads, whose size and number of key heads came from these two values.
+void check_heads(const AttentionShape& shape, const Json& size, const Json& kv_heads);
 
 /// Whether each of `layer_types` has a window. Empty if the key is absent.
 std::vector<bool> windowed_layers_in(const Json& types, int64_t depth);

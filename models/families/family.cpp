@@ -6,11 +6,12 @@
 namespace backspool {
 
 extern const Family kGpt2, kLlama, kMistral, kQwen2, kQwen3, kGranite, kGraniteHybrid, kGemma3Text,
-    kGemma3;
+    kGemma3, kGemma4Text, kGemma4;
 
 std::span<const Family* const> all_families() {
-  static constexpr std::array kAll = {&kGpt2,    &kLlama,         &kMistral,    &kQwen2, &kQwen3,
-                                      &kGranite, &kGraniteHybrid, &kGemma3Text, &kGemma3};
+  static constexpr std::array kAll = {&kGpt2,   &kLlama,      &kMistral,       &kQwen2,
+                                      &kQwen3,  &kGranite,    &kGraniteHybrid, &kGemma3Text,
+                                      &kGemma3, &kGemma4Text, &kGemma4};
   return kAll;
 }
 

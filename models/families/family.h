@@ -21,14 +21,19 @@ class TensorNames;
 struct GgufNetwork {
   std::string name;
   /// Those beyond the sizes and the rotation, without the network's name before them.
-  std::map<std::string, std::variant<uint32_t, float, bool>> keys;
+  std::map<std::string, std::variant<uint32_t, float, bool, std::vector<bool>>> keys;
   bool rotates_neighbours = false;  ///< Where we pair element i of a head with i + size / 2.
   bool has_window = false;
   float query_scale = 1;  ///< Goes into the queries' norm, where the network's scale is not ours.
+  bool needs_rope_divisors = false;  ///< They then say all of the global layers' scaling.
+  /// Special tokens that its reader of replies must see as text.
+  std::vector<std::string_view> printed_tokens;
   /// Ollama runs some networks in an engine of its own, which may split text by one of llama.cpp's
   /// patterns whatever the file says, and may apply no repetition penalty.
   std::string_view ollama_splitter;
   bool ollama_penalizes = true;
+  bool ollama_needs_merges = false;  ///< Even of a tokenizer that llama.cpp runs by scores.
+  bool ollama_has_own_template = false;
 };
 
 struct Family {
@@ -45,6 +50,8 @@ struct Family {
   std::string (*new_config)(const ShapeConfig& shape) = nullptr;
 
   std::vector<std::string_view> dropout_keys = {"attention_dropout"};
+  std::vector<std::string_view> vocabulary_keys = {"vocab_size"};
+  bool reads_per_layer_config = false;
   bool freezes_padding = true;     ///< Looking up `pad_token_id` gives its row no gradient.
   bool overflows_float16 = false;  ///< Its activations do, so no default stores it in that type.
   TokenizerClass tokenizer = {};

@@ -70,7 +70,7 @@ void name_gemma3_tensors(const DecoderSpec& spec, TensorNames& names) {
   names.vocabulary("embed_tokens");
   for (int64_t i = 0; i < spec.depth(); ++i) {
     names.enter_layer("layers", i);
-    name_llama_attention(spec.layers[i].mixer.shape, names);
+    name_llama_attention(spec.layers[i].mixer, names);
     names.norm({"attention_post_norm", "post_attention_layernorm", {"post_attention_norm"}});
     names.norm({"mlp_norm", "pre_feedforward_layernorm", {"ffn_norm"}});
     name_llama_mlp(spec.layers[i].feed_forward.hidden, names);

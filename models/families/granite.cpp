@@ -43,7 +43,7 @@ void name_granite_hybrid_tensors(const DecoderSpec& spec, TensorNames& names) {
   names.vocabulary("embed_tokens");
   for (int64_t i = 0; i < spec.depth(); ++i) {
     names.enter_layer("layers", i);
-    name_llama_attention(spec.layers[i].mixer.shape, names);
+    name_llama_attention(spec.layers[i].mixer, names);
     names.norm({"mlp_norm", "post_attention_layernorm", {"ffn_norm"}});
     names.linear({"mlp.up", "shared_mlp.input_linear", {"ffn_gate", "ffn_up"}});
     names.linear({"mlp.down", "shared_mlp.output_linear", {"ffn_down"}});

@@ -23,12 +23,7 @@ AttentionShape heads_in_config(const Json& config, int64_t width, const LlamaDef
   shape.kv_heads =
       size_in(config["num_key_value_heads"], takes_default ? *defaults.kv_heads : shape.heads);
   shape.head_size = size_in(config["head_dim"], defaults.head_size.value_or(width / shape.heads));
-  if (shape.heads % shape.kv_heads != 0)
-    config["num_key_value_heads"].refuse_value("it must divide num_attention_heads");
-  if (shape.head_size == 0 || shape.head_size % 2 != 0 ||
-      shape.query_width() > DecoderSpec::kMaxSize) {
-    config["head_dim"].refuse_value("heads need an even size, and at most 2^24 elements together");
-  }
+  check_heads(shape, config["head_dim"], config["num_key_value_heads"]);
   return shape;
 }
 
@@ -76,13 +71,16 @@ void require_full_attention(const Json& config) {
     refuse_if(type.string() != "full_attention", type);
 }
 
-void name_llama_attention(const AttentionShape& shape, TensorNames& names) {
+void name_llama_attention(const AttentionSpec& mixer, TensorNames& names) {
+  const AttentionShape& shape = mixer.shape;
   const Range queries{0, shape.query_width()};
   const Range keys = Range{0, shape.kv_width()}.shifted(queries.end);
   names.norm({"attention_norm", "input_layernorm", {"attn_norm"}});
   names.linear({"attention.qkv", "self_attn.q_proj", {"attn_q"}}, queries);
-  names.linear({"attention.qkv", "self_attn.k_proj", {"attn_k"}}, keys);
-  names.linear({"attention.qkv", "self_attn.v_proj", {"attn_v"}}, keys.shifted(keys.count()));
+  if (mixer.kv_projections() > 0)
+    names.linear({"attention.qkv", "self_attn.k_proj", {"attn_k"}}, keys);
+  if (mixer.kv_projections() > 1)
+    names.linear({"attention.qkv", "self_attn.v_proj", {"attn_v"}}, keys.shifted(keys.count()));
   names.linear({"attention.out", "self_attn.o_proj", {"attn_output"}});
   names.norm({"attention.query_norm", "self_attn.q_norm", {"attn_q_norm"}});
   names.norm({"attention.key_norm", "self_attn.k_norm", {"attn_k_norm"}});
@@ -98,7 +96,7 @@ void name_llama_tensors(const DecoderSpec& spec, TensorNames& names) {
   names.vocabulary("embed_tokens");
   for (int64_t i = 0; i < spec.depth(); ++i) {
     names.enter_layer("layers", i);
-    name_llama_attention(spec.layers[i].mixer.shape, names);
+    name_llama_attention(spec.layers[i].mixer, names);
     names.norm({"mlp_norm", "post_attention_layernorm", {"ffn_norm"}});
     name_llama_mlp(spec.layers[i].feed_forward.hidden, names);
   }

@@ -28,7 +28,7 @@ void read_llama_rope(const Json& config, DecoderSpec& spec);
 /// Refuses `layer_types` that ask for anything else.
 void require_full_attention(const Json& config);
 
-void name_llama_attention(const AttentionShape& shape, TensorNames& names);
+void name_llama_attention(const AttentionSpec& mixer, TensorNames& names);
 void name_llama_mlp(int64_t hidden, TensorNames& names);
 void name_llama_tensors(const DecoderSpec& spec, TensorNames& names);
 

@@ -49,6 +49,15 @@ void TensorNames::linear(const Names& names, Range rows) {
   add_bias(names, outputs, rows);
 }
 
+void TensorNames::tensor(const Names& names) {
+  if (const Parameter* parameter = find(names.ours, "")) add(names, parameter, "");
+}
+
+void TensorNames::leftover(const std::string& theirs) {
+  for (const char* ending : {".weight", ".bias"})
+    all.back().stored.leftovers.push_back(prefix + their_layer_ + theirs + ending);
+}
+
 const Parameter* TensorNames::find(const std::string& ours, const char* ending) const {
   const auto found = parameters_.find(our_layer_ + ours + ending);
   return found != parameters_.end() ? found->second : nullptr;

@@ -41,6 +41,12 @@ int64_t sampling_bytes(const DecoderSpec& spec, const DeviceInfo& device, Precis
   return stand_in.peak_bytes();
 }
 
+int64_t cache_bytes(const DecoderSpec& spec, DType dtype, int64_t tokens) {
+  CacheShape shape = make_decoder(spec)->cache_shape();
+  shape.dtype = dtype;
+  return PageTable::pages_for(shape.windows, tokens) * KvCache::kPageSize * shape.token_bytes();
+}
+
 Footprint describe_model(const std::string& name, const Settings& overrides, int64_t ranks) {
   TrainConfig config = TrainConfig::from(layered(name, {{"out_dir", {"."}}}, overrides));
   if (const Setting* other = training_key_in(overrides))
@@ -56,6 +62,7 @@ Footprint describe_model(const std::string& name, const Settings& overrides, int
                           config.runtime.inference_mesh(source.spec, world));
   };
   Footprint footprint = footprint_of(source.spec, ranks_of(config.runtime, ranks), bytes_of);
+  footprint.cache_bytes = cache_bytes(source.spec, precision.activations, tokens);
   footprint.purpose = fmt::format("to sample {} tokens on {}, with {} weights", tokens, device.id,
                                   name_of(precision.matrices));
   return footprint;

@@ -18,8 +18,9 @@ struct Footprint {
   DecoderSpec spec;
   int64_t parameters = 0;
   std::optional<int64_t> tokens_per_update;  ///< Of a run.
-  std::vector<int64_t> rank_bytes;           ///< Each rank's peak.
-  std::string purpose;                       ///< Such as "to train on cpu".
+  std::optional<int64_t> cache_bytes;  ///< Of one sequence, on one rank that has all the model.
+  std::vector<int64_t> rank_bytes;     ///< Each rank's peak.
+  std::string purpose;                 ///< Such as "to train on cpu".
 };
 
 /// The first setting that only training uses, or null.

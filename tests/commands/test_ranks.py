@@ -50,6 +50,8 @@ def layout(tensor, pipeline):
         ("qwen3", 2, {}),
         ("granite4", 2, layout(1, 2)),
         ("gemma3", 4, layout(2, 2)),
+        ("gemma4_small", 4, layout(2, 2)),
+        ("gemma4_large", 2, layout(2, 1)),
     ],
 )
 def test_real_families_sample_and_score_the_same(family, ranks, keys, device):

@@ -38,6 +38,15 @@ struct AttentionReference : ReferenceTools {
     return std::max(index - position_of(k, row, index),
                     k.shape.window > 0 ? index - k.shape.window + 1 : 0);
   }
+  template <class Kernel>
+  static int64_t normalised_heads(const Kernel& k) {
+    return k.shape.heads + k.shape.kv_heads * (k.norm.has_values ? 2 : 1);
+  }
+  template <class Kernel>
+  double gain_of(const Kernel& k, int64_t head, int64_t i) const {
+    if (head >= k.shape.heads + k.shape.kv_heads) return 1;
+    return m.at(head < k.shape.heads ? k.norm.query_gain : k.norm.key_gain)[i] + k.norm.gain_offset;
+  }
 
   void operator()(const kernel::Attention& k) const {
     const AttentionShape& s = k.shape;
@@ -54,19 +63,16 @@ struct AttentionReference : ReferenceTools {
     const auto held = [&](int64_t b, int64_t t, int64_t index, int64_t kv) {  // Keys, then values.
       if (!k.key_cache) return head_of(k.qkv, k, b, index, s.heads + kv);
       const int64_t page = std::lround(cached[t].second[index / k.page_size]);
-      return m.at(kv < s.kv_heads ? k.key_cache : k.value_cache) +
+      return m.at(kv < s.kv_heads ? k.key_cache : k.value_cache) + page * k.page_gap +
              ((page * s.kv_heads + kv % s.kv_heads) * k.page_size + index % k.page_size) * size;
     };
     each_head(k, s.heads + 2 * s.kv_heads, [&](int64_t b, int64_t t, int64_t h) {
       double* head = head_of(k.qkv, k, b, t, h);
-      if (k.norm && h < s.heads + s.kv_heads) {
-        const int64_t kept_at = ((b * k.length + t) * (s.heads + s.kv_heads) + h) * size;
+      if (const int64_t normed = normalised_heads(k); k.norm && h < normed) {
+        const int64_t kept_at = ((b * k.length + t) * normed + h) * size;
         if (k.norm.inputs) std::copy_n(head, size, m.at(k.norm.inputs) + kept_at);
         const double rms = std::sqrt(dot(head, head, size) / real(size) + k.norm.eps);
-        for (int64_t i = 0; i < size; ++i)
-          head[i] *=
-              (m.at(h < s.heads ? k.norm.query_gain : k.norm.key_gain)[i] + k.norm.gain_offset) /
-              rms;
+        for (int64_t i = 0; i < size; ++i) head[i] *= gain_of(k, h, i) / rms;
       }
       if (h < s.heads + s.kv_heads)
         turn(head, size, m.at(k.frequencies), position_of(k, b, index_of(t)));
@@ -129,17 +135,17 @@ struct AttentionReference : ReferenceTools {
   }
 
   void operator()(const kernel::HeadNormBackward& k) const {
-    const int64_t size = k.shape.head_size, heads = k.shape.heads + k.shape.kv_heads;
-    std::array dgains = {Doubles(size), Doubles(size)};
+    const int64_t size = k.shape.head_size, heads = normalised_heads(k);
+    std::array dgains = {Doubles(size), Doubles(size), Doubles(size)};
     for (int64_t h = 0; h < k.rows * heads; ++h) {
-      const bool is_key = h % heads >= k.shape.heads;
-      const double *x = m.at(k.norm.inputs) + h * size,
-                   *gain = m.at(is_key ? k.norm.key_gain : k.norm.query_gain);
+      const int64_t past_queries = h % heads - k.shape.heads;
+      const int64_t part = past_queries < 0 ? 0 : 1 + past_queries / k.shape.kv_heads;
+      const double* x = m.at(k.norm.inputs) + h * size;
       double* d = m.at(k.dqkv) + h / heads * k.shape.qkv_width() + h % heads * size;
       const double rms = std::sqrt(dot(x, x, size) / real(size) + k.norm.eps);
       for (int64_t i = 0; i < size; ++i) {
-        dgains[is_key ? 1 : 0][i] += d[i] * x[i] / rms;
-        d[i] *= gain[i] + k.norm.gain_offset;
+        dgains[part][i] += d[i] * x[i] / rms;
+        d[i] *= gain_of(k, h % heads, i);
       }
       const double along = dot(d, x, size) / real(size) / (rms * rms);
       for (int64_t i = 0; i < size; ++i) d[i] = (d[i] - x[i] * along) / rms;

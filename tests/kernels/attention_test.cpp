@@ -13,7 +13,8 @@ kernel::HeadNorm random_norm(Arrays& a, const AttentionShape& shape) {
           a.random(shape.head_size, 0.2, 1 - offset),
           0.01F,
           {},
-          offset};
+          offset,
+          shape.heads % 3 != 0 && shape.head_size != 64};
 }
 
 struct AttentionCase {
@@ -60,7 +61,7 @@ struct AttentionCase {
         .shape = shape,
         .dropout = a.dropout(dropout, batch)};
     if (norms) k.norm = random_norm(a, shape);
-    if (norms) k.norm.inputs = a.blank(batch * length * (shape.query_width() + shape.kv_width()));
+    if (norms) k.norm.inputs = a.blank(batch * length * k.norm.width(shape));
     if (longest > 0) k.packing = packing(a, batch);
     return k;
   }
@@ -216,10 +217,14 @@ void check_with_cache(Arrays& a, const AttentionShape& shape, bool norms,
       filled[order.back()] = at < oldest / 128 * 128 ? 0 : cached - at;
     }
   }
+  k.page_size = page_size;
+  k.page_gap = shape.heads == 2 ? page_size * (shape.head_size + 8) : 0;
   for (Out* cache : {&k.key_cache, &k.value_cache}) {
-    std::vector<double> held(pages * shape.kv_width() * page_size, NAN);
+    std::vector<double> held(pages * k.page_stride(), NAN);
     for (int64_t i = 0; i < std::ssize(held); ++i) {
-      if (int(i / shape.head_size % page_size) < filled[i / shape.kv_width() / page_size])
+      const int64_t row = i % k.page_stride() / shape.head_size;
+      const bool is_gap = row >= shape.kv_heads * page_size;
+      if (is_gap || int(row % page_size) < filled[i / k.page_stride()])
         held[i] = random_normal(cache == &k.key_cache ? 3 : 4, i);
     }
     *cache = a.holding(a.type, held);
@@ -227,7 +232,6 @@ void check_with_cache(Arrays& a, const AttentionShape& shape, bool norms,
   all.table = a.holding(DType::int32, table).as<kernel::Sequences::Entry>();
   k.sequences = all;
   k.pages = pages;
-  k.page_size = page_size;
   k.log_sum_exp = nullptr;
   a.check(k, 4);
 }
@@ -287,7 +291,7 @@ TEST_P(Kernels, HeadNorm) {
     for (const int64_t rows : {1, 333}) {
       row(fmt::format("backward, {} rows of heads of {}", rows, shape.head_size), [&](Arrays& a) {
         kernel::HeadNorm norm = random_norm(a, shape);
-        norm.inputs = a.random(rows * (shape.query_width() + shape.kv_width()), 2);
+        norm.inputs = a.random(rows * norm.width(shape), 2);
         a.check(kernel::HeadNormBackward{norm, a.random(rows * shape.qkv_width()),
                                          a.gradient(shape.head_size, true),
                                          a.gradient(shape.head_size, false), rows, shape});

@@ -31,13 +31,34 @@ TEST_P(Kernels, CrossEntropy) {
   }
 }
 
+TEST_P(Kernels, CrossEntropyUnderACap) {
+  for (const auto& size : Triples{{9, 13, 13}, {70, 128, 65}, {3, 262208, 262147}}) {
+    const int64_t rows = size[0], columns = size[1], classes = size[2];
+    for (const bool trains : {false, true}) {
+      row(fmt::format("{} classes, trains {}", classes, trains), [&](Arrays& a) {
+        a.check(kernel::CrossEntropy{.logits = a.random(rows * columns, 3),
+                                     .targets = a.ints(rows, classes < 100 ? -1 : 0, classes),
+                                     .losses = a.floats(rows),
+                                     .rows = rows,
+                                     .columns = columns,
+                                     .classes = classes,
+                                     .write_gradient = trains,
+                                     .scale = 0.25F,
+                                     .cap = 4});
+      });
+    }
+  }
+}
+
 TEST_P(Kernels, HeadLoss) {
   for (const auto& size : Triples{{1, 1, 1}, {30, 16, 13}, {520, 256, 256}, {700, 1096, 1083}}) {
     const int64_t rows = size[0], columns = size[1], classes = size[2], width = 40;
     // In eighths, every sum of products is exact, so even logits in the hundreds round alike.
-    for (const double spread : {0.5, 32.0}) {
+    for (const auto& variant : {std::pair{0.5, 0.0F}, {32.0, 0.0F}, {0.5, 2.0F}, {16.0, 30.0F}}) {
+      const double spread = variant.first;
+      const float cap = variant.second;
       row(
-          fmt::format("{} classes, spread {}", classes, spread),
+          fmt::format("{} classes, spread {}, cap {}", classes, spread, cap),
           [&](Arrays& a) {
             const auto eighths = [&](int64_t count, double scale) {
               std::vector<double> values(count);
@@ -52,7 +73,8 @@ TEST_P(Kernels, HeadLoss) {
                      a.floats(rows), nullptr, rows, columns, classes, true, 0.25F,
                      rows == 30 || (rows == 700 && spread > 1)
                          ? a.random(kFloat, rows, 0.3).as<float>()
-                         : nullptr},
+                         : nullptr,
+                     cap},
                     x,
                     eighths(columns * width, 0.5),
                     spread > 1 ? x : a.blank(rows * width),

@@ -41,8 +41,24 @@ struct Reference : ReferenceTools {
   void operator()(const kernel::Map& k) const {
     for (int64_t i = 0; i < k.count; ++i) {
       const double a = m.at(k.a)[i], b = k.b ? m.at(k.b)[i % k.b_count] : 0;
-      const std::array all = {a,     sigmoid(a), std::tanh(a),    std::max(a, 0.0), a + b,
-                              a - b, a * b,      a * b * (1 - b), a * (1 - b * b),  b > 0 ? a : 0};
+      const auto gelu = [](double x) {
+        return x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x));
+      };
+      const double gelu_slope = (gelu(b + 1e-6) - gelu(b - 1e-6)) / 2e-6;
+      const std::array all = {a,
+                              sigmoid(a),
+                              std::tanh(a),
+                              std::max(a, 0.0),
+                              a + b,
+                              a - b,
+                              a * b,
+                              a * b * (1 - b),
+                              a * (1 - b * b),
+                              b > 0 ? a : 0,
+                              gelu(a) * b,
+                              a * gelu_slope,
+                              k.cap * std::tanh(a / k.cap),
+                              a * (1 - b * b / k.cap / k.cap)};
       m.at(k.out)[i] = k.scale * all.at(static_cast<size_t>(k.function));
     }
   }
@@ -187,12 +203,13 @@ struct Reference : ReferenceTools {
     return (m.at(gain)[c] + form.offset) * form.scale;
   }
   void operator()(const kernel::AddNorm& k) const {
+    const double factor = k.sum_scale ? *m.at(k.sum_scale) : 1;
     for (int64_t r = 0; r < k.rows; ++r) {
       Doubles x(k.width);
       for (int64_t c = 0, i = r * k.width; c < k.width; ++c, ++i) {
         const double delta = (m.at(k.delta)[i] + optional(k.delta_bias, c)) *
                              kept(k.dropout, r / k.length, 0, r % k.length * k.width + c);
-        x[c] = rounded(optional(k.residual, i) + delta, k.y.dtype);
+        x[c] = rounded((optional(k.residual, i) + delta) * factor, k.y.dtype);
         if (k.sum) m.at(k.sum)[i] = x[c];
       }
       const double mean =
@@ -209,6 +226,7 @@ struct Reference : ReferenceTools {
     }
   }
   void operator()(const kernel::AddNormBackward& k) const {
+    const double factor = k.sum_scale ? *m.at(k.sum_scale) : 1;
     Doubles dgain(k.width), dbias(k.width), ddelta_bias(k.width), normed(k.width), g(k.width);
     for (int64_t r = 0; r < k.rows; ++r) {
       const double mean = m.at(k.stats)[2 * r], scale = m.at(k.stats)[2 * r + 1];
@@ -222,7 +240,7 @@ struct Reference : ReferenceTools {
           k.kind == NormKind::layer ? std::accumulate(g.begin(), g.end(), 0.0) / real(k.width) : 0;
       const double along = dot(g.data(), normed.data(), k.width) / real(k.width);
       for (int64_t c = 0, i = r * k.width; c < k.width; ++c, ++i) {
-        m.at(k.dx)[i] = optional(k.dsum, i) + (g[c] - shift - normed[c] * along) * scale;
+        m.at(k.dx)[i] = (optional(k.dsum, i) + (g[c] - shift - normed[c] * along) * scale) * factor;
         if (k.ddelta)
           m.at(k.ddelta)[i] =
               m.at(k.dx)[i] * kept(k.dropout, r / k.length, 0, r % k.length * k.width + c);
@@ -271,14 +289,20 @@ struct Reference : ReferenceTools {
     for (int64_t r = 0; r < k.rows; ++r) {
       double* row = m.at(k.logits) + r * k.columns;
       const int64_t target = std::lround(m.at(k.targets)[r]);
-      const double total = log_sum_exp(row, k.classes);
-      m.at(k.losses)[r] = target < 0 ? 0 : total - row[target];
+      Doubles z(row, row + k.classes), slopes(k.classes, 1);
+      for (int64_t c = 0; k.cap != 0 && c < k.classes; ++c) {
+        z[c] = k.cap * std::tanh(row[c] / k.cap);
+        slopes[c] = std::pow(std::cosh(row[c] / k.cap), -2);
+      }
+      const double total = log_sum_exp(z.data(), k.classes);
+      m.at(k.losses)[r] = target < 0 ? 0 : total - z[target];
       if (k.argmax != nullptr)
         m.at(k.argmax)[r] = real(std::max_element(row, row + k.classes) - row);
       for (int64_t c = 0; k.write_gradient && c < k.columns; ++c) {
-        row[c] = target < 0 || c >= k.classes
-                     ? 0
-                     : scale_of(k, r) * (std::exp(row[c] - total) - (c == target ? 1 : 0));
+        row[c] =
+            target < 0 || c >= k.classes
+                ? 0
+                : scale_of(k, r) * slopes[c] * (std::exp(z[c] - total) - (c == target ? 1 : 0));
       }
     }
   }

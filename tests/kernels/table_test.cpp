@@ -36,13 +36,14 @@ TEST_P(Kernels, FillsAndCopies) {
 }
 
 TEST_P(Kernels, Map) {
-  for (uint8_t f = 0; f <= static_cast<uint8_t>(kernel::Map::Function::relu_backward); ++f) {
-    for (const auto& [n, repeats] : {std::pair{1, 1}, {13, 5}, {64, 3}, {9001, 2}}) {
+  for (uint8_t f = 0; f <= static_cast<uint8_t>(kernel::Map::Function::soft_cap_backward); ++f) {
+    for (const auto& [n, repeats] :
+         {std::pair{1, 1}, {13, 5}, {64, 3}, {9001, 2}, {1, 20'000}, {4104, 1}}) {
       row(fmt::format("function {} of {}", f, n), [&, n = n, repeats = repeats](Arrays& a) {
         const int64_t count = int64_t{n} * repeats, others = f >= 7 ? count : n;
         a.check(kernel::Map{kernel::Map::Function{f}, a.random(count, 2),
-                            f >= 4 ? a.random(others) : Out(), a.blank(count), count, others,
-                            0.5F});
+                            f >= 4 ? a.random(others) : Out(), a.blank(count), count, others, 0.5F,
+                            3});
       });
     }
   }
@@ -156,7 +157,8 @@ TEST_P(Kernels, AddNorm) {
                                1e-5F,
                                a.dropout(variant == 2 ? 0.5F : 0, 2),
                                when(variant > 0, width),
-                               variant == 1 ? GainForm{1, 0.3F} : GainForm()};
+                               variant == 1 ? GainForm{1, 0.3F} : GainForm(),
+                               variant > 0 && length % 2 == 1 ? a.holding(a.type, {0.75}) : Out()};
       };
       const std::string name = fmt::format("{} x {}, variant {}", rows, width, variant);
       row(name, [&](Arrays& a) { a.check(forward(a)); });
@@ -169,7 +171,7 @@ TEST_P(Kernels, AddNorm) {
             variant == 1 ? dy : a.blank(n), f.dropout ? a.blank(n) : Out(),
             a.gradient(width, variant == 1), f.bias ? a.gradient(width, true) : Target(), rows,
             width, length, kind, f.dropout,
-            f.delta_bias ? a.gradient(width, variant == 2) : Target(), f.gain_form});
+            f.delta_bias ? a.gradient(width, variant == 2) : Target(), f.gain_form, f.sum_scale});
       });
     }
   }

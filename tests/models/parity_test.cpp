@@ -15,9 +15,9 @@
 namespace backspool {
 namespace {
 
-constexpr std::array kFamilies = {"gpt2",         "gpt2_low", "llama", "llama3",
-                                  "llama_biased", "mistral",  "qwen2", "qwen3",
-                                  "granite",      "granite4", "yarn",  "gemma3"};
+constexpr std::array kFamilies = {
+    "gpt2",  "gpt2_low", "llama",    "llama3", "llama_biased", "mistral",      "qwen2",
+    "qwen3", "granite",  "granite4", "yarn",   "gemma3",       "gemma4_small", "gemma4_large"};
 constexpr int64_t kBatch = 2, kLength = 13, kVocab = 37;
 
 struct Fixture {
@@ -167,7 +167,8 @@ TEST_P(Parity, EveryGradient) {
 }
 
 TEST_P(Parity, RecomputingChangesNoGradient) {
-  for (const char* name : {"gpt2", "llama_biased", "qwen3", "gemma3"}) {
+  for (const char* name :
+       {"gpt2", "llama_biased", "qwen3", "gemma3", "gemma4_small", "gemma4_large"}) {
     for (const DType arithmetic : {DType::float32, DType::bfloat16}) {
       const Fixture f(name, device());
       f.load_for_training(arithmetic);
@@ -185,7 +186,8 @@ TEST_P(Parity, RecomputingChangesNoGradient) {
 }
 
 TEST_P(Parity, GradientsInBfloat16) {
-  for (const char* name : {"gpt2", "llama3", "mistral", "qwen3", "granite4", "gemma3"}) {
+  for (const char* name : {"gpt2", "llama3", "mistral", "qwen3", "granite4", "gemma3",
+                           "gemma4_small", "gemma4_large"}) {
     const Fixture f(name, device());
     f.load_for_training(DType::bfloat16);
     f.backward();

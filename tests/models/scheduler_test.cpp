@@ -117,7 +117,7 @@ GenerationRequest random_request(Dice& dice, const std::vector<int32_t>& shared)
 }
 
 TEST_P(Scheduling, ASampleDoesNotDependOnItsCompanyOrTheCache) {
-  for (const char* name : {"gpt2", "mistral", "qwen3", "gemma3"}) {
+  for (const char* name : {"gpt2", "mistral", "qwen3", "gemma3", "gemma4_small"}) {
     SCOPED_TRACE(name);
     const auto model = model_like(name, 320);
     Dice dice(random_key(0, name));

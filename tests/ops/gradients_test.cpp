@@ -8,7 +8,7 @@
 #include "framework/autograd/tape.h"
 #include "framework/core/error.h"
 #include "framework/core/random.h"
-#include "framework/ops/ops.h"
+#include "framework/ops/head.h"
 #include "tests/support/compare.h"
 #include "tests/support/devices.h"
 
@@ -75,6 +75,7 @@ TEST_P(Gradients, OfTheGeneralOps) {
   for (const auto op : {sigmoid, tanh, relu, softmax, sum, mean}) {
     check("unary", {{3, 5}}, [&](const Tensors& t) { return op(t[0]); });
   }
+  check("geglu", {{3, 5}, {3, 5}}, [](const Tensors& t) { return geglu(t[0], t[1]); });
   check("scale", {{7}}, [](const Tensors& t) { return scale(t[0], -2); });
   check("matmul", {{2, 3, 4}, {4, 5}}, [](const Tensors& t) { return matmul(t[0], t[1]); });
   check("slice", {{3, 7}}, [](const Tensors& t) { return slice(t[0], 2, 3); });
@@ -116,7 +117,8 @@ TEST_P(Gradients, OfTheFusedOps) {
       return add_norm({}, t[0], {kind, 1e-5F, t[1], {}, {1, 0.4F}}).normed;
     });
     check("add_norm", {{2, 3, 7}, {2, 3, 7}, {7}, {7}, {7}}, [&](const Tensors& t) {
-      const SumAndNorm both = add_norm(t[0], t[1], {kind, 1e-5F, t[2], t[3]}, dropout, t[4]);
+      const SumAndNorm both = add_norm(t[0], t[1], {kind, 1e-5F, t[2], t[3]}, dropout, t[4],
+                                       Tensor::full(t[0].device(), {1}, 0.6F));
       return multiply(both.sum, both.normed);
     });
   }
@@ -128,6 +130,10 @@ TEST_P(Gradients, OfTheFusedOps) {
   });
   check("attention with QK-norm", {{1, 6, 32}, {8}, {8}}, [](const Tensors& t) {
     return attention(t[0], {2, 1, 8}, random({4}, 7), nullptr, {}, {}, {t[1], t[2], 0.01F});
+  });
+  check("attention with QKV-norm", {{1, 6, 32}, {8}, {8}}, [](const Tensors& t) {
+    return attention(t[0], {2, 1, 8}, random({4}, 7), nullptr, {}, {},
+                     {t[1], t[2], 0.01F, 0, true});
   });
   check("packed attention", {{1, 6, 32}}, [](const Tensors& t) {
     return attention(t[0], {2, 1, 8}, random({4}, 7), nullptr, {}, {}, {},
@@ -144,7 +150,19 @@ TEST_P(Gradients, OfTheFusedOps) {
     });
   }
   check("linear_cross_entropy", {{2, 2, 4}, {8, 4}}, [](const Tensors& t) {
-    return linear_cross_entropy(t[0], t[1], 6, ints({2, 2}, {5, -1, 0, 2}), 0.5F);
+    return linear_cross_entropy(t[0], {t[1], 6}, ints({2, 2}, {5, -1, 0, 2}), 0.5F);
+  });
+  const auto capped = [](const Tensor& weight) { return Head{weight, 6, {}, nullptr, 1.5F}; };
+  check("capped cross-entropy", {{2, 2, 4}, {8, 4}}, [&](const Tensors& t) {
+    return linear_cross_entropy(t[0], capped(t[1]), ints({2, 2}, {5, -1, 0, 2}), 0.5F);
+  });
+  check("capped log-probabilities", {{2, 2, 4}, {8, 4}}, [&](const Tensors& t) {
+    return log_probabilities(t[0], capped(t[1]), ints({2, 2}, {5, -1, 0, 2}));
+  });
+  check("capped divergence", {{2, 2, 4}, {8, 4}}, [&](const Tensors& t) {
+    return linear_kl_divergence(t[0], capped(t[1]), random({2, 2, 4}, 5), capped(random({8, 4}, 6)),
+                                ints({2, 2}, {5, -1, 0, 2}), {2, false, 0.5F})
+        .total;
   });
   check("recompute", {{3, 4}, {4, 4}}, [](const Tensors& t) {
     const Tensor x = tanh(t[0]);

@@ -30,6 +30,8 @@ CASES = [
     ("qwen3", "all-linear"),
     ("granite4", "all-linear"),
     ("gemma3", "all-linear"),
+    ("gemma4_small", "all-linear"),
+    ("gemma4_large", ["k_proj", "v_proj"]),
 ]
 
 

@@ -144,8 +144,9 @@ def test_info_counts_parameters_without_weights():
     for folder in shared("configs").iterdir():
         config = json.loads((folder / "config.json").read_text())
         if config["model_type"].startswith(("qwen3_", "gpt_oss", "gemma4")):
-            refused(config["model_type"], "info", folder)
+            refused(config["model_type"].replace("gemma4", "enable_moe_block"), "info", folder)
             continue
         with torch.device("meta"):
             model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(folder))
-        assert row("info", folder)["parameters"] == model.num_parameters(), folder
+        counted = getattr(model.base_model, "language_model", model)  # Without any vision tower.
+        assert row("info", folder)["parameters"] == counted.num_parameters(), folder

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 from feedback import BY_LENGTH, pairs, python_command, read_records, sums, user, write_records
-from program import metrics, row, run
+from program import MODELS, metrics, row, run
 
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
@@ -24,6 +24,16 @@ def start_of(student, kind):
     if kind == "whole":
         return student, load(student)
     torch.manual_seed(0)
+    if kind == "capped":  # A random Gemma 4, with the student's tokenizer.
+        own = hf.AutoConfig.from_pretrained(student)
+        keys = {"vocab_size": own.vocab_size, "vocab_size_per_layer_input": own.vocab_size}
+        keys |= {"eos_token_id": own.eos_token_id, "max_position_embeddings": 96}
+        config = hf.AutoConfig.from_pretrained(
+            MODELS / "gemma4_small", initializer_range=0.2, **keys
+        )
+        hf.AutoModelForCausalLM.from_config(config).save_pretrained("capped")
+        hf.AutoTokenizer.from_pretrained(student).save_pretrained("capped")
+        return "capped", copy.deepcopy(load("capped"))  # Mapped weights round unlike their copies.
     model = peft.get_peft_model(load(student), peft.LoraConfig(r=4, target_modules="all-linear"))
     for name, p in model.named_parameters():
         if "lora_B" in name:
@@ -69,7 +79,7 @@ def replies_at(step):
     return [line for line in read_records("out/rollouts.jsonl") if line["iter"] == step]
 
 
-@pytest.mark.parametrize(("kind", "sft_weight"), [("whole", 0), ("adapter", 0.5)])
+@pytest.mark.parametrize(("kind", "sft_weight"), [("whole", 0), ("adapter", 0.5), ("capped", 0)])
 def test_dpo(talkers, kind, sft_weight, device):
     start, model = start_of(talkers[0], kind)
     reference, data = copy.deepcopy(model), write_records("pairs.jsonl", pairs(6))
@@ -103,7 +113,8 @@ def test_dpo(talkers, kind, sft_weight, device):
 
 
 @pytest.mark.parametrize(
-    ("kind", "temperature", "kl_beta"), [("whole", 1, 0), ("whole", 1.3, 2), ("adapter", 0.8, 2)]
+    ("kind", "temperature", "kl_beta"),
+    [("whole", 1, 0), ("whole", 1.3, 2), ("adapter", 0.8, 2), ("capped", 1.3, 2)],
 )
 def test_grpo(talkers, kind, temperature, kl_beta, device):
     start, model = start_of(talkers[0], kind)
@@ -181,7 +192,7 @@ def test_distillation_on_given_text(talkers, kind, temperature, sft_weight, devi
     check_updates(model, lambda _: torch.cat([*map(losses_of, examples)]).mean())
 
 
-@pytest.mark.parametrize(("kind", "temperature"), [("whole", 2), ("adapter", 1)])
+@pytest.mark.parametrize(("kind", "temperature"), [("whole", 2), ("adapter", 1), ("capped", 2)])
 def test_distillation_on_the_students_replies(talkers, kind, temperature, device):
     (start, model), teacher = start_of(talkers[0], kind), load(talkers[1])
     keys = {"distill_temperature": temperature, "max_new_tokens": 7, "num_generations": 2}

@@ -41,6 +41,12 @@ def make_model(config):
     with torch.no_grad():
         for p in model.parameters():
             p.copy_(p + torch.randn_like(p) / 4)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
+        for name, p in model.named_parameters():
+            if config["model_type"].startswith("gemma4") and name.endswith("k_norm.weight"):
+                p *= len(p) ** -0.5  # Nothing else scales its scores.
     model.generation_config = hf.GenerationConfig()
     model.save_pretrained("model")
     Path("model/config.json").write_text(json.dumps(config))

@@ -71,10 +71,27 @@ HWY_INLINE V tanh(V x) {
                         fma(sigmoid(x + x), splat(2), splat(-1)));
 }
 
-HWY_INLINE V apply(kernel::Map::Function function, V a, V b) {
+HWY_INLINE V capped(V x, float cap) { return splat(cap) * tanh(x * splat(1 / cap)); }
+
+/// The derivative of `capped`, from its output.
+HWY_INLINE V cap_slope(V y, float cap) { return fma(y * y, splat(-1 / (cap * cap)), splat(1)); }
+
+/// An activation is x * gate(x), for a gate that rises from 0 to 1.
+struct Gate {
+  V value, slope;
+};
+
+/// (1 + tanh(u)) / 2 is sigmoid(2u).
+HWY_INLINE Gate gelu_tanh_gate(V x) {
+  constexpr float kLinear = 1.5957691216F, kCubic = kLinear * 0.044715F;
+  const V s = sigmoid(x * fma(x * x, splat(kCubic), splat(kLinear)));
+  return {s, s * (splat(1) - s) * fma(x * x, splat(3 * kCubic), splat(kLinear))};
+}
+
+HWY_INLINE V apply(const kernel::Map& k, V a, V b) {
   using enum kernel::Map::Function;
   const V zero = splat(0);
-  switch (function) {
+  switch (k.function) {
     case identity:
       return a;
     case sigmoid:
@@ -95,20 +112,32 @@ HWY_INLINE V apply(kernel::Map::Function function, V a, V b) {
       return a * (splat(1) - b * b);
     case relu_backward:
       return hn::IfThenElseZero(b > zero, a);
+    case geglu:
+      return a * gelu_tanh_gate(a).value * b;
+    case gelu_backward: {
+      const Gate gate = gelu_tanh_gate(b);
+      return a * fma(b, gate.slope, gate.value);
+    }
+    case soft_cap:
+      return capped(a, k.cap);
+    case soft_cap_backward:
+      return a * cap_slope(b, k.cap);
   }
   __builtin_unreachable();
 }
 
 void run(const kernel::Map& k) {
-  const int64_t period = k.b ? k.b_count : k.count;
+  const bool is_scalar = k.b && k.b_count == 1;
+  const int64_t period = k.b && !is_scalar ? k.b_count : k.count;
   const int64_t runs = ceil_div(period, kRun);
   parallel_for(k.count / period * runs, std::min(period, kRun), [&](int64_t task) {
     const int64_t within = task % runs * kRun;
     const int64_t first = task / runs * period + within;
     const float* a = k.a.as<float>() + first;
-    const float* b = k.b ? k.b.as<float>() + within : a;
+    const float* b = k.b ? k.b.as<float>() + (is_scalar ? 0 : within) : a;
     each_vector(std::min(kRun, period - within), [&](auto i) {
-      i.store(splat(k.scale) * apply(k.function, i.load(a), i.load(b)), k.out.as<float>() + first);
+      const V value = apply(k, i.load(a), is_scalar ? splat(*b) : i.load(b));
+      i.store(splat(k.scale) * value, k.out.as<float>() + first);
     });
   });
 }

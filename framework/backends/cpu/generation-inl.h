@@ -8,9 +8,9 @@ struct CachedRows {
 
   CachedRows(const kernel::Attention& k, int64_t sequence, int64_t head, int64_t position) {
     const int64_t page = k.sequences.pages_of(k.sequences.table[sequence])[position / k.page_size];
-    const int64_t row = (page * k.shape.kv_heads + head) * k.page_size + position % k.page_size;
-    keys = k.key_cache.as<float>() + row * k.shape.head_size;
-    values = k.value_cache.as<float>() + row * k.shape.head_size;
+    const int64_t row = head * k.page_size + position % k.page_size;
+    keys = k.key_cache.as<float>() + page * k.page_stride() + row * k.shape.head_size;
+    values = k.value_cache.as<float>() + page * k.page_stride() + row * k.shape.head_size;
     count = k.page_size - position % k.page_size;
   }
 };

@@ -1,8 +1,4 @@
-// The MLP's activations. Each is x * gate(x), for a gate that rises from 0 to 1.
-
-struct Gate {
-  V value, slope;
-};
+// The MLP's activations.
 
 template <Activation kKind>
 HWY_INLINE Gate gate_of(V x) {
@@ -11,10 +7,7 @@ HWY_INLINE Gate gate_of(V x) {
     const V s = sigmoid(x);
     return {s, s * (one - s)};
   } else if constexpr (kKind == Activation::gelu_tanh || kKind == Activation::geglu) {
-    // (1 + tanh(u)) / 2 is sigmoid(2u).
-    constexpr float kLinear = 1.5957691216F, kCubic = kLinear * 0.044715F;
-    const V s = sigmoid(x * fma(x * x, splat(kCubic), splat(kLinear)));
-    return {s, s * (one - s) * fma(x * x, splat(3 * kCubic), splat(kLinear))};
+    return gelu_tanh_gate(x);
   } else {
     static_assert(kKind == Activation::gelu_erf);
     // The normal distribution's tail by Abramowitz and Stegun 26.2.17, within 7.5e-8.

@@ -9,6 +9,11 @@ HWY_INLINE V gain_of(V stored, GainForm form) {
   return (stored + splat(form.offset)) * splat(form.scale);
 }
 
+template <class Kernel>
+HWY_INLINE V sum_scale_of(const Kernel& k) {
+  return splat(k.sum_scale ? *k.sum_scale.template as<float>() : 1);
+}
+
 /// Returns the row of the sum.
 const float* add_row(const kernel::AddNorm& k, int64_t row) {
   const float* delta = k.delta.as<float>() + row * k.width;
@@ -26,7 +31,9 @@ const float* add_row(const kernel::AddNorm& k, int64_t row) {
   }
   if (k.residual) {
     const float* residual = k.residual.as<float>() + row * k.width;
-    each_vector(k.width, [&](auto i) { i.store(i.load(residual) + i.load(delta), sum); });
+    const V factor = sum_scale_of(k);
+    each_vector(k.width,
+                [&](auto i) { i.store((i.load(residual) + i.load(delta)) * factor, sum); });
   }
   return sum;
 }
@@ -78,9 +85,10 @@ void add_norm_row_backward(const kernel::AddNormBackward& k, int64_t row, float*
   const auto width = static_cast<float>(k.width);
   const V shift = splat(k.kind == NormKind::layer ? sum_of(total) / width : 0);
   const V slope = splat(sum_of(along) / width) * scale;
+  const V factor = sum_scale_of(k);
   each_vector(k.width, [&](auto i) {
     const V g = i.load(dy) * gain_of(i.load(gain), form) - shift - (i.load(x) - mean) * slope;
-    i.store(fma(g, scale, k.dsum ? i.load(k.dsum.as<float>() + first) : splat(0)), dx);
+    i.store(fma(g, scale, k.dsum ? i.load(k.dsum.as<float>() + first) : splat(0)) * factor, dx);
   });
   if (!k.dropout) return;
   const DropoutStream dropout = row_dropout(k, row);

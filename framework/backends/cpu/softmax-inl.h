@@ -55,7 +55,9 @@ void run(const kernel::CrossEntropy& k) {
   parallel_for(k.rows, 8 * k.columns, [&](int64_t row) {
     float* x = k.logits.as<float>() + row * k.columns;
     const int32_t target = k.targets[row];
-    const float top = row_max(x, k.classes);
+    float* z = k.cap != 0 ? thread_buffer(k.classes) : x;
+    if (k.cap != 0) each_vector(k.classes, [&](auto i) { i.store(capped(i.load(x), k.cap), z); });
+    const float top = row_max(z, k.classes);
     if (k.argmax != nullptr) {
       k.argmax[row] = static_cast<int32_t>(std::find(x, x + k.classes - 1, top) - x);
     }
@@ -64,13 +66,15 @@ void run(const kernel::CrossEntropy& k) {
       if (k.write_gradient) std::fill_n(x, k.columns, 0.0F);
       return;
     }
-    const float behind = top - x[target];
-    const float total = exponentiate(x, k.classes, top, 1, k.write_gradient ? x : nullptr);
+    const float behind = top - z[target];
+    const float total = exponentiate(z, k.classes, top, 1, k.write_gradient ? x : nullptr);
     k.losses[row] = std::log(total) + behind;
     if (!k.write_gradient) return;
     scale_row(x, k.classes, k.scale_of(row) / total);
     x[target] -= k.scale_of(row);
     std::fill(x + k.classes, x + k.columns, 0.0F);
+    if (k.cap == 0) return;
+    each_vector(k.classes, [&](auto i) { i.store(i.load(x) * cap_slope(i.load(z), k.cap), x); });
   });
 }
 

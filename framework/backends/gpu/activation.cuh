@@ -30,6 +30,19 @@ BACKSPOOL_DEVICE float rising(float u) {
   }
 }
 
+/// cap * tanh(x / cap). The hardware's tanh is too coarse, as the cap magnifies its error.
+template <class T>
+BACKSPOOL_DEVICE float capped(float x, float cap) {
+  if constexpr (std::is_same_v<T, float>) {
+    return cap * tanhf(x / cap);
+  } else {
+    return cap - __fdividef(2 * cap, fast_exp2(x * (2 * kLog2e / cap)) + 1);
+  }
+}
+
+/// The derivative of `capped`, from its output.
+BACKSPOOL_DEVICE float cap_slope(float y, float cap) { return 1 - y * y * (1 / (cap * cap)); }
+
 struct Activated {
   float value, slope;
 };

@@ -32,14 +32,14 @@ Heads heads_of_output(In out, int64_t length, const AttentionShape& s) {
   return heads_in(out, length, s.query_width(), 0, s.heads, s.head_size);
 }
 
-Heads heads_of_cache(Out cache, int64_t page_size, const AttentionShape& s) {
-  const int64_t each = page_size * s.head_size;
+Heads heads_of_cache(Out cache, const kernel::Attention& k) {
+  const AttentionShape& s = k.shape;
   return {.array = cache,
-          .batch_stride = s.kv_heads * each,
-          .head_stride = each,
+          .batch_stride = k.page_stride(),
+          .head_stride = k.page_size * s.head_size,
           .row_stride = s.head_size,
           .count = int(s.kv_heads),
-          .rows = int(page_size),
+          .rows = int(k.page_size),
           .size = int(s.head_size)};
 }
 
@@ -61,8 +61,8 @@ AttentionProblem problem_of(const Kernel& k) {
   return p;
 }
 
-/// Moves `heads` heads of each token from `from` to `to`, normalising and rotating queries and keys
-/// on the way.
+/// Moves `heads` heads of each token from `from` to `to`, normalising them and rotating queries and
+/// keys on the way.
 struct Rope {
   QueriesKeysValues from, to;
   const float* frequencies;
@@ -147,14 +147,20 @@ __global__ void rope(Rope k, int lanes) {
       low.put(kept, column);
       if (has_pair) high.put(kept, column + half);
     }
-    if (!is_value) {
+    if (!is_value || k.norm.has_values) {
       float x[N], y[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         x[i] = low[i];
         y[i] = high[i];
       }
-      if (k.norm) {
+      if (is_value) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          x[i] *= scale;
+          y[i] *= scale;
+        }
+      } else if (k.norm) {
         const void* gain = is_query ? k.norm.query_gain.data : k.norm.key_gain.data;
         low = P::at(gain, column);
         high = has_pair ? P::at(gain, column + half) : P{};
@@ -164,7 +170,7 @@ __global__ void rope(Rope k, int lanes) {
           y[i] *= scale * (high[i] + k.norm.gain_offset);
         }
       }
-      if (k.frequencies != nullptr) {
+      if (k.frequencies != nullptr && !is_value) {
 #pragma unroll
         for (int i = 0; i < N; ++i)
           rotate(x[i], y[i], k.direction * move.position * k.frequencies[column + i]);
@@ -203,7 +209,7 @@ void rotate_in_place(Gpu& gpu, const QueriesKeysValues& qkv, const AttentionProb
                     .packing = p.packing,
                     .direction = direction,
                     .batch = p.batch,
-                    .heads = qkv.queries.count + qkv.keys.count,
+                    .heads = qkv.queries.count + qkv.keys.count * (norm.has_values ? 2 : 1),
                     .tokens = p.batch * qkv.keys.rows});
 }
 
@@ -212,8 +218,8 @@ void rotate_in_place(Gpu& gpu, const QueriesKeysValues& qkv, const AttentionProb
 bool prepare_cache(Gpu& gpu, const kernel::Attention& k, AttentionProblem& p) {
   check_limit(k.sequences.context, kLongest, "a cache's length");
   const QueriesKeysValues fresh = p;
-  p.keys = heads_of_cache(k.key_cache, k.page_size, k.shape);
-  p.values = heads_of_cache(k.value_cache, k.page_size, k.shape);
+  p.keys = heads_of_cache(k.key_cache, k);
+  p.values = heads_of_cache(k.value_cache, k);
   p.sequences = k.sequences;
   p.pages = k.pages;
   p.length = k.sequences.longest;

@@ -73,7 +73,7 @@ BACKSPOOL_DEVICE void take_head(const Decode& k, Part part, int sequence, int qu
                        cached.offset(k.keys, cached.position)
                  : nullptr;
   const T* gain = (part == Part::query ? k.norm.query_gain : k.norm.key_gain).template as<T>();
-  const bool is_normed = k.norm && part != Part::value;
+  const bool has_gain = k.norm && part != Part::value, is_normed = has_gain || k.norm.has_values;
   float x[kEach] = {}, y[kEach] = {}, squares = 0;
 #pragma unroll
   for (int n = 0, i = lane; n < kEach; ++n, i += kWarp) {
@@ -81,7 +81,7 @@ BACKSPOOL_DEVICE void take_head(const Decode& k, Part part, int sequence, int qu
     x[n] = from[i];
     y[n] = from[i + half];
     squares += x[n] * x[n] + y[n] * y[n];
-    if (is_normed) {
+    if (has_gain) {
       x[n] *= float(gain[i]) + k.norm.gain_offset;
       y[n] *= float(gain[i + half]) + k.norm.gain_offset;
     }

@@ -1,13 +1,13 @@
 // The loss and its gradient, a block for each row. The first pass keeps the row in shared memory,
 // as far as it fits, so that the logits are read once and overwritten once.
+#include "framework/backends/gpu/activation.cuh"
 #include "framework/backends/gpu/blocks.cuh"
-#include "framework/backends/gpu/common.cuh"
 #include "framework/backends/gpu/vendor.h"
 
 namespace backspool::gpu {
 namespace {
 
-template <class T, int N>
+template <class T, int N, bool kCaps>
 __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, int kept) {
   using P = Pack<T, N>;
   constexpr int kAhead = 4;
@@ -16,9 +16,10 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
   T* row = k.logits.as<T>() + blockIdx.x * k.columns;
   const int columns = k.columns, classes = k.classes, step = blockDim.x * N;
   const int target = k.targets[blockIdx.x];
+  const auto logit = [&](float stored) { return kCaps ? capped<T>(stored, k.cap) : stored; };
   const auto widen = [&](const P& pack, int column, float(&x)[N]) {
 #pragma unroll
-    for (int j = 0; j < N; ++j) x[j] = pack[j];
+    for (int j = 0; j < N; ++j) x[j] = logit(pack[j]);
     if (column + N <= classes) return;
 #pragma unroll
     for (int j = 0; j < N; ++j) x[j] = column + j < classes ? x[j] : -INFINITY;
@@ -47,7 +48,7 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
       for (int j = 0; j < N; ++j) total += fast_exp2((x[j] - own_max) * kLog2e);
     }
   }
-  const float target_logit = target >= 0 && target < classes ? float(row[target]) : NAN;
+  const float target_logit = target >= 0 && target < classes ? logit(float(row[target])) : NAN;
   const float row_max = row_reduce(own_max, Max());
   total = row_reduce(total * fast_exp2((own_max - row_max) * kLog2e));
   if (threadIdx.x == 0)
@@ -64,14 +65,19 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
   const float scale = k.scale_of(blockIdx.x), factor = target < 0 ? 0 : scale / total;
 #pragma unroll 2
   for (int column = threadIdx.x * N; column < columns; column += step) {
-    float x[N];
+    float x[N], slopes[N];
     widen(column < kept ? P::at(row_copy, column) : P::at(row, column), column, x);
 #pragma unroll
-    for (int j = 0; j < N; ++j) x[j] = fast_exp2((x[j] - row_max) * kLog2e) * factor;
+    for (int j = 0; j < N; ++j) {
+      slopes[j] = kCaps ? fmaxf(cap_slope(x[j], k.cap), 0) : 1;  // Padding's would be infinite.
+      x[j] = fast_exp2((x[j] - row_max) * kLog2e) * factor;
+    }
     if (target >= column && target < column + N) {
 #pragma unroll
       for (int j = 0; j < N; ++j) x[j] -= column + j == target ? scale : 0;
     }
+#pragma unroll
+    for (int j = 0; j < N; ++j) x[j] *= slopes[j];
     P::of(x).put(row, column);
   }
 }
@@ -80,16 +86,16 @@ __global__ void __launch_bounds__(512, 2) cross_entropy(kernel::CrossEntropy k, 
 
 void run(Gpu& gpu, const kernel::CrossEntropy& k) {
   check_limit(k.columns, 1 << 30, "the classes of a loss");
-  with_packs(k.logits.dtype, k.columns % 8 == 0 && is_aligned(k.logits.data),
-             [&]<class T>(T, auto n) {
-               // Two blocks on a multiprocessor take turns at reading and writing.
-               const int64_t room = (gpu.shared_bytes / 2 - 2048) / sizeof(T) / 8 * 8;
-               const int kept = k.write_gradient ? std::min(k.columns, room) : 0;
-               const unsigned threads =
-                   std::min<int64_t>(round_up(ceil_div(k.columns, 4 * n), kWarp), 512);
-               launch_kernel(gpu, cross_entropy<T, n>,
-                             {dim3(k.rows), threads, kept * int64_t{sizeof(T)}}, k, kept);
-             });
+  with_packs(
+      k.logits.dtype, k.columns % 8 == 0 && is_aligned(k.logits.data), [&]<class T>(T, auto n) {
+        // Two blocks on a multiprocessor take turns at reading and writing.
+        const int64_t room = (gpu.shared_bytes / 2 - 2048) / sizeof(T) / 8 * 8;
+        const int kept = k.write_gradient ? std::min(k.columns, room) : 0;
+        const unsigned threads =
+            std::min<int64_t>(round_up(ceil_div(k.columns, 4 * n), kWarp), 512);
+        launch_kernel(gpu, k.cap != 0 ? cross_entropy<T, n, true> : cross_entropy<T, n, false>,
+                      {dim3(k.rows), threads, kept * int64_t{sizeof(T)}}, k, kept);
+      });
 }
 
 void run(Gpu& gpu, const kernel::HeadLoss& k) {

@@ -1,5 +1,6 @@
-// The general kernels. Few are on a hot path, so most take their types at run time.
-#include "framework/backends/gpu/common.cuh"
+// The general kernels. Few are on a hot path, so most take their types at run time. A copy or a
+// map whose arrays have one type and fall into packs also has a kernel that moves those.
+#include "framework/backends/gpu/activation.cuh"
 
 namespace backspool::gpu {
 namespace {
@@ -28,9 +29,25 @@ __global__ void copy(kernel::Copy k) {
     write(k.to, row * k.to_stride + column, load(k.from, row * k.from_stride + column));
 }
 
-__device__ float apply(kernel::Map::Function function, float a, float b) {
+template <class T>
+__global__ void copy_packs(kernel::Copy k) {
+  using P = Pack<T, 8>;
+  pdl_wait();
+  const int64_t row = thread_index() * 8 / k.columns, column = thread_index() * 8 - row * k.columns;
+  if (row >= k.rows) return;
+  const int64_t to = row * k.to_stride + column;
+  const P from = P::at(k.from.data, row * k.from_stride + column);
+  if (!k.to.accumulate) return from.put(k.to.data, to);
+  const P old = P::at(k.to.data, to);
+  float sums[8];
+#pragma unroll
+  for (int j = 0; j < 8; ++j) sums[j] = from[j] + old[j];
+  P::of(sums).put(k.to.data, to);
+}
+
+BACKSPOOL_DEVICE float apply(const kernel::Map& k, float a, float b) {
   using Function = kernel::Map::Function;
-  switch (function) {
+  switch (k.function) {
     case Function::identity:
       return a;
     case Function::sigmoid:
@@ -51,6 +68,14 @@ __device__ float apply(kernel::Map::Function function, float a, float b) {
       return a * (1 - b * b);
     case Function::relu_backward:
       return b > 0 ? a : 0;
+    case Function::geglu:
+      return activate<Activation::gelu_tanh, float>(a).value * b;
+    case Function::gelu_backward:
+      return a * activate<Activation::gelu_tanh, float>(b).slope;
+    case Function::soft_cap:
+      return capped<float>(a, k.cap);
+    case Function::soft_cap_backward:
+      return a * cap_slope(b, k.cap);
   }
   __builtin_unreachable();
 }
@@ -59,7 +84,21 @@ __global__ void map(kernel::Map k) {
   pdl_wait();
   const int64_t i = thread_index();
   if (i >= k.count) return;
-  store(k.out, i, k.scale * apply(k.function, load(k.a, i), k.b ? load(k.b, i % k.b_count) : 0));
+  store(k.out, i, k.scale * apply(k, load(k.a, i), k.b ? load(k.b, i % k.b_count) : 0));
+}
+
+/// For a `b` that does not repeat.
+template <class T>
+__global__ void map_packs(kernel::Map k) {
+  using P = Pack<T, 8>;
+  pdl_wait();
+  const int64_t i = thread_index() * 8;
+  if (i >= k.count) return;
+  const P a = P::at(k.a.data, i), b = k.b ? P::at(k.b.data, i) : P{};
+  float values[8];
+#pragma unroll
+  for (int j = 0; j < 8; ++j) values[j] = k.scale * apply(k, a[j], b[j]);
+  P::of(values).put(k.out.data, i);
 }
 
 template <class T, int N>
@@ -111,6 +150,11 @@ void check_float(In array) {
   with_float_type(array.dtype, [](auto) {});
 }
 
+/// Of two arrays, of which the second may be absent.
+bool fall_into_packs(In a, In b) {
+  return a.dtype != DType::float16 && (!b || b.dtype == a.dtype) && is_aligned(a.data, b.data);
+}
+
 Grid block_per_row(int64_t rows, int64_t columns) {
   const auto threads = static_cast<int>(std::min<int64_t>(round_up(columns, kWarp), 512));
   return grid_for(rows * threads, threads);
@@ -134,10 +178,20 @@ void run(Gpu& gpu, const kernel::FillNormal& k) {
 void run(Gpu& gpu, const kernel::Copy& k) {
   check_float(k.from);
   check_float(k.to);
-  launch_kernel(gpu, copy, grid_for(k.rows * k.columns), k);
+  if (!fall_into_packs(k.from, k.to) || (k.columns | k.from_stride | k.to_stride) % 8 != 0)
+    return launch_kernel(gpu, copy, grid_for(k.rows * k.columns), k);
+  with_type(k.to.dtype, [&]<class T>(T) {
+    launch_kernel(gpu, copy_packs<T>, grid_for(k.rows * k.columns / 8), k);
+  });
 }
 
-void run(Gpu& gpu, const kernel::Map& k) { launch_kernel(gpu, map, grid_for(k.count), k); }
+void run(Gpu& gpu, const kernel::Map& k) {
+  const bool repeats = k.b && k.b_count != k.count;
+  if (repeats || k.count % 8 != 0 || !fall_into_packs(k.a, k.b) || !fall_into_packs(k.a, k.out))
+    return launch_kernel(gpu, map, grid_for(k.count), k);
+  with_type(k.a.dtype,
+            [&]<class T>(T) { launch_kernel(gpu, map_packs<T>, grid_for(k.count / 8), k); });
+}
 
 void run(Gpu& gpu, const kernel::Drop& k) {
   with_packs(k.x.dtype, k.columns % 8 == 0 && is_aligned(k.x.data, k.out.data),

@@ -13,7 +13,8 @@ namespace {
 
 constexpr int kThreads = 256, kWidest = 512;
 
-/// blockIdx.y is 0 for the queries and 1 for the keys. A thread has kEach elements, in packs of N.
+/// blockIdx.y is 0 for the queries, 1 for the keys and 2 for any values, which have no gain. A
+/// thread has kEach elements, in packs of N.
 template <class T, int N, int kEach>
 __global__ void __launch_bounds__(kThreads)
     head_norm_backward(kernel::HeadNormBackward k, int lanes, float* partial) {
@@ -21,20 +22,21 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ float of_thread[kThreads * kEach];
   pdl_wait();
   const int size = k.shape.head_size, together = kThreads / lanes;
-  const bool is_key = blockIdx.y == 1;
-  const unsigned heads = is_key ? k.shape.kv_heads : k.shape.heads, items = k.rows * heads;
-  const int64_t queries = k.shape.query_width(), width = queries + k.shape.kv_width();
+  const int part = blockIdx.y;
+  const unsigned heads = part == 0 ? k.shape.heads : k.shape.kv_heads, items = k.rows * heads;
+  const int64_t start = part == 0 ? 0 : k.shape.query_width() + (part - 1) * k.shape.kv_width();
+  const int64_t width = k.norm.width(k.shape);
   const auto column = [&](int j) { return (j / N * lanes + int(threadIdx.x) % lanes) * N + j % N; };
   float gain[kEach], dgain[kEach] = {};
 #pragma unroll
-  for (int j = 0; j < kEach; ++j)
-    gain[j] = column(j) < size ? load(is_key ? k.norm.key_gain : k.norm.query_gain, column(j)) +
-                                     k.norm.gain_offset
-                               : 0;
+  for (int j = 0; j < kEach; ++j) {
+    const In stored = part == 0 ? k.norm.query_gain : k.norm.key_gain;
+    gain[j] = column(j) >= size ? 0 : part == 2 ? 1 : load(stored, column(j)) + k.norm.gain_offset;
+  }
 
   for (unsigned first = blockIdx.x * together; first < items; first += gridDim.x * together) {
     const unsigned item = first + threadIdx.x / lanes;
-    const int64_t row = item / heads, at = (is_key ? queries : 0) + item % heads * size;
+    const int64_t row = item / heads, at = start + item % heads * size;
     T* gradient = k.dqkv.as<T>() + row * k.shape.qkv_width() + at;
     P x[kEach / N], dy[kEach / N];
 #pragma unroll
@@ -64,6 +66,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
+  if (part == 2) return;
 #pragma unroll
   for (int j = 0; j < kEach; ++j)
     of_thread[threadIdx.x / lanes * lanes * kEach + column(j)] = dgain[j];
@@ -88,7 +91,7 @@ void run(Gpu& gpu, const kernel::HeadNormBackward& k) {
   const bool is_packable = size % 8 == 0 && is_aligned(k.dqkv.data, k.norm.inputs.data);
   with_packs(k.dqkv.dtype, is_packable, [&]<class T>(T, auto n) {
     launch_kernel(gpu, each == 8 ? head_norm_backward<T, n, 8> : head_norm_backward<T, n, 16>,
-                  {dim3(bands, 2), kThreads}, k, lanes, partial.data());
+                  {dim3(bands, k.norm.has_values ? 3 : 2), kThreads}, k, lanes, partial.data());
   });
   finish_column_sums(gpu, partial.data(), bands, size, {k.dquery_gain, k.dkey_gain});
 }

@@ -41,6 +41,11 @@ class RowMask {
   float scale_;
 };
 
+template <class T>
+BACKSPOOL_DEVICE float number_or_one(In number) {
+  return number ? float(*number.as<T>()) : 1;
+}
+
 template <class T, int N, int kPacks>
 __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
   using P = Pack<T, N>;
@@ -54,6 +59,7 @@ __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
     x[p] = P::at(k.delta.data, first + column);
     residual[p] = k.residual ? P::at(k.residual.data, first + column) : P{};
   });
+  const float factor = number_or_one<T>(k.sum_scale);
   float total = 0, squares = 0;
   each_pack<N, kPacks>(width, [&](int p, int column) {
     float sums[N];
@@ -66,7 +72,7 @@ __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
     }
     if (k.dropout) RowMask(k, row).apply(sums, column);
 #pragma unroll
-    for (int j = 0; j < N; ++j) sums[j] += residual[p][j];
+    for (int j = 0; j < N; ++j) sums[j] = (sums[j] + residual[p][j]) * factor;
     x[p] = P::of(sums);
     if (k.sum) x[p].put(k.sum.data, first + column);
 #pragma unroll
@@ -139,6 +145,11 @@ __global__ void __launch_bounds__(kMostThreads)
       for (int j = 0; j < N; ++j) {
         dx[j] = (dy[p][j] * k.gain_form.of(gain[j]) - shift - (x[p][j] - mean) * slope) * scale +
                 dsum[p][j];
+      }
+      if (k.sum_scale) {
+        const float factor = number_or_one<T>(k.sum_scale);
+#pragma unroll
+        for (int j = 0; j < N; ++j) dx[j] *= factor;
       }
       P::of(dx).put(k.dx.data, first + column);
       if (k.dropout) {

@@ -13,6 +13,25 @@ const LayerSpec& global_layer(const DecoderSpec& spec) {
   return found != spec.layers.end() ? *found : spec.layers[0];
 }
 
+/// One number if all layers have the same, and otherwise a list.
+Value size_of_each(const DecoderSpec& spec, int64_t (*size_of_layer)(const LayerSpec&)) {
+  std::vector<int32_t> sizes;
+  sizes.reserve(spec.layers.size());
+  for (const LayerSpec& layer : spec.layers)
+    sizes.push_back(static_cast<int32_t>(size_of_layer(layer)));
+  if (std::ranges::count(sizes, sizes[0]) < spec.depth()) return sizes;
+  return static_cast<uint32_t>(sizes[0]);
+}
+
+std::vector<float> divisors_of(const RopeSpec& rope, int64_t head_size) {
+  constexpr float kStandsStill = 1e30F;
+  std::vector<float> divisors = rope_frequencies({rope.theta}, head_size);
+  std::ranges::transform(
+      divisors, rope_frequencies(rope, head_size), divisors.begin(),
+      [](float plain, float own) { return own > 0 ? plain / own : kStandsStill; });
+  return divisors;
+}
+
 /// A network that has no window agrees with ours until the window is full.
 int64_t exact_context(const DecoderSpec& spec) {
   int64_t context = spec.context;
@@ -47,9 +66,11 @@ Architecture::Architecture(const DecoderSpec& spec)
   set_size("context_length", network_.has_window ? spec.context : exact_context(spec));
   set_size("block_count", spec.depth());
   set_size("embedding_length", spec.width);
-  set_size("feed_forward_length", layer_.feed_forward.hidden);
+  set("feed_forward_length",
+      size_of_each(spec, [](const LayerSpec& layer) { return layer.feed_forward.hidden; }));
   set_size("attention.head_count", shape.heads);
-  set_size("attention.head_count_kv", shape.kv_heads);
+  set("attention.head_count_kv",
+      size_of_each(spec, [](const LayerSpec& layer) { return layer.mixer.shape.kv_heads; }));
   const bool is_rms = layer_.norm.kind == NormKind::rms;
   set(is_rms ? "attention.layer_norm_rms_epsilon" : "attention.layer_norm_epsilon",
       layer_.norm.eps);
@@ -62,23 +83,22 @@ Architecture::Architecture(const DecoderSpec& spec)
   }
   if (layer_.mixer.rope) set_rope(*layer_.mixer.rope);
   for (const auto& entry : network_.keys)
-    std::visit([&](auto value) { set(entry.first, value); }, entry.second);
+    std::visit([&](const auto& value) { set(entry.first, value); }, entry.second);
 }
 
 void Architecture::set_rope(const RopeSpec& rope) {
-  const int64_t head_size = layer_.mixer.shape.head_size;
   set("rope.freq_base", static_cast<float>(rope.theta));
+  if (network_.needs_rope_divisors || rope.scaling == RopeSpec::Scaling::llama3) {
+    rope_divisors = divisors_of(rope, layer_.mixer.shape.head_size);
+    return;
+  }
   switch (rope.scaling) {
     case RopeSpec::Scaling::none:
+    case RopeSpec::Scaling::llama3:
       break;
     case RopeSpec::Scaling::linear:
       set("rope.scaling.type", std::string("linear"));
       set("rope.scaling.factor", static_cast<float>(rope.factor));
-      break;
-    case RopeSpec::Scaling::llama3:
-      rope_divisors = rope_frequencies({rope.theta}, head_size);
-      std::ranges::transform(rope_divisors, rope_frequencies(rope, head_size),
-                             rope_divisors.begin(), std::divides());
       break;
     case RopeSpec::Scaling::yarn:
       if (rope.fast_turns != 32 || rope.slow_turns != 1 || !rope.truncates || rope.factor < 1) {

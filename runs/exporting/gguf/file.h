@@ -13,8 +13,8 @@
 
 namespace backspool::gguf {
 
-using Value = std::variant<bool, uint32_t, int32_t, float, std::string, std::vector<int32_t>,
-                           std::vector<float>, std::vector<std::string>>;
+using Value = std::variant<bool, uint32_t, int32_t, float, std::string, std::vector<bool>,
+                           std::vector<int32_t>, std::vector<float>, std::vector<std::string>>;
 using Keys = std::map<std::string, Value>;
 
 struct TensorEntry {

@@ -13,7 +13,8 @@ namespace backspool::gguf {
 namespace {
 
 bool is_table(const std::string& name) {
-  return name == "token_embd.weight" || name == "output.weight";
+  return name == "token_embd.weight" || name == "output.weight" ||
+         name == "per_layer_token_embd.weight";
 }
 
 /// A tensor of the file, as rows of one of the model's.

@@ -36,6 +36,9 @@ std::string modelfile_for(const ModelSource& source, const std::string& file_nam
   if (sampling.repetition_penalty != 1) set("repeat_last_n", source.spec.context);
   if (sampling.repetition_penalty != 1 && !network.ollama_penalizes)
     note("note: Ollama 0.24 applies no repetition_penalty to a {}", network.name);
+  if (network.ollama_has_own_template)
+    note("note: Ollama 0.24 renders any {}'s chats with its own template, not this model's",
+         network.name);
   if (source.generation["max_new_tokens"]) set("num_predict", request.max_new_tokens);
 
   // Where Ollama runs the file in llama.cpp, it too knows only three stop tokens.

@@ -217,6 +217,11 @@ Vocabulary::Vocabulary(const ModelSource& source) {
   const Pipeline pipeline(tokenizer, place);
   Tokens tokens = tokens_of(source, pipeline);
   const ChatEnds chat(source.tokenizer);
+  const GgufNetwork network = source.spec.family->gguf(source.spec);
+  for (const std::string_view text : network.printed_tokens) {
+    if (const int32_t id = tokenizer.added_token(text); tokens.has(id))
+      tokens.types[id] = kUserDefined;
+  }
 
   std::vector<int32_t> stops = stops_of(source, tokens, chat.end_of_turn);
   adds_token = stops.empty();
@@ -262,7 +267,6 @@ Vocabulary::Vocabulary(const ModelSource& source) {
   set("model", std::string(is_sentencepiece ? "llama" : "gpt2"));
   set("pre", pipeline.splitter);
   set("clean_spaces", false);
-  const GgufNetwork network = source.spec.family->gguf(source.spec);
   if (!network.ollama_splitter.empty() && pipeline.splitter != network.ollama_splitter &&
       !pipeline.model["merges"].items().empty()) {
     note(
@@ -275,9 +279,8 @@ Vocabulary::Vocabulary(const ModelSource& source) {
     set("add_space_prefix",
         adds_space(pipeline, tokens.has(chat.first) &&
                                  tokenizer.added_token(tokens.texts[chat.first]) == chat.first));
-  } else {
-    set("merges", merges_of(pipeline));
   }
+  if (!is_sentencepiece || network.ollama_needs_merges) set("merges", merges_of(pipeline));
 
   std::vector<int32_t> banned = source.generation.banned_tokens(stops);
   for (int32_t id = 0; id < tokens.size(); ++id) {

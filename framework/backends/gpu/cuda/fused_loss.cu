@@ -16,6 +16,9 @@
 //    after the other, since both are far narrower than the logits.
 //
 // A row whose odds come near overflow is done again, against its maximum.
+//
+// Under a cap, z is the capped logit, and what is written of each class also has the cap's slope.
+#include "framework/backends/gpu/activation.cuh"
 #include "framework/backends/gpu/cuda/fused_gemm.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 
@@ -26,6 +29,7 @@ using Eight = Pack<bf16, 8>;
 /// Past this, the products that follow could overflow.
 constexpr float kMostOdds = 1e20F;
 
+template <bool kCaps>
 struct Odds : kernel::HeadLoss {
   static constexpr bool kNMajor = false;
   float* of_row;   ///< The target's logit, and later the factor.
@@ -35,6 +39,11 @@ struct Odds : kernel::HeadLoss {
   BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
     return tile * kColumns + half * (kColumns / 2);
   }
+
+  BACKSPOOL_DEVICE float under_cap(float product) const {
+    return kCaps ? capped<bf16>(product, loss.cap) : product;
+  }
+  BACKSPOOL_DEVICE float slope(float z) const { return kCaps ? cap_slope(z, loss.cap) : 1; }
 
   /// A thread takes an eighth of a row at a time, so few shuffles add up the row.
   BACKSPOOL_DEVICE void run(TileIndex at, ResultTile tile, int thread) const {
@@ -58,15 +67,21 @@ struct Odds : kernel::HeadLoss {
 #pragma unroll
       for (int i = 0; i < std::size(logits); ++i) {
         const int column = at.column * kColumns + within + i * kLanes * 8;
-        float odds[8];
+        float odds[8], written[8];
 #pragma unroll
-        for (int j = 0; j < 8; ++j) odds[j] = fast_exp2(fmaf(logits[i][j], kLog2e, shift));
+        for (int j = 0; j < 8; ++j) {
+          const float z = under_cap(logits[i][j]);
+          odds[j] = fast_exp2(fmaf(z, kLog2e, shift));
+          written[j] = slope(z);
+        }
         if (column + 8 > classes || unsigned(target - column) < 8) {
 #pragma unroll
           for (int j = 0; j < 8; ++j)
             odds[j] = column + j < classes && column + j != target ? odds[j] : 0;
         }
-        if (r < height && column < columns) store_whole(out + column, Eight::of(odds));
+#pragma unroll
+        for (int j = 0; j < 8; ++j) written[j] *= odds[j];
+        if (r < height && column < columns) store_whole(out + column, Eight::of(written));
         sum +=
             (odds[0] + odds[1]) + (odds[2] + odds[3]) + ((odds[4] + odds[5]) + (odds[6] + odds[7]));
       }
@@ -77,8 +92,8 @@ struct Odds : kernel::HeadLoss {
 
   // The rest are for a warp that has a row to itself.
 
-  /// Rounded, as the product's are.
-  BACKSPOOL_DEVICE float logit(int64_t row, int64_t column) const {
+  /// A logit before any cap. It is rounded, as the product's are.
+  BACKSPOOL_DEVICE float product(int64_t row, int64_t column) const {
     float sum = 0;
     for (int i = threadIdx.x * 8; i < width; i += kWarp * 8) {
       const Eight a = Eight::at(x.data, row * width + i),
@@ -95,13 +110,13 @@ struct Odds : kernel::HeadLoss {
     bf16* odds = loss.logits.as<bf16>() + row * loss.columns;
     float max_logit = -INFINITY, sum = 0;
     for (int c = 0; c < loss.classes; ++c) {
-      const float value = logit(row, c);
-      max_logit = fmaxf(max_logit, value);
+      const float value = product(row, c);
+      max_logit = fmaxf(max_logit, under_cap(value));
       if (c % kWarp == threadIdx.x) odds[c] = bf16(value);
     }
     for (int c = threadIdx.x; c < loss.classes; c += kWarp) {
-      const float value = c == target ? 0 : expf(float(odds[c]) - max_logit);
-      odds[c] = bf16(value);
+      const float z = under_cap(float(odds[c])), value = c == target ? 0 : expf(z - max_logit);
+      odds[c] = bf16(value * slope(z));
       sum += value;
     }
     __syncwarp();
@@ -120,15 +135,19 @@ struct Odds : kernel::HeadLoss {
 };
 
 struct FindTarget {
-  BACKSPOOL_DEVICE static void run(const Odds& k, int64_t row) {
+  template <bool kCaps>
+  BACKSPOOL_DEVICE static void run(const Odds<kCaps>& k, int64_t row) {
     const int target = k.loss.targets[row];
     // An ignored row's odds are all 0.
-    k.of_row[row] = target < 0 ? INFINITY : target < k.loss.classes ? k.logit(row, target) : NAN;
+    k.of_row[row] = target < 0                ? INFINITY
+                    : target < k.loss.classes ? k.under_cap(k.product(row, target))
+                                              : NAN;
   }
 };
 
 struct FinishLoss {
-  BACKSPOOL_DEVICE static void run(const Odds& k, int64_t row) {
+  template <bool kCaps>
+  BACKSPOOL_DEVICE static void run(const Odds<kCaps>& k, int64_t row) {
     const int target = k.loss.targets[row];
     const float target_logit = k.of_row[row];
     float others = 0, own = 1;
@@ -148,21 +167,38 @@ struct FinishLoss {
     k.loss.losses[row] = loss;
     k.of_row[row] = factor;
     if (target >= 0 && target < k.loss.classes)
-      k.loss.logits.as<bf16>()[row * k.loss.columns + target] = bf16(-others);
+      k.loss.logits.template as<bf16>()[row * k.loss.columns + target] =
+          bf16(-others * k.slope(target_logit));
   }
 };
 
 struct ScaleGradient {
-  BACKSPOOL_DEVICE static void run(const Odds& k, int64_t row) {
+  template <bool kCaps>
+  BACKSPOOL_DEVICE static void run(const Odds<kCaps>& k, int64_t row) {
     k.scale_into_dx(k.dx, row, k.of_row[row]);
   }
 };
 
-template <class Step>
-__global__ void for_each_row(const __grid_constant__ Odds k) {
+template <class Step, bool kCaps>
+__global__ void for_each_row(const __grid_constant__ Odds<kCaps> k) {
   pdl_wait();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row < k.loss.rows) Step::run(k, row);
+}
+
+template <bool kCaps>
+void launch_head_loss(Gpu& gpu, const kernel::HeadLoss& k) {
+  const int64_t rows = k.loss.rows, columns = k.loss.columns;
+  const int tiles = ceil_div(columns, kColumns);
+  const Scratch<float> numbers(gpu, rows * (1 + tiles));
+  const Odds<kCaps> odds{k, numbers.data(), numbers.data() + rows, tiles};
+  const Grid warps{dim3(ceil_div(rows, 4)), dim3(kWarp, 4)};
+  launch_kernel(gpu, for_each_row<FindTarget, kCaps>, warps, odds);
+  launch_gemm(gpu, odds, k.x, k.head, rows, columns, k.width);
+  launch_kernel(gpu, for_each_row<FinishLoss, kCaps>, warps, odds);
+  if (k.dhead) run(gpu, k.head_gradient(k.dx));
+  run(gpu, k.input_gradient());
+  launch_kernel(gpu, for_each_row<ScaleGradient, kCaps>, warps, odds);
 }
 
 }  // namespace fused
@@ -175,16 +211,7 @@ bool try_fused(Gpu& gpu, const kernel::HeadLoss& k) {
       columns < 4 * k.width || !is_aligned(k.loss.logits.data, k.dx.data)) {
     return false;
   }
-  const int tiles = ceil_div(columns, kColumns);
-  const Scratch<float> numbers(gpu, rows * (1 + tiles));
-  const Odds odds{k, numbers.data(), numbers.data() + rows, tiles};
-  const Grid warps{dim3(ceil_div(rows, 4)), dim3(kWarp, 4)};
-  launch_kernel(gpu, for_each_row<FindTarget>, warps, odds);
-  launch_gemm(gpu, odds, k.x, k.head, rows, columns, k.width);
-  launch_kernel(gpu, for_each_row<FinishLoss>, warps, odds);
-  if (k.dhead) run(gpu, k.head_gradient(k.dx));
-  run(gpu, k.input_gradient());
-  launch_kernel(gpu, for_each_row<ScaleGradient>, warps, odds);
+  k.loss.cap != 0 ? launch_head_loss<true>(gpu, k) : launch_head_loss<false>(gpu, k);
   return true;
 }
 
