@@ -15,7 +15,18 @@ from feedback import (
     user,
     write_records,
 )
-from program import HAS_MPI, metrics, mpirun, refused, row, run, shared, stand_in_cards
+from program import (
+    FAMILIES,
+    HAS_MPI,
+    MODELS,
+    metrics,
+    mpirun,
+    refused,
+    row,
+    run,
+    shared,
+    stand_in_cards,
+)
 
 JOBS = ["dpo", "grpo", "distill on text", "distill on prompts"]
 
@@ -272,6 +283,13 @@ def test_bench_times_an_update_and_its_parts(talkers):
     assert found["logprob_gap"] < 1e-4
     keys = {"teacher": talkers[1], "batch_size": 1, "block_size": 8, "rounds": 1, "device": "cpu"}
     assert row("bench", "train", talkers[0], **keys)["update_seconds"] > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_trains_on_a_shared_prompt_as_it_samples(family, device):
+    keys = {"examples_per_update": 2, "num_generations": 3, "prompt_tokens": 70, "new_tokens": 6}
+    keys |= {"objective": "grpo", "rounds": 1, "dtype": "float32", "device": device}
+    assert row("bench", "train", MODELS / family, **keys)["logprob_gap"] < 1e-5
 
 
 def test_the_memory_plan_counts_the_teacher(keys_of, talkers):
