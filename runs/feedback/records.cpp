@@ -21,7 +21,8 @@ const JsonValue* EditableRecord::find(std::string_view name) const {
   }
   if (found == fields.end() || found->is_null()) return nullptr;
   const bool is_table = format == DataFormat::csv || format == DataFormat::tsv;
-  return is_table && *found == "" ? nullptr : &*found;
+  const bool is_blank = found->is_string() && found->get_ref<const std::string&>().empty();
+  return is_table && is_blank ? nullptr : &*found;
 }
 
 std::vector<std::string> EditableRecord::prompt_fields(const DataRules& rules) const {
