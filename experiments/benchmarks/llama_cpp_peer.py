@@ -1,7 +1,8 @@
 """Times Backspool and llama.cpp in turn on the CPU, for each type of weights.
 
-It makes a model of Llama 3.2 1B's shape with random weights, and exports the file that llama.cpp
-runs. That takes 7 GB in --out, which later runs use again. Only the standard library is needed.
+It makes a model of Llama 3.2 1B's or Gemma 3 1B's shape with random weights, and exports the file
+that llama.cpp runs. That takes up to 7 GB in --out, which later runs use again. Only the standard
+library is needed.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import measurements
 
@@ -22,19 +24,34 @@ sys.path.append(str(Path(__file__).parents[1]))
 from harness import BACKSPOOL, Figures, bench, figures_of, write_table
 
 TYPES = ["bfloat16", "q8_0", "q4_0"]
-LAYERS, WIDTH, HIDDEN, KV_WIDTH, VOCABULARY = 16, 2048, 8192, 512, 128256
 PROMPT, NEW_TOKENS = 512, 32
+LLAMA = {"model_type": "llama", "num_hidden_layers": 16, "hidden_size": 2048}
+LLAMA |= {"intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA |= {"head_dim": 64, "vocab_size": 128256}
+GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 26, "hidden_size": 1152}
+GEMMA |= {"intermediate_size": 6912, "num_attention_heads": 4, "num_key_value_heads": 1}
+GEMMA |= {"head_dim": 256, "vocab_size": 262144, "sliding_window": 512}
+CONFIGS = {"llama-1b": LLAMA, "gemma-3-1b": GEMMA}
 
 
-def make_model(folder: Path) -> None:
-    block = {"input_layernorm": [WIDTH], "post_attention_layernorm": [WIDTH]}
-    block |= {f"self_attn.{x}_proj": [WIDTH if x in "qo" else KV_WIDTH, WIDTH] for x in "qkvo"}
-    block |= {"mlp.gate_proj": [HIDDEN, WIDTH], "mlp.up_proj": [HIDDEN, WIDTH]}
-    block |= {"mlp.down_proj": [WIDTH, HIDDEN]}
-    shapes = {"embed_tokens": [VOCABULARY, WIDTH], "norm": [WIDTH]}
-    shapes |= {f"layers.{i}.{name}": shape for i in range(LAYERS) for name, shape in block.items()}
+def shapes_of(config: dict[str, Any]) -> dict[str, list[int]]:
+    width, hidden, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    block = {"input_layernorm": [width], "post_attention_layernorm": [width]}
+    block |= {f"self_attn.{x}_proj": [queries if x == "q" else keys, width] for x in "qkv"}
+    block |= {"self_attn.o_proj": [width, queries], "mlp.down_proj": [width, hidden]}
+    block |= {"mlp.gate_proj": [hidden, width], "mlp.up_proj": [hidden, width]}
+    if config["model_type"] == "gemma3_text":
+        block |= {f"{side}_feedforward_layernorm": [width] for side in ("pre", "post")}
+        block |= {f"self_attn.{x}_norm": [head] for x in "qk"}
+    layers = range(config["num_hidden_layers"])
+    shapes = {"embed_tokens": [config["vocab_size"], width], "norm": [width]}
+    return shapes | {f"layers.{i}.{name}": shape for i in layers for name, shape in block.items()}
+
+
+def make_model(folder: Path, config: dict[str, Any]) -> None:
     header, end = {}, 0
-    for name, shape in shapes.items():
+    for name, shape in shapes_of(config).items():
         span = [end, end := end + 2 * math.prod(shape)]
         header[f"model.{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": span}
     text = json.dumps(header).encode()
@@ -45,10 +62,8 @@ def make_model(folder: Path) -> None:
         file.write(struct.pack("<Q", len(text)) + text)
         for at in range(0, end, len(noise)):
             file.write(noise[: end - at])
-    config = {"model_type": "llama", "num_hidden_layers": LAYERS, "hidden_size": WIDTH}
-    config |= {"intermediate_size": HIDDEN, "num_attention_heads": 32, "num_key_value_heads": 8}
-    config |= {"vocab_size": VOCABULARY, "max_position_embeddings": 2048}
-    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    config = config | {"max_position_embeddings": 2048, "tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def llama_bench(file: Path, options: argparse.Namespace) -> Figures:
@@ -74,7 +89,7 @@ def one_token(model: Path, **keys: object) -> Figures:
 
 
 def measure(weights: str, model: Path, options: argparse.Namespace) -> Figures:
-    file = options.out / f"llama-1b-{weights}.gguf"
+    file = options.out / f"{model.name}-{weights}.gguf"
     if not file.exists():
         figures_of(BACKSPOOL, "export", "--json", model=model, out=file, weights=weights)
     keys = {"device": "cpu", "threads": options.threads, "weights": weights}
@@ -90,7 +105,7 @@ def measure(weights: str, model: Path, options: argparse.Namespace) -> Figures:
         own, other = (statistics.median(turn[key] for turn in side) for side in (ours, theirs))
         row |= {phase.title(): own, f"llama.cpp's {phase}": other, f"Ratio, {phase}": own / other}
         figure = {
-            "work": f"{phase.title()} `llama-1b` from `{weights}`",
+            "work": f"{phase.title()} `{model.name}` from `{weights}`",
             "ours": own,
             "theirs": other,
         }
@@ -104,6 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="the folder with a native llama-bench")
     parser.add_argument("types", nargs="*", default=TYPES, help=f"of weights [{' '.join(TYPES)}]")
+    parser.add_argument("--shape", choices=CONFIGS, default="llama-1b")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--turns", type=int, default=3, help="the median of this many counts")
     parser.add_argument("--rounds", type=int, default=3, help="and of this many within a turn")
@@ -111,9 +127,9 @@ def main() -> None:
     parser.add_argument("--version", help="what to call that build [its commit]")
     measurements.add_options(parser)
     options = parser.parse_args()
-    model = options.out / "llama-1b"
+    model = options.out / options.shape
     if not (model / "config.json").exists():
-        make_model(model)
+        make_model(model, CONFIGS[options.shape])
     rows = []
     for weights in options.types:
         rows.append(measure(weights, model, options))

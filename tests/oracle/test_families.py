@@ -4,7 +4,16 @@ import json
 from pathlib import Path
 
 import pytest
-from families import IDS, ONE_STEP, YARN, assert_same_logprobs, config_in, load, make_model
+from families import (
+    IDS,
+    ONE_STEP,
+    YARN,
+    assert_same_logprobs,
+    config_in,
+    load,
+    make_model,
+    numbers_and_switches_changed,
+)
 from program import MODELS, attempt, refused, row, run, shared
 
 hf = pytest.importorskip("transformers")
@@ -31,12 +40,8 @@ OTHERS = {
 
 
 def changes_of(config):
-    for key, value in config.items():
-        if isinstance(value, bool):
-            yield key, not value
-        elif isinstance(value, int | float):
-            yield key, 2 * value or type(value)(1)
-        yield from ((key, other) for other in OTHERS.get(key, []))
+    yield from numbers_and_switches_changed(config)
+    yield from ((key, other) for key in config for other in OTHERS.get(key, []))
 
 
 @pytest.mark.parametrize("name", SHRUNK)

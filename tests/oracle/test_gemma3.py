@@ -6,7 +6,16 @@ from pathlib import Path
 
 import gemma
 import pytest
-from families import IDS, ONE_STEP, assert_same_logprobs, config_in, load, make_model
+from families import (
+    IDS,
+    ONE_STEP,
+    assert_same_logprobs,
+    config_in,
+    is_followed,
+    load,
+    make_model,
+    numbers_and_switches_changed,
+)
 from gemma import PROCESSOR, VOCAB_SIZE, assert_carried
 from llama_cpp import needs_llama_cpp
 from program import HAS_MPI, MODELS, mpirun, prose, refused, row, run, shared
@@ -73,6 +82,20 @@ def test_a_merge_that_would_lose_the_towers_adapter_is_refused():
     adapted.save_pretrained("adapter")
     assert_same_logprobs("adapter", adapted)
     refused("vision_tower", "export", m="adapter", o="merged")
+
+
+def test_each_key_of_the_27b_models_config_is_followed_or_refused():
+    make_seeing_model()
+    real = config_in("model")
+    text = real["text_config"]
+    changes = [*numbers_and_switches_changed(text), ("tie_word_embeddings", False)]
+    changes += [
+        ("rope_scaling", {"rope_type": kind, "factor": 2.0}) for kind in ("linear", "dynamic")
+    ]
+    followed = [is_followed(real | {"text_config": text | {k: value}}, k) for k, value in changes]
+    changes = [*numbers_and_switches_changed(real), ("tie_word_embeddings", False)]
+    followed += [is_followed(real | {k: value}, k) for k, value in changes]
+    assert followed.count(False) == 1
 
 
 def add_tokenizer():

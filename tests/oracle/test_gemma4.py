@@ -6,11 +6,21 @@ from pathlib import Path
 import gemma
 import pytest
 from chats import turns, write_records
-from families import IDS, ONE_STEP, YARN, assert_same_logprobs, config_in, load, make_model
+from families import (
+    IDS,
+    ONE_STEP,
+    YARN,
+    assert_same_logprobs,
+    config_in,
+    is_followed,
+    load,
+    make_model,
+    numbers_and_switches_changed,
+)
 from gemma import VOCAB_SIZE, assert_carried, tensors_in
 from llama_cpp import ask, needs_llama_cpp
 from ollama import Ollama, needs_ollama
-from program import HAS_MPI, MODELS, attempt, metrics, mpirun, refused, row, run, shared
+from program import HAS_MPI, MODELS, metrics, mpirun, refused, row, run, shared
 
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
@@ -223,18 +233,15 @@ def other_values():
 @each_size
 def test_each_key_of_the_real_config_is_followed_or_refused(size):
     real = text_config(size)
-    changes = [(key, not value) for key, value in real.items() if isinstance(value, bool)]
-    changes += [(key, 2 * n or type(n)(1)) for key, n in real.items() if type(n) in (int, float)]
-    followed = 0
-    for key, value in changes + list(other_values()):
-        Path("config.json").write_text(json.dumps(real | {key: value}))
-        result = attempt("info", "config.json")
-        if result.returncode != 0:
-            assert key in result.err or key in ("num_hidden_layers", "layer_types"), key
-            continue
-        assert_same_logprobs("model", make_model(real | {key: value}), f"{key}: {value}")
-        followed += 1
-    assert followed > 30
+    changes = [*numbers_and_switches_changed(real), *other_values()]
+    tied = {"num_hidden_layers": "layer_types", "layer_types": "num_kv_shared_layers"}
+    assert sum(is_followed(real | {k: value}, k, tied.get(k, k)) for k, value in changes) > 30
+
+
+def test_no_key_of_the_other_parts_changes_the_text_model():
+    make_whole_model("large")
+    real = config_in("model")
+    assert all(is_followed(real | {k: value}, k) for k, value in numbers_and_switches_changed(real))
 
 
 def test_info_gives_the_cache_of_each_kind_of_layer():

@@ -46,6 +46,9 @@ def models_of(family):
         },
         "cut": {"target_modules": [query], "modules_to_save": [table, "lm_head"], "vocab_size": 33},
     }
+    if family == "gemma4_small":  # These would have a table or a norm of the layers' embeddings.
+        del settings["grown"]
+        settings["saved"]["modules_to_save"] = [table, norm]
     models = {name: adapted(family, name, **keys) for name, keys in settings.items()}
     base = hf.AutoModelForCausalLM.from_pretrained(MODELS / family, dtype=torch.float32)
     return {"tiny": base.eval()} | models
@@ -80,7 +83,7 @@ def check_mix(family, **keys):
         assert ours == pytest.approx(likeliest.values.tolist(), abs=1e-4), name
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "gemma4_small"])
 def test_each_of_a_mix_gives_what_it_gives_alone(family, device):
     check_mix(family, device=device)
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from program import row
+from program import attempt, row
 
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
@@ -61,3 +61,23 @@ def assert_same_logprobs(folder, model, label="", tolerance=1e-4, **keys):
     ids = torch.tensor(ours["prompt_ids"] + ours["ids"])
     expected = model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[-20:, 0]
     assert ours["logprobs"] == pytest.approx(expected.tolist(), abs=tolerance), label
+
+
+def numbers_and_switches_changed(config):
+    """Each such key, with another value."""
+    for key, value in config.items():
+        if isinstance(value, bool):
+            yield key, not value
+        elif isinstance(value, int | float):
+            yield key, 2 * value or type(value)(1)
+
+
+def is_followed(config, *words):
+    """Checks that it gives transformers' logits, or else is refused with one of `words`."""
+    Path("config.json").write_text(json.dumps(config))
+    result = attempt("info", "config.json")
+    if result.returncode == 0:
+        assert_same_logprobs("model", make_model(config), words[0])
+    else:
+        assert any(word in result.err for word in words), result.err
+    return result.returncode == 0
