@@ -44,10 +44,12 @@ class Decoder final : public LanguageModel, Module {
     SideInputs side;
     Stream stream = input ? unpacked(input, side) : embedded(ids, pass, side);
     Pass each = pass;
+    const int64_t picking = picking_layer(ids, pass);
     for (int64_t i = layers_.first; i < layers_.end; ++i) {
       store().reach({marks_[i], marks_[i + 1]});
       const int64_t n = i - layers_.first;
-      each.picked = i + 1 == spec_.depth() ? pass.picked : Tensor();
+      each.picked = i >= picking ? pass.picked : Tensor();
+      side.has_only_picked = i > picking;
       const Drops drops{n < pass.recompute.norms, n < pass.recompute.mlps};
       stream = n < pass.recompute.blocks ? blocks_[i].recomputed(stream, side, each)
                                          : blocks_[i](stream, side, each, drops);
@@ -108,6 +110,14 @@ class Decoder final : public LanguageModel, Module {
     own = sum_over(std::move(own), tensor_ranks());
     if (layer_embeddings_) side.layer_embeddings = (*layer_embeddings_)(ids, own, pass);
     return {.delta = {own}};
+  }
+
+  /// The last layer whose mixer needs every position. Those after it only borrow keys and values.
+  int64_t picking_layer(const Tensor& ids, const Pass& pass) const {
+    int64_t layer = spec_.depth() - 1;
+    const bool drops_rows = pass.picked && pass.picked.count() < ids.count();
+    while (drops_rows && spec_.layers[layer].mixer.lender) --layer;
+    return layer;
   }
 
   int64_t layer_embedding_columns() const { return spec_.depth() * spec_.layer_embedding_width; }

@@ -3,9 +3,11 @@
 // The op takes each token's queries, keys and values side by side, as they are before any norm or
 // rotation. Usually one projection makes just that. Where keys serve as values, or where both are
 // an earlier layer's, the missing parts are copied in. A layer that borrows also has its lender's
-// pages in the cache, and writes to them what they hold already.
+// pages in the cache, and writes to them what they hold already. In a prefill its input may have
+// only the picked rows, as nothing reads its results for the others.
 #include <algorithm>
 
+#include "framework/backends/backend.h"
 #include "models/layers/mixer.h"
 #include "models/layout.h"
 
@@ -24,6 +26,19 @@ std::vector<int64_t> projected_heights(const AttentionSpec& mixer) {
   std::vector<int64_t> heights(1 + mixer.kv_projections(), mixer.shape.kv_width());
   heights[0] = mixer.shape.query_width();
   return heights;
+}
+
+/// Puts the picked rows, which are distinct, back among those of `whole`. The others are zeros.
+Tensor in_their_places(const Tensor& picked, const Tensor& whole, const Pass& pass) {
+  Tensor all =
+      Tensor::full(picked.device(), whole.shape().with(-1, picked.columns()), 0, picked.dtype());
+  launch(all.device(), kernel::EmbeddingBackward{.ids = pass.picked.data<int32_t>(),
+                                                 .dy = picked,
+                                                 .dtable = all,
+                                                 .rows = picked.rows(),
+                                                 .width = picked.columns(),
+                                                 .table_rows = all.rows()});
+  return all;
 }
 
 class SelfAttention final : public Mixer, Module {
@@ -79,7 +94,11 @@ class SelfAttention final : public Mixer, Module {
  private:
   Tensor assembled(const Tensor& x, const Pass& pass, LentKeys& lent) const {
     Tensor qkv = qkv_.delta(x, pass).sum();
-    if (own_.lender) return concatenate({qkv, lent.at(*own_.lender)});
+    if (own_.lender) {
+      const Tensor& borrowed = lent.at(*own_.lender);
+      if (qkv.rows() < borrowed.rows()) qkv = in_their_places(qkv, borrowed, pass);
+      return concatenate({qkv, borrowed});
+    }
     if (own_.keys_are_values)
       qkv = concatenate({qkv, slice(qkv, shape_.query_width(), shape_.kv_width())});
     if (lends_) lent[index_] = slice(qkv, shape_.query_width(), 2 * shape_.kv_width());

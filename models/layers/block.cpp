@@ -81,8 +81,8 @@ SumAndNorm Block::add_into(const Norm& norm, const Stream& in, const Pass& pass,
 Stream Block::after_first_norm(const SumAndNorm& first, SideInputs& side, const Pass& pass,
                                Drops drops) const {
   const Delta mixed = through(mixer_post_norm_, (*mixer_)(first.normed, pass, side.lent), pass);
-  const SumAndNorm second =
-      add_into(feed_forward_norm_, {picked_rows(first.sum, pass), mixed}, pass, drops.norms);
+  const Tensor residual = side.has_only_picked ? first.sum : picked_rows(first.sum, pass);
+  const SumAndNorm second = add_into(feed_forward_norm_, {residual, mixed}, pass, drops.norms);
   const Delta fed = through(feed_forward_post_norm_, (*feed_forward_)(second, pass, drops), pass);
   if (!embedding_gate_) return {second.sum, fed, output_scale()};
   const Tensor third = add(second.sum, fed.sum());

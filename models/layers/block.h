@@ -22,6 +22,7 @@ struct Stream {
 struct SideInputs {
   Tensor layer_embeddings;
   LentKeys lent;
+  bool has_only_picked = false;  ///< An earlier block has dropped the stream's other rows.
 };
 
 class Block : public Module {
