@@ -10,7 +10,7 @@ def main() -> None:
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     args, overrides = parser.parse_known_args()
     keys = {"dataset": args.conversations, "teacher": args.teacher, "lora_rank": 16}
-    keys |= {"examples_per_update": 4, "max_iters": 10, "eval_interval": 5, "eval_iters": 3}
+    keys |= {"examples_per_update": 4, "max_iters": 10, "eval_interval": 10, "eval_iters": 3}
     divergence = train(args, overrides, "val_loss", **keys)
     conclude(divergence[-1] < divergence[0], "a lower KL divergence")
 
