@@ -4,15 +4,23 @@ string(TOUPPER ${CMAKE_BUILD_TYPE} config)
 set(CMAKE_CXX_FLAGS_${config} "-O2 -DNDEBUG")
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "-w;-ffunction-sections" COMPILE_DEFINITIONS "")
 
+# Near the end of a rule's max_chars, XGrammar tries every token that is too long, in case the rule
+# may end within it. Such a mask takes 85 ms, and the whole batch waits. Trying only single bytes
+# still allows every text, since they can spell any longer token.
+file(READ ${xgrammar}/cpp/grammar_matcher.cc matcher)
+string(REPLACE "tokens_to_check.push_back(index)" "if (vocab[index].second.size() == 1) tokens_to_check.push_back(index)"
+       matcher "${matcher}")
+file(CONFIGURE OUTPUT patched_matcher.cc CONTENT "@matcher@" @ONLY)
+
 # It is compiled as one file.
 file(GLOB includes RELATIVE ${xgrammar} ${xgrammar}/cpp/*.cc ${xgrammar}/cpp/support/*.cc)
-list(FILTER includes EXCLUDE REGEX "json_schema_converter|lark_converter|structural_tag")
+list(FILTER includes EXCLUDE REGEX "json_schema_converter|lark_converter|structural_tag|grammar_matcher")
 list(TRANSFORM includes REPLACE ".+" "#include <\\0>\n")
 string(JOIN "" includes ${includes})
-file(CONFIGURE OUTPUT engine.cc CONTENT "${includes}#include <no_converters.inc>\n")
+file(CONFIGURE OUTPUT engine.cc CONTENT "${includes}#include \"patched_matcher.cc\"\n#include <no_converters.inc>\n")
 
 add_library(xgrammar STATIC ${CMAKE_CURRENT_BINARY_DIR}/engine.cc)
-target_include_directories(xgrammar SYSTEM PRIVATE . ${xgrammar} ${xgrammar}/3rdparty/picojson
+target_include_directories(xgrammar SYSTEM PRIVATE . ${xgrammar} ${xgrammar}/cpp ${xgrammar}/3rdparty/picojson
                            PUBLIC ${xgrammar}/include ${xgrammar}/3rdparty/dlpack/include)
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden UNITY_BUILD OFF

@@ -266,8 +266,9 @@ class FormProber {
     if (object.name_key.empty()) return;
     object.before = calls.before[0].substr(0, calls.before[0].rfind('{'));
     object.after = calls.after.substr(calls.after.find('}') + 1);
-    const std::string between = calls.between.value_or("}{");
-    object.between = between.substr(0, between.rfind('{')).substr(between.find('}') + 1);
+    std::string between = calls.between.value_or("}{");
+    between = between.substr(0, between.rfind('{'));
+    object.between = between.substr(between.find('}') + 1);
     calls.object = object;
   }
 
@@ -287,13 +288,13 @@ class FormProber {
     calls.middle.emplace_back(tags[1]);
     calls.middle.push_back(channel + std::string(tags[1]));
     form_.text_open.push_back(channel + std::string(tags[1]));
-    form_.has_channels = true;
+    form_.has_channels = !form_.reasoning_close.empty();
   }
 
   void check_reading(std::string text, size_t count) const {
     text = without_ending(text);
     if (form_.calls->stop_token >= 0)
-      text.resize(text.size() - tokenizer_.bytes_of(form_.calls->stop_token).size());
+      text = text.substr(0, text.rfind(tokenizer_.bytes_of(form_.calls->stop_token)));
     ReplyRules rules{.form = std::make_shared<ReplyForm>(form_)};
     for (const std::string_view name : kProbeNames)
       rules.tools.push_back({std::string(name), std::string(kProbeParameters)});

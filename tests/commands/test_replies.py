@@ -1,14 +1,16 @@
 """Schemas, tools and reasoning, in `sample`, `chat` and `serve`."""
 
 import json
+import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
 from agents import ANSWER, BOTH, PLACE, QUESTION, RESULT, THOUGHT, TOOL
 from chats import turns, write_records
 from program import HAS_MPI, NEEDS_GRAMMAR, mpirun, refused, row, rows, run
-from serving import Server, events
+from serving import Server, children_of, events, message, until
 
 pytestmark = NEEDS_GRAMMAR
 CHAT = "/v1/chat/completions"
@@ -161,3 +163,16 @@ def test_ranks_keep_to_a_constraint(chat_model, layout):
     assert (
         row("chat", input=b"the cat\n", prefix=mpirun(2), **keys, **{layout: 2})["text"] == expected
     )
+
+
+@pytest.mark.skipif(not HAS_MPI, reason="it needs MPI")
+def test_clients_may_leave_while_ranks_compile(chat_model):
+    with Server(chat_model, prefix=mpirun(2), tensor_parallel=2) as ranks:
+        for count in range(20, 24):
+            body = {"prompt": "a", "regex": f"(.{{{count}}}){{5}}", "stream": True}
+            with ranks.connect(message(body)) as connection:
+                connection.recv(1)  # The first rank has compiled it, and the other now begins.
+        assert ranks.complete(prompt="a", regex="cat")["choices"][0]["text"] == "cat"
+        until(ranks.is_idle)
+        os.kill(children_of(ranks.process)[-1], signal.SIGTERM)
+        assert ranks.process.wait() == 0, ranks.log()

@@ -12,7 +12,7 @@ import pytest
 from chats import turns
 from corpora import WITH_BOS
 from program import HAS_MPI, MODELS, PROGRAM, mpirun, refused, row, rows, run, stand_in_cards
-from serving import ENDLESS, Server, events, message, response_on, until
+from serving import ENDLESS, Server, children_of, events, message, response_on, until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
@@ -475,11 +475,6 @@ def test_a_failed_allocation_fails_its_requests_and_not_the_server(server, chat_
         )
         found = card.complete(**body, logprobs=0)["choices"][0]["logprobs"]["token_logprobs"]
         assert found == pytest.approx(expected["logprobs"]["token_logprobs"], abs=1e-4)
-
-
-def children_of(process):
-    files = Path(f"/proc/{process.pid}/task").glob("*/children")
-    return sorted(int(child) for file in files for child in file.read_text().split())
 
 
 def naps_of(rank):

@@ -217,6 +217,13 @@ void read_reply(std::string_view bytes) {
   if (!has_call) refuse("it has no call");
 }
 
+/// A template, for the form of its calls. One that shows none counts as refused.
+void read_form(std::string_view bytes) {
+  const ModelSource source = source_with_template(put("form", "form.jinja", repaired(bytes)));
+  const RequestMaker maker(source, "");
+  if (!ReplyForm(maker.chat_template(), *source.tokenizer).calls) refuse("it shows no call");
+}
+
 /// A schema or a regex. The grammar of one that is taken must compile.
 void read_format(std::string ReplyOptions::*format, std::string_view bytes) {
   if (format == &ReplyOptions::json_schema && !bytes.starts_with('{'))
@@ -278,6 +285,7 @@ bool is_accepted(std::string_view reader, std::string_view bytes) {
       {"template", read_template},
       {"http", read_http},
       {"request", read_request},
+      {"form", read_form},
       {"reply", read_reply},
       {"schema", [](std::string_view bytes) { read_format(&ReplyOptions::json_schema, bytes); }},
       {"regex", [](std::string_view bytes) { read_format(&ReplyOptions::regex, bytes); }},

@@ -10,7 +10,7 @@ namespace backspool {
 inline constexpr std::array kReaders = {"safetensors", "tokenizer",  "tokens", "config",   "state",
                                         "text",        "compressed", "jsonl",  "json",     "csv",
                                         "tsv",         "parquet",    "chat",   "template", "http",
-                                        "request",     "reply",      "schema", "regex"};
+                                        "request",     "form",       "reply",  "schema",   "regex"};
 
 /// Reads the bytes, and uses what it found. False if they were refused as bad input; any other
 /// failure is a bug. Where a reader takes two files, a zero byte divides them.

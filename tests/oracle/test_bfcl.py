@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from program import shared
@@ -52,5 +53,6 @@ def test_granite_makes_transformers_calls(request):
     asked = list(chats(request.config.getoption("--calls")))
     expected = [calls_in(text) for text in greedy_texts(asked)]
     assert any(expected)
-    with Server(MODEL, threads=2) as server:
-        assert [served_calls(server, chat) for chat in asked] == expected
+    with Server(MODEL) as server, ThreadPoolExecutor(20) as clients:
+        assert list(clients.map(lambda chat: served_calls(server, chat), asked)) == expected
+    print(f"{sum(map(bool, expected))} of {len(asked)} replies have calls")

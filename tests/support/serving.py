@@ -9,6 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 from program import command_line, prose, run
 
@@ -41,6 +42,11 @@ def until(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return result
+
+
+def children_of(process):
+    files = Path(f"/proc/{process.pid}/task").glob("*/children")
+    return sorted(int(child) for file in files for child in file.read_text().split())
 
 
 def events(response):
