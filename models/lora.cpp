@@ -194,7 +194,15 @@ AdaptedModel::Tokens AdaptedModel::train_tokens(const StoredTensor& table,
 }
 
 void AdaptedModel::allocate(Device& device, Precision precision, ParameterStore::Use use) {
-  store().allocate(device, {precision.activations, precision.activations}, use);
+  // Beside blocks, float32 adapters would be a fifth of all that decoding reads. The rows of a
+  // table stay as they are, since what matters there is a small difference from the frozen ones.
+  const auto is_table = [](const Parameter& p) {
+    return p.role == Role::embedding || p.role == Role::head;
+  };
+  const bool narrows = use == ParameterStore::Use::inference && is_quantized(precision.matrices) &&
+                       std::ranges::none_of(store().parameters(), is_table);
+  store().allocate(device,
+                   {precision.activations, narrows ? DType::bfloat16 : precision.activations}, use);
   const auto place = [&](Tokens& tokens) -> const TokenRows* {
     if (tokens.own.empty()) return nullptr;
     return &tokens.rows.emplace(tokens.values->value, tokens.table->value, tokens.own, classes());

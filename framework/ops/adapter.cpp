@@ -10,10 +10,11 @@ AdapterStack::AdapterStack(std::span<const Adapter* const> adapters) {
     int64_t outputs = 0, each = 0, first_rank = 0, index = 0;
   };
   std::map<int64_t, Room> rooms;  // By their first outputs.
-  const Tensor* any = nullptr;
+  const Tensor* widest = nullptr;
   for (const Adapter* adapter : adapters) {
     if (adapter == nullptr) continue;
-    any = adapter->down;
+    if (widest == nullptr || size_of(adapter->down->dtype()) > size_of(widest->dtype()))
+      widest = adapter->down;
     for (const Adapter::Part& part : adapter->parts) {
       if (part.up->count() == 0) continue;
       Room& room = rooms[part.first_output];
@@ -23,16 +24,16 @@ AdapterStack::AdapterStack(std::span<const Adapter* const> adapters) {
   }
   if (rooms.empty()) return;
 
-  Device& device = any->device();
-  const int64_t slots = std::ssize(adapters), inputs = any->columns();
+  Device& device = widest->device();
+  const int64_t slots = std::ssize(adapters), inputs = widest->columns();
   int64_t rank = 0;
   for (auto& [first_output, room] : rooms) {
     room.first_rank = std::exchange(rank, rank + slots * room.each);
     room.index = std::ssize(ups_);
-    ups_.push_back(Tensor::full(device, {room.outputs, slots * room.each}, 0, any->dtype()));
+    ups_.push_back(Tensor::full(device, {room.outputs, slots * room.each}, 0, widest->dtype()));
     stacked_.parts.push_back({&ups_.back(), first_output});
   }
-  down_ = Tensor::full(device, {rank, inputs}, 0, any->dtype());
+  down_ = Tensor::full(device, {rank, inputs}, 0, widest->dtype());
 
   std::vector<float> scales(rooms.size() * slots);
   for (int64_t slot = 0; slot < slots; ++slot) {
@@ -113,6 +114,7 @@ Tensor AdapterPass::dropped(const Tensor& x) const {
 
 kernel::LowRank AdapterPass::forward_term(const Tensor& x) {
   if (adapter_ == nullptr) return {};
+  const kernel::Diagonal parts = up();
   if (!u_) {
     const Tensor& down = *adapter_->down;
     check_weight("adapter", x, down);
@@ -124,9 +126,9 @@ kernel::LowRank AdapterPass::forward_term(const Tensor& x) {
                                            .u = u_,
                                            .rows = x.rows(),
                                            .inputs = x.columns(),
-                                           .up = up()});
+                                           .up = parts});
   }
-  return {.left = u_, .right = up()};
+  return {.left = u_, .right = parts};
 }
 
 kernel::LowRank AdapterPass::backward_term(const Tensor& dy) {

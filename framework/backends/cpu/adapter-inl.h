@@ -6,6 +6,11 @@ void multiply_thin(Left a, In b, int64_t first, int64_t b_row, Result c, int64_t
                    int64_t k, bool as_gemv) {
   visit_float_type(b.dtype, [&]<class T>(T) {
     const T* corner = b.as<T>() + first;
+    // With few rows, `b` comes from memory, and ends before the processor sees a stream in it.
+    constexpr int64_t kLine = 64 / sizeof(T);
+    for (int64_t row = 0; m <= kMostGemvRows && k > 0 && row < n; row += ceil_div(kLine, b_row)) {
+      for (int64_t p = 0; p < k; p += kLine) __builtin_prefetch(corner + row * b_row + p, 0, 2);
+    }
     if (as_gemv || k == 0) return gemv(a.data, a.row, corner, b_row, c, m, n, k);
     float* panels = thread_buffer(k * round_up(n, kPanel));
     multiply_block(a, pack_transposed(corner, b_row, k, n, panels), c, m, n, k);
@@ -33,22 +38,27 @@ void for_each_rectangle(const kernel::Diagonal& up, int64_t rows, int64_t column
   parallel_for(std::ssize(runs) * even, rows * columns * depth / std::ssize(runs) / even * 2, one);
 }
 
-/// Writes the term, on top of the product's bias or old value.
+/// Writes a rectangle of the term, whose rows have one slot, on top of what `c` starts from.
+void write_term(const kernel::Matmul& k, Result c, Range rows, Range columns) {
+  const kernel::Diagonal& up = k.adapter.right;
+  const int32_t slot = up.slot_of(rows.first);
+  for (int64_t j = columns.first; j < columns.end;) {
+    const kernel::Diagonal::Part part = up.part_at(static_cast<int32_t>(j));
+    const int64_t width = std::min<int64_t>(part.end(), columns.end) - j;
+    const int64_t each = slot < 0 ? 0 : part.rank / up.slots, own = slot * each;
+    const float* u = k.adapter.left.as<float>() + rows.first * up.rank + part.first_rank + own;
+    // Even for one row, packing costs less than adding up the lanes of so many short products.
+    multiply_thin({u, up.rank}, part.matrix, (j - part.first_output) * part.rank + own, part.rank,
+                  c.from(rows.first, j), rows.count(), width, each, false);
+    j += width;
+  }
+}
+
 void write_term(const kernel::Matmul& k, Result c) {
   const kernel::Diagonal& up = k.adapter.right;
-  const auto rectangle = [&](Range rows, int32_t slot, Range columns) {
-    for (int64_t j = columns.first; j < columns.end;) {
-      const kernel::Diagonal::Part part = up.part_at(static_cast<int32_t>(j));
-      const int64_t width = std::min<int64_t>(part.end(), columns.end) - j;
-      const int64_t each = slot < 0 ? 0 : part.rank / up.slots, own = slot * each;
-      const float* u = k.adapter.left.as<float>() + rows.first * up.rank + part.first_rank + own;
-      const bool as_gemv = (up.ids != nullptr ? rows.count() : k.m) <= kMostGemvRows;
-      multiply_thin({u, up.rank}, part.matrix, (j - part.first_output) * part.rank + own, part.rank,
-                    c.from(rows.first, j), rows.count(), width, each, as_gemv);
-      j += width;
-    }
-  };
-  for_each_rectangle(up, k.m, k.n, up.rank / up.slots / up.count, kPanel, rectangle);
+  for_each_rectangle(
+      up, k.m, k.n, up.rank / up.slots / up.count, kPanel,
+      [&](Range rows, int32_t /*slot*/, Range columns) { write_term(k, c, rows, columns); });
 }
 
 kernel::Matmul after_term(kernel::Matmul k) {
@@ -72,19 +82,25 @@ kernel::Matmul after_term(kernel::Matmul k) {
 }
 
 void scale_ranks(float* u, int64_t rows, const kernel::Diagonal& up) {
-  parallel_for(rows, up.rank, [&](int64_t row) {
+  for (int64_t row = 0; row < rows; ++row) {
     const int32_t slot = up.slot_of(row);
     for (int i = 0; i < up.count && slot >= 0; ++i) {
       const int64_t each = up.parts[i].rank / up.slots;
       float* own = u + row * up.rank + up.parts[i].first_rank + slot * each;
       for (int64_t r = 0; r < each; ++r) own[r] *= up.scale_of(i, slot);
     }
-  });
+  }
 }
 
 void run(const kernel::AdapterDown& k) {
   const kernel::Diagonal& up = k.up;
   auto* u = k.u.as<float>();
+  constexpr int64_t kMostAlone = 1 << 16;  // Waking the other threads would take longer.
+  if (up.ids == nullptr && k.rows <= kMostGemvRows && k.rows * up.rank * k.inputs <= kMostAlone) {
+    multiply_thin({k.x.as<float>(), k.inputs}, k.down, 0, k.inputs, Result{u, up.rank}, k.rows,
+                  up.rank, k.inputs, true);
+    return scale_ranks(u, k.rows, up);
+  }
   if (up.ids == nullptr) {
     run(kernel::Matmul{.a = k.x,
                        .b = k.down,

@@ -22,7 +22,7 @@
 // its blocks can be larger.
 constexpr bool kHasLargeBlocks = HWY_TARGET == HWY_AVX2;
 constexpr int64_t kMostDepth = kHasLargeBlocks ? 768 : 512;  // kTileRows rows fit the L1 cache.
-constexpr int64_t kMostGemvRows = 16, kBandRows = 4 * kTileRows;
+constexpr int64_t kBandRows = 4 * kTileRows;
 
 /// How many floats of the right operand are packed at once: 2 MiB, or half the L2 cache.
 int64_t packed_floats() {
@@ -169,7 +169,7 @@ kernel::Matmul widened_float8(kernel::Matmul k, std::vector<float>& room);
 
 void run(const kernel::Matmul& k, const Epilogue& epilogue = {}) {
   std::vector<float> room;
-  if (k.adapter) return run(after_term(k), epilogue);
+  if (k.adapter && !PanelProduct::takes_adapter(k)) return run(after_term(k), epilogue);
   if (k.a_step != nullptr) return run(widened_float8(k, room), epilogue);
   const Result c = result_of(k);
   const bool is_banded = !k.a_transposed && k.m >= 4 * kBandRows * omp_get_max_threads() &&

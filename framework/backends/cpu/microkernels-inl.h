@@ -207,6 +207,8 @@ Right pack_transposed(const T* b, int64_t stride, int64_t k, int64_t n, float* t
   return {to, kPanel, k * kPanel};
 }
 
+constexpr int64_t kMostGemvRows = 16;
+
 /// The tile's columns are `gap` apart.
 template <int kRows, int kColumns, class T>
 HWY_INLINE void gemv_microkernel(const float* a, int64_t a_row, const T* b, int64_t b_row, Result c,

@@ -34,6 +34,8 @@ void fill_band(const panels::Lines& x, char* band, int32_t zero_level = 0) {
   }
 }
 
+void write_term(const kernel::Matmul& k, Result c, Range rows, Range columns);
+
 class PanelProduct {
  public:
   /// Whether a product goes this way. Many rows of float32 are faster in the ordinary one.
@@ -41,6 +43,12 @@ class PanelProduct {
     if (is_quantized(k.b.dtype))
       return k.b.is_interleaved || (k.b_transposed && !k.b.widens_blocks);
     return rounds(k) || (k.b.is_interleaved && k.m <= kMostRows);
+  }
+
+  /// In decoding, each rectangle starts with its own part of an adapter's term. That spares the
+  /// threads a barrier, and the sums a move between their caches.
+  static bool takes_adapter(const kernel::Matmul& k) {
+    return takes(k) && k.m <= kMostGemvRows && !k.adapter.is_backward && !k.adapter.drop.dropout;
   }
 
   PanelProduct(const kernel::Matmul& k, Result c)
@@ -150,6 +158,11 @@ class PanelProduct {
   }
 
   void multiply(Range rows, Range panels) const {
+    const Range columns = panels.scaled(kWidth).within({0, k_.n});
+    const int64_t alike = k_.adapter.right.ids != nullptr ? 1 : rows.count();
+    for (int64_t row = rows.first; k_.adapter && row < rows.end; row += alike)
+      write_term(k_, c_, {row, row + alike}, columns);
+    const Result result = k_.adapter ? Result::added_to(c_.data, c_.row) : c_;
     const bool is_in_place = k_.b.is_interleaved && !expands_;
     const int64_t runs =
         is_in_place && rows.count() <= kBand ? 1 : ceil_div(steps_, engine_.most_steps);
@@ -161,7 +174,7 @@ class PanelProduct {
       const Range steps = Range{0, steps_}.share(run, runs);
       for (int64_t panel = panels.first; panel < panels.end; ++panel) {
         float* waiting = sums + (panel - panels.first) * rows.count() * kWidth;
-        Result c = c_.from(rows.first, panel * kWidth);
+        Result c = result.from(rows.first, panel * kWidth);
         if (run > 0) {
           c.start = waiting;
           c.start_row = kWidth;
