@@ -58,13 +58,17 @@ void under_cap(kernel::CrossEntropy k, const Tensor& logits, Loss loss) {
 }  // namespace
 
 // A GPU's chunk may grow by a quarter to reach 4,096 rows, as with fewer the product for their
-// gradient leaves much of the card idle.
+// gradient leaves much of the card idle. Beside a quantised head, which it must expand, memory
+// matters more.
 int64_t most_logit_rows(const Head& head, DType dtype) {
   require(static_cast<bool>(head.weight), "the head is absent; is its store allocated?");
   const int64_t row_bytes = std::max<int64_t>(head.weight.rows(), 1) * size_of(dtype);
-  const int64_t bytes = head.weight.device().info().is_gpu
-                            ? std::clamp<int64_t>(4096 * row_bytes, 1 << 30, 5 << 28)
-                            : 1 << 28;
+  int64_t bytes = 1 << 28;
+  if (head.weight.device().info().is_gpu) {
+    bytes = is_quantized(head.weight.dtype())
+                ? std::clamp<int64_t>(1024 * row_bytes, 1 << 28, 1 << 30)
+                : std::clamp<int64_t>(4096 * row_bytes, 1 << 30, 5 << 28);
+  }
   return std::max<int64_t>(bytes / row_bytes / 128, 1) * 128;
 }
 
