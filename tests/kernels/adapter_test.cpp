@@ -46,6 +46,16 @@ struct AdapterCase {
             inputs,
             b};
   }
+
+  kernel::AdapterUpBackward up_backward(Arrays& a) const {
+    const kernel::Diagonal b = up(a, a.type);
+    const In dy = a.random(rows * outputs);
+    kernel::AdapterUpBackward k{
+        dy, a.random(rows * b.rank), a.blank(rows * b.rank), {}, rows, outputs, b};
+    for (int i = 0; i < std::min(b.count, 2); ++i)
+      k.dparts[i] = a.gradient(int64_t{b.parts[i].outputs} * b.parts[i].rank, i == rows % 2);
+    return k;
+  }
 };
 
 /// They have gaps before, between and after the parts. Those of whole tiles suit Hopper's kernels,
@@ -101,12 +111,8 @@ TEST_P(Kernels, AdapterBackward) {
   for (const AdapterCase& c : kAdapterCases) {
     if (c.slots > 1) continue;
     const auto all = [&](Arrays& a) {
-      const kernel::Diagonal up = c.up(a, a.type);
-      const In dy = a.random(c.rows * c.outputs);
-      kernel::AdapterUpBackward k{
-          dy, a.random(c.rows * up.rank), a.blank(c.rows * up.rank), {}, c.rows, c.outputs, up};
-      for (int i = 0; i < std::min(up.count, 2); ++i)
-        k.dparts[i] = a.gradient(int64_t{up.parts[i].outputs} * up.parts[i].rank, i == c.rows % 2);
+      const kernel::AdapterUpBackward k = c.up_backward(a);
+      const kernel::Diagonal& up = k.up;
       a.check(k, 2);
 
       // The roles of the sizes are swapped here, so that the result is the wide one.
@@ -144,6 +150,11 @@ TEST_P(Kernels, AdapterBackward) {
     };
     row(c.name(), all, c.rows < 20);
   }
+  if (!device().info().is_gpu) return;
+  // Here a block of NVIDIA's kernel goes round its ring, and parts end within a slab.
+  const AdapterCase large{2501, 0, 3000, {{8, 2200, 24}, {2400, 304, 8}, {2704, 264, 32}}};
+  row(
+      large.name(), [&](Arrays& a) { a.check(large.up_backward(a), 2); }, false);
 }
 
 }  // namespace

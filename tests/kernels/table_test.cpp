@@ -162,17 +162,33 @@ TEST_P(Kernels, AddNorm) {
       };
       const std::string name = fmt::format("{} x {}, variant {}", rows, width, variant);
       row(name, [&](Arrays& a) { a.check(forward(a)); });
-      row(name + ", backward", [&](Arrays& a) {
+      const auto backward = [&](Arrays& a, bool is_frozen) {
         const kernel::AddNorm f = forward(a);
         a.prepare(f);
         const Out dy = a.random(n);
-        a.check(kernel::AddNormBackward{
-            dy, variant > 0 ? a.random(n) : Out(), f.sum ? f.sum : f.delta, f.gain, f.stats,
-            variant == 1 ? dy : a.blank(n), f.dropout ? a.blank(n) : Out(),
-            a.gradient(width, variant == 1), f.bias ? a.gradient(width, true) : Target(), rows,
-            width, length, kind, f.dropout,
-            f.delta_bias ? a.gradient(width, variant == 2) : Target(), f.gain_form, f.sum_scale});
-      });
+        kernel::AddNormBackward k{dy,
+                                  variant > 0 ? a.random(n) : Out(),
+                                  f.sum ? f.sum : f.delta,
+                                  f.gain,
+                                  f.stats,
+                                  variant == 1 ? dy : a.blank(n),
+                                  f.dropout ? a.blank(n) : Out(),
+                                  a.gradient(width, variant == 1),
+                                  f.bias ? a.gradient(width, true) : Target(),
+                                  rows,
+                                  width,
+                                  length,
+                                  kind,
+                                  f.dropout,
+                                  f.delta_bias ? a.gradient(width, variant == 2) : Target(),
+                                  f.gain_form,
+                                  f.sum_scale};
+        if (is_frozen) k.dgain = k.dbias = k.ddelta_bias = {};
+        a.check(k);
+      };
+      row(name + ", backward", [&](Arrays& a) { backward(a, false); });
+      row(
+          name + ", frozen", [&](Arrays& a) { backward(a, true); }, false);
     }
   }
 }

@@ -2,6 +2,7 @@
 // B. With few, as in decoding, their cost is latency, so each is one kernel that reads the parts
 // where they lie, and of a stack only each row's own slot.
 #include "framework/backends/gpu/adapter.cuh"
+#include "framework/backends/gpu/vendor.h"
 
 namespace backspool::gpu {
 namespace {
@@ -203,6 +204,7 @@ void run(Gpu& gpu, const kernel::AdapterDown& k) {
 }
 
 void run(Gpu& gpu, const kernel::AdapterUpBackward& k) {
+  if (gpu.vendor->run(gpu, k)) return;
   const int64_t rank = k.up.rank;
   const Assembled up(gpu, k.up, k.outputs, k.dy.dtype);
   run_scaled(gpu, {.a = k.dy, .b = up.array(), .c = {k.du}, .m = k.rows, .n = rank, .k = k.outputs},

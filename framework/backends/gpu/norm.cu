@@ -102,15 +102,17 @@ __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
 
 /// With n the normalised row and g = dy * gain: dx = (g - mean(g) - n * mean(g * n)) / deviation.
 /// A thread keeps its columns from row to row, and with them its share of dgain and dbias.
-/// Its share of ddelta_bias is in shared memory, as the registers are full.
-template <class T, int N, int kPacks>
+/// Its share of ddelta_bias is in shared memory, as the registers are full. Without kSums, as under
+/// LoRA, there are no such shares, and twice as many rows are in flight.
+template <class T, int N, int kPacks, bool kSums>
 __global__ void __launch_bounds__(kMostThreads)
     add_norm_backward(kernel::AddNormBackward k, float* partial) {
   using P = Pack<T, N>;
   using Floats = Pack<float, N>;
   extern __shared__ __align__(16) float of_row[];
   float* own_row = of_row + threadIdx.y * k.width;
-  each_pack<N, kPacks>(k.width, [&](int, int column) { Floats{}.put(own_row, column); });
+  if constexpr (kSums)
+    each_pack<N, kPacks>(k.width, [&](int, int column) { Floats{}.put(own_row, column); });
   pdl_wait();
   float dgain[kPacks][N] = {}, dbias[kPacks][N] = {};
   for (int64_t base = blockIdx.x * blockDim.y; base < k.rows; base += gridDim.x * blockDim.y) {
@@ -156,13 +158,14 @@ __global__ void __launch_bounds__(kMostThreads)
         RowMask(k, row).apply(dx, column);
         P::of(dx).put(k.ddelta.data, first + column);
       }
-      if (!k.ddelta_bias) return;
+      if (!kSums || !k.ddelta_bias) return;
       Floats sums = Floats::at(own_row, column);
 #pragma unroll
       for (int j = 0; j < N; ++j) sums.words[j] += dx[j];
       sums.put(own_row, column);
     });
   }
+  if (!kSums) return;
   const auto share = [&](const float(&sums)[kPacks][N]) {
     each_pack<N, kPacks>(k.width,
                          [&](int p, int column) { Floats::of(sums[p]).put(own_row, column); });
@@ -227,7 +230,14 @@ void run(Gpu& gpu, const kernel::AddNormBackward& k) {
       is_aligned(k.dy.data, k.dsum.data, k.sum.data, k.gain.data, k.dx.data, k.ddelta.data);
   with_row_layout(
       k.dy.dtype, k.width, aligned, [&]<class T>(T, auto n, auto packs, int64_t threads) {
-        const auto kernel = add_norm_backward<T, n, packs>;
+        if constexpr (n > 1) {
+          if (!k.dgain && !k.dbias && !k.ddelta_bias) {
+            const int64_t rows = ceil_div(128, threads);
+            return launch_kernel(gpu, add_norm_backward<T, n, packs, false>,
+                                 {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k, nullptr);
+          }
+        }
+        const auto kernel = add_norm_backward<T, n, packs, true>;
         const int64_t rows = std::max<int64_t>(1, 256 / threads), shared_bytes = rows * k.width * 4;
         int resident = 0;
         check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(

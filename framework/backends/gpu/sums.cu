@@ -85,6 +85,7 @@ __global__ void finish(const float* partial, int64_t bands, int64_t columns, Tar
 
 void finish_column_sums(Gpu& gpu, const float* partial, int64_t bands, int64_t columns,
                         std::initializer_list<Target> targets) {
+  if (std::none_of(targets.begin(), targets.end(), [](Target to) { return bool(to); })) return;
   Targets all;
   std::copy(targets.begin(), targets.end(), all.each);
   const dim3 blocks(ceil_div(columns, kFinishColumns), targets.size());

@@ -19,6 +19,7 @@ class Vendor {
 
   virtual bool run(Gpu& /*gpu*/, const kernel::Matmul& /*k*/) { return false; }
   virtual bool run(Gpu& /*gpu*/, const kernel::BatchedMatmul& /*k*/) { return false; }
+  virtual bool run(Gpu& /*gpu*/, const kernel::AdapterUpBackward& /*k*/) { return false; }
   virtual bool run(Gpu& /*gpu*/, const kernel::MlpUp& /*k*/) { return false; }
   virtual bool run(Gpu& /*gpu*/, const kernel::MlpDownBackward& /*k*/) { return false; }
   virtual bool run(Gpu& /*gpu*/, const kernel::HeadLoss& /*k*/) { return false; }

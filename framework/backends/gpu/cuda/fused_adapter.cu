@@ -40,16 +40,25 @@ struct Store {
   }
 };
 
+/// Times are in the unit of one cluster's tile of depth 1. cuBLASLt is a little faster, and has
+/// tiles that leave no wave half empty, which a deep product gains more from than it pays for the
+/// term.
+bool beats_two_products(const Gpu& gpu, const kernel::Matmul& k) {
+  constexpr double kSlowness = 1.05, kOwnTerm = 250, kLaunch = 300;
+  const int64_t tiles = ceil_div(k.m, 2 * kRows) * ceil_div(k.n, kColumns);
+  const int64_t clusters = gpu.multiprocessors / 2;
+  const double fused = kSlowness * ceil_div(tiles, clusters) * (k.k + kDepthOf<Store<false>>);
+  return fused < std::max(1.0, double(tiles) / clusters) * (k.k + kOwnTerm) + kLaunch;
+}
+
 }  // namespace fused
 
 using namespace fused;
 
 bool try_fused(Gpu& gpu, const kernel::Matmul& k) {
-  static const bool off = getenv("NO_FUSED_ADAPTER");  // TEMP
-  if (off) return false;                               // TEMP
   if (!is_worth_fusing(gpu, k.a, k.b, k.m, k.n, k.k) || !can_fuse(k.adapter) || k.a_transposed ||
       k.b_transposed == k.adapter.is_backward || k.c.dtype != DType::bfloat16 || k.c.accumulate ||
-      !is_aligned(k.c.data, k.bias.data)) {
+      !is_aligned(k.c.data, k.bias.data) || !beats_two_products(gpu, k)) {
     return false;
   }
   const auto go = [&]<bool kIsBackward>(Store<kIsBackward> epilogue) {

@@ -21,6 +21,9 @@ bool try_fused(Gpu& gpu, const kernel::MlpUp& k);
 bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k);
 bool try_fused(Gpu& gpu, const kernel::HeadLoss& k);
 
+/// Both thin products of an adapter of small rank, at once.
+bool try_adapter_backward(Gpu& gpu, const kernel::AdapterUpBackward& k);
+
 constexpr int kWidestHead = 512;
 /// For bfloat16 heads of a multiple of 8, up to kWidestHead.
 void flash_attention(Gpu& gpu, const AttentionProblem& p);

@@ -50,6 +50,9 @@ class Nvidia final : public Vendor {
     blas_.multiply(gpu, k);
     return true;
   }
+  bool run(Gpu& gpu, const kernel::AdapterUpBackward& k) override {
+    return try_adapter_backward(gpu, k);
+  }
   bool run(Gpu& gpu, const kernel::MlpUp& k) override {
     return (!k.pre && try_thin(gpu, k.product(k.out), &k.activation)) || try_fused(gpu, k);
   }
