@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <future>
 #include <list>
 #include <mutex>
@@ -16,6 +17,15 @@
 
 namespace backspool {
 namespace {
+
+std::atomic<int> grammars_compiling = 0;
+
+int cores_of_process() {
+  static const int kCores = std::min(omp_get_num_procs(), cpu_quota());
+  return kCores;
+}
+
+int threads_per_grammar() { return std::clamp(cores_of_process() / 4, 1, 8); }
 
 std::vector<std::string> tokens_for_grammars(const Tokenizer& tokenizer, int64_t vocab_size) {
   std::vector<std::string> tokens(vocab_size);
@@ -53,9 +63,8 @@ class GrammarCompilers {
                                         int64_t vocab_size) {
     const std::scoped_lock opening(opening_);
     if (auto known = find(tokenizer, vocab_size)) return known;
-    const int threads = std::clamp(std::min(omp_get_num_procs(), cpu_quota()) / 4, 1, 8);
     std::shared_ptr<GrammarCompiler> compiler =
-        plugin().open(tokens_for_grammars(*tokenizer, vocab_size), threads);
+        plugin().open(tokens_for_grammars(*tokenizer, vocab_size), threads_per_grammar());
     const std::scoped_lock lock(lock_);
     entries_.push_back({tokenizer, vocab_size, compiler});
     return compiler;
@@ -111,6 +120,8 @@ std::shared_ptr<const Constraint> cached_grammar(const std::shared_ptr<const Tok
 std::shared_ptr<const Constraint> compile_grammar(const std::shared_ptr<const Tokenizer>& tokenizer,
                                                   int64_t vocab_size, const std::string& ebnf) {
   if (auto cached = cached_grammar(tokenizer, vocab_size, ebnf)) return cached;
+  ++grammars_compiling;
+  const std::shared_ptr<void> ending(nullptr, [](void* /*none*/) { --grammars_compiling; });
   // On Linux, niceness is a thread's own, and the threads that XGrammar starts inherit it.
   const auto compile = [&] {
     [[maybe_unused]] const int niceness = nice(5);
@@ -118,5 +129,12 @@ std::shared_ptr<const Constraint> compile_grammar(const std::shared_ptr<const To
   };
   return std::async(std::launch::async, compile).get();
 }
+
+SparedCores::SparedCores() : earlier_(omp_get_max_threads()) {
+  const int taken = grammars_compiling * threads_per_grammar(), cores = cores_of_process();
+  if (taken > 0) omp_set_num_threads(std::min(earlier_, cores - std::min(taken, cores / 2)));
+}
+
+SparedCores::~SparedCores() { omp_set_num_threads(earlier_); }
 
 }  // namespace backspool

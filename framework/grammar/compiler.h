@@ -22,4 +22,17 @@ std::shared_ptr<const Constraint> compile_grammar(const std::shared_ptr<const To
 std::shared_ptr<const Constraint> cached_grammar(const std::shared_ptr<const Tokenizer>& tokenizer,
                                                  int64_t vocab_size, const std::string& ebnf);
 
+/// While it lives, this thread's parallel loops leave up to half of the cores to the grammars that
+/// were being compiled when it was made. A thread that waits for a core holds up every loop.
+class SparedCores {
+ public:
+  SparedCores();
+  SparedCores(const SparedCores&) = delete;
+  SparedCores& operator=(const SparedCores&) = delete;
+  ~SparedCores();
+
+ private:
+  int earlier_;
+};
+
 }  // namespace backspool

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "framework/core/reporting.h"
+#include "framework/grammar/compiler.h"
 #include "runs/generating/sampling.h"
 
 namespace backspool {
@@ -134,6 +135,7 @@ void GenerationQueue::run(const std::function<void()>& on_stop) {
       if (news.orders.empty() && generator_->is_idle()) continue;
       if (!compute) compute.emplace(model_.runtime);
       for (Order& order : news.orders) carry_out(order);
+      const SparedCores spared;
       std::vector<TextUpdate> updates = generator_->step();
       {
         const std::scoped_lock lock(lock_);

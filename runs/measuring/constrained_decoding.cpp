@@ -40,6 +40,7 @@ double longest_step(Scheduler& scheduler, std::span<const GenerationRequest> req
   do {
     for (const GenerationRequest& request : requests) scheduler.submit(request);
     while (!scheduler.is_idle()) {
+      const SparedCores spared;  // As in the server.
       const Stopwatch watch;
       scheduler.step();
       longest = std::max(longest, watch.seconds());
