@@ -45,12 +45,20 @@ void print_footprint(const Footprint& footprint, bool json) {
   const ShapeConfig shape = shape_of(spec);
   add("model", spec.family->name);
   add("parameters", footprint.parameters, format_count(footprint.parameters));
+  if (spec.experts() != nullptr)
+    add("active_parameters", footprint.active_parameters,
+        format_count(footprint.active_parameters));
   add("n_layer", shape.n_layer);
   add("n_head", shape.n_head);
   add("n_kv_head", shape.kv_heads());
   add("head_size", shape.head_size());
   add("n_embd", spec.width);
   add("n_hidden", shape.n_hidden.value_or(0));
+  if (const ExpertsSpec* experts = spec.experts()) {
+    add("n_expert", experts->count);
+    add("n_expert_used", experts->used);
+    add("n_expert_hidden", experts->each.hidden);
+  }
   add("vocab_size", spec.vocab_size);
   add("context", spec.context);
   add("tie_embeddings", spec.tie_embeddings);

@@ -28,6 +28,8 @@ void AdapterMix::stack_matrices() {
     std::vector<const Adapter*> adapters(members_.size());
     for (const auto& [number, adaptation] : mix_.members)
       adapters[number] = AdapterChoice{.adaptation = adaptation}.low_rank(matrix.value);
+    if (matrix.groups > 1 && std::ranges::any_of(adapters, std::identity()))
+      refuse("an adapter of experts cannot share a batch; serve it by itself, or `export` it");
     mix_.low_rank[&matrix.value] = stacks_.emplace_back(adapters).adapter();
   }
 }

@@ -35,21 +35,23 @@ std::string original_name(const fs::path& config_file) {
   return end == std::string::npos ? "" : name.substr(0, end);
 }
 
-void refuse_unread_quantization(const Json& config) {
+void refuse_unread_quantization(const Json& config, const Family& family) {
   const Json form = config[config["quantization_config"] ? "quantization_config" : "quantization"];
   if (!form) return;
-  const bool is_fp8 = form.is_object() && form["quant_method"].string("") == "fp8";
-  if (is_fp8 && form["weight_block_size"]) return;
+  const std::string method = form.is_object() ? form["quant_method"].string("") : "";
+  if (method == "fp8" && form["weight_block_size"]) return;
+  if (method == "mxfp4" && family.reads_mxfp4) return;
   const std::string original = original_name(config.place());
   (form.is_object() && form["quant_method"] ? form["quant_method"] : form)
-      .refuse_value(fmt::format("of quantised weights, only FP8 in blocks is read; use the model "
-                                "that this was made from{}, "
-                                "and quantise it with --weights q8_0 or q4_0",
-                                original.empty() ? "" : ", usually named " + excerpt(original)));
+      .refuse_value(fmt::format(
+          "of quantised weights, only FP8 in blocks and gpt-oss's MXFP4 are read; use the model "
+          "that this was made from{}, "
+          "and quantise it with --weights q8_0 or q4_0",
+          original.empty() ? "" : ", usually named " + excerpt(original)));
 }
 
 void refuse_other_models(const Json& config, const Family& family) {
-  refuse_unread_quantization(config);
+  refuse_unread_quantization(config, family);
   refuse_if(static_cast<bool>(config["configuration_files"]), config["configuration_files"]);
   refuse_if(!config["pruned_heads"].members().empty(), config["pruned_heads"]);
   refuse_if(!family.reads_per_layer_config && !config["per_layer_config"].members().empty(),
@@ -110,8 +112,7 @@ DecoderSpec spec_from_config(const Json& config) {
   spec.family->read(text, spec);
   spec.context = context_with_yarn(spec);
   double rows = 0;
-  for (const LayerSpec& layer : spec.layers)
-    rows += static_cast<double>(layer.feed_forward.hidden + layer.mixer.shape.qkv_width());
+  for (const LayerSpec& layer : spec.layers) rows += static_cast<double>(layer.rows());
   if (rows * static_cast<double>(spec.width) > 1e15)
     config["model_type"].refuse_value("its shape passes the limit of 1e15 parameters");
   spec.tie_embeddings = config["tie_word_embeddings"].boolean(spec.tie_embeddings);

@@ -75,6 +75,18 @@ class Decoder final : public LanguageModel, Module {
     return {needs, layers_, store().precision().activations};
   }
 
+  RouterShape routers() const override {
+    const ExpertsSpec* experts = spec_.experts();
+    if (experts == nullptr) return {};
+    RouterShape shape{spec_.depth(), experts->count, experts->used};
+    for (int64_t i = 0; i < spec_.depth(); ++i) {
+      if (!spec_.layers[i].experts) continue;
+      ++shape.sparse_layers;
+      if (layers_.contains(i)) ++shape.own_sparse_layers;
+    }
+    return shape;
+  }
+
   int64_t vocab_size() const override { return spec_.vocab_size; }
   int64_t context_length() const override { return spec_.context; }
 
@@ -82,8 +94,8 @@ class Decoder final : public LanguageModel, Module {
     // Tables that are only looked up cost no arithmetic.
     const int64_t looked_up = (spec_.learned_positions ? spec_.context : 0) +
                               (spec_.tie_embeddings ? 0 : spec_.vocab_size);
-    const int64_t multiplied =
-        store().count() - looked_up * spec_.width - spec_.vocab_size * layer_embedding_columns();
+    const int64_t multiplied = active_parameters() - looked_up * spec_.width -
+                               spec_.vocab_size * layer_embedding_columns();
     double flops = 6.0 * static_cast<double>(multiplied);
     for (const Block& block : blocks_) flops += block.mixer().mixing_flops_per_token(length);
     return flops;

@@ -31,6 +31,7 @@ struct AttentionSpec {
   bool qkv_bias = false, out_bias = false;
   bool keys_are_values = false;   ///< One projection makes both.
   std::optional<int64_t> lender;  ///< The earlier layer whose keys and values this one uses.
+  bool has_sinks = false;         ///< Each head has a learnt score that adds nothing to its output.
 
   /// How many of the two, keys and values, it projects itself.
   int64_t kv_projections() const { return lender ? 0 : keys_are_values ? 1 : 2; }
@@ -45,6 +46,18 @@ struct MlpSpec {
   bool bias = false;
 };
 
+/// A mixture of experts, of which each token goes through those that a router chooses.
+struct ExpertsSpec {
+  /// What becomes of the layer's ordinary MLP. See layers/experts.cpp.
+  enum class Beside : uint8_t { nothing, gated_mlp, normed_mlp };
+
+  int64_t count = 0, used = 0;
+  MlpSpec each;             ///< It is gated. With a bias, the router has one too.
+  bool normalizes = false;  ///< The chosen experts' weights are made to add up to 1.
+  bool is_mxfp4 = false;    ///< As its files have them.
+  Beside beside = Beside::nothing;
+};
+
 /// One block: x += mixer(norm(x)), and then x += feed_forward(norm(x)).
 struct LayerSpec {
   AttentionSpec mixer;   ///< Moves information between positions.
@@ -52,6 +65,17 @@ struct LayerSpec {
   NormSpec norm;
   bool post_norms = false;     ///< Each part's output is normalised too, before it is added.
   bool scales_output = false;  ///< At its end, a stored number multiplies x.
+  std::optional<ExpertsSpec> experts;  ///< In place of the MLP, or beside it.
+
+  bool has_mlp() const { return !experts || experts->beside != ExpertsSpec::Beside::nothing; }
+  /// The size of its matrices, in rows of the model's width.
+  int64_t rows() const {
+    const auto of = [](const MlpSpec& mlp) {
+      return (inputs_per_output(mlp.activation) + 1) * mlp.hidden;
+    };
+    return mixer.projected_width() + mixer.shape.query_width() +
+           (has_mlp() ? of(feed_forward) : 0) + (experts ? experts->count * of(experts->each) : 0);
+  }
 };
 
 /// How new weights are drawn.
@@ -85,6 +109,13 @@ struct DecoderSpec {
   std::optional<int32_t> pad_token;
 
   int64_t depth() const { return std::ssize(layers); }
+  /// Every layer that has experts has the same. Null if none does.
+  const ExpertsSpec* experts() const {
+    for (const LayerSpec& layer : layers) {
+      if (layer.experts) return &*layer.experts;
+    }
+    return nullptr;
+  }
   bool lends_keys(int64_t index) const {
     return std::ranges::any_of(layers, [&](const LayerSpec& l) { return l.mixer.lender == index; });
   }

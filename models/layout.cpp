@@ -16,6 +16,10 @@ std::string sharing_problem(const LayerSpec& layer, int64_t vocab_size, int64_t 
         "tensor_parallel is {}, but the model has {} heads, {} MLP columns and {} tokens; lower it",
         tensor_parallel, shape.heads, hidden, vocab_size);
   }
+  if (layer.experts && tensor_parallel > layer.experts->count) {
+    return fmt::format("tensor_parallel is {}, but the model has {} experts; lower it",
+                       tensor_parallel, layer.experts->count);
+  }
   if (tensor_parallel > shape.kv_heads && tensor_parallel % shape.kv_heads != 0) {
     return fmt::format(
         "tensor_parallel is {}; make it at most the model's {} key heads, or a multiple of them",
@@ -27,10 +31,7 @@ std::string sharing_problem(const LayerSpec& layer, int64_t vocab_size, int64_t 
 /// Of an average layer's matrices, in rows of the model's width.
 double layer_rows(const DecoderSpec& spec) {
   int64_t rows = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    rows += layer.mixer.projected_width() + layer.mixer.shape.query_width();
-    rows += (inputs_per_output(layer.feed_forward.activation) + 1) * layer.feed_forward.hidden;
-  }
+  for (const LayerSpec& layer : spec.layers) rows += layer.rows();
   return static_cast<double>(rows) / static_cast<double>(spec.depth());
 }
 

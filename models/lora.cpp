@@ -19,51 +19,72 @@
 namespace backspool {
 namespace {
 
-Range rows_of(const StoredTensor& tensor) {
-  return Range{0, tensor.shape[tensor.transposed ? 1 : 0]}.shifted(tensor.first_row);
-}
-
 /// Attention's own norms are a part of its kernel, which has one gain for all rows.
 bool is_of_residual_norm(const Parameter& p) {
   return (p.name.ends_with("norm.gain") || p.name.ends_with("norm.bias")) &&
          p.name.find(".attention.") == std::string::npos;
 }
 
-/// The tensors that the spec's targets name. If it has none, it gets them all.
+bool is_stack(const StoredTensor& tensor) { return tensor.is_matrix() && tensor.groups() > 1; }
+
+bool names_tensor(const std::string& target, const StoredTensor& tensor) {
+  if (!is_stack(tensor)) return names_module(target, module_of(tensor));
+  return std::ranges::any_of(LoraSpec::expert_targets(target),
+                             [&](auto& end) { return names_module(end, tensor.name); });
+}
+
+/// The tensors that the spec's targets name. If it has none, it gets the usual ones.
 std::vector<StoredTensor> targeted(const LanguageModel& base, LoraSpec& spec) {
+  const bool has_experts = base.routers().experts > 0;
   std::vector<StoredTensor> matrices;
-  std::set<std::string> all;
+  std::set<std::string> all, usual;
   std::set<std::string> others = {LoraSpec::kHead};  // A tied head has no tensor of its own.
   for (const StoredTensor& tensor : base.stored_tensors()) {
-    if (tensor.parameter == nullptr || tensor.shape.rank() != 2) continue;
-    const std::string module = module_of(tensor);
-    if (tensor.parameter->role == Role::matrix) {
-      matrices.push_back(tensor);
-      all.insert(module.substr(module.rfind('.') + 1));
-    } else {
-      others.insert(module);
-    }
+    if (!tensor.is_matrix()) continue;
+    const std::string module = module_of(tensor), end = module.substr(module.rfind('.') + 1);
+    if (tensor.parameter->role != Role::matrix) others.insert(module);
+    if (!tensor.is_linear && !is_stack(tensor)) continue;
+    matrices.push_back(tensor);
+    all.insert(end);
+    if (!has_experts || tensor.parameter->name.find(".attention.") != std::string::npos)
+      usual.insert(end);
   }
   const auto refuse_target = [&](const std::string& target) {
     refuse("LoRA's target {} is not a matrix of this model's blocks; those are {}", excerpt(target),
            fmt::join(all, ", "));
   };
   if (spec.targets.empty() && !spec.rules.has_target_pattern())
-    spec.targets.assign(all.begin(), all.end());
+    spec.targets.assign(usual.begin(), usual.end());
   for (const std::string& module : others) {
     if (spec.rules.adapts(spec.targets, module)) refuse_target(module);
   }
   for (const std::string& target : spec.targets) {
-    const auto is_named = [&](const std::string& module) { return names_module(target, module); };
-    if (std::ranges::none_of(matrices, is_named, module_of) &&
-        std::ranges::none_of(others, is_named))
+    if (std::ranges::none_of(matrices,
+                             [&](auto& tensor) { return names_tensor(target, tensor); }) &&
+        std::ranges::none_of(others, [&](auto& module) { return names_module(target, module); }))
       refuse_target(target);
   }
   std::erase_if(matrices, [&](const StoredTensor& tensor) {
-    return !spec.rules.adapts(spec.targets, module_of(tensor));
+    if (!is_stack(tensor)) return !spec.rules.adapts(spec.targets, module_of(tensor));
+    return std::ranges::none_of(spec.targets, [&](auto& one) { return names_tensor(one, tensor); });
   });
   if (matrices.empty()) refuse("the adapter's target_modules leave none of this model's matrices");
+  if (spec.dropout > 0 && std::ranges::any_of(matrices, is_stack))
+    refuse("an adapter of experts cannot have dropout, here or in peft; remove lora_dropout");
   return matrices;
+}
+
+/// B's rows are in the order in which the frozen tensor's file has its outputs.
+FileLayout layout_of_up(const StoredTensor& frozen, int64_t rank) {
+  const FileLayout& layout = frozen.layout;
+  if (!layout.start) return {};
+  const int64_t outputs = frozen.height() / frozen.groups(), inputs = frozen.width();
+  return FileLayout::of_rows(
+      [=](int64_t row) {
+        const int64_t at = layout.start(row);
+        return layout.step == 1 ? at / inputs : row - row % outputs + at % outputs;
+      },
+      rank);
 }
 
 }  // namespace
@@ -71,7 +92,7 @@ std::vector<StoredTensor> targeted(const LanguageModel& base, LoraSpec& spec) {
 AdaptedModel::AdaptedModel(std::shared_ptr<LanguageModel> frozen, LoraSpec spec)
     : ModelOverBase(std::move(frozen)), spec_(std::move(spec)) {
   const std::vector<StoredTensor> chosen = targeted(base(), spec_);
-  is_transposed_ = chosen.front().transposed;
+  is_transposed_ = chosen.front().is_linear && chosen.front().layout.step > 1;
   StoredTensor tokens;
   for (const StoredTensor& tensor : base().stored_tensors()) {
     if (!is_vocabulary(tensor)) continue;
@@ -91,7 +112,11 @@ AdaptedModel::AdaptedModel(std::shared_ptr<LanguageModel> frozen, LoraSpec spec)
   replace_norms();
   for (auto first = chosen.begin(), end = first; first != chosen.end(); first = end) {
     while (end != chosen.end() && end->parameter == first->parameter) ++end;
-    adapt(*first->parameter, {first, end});
+    if (is_stack(*first)) {
+      adapt_experts(*first, end != chosen.end() && module_of(*end) == module_of(*first));
+    } else {
+      adapt(*first->parameter, {first, end});
+    }
   }
 }
 
@@ -261,7 +286,7 @@ void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor
               .first_input = weight.columns.first,
               .all_inputs = inputs});
   for (const StoredTensor& part : parts) {
-    const Range rows = rows_of(part);
+    const Range rows = part.rows();
     const Range own_rows = down.parts[adapter.parts.size()];
     const int64_t rank = own_rows.count();
     std::vector<Piece> pieces;
@@ -274,17 +299,53 @@ void AdaptedModel::adapt(const Parameter& weight, const std::vector<StoredTensor
     const Parameter& up =
         store().declare(fmt::format("{}.lora_up.{}", weight.name, adapter.parts.size()),
                         {rows.count(), rank}, {}, cuts_inputs ? shared : Cut::of_rows(pieces));
-    const std::string name = LoraSpec::kPrefix + module_of(part);
-    const std::string bare = LoraSpec::kPrefix + module_of({part.aliases.at(0)});
-    const auto add = [&](const char* ending, const Shape& shape, const Parameter& p, int64_t row) {
-      tensors_.push_back({name + ending, shape, &p, row, false, {bare + ending}});
-    };
-    add(".lora_A.weight", {rank, inputs}, down, own_rows.first);
-    add(".lora_B.weight", up.shape, up, 0);
-    adapter.parts.push_back(
-        {&up.value, first_output, spec_.rules.scale_of(module_of(part), spec_.rank, spec_.alpha)});
+    const float scale = spec_.rules.scale_of(module_of(part), spec_.rank, spec_.alpha);
+    add_change(part, "",
+               {{"", {rank, inputs}, &down, own_rows.first},
+                {"", up.shape, &up, 0, layout_of_up(part, rank)},
+                scale});
+    adapter.parts.push_back({&up.value, first_output, scale});
   }
   adaptation_.low_rank[&weight.value] = &adapter;
+}
+
+// Each expert has its own A and B, on the rank that holds it. peft stores the Bs as
+// [outputs, rank, experts].
+void AdaptedModel::adapt_experts(const StoredTensor& stack, bool is_wrapped_again) {
+  const Parameter& weight = *stack.parameter;
+  const int64_t experts = weight.groups, inputs = weight.width();
+  const int64_t outputs = weight.shape[0] / experts;
+  const int64_t rank = spec_.rules.rank_of(stack.name, spec_.rank);
+  std::vector<Piece> pieces = weight.pieces;
+  for (Piece& piece : pieces)
+    piece.rows = Range{piece.rows.first / outputs, piece.rows.end / outputs}.scaled(rank);
+  const Parameter& down =
+      store().declare(weight.name + ".lora_down", {experts * rank, inputs},
+                      {.deviation = 1 / std::sqrt(3 * static_cast<float>(inputs))},
+                      Cut::of_rows(pieces), 1, {.groups = experts});
+  const Parameter& up = store().declare(weight.name + ".lora_up", {experts * outputs, rank}, {},
+                                        Cut::of_rows(weight.pieces), 1, {.groups = experts});
+  const auto start = [=, plain = layout_of_up(stack, 1).start](int64_t row) {
+    return (plain ? plain(row) : row) % outputs * rank * experts + row / outputs;
+  };
+  const float scale = spec_.rules.scale_of(stack.name, spec_.rank, spec_.alpha);
+  add_change(
+      stack, is_wrapped_again ? ".base_layer" : "",
+      {{"", down.shape, &down}, {"", {outputs, rank * experts}, &up, 0, {start, experts}}, scale});
+  adaptation_.low_rank[&weight.value] =
+      &adapters_.emplace_back(Adapter{.down = &down.value, .parts = {{&up.value, 0, scale}}});
+}
+
+void AdaptedModel::add_change(const StoredTensor& frozen, const std::string& module_ending,
+                              Change change) {
+  for (StoredTensor* factor : {&change.down, &change.up}) {
+    const std::string ending =
+        module_ending + (factor == &change.down ? ".lora_A.weight" : ".lora_B.weight");
+    factor->name = LoraSpec::kPrefix + module_of(frozen) + ending;
+    factor->aliases = {LoraSpec::kPrefix + module_of({frozen.aliases.at(0)}) + ending};
+    tensors_.push_back(*factor);
+  }
+  changes_.emplace(frozen.name, std::move(change));
 }
 
 void drop_absent_targets(LoraSpec& spec, const LanguageModel& base) {
@@ -292,9 +353,8 @@ void drop_absent_targets(LoraSpec& spec, const LanguageModel& base) {
   const auto is_absent = [&](const std::string& target) {
     // A tied head is a module with no tensor of its own.
     return target != LoraSpec::kHead &&
-           std::ranges::none_of(stored, [&](const StoredTensor& tensor) {
-             return names_module(target, module_of(tensor));
-           });
+           std::ranges::none_of(
+               stored, [&](const StoredTensor& tensor) { return names_tensor(target, tensor); });
   };
   if (!std::ranges::all_of(spec.targets, is_absent)) std::erase_if(spec.targets, is_absent);
 }

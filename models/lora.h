@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 
 #include "framework/ops/token_rows.h"
@@ -21,6 +22,14 @@ class AdaptedModel final : public ModelOverBase {
   void allocate(Device& device, Precision precision, ParameterStore::Use use) override;
   /// Trained tokens start as the base's rows.
   void initialize(uint64_t seed, WeightArray& to) const override;
+
+  /// What it adds to one of the base's tensors: scale * up down, for each expert if it has those.
+  struct Change {
+    StoredTensor down, up;
+    float scale;
+  };
+  /// By that tensor's name.
+  const std::map<std::string, Change>& changes() const { return changes_; }
 
   const Adaptation& adaptation() const { return adaptation_; }
   Tensor run_stage(const Tensor& ids, const Tensor& input, const Pass& pass) const override;
@@ -44,6 +53,9 @@ class AdaptedModel final : public ModelOverBase {
 
   Tokens train_tokens(const StoredTensor& table, const std::vector<int32_t>& ids);
   void adapt(const Parameter& weight, const std::vector<StoredTensor>& parts);
+  /// peft wraps the experts' module once for each stack, so the first of two is in `base_layer`.
+  void adapt_experts(const StoredTensor& stack, bool is_wrapped_again);
+  void add_change(const StoredTensor& frozen, const std::string& module_ending, Change change);
   void replace_tables(const StoredTensor& embedding);
   void replace_norms();
   /// Declares a parameter that stands in for `frozen`, and is saved under the base's `name`.
@@ -58,6 +70,7 @@ class AdaptedModel final : public ModelOverBase {
   std::deque<Adapter> adapters_;
   Adaptation adaptation_;
   std::vector<StoredTensor> tensors_;
+  std::map<std::string, Change> changes_;
 };
 
 /// Whether it is the embedding of the tokens, or an untied head.

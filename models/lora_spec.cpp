@@ -15,7 +15,7 @@ namespace {
 void refuse_other_settings(const Json& config) {
   static const std::set<std::string_view> kReadOrHarmless = {
       "r", "lora_alpha", "lora_dropout", "base_model_name_or_path", "trainable_token_indices",
-      "revision",
+      "revision", "target_parameters",
       // These change neither the output nor the training.
       "auto_mapping", "eva_config", "fan_in_fan_out", "inference_mode", "megatron_core",
       "peft_version", "qalora_group_size", "runtime_config"};
@@ -63,6 +63,14 @@ void read_tokens(const Json& tokens, LoraSpec& spec) {
 
 }  // namespace
 
+std::vector<std::string> LoraSpec::expert_targets(const std::string& target) {
+  if (names_module("experts", target)) return {target + ".gate_up_proj", target + ".down_proj"};
+  if (target == "gate_up_proj") return {"experts." + target};
+  if (names_module("experts.gate_up_proj", target) || names_module("experts.down_proj", target))
+    return {target};
+  return {};
+}
+
 LoraSpec LoraSpec::from_config(const Json& config) {
   refuse_other_settings(config);
   LoraSpec spec{.rank = config["r"].integer(1, kMostRank, 8),
@@ -81,8 +89,14 @@ LoraSpec LoraSpec::from_config(const Json& config) {
     config["lora_dropout"].refuse_value("it must be at least 0 and below 1");
   read_tokens(config["trainable_token_indices"], spec);
   const Json targets = config["target_modules"];
+  for (const Json& stack : config["target_parameters"].items()) {
+    const std::string name = stack.string();
+    spec.targets.push_back(name.find('.') == std::string::npos ? "experts." + name : name);
+    if (expert_targets(spec.targets.back()).size() != 1)
+      stack.refuse_value("only the experts' matrices are supported, so merge it with peft");
+  }
   if (targets.is_string()) return spec;
-  if (!targets.is_array() || targets.items().empty())
+  if (spec.targets.empty() && (!targets.is_array() || targets.items().empty()))
     targets.refuse_value("list the modules by name");
   for (const Json& target : targets.items()) spec.targets.push_back(target.string());
   return spec;
@@ -92,6 +106,12 @@ std::string LoraSpec::config_json(bool is_transposed, const std::string& embeddi
                                   std::string_view text_module) const {
   const bool is_whole = alpha == static_cast<double>(static_cast<int64_t>(alpha));
   const size_t at = is_hub_name(base) ? base.find('@') : std::string::npos;
+  std::vector<std::string> modules, stacks;
+  for (const std::string& target : targets) {
+    const std::vector<std::string> own = expert_targets(target);
+    stacks.insert(stacks.end(), own.begin(), own.end());
+    if (own.empty()) modules.push_back(target);
+  }
   JsonValue config(
       {{"peft_type", "LORA"},
        {"task_type", "CAUSAL_LM"},
@@ -100,7 +120,7 @@ std::string LoraSpec::config_json(bool is_transposed, const std::string& embeddi
        {"r", rank},
        {"lora_alpha", is_whole ? JsonValue(static_cast<int64_t>(alpha)) : JsonValue(alpha)},
        {"lora_dropout", dropout},
-       {"target_modules", targets},
+       {"target_modules", modules},
        {"fan_in_fan_out", is_transposed},
        {"bias", "none"},
        {"inference_mode", true}});
@@ -108,6 +128,7 @@ std::string LoraSpec::config_json(bool is_transposed, const std::string& embeddi
   if (!text_module.empty())
     config["exclude_modules"] = fmt::format("(?!.*{}|lm_head).*", text_module);
   // Releases of peft that have no such settings can load an adapter that does not name them.
+  if (!stacks.empty()) config["target_parameters"] = stacks;
   if (!rules.json().empty()) config.update(JsonValue::parse(rules.json()));
   if (!embedding_tokens.empty() && head_tokens.empty())
     config["trainable_token_indices"] = embedding_tokens;

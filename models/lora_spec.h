@@ -18,12 +18,17 @@ struct LoraSpec {
 
   int64_t rank = 0;  ///< 0: there is no adapter.
   double alpha = 0, dropout = 0;
-  /// Ends of modules' names in transformers, such as q_proj. None: all of the blocks' matrices.
+  /// Ends of modules' names in transformers, such as q_proj. None: all of the blocks' matrices, or
+  /// only attention's in a model with experts. Experts are named as `expert_targets` says.
   std::vector<std::string> targets;
   std::string base;  ///< The model that it changes.
   /// The tokens whose rows it replaces. A tied head has the embedding's, and none of its own.
   std::vector<int32_t> embedding_tokens, head_tokens;
   LoraRules rules;
+
+  /// The ends of the names of the experts' stacks that a target stands for, as in peft's
+  /// `target_parameters`. Empty for the target of a module.
+  static std::vector<std::string> expert_targets(const std::string& target);
 
   /// Refuses, by name, any other setting that would change the output or the training.
   static LoraSpec from_config(const Json& config);

@@ -17,6 +17,7 @@ class ModelOverBase : public LanguageModel {
 
   Tensor blank_boundary(const Shape& ids) const override { return base_->blank_boundary(ids); }
   CacheShape cache_shape() const override { return base_->cache_shape(); }
+  RouterShape routers() const override { return base_->routers(); }
   const Tensor& head() const override { return base_->head(); }
   float logit_cap() const override { return base_->logit_cap(); }
   int64_t vocab_size() const override { return base_->vocab_size(); }
@@ -24,7 +25,7 @@ class ModelOverBase : public LanguageModel {
   /// Of a matrix's three products, the one for its gradient is left out.
   double training_flops_per_token(int64_t length) const override {
     return base_->training_flops_per_token(length) - base_->training_flops_per_token(0) / 3 +
-           6 * static_cast<double>(store().count());
+           6 * static_cast<double>(active_parameters());
   }
 
  private:

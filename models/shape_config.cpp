@@ -4,6 +4,7 @@
 
 #include <string_view>
 
+#include "framework/backends/expert_kernels.h"
 #include "framework/core/error.h"
 #include "framework/io/json_writer.h"
 #include "models/families/family.h"
@@ -23,6 +24,11 @@ void check_shape(const ShapeConfig& shape) {
   check_size("n_embd", shape.n_embd);
   check_size("n_hidden", shape.n_hidden.value_or(1));
   check_size("head_dim", shape.head_dim.value_or(1), DecoderSpec::kMaxSize / shape.n_head);
+  const int64_t experts = shape.n_expert.value_or(8);
+  check_size("n_expert", experts, kernel::Route::kMostExperts);
+  check_size("n_expert_used", shape.n_expert_used.value_or(2),
+             std::min(experts, kernel::Route::kMostUsed));
+  check_size("n_expert_hidden", shape.n_expert_hidden.value_or(1));
   check_size("vocab_size", shape.vocab_size);
   check_size("block_size", shape.block_size);
   if (!shape.head_dim) shape.check_heads_divide_width();
@@ -61,6 +67,8 @@ DecoderSpec spec_from_shape(const ShapeConfig& shape) {
   config["tie_word_embeddings"] = shape.tie_embeddings;
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) config[key] = nullptr;
   DecoderSpec spec = spec_from_config(Json::parse(json_text(config), "the new model"));
+  if (spec.experts() == nullptr && (shape.n_expert || shape.n_expert_used || shape.n_expert_hidden))
+    refuse("model {} has no experts; choose qwen3_moe, or remove the n_expert keys", shape.model);
   spec.dropout = static_cast<float>(shape.dropout);
   spec.init_style = shape.init_style == "modern" ? InitStyle::modern : InitStyle::nanogpt;
   return spec;
@@ -68,7 +76,7 @@ DecoderSpec spec_from_shape(const ShapeConfig& shape) {
 
 ShapeConfig shape_of(const DecoderSpec& spec) {
   const LayerSpec& layer = spec.layers.back();
-  return {
+  ShapeConfig shape{
       .model = spec.learned_positions ? "gpt2" : "llama",
       .n_layer = spec.depth(),
       .n_head = layer.mixer.shape.heads,
@@ -83,6 +91,12 @@ ShapeConfig shape_of(const DecoderSpec& spec) {
       .vocab_size = spec.vocab_size,
       .block_size = spec.context,
   };
+  if (const ExpertsSpec* experts = spec.experts()) {
+    shape.n_expert = experts->count;
+    shape.n_expert_used = experts->used;
+    shape.n_expert_hidden = experts->each.hidden;
+  }
+  return shape;
 }
 
 }  // namespace backspool

@@ -17,6 +17,8 @@ struct ShapeConfig {
   std::optional<int64_t> n_kv_head;  ///< Otherwise `n_head`.
   std::optional<int64_t> n_hidden;   ///< Otherwise 4 x `n_embd`; for Llama 8/3 x, rounded up to 64.
   std::optional<int64_t> head_dim;   ///< Otherwise `n_embd` / `n_head`.
+  /// Of a family with experts. Otherwise 8, 2, and `n_hidden` / `n_expert_used`.
+  std::optional<int64_t> n_expert, n_expert_used, n_expert_hidden;
   std::string init_style = "nanogpt";  ///< Or "modern".
   bool bias = false;
   double dropout = 0;

@@ -77,6 +77,7 @@ struct Job {
       case DType::float8_e5m2:
       case DType::q8_0:
       case DType::q4_0:
+      case DType::mxfp4:
         fail("an offloaded update cannot write {} weights", name_of(weights.dtype));
     }
     __builtin_unreachable();

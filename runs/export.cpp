@@ -29,14 +29,9 @@ void write_folder(const ModelSource& source, const MergedWeights& weights, DType
   Progress progress("writing", "tensors", std::ssize(declared));
   int64_t done = 0;
   for (const StoredTensor& tensor : weights.tensors()) {
-    int64_t first = 0;
     for (const Range band : MergedWeights::bands_of(tensor)) {
-      const std::vector<float> values = weights.read(tensor, band, dtype);
-      const int64_t count = std::ssize(values);
-      std::vector<char> bytes(bytes_of(dtype, count));
-      convert_on_host({values.data()}, {bytes.data(), dtype}, count);
-      writer.write(others.name_of(tensor), first, bytes.data(), count);
-      first += count;
+      write_rectangle(writer, others.name_of(tensor), tensor, band, {0, tensor.width()},
+                      weights.read(tensor, band, dtype), dtype);
     }
     progress.update(++done);
   }

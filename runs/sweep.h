@@ -21,6 +21,7 @@ struct SweepRow {
   int64_t steps = 0, tokens = 0;  ///< That a finished run has trained for.
   /// The two losses again. They exist only where the runs' tokenizers differ.
   double bits_per_byte = 0, best_bits_per_byte = 0;
+  int64_t active_parameters = 0;  ///< Without the experts that a token does not go through.
 };
 
 struct SweepResults {

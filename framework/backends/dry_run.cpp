@@ -11,7 +11,8 @@ int64_t expanded_bytes(In weights, int64_t count, In activations, bool expands =
 }
 
 int64_t scratch_of(const kernel::Matmul& k) {
-  return expanded_bytes(k.b, k.n * k.k, k.a, k.m > kernel::kMostBlockRows || !k.b_transposed);
+  return expanded_bytes(k.b, k.groups.count * k.n * k.k, k.a,
+                        k.m > kernel::kMostBlockRows || !k.b_transposed);
 }
 int64_t scratch_of(const kernel::MlpUp& k) { return scratch_of(k.product({})); }
 int64_t scratch_of(const kernel::MlpDownBackward& k) { return scratch_of(k.product({})); }

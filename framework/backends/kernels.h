@@ -1,13 +1,13 @@
 // Every kernel's arguments and contract. A back end implements one function for each struct.
-// Those that only LoRA, FP8, top-k gradients, Muon and generation need are in headers beside this
-// one.
+// Those that only LoRA, experts, the delta rule, FP8, top-k gradients, Muon and generation need are
+// in headers beside this one.
 //
 // Arrays are dense and row-major, and need no alignment beyond their element's. Types:
 // - Activations and vectors (gains, biases) share one type within a call: float32, or on a GPU
 //   also bfloat16.
 // - A weight matrix has the activations' type or, beside float32 activations, either 16-bit type.
-//   A frozen one may also be q8_0 or q4_0, stored as [outputs, inputs]. In a forward pass, a back
-//   end may then round the other operand to 8 bits, in blocks of the same width (see `In`).
+//   A frozen one may also be of blocks, stored as [outputs, inputs]. In a forward pass with q8_0
+//   or q4_0, a back end may round the other operand to 8 bits, in blocks too (see `In`).
 // - The gradient of an activation has its type. Parameter gradients and statistics are float32,
 //   except that a weight matrix's gradient may be bfloat16.
 // Sums are taken in float32 or better, in an order that is the same on every run. The exception is
@@ -18,6 +18,7 @@
 #include <variant>
 
 #include "framework/backends/adapter_kernels.h"
+#include "framework/backends/expert_kernels.h"
 #include "framework/backends/float8_kernels.h"
 #include "framework/backends/generation_kernels.h"
 #include "framework/backends/logit_summary.h"
@@ -114,11 +115,12 @@ struct Sum {
   Scale scale;
 };
 
-/// out[c] (+)= the sum over r of x[r, c]. `out` is float32.
+/// out[c] (+)= the sum over r of x[r, c]. `out` is float32, and has a row for each group.
 struct ColumnSum {
   In x;
   Target out;
   int64_t rows = 0, columns = 0;
+  Groups groups;
 };
 
 /// The softmax of each row.
@@ -153,6 +155,25 @@ struct Matmul {
   /// all sizes are multiples of 16, and the activations' type is bfloat16.
   const float *a_step = nullptr, *b_step = nullptr;
   LowRank adapter;  ///< Optional.
+  /// Optional: runs of the rows of `a` as it is stored. Each has its own `b`, bias and adapter's
+  /// matrix, which lie end to end. If `a` is transposed, each has its own `c` instead, and the same
+  /// rows of `b`. There is then no FP8, and an adapter is one whole part with no dropout.
+  Groups groups;
+
+  /// It reads the offsets, so only their device may call it.
+  BACKSPOOL_PORTABLE Matmul of_group(int64_t group) const {
+    const int64_t first = groups.offsets[group], rows = groups.offsets[group + 1] - first;
+    Matmul own = *this;
+    own.groups = {};
+    (a_transposed ? own.k : own.m) = rows;
+    own.a.skip(first * (a_transposed ? m : k));
+    own.b.skip(a_transposed ? first * n : group * n * k);
+    own.c.skip(a_transposed ? group * m * n : first * n);
+    own.bias.skip(group * n);
+    own.adapter.left.skip(first * adapter.right.rank);
+    own.adapter.right.parts[0].matrix.skip(group * n * adapter.right.rank);
+    return own;
+  }
 };
 
 /// c[i] = scale * a[i] b[i] + addend_scale * addend[i], for `count` products of one shape whose
@@ -190,6 +211,7 @@ struct MlpUp {
   int64_t rows = 0, width = 0, hidden = 0;
   Activation activation = Activation::gelu_tanh;
   LowRank adapter;
+  Groups groups;  ///< As in `Matmul`.
 
   Matmul product(Out into) const {
     return {.a = x,
@@ -200,7 +222,8 @@ struct MlpUp {
             .n = hidden * inputs_per_output(activation),
             .k = width,
             .b_transposed = true,
-            .adapter = adapter};
+            .adapter = adapter,
+            .groups = groups};
   }
 };
 
@@ -215,6 +238,7 @@ struct MlpDownBackward {
   int64_t rows = 0, width = 0, hidden = 0;
   Activation activation = Activation::gelu_tanh;
   LowRank adapter;
+  Groups groups;  ///< As in `Matmul`.
 
   Matmul product(Out into) const {
     return {.a = dy,
@@ -223,7 +247,8 @@ struct MlpDownBackward {
             .m = rows,
             .n = hidden,
             .k = width,
-            .adapter = adapter};
+            .adapter = adapter,
+            .groups = groups};
   }
 };
 
@@ -335,6 +360,7 @@ struct Attention {
   HeadNorm norm;         ///< With a cache, it keeps no inputs.
   Packing packing;       ///< Never with a cache.
   int64_t page_gap = 0;  ///< Elements between a cache's pages, which are left alone.
+  In sinks;  ///< [heads]: the score of one more key that each query sees, of value 0. Optional.
 
   int64_t page_stride() const { return page_size * shape.kv_width() + page_gap; }
 };
@@ -356,6 +382,15 @@ struct AttentionBackward {
   ColumnSum bias_gradient() const {
     return {.x = dqkv, .out = dbias, .rows = batch * length, .columns = shape.qkv_width()};
   }
+};
+
+/// dsinks[h] (+)= minus the sum over queries of exp(sinks[h] - log_sum_exp) * (dout . out).
+struct SinksBackward {
+  In sinks, out, dout;
+  const float* log_sum_exp = nullptr;
+  Target dsinks;
+  int64_t batch = 0, length = 0;
+  AttentionShape shape;
 };
 
 /// Takes the normalised heads' part of `dqkv` back through their norm, in place.
@@ -472,12 +507,13 @@ struct Update {
   uint32_t rounding_key = 0;
 };
 
-using Any = std::variant<Fill, FillNormal, Copy, Accumulate, Map, Drop, Sum, ColumnSum, Softmax,
-                         SoftmaxBackward, Matmul, BatchedMatmul, AdapterDown, AdapterUpBackward,
-                         MlpUp, MlpDownBackward, Embedding, EmbeddingBackward, AddNorm,
-                         AddNormBackward, Attention, AttentionBackward, HeadNormBackward,
-                         CrossEntropy, KlDivergence, HeadLoss, SummarizeLogits, SplitCrossEntropy,
-                         Histogram, Sparsify, Compact, Update, MuonMomentum, MuonStep,
-                         NormalizeRows, Quantize, QuantizedActivation, Feed, Sample>;
+using Any =
+    std::variant<Fill, FillNormal, Copy, Accumulate, Map, Drop, Sum, ColumnSum, Softmax,
+                 SoftmaxBackward, Matmul, BatchedMatmul, AdapterDown, AdapterUpBackward, MlpUp,
+                 MlpDownBackward, Embedding, EmbeddingBackward, AddNorm, AddNormBackward, Attention,
+                 AttentionBackward, HeadNormBackward, CrossEntropy, KlDivergence, HeadLoss,
+                 SummarizeLogits, SplitCrossEntropy, Histogram, Sparsify, Compact, Update,
+                 MuonMomentum, MuonStep, NormalizeRows, Quantize, QuantizedActivation, Feed, Sample,
+                 SinksBackward, Route, RouteBackward, Combine, CombineBackward, Balance>;
 
 }  // namespace backspool::kernel

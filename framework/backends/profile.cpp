@@ -151,6 +151,20 @@ Work work_of(const kernel::QuantizedActivation& k) {
                    .bytes;
   return row;
 }
+Work work_of(const kernel::SinksBackward& k) {
+  return traffic("sinks backward", k.batch * k.length * k.shape.query_width(), {k.out, k.dout});
+}
+Work work_of(const kernel::Route& k) { return traffic("route", k.tokens * k.experts, {k.logits}); }
+Work work_of(const kernel::RouteBackward& k) {
+  return traffic("route backward", k.route.tokens * k.route.experts, {k.route.logits, k.dlogits});
+}
+Work work_of(const kernel::Combine& k) {
+  return traffic("combine", k.tokens * (k.used + 1) * k.width, {k.x});
+}
+Work work_of(const kernel::CombineBackward& k) {
+  return traffic("combine backward", k.route.capacity() * k.width, {k.x, k.x});
+}
+Work work_of(const kernel::Balance& /*k*/) { return {"balance"}; }
 Work work_of(const kernel::Sample& k) {
   return traffic("sample", k.rows * k.classes, {{k.logits}});
 }

@@ -68,6 +68,15 @@ const TensorFinder::Entry* TensorFinder::find(const std::string& name) const {
   return nullptr;
 }
 
+std::vector<StoredTensor> TensorFinder::parts_of(const StoredTensor& tensor) const {
+  const auto is_here = [&](const StoredTensor& one) {
+    return std::ranges::any_of(names_of(one), [&](auto& name) { return find(name) != nullptr; });
+  };
+  if (!tensor.other_form || is_here(tensor)) return {tensor};
+  std::vector<StoredTensor> parts = tensor.other_form();
+  return std::ranges::any_of(parts, is_here) ? parts : std::vector{tensor};
+}
+
 const TensorFinder::Entry& TensorFinder::entry_of(const StoredTensor& tensor) const {
   for (const std::string& name : names_of(tensor)) {
     const Entry* entry = find(name);
@@ -87,7 +96,9 @@ std::map<std::string, const TensorFinder::Entry*> TensorFinder::unused(
     std::span<const StoredTensor> tensors) const {
   std::set<const Entry*> used;
   for (const StoredTensor& tensor : tensors) {
-    for (const std::string& name : names_of(tensor)) used.insert(find(name));
+    for (const StoredTensor& part : parts_of(tensor)) {
+      for (const std::string& name : names_of(part)) used.insert(find(name));
+    }
     for (const std::string& name : tensor.leftovers) used.insert(find(name));
   }
   for (const auto& [name, entry] : entries_) used.insert(entry->scales);

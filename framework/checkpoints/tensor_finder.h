@@ -20,6 +20,8 @@ class TensorFinder {
 
   /// Null if there is none.
   const Entry* find(const std::string& name) const;
+  /// The tensor itself, or its other form if the files have only that.
+  std::vector<StoredTensor> parts_of(const StoredTensor& tensor) const;
   /// Refuses a tensor that is missing or has another shape.
   const Entry& entry_of(const StoredTensor& tensor) const;
   /// The weights in the files that are none of `tensors`, by name.

@@ -28,9 +28,6 @@ void save_tensors(const LanguageModel& model, const WeightArray& from, const fs:
 /// What a weight's magnitude may reach in a file of that type.
 float largest_weight(DType dtype);
 
-/// A matrix of `rows` rows, with its rows as columns.
-std::vector<float> transposed(const std::vector<float>& values, int64_t rows);
-
 /// The weights that a store computes with, of whatever type.
 std::unique_ptr<WeightArray> weights_of(const ParameterStore& store);
 

@@ -25,6 +25,8 @@ std::string_view name_of(DType dtype) {
       return "q8_0";
     case DType::q4_0:
       return "q4_0";
+    case DType::mxfp4:
+      return "mxfp4";
   }
   __builtin_unreachable();
 }

@@ -8,8 +8,8 @@
 
 namespace backspool {
 
-/// The two FP8 types are only ever the operands of a product. The last two are for frozen weight
-/// matrices: blocks of kBlockWidth integers with a scale (core/blocks.h).
+/// The two FP8 types are only ever the operands of a product. The last three are for frozen
+/// weight matrices: blocks of kBlockWidth small numbers with a scale (core/blocks.h).
 enum class DType : uint8_t {
   float32,
   bfloat16,
@@ -18,13 +18,14 @@ enum class DType : uint8_t {
   float8_e4m3,
   float8_e5m2,
   q8_0,
-  q4_0
+  q4_0,
+  mxfp4
 };
 
 constexpr int64_t kBlockWidth = 32;
 
 BACKSPOOL_PORTABLE constexpr bool is_quantized(DType dtype) {
-  return dtype == DType::q8_0 || dtype == DType::q4_0;
+  return dtype == DType::q8_0 || dtype == DType::q4_0 || dtype == DType::mxfp4;
 }
 
 /// The bytes of one element, or 0 where elements come only in blocks.
@@ -41,6 +42,7 @@ BACKSPOOL_PORTABLE constexpr int64_t size_of(DType dtype) {
       return 1;
     case DType::q8_0:
     case DType::q4_0:
+    case DType::mxfp4:
       return 0;
   }
   __builtin_unreachable();
@@ -73,6 +75,10 @@ struct In {
   BACKSPOOL_PORTABLE const T* as() const {
     return static_cast<const T*>(data);
   }
+  /// Moves past some elements, unless it is absent.
+  BACKSPOOL_PORTABLE void skip(int64_t count) {
+    if (data != nullptr) data = as<char>() + bytes_of(dtype, count);
+  }
 };
 
 /// Elements that a kernel writes. An optional output is absent when `data` is null.
@@ -85,6 +91,9 @@ struct Out {
   template <class T>
   BACKSPOOL_PORTABLE T* as() const {
     return static_cast<T*>(data);
+  }
+  BACKSPOOL_PORTABLE void skip(int64_t count) {
+    if (data != nullptr) data = as<char>() + bytes_of(dtype, count);
   }
 };
 

@@ -63,6 +63,7 @@ void visit_float_type(DType dtype, Visitor&& visitor) {
     case DType::float8_e5m2:
     case DType::q8_0:
     case DType::q4_0:
+    case DType::mxfp4:
       fail("the host does not compute in {}", name_of(dtype));
   }
 }

@@ -20,12 +20,14 @@ struct GainForm {
 };
 
 /// `swiglu` and `geglu` are gated, by SiLU and by `gelu_tanh`. Their input is twice as wide as
-/// their output: first the gates and then the values.
-enum class Activation : uint8_t { gelu_tanh, gelu_erf, swiglu, geglu };
+/// their output: first the gates and then the values. So is that of gpt-oss's `clamped_swiglu`,
+/// which is g * sigmoid(1.702 g) * (v + 1) once the gate g is at most 7 and the value v within 7.
+enum class Activation : uint8_t { gelu_tanh, gelu_erf, swiglu, geglu, clamped_swiglu };
+constexpr float kSwigluLimit = 7, kSwigluSteepness = 1.702F;
 
 /// How many inputs an activation takes for each output.
 BACKSPOOL_PORTABLE constexpr int64_t inputs_per_output(Activation activation) {
-  return activation == Activation::swiglu || activation == Activation::geglu ? 2 : 1;
+  return activation == Activation::gelu_tanh || activation == Activation::gelu_erf ? 1 : 2;
 }
 
 /// The layout of causal self-attention. Query head h reads key and value head h / group().

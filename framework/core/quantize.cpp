@@ -163,9 +163,36 @@ void check_conversion(DType floats, DType blocks, int64_t count) {
 template <class Block, class T>
 void expand_blocks(const Block* blocks, T* to, int64_t count) {
   for (int64_t b = 0; b < count / kBlockWidth; ++b) {
-    const auto scale = static_cast<float>(std::bit_cast<Float16>(blocks[b].scale));
+    using Scale = std::conditional_t<std::is_same_v<Block, BlockMx>, BFloat16, Float16>;
+    const auto scale = static_cast<float>(std::bit_cast<Scale>(blocks[b].scale));
     for (int i = 0; i < kBlockWidth; ++i)
       to[b * kBlockWidth + i] = T(scale * static_cast<float>(blocks[b].level(i)));
+  }
+}
+
+/// The scale is the OCP's: the one that puts the largest weight between 4 and 8. So weights that
+/// came from such blocks are kept exactly.
+void quantize_mx_run(In from, Out to, int64_t count) {
+  for (int64_t b = 0; b < count / kBlockWidth; ++b, from.skip(kBlockWidth)) {
+    alignas(float) char raw[kBlockWidth * sizeof(float)];
+    float x[kBlockWidth];
+    std::memcpy(raw, from.data, bytes_of(from.dtype, kBlockWidth));
+    convert_on_host({raw, from.dtype}, {x}, kBlockWidth);
+    uint32_t largest = 0;
+    for (const float weight : x) largest = std::max(largest, std::bit_cast<uint32_t>(weight) << 1);
+    const uint32_t exponent = largest >> 24 == 255 ? 255 : std::max(largest >> 24, 3U) - 2;
+    const float inverse = 1 / std::bit_cast<float>(exponent << 23);
+    uint8_t codes[kBlockWidth];
+    for (int i = 0; i < kBlockWidth; ++i) {
+      const float size = std::abs(x[i]) * inverse;
+      codes[i] = x[i] < 0 ? 8 : 0;
+      for (const float midpoint : {0.25F, 0.75F, 1.25F, 1.75F, 2.5F, 3.5F, 5.0F})
+        codes[i] += size > midpoint ? 1 : 0;
+    }
+    BlockMx& block = to.as<BlockMx>()[b];
+    block.scale = exponent << 7;
+    for (int i = 0; i < kBlockWidth / 2; ++i)
+      block.nibbles[i] = codes[i] | codes[i + kBlockWidth / 2] << 4;
   }
 }
 
@@ -181,7 +208,9 @@ void quantize(In from, Out to, int64_t count) {
   for (int64_t at = 0; at < count; at += kRun) {
     const In run{from.as<char>() + bytes_of(from.dtype, at), from.dtype};
     const Out blocks{to.as<char>() + bytes_of(to.dtype, at), to.dtype};
-    HWY_DYNAMIC_DISPATCH(quantize_run)(run, blocks, std::min(kRun, count - at));
+    const auto fill =
+        to.dtype == DType::mxfp4 ? quantize_mx_run : HWY_DYNAMIC_DISPATCH(quantize_run);
+    fill(run, blocks, std::min(kRun, count - at));
   }
 }
 
@@ -189,6 +218,7 @@ void dequantize(In from, Out to, int64_t count) {
   check_conversion(to.dtype, from.dtype, count);
   visit_float_type(to.dtype, [&]<class T>(T) {
     if (from.dtype == DType::q8_0) return expand_blocks(from.as<BlockQ8>(), to.as<T>(), count);
+    if (from.dtype == DType::mxfp4) return expand_blocks(from.as<BlockMx>(), to.as<T>(), count);
     expand_blocks(from.as<BlockQ4>(), to.as<T>(), count);
   });
 }

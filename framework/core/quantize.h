@@ -8,8 +8,8 @@
 
 namespace backspool {
 
-/// Fills `to`, of a block type, from any float type. Each block's scale is searched for the least
-/// squared error, in which large weights count for more. That error is never above plain
+/// Fills `to`, of a block type, from any float type. A q8_0 or q4_0 block's scale is searched for
+/// the least squared error, in which large weights count for more. That error is never above plain
 /// rounding's. The bytes are the same on every processor. A block with a weight that is not finite
 /// gets such a scale.
 void quantize(In from, Out to, int64_t count);

@@ -16,6 +16,7 @@ struct Row {
   std::span<int32_t> ids, targets;
   /// As in `Packing`. Only a packed source writes these; they start as those of one sequence.
   std::span<int32_t> positions, following;
+  std::span<int32_t> real;  ///< It starts as ones, and gets 0 for padding. It may be empty.
 };
 
 /// What a trainer learns from: endless rows of tokens, each a pure function of its number. So a run

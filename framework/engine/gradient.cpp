@@ -5,11 +5,14 @@
 namespace backspool {
 
 Gradient::Gradient(ParameterStore& store, Optimizer& optimizer)
-    : store_(store), optimizer_(optimizer), totals_(Tensor::full(store.device(), {2}, 0)) {}
+    : store_(store), optimizer_(optimizer), totals_(Tensor::full(store.device(), {4}, 0)) {}
 
 void Gradient::accumulate(bool is_first, bool is_last, const std::function<void()>& passes) {
   sums_.emplace(store_);
-  if (is_first) totals_.view(0, {}).fill(0);
+  if (is_first) {
+    totals_.view(0, {}).fill(0);
+    balance().fill(0);
+  }
   store_.begin_gradients(!is_first);
   passes();
   store_.after_gradients = nullptr;
@@ -32,6 +35,7 @@ void Gradient::begin_last_backward() {
 void Gradient::find_totals() {
   Device& device = store_.device();
   store_.mesh().world.sum(totals_.view(0, {}));
+  store_.mesh().world.sum(balance());
   // The norm starts from 0 times the loss and the previous norm. So if either is not finite,
   // neither is this norm or any later one, and the updates already enqueued do nothing.
   const Tensor norm = totals_.view(1, {});

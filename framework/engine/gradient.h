@@ -25,7 +25,10 @@ class Gradient {
   /// for the optimizer as soon as it is finished.
   void begin_last_backward();
 
-  /// The loss, and the gradient's squared norm.
+  /// Where a batch adds its part of `kernel::Balance::totals`.
+  Tensor balance() const { return totals_.view(2, {2}); }
+
+  /// The loss, the gradient's squared norm, and those two.
   const Tensor& totals() const { return totals_; }
 
  private:

@@ -14,8 +14,8 @@ namespace backspool {
 namespace {
 
 // A batch is one upload: these arrays, each with a word for every token, then a dropout key for
-// each row, and last the scale.
-enum BatchArray : uint8_t { kIds, kTargets, kPositions, kFollowing, kPicked, kBatchArrays };
+// each row, and last the share and the scale.
+enum BatchArray : uint8_t { kIds, kTargets, kPositions, kFollowing, kPicked, kReal, kBatchArrays };
 
 int64_t counted_in(const BatchSource& data, Range rows) {
   int64_t total = 0;
@@ -61,7 +61,7 @@ NextToken::NextToken(const LanguageModel& model, Rows data, const Batching& batc
       data_(std::move(data)),
       batching_(batching),
       samples_(std::move(samples)),
-      feeder_(Tensor::empty(device_, {batching.batch * (kBatchArrays * batching.length + 1) + 1},
+      feeder_(Tensor::empty(device_, {batching.batch * (kBatchArrays * batching.length + 1) + 2},
                             DType::int32)),
       estimate_(Tensor::empty(device_, {})) {
   if (batching.sequences() >= mesh_.data.size()) return;
@@ -126,7 +126,9 @@ void NextToken::feed(const BatchSource& data, const MicroBatch& batch) {
     const std::span words(static_cast<int32_t*>(host), feeder_.tensor().count());
     for (int64_t i = 0; i < batch.rows.count(); ++i) {
       const auto array = [&](int n) { return words.subspan(n * tokens + i * length, length); };
-      const Row row{array(kIds), array(kTargets), array(kPositions), array(kFollowing)};
+      const Row row{array(kIds), array(kTargets), array(kPositions), array(kFollowing),
+                    array(kReal)};
+      std::ranges::fill(row.real, 1);
       std::iota(row.positions.begin(), row.positions.end(), 0);
       std::iota(row.following.rbegin(), row.following.rend(), 0);
       data.read(batch.rows.first + i, row);
@@ -137,6 +139,8 @@ void NextToken::feed(const BatchSource& data, const MicroBatch& batch) {
       pick_counted(words.subspan(kTargets * tokens, tokens),
                    words.subspan(kPicked * tokens, batch.picks));
     }
+    words.end()[-2] =
+        std::bit_cast<int32_t>(scale_ * static_cast<float>(counted_in(data, batch.rows)));
     words.back() = std::bit_cast<int32_t>(scale_);
   });
 }
@@ -154,7 +158,33 @@ NextToken::Batch NextToken::fed(const MicroBatch& batch, bool is_packed) const {
               is_packed ? Packing{array(kPositions, shape), array(kFollowing, shape)} : Packing{},
           .picked = picks ? array(kPicked, scored) : Tensor(),
           .targets = array(kTargets, scored),
-          .scale = words.view(words.count() - 1, {}).bits_as(DType::float32)};
+          .scale = words.view(words.count() - 1, {}).bits_as(DType::float32),
+          .share = words.view(words.count() - 2, {}).bits_as(DType::float32),
+          .real = is_packed ? array(kReal, shape) : Tensor()};
+}
+
+Balancing NextToken::balancing(const Batch& batch) const {
+  const RouterShape routers = model_.routers();
+  if (routers.own_sparse_layers == 0) return {};
+  return {Tensor::full(device_, {routers.layers, 2, routers.experts}, 0), batch.real,
+          Tensor::empty(device_, {routers.experts})};
+}
+
+// Each pipeline stage balances its own layers.
+void NextToken::balance(const Balancing& loads, const Batch& batch,
+                        const Gradient& gradient) const {
+  if (!loads.loads || !mesh_.tensor.is_first()) return;
+  const RouterShape routers = model_.routers();
+  launch(device_, kernel::Balance{.loads = loads.loads.data<float>(),
+                                  .share = batch.share.data<float>(),
+                                  .pull = loads.pull.data<float>(),
+                                  .totals = gradient.balance().data<float>(),
+                                  .layers = routers.layers,
+                                  .experts = routers.experts,
+                                  .used = routers.used,
+                                  .weight = static_cast<float>(routers.own_sparse_layers) /
+                                            static_cast<float>(routers.sparse_layers),
+                                  .coefficient = batching_.router_loss});
 }
 
 void NextToken::run_passes(const std::vector<MicroBatch>& batches, bool is_last,
@@ -166,11 +196,14 @@ void NextToken::run_passes(const std::vector<MicroBatch>& batches, bool is_last,
     const Batch batch = fed(batches[i], data_->is_packed());
     InFlight& pass = flying.emplace_back();
     if (input) pass.dinput = track(input);
+    const Balancing loads = balancing(batch);
     pass.output = model_.run_stage(batch.ids, input,
                                    {.dropout_keys = batch.dropout_keys,
                                     .recompute = batching_.recompute,
                                     .packing = batch.packing,
-                                    .is_training = true});
+                                    .is_training = true,
+                                    .balance = loads});
+    balance(loads, batch, gradient);
     if (stages.is_last()) {
       pass.output = loss(std::move(pass.output), batch);
       gradient.add_loss(pass.output);

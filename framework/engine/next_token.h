@@ -30,6 +30,8 @@ class NextToken : public Objective {
     Tensor picked;   ///< The tokens that count, which alone reach the head. Absent: all.
     Tensor targets;  ///< For those.
     Tensor scale;    ///< 1 / the counted tokens of the whole update.
+    Tensor share;    ///< This batch's of those.
+    Tensor real;     ///< 0 for padding. Absent: there is none.
   };
 
   /// The batch's part of the update's loss, for backward to start from.
@@ -55,6 +57,10 @@ class NextToken : public Objective {
   std::vector<MicroBatch> batches_of(const BatchSource& data, Range sequences) const;
   void feed(const BatchSource& data, const MicroBatch& batch);
   Batch fed(const MicroBatch& batch, bool is_packed) const;
+  /// Room for a pass's loads of the experts, if the model has any.
+  Balancing balancing(const Batch& batch) const;
+  /// After forward: reports the load-balancing loss, and readies its gradient.
+  void balance(const Balancing& loads, const Batch& batch, const Gradient& gradient) const;
   void run_passes(const std::vector<MicroBatch>& batches, bool is_last, Gradient& gradient);
 
   const LanguageModel& model_;

@@ -19,6 +19,7 @@ struct Batching {
   int64_t update = 0;  ///< The sequences in an update, whatever the ranks; 0 is one batch.
   uint64_t seed = 0;
   Recompute recompute;
+  float router_loss = 0;  ///< The coefficient of the load-balancing loss.
 
   int64_t sequences() const { return update > 0 ? update : batch; }
   int64_t tokens() const { return sequences() * length; }

@@ -35,6 +35,7 @@ void write_packed(std::span<const std::shared_ptr<const Example>> examples, cons
       to.following[at] = places - 1 - i;
     }
   }
+  std::ranges::fill(to.real.subspan(std::min(at, to.real.size())), 0);
 }
 
 int64_t counted_tokens(std::span<const std::shared_ptr<const Example>> examples) {

@@ -45,6 +45,9 @@ StepReport Trainer::collect() {
   const double seconds = step.end->seconds_since(*step.begin);
   const float* totals = results_of(step.iter);
   StepReport report{std::move(step.report), step.iter, totals[0], std::sqrt(totals[1]), seconds};
+  if (totals[3] > 0)
+    report.metrics.insert(report.metrics.end(),
+                          {{"router_loss", totals[2]}, {"expert_load", totals[3]}});
   if (std::isfinite(report.grad_norm)) return report;
   throw Diverged(fmt::format("training diverged at iter {}: the loss is {}{}", step.iter,
                              std::abs(report.loss), diagnosis(step.iter)));

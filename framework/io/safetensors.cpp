@@ -1,9 +1,12 @@
 #include "framework/io/safetensors.h"
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <set>
 
+#include "framework/core/blocks.h"
 #include "framework/core/error.h"
 #include "framework/core/reporting.h"
 #include "framework/io/json.h"
@@ -30,6 +33,7 @@ std::string_view type_name(DType dtype) {
       return "F8_E5M2";
     case DType::q8_0:
     case DType::q4_0:
+    case DType::mxfp4:
       fail("safetensors has no {}", name_of(dtype));
   }
   __builtin_unreachable();
@@ -69,6 +73,22 @@ std::vector<float> scaled_floats(const SafetensorsReader::Entry& matrix, int64_t
     const int64_t end = at + std::min({block_columns - column % block_columns, width - column,
                                        std::ssize(values) - at});
     for (; at < end; ++at) values[at] = factor * kValues[static_cast<uint8_t>(bytes[at])];
+  }
+  return values;
+}
+
+/// A byte has two neighbouring weights, the first in its low half. A block's scale is a float32's
+/// exponent.
+std::vector<float> mxfp4_floats(const SafetensorsReader::Entry& stack, int64_t first,
+                                int64_t count) {
+  std::vector<float> values(std::clamp<int64_t>(2 * std::ssize(stack.bytes) - first, 0, count));
+  const int64_t size = std::ssize(values);
+#pragma omp parallel for if (size > 1 << 16)
+  for (int64_t i = 0; i < size; ++i) {
+    const int64_t at = first + i;
+    const uint32_t exponent = static_cast<uint8_t>(stack.scales->bytes[at / kBlockWidth]);
+    values[i] = std::bit_cast<float>(exponent << 23) *
+                from_e2m1(static_cast<uint8_t>(stack.bytes[at / 2]) >> at % 2 * 4);
   }
   return values;
 }
@@ -122,7 +142,7 @@ DType SafetensorsReader::Entry::dtype() const {
 }
 
 std::vector<float> SafetensorsReader::Entry::floats(int64_t first, int64_t count) const {
-  if (scales != nullptr) return scaled_floats(*this, first, count);
+  if (scales != nullptr) return (type == "U8" ? mxfp4_floats : scaled_floats)(*this, first, count);
   const int64_t size = size_of(dtype());
   const std::string aligned(bytes.substr(first * size, count * size));
   file->release_pages();
@@ -157,6 +177,27 @@ SafetensorsReader::SafetensorsReader(const fs::path& folder, const std::string& 
     add_file(folder / name);
   }
   attach_scales();
+  attach_mxfp4_scales();
+}
+
+void SafetensorsReader::attach_mxfp4_scales() {
+  constexpr std::string_view kEnding = "_blocks";
+  for (auto& [name, stack] : entries_) {
+    if (stack.type != "U8" || stack.sizes.size() != 4 || !name.ends_with(kEnding)) continue;
+    const auto found = entries_.find(name.substr(0, name.size() - kEnding.size()) + "_scales");
+    if (found == entries_.end()) continue;
+    const Entry& scales = found->second;
+    const std::vector blocks(stack.sizes.begin(), stack.sizes.end() - 1);
+    double count = 1;
+    for (const int64_t size : blocks) count *= static_cast<double>(size);
+    if (scales.type != "U8" || scales.sizes != blocks || stack.sizes[3] != kBlockWidth / 2 ||
+        count == 0 || count != static_cast<double>(scales.bytes.size()) ||
+        stack.bytes.size() != scales.bytes.size() * kBlockWidth / 2) {
+      refuse("{}: {} does not fit its bytes or its scales", stack.path.string(), excerpt(name));
+    }
+    stack.sizes = {blocks[0], blocks[1], blocks[2] * kBlockWidth};
+    stack.scales = &scales;
+  }
 }
 
 void SafetensorsReader::attach_scales() {

@@ -28,7 +28,8 @@ class SafetensorsReader {
     std::string type;  ///< As the file spells it.
     std::vector<int64_t> sizes;
     std::string_view bytes;
-    /// An FP8 matrix has these: a factor for each block of so many rows and columns.
+    /// An FP8 matrix has these: a factor for each block of so many rows and columns. So does a
+    /// stack in MXFP4, whose `sizes` are then those of its weights.
     const Entry* scales = nullptr;
     std::array<int64_t, 2> block = {};
 
@@ -55,6 +56,7 @@ class SafetensorsReader {
  private:
   void add_file(const fs::path& path);
   void attach_scales();
+  void attach_mxfp4_scales();
 
   fs::path folder_;
   std::deque<MappedFile> files_;

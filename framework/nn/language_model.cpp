@@ -74,4 +74,12 @@ Tensor LanguageModel::logits(const Tensor& hidden, const AdapterChoice& adapters
   return all;
 }
 
+int64_t LanguageModel::active_parameters() const {
+  int64_t active = store_.count();
+  for (const Parameter& p : store_.parameters()) {
+    if (p.groups > 1) active -= p.shape.count() / p.groups * (p.groups - routers().used);
+  }
+  return active;
+}
+
 }  // namespace backspool

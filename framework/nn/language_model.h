@@ -7,20 +7,16 @@
 
 #include "framework/nn/parameter_store.h"
 #include "framework/nn/pass.h"
+#include "framework/nn/stored_tensor.h"
 #include "framework/nn/weight_array.h"
 #include "framework/ops/head.h"
 
 namespace backspool {
 
-/// One tensor of a Hugging Face checkpoint, as a run of rows of a parameter.
-struct StoredTensor {
-  std::string name;
-  Shape shape;                           ///< In the file.
-  const Parameter* parameter = nullptr;  ///< Null for zeros that only the format needs.
-  int64_t first_row = 0;
-  bool transposed = false;             ///< The file holds it as [inputs, outputs].
-  std::vector<std::string> aliases;    ///< Other names that a file may have for it.
-  std::vector<std::string> leftovers;  ///< Tensors that a file may have beside it, to no purpose.
+/// A model's mixtures of experts. All zeros if it has none.
+struct RouterShape {
+  int64_t layers = 0, experts = 0, used = 0;         ///< `layers` counts the dense ones too.
+  int64_t sparse_layers = 0, own_sparse_layers = 0;  ///< In all, and on this pipeline stage.
 };
 
 class LanguageModel {
@@ -62,6 +58,9 @@ class LanguageModel {
                 float temperature = 1) const;
 
   virtual CacheShape cache_shape() const = 0;
+  virtual RouterShape routers() const { return {}; }
+  /// The weights that a token goes through: all but the experts that it does not choose.
+  int64_t active_parameters() const;
 
   virtual int64_t vocab_size() const = 0;
   virtual int64_t context_length() const = 0;

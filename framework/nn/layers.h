@@ -22,19 +22,18 @@ class Linear : public Module {
  public:
   /// The weights start as normal noise of that deviation, and the bias as zeros. With a `cut`,
   /// this rank makes some of the outputs, or takes some of the inputs. Several projections of
-  /// one input may be fused into one, whose outputs are theirs in turn: `fused` has their sizes.
+  /// one input may be fused into one, whose outputs are theirs in turn: `purpose` has their sizes.
   Linear(const Module& parent, std::string_view name, int64_t inputs, int64_t outputs,
          bool has_bias = true, float deviation = 0.02F, const Cut& cut = {},
-         const std::vector<int64_t>& fused = {})
+         const Purpose& purpose = {})
       : Module(parent, name),
-        weight_(declare("weight", {outputs, inputs}, {.deviation = deviation}, cut, 1,
-                        {.heights = fused})),
+        weight_(declare("weight", {outputs, inputs}, {.deviation = deviation}, cut, 1, purpose)),
         bias_(parameter_if(has_bias, "bias", {outputs}, {}, cuts_inputs(cut) ? Cut() : cut)),
         sums_parts_(cuts_inputs(cut)),
         fans_out_(cut.pieces && !sums_parts_) {}
 
-  Tensor operator()(const Tensor& x) const {
-    return sums_parts_ ? delta(x).sum() : linear(input(x), matrix(x), bias_);
+  Tensor operator()(const Tensor& x, const Pass& pass = {}) const {
+    return sums_parts_ ? delta(x, pass).sum() : linear(input(x), matrix(x, pass), bias_);
   }
 
   Delta delta(const Tensor& x, const Pass& pass = {}) const {
@@ -116,7 +115,7 @@ class Mlp : public Module {
       : Module(parent, name),
         activation_(activation),
         up_(*this, "up", width, hidden * inputs_per_output(activation), has_bias, up_deviation,
-            up_rows(hidden), std::vector(inputs_per_output(activation), hidden)),
+            up_rows(hidden), {.heights = std::vector(inputs_per_output(activation), hidden)}),
         down_(*this, "down", hidden, width, has_bias, down_deviation,
               Cut::of_columns(own_part(hidden))) {}
 

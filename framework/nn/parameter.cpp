@@ -12,9 +12,16 @@ void Patch::for_each_run(int64_t width,
   }
 }
 
+// A file may spread one expert's rows, or an adapter's of all the experts, over a whole tensor.
+int64_t Parameter::band_height() const {
+  const int64_t elements = groups > 1 ? 1 << 23 : 1 << 20;
+  const int64_t unit = groups > 1 ? shape[0] / groups : 1;
+  return std::max<int64_t>(elements / columns.count() / unit, 1) * unit;
+}
+
 void Parameter::for_each_patch(Range rows, Range elements,
                                const std::function<void(const Patch&)>& body) const {
-  const int64_t held = columns.count(), most = std::max<int64_t>(held, 1 << 20);
+  const int64_t held = columns.count(), most = band_height() * held;
   int64_t start = offset;
   for (const Piece& piece : pieces) {
     Range rest = piece.rows.within(rows)

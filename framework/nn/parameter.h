@@ -25,8 +25,10 @@ struct Purpose {
   std::optional<Role> role;  ///< By default `matrix` or `vector`, as its shape is.
   /// If it is several matrices one above another, as Q, K and V are: their heights.
   std::vector<int64_t> heights;
-  bool stays_float = false;  ///< It is small and sensitive, so it is never quantised.
+  bool stays_float = false;  ///< It is small and sensitive, so it is never in blocks or FP8.
   bool is_buffer = false;    ///< A vector that is loaded and saved, but gets no gradient.
+  int64_t groups = 1;  ///< It is this many experts' own, one above another. `heights` are of each.
+  bool is_mxfp4 = false;  ///< It was published so, and stays so unless it is trained.
 };
 
 /// A run of a parameter's rows. A vector's rows are its elements.
@@ -74,10 +76,13 @@ struct Parameter {
   Role role = Role::matrix;
   std::vector<Range> parts;  ///< The rows of each matrix that is fused into it, or of the only one.
   std::shared_ptr<Float8Ranges> float8;
-  bool stays_float = false, is_buffer = false;
+  bool stays_float = false, is_buffer = false, is_mxfp4 = false;
+  int64_t groups = 1;
 
   /// Of the whole, as a matrix.
   int64_t width() const { return shape.count() / shape[0]; }
+  /// How many of its rows to move at once: a few megabytes of them, and whole experts.
+  int64_t band_height() const;
   /// This parameter's part of a buffer that is laid out like its group.
   Tensor part_of(const Tensor& flat) const { return flat.view(offset, padded_shape); }
   /// Covers what this rank holds of `rows` within `elements` of the group, a few megabytes at a

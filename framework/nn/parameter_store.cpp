@@ -13,7 +13,8 @@
 namespace backspool {
 namespace {
 
-constexpr int64_t kAlignment = 128;  // Elements: 256 bytes in any type.
+constexpr int64_t kAlignment = 128;       // Elements: 256 bytes in any type.
+constexpr int64_t kInterleavedRows = 32;  // No device mixes rows across a multiple of this.
 
 void append(std::vector<Range>& ranges, Range next) {
   if (ranges.empty() || ranges.back().end != next.first) return ranges.push_back(next);
@@ -49,9 +50,14 @@ const Parameter& ParameterStore::declare(std::string name, const Shape& shape, I
   p.role = purpose.role.value_or(p.group == kMatrices ? Role::matrix : Role::vector);
   p.stays_float = purpose.stays_float;
   p.is_buffer = purpose.is_buffer;
+  p.is_mxfp4 = purpose.is_mxfp4;
+  p.groups = purpose.groups;
+  const std::vector heights =
+      purpose.heights.empty() ? std::vector{shape[0] / p.groups} : purpose.heights;
   int64_t end = 0;
-  for (const int64_t height : purpose.heights.empty() ? std::vector{shape[0]} : purpose.heights)
-    p.parts.push_back({std::exchange(end, end + height), end});
+  for (int64_t group = 0; group < p.groups; ++group) {
+    for (const int64_t height : heights) p.parts.push_back({std::exchange(end, end + height), end});
+  }
   require(end == shape[0], "ParameterStore: the parts of {} have {} rows in all", p.name, end);
   require(by_name_.emplace(p.name, &p).second, "ParameterStore: {} is declared twice", p.name);
   return p;
@@ -69,6 +75,8 @@ void ParameterStore::allocate(Device& device, Precision precision, Use use) {
   if (mesh_.world.size() > 1 && !ranks_can_capture()) no_graphs_ = device.suspend_graphs();
   precision_ = precision;
   const bool trained = use == Use::training;
+  holds_blocks_ = is_quantized(precision.matrices) ||
+                  (!trained && std::ranges::any_of(parameters_, &Parameter::is_mxfp4));
   for (auto p = parameters_.rbegin(); p != parameters_.rend(); ++p) {
     ParameterGroup& group = groups_[p->group];
     p->offset = group.count;
@@ -87,11 +95,12 @@ void ParameterStore::allocate(Device& device, Precision precision, Use use) {
     ParameterGroup& group = groups_[index];
     const DType dtype = index == kMatrices ? precision.matrices : precision.activations;
     require(!trained || !is_quantized(dtype), "ParameterStore: {} is not trained", name_of(dtype));
-    if (!is_quantized(dtype)) group.values = Tensor::full(device, {group.count}, 0, dtype);
+    if (index == kVectors || !holds_blocks_)
+      group.values = Tensor::full(device, {group.count}, 0, dtype);
     const DType state = index == kMatrices ? precision.state : DType::float32;
     if (trained) group.grads = Tensor::full(device, {group.count}, 0, state);
   }
-  if (is_quantized(precision.matrices)) allocate_quantized();
+  if (holds_blocks_) allocate_quantized();
   for (Parameter& p : parameters_) {
     const ParameterGroup& group = groups_[p.group];
     if (group.values) p.value = group.values.view(p.offset, p.padded_shape);
@@ -114,7 +123,13 @@ void ParameterStore::allocate_quantized() {
     const int64_t width = std::gcd(p.width(), std::gcd(p.columns.first, p.columns.end));
     const DType dtype =
         weight_type(precision_.matrices, width, p.role != Role::matrix, precision_.stored);
-    by_type[p.stays_float && is_quantized(dtype) ? precision_.stored : dtype].push_back(&p);
+    const DType floats = p.role == Role::matrix && precision_.activations != DType::float32
+                             ? precision_.activations
+                             : precision_.stored;
+    by_type[p.is_mxfp4                             ? DType::mxfp4
+            : p.stays_float && is_quantized(dtype) ? floats
+                                                   : dtype]
+        .push_back(&p);
   }
   for (const auto& [dtype, members] : by_type) {
     int64_t count = 0;
@@ -143,7 +158,7 @@ void ParameterStore::train_in_float8() {
            info.id, info.model);
   }
   for (Parameter& p : parameters_) {
-    if (p.role != Role::matrix || p.pieces.empty()) continue;
+    if (p.role != Role::matrix || p.pieces.empty() || p.stays_float || p.groups > 1) continue;
     if (p.padded_shape[0] % 16 != 0 || p.padded_shape[1] % 16 != 0) {
       refuse("dtype float8 needs sizes that are multiples of 16, and {} is {}; use bfloat16",
              p.name, p.padded_shape);
@@ -163,6 +178,7 @@ void ParameterStore::interleave() {
   for (Parameter& p : parameters_) {
     Tensor& value = p.value;
     if (p.group != kMatrices || p.stays_float || value.is_interleaved) continue;
+    if (p.groups > 1 && p.shape[0] / p.groups % kInterleavedRows != 0) continue;
     value.is_interleaved = Backend::of(device()).interleave(value, value.rows(), value.columns());
     if (value.is_interleaved) groups_[kMatrices].values.is_interleaved = true;
   }
@@ -170,7 +186,7 @@ void ParameterStore::interleave() {
 }
 
 void ParameterStore::freeze() {
-  if (!is_quantized(precision_.matrices)) return;
+  if (!holds_blocks_) return;
   for (Parameter& p : parameters_) p.value.widens_blocks = is_quantized(p.value.dtype());
   if (device().info().is_gpu) interleave();  // A CPU widens only blocks that are in order.
 }
@@ -218,12 +234,6 @@ const Parameter& ParameterStore::find(std::string_view name) const {
 int64_t ParameterStore::count() const {
   int64_t total = 0;
   for (const Parameter& p : parameters_) total += p.is_buffer ? 0 : p.shape.count();
-  return total;
-}
-
-int64_t ParameterStore::matrix_bytes() const {
-  int64_t total = 0;
-  for (const Parameter& p : parameters_) total += p.group == kMatrices ? p.value.bytes() : 0;
   return total;
 }
 

@@ -61,8 +61,8 @@ class ParameterStore {
   void allocate(Device& device, Precision precision = {}, Use use = Use::training);
   void initialize(uint64_t seed);
   int64_t initializations() const { return initializations_; }
-  /// From now on, training multiplies by the matrices of `Role::matrix` in FP8. Refuses a device or
-  /// a shape that cannot.
+  /// From now on, training multiplies by the matrices of `Role::matrix` in FP8, but for routers and
+  /// experts. Refuses a device or a shape that cannot.
   void train_in_float8();
   /// Promises that the weights will not change again, so that kernels may fetch them early.
   void settle();
@@ -89,6 +89,7 @@ class ParameterStore {
   Device& device() const;
   const Mesh& mesh() const { return mesh_; }
   Precision precision() const { return precision_; }
+  bool holds_blocks() const { return holds_blocks_; }
   /// In the order of declaration. Every rank has them all, though it may hold nothing of some.
   const std::deque<Parameter>& parameters() const { return parameters_; }
   const Parameter& find(std::string_view name) const;
@@ -98,8 +99,6 @@ class ParameterStore {
   Range share_of(int group, std::optional<int> data_rank = {}) const;
   /// The number of weights in the whole model.
   int64_t count() const;
-  /// What this rank's matrices take.
-  int64_t matrix_bytes() const;
 
  private:
   struct Constant {
@@ -117,6 +116,7 @@ class ParameterStore {
   std::deque<Constant> constants_;
   std::array<ParameterGroup, 2> groups_;
   Precision precision_;
+  bool holds_blocks_ = false;
   Device* device_ = nullptr;
   std::shared_ptr<void> no_graphs_;  ///< Through MPI, ranks meet on the host within a pass.
   int64_t initializations_ = 0;

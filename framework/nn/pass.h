@@ -25,6 +25,13 @@ struct Recompute {
   explicit operator bool() const { return norms > 0 || mlps > 0 || blocks > 0; }
 };
 
+/// Where a training pass tells how its routers load the experts. See `kernel::Balance`.
+struct Balancing {
+  Tensor loads;  ///< float32 [layers, 2, experts]. Absent: it does not.
+  Tensor real;   ///< int32, for each token: 0 for padding. Optional.
+  Tensor pull;   ///< float32 [experts], which must be filled before backward.
+};
+
 /// What sets one forward pass apart from another. The default is evaluation.
 struct Pass {
   Tensor dropout_keys;  ///< int32 [batch]: a random key for each sequence. Absent: no dropout.
@@ -37,6 +44,7 @@ struct Pass {
   Packing packing;
   AdapterChoice adapters;
   bool is_training = false;  ///< Only then are products in FP8, where the store has asked for that.
+  Balancing balance;
 };
 
 }  // namespace backspool

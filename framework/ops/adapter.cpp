@@ -64,7 +64,10 @@ AdapterStack::AdapterStack(std::span<const Adapter* const> adapters) {
 namespace ops {
 
 AdapterPass::AdapterPass(const Matrix& weight)
-    : adapter_(weight.adapter), ids_(weight.adapter_ids), dropout_keys_(weight.dropout_keys) {}
+    : adapter_(weight.adapter),
+      groups_(weight.groups),
+      ids_(weight.adapter_ids),
+      dropout_keys_(weight.dropout_keys) {}
 
 kernel::Diagonal AdapterPass::up() const {
   require(adapter_->parts.size() <= kernel::Diagonal::kMostParts, "adapter: it has {} parts",
@@ -112,8 +115,39 @@ Tensor AdapterPass::dropped(const Tensor& x) const {
   return kept;
 }
 
+Matrix AdapterPass::grouped(const Tensor& stack) const {
+  Matrix matrix(stack);
+  matrix.groups = groups_;
+  return matrix;
+}
+
+kernel::LowRank AdapterPass::grouped_forward_term(const Tensor& x) {
+  require(adapter_->parts.size() == 1 && !adapter_->slot_scales && adapter_->dropout.rate == 0,
+          "adapter: that of experts is one part, with no dropout");
+  const Matrix up = grouped(*adapter_->parts[0].up);
+  if (!u_) {
+    const Tensor unscaled = x.empty_like({x.rows(), up.columns()});
+    launch(x.device(), project(x, grouped(*adapter_->down), {}, unscaled));
+    u_ = map(kernel::Map::Function::identity, unscaled, {}, adapter_->parts[0].scale);
+  }
+  return {.left = u_, .right = kernel::Diagonal::whole(up, up.outputs(), up.columns())};
+}
+
+kernel::LowRank AdapterPass::grouped_backward_term(const Tensor& dy) {
+  const Matrix up = grouped(*adapter_->parts[0].up);
+  const Tensor& down = *adapter_->down;
+  add_weight_gradient(up, dy, u_);
+  const Tensor unscaled = u_.empty_like();
+  launch(dy.device(), input_gradient({unscaled}, dy, up));
+  du_ = map(kernel::Map::Function::identity, unscaled, {}, adapter_->parts[0].scale);
+  return {.left = du_,
+          .right = kernel::Diagonal::whole(down, down.columns(), up.columns()),
+          .is_backward = true};
+}
+
 kernel::LowRank AdapterPass::forward_term(const Tensor& x) {
   if (adapter_ == nullptr) return {};
+  if (groups_.offsets) return grouped_forward_term(x);
   const kernel::Diagonal parts = up();
   if (!u_) {
     const Tensor& down = *adapter_->down;
@@ -133,6 +167,7 @@ kernel::LowRank AdapterPass::forward_term(const Tensor& x) {
 
 kernel::LowRank AdapterPass::backward_term(const Tensor& dy) {
   if (adapter_ == nullptr) return {};
+  if (groups_.offsets) return grouped_backward_term(dy);
   const Tensor& down = *adapter_->down;
   require(!adapter_->slot_scales, "adapter: a stack has no gradient");
   check_like("adapter", "the down matrix", down, dy, down.shape());
@@ -151,7 +186,7 @@ kernel::LowRank AdapterPass::backward_term(const Tensor& dy) {
 }
 
 void AdapterPass::add_down_gradient(const Tensor& x) const {
-  if (adapter_ != nullptr) add_weight_gradient(*adapter_->down, du_, dropped(x));
+  if (adapter_ != nullptr) add_weight_gradient(grouped(*adapter_->down), du_, dropped(x));
 }
 
 }  // namespace ops

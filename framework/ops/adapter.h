@@ -53,7 +53,13 @@ class AdapterPass {
   void plan_dropout(const Tensor& x);
   Tensor dropped(const Tensor& x) const;
 
+  // With groups, A and B are stacks like the matrix, and each of the above is a grouped product.
+  Matrix grouped(const Tensor& stack) const;
+  kernel::LowRank grouped_forward_term(const Tensor& x);
+  kernel::LowRank grouped_backward_term(const Tensor& dy);
+
   const Adapter* adapter_;
+  RowGroups groups_;
   Tensor ids_, dropout_keys_;
   kernel::Drop drop_;
   Tensor u_, du_;

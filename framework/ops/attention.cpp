@@ -59,16 +59,30 @@ void take_through_norm(const kernel::Attention& forward, const QueryKeyNorm& nor
              .x = gradient, .out = dbias, .rows = gradient.rows(), .columns = gradient.columns()});
 }
 
+void add_sinks_gradient(const kernel::Attention& forward, const Grad& grad, const Tensor& dout) {
+  if (!grad) return;
+  const Float32Gradient dsinks(grad);
+  launch(dout.device(), kernel::SinksBackward{.sinks = forward.sinks,
+                                              .out = forward.out,
+                                              .dout = dout,
+                                              .log_sum_exp = forward.log_sum_exp,
+                                              .dsinks = dsinks.target(),
+                                              .batch = forward.batch,
+                                              .length = forward.length,
+                                              .shape = forward.shape});
+  dsinks.finish();
+}
+
 }  // namespace
 
 Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies,
                  const LayerCache* cache, const DropoutSite& dropout, const Tensor& added_bias,
-                 const QueryKeyNorm& norm, const Packing& packing) {
+                 const QueryKeyNorm& norm, const Packing& packing, const Tensor& sinks) {
   check_attention(qkv, shape, frequencies);
   if (packing.unshared.tokens) {
     qkv = ops::to_whole_sequences(qkv, packing);
     const Tensor out = attention(std::move(qkv), shape, frequencies, cache, dropout, added_bias,
-                                 norm, {packing.unshared.positions, packing.following});
+                                 norm, {packing.unshared.positions, packing.following}, sinks);
     return ops::to_shared_row(out, packing);
   }
   if (packing.positions && cache == nullptr) {
@@ -76,13 +90,14 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
     ops::check_ids("attention", packing.following, qkv.rows());
   }
   ops::check_like("attention", "the bias", added_bias, qkv, {qkv.columns()});
+  ops::check_like("attention", "the sinks", sinks, qkv, {shape.heads});
   for (const Tensor& gain : {norm.query_gain, norm.key_gain}) {
     ops::check_like("attention", "a gain", gain, qkv, {shape.head_size});
     require(!gain == !norm.query_gain, "attention: queries and keys are normalised together");
   }
   require(norm.query_gain || !norm.has_values, "attention: values are not normalised alone");
   const bool tracked =
-      cache == nullptr && needs_grad(qkv, added_bias, norm.query_gain, norm.key_gain);
+      cache == nullptr && needs_grad(qkv, added_bias, norm.query_gain, norm.key_gain, sinks);
   const Grad dqkv(qkv);
   if ((frequencies || norm.query_gain || cache != nullptr) && !qkv.is_unique()) qkv = qkv.clone();
 
@@ -100,7 +115,8 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
                .eps = norm.eps,
                .gain_offset = norm.gain_offset,
                .has_values = norm.has_values},
-      .packing = {packing.positions.data<int32_t>(), packing.following.data<int32_t>()}};
+      .packing = {packing.positions.data<int32_t>(), packing.following.data<int32_t>()},
+      .sinks = sinks};
   if (cache != nullptr) {
     attend_with_cache(forward, qkv, *cache);
     return out;
@@ -117,7 +133,8 @@ Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequenc
   if (!tracked) return out;
 
   ops::on_gradient(out, [qkv, out, log_sum_exp, frequencies, dropout_keys = dropout.keys, forward,
-                         dqkv, added_bias, norm, unnormed, packing](const Tensor& dout) {
+                         dqkv, added_bias, norm, unnormed, packing, sinks](const Tensor& dout) {
+    add_sinks_gradient(forward, Grad(sinks), dout);
     const Float32Gradient dbias{Grad(added_bias)};
     const Tensor gradient = qkv.empty_like();
     launch(qkv.device(), kernel::AttentionBackward{.qkv = qkv,

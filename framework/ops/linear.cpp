@@ -8,7 +8,7 @@ Tensor linear(const Tensor& x, const Matrix& weight, const Tensor& bias) {
   ops::check_like("linear", "the bias", bias, x, {weight.rows()});
   const auto projection = ops::Projection::of(weight, bias);
   const ops::Operand input = projection->as_input(x);
-  Tensor y = x.empty_like(x.shape().with(-1, weight.rows()));
+  Tensor y = x.empty_like(x.shape().with(-1, weight.outputs()));
   projection->forward(input, y);
   if (!needs_grad(x) && !projection->needs_grad()) return y;
   ops::on_gradient(y, [projection, saved = projection->save(input, false)](const Tensor& dy) {

@@ -14,7 +14,7 @@ void check_mlp(const Tensor& x, const MlpWeights& weights, Activation activation
   const auto& [up, up_bias, down, down_bias] = weights;
   ops::check_input("mlp", x, {up, up_bias, down, down_bias});
   ops::check_weight("mlp", x, up);
-  require(up.rows() == down.columns() * inputs_per_output(activation),
+  require(up.outputs() == down.columns() * inputs_per_output(activation),
           "mlp: the up weights, {}, do not fit the down weights, {}", up.shape(), down.shape());
   ops::check_weight("mlp", x.view(0, {0, down.columns()}), down);
   ops::check_like("mlp", "the up bias", up_bias, x, {up.rows()});
@@ -36,7 +36,7 @@ Tensor mlp(const Tensor& x, const MlpWeights& weights, Activation activation, bo
   const ops::Operand input = up->as_input(x);
   const ops::HiddenLayer hidden =
       up->forward_into(*down, input, activation, tracked ? Wanted::both : Wanted::act);
-  Tensor y = x.empty_like(x.shape().with(-1, weights.down.rows()));
+  Tensor y = x.empty_like(x.shape().with(-1, weights.down.outputs()));
   only_for_backward ? down->skip_forward(hidden.act) : down->forward(hidden.act, y);
   if (!tracked) return y;
 

@@ -82,6 +82,14 @@ struct Float8Ranges {
   Range input, weight, gradient;
 };
 
+/// Where the rows of an input are in runs that each have their own weights. See `kernel::Groups`.
+struct RowGroups {
+  Tensor offsets;  ///< int32. Absent: all rows are one run.
+  int64_t multiple = 1;
+
+  int64_t count() const { return offsets ? offsets.count() - 1 : 1; }
+};
+
 /// Weights, [outputs, inputs], with all that a product needs to know of them.
 struct Matrix : Tensor {
   // NOLINTNEXTLINE(google-explicit-constructor)
@@ -96,6 +104,9 @@ struct Matrix : Tensor {
   Tensor dropout_keys;   ///< For the adapter's dropout.
   Float8Ranges* float8;  ///< With these, the products are in FP8.
   Tensor adapter_ids;    ///< For a stack: int32, which of its adapters each row has, or -1.
+  RowGroups groups;      ///< With these, it is one matrix above another, as its adapter's are.
+
+  int64_t outputs() const { return rows() / groups.count(); }
 };
 
 /// x weight^T + bias.
@@ -184,10 +195,11 @@ struct Packing {
 /// tensor shares it. `frequencies`, float32 [head_size / 2], turns on rotary positions. With a
 /// `cache` there is no gradient or packing, and the tokens follow those in it and are appended to
 /// it. `added_bias` is one that `qkv` already includes, but gives no gradient: it gets that here.
+/// `sinks`, [heads], are scores that take a share of each softmax and add nothing.
 Tensor attention(Tensor qkv, const AttentionShape& shape, const Tensor& frequencies = {},
                  const LayerCache* cache = nullptr, const DropoutSite& dropout = {},
                  const Tensor& added_bias = {}, const QueryKeyNorm& norm = {},
-                 const Packing& packing = {});
+                 const Packing& packing = {}, const Tensor& sinks = {});
 
 struct TokenRows;
 

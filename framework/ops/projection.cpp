@@ -29,7 +29,7 @@ void Projection::add_weight_gradient(const Operand& dy, const Operand& x) {
 }
 
 void Projection::add_bias_gradient(const Tensor& dy) const {
-  add_column_sums(Grad(bias_), dy, weight_.rows());
+  add_column_sums(Grad(bias_), dy, weight_.outputs(), weight_.groups);
 }
 
 void Projection::backward(const Operand& dy, const Operand& x, const Grad& dx) {
@@ -47,7 +47,8 @@ void Projection::backward(const Operand& dy, const Operand& x, const Grad& dx) {
 HiddenLayer Projection::forward_into(Projection& down, const Operand& x, Activation activation,
                                      Wanted wanted) {
   const Tensor& in = x.wide;
-  const Tensor pre = wanted == Wanted::act ? Tensor() : in.empty_like({in.rows(), weight_.rows()});
+  const Tensor pre =
+      wanted == Wanted::act ? Tensor() : in.empty_like({in.rows(), weight_.outputs()});
   const Tensor act = in.empty_like({in.rows(), down.weight_.columns()});
   launch(in.device(), kernel::MlpUp{.x = in,
                                     .weight = weight_,
@@ -58,7 +59,8 @@ HiddenLayer Projection::forward_into(Projection& down, const Operand& x, Activat
                                     .width = in.columns(),
                                     .hidden = act.columns(),
                                     .activation = activation,
-                                    .adapter = adapter_.forward_term(in)});
+                                    .adapter = adapter_.forward_term(in),
+                                    .groups = groups_of(weight_.groups)});
   return {pre, {act}};
 }
 
@@ -79,7 +81,8 @@ Operand Projection::backward_into(Projection& up, const Operand& dy, const Hidde
                                                     .width = gradient.columns(),
                                                     .hidden = weight_.columns(),
                                                     .activation = activation,
-                                                    .adapter = adapter_.backward_term(gradient)});
+                                                    .adapter = adapter_.backward_term(gradient),
+                                                    .groups = groups_of(weight_.groups)});
   dup_bias.finish();
   const Tensor& act = rebuilds ? rebuilt : hidden.act.wide;
   add_weight_gradient(dy, {act});

@@ -17,6 +17,7 @@ bool computes_in(const DeviceInfo& device, DType dtype) {
     case DType::float8_e5m2:
     case DType::q8_0:
     case DType::q4_0:
+    case DType::mxfp4:
       return false;
   }
   __builtin_unreachable();
@@ -34,6 +35,7 @@ bool can_multiply(DType weights, DType inputs) {
       return false;
     case DType::q8_0:
     case DType::q4_0:
+    case DType::mxfp4:
       return true;
   }
   __builtin_unreachable();
@@ -100,19 +102,31 @@ Tensor map(kernel::Map::Function function, const Tensor& a, const Tensor& b, flo
   return out;
 }
 
-kernel::Matmul project(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y) {
+kernel::Groups groups_of(const RowGroups& groups) {
+  return {groups.offsets.data<int32_t>(), static_cast<int32_t>(groups.count()),
+          static_cast<int32_t>(groups.multiple)};
+}
+
+kernel::Matmul project(const Tensor& x, const Matrix& weight, const Tensor& bias, const Tensor& y) {
   return {.a = x,
           .b = weight,
           .bias = bias,
           .c = {y},
           .m = x.rows(),
-          .n = weight.rows(),
+          .n = weight.outputs(),
           .k = x.columns(),
-          .b_transposed = true};
+          .b_transposed = true,
+          .groups = groups_of(weight.groups)};
 }
 
-kernel::Matmul input_gradient(Target dx, const Tensor& dy, const Tensor& weight) {
-  return {.a = dy, .b = weight, .c = dx, .m = dy.rows(), .n = weight.columns(), .k = dy.columns()};
+kernel::Matmul input_gradient(Target dx, const Tensor& dy, const Matrix& weight) {
+  return {.a = dy,
+          .b = weight,
+          .c = dx,
+          .m = dy.rows(),
+          .n = weight.columns(),
+          .k = dy.columns(),
+          .groups = groups_of(weight.groups)};
 }
 
 MatrixGradient::MatrixGradient(const Tensor& weight, DType dtype)
@@ -133,7 +147,7 @@ void MatrixGradient::finish() const {
          kernel::Accumulate{.terms = temporary_, .sums = gradient_, .count = temporary_.count()});
 }
 
-void add_weight_gradient(const Tensor& weight, const Tensor& dy, const Tensor& x) {
+void add_weight_gradient(const Matrix& weight, const Tensor& dy, const Tensor& x) {
   if (!Grad(weight)) return;
   MatrixGradient dweight(weight, dy.dtype());
   In inputs = x;
@@ -144,16 +158,19 @@ void add_weight_gradient(const Tensor& weight, const Tensor& dy, const Tensor& x
                                      .m = dy.columns(),
                                      .n = x.columns(),
                                      .k = x.rows(),
-                                     .a_transposed = true});
+                                     .a_transposed = true,
+                                     .groups = groups_of(weight.groups)});
   dweight.finish();
 }
 
-void add_column_sums(const Grad& grad, const Tensor& dy, int64_t columns) {
+void add_column_sums(const Grad& grad, const Tensor& dy, int64_t columns, const RowGroups& groups) {
   if (!grad) return;
   const Float32Gradient sums(grad);
-  launch(dy.device(),
-         kernel::ColumnSum{
-             .x = dy, .out = sums.target(), .rows = dy.count() / columns, .columns = columns});
+  launch(dy.device(), kernel::ColumnSum{.x = dy,
+                                        .out = sums.target(),
+                                        .rows = dy.count() / columns,
+                                        .columns = columns,
+                                        .groups = groups_of(groups)});
   sums.finish();
 }
 

@@ -35,10 +35,11 @@ void on_gradient(Tensor& output, Backward backward) {
 /// scale * function(a, b), in new memory.
 Tensor map(kernel::Map::Function function, const Tensor& a, const Tensor& b = {}, float scale = 1);
 
+kernel::Groups groups_of(const RowGroups& groups);
 /// The kernel for y = x weight^T + bias.
-kernel::Matmul project(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y);
+kernel::Matmul project(const Tensor& x, const Matrix& weight, const Tensor& bias, const Tensor& y);
 /// The kernel for dx (+)= dy weight.
-kernel::Matmul input_gradient(Target dx, const Tensor& dy, const Tensor& weight);
+kernel::Matmul input_gradient(Target dx, const Tensor& dy, const Matrix& weight);
 
 /// Where one op's products, of activations of type `dtype`, put their part of a matrix's gradient.
 /// That is the gradient itself, unless it is bfloat16 and they cannot write that type or would add
@@ -59,8 +60,9 @@ class MatrixGradient {
 };
 
 /// The gradient of `weight`, if it has one, += dy^T x.
-void add_weight_gradient(const Tensor& weight, const Tensor& dy, const Tensor& x);
+void add_weight_gradient(const Matrix& weight, const Tensor& dy, const Tensor& x);
 /// grad += the sum of `dy`'s runs of `columns` elements.
-void add_column_sums(const Grad& grad, const Tensor& dy, int64_t columns);
+void add_column_sums(const Grad& grad, const Tensor& dy, int64_t columns,
+                     const RowGroups& groups = {});
 
 }  // namespace backspool::ops

@@ -88,10 +88,11 @@ RopeSpec rope_in(const Json& parameters, double theta, int64_t original_context)
   return rope;
 }
 
-RopeSpec shared_rope_in(const Json& config, int64_t context) {
+RopeSpec shared_rope_in(const Json& config, int64_t context, double usual_theta) {
   const Json parameters =
       config[config["rope_scaling"].members().empty() ? "rope_parameters" : "rope_scaling"];
-  const double theta = parameters["rope_theta"] ? 0 : positive_in(config["rope_theta"], 10000);
+  const double theta =
+      parameters["rope_theta"] ? 0 : positive_in(config["rope_theta"], usual_theta);
   RopeSpec rope = rope_in(parameters, theta, context);
   if (rope.original_context > 0)
     rope.original_context = size_in(config[kOriginalContext], rope.original_context);

@@ -23,6 +23,6 @@ std::vector<bool> windowed_layers_in(const Json& types, int64_t depth);
 /// One object of rotary parameters. `theta` and `original_context` serve where it has none.
 RopeSpec rope_in(const Json& parameters, double theta, int64_t original_context);
 /// The rotation of a config whose layers all have the same.
-RopeSpec shared_rope_in(const Json& config, int64_t context);
+RopeSpec shared_rope_in(const Json& config, int64_t context, double usual_theta = 10000);
 
 }  // namespace backspool

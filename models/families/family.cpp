@@ -6,12 +6,12 @@
 namespace backspool {
 
 extern const Family kGpt2, kLlama, kMistral, kQwen2, kQwen3, kGranite, kGraniteHybrid, kGemma3Text,
-    kGemma3, kGemma4Text, kGemma4;
+    kGemma3, kGemma4Text, kGemma4, kQwen3Moe, kGptOss;
 
 std::span<const Family* const> all_families() {
-  static constexpr std::array kAll = {&kGpt2,   &kLlama,      &kMistral,       &kQwen2,
-                                      &kQwen3,  &kGranite,    &kGraniteHybrid, &kGemma3Text,
-                                      &kGemma3, &kGemma4Text, &kGemma4};
+  static constexpr std::array kAll = {
+      &kGpt2,       &kLlama,  &kMistral,    &kQwen2,  &kQwen3,    &kGranite, &kGraniteHybrid,
+      &kGemma3Text, &kGemma3, &kGemma4Text, &kGemma4, &kQwen3Moe, &kGptOss};
   return kAll;
 }
 

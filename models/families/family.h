@@ -26,6 +26,7 @@ struct GgufNetwork {
   bool has_window = false;
   float query_scale = 1;  ///< Goes into the queries' norm, where the network's scale is not ours.
   bool needs_rope_divisors = false;  ///< They then say all of the global layers' scaling.
+  bool truncates_yarn = false;       ///< It does so for the published model too, which says not to.
   /// Special tokens that its reader of replies must see as text.
   std::vector<std::string_view> printed_tokens;
   /// Ollama runs some networks in an engine of its own, which may split text by one of llama.cpp's
@@ -54,6 +55,7 @@ struct Family {
   bool reads_per_layer_config = false;
   bool freezes_padding = true;     ///< Looking up `pad_token_id` gives its row no gradient.
   bool overflows_float16 = false;  ///< Its activations do, so no default stores it in that type.
+  bool reads_mxfp4 = false;
   TokenizerClass tokenizer = {};
 
   /// In a model that also sees or hears: the module that is the text model. Its keys are then under

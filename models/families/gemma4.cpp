@@ -2,13 +2,14 @@
 // number that scales each block's output, and capped logits. Its global layers have wider heads, of
 // which only a part is rotated. In the large models their keys also serve as values. The small
 // models have embeddings for each layer, and their later layers use earlier layers' keys and
-// values. `gemma4` is the same text model beside parts that see and hear.
+// values. Some have experts beside each MLP. `gemma4` is the same text model beside parts that see
+// and hear.
 #include <algorithm>
 #include <charconv>
 #include <cmath>
 
 #include "framework/core/error.h"
-#include "models/families/llama.h"
+#include "models/families/experts.h"
 
 namespace backspool {
 namespace {
@@ -100,9 +101,28 @@ void read_layer_embeddings(const Json& config, DecoderSpec& spec) {
     rows.refuse_value("it must equal vocab_size");
 }
 
+void read_gemma4_experts(const Json& config, DecoderSpec& spec) {
+  if (!config["enable_moe_block"].boolean(false)) return;
+  const ExpertsSpec experts =
+      experts_in(config["num_experts"], config["top_k_experts"],
+                 {.each = {size_in(config["moe_intermediate_size"]), Activation::geglu},
+                  .normalizes = true,
+                  .beside = ExpertsSpec::Beside::normed_mlp});
+  for (LayerSpec& layer : spec.layers) layer.experts = experts;
+}
+
+void name_gemma4_experts(const ExpertsSpec& experts, TensorNames& names) {
+  names.norm({"dense_post_norm", "post_feedforward_layernorm_1", {"post_ffw_norm_1"}});
+  names.tensor({"router_norm.gain", "router.scale", {"ffn_gate_inp.scale"}});
+  names.linear({"experts.router", "router.proj", {"ffn_gate_inp"}});
+  names.tensor({"experts.scales", "router.per_expert_scale", {"ffn_down_exps.scale"}});
+  names.norm({"experts_norm", "pre_feedforward_layernorm_2", {"pre_ffw_norm_2"}});
+  name_experts(experts, "experts", names);
+  names.norm({"experts_post_norm", "post_feedforward_layernorm_2", {"post_ffw_norm_2"}});
+}
+
 void read_gemma4(const Json& config, DecoderSpec& spec) {
   read_llama_shape(config, spec, kGemma4Defaults);
-  refuse_if(config["enable_moe_block"].boolean(false), config["enable_moe_block"]);
   refuse_if(static_cast<bool>(config["rope_scaling"]), config["rope_scaling"]);
   refuse_if(config["use_bidirectional_attention"].string("vision") != "vision",
             config["use_bidirectional_attention"]);
@@ -131,6 +151,7 @@ void read_gemma4(const Json& config, DecoderSpec& spec) {
   read_heads_of_layers(config, spec);
   read_shared_layers(config, spec);
   read_layer_embeddings(config, spec);
+  read_gemma4_experts(config, spec);
 }
 
 void name_gemma4_tensors(const DecoderSpec& spec, TensorNames& names) {
@@ -150,6 +171,7 @@ void name_gemma4_tensors(const DecoderSpec& spec, TensorNames& names) {
     names.norm({"attention_post_norm", "post_attention_layernorm", {"post_attention_norm"}});
     names.norm({"mlp_norm", "pre_feedforward_layernorm", {"ffn_norm"}});
     name_llama_mlp(spec.layers[i].feed_forward.hidden, names);
+    if (spec.experts() != nullptr) name_gemma4_experts(*spec.experts(), names);
     names.norm({"mlp_post_norm", "post_feedforward_layernorm", {"post_ffw_norm"}});
     names.linear({"embedding.gate", "per_layer_input_gate", {"inp_gate"}});
     names.linear({"embedding.out", "per_layer_projection", {"proj"}});
@@ -195,7 +217,7 @@ GgufNetwork gemma4_network(const DecoderSpec& spec) {
   refuse_what_llama_cpp_lacks(spec, spec.depth() - shared);
   const auto found = std::ranges::find_if(spec.layers, has_window);
   const AttentionSpec& local = (found != spec.layers.end() ? *found : spec.layers[0]).mixer;
-  return {
+  const GgufNetwork network{
       .name = "gemma4",
       .keys = {{"attention.sliding_window",
                 count(local.shape.window > 0 ? local.shape.window : spec.context)},
@@ -213,6 +235,7 @@ GgufNetwork gemma4_network(const DecoderSpec& spec) {
                          "<|tool_response>", "<tool_response|>", "<|\"|>"},
       .ollama_needs_merges = true,
       .ollama_has_own_template = true};
+  return spec.experts() != nullptr ? with_experts(network, spec) : network;
 }
 
 }  // namespace

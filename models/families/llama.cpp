@@ -50,7 +50,8 @@ void read_llama_shape(const Json& config, DecoderSpec& spec, const LlamaDefaults
   const int64_t depth =
       config["num_hidden_layers"].integer(1, DecoderSpec::kMaxLayers, defaults.depth);
   spec.width = size_in(config["hidden_size"], defaults.width);
-  spec.final_norm = {NormKind::rms, static_cast<float>(positive_in(config["rms_norm_eps"], 1e-6))};
+  spec.final_norm = {NormKind::rms,
+                     static_cast<float>(positive_in(config["rms_norm_eps"], defaults.eps))};
   const LayerSpec layer{
       .mixer = {heads_in_config(config, spec.width, defaults)},
       .feed_forward = {size_in(config[defaults.hidden_key], defaults.hidden), defaults.activation},

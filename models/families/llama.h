@@ -18,6 +18,7 @@ struct LlamaDefaults {
   const char* hidden_key = "intermediate_size";
   const char* activation_key = "hidden_act";
   Activation activation = Activation::swiglu;
+  double eps = 1e-6;
 };
 
 /// Reads the sizes, and gives the model layers that are all alike: RMS norms, grouped queries and a

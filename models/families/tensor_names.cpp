@@ -44,13 +44,17 @@ void TensorNames::linear(const Names& names, Range rows) {
   if (weight == nullptr) return;
   StoredTensor& stored = add(names, weight, ".weight", rows);
   const int64_t outputs = stored.shape[0];
-  stored.transposed = is_conv1d;
-  if (is_conv1d) stored.shape = {stored.shape[1], outputs};
+  stored.is_linear = true;
+  if (is_conv1d) {
+    stored.shape = {stored.width(), outputs};
+    stored.layout = FileLayout::transposed(outputs, stored.width());
+  }
   add_bias(names, outputs, rows);
 }
 
-void TensorNames::tensor(const Names& names) {
-  if (const Parameter* parameter = find(names.ours, "")) add(names, parameter, "");
+StoredTensor* TensorNames::tensor(const Names& names) {
+  const Parameter* parameter = find(names.ours, "");
+  return parameter != nullptr ? &add(names, parameter, "") : nullptr;
 }
 
 void TensorNames::leftover(const std::string& theirs) {

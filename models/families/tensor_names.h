@@ -43,8 +43,9 @@ class TensorNames {
   void norm(const Names& names);
   /// `rows` of our matrix, if theirs is one of several that we fuse.
   void linear(const Names& names, Range rows = Range::everything());
-  /// A parameter by its whole names, endings included.
-  void tensor(const Names& names);
+  /// A parameter by its whole names, endings included. The result lasts until the next is named,
+  /// and is null if the model has no such parameter.
+  StoredTensor* tensor(const Names& names);
   /// A module that files may have, and that no model reads.
   void leftover(const std::string& theirs);
 

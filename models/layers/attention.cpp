@@ -56,14 +56,17 @@ class SelfAttention final : public Mixer, Module {
         frequencies_(constant(own_.rope ? rope_frequencies(*own_.rope, shape_.head_size)
                                         : std::vector<float>())),
         qkv_(*this, "qkv", spec.width, own_.projected_width(), own_.qkv_bias,
-             WeightStart::of(spec).reader, heads_.projection_rows(own_), projected_heights(own_)),
+             WeightStart::of(spec).reader, heads_.projection_rows(own_),
+             {.heights = projected_heights(own_)}),
         out_(*this, "out", own_.shape.query_width(), spec.width, own_.out_bias,
              WeightStart::of(spec).writer,
              Cut::of_columns(heads_.query_heads.scaled(shape_.head_size))),
         query_gain_(head_gain("query_norm.gain")),
         key_gain_(own_.lender && own_.qk_norm
                       ? declared(fmt::format("blocks.{}.attention.key_norm.gain", *own_.lender))
-                      : head_gain("key_norm.gain")) {}
+                      : head_gain("key_norm.gain")),
+        sinks_(parameter_if(own_.has_sinks, "sinks", {own_.shape.heads}, {},
+                            Cut::of_rows({{heads_.query_heads}}))) {}
 
   Delta operator()(const Tensor& x, const Pass& pass, LentKeys& lent) const override {
     DropoutSite site = dropout(dropout_, pass.dropout_keys);
@@ -74,7 +77,8 @@ class SelfAttention final : public Mixer, Module {
     const Tensor mixed = attention(
         is_plain ? qkv_.with_untracked_bias(x, pass) : assembled(x, pass, lent), shape_,
         frequencies_, cache.keys ? &cache : nullptr, site, is_plain ? qkv_.bias() : Tensor(),
-        {query_gain_, key_gain_, norm_.eps, norm_.gain_offset, own_.value_norm}, pass.packing);
+        {query_gain_, key_gain_, norm_.eps, norm_.gain_offset, own_.value_norm}, pass.packing,
+        sinks_);
     return out_.delta(picked_rows(mixed, pass), pass);
   }
 
@@ -123,6 +127,7 @@ class SelfAttention final : public Mixer, Module {
   Linear qkv_, out_;
   const Tensor& query_gain_;
   const Tensor& key_gain_;
+  const Tensor& sinks_;
 };
 
 }  // namespace

@@ -15,7 +15,8 @@ std::unique_ptr<Mixer> make_mixer(const Module& block, const DecoderSpec& spec, 
 
 std::unique_ptr<FeedForward> make_feed_forward(const Module& block, const DecoderSpec& spec,
                                                int64_t index) {
-  return make_mlp(block, spec, index);
+  const std::optional<ExpertsSpec>& experts = spec.layers[index].experts;
+  return experts ? make_experts(block, spec, index, *experts) : make_mlp(block, spec, index);
 }
 
 Norm stream_norm(const Module& block, std::string_view name, const DecoderSpec& spec,

@@ -25,5 +25,7 @@ class FeedForward {
 
 /// Each kind has a file in this folder, and makes the feed-forward of the spec's layer `index`.
 std::unique_ptr<FeedForward> make_mlp(const Module& block, const DecoderSpec& spec, int64_t index);
+std::unique_ptr<FeedForward> make_experts(const Module& block, const DecoderSpec& spec,
+                                          int64_t index, const ExpertsSpec& own);
 
 }  // namespace backspool

@@ -4,14 +4,12 @@
 #include <cmath>
 
 #include "framework/backends/devices.h"
-#include "framework/checkpoints/tensor_finder.h"
 #include "framework/checkpoints/weights.h"
 #include "framework/core/quantize.h"
 #include "framework/core/reporting.h"
 #include "framework/ops/ops.h"
 #include "models/decoder.h"
 #include "models/families/family.h"
-#include "models/lora.h"
 
 namespace backspool {
 namespace {
@@ -41,24 +39,29 @@ std::vector<float> rounded_to(DType dtype, std::vector<float> values) {
 }  // namespace
 
 MergedWeights::MergedWeights(const ModelSource& source, std::optional<DType> blocks)
-    : source_(source), blocks_(blocks), spec_(source.spec) {
-  const auto adapted = with_adapters(make_decoder(source.spec), source.lora);
-  check_weights(*adapted, source);
-  const auto find_entries = [&](const LanguageModel& model, const SafetensorsReader& files) {
+    : source_(source),
+      blocks_(blocks),
+      spec_(source.spec),
+      adapted_(with_adapters(make_decoder(source.spec), source.lora)) {
+  check_weights(*adapted_, source);
+  const auto add_readers = [&](const LanguageModel& model, const SafetensorsReader& files) {
     const std::vector<StoredTensor> all = model.stored_tensors();
     const TensorFinder finder(files, all);
-    for (const StoredTensor& tensor : all) entries_[tensor.name] = &finder.entry_of(tensor);
+    for (const StoredTensor& tensor : all) readers_.try_emplace(tensor.name, finder, tensor);
   };
-  stored_type_ = check_tensors(adapted->base(), *source.weights);
-  find_entries(adapted->base(), *source.weights);
-  if (adapted->is_adapted()) find_entries(*adapted, *source.adapter_weights);
-  const std::vector<StoredTensor> own = adapted->stored_tensors();
-  if (spec_.tie_embeddings && adapted->is_adapted() && std::ranges::any_of(own, is_saved_table) &&
+  stored_type_ = check_tensors(adapted_->base(), *source.weights);
+  add_readers(adapted_->base(), *source.weights);
+  if (adapted_->is_adapted()) {
+    add_readers(*adapted_, *source.adapter_weights);
+    changes_ = static_cast<const AdaptedModel&>(*adapted_).changes();
+  }
+  const std::vector<StoredTensor> own = adapted_->stored_tensors();
+  if (spec_.tie_embeddings && adapted_->is_adapted() && std::ranges::any_of(own, is_saved_table) &&
       !source.lora.rules.saves_tied_tables()) {
     spec_.tie_embeddings = false;
-    const std::vector<StoredTensor> frozen = adapted->base().stored_tensors();
-    entries_[std::string(LoraSpec::kHead) + ".weight"] =
-        entries_.at(std::ranges::find_if(frozen, is_vocabulary)->name);
+    const std::vector<StoredTensor> frozen = adapted_->base().stored_tensors();
+    readers_.emplace(std::string(LoraSpec::kHead) + ".weight",
+                     readers_.at(std::ranges::find_if(frozen, is_vocabulary)->name));
   }
   model_ = make_decoder(spec_);
   tensors_ = model_->stored_tensors();
@@ -92,7 +95,7 @@ DType MergedWeights::keeping_type() const {
       std::vector<float> merged = before, rounded(before.size());
       add_adapter(tensors_[done], band, merged);
       // A few trained tokens move far, and would hide how little the matrices do.
-      if (tensors_[done].shape.rank() == 2 && !is_vocabulary(tensors_[done]))
+      if (tensors_[done].is_matrix() && !is_vocabulary(tensors_[done]))
         change += squared_distance(merged, before);
       std::vector<uint16_t> narrow(merged.size());
       for (auto& [dtype, error] : errors) {
@@ -108,25 +111,14 @@ DType MergedWeights::keeping_type() const {
   return DType::float32;
 }
 
-std::vector<float> MergedWeights::stored(const StoredTensor& tensor, Range rows) const {
-  check_stop();
-  const Range elements = rows.scaled(tensor.shape.count() / tensor.shape[0]);
-  return entries_.at(tensor.name)->floats(elements.first, elements.count());
-}
-
 std::vector<float> MergedWeights::unmerged(const StoredTensor& tensor, Range rows) const {
+  check_stop();
+  std::vector<float> values = readers_.at(tensor.name).floats(rows);
   const Parameter* p = tensor.parameter;
-  if (!blocks_ || p == nullptr || tensor.shape.rank() != 2) return stored(tensor, rows);
+  if (!blocks_ || !tensor.is_matrix() || p->is_mxfp4) return values;
   const DType dtype = weight_type(*blocks_, p->width(), p->role != Role::matrix, stored_type_);
-  if (p->stays_float && is_quantized(dtype)) return stored(tensor, rows);
-  if (!tensor.transposed || !is_quantized(dtype)) return rounded_to(dtype, stored(tensor, rows));
-  // A block is then a part of a column.
-  const Range whole{rows.first / kBlockWidth * kBlockWidth, round_up(rows.end, kBlockWidth)};
-  const int64_t width = tensor.shape[1];
-  const std::vector<float> values =
-      transposed(rounded_to(dtype, transposed(stored(tensor, whole), whole.count())), width);
-  const Range wanted = rows.shifted(-whole.first).scaled(width);
-  return {values.begin() + wanted.first, values.begin() + wanted.end};
+  if (p->stays_float && is_quantized(dtype)) return values;
+  return rounded_to(dtype, std::move(values));
 }
 
 std::vector<float> MergedWeights::read(const StoredTensor& tensor, Range rows, DType dtype) const {
@@ -140,48 +132,45 @@ std::vector<float> MergedWeights::read(const StoredTensor& tensor, Range rows, D
   return values;
 }
 
-/// The change is B A for a matrix whose rows are its outputs, and otherwise the transpose of that.
 void MergedWeights::add_adapter(const StoredTensor& tensor, Range rows,
                                 std::vector<float>& values) const {
-  const LoraSpec& lora = source_.lora;
-  if (const auto whole = entries_.find(LoraSpec::kPrefix + tensor.name); whole != entries_.end()) {
-    const Range elements = rows.scaled(tensor.shape.count() / tensor.shape[0]);
-    values = whole->second->floats(elements.first, elements.count());
+  const int64_t width = tensor.width();
+  if (const auto whole = readers_.find(LoraSpec::kPrefix + tensor.name); whole != readers_.end()) {
+    values = whole->second.floats(rows);
     return;
   }
-  const std::string module = LoraSpec::kPrefix + module_of(tensor);
-  if (const auto found = entries_.find(module + ".token_adapter.trainable_tokens_delta");
-      found != entries_.end()) {
+  const auto tokens = readers_.find(LoraSpec::kPrefix + module_of(tensor) +
+                                    ".token_adapter.trainable_tokens_delta");
+  if (tokens != readers_.end()) {
+    const LoraSpec& lora = source_.lora;
     const auto& ids =
         tensor.parameter->role == Role::head ? lora.head_tokens : lora.embedding_tokens;
-    const int64_t width = tensor.shape[1];
     for (int64_t i = 0; i < std::ssize(ids); ++i) {
-      if (!rows.contains(ids[i])) continue;
-      std::ranges::copy(found->second->floats(i * width, width),
-                        &values[(ids[i] - rows.first) * width]);
+      if (rows.contains(ids[i]))
+        std::ranges::copy(tokens->second.floats({i, i + 1}),
+                          &values[(ids[i] - rows.first) * width]);
     }
   }
-  if (tensor.shape.rank() != 2 || !entries_.contains(module + ".lora_A.weight")) return;
-  Device& cpu = open_device("cpu");
-  const auto factor = [&](const char* ending) {
-    const SafetensorsReader::Entry& entry = *entries_.at(module + ending);
-    const int64_t height = entry.sizes[0], width = entry.sizes[1];
-    return tensor.transposed
-               ? Tensor::from_floats(cpu, {width, height}, transposed(entry.floats(), height))
-               : Tensor::from_floats(cpu, {height, width}, entry.floats());
+  if (!is_adapted(tensor)) return;
+  const AdaptedModel::Change& change = changes_.at(tensor.name);
+  const auto factor = [&](const StoredTensor& of, Range some) {
+    return Tensor::from_floats(open_device("cpu"), {some.count(), of.width()},
+                               readers_.at(of.name).floats(some));
   };
-  Tensor left = factor(".lora_B.weight"), right = factor(".lora_A.weight");
-  if (tensor.transposed) std::swap(left, right);
-  const std::vector<float> change =
-      matmul(left.view_rows(rows.first, rows.count()), right).to_floats();
-  const float weight = lora.rules.scale_of(module_of(tensor), lora.rank, lora.alpha);
-  for (size_t i = 0; i < values.size(); ++i) values[i] += weight * change[i];
+  const int64_t outputs = tensor.height() / tensor.groups();
+  for (int64_t group = rows.first / outputs; group * outputs < rows.end; ++group) {
+    const Range one{group, group + 1}, own = one.scaled(outputs).within(rows);
+    const std::vector<float> product =
+        matmul(factor(change.up, own), factor(change.down, one.scaled(change.up.width())))
+            .to_floats();
+    float* changed = &values[(own.first - rows.first) * width];
+    for (size_t i = 0; i < product.size(); ++i) changed[i] += change.scale * product[i];
+  }
 }
 
 std::vector<Range> MergedWeights::bands_of(const StoredTensor& tensor) {
-  constexpr int64_t kAtOnce = 1 << 21;
-  const int64_t rows = tensor.shape[0];
-  const int64_t height = std::max<int64_t>(kAtOnce / (tensor.shape.count() / rows), 1);
+  const int64_t rows = tensor.height();
+  const int64_t height = tensor.parameter != nullptr ? tensor.parameter->band_height() : rows;
   std::vector<Range> bands;
   for (int64_t first = 0; first < rows; first += height)
     bands.push_back({first, std::min(first + height, rows)});

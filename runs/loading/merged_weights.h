@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "framework/checkpoints/other_parts.h"
+#include "framework/checkpoints/tensor_io.h"
+#include "models/lora.h"
 #include "runs/loading/model_source.h"
 
 namespace backspool {
@@ -31,22 +33,23 @@ class MergedWeights {
   /// fits it, or else float32. It reads the weights to find out.
   DType keeping_type() const;
 
-  /// Some rows of a tensor, laid out as in its file. Refuses a weight that `dtype` cannot hold.
+  /// Some rows of a tensor, as its parameter has them. Refuses a weight that `dtype` cannot hold.
   std::vector<float> read(const StoredTensor& tensor, Range rows, DType dtype) const;
+  bool is_adapted(const StoredTensor& tensor) const { return changes_.contains(tensor.name); }
   /// A tensor's rows, in runs of a few megabytes.
   static std::vector<Range> bands_of(const StoredTensor& tensor);
 
  private:
   std::vector<float> unmerged(const StoredTensor& tensor, Range rows) const;
-  std::vector<float> stored(const StoredTensor& tensor, Range rows) const;
   void add_adapter(const StoredTensor& tensor, Range rows, std::vector<float>& values) const;
 
   const ModelSource& source_;
   std::optional<DType> blocks_;
   DecoderSpec spec_;
-  std::unique_ptr<LanguageModel> model_;  ///< The merged one. It is never allocated.
+  std::unique_ptr<LanguageModel> adapted_, model_;  ///< Before and after. Neither is allocated.
   std::vector<StoredTensor> tensors_;
-  std::map<std::string, const SafetensorsReader::Entry*> entries_;  ///< The adapter's too.
+  std::map<std::string, TensorReader> readers_;  ///< The adapter's too.
+  std::map<std::string, AdaptedModel::Change> changes_;
   DType stored_type_;
 };
 

@@ -359,8 +359,12 @@ void check_weights(const LanguageModel& model, const ModelSource& source) {
   std::set<std::string> names;
   for (const StoredTensor& tensor : model.stored_tensors()) names.insert(tensor.name);
   for (const auto& [key, entry] : source.adapter_weights->entries()) {
-    if (names.contains(key) || key.ends_with(".lora_A.weight") || key.ends_with(".lora_B.weight"))
-      continue;
+    // Before transformers 5, each expert and each router was a module that could be adapted.
+    const bool is_routed = key.find(".experts.") != std::string::npos ||
+                           key.find(".mlp.gate.") != std::string::npos ||
+                           key.find(".mlp.router.") != std::string::npos;
+    const bool is_factor = key.ends_with(".lora_A.weight") || key.ends_with(".lora_B.weight");
+    if (names.contains(key) || (is_factor && !is_routed)) continue;
     if (key.ends_with(".trainable_tokens_delta") &&
         !(source.lora.embedding_tokens.empty() && source.lora.head_tokens.empty()))
       continue;

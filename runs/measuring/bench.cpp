@@ -123,6 +123,16 @@ BenchResults bench_training(const Plan& plan, const BenchOptions& options) {
   return results;
 }
 
+/// The matrices that decoding reads, if no two sequences choose the same expert.
+int64_t bytes_of_a_step(const LanguageModel& model, int64_t sequences) {
+  int64_t bytes = 0;
+  for (const Parameter& p : model.store().parameters()) {
+    const int64_t read = p.groups > 1 ? std::min(p.groups, sequences * model.routers().used) : 1;
+    if (p.group == ParameterStore::kMatrices) bytes += p.value.bytes() / p.groups * read;
+  }
+  return bytes;
+}
+
 /// The best of several sums over memory far larger than any cache.
 double read_bytes_per_second(const Tensor& weights) {
   Device& device = weights.device();
@@ -249,7 +259,7 @@ BenchResults bench_inference(const Plan& plan, const BenchOptions& options) {
       {{"prefill_tokens_per_s", static_cast<double>(prompt) / prefill},
        {"decode_tokens_per_s", decode},
        {"decode_gb_per_s",
-        static_cast<double>(model->base().store().matrix_bytes()) * steps_per_s / 1e9},
+        static_cast<double>(bytes_of_a_step(model->base(), samples)) * steps_per_s / 1e9},
        {"read_gb_per_s", read_bytes_per_second(large) / 1e9}}};
   if (!options.profile) return results;
   const Profile profile(device);

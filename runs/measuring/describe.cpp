@@ -24,7 +24,8 @@ int ranks_of(const Runtime& runtime, int64_t asked) {
 
 Footprint footprint_of(const DecoderSpec& spec, int ranks,
                        const std::function<int64_t(const Group&)>& bytes_of) {
-  Footprint footprint{spec, make_decoder(spec)->store().count()};
+  const auto model = make_decoder(spec);
+  Footprint footprint{spec, model->store().count(), model->active_parameters()};
   for (int rank = 0; rank < ranks; ++rank)
     footprint.rank_bytes.push_back(bytes_of(Group::imagined(ranks, rank)));
   return footprint;

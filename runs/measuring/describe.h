@@ -16,7 +16,7 @@ std::vector<BackendStatus> survey_machine();
 
 struct Footprint {
   DecoderSpec spec;
-  int64_t parameters = 0;
+  int64_t parameters = 0, active_parameters = 0;
   std::optional<int64_t> tokens_per_update;  ///< Of a run.
   std::optional<int64_t> cache_bytes;  ///< Of one sequence, on one rank that has all the model.
   std::vector<int64_t> rank_bytes;     ///< Each rank's peak.

@@ -166,6 +166,12 @@ class Report {
         fmt::join(fixed, ", "), fmt::join(devices, " and "));
   }
 
+  static std::string size_of_model(const RunResult& run) {
+    const std::string all = format_count(run.parameters);
+    if (run.active_parameters == run.parameters) return all;
+    return fmt::format("{} ({} active)", all, format_count(run.active_parameters));
+  }
+
   Table table() const {
     const std::string loss = all_.is_per_byte ? "bits per byte" : "loss";
     Table rows = {all_.axes};
@@ -178,7 +184,7 @@ class Report {
         statuses.insert(overfits(*run) ? "overfits" : run->outcome.status);
       auto& row = rows.emplace_back(v.values);
       row.insert(row.end(),
-                 {format_count(v.runs[0]->parameters), shown_count(v.mean(tokens_seen).y),
+                 {size_of_model(*v.runs[0]), shown_count(v.mean(tokens_seen).y),
                   shown(v.mean_loss(&RunResult::train_loss), 3),
                   shown(v.mean_loss(&RunResult::val_loss), 3), shown(v.best(), 3),
                   shown_count(v.mean([](const RunResult& r) { return r.outcome.tokens_per_s; }).y),

@@ -17,6 +17,7 @@ RunResult::RunResult(const SweepRun& of, const ScoredText& validation)
   const auto model = make_decoder(of.plan.model.spec);
   const Batching batching = of.plan.config.batching();
   parameters = model->store().count();
+  active_parameters = model->active_parameters();
   tokens_per_update = of.plan.tokens_per_update();
   flops_per_token = model->training_flops_per_token(batching.length);
   if (is_finished()) steps = saved_config(of.plan.config.out_dir).max_iters.value_or(0);
@@ -42,7 +43,8 @@ SweepRow RunResult::row(bool with_bits) const {
           .steps = steps,
           .tokens = steps * tokens_per_update,
           .bits_per_byte = val_loss * bits,
-          .best_bits_per_byte = best.y * bits};
+          .best_bits_per_byte = best.y * bits,
+          .active_parameters = active_parameters};
 }
 
 bool RunResult::compares_with(const RunResult& other) const {
@@ -65,11 +67,13 @@ Table results_table(const SweepResults& results) {
   table[0].insert(table[0].end(),
                   {"parameters", "val_loss", "best_val_loss", "tokens_per_s", "seconds", "status"});
   std::set<std::pair<int64_t, int64_t>> lengths;
-  bool has_bits = false;
+  bool has_bits = false, has_experts = false;
   for (const SweepRow& r : results.rows) {
     if (r.status == Outcome::kFinished) lengths.emplace(r.steps, r.tokens);
+    has_experts = has_experts || r.active_parameters < r.parameters;
     has_bits = has_bits || !std::isnan(r.best_bits_per_byte);
   }
+  if (has_experts) table[0].emplace_back("active_parameters");
   if (lengths.size() > 1) table[0].insert(table[0].end(), {"steps", "tokens"});
   if (has_bits) table[0].insert(table[0].end(), {"bits_per_byte", "best_bits_per_byte"});
   for (const SweepRow& r : results.rows) {
@@ -77,6 +81,7 @@ Table results_table(const SweepResults& results) {
     row.insert(row.end(),
                {std::to_string(r.parameters), number(r.val_loss, 6), number(r.best_val_loss, 6),
                 number(r.tokens_per_s, 0), number(r.seconds, 2), r.status});
+    if (has_experts) row.push_back(std::to_string(r.active_parameters));
     for (const int64_t count : {r.steps, r.tokens}) {
       if (lengths.size() > 1)
         row.push_back(r.status == Outcome::kFinished ? std::to_string(count) : "");

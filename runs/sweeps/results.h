@@ -26,7 +26,7 @@ struct RunResult {
   Outcome outcome;
   History history;
   ScoredText held_out;
-  int64_t parameters, steps = 0, tokens_per_update;
+  int64_t parameters, active_parameters, steps = 0, tokens_per_update;
   double flops_per_token;
   double train_loss = RunState::kNone, val_loss = RunState::kNone;  ///< The last ones.
   Point best{RunState::kNone, RunState::kNone};                     ///< Of validation.

@@ -23,6 +23,13 @@ void add_model_keys(TrainConfig& c, Options& o) {
   o.add("n_embd", &c.shape.n_embd, "the width");
   o.add("n_hidden", &c.shape.n_hidden, "the MLP's width [4 x n_embd; for Llama 8/3 x]");
   o.add("head_dim", &c.shape.head_dim, "the size of a head [n_embd / n_head]");
+  o.add("n_expert", &c.shape.n_expert, "experts in each block of qwen3_moe [8]");
+  o.add("n_expert_used", &c.shape.n_expert_used, "how many of them a token goes through [2]");
+  o.add("n_expert_hidden", &c.shape.n_expert_hidden,
+        "an expert's width [n_hidden / n_expert_used]");
+  o.add("router_loss", &c.router_loss,
+        "the weight of the experts' load-balancing loss [0.01 from scratch, else 0]")
+      .between(0, 1e6);
   o.add("init_style", &c.shape.init_style, "how new weights are drawn")
       .one_of({"nanogpt", "modern"});
   o.add("bias", &c.shape.bias, "give layers biases");
@@ -52,7 +59,9 @@ void add_lora_keys(TrainConfig& c, Options& o) {
   o.add("lora_dropout", &c.lora_dropout, "the share of their inputs that training drops")
       .at_least(0)
       .below(1);
-  o.add("lora_targets", &c.lora_targets, "modules such as q_proj [all of a block's matrices]");
+  o.add("lora_targets", &c.lora_targets,
+        "modules such as q_proj, or experts [all of a block's matrices; beside experts, "
+        "attention's]");
   o.add("lora_train_tokens", &c.lora_train_tokens,
         "tokens or ids whose embeddings train too, or none [auto: the template's untrained ones]");
 }
@@ -241,12 +250,14 @@ Settings TrainConfig::settings() const {
 }
 
 Batching TrainConfig::batching() const {
-  return {shape.block_size, batch_size,
+  return {shape.block_size,
+          batch_size,
           examples_per_update.value_or(batch_size * gradient_accumulation_steps),
           static_cast<uint64_t>(seed),
           recompute == "true"   ? Recompute::everything()
           : recompute == "auto" ? fitted_recompute
-                                : Recompute()};
+                                : Recompute(),
+          static_cast<float>(router_loss.value_or(0))};
 }
 
 LoraSpec TrainConfig::lora() const {

@@ -20,6 +20,7 @@ namespace backspool {
 /// The keys whose defaults depend on others are optional until `resolve`.
 struct TrainConfig : DataSpec {
   ShapeConfig shape;
+  std::optional<double> router_loss;
   std::string init_from = "scratch", resume = "false", out_dir;
   bool overwrite = false;
 

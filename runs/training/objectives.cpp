@@ -141,6 +141,8 @@ void check_objective_keys(const TrainConfig& config) {
         spec.name);
   }
   if (!spec.takes_groups()) return;
+  if (config.router_loss > 0)
+    refuse("objective {} has no load-balancing loss; remove router_loss", spec.name);
   if (config.runtime.dtype == "float8")
     refuse(
         "objective {} compares log-probabilities, for which dtype float8 is too coarse; use "

@@ -209,7 +209,11 @@ void build_from_shape(Plan& plan, DataLoader& loader, ModelPart part) {
   DecoderSpec& spec = plan.model.spec = spec_from_shape(config.shape);
   config.vocab_size = spec.vocab_size;
   config.shape.n_kv_head = config.shape.kv_heads();
-  config.shape.n_hidden = shape_of(spec).n_hidden;
+  const ShapeConfig made = shape_of(spec);
+  config.shape.n_hidden = made.n_hidden;
+  config.shape.n_expert = made.n_expert;
+  config.shape.n_expert_used = made.n_expert_used;
+  if (spec.experts() != nullptr && !config.router_loss) config.router_loss = 0.01;
   if (tokenizer != nullptr) spec.bos_token = tokenizer->bos();
 }
 

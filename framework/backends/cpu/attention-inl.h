@@ -91,6 +91,11 @@ struct Queries {
   int64_t sequence, first_token, length, position;
 };
 
+/// As a score that is still to be scaled.
+float sink_of(const kernel::Attention& k, int64_t head) {
+  return k.sinks ? k.sinks.as<float>()[head] / k.shape.score_scale() : -kInfinity;
+}
+
 /// Those from `first` on, of one head.
 void attend_band(const kernel::Attention& k, const Queries& own, int64_t head, int64_t first,
                  Right keys, Right values, float* scores) {
@@ -111,7 +116,10 @@ void attend_band(const kernel::Attention& k, const Queries& own, int64_t head, i
   }
   for (int64_t r = 0; r < rows; ++r) {
     float* row = scores + r * stride;
+    const float sink = sink_of(k, head);
+    row_maxes[r] = std::max(row_maxes[r], sink);
     row_sums[r] = exponentiate(row, range.padded_count(), row_maxes[r], scale, row);
+    if (k.sinks) row_sums[r] += std::exp((sink - row_maxes[r]) * scale);
     if (!k.dropout) continue;
     const DropoutStream dropout(k.dropout, sequence, head, (first + r) * k.length + range.first);
     each_vector(range.padded_count(),

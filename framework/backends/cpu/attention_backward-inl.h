@@ -94,3 +94,21 @@ void run(const kernel::AttentionBackward& k) {
   if (k.frequencies != nullptr) rotate(k, k.dqkv.as<float>(), -1);
   if (k.dbias) run(k.bias_gradient());
 }
+
+void run(const kernel::SinksBackward& k) {
+  const int64_t heads = k.shape.heads, size = k.shape.head_size;
+  parallel_for(heads, k.batch * k.length * size, [&](int64_t head) {
+    double total = 0;
+    for (int64_t token = 0; token < k.batch * k.length; ++token) {
+      const float* out = k.out.as<float>() + (token * heads + head) * size;
+      const float* dout = k.dout.as<float>() + (token * heads + head) * size;
+      V sums = splat(0);
+      each_vector(size, [&](auto i) { sums = fma(i.load(out), i.load(dout), sums); });
+      const float all =
+          k.log_sum_exp[(token / k.length * heads + head) * k.length + token % k.length];
+      total -= std::exp(k.sinks.as<float>()[head] - all) * sum_of(sums);
+    }
+    float& dsink = k.dsinks.as<float>()[head];
+    dsink = static_cast<float>(total) + (k.dsinks.accumulate ? dsink : 0);
+  });
+}

@@ -53,6 +53,7 @@ namespace backspool::cpu::HWY_NAMESPACE {
 #include "framework/backends/cpu/adapter-inl.h"
 #include "framework/backends/cpu/softmax-inl.h"
 #include "framework/backends/cpu/mlp-inl.h"
+#include "framework/backends/cpu/experts-inl.h"
 #include "framework/backends/cpu/float8-inl.h"
 #include "framework/backends/cpu/norm-inl.h"
 #include "framework/backends/cpu/head_norm-inl.h"

@@ -99,8 +99,9 @@ void decode_attention(const kernel::Attention& k, const std::vector<Queries>& al
     const int64_t head = task % shape.heads;
     const auto run = [&](int64_t i) { return partial.data() + (i * shape.heads + head) * record; };
     float* out = k.out.as<float>() + (splits[first].token * shape.heads + head) * size;
-    float top = -kInfinity, total = 0;
+    float top = sink_of(k, head);
     for (int64_t s = first; s < end; ++s) top = std::max(top, run(s)[size]);
+    float total = k.sinks ? std::exp((sink_of(k, head) - top) * scale) : 0;
     std::fill_n(out, size, 0.0F);
     for (int64_t s = first; s < end; ++s) {
       const float weight = std::exp((run(s)[size] - top) * scale);

@@ -167,7 +167,10 @@ kernel::Matmul after_term(kernel::Matmul k);
 /// The same product, with FP8 operands as float32 in `room`.
 kernel::Matmul widened_float8(kernel::Matmul k, std::vector<float>& room);
 
+void multiply_groups(const kernel::Matmul& k, const Epilogue& epilogue);
+
 void run(const kernel::Matmul& k, const Epilogue& epilogue = {}) {
+  if (k.groups) return multiply_groups(k, epilogue);
   std::vector<float> room;
   if (k.adapter && !PanelProduct::takes_adapter(k)) return run(after_term(k), epilogue);
   if (k.a_step != nullptr) return run(widened_float8(k, room), epilogue);
@@ -186,6 +189,33 @@ void run(const kernel::Matmul& k, const Epilogue& epilogue = {}) {
     if (is_banded) return;
   }
   if (epilogue) parallel_for(k.m, 8 * k.n, [&](int64_t row) { epilogue({row, row + 1}); });
+}
+
+/// The weights of an empty group are never read. With enough groups, each thread takes whole ones,
+/// and so meets no barrier.
+void multiply_groups(const kernel::Matmul& k, const Epilogue& epilogue) {
+  const int32_t* offsets = k.groups.offsets;
+  std::vector<int64_t> busy;
+  for (int64_t group = 0; group < k.groups.count; ++group) {
+    if (offsets[group] < offsets[group + 1]) {
+      busy.push_back(group);
+    } else if (k.a_transposed && !k.c.accumulate) {
+      std::fill_n(k.of_group(group).c.as<float>(), k.m * k.n, 0.0F);
+    }
+  }
+  const auto multiply = [&](int64_t group) {
+    const auto in_place = [&](Range rows) { epilogue(rows.shifted(offsets[group])); };
+    run(k.of_group(group), epilogue ? Epilogue(in_place) : Epilogue());
+  };
+  const int threads = omp_get_max_threads();
+  if (threads == 1 || std::ssize(busy) < 2 * int64_t{threads}) {
+    std::ranges::for_each(busy, multiply);
+    return;
+  }
+  parallel_tasks(std::ssize(busy), [&](int64_t i) {
+    omp_set_num_threads(1);  // This lasts until the team ends.
+    multiply(busy[i]);
+  });
 }
 
 void run(const kernel::BatchedMatmul& k) {

@@ -21,6 +21,34 @@ HWY_INLINE Gate gate_of(V x) {
   }
 }
 
+/// A factor of an activation's output, and its derivative.
+struct Factor {
+  V value, slope;
+};
+
+/// The only one, or that of a gate.
+template <Activation kKind>
+HWY_INLINE Factor first_factor(V x) {
+  if constexpr (kKind == Activation::clamped_swiglu) {
+    const auto is_past = x > splat(kSwigluLimit);
+    const V steep = hn::IfThenElse(is_past, splat(kSwigluLimit), x) * splat(kSwigluSteepness);
+    const Factor silu = first_factor<Activation::swiglu>(steep);
+    return {silu.value * splat(1 / kSwigluSteepness), hn::IfThenZeroElse(is_past, silu.slope)};
+  } else {
+    const Gate gate = gate_of<kKind>(x);
+    return {x * gate.value, fma(x, gate.slope, gate.value)};
+  }
+}
+
+/// That of a gated activation's value.
+template <Activation kKind>
+HWY_INLINE Factor second_factor(V x) {
+  if constexpr (kKind != Activation::clamped_swiglu) return {x, splat(1)};
+  const auto is_past = hn::Abs(x) > splat(kSwigluLimit);
+  return {hn::IfThenElse(is_past, hn::CopySign(splat(kSwigluLimit), x), x) + splat(1),
+          hn::IfThenZeroElse(is_past, splat(1))};
+}
+
 template <class Body>
 void with_activation(Activation kind, Body body) {
   using enum Activation;
@@ -29,6 +57,8 @@ void with_activation(Activation kind, Body body) {
       return body(std::integral_constant<Activation, swiglu>());
     case geglu:
       return body(std::integral_constant<Activation, geglu>());
+    case clamped_swiglu:
+      return body(std::integral_constant<Activation, clamped_swiglu>());
     case gelu_tanh:
       return body(std::integral_constant<Activation, gelu_tanh>());
     case gelu_erf:
@@ -39,9 +69,10 @@ void with_activation(Activation kind, Body body) {
 template <Activation kKind>
 void activate_row(const float* pre, float* out, int64_t hidden) {
   each_vector(hidden, [&](auto i) {
-    const V x = i.load(pre);
-    const V y = x * gate_of<kKind>(x).value;
-    i.store(inputs_per_output(kKind) == 2 ? y * i.load(pre + hidden) : y, out);
+    V y = first_factor<kKind>(i.load(pre)).value;
+    if constexpr (inputs_per_output(kKind) == 2)
+      y *= second_factor<kKind>(i.load(pre + hidden)).value;
+    i.store(y, out);
   });
 }
 
@@ -49,16 +80,15 @@ void activate_row(const float* pre, float* out, int64_t hidden) {
 template <Activation kKind>
 void activate_row_backward(float* pre, float* out, int64_t hidden) {
   each_vector(hidden, [&](auto i) {
-    const V x = i.load(pre);
     const V dout = i.load(out);
-    const Gate gate = gate_of<kKind>(x);
-    V y = x * gate.value;
-    V dx = dout * fma(x, gate.slope, gate.value);
+    const Factor first = first_factor<kKind>(i.load(pre));
+    V y = first.value;
+    V dx = dout * first.slope;
     if constexpr (inputs_per_output(kKind) == 2) {
-      const V value = i.load(pre + hidden);
-      i.store(dout * y, pre + hidden);
-      dx *= value;
-      y *= value;
+      const Factor second = second_factor<kKind>(i.load(pre + hidden));
+      i.store(dout * y * second.slope, pre + hidden);
+      dx *= second.value;
+      y *= second.value;
     }
     i.store(dx, pre);
     i.store(y, out);
@@ -90,5 +120,7 @@ void run(const kernel::MlpDownBackward& k) {
       }
     });
   });
-  if (k.dbias) run(kernel::ColumnSum{.x = k.pre, .out = k.dbias, .rows = k.rows, .columns = wide});
+  if (k.dbias)
+    run(kernel::ColumnSum{
+        .x = k.pre, .out = k.dbias, .rows = k.rows, .columns = wide, .groups = k.groups});
 }

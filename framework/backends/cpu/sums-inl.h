@@ -68,6 +68,14 @@ class BandSums {
 };
 
 void run(const kernel::ColumnSum& k) {
+  if (k.groups) {
+    return parallel_tasks(k.groups.count, [&](int64_t group) {
+      float* sum = k.out.as<float>() + group * k.columns;
+      if (!k.out.accumulate) std::fill_n(sum, k.columns, 0.0F);
+      for (int64_t r = k.groups.offsets[group]; r < k.groups.offsets[group + 1]; ++r)
+        copy_run(k.x.as<float>() + r * k.columns, sum, k.columns, true);
+    });
+  }
   const BandSums sums(k.rows, k.columns, k.out);
   parallel_for(sums.bands(), 32 * k.columns, [&](int64_t band) {
     float* sum = sums.start(band);

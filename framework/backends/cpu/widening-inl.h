@@ -1,8 +1,17 @@
 // Quantised weights as the float32 that they stand for, a few rows at a time. QLoRA multiplies them
 // so, since its gradients must be those of the dequantised model.
 
-/// Stands for q8_0 and q4_0 where a template wants the weights' type.
+/// Stands for any type of blocks where a template wants the weights' type.
 struct Blocks {};
+
+/// As a float32's exponent and fraction, the three bits are right but for the two smallest sizes.
+HWY_INLINE V widen_e2m1(hn::Vec<hn::RebindToSigned<Floats>> bits) {
+  const hn::RebindToSigned<Floats> ints;
+  const V size =
+      hn::BitCast(kFloats, hn::ShiftLeft<22>(bits & hn::Set(ints, 7)) + hn::Set(ints, 126 << 23));
+  return hn::CopySign(hn::Min(size, size + size - splat(1)),
+                      hn::BitCast(kFloats, hn::ShiftLeft<28>(bits)));
+}
 
 /// Widens the blocks of one row that cover `columns`.
 void widen_blocks(In matrix, int64_t width, int64_t row, Range columns, float* to) {
@@ -11,9 +20,11 @@ void widen_blocks(In matrix, int64_t width, int64_t row, Range columns, float* t
   const auto widen_all = [&]<class Block>(const Block* blocks) {
     for (int64_t b = first; b < end; ++b) {
       const Block& block = blocks[row * (width / kBlockWidth) + b];
-      const V scale = splat(static_cast<float>(std::bit_cast<Float16>(block.scale)));
+      constexpr bool kIsMx = std::is_same_v<Block, BlockMx>;
+      using Scale = std::conditional_t<kIsMx, BFloat16, Float16>;
+      const V scale = splat(static_cast<float>(std::bit_cast<Scale>(block.scale)));
       const auto put = [&](int64_t i, auto levels) {
-        hn::StoreU(scale * hn::ConvertTo(kFloats, levels), kFloats,
+        hn::StoreU(scale * (kIsMx ? widen_e2m1(levels) : hn::ConvertTo(kFloats, levels)), kFloats,
                    to + (b - first) * kBlockWidth + i);
       };
       if constexpr (std::is_same_v<Block, BlockQ8>) {
@@ -23,12 +34,14 @@ void widen_blocks(In matrix, int64_t width, int64_t row, Range columns, float* t
         for (int64_t i = 0; i < kBlockWidth / 2; i += kLanes) {
           const auto bytes =
               hn::PromoteTo(ints, hn::LoadU(hn::Rebind<uint8_t, Floats>(), block.nibbles + i));
-          put(i, (bytes & hn::Set(ints, 15)) - hn::Set(ints, 8));
-          put(i + kBlockWidth / 2, hn::ShiftRight<4>(bytes) - hn::Set(ints, 8));
+          const auto zero = hn::Set(ints, kIsMx ? 0 : 8);
+          put(i, (bytes & hn::Set(ints, 15)) - zero);
+          put(i + kBlockWidth / 2, hn::ShiftRight<4>(bytes) - zero);
         }
       }
     }
   };
+  if (matrix.dtype == DType::mxfp4) return widen_all(matrix.as<BlockMx>());
   matrix.dtype == DType::q8_0 ? widen_all(matrix.as<BlockQ8>()) : widen_all(matrix.as<BlockQ4>());
 }
 

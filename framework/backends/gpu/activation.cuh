@@ -13,6 +13,8 @@ void with_activation(Activation kind, Body body) {
       return body(std::integral_constant<A, A::swiglu>());
     case A::geglu:
       return body(std::integral_constant<A, A::geglu>());
+    case A::clamped_swiglu:
+      return body(std::integral_constant<A, A::clamped_swiglu>());
     case A::gelu_tanh:
       return body(std::integral_constant<A, A::gelu_tanh>());
     case A::gelu_erf:
@@ -52,6 +54,11 @@ BACKSPOOL_DEVICE Activated activate(float x) {
   if constexpr (kKind == Activation::swiglu) {
     const float gate = rising<T>(0.5F * x), y = x * gate;
     return {y, (y - y * gate) + gate};
+  } else if constexpr (kKind == Activation::clamped_swiglu) {
+    const bool is_past = x > kSwigluLimit;
+    const Activated silu =
+        activate<Activation::swiglu, T>((is_past ? kSwigluLimit : x) * kSwigluSteepness);
+    return {silu.value * (1 / kSwigluSteepness), is_past ? 0 : silu.slope};
   } else if constexpr (kKind == Activation::gelu_tanh || kKind == Activation::geglu) {
     constexpr float kLinear = 0.7978845608F, kCubic = kLinear * 0.044715F;
     const float gate = rising<T>(x * (x * x * kCubic + kLinear)), y = x * gate;
@@ -63,6 +70,14 @@ BACKSPOOL_DEVICE Activated activate(float x) {
   }
 }
 
+/// What a gated activation makes of its value.
+template <Activation kKind>
+BACKSPOOL_DEVICE Activated gated_value(float x) {
+  if constexpr (kKind != Activation::clamped_swiglu) return {x, 1};
+  const bool is_past = fabsf(x) > kSwigluLimit;
+  return {(is_past ? copysignf(kSwigluLimit, x) : x) + 1, is_past ? 0.0F : 1.0F};
+}
+
 /// For epilogues that learn the kind at run time. Only a gated one uses `value`. Both are rounded
 /// as if they had been stored, so that a pass that keeps them gets the same bits.
 BACKSPOOL_DEVICE float activated(Activation kind, float x, float value) {
@@ -72,6 +87,9 @@ BACKSPOOL_DEVICE float activated(Activation kind, float x, float value) {
       return activate<Activation::swiglu, bf16>(x).value * float(bf16(value));
     case Activation::geglu:
       return activate<Activation::geglu, bf16>(x).value * float(bf16(value));
+    case Activation::clamped_swiglu:
+      return activate<Activation::clamped_swiglu, bf16>(x).value *
+             gated_value<Activation::clamped_swiglu>(float(bf16(value))).value;
     case Activation::gelu_tanh:
       return activate<Activation::gelu_tanh, bf16>(x).value;
     case Activation::gelu_erf:
@@ -103,7 +121,7 @@ struct ActivationInputs {
   BACKSPOOL_DEVICE P output() const {
     float y[N];
 #pragma unroll
-    for (int j = 0; j < N; ++j) y[j] = activate<kKind, T>(parts[0][j]).value * factor(j);
+    for (int j = 0; j < N; ++j) y[j] = activate<kKind, T>(parts[0][j]).value * factor(j).value;
     return P::of(y);
   }
 
@@ -113,9 +131,9 @@ struct ActivationInputs {
 #pragma unroll
     for (int j = 0; j < N; ++j) {
       const Activated a = activate<kKind, T>(parts[0][j]);
-      y[j] = a.value * factor(j);
-      sums[0][j] += grads[0][j] = dout[j] * factor(j) * a.slope;
-      if constexpr (kParts == 2) sums[1][j] += grads[1][j] = dout[j] * a.value;
+      y[j] = a.value * factor(j).value;
+      sums[0][j] += grads[0][j] = dout[j] * factor(j).value * a.slope;
+      if constexpr (kParts == 2) sums[1][j] += grads[1][j] = dout[j] * a.value * factor(j).slope;
     }
 #pragma unroll
     for (int i = 0; i < kParts; ++i) parts[i] = P::of(grads[i]);
@@ -123,7 +141,9 @@ struct ActivationInputs {
   }
 
  private:
-  BACKSPOOL_DEVICE float factor(int j) const { return kParts == 2 ? parts[kParts - 1][j] : 1.0F; }
+  BACKSPOOL_DEVICE Activated factor(int j) const {
+    return kParts == 2 ? gated_value<kKind>(parts[kParts - 1][j]) : Activated{1, 0};
+  }
 };
 
 }  // namespace backspool::gpu

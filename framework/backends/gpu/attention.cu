@@ -253,6 +253,7 @@ bool prepare_cache(Gpu& gpu, const kernel::Attention& k, AttentionProblem& p) {
 void run(Gpu& gpu, const kernel::Attention& k) {
   if (k.batch * k.length == 0) return;
   AttentionProblem p = problem_of(k);
+  p.sinks = k.sinks;
   if (!k.key_cache) rotate_in_place(gpu, p, p, k.frequencies, 1, k.norm);
   if (k.key_cache && !prepare_cache(gpu, k, p)) return;
   if (!gpu.vendor->attention(gpu, p)) portable_attention(gpu, p);

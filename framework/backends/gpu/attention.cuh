@@ -60,6 +60,7 @@ struct AttentionProblem : QueriesKeysValues {
   int gqa_ratio;  ///< Query heads for each key head (grouped-query attention).
   float scale;    ///< Of the scores.
   kernel::Packing packing;
+  In sinks;  ///< Only forward has them.
 
   BACKSPOOL_DEVICE const kernel::Sequences::Entry& entry(int sequence) const {
     return sequences.table[first_sequence + sequence];

@@ -120,8 +120,11 @@ template <class T, int kWarps>
 BACKSPOOL_DEVICE void merge_warps(const Decode& k, int sequence, int head, int splits,
                                   const float* records, int stride, int column) {
   const int size = k.keys.size;
-  float row_max = kLowestScore, row_sum = 0, sum = 0;
+  const bool has_sink = k.sinks && blockIdx.y == 0;
+  const float sink = has_sink ? float(k.sinks.as<T>()[head]) * kLog2e : kLowestScore;
+  float row_max = sink, sum = 0;
   for (int w = 0; w < kWarps; ++w) row_max = fmaxf(row_max, records[w * stride + size]);
+  float row_sum = has_sink ? fast_exp2(sink - row_max) : 0;
   for (int w = 0; w < kWarps; ++w) {
     const float share = fast_exp2(records[w * stride + size] - row_max);
     row_sum += share * records[w * stride + size + 1];

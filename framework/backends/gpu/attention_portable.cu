@@ -131,7 +131,8 @@ __global__ void __launch_bounds__(kThreads)
     out.add(weights, same_rows(p.values, keys));
   }
   for (int i = 0; i < kMine; ++i) {
-    const float sum = warp_reduce(row_sum[i], Add(), kTile);
+    float sum = warp_reduce(row_sum[i], Add(), kTile);
+    if (p.sinks) sum += expf(load(p.sinks, queries.head) - row_max[i]);
     const int query = queries.first + my_row(i);
     out.scale(i, 1 / sum);
     if (p.log_sum_exp != nullptr && query < p.length && my_column(0) == 0) {

@@ -107,8 +107,8 @@ Expanded::Expanded(Gpu& gpu, In matrix, int64_t rows, int64_t width, DType dtype
 }
 
 void multiply_expanded(Gpu& gpu, const kernel::Matmul& k) {
-  const Expanded weights(gpu, k.b, k.b_transposed ? k.n : k.k, k.b_transposed ? k.k : k.n,
-                         k.a.dtype);
+  const Expanded weights(gpu, k.b, k.groups.count * (k.b_transposed ? k.n : k.k),
+                         k.b_transposed ? k.k : k.n, k.a.dtype);
   kernel::Matmul plain = k;
   plain.b = weights.array();
   run(gpu, plain);

@@ -14,10 +14,15 @@ using kernel::kMostBlockRows;
 template <class Body>
 void with_block_type(DType dtype, Body body) {
   if (dtype == DType::q8_0) return body(BlockQ8{});
+  if (dtype == DType::mxfp4) return body(BlockMx{});
   body(BlockQ4{});
 }
 
-BACKSPOOL_DEVICE float from_float16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+template <class Block>
+BACKSPOOL_DEVICE float block_scale(uint16_t bits) {
+  if constexpr (std::is_same_v<Block, BlockMx>) return from_pair(bits, 0);
+  return __half2float(__ushort_as_half(bits));
+}
 
 constexpr int kBrickRows = 8, kBrickWidth = 2 * kBlockWidth;
 
@@ -30,12 +35,12 @@ struct alignas(16) Brick {
   using Share = Pack<uint32_t, 2 * kWords>;
 
   Share shares[kBrickRows][kBlockWidth / 8];
-  uint32_t scales[kBrickRows];  ///< Two float16s.
+  uint32_t scales[kBrickRows];  ///< Of both blocks.
 };
 static_assert(sizeof(Brick<BlockQ8>) == 2 * kBrickRows * sizeof(BlockQ8));
 static_assert(sizeof(Brick<BlockQ4>) == 2 * kBrickRows * sizeof(BlockQ4));
 
-/// Eight neighbouring weights. In q8_0, byte i is level i plus 128. In q4_0, the levels plus 8 take
+/// Eight neighbouring weights. In q8_0, byte i is level i plus 128. Otherwise the nibbles take
 /// turns between the halves of the word.
 template <class Block>
 struct Octet {
@@ -72,10 +77,12 @@ struct Octet {
   }
 
   BACKSPOOL_DEVICE float operator[](int i) const {
+    if constexpr (std::is_same_v<Block, BlockMx>)
+      return block_scale<Block>(scale) * from_e2m1(words[0] >> (i / 2 * 4 + i % 2 * 16));
     const int level = kWords == 2
                           ? int((i < 4 ? words[0] : words[kWords - 1]) >> i % 4 * 8 & 255) - 128
                           : int(words[0] >> (i / 2 * 4 + i % 2 * 16) & 15) - 8;
-    return from_float16(scale) * level;
+    return block_scale<Block>(scale) * level;
   }
 };
 
@@ -83,6 +90,8 @@ struct Octet {
 BACKSPOOL_DEVICE float load_weight(In matrix, int64_t width, int64_t row, int64_t column) {
   if (!is_quantized(matrix.dtype)) return load(matrix, row * width + column);
   const int within = column % 8;
+  if (matrix.dtype == DType::mxfp4)
+    return Octet<BlockMx>::at(matrix, width, row, column - within)[within];
   return matrix.dtype == DType::q8_0
              ? Octet<BlockQ8>::at(matrix, width, row, column - within)[within]
              : Octet<BlockQ4>::at(matrix, width, row, column - within)[within];

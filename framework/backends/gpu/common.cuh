@@ -103,6 +103,7 @@ void with_type(DType dtype, Body body) {
     case DType::float8_e5m2:
     case DType::q8_0:
     case DType::q4_0:
+    case DType::mxfp4:
       reject_type(dtype);
   }
 }
@@ -122,6 +123,7 @@ void with_float_type(DType dtype, Body body) {
     case DType::float8_e5m2:
     case DType::q8_0:
     case DType::q4_0:
+    case DType::mxfp4:
       reject_type(dtype);
   }
 }
@@ -154,6 +156,7 @@ BACKSPOOL_DEVICE float load(In from, int64_t i) {
     case DType::float8_e5m2:
     case DType::q8_0:
     case DType::q4_0:
+    case DType::mxfp4:
       __builtin_unreachable();
   }
   __builtin_unreachable();
@@ -175,6 +178,7 @@ BACKSPOOL_DEVICE void store(Out to, int64_t i, float value) {
     case DType::float8_e5m2:
     case DType::q8_0:
     case DType::q4_0:
+    case DType::mxfp4:
       __builtin_unreachable();
   }
 }

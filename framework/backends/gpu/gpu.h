@@ -93,6 +93,12 @@ void run(Gpu& gpu, const kernel::Quantize& k);
 void run(Gpu& gpu, const kernel::QuantizedActivation& k);
 void run(Gpu& gpu, const kernel::Feed& k);
 void run(Gpu& gpu, const kernel::Sample& k);
+void run(Gpu& gpu, const kernel::SinksBackward& k);
+void run(Gpu& gpu, const kernel::Route& k);
+void run(Gpu& gpu, const kernel::RouteBackward& k);
+void run(Gpu& gpu, const kernel::Combine& k);
+void run(Gpu& gpu, const kernel::CombineBackward& k);
+void run(Gpu& gpu, const kernel::Balance& k);
 
 /// As `Backend::interleave`.
 bool interleave(Gpu& gpu, Out matrix, int64_t rows, int64_t columns);

@@ -1,6 +1,10 @@
 // The portable matrix products, for any type and layout: a tiled GEMM with split-K, and a GEMV.
+// Both also take groups.
+#include <utility>
+
 #include "framework/backends/gpu/adapter.cuh"
 #include "framework/backends/gpu/blocks.cuh"
+#include "framework/backends/gpu/groups.cuh"
 #include "framework/backends/gpu/vendor.h"
 
 namespace backspool::gpu {
@@ -97,15 +101,12 @@ BACKSPOOL_DEVICE void put_result(const kernel::Matmul& k, int64_t row, int64_t c
   write(k.c, row * k.n + column, k.bias ? sum + load(k.bias, column) : sum);
 }
 
-/// With `partial` this is split-K: blockIdx.y takes a part of the depth, and leaves its sums there.
+/// The tile at (top, side), over a part of the depth. With `partial`, its sums are left there.
 template <class T, class Weight>
-__global__ void __launch_bounds__(kThreads, 2) gemm(kernel::Matmul k, float* partial) {
+BACKSPOOL_DEVICE void multiply_tile(const kernel::Matmul& k, int64_t top, int64_t side,
+                                    int64_t begin, int64_t end, float* partial) {
   __shared__ __align__(16) Panel left, right;
-  pdl_wait();
   const Operand a{k.a, k.m, k.k, !k.a_transposed}, b{k.b, k.n, k.k, k.b_transposed};
-  const int64_t across = ceil_div(k.n, kSide), span = round_up(ceil_div(k.k, gridDim.y), kDepth);
-  const int64_t top = blockIdx.x / across * kSide, side = blockIdx.x % across * kSide;
-  const int64_t begin = blockIdx.y * span, end = begin + span < k.k ? begin + span : k.k;
   Sums sums;
   Fetched<T> next_a(a);
   Fetched<Weight> next_b(b);
@@ -133,6 +134,28 @@ __global__ void __launch_bounds__(kThreads, 2) gemm(kernel::Matmul k, float* par
   }
 }
 
+/// With `partial` this is split-K, in which blockIdx.y takes a part of the depth.
+template <class T, class Weight>
+__global__ void __launch_bounds__(kThreads, 2) gemm(kernel::Matmul k, float* partial) {
+  pdl_wait();
+  const int64_t across = ceil_div(k.n, kSide), span = round_up(ceil_div(k.k, gridDim.y), kDepth);
+  const int64_t begin = blockIdx.y * span, end = begin + span < k.k ? begin + span : k.k;
+  multiply_tile<T, Weight>(k, blockIdx.x / across * kSide, blockIdx.x % across * kSide, begin, end,
+                           partial);
+}
+
+/// For a weight's gradient, blockIdx.y is the group.
+template <class T, class Weight>
+__global__ void __launch_bounds__(kThreads) grouped_gemm(kernel::Matmul all) {
+  pdl_wait();
+  const int across = ceil_div(all.n, kSide), index = blockIdx.x / across;
+  const GroupTile tile = all.a_transposed ? GroupTile{int(blockIdx.y), index * kSide}
+                                          : GroupTile::find(all.groups, index, kSide);
+  if (tile.group < 0) return;
+  const kernel::Matmul k = all.of_group(tile.group);
+  multiply_tile<T, Weight>(k, tile.top, blockIdx.x % across * kSide, 0, k.k, nullptr);
+}
+
 __global__ void reduce_split_k(kernel::Matmul k, const float* partial, int splits) {
   pdl_wait();
   const int64_t i = thread_index();
@@ -142,15 +165,26 @@ __global__ void reduce_split_k(kernel::Matmul k, const float* partial, int split
   put_result(k, i / k.n, i % k.n, sum);
 }
 
-/// For decoding: a warp reads one row of the weights, once.
+/// For decoding: a warp reads one row of the weights, once. With groups, blockIdx.y picks a few
+/// rows of one.
+template <bool kIsGrouped>
 __global__ void gemv(kernel::Matmul k) {
   pdl_wait();
+  if constexpr (kIsGrouped) {
+    const GroupTile tile = GroupTile::find(k.groups, blockIdx.y, kMostGemvRows);
+    if (tile.group < 0) return;
+    k = k.of_group(tile.group);
+    k.a.skip(tile.top * k.k);
+    k.c.skip(tile.top * k.n);
+    k.m -= tile.top;
+  }
   const int64_t column = thread_index() / kWarp;
   if (column >= k.n) return;
   float sums[kMostGemvRows] = {};
 #pragma unroll 4
   for (int64_t p = threadIdx.x % kWarp; p < k.k; p += kWarp) {
-    const float weight = load(k.b, column * k.k + p);
+    const float weight =
+        kIsGrouped ? load_weight(k.b, k.k, column, p) : load(k.b, column * k.k + p);
 #pragma unroll
     for (int r = 0; r < kMostGemvRows; ++r)
       sums[r] += r < k.m ? load(k.a, r * k.k + p) * weight : 0;
@@ -162,29 +196,65 @@ __global__ void gemv(kernel::Matmul k) {
   }
 }
 
+/// Calls `body` with a value of each operand's type.
+template <class Body>
+void with_operand_types(const kernel::Matmul& k, Body body) {
+  with_type(k.a.dtype, [&]<class T>(T) {
+    with_float_type(k.b.dtype, [&]<class Weight>(Weight) {
+      if constexpr (std::is_same_v<T, float> || std::is_same_v<T, Weight>) {
+        body(T{}, Weight{});
+      } else {
+        reject_type(k.b.dtype);
+      }
+    });
+  });
+}
+
+void multiply_groups(Gpu& gpu, kernel::Matmul k) {
+  if (const kernel::LowRank term = std::exchange(k.adapter, {})) {
+    multiply_groups(gpu, k);
+    return multiply_groups(gpu, {.a = term.left,
+                                 .b = term.right.parts[0].matrix,
+                                 .c = {k.c, true},
+                                 .m = k.m,
+                                 .n = k.n,
+                                 .k = term.right.rank,
+                                 .b_transposed = !term.is_backward,
+                                 .groups = k.groups});
+  }
+  if (gpu.vendor->run(gpu, k)) return;
+  if (has_thin_groups(k)) {
+    Grid grid = grid_for(k.n * kWarp);
+    grid.blocks.y = most_tiles(k, kMostGemvRows);
+    return launch_kernel(gpu, gemv<true>, grid, k);
+  }
+  if (is_quantized(k.b.dtype)) return multiply_expanded(gpu, k);
+  const int64_t across = ceil_div(k.n, kSide);
+  const dim3 blocks = k.a_transposed ? dim3(ceil_div(k.m, kSide) * across, k.groups.count)
+                                     : dim3(most_tiles(k, kSide) * across);
+  with_operand_types(k, [&]<class T, class Weight>(T, Weight) {
+    launch_kernel(gpu, grouped_gemm<T, Weight>, {blocks, kThreads}, k);
+  });
+}
+
 }  // namespace
 
 void run(Gpu& gpu, const kernel::Matmul& k) {
+  if (k.groups) return multiply_groups(gpu, k);
   if (is_quantized(k.b.dtype) && (k.m > kMostBlockRows || !k.b_transposed))
     return multiply_expanded(gpu, k);
   if (gpu.vendor->run(gpu, k)) return;
   if (k.adapter) return run(gpu, after_term(gpu, k));
   if (is_quantized(k.b.dtype)) return multiply_blocks(gpu, k);
   if (k.m <= kMostGemvRows && k.b_transposed)
-    return launch_kernel(gpu, gemv, grid_for(k.n * kWarp), k);
+    return launch_kernel(gpu, gemv<false>, grid_for(k.n * kWarp), k);
   // A weight's gradient has few tiles and a great depth, so the depth is split too.
   const int64_t tiles = ceil_div(k.m, kSide) * ceil_div(k.n, kSide);
   const int splits = std::clamp<int64_t>(2 * gpu.multiprocessors / tiles, 1, ceil_div(k.k, 256));
   const Scratch<float> partial(gpu, splits > 1 ? splits * k.m * k.n : 0);
-  with_type(k.a.dtype, [&]<class T>(T) {
-    with_float_type(k.b.dtype, [&]<class Weight>(Weight) {
-      if constexpr (std::is_same_v<T, float> || std::is_same_v<T, Weight>) {
-        launch_kernel(gpu, gemm<T, Weight>, {dim3(tiles, splits), kThreads}, k,
-                      splits > 1 ? partial.data() : nullptr);
-      } else {
-        reject_type(k.b.dtype);
-      }
-    });
+  with_operand_types(k, [&]<class T, class Weight>(T, Weight) {
+    launch_kernel(gpu, gemm<T, Weight>, {dim3(tiles, splits), kThreads}, k,
+                  splits > 1 ? partial.data() : nullptr);
   });
   if (splits > 1)
     launch_kernel(gpu, reduce_split_k, grid_for(k.m * k.n), k, partial.data(), splits);

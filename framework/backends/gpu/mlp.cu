@@ -42,7 +42,7 @@ void run(Gpu& gpu, const kernel::MlpUp& arguments) {
   kernel::MlpUp k = arguments;
   const int64_t wide = k.hidden * inputs_per_output(k.activation);
   if (is_quantized(k.weight.dtype) && k.rows > kMostBlockRows) {
-    const Expanded weight(gpu, k.weight, wide, k.width, k.x.dtype);
+    const Expanded weight(gpu, k.weight, k.groups.count * wide, k.width, k.x.dtype);
     k.weight = weight.array();
     return run(gpu, k);  // The vendor may have a fused product for these.
   }
@@ -59,14 +59,19 @@ void run(Gpu& gpu, const kernel::MlpUp& arguments) {
 }
 
 void run(Gpu& gpu, const kernel::MlpDownBackward& arguments) {
-  if (gpu.vendor->run(gpu, arguments)) return;
   kernel::MlpDownBackward k = arguments;
+  const int64_t wide = k.hidden * inputs_per_output(k.activation);
+  if (k.groups && k.dbias) {
+    k.dbias = {};
+    run(gpu, k);
+    return run(gpu, kernel::ColumnSum{k.pre, arguments.dbias, k.rows, wide, k.groups});
+  }
+  if (gpu.vendor->run(gpu, k)) return;
   if (is_quantized(k.down_weight.dtype)) {
-    const Expanded weight(gpu, k.down_weight, k.width, k.hidden, k.dy.dtype);
+    const Expanded weight(gpu, k.down_weight, k.groups.count * k.width, k.hidden, k.dy.dtype);
     k.down_weight = weight.array();
     return run(gpu, k);
   }
-  const int64_t wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<char> temporary(gpu, k.out ? 0 : k.rows * k.hidden * size_of(k.dy.dtype));
   if (!k.out) k.out = {temporary.data(), k.dy.dtype};
   run(gpu, k.product(k.out));

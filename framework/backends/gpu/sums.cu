@@ -81,6 +81,18 @@ __global__ void finish(const float* partial, int64_t bands, int64_t columns, Tar
   write(out, column, total);
 }
 
+/// A thread adds up one column of one group.
+__global__ void group_sums(kernel::ColumnSum k) {
+  pdl_wait();
+  const int64_t column = thread_index(), group = blockIdx.y;
+  if (column >= k.columns) return;
+  float sum = 0;
+#pragma unroll 8
+  for (int64_t row = k.groups.offsets[group]; row < k.groups.offsets[group + 1]; ++row)
+    sum += load(k.x, row * k.columns + column);
+  write(k.out, group * k.columns + column, sum);
+}
+
 }  // namespace
 
 void finish_column_sums(Gpu& gpu, const float* partial, int64_t bands, int64_t columns,
@@ -102,6 +114,8 @@ void run(Gpu& gpu, const kernel::Sum& k) {
 }
 
 void run(Gpu& gpu, const kernel::ColumnSum& k) {
+  if (k.groups)
+    return launch_kernel(gpu, group_sums, {dim3(ceil_div(k.columns, 128), k.groups.count), 128}, k);
   with_packs(k.x.dtype, k.columns % 8 == 0 && is_aligned(k.x.data), [&]<class T>(T, auto n) {
     const int64_t across = ceil_div(k.columns, kWarp * n);
     const int64_t bands =

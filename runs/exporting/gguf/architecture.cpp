@@ -101,7 +101,10 @@ void Architecture::set_rope(const RopeSpec& rope) {
       set("rope.scaling.factor", static_cast<float>(rope.factor));
       break;
     case RopeSpec::Scaling::yarn:
-      if (rope.fast_turns != 32 || rope.slow_turns != 1 || !rope.truncates || rope.factor < 1) {
+      if (!rope.truncates && network_.truncates_yarn)
+        note("note: llama.cpp ignores YaRN's truncate, so far positions differ a little there");
+      if (rope.fast_turns != 32 || rope.slow_turns != 1 ||
+          !(rope.truncates || network_.truncates_yarn) || rope.factor < 1) {
         refuse(
             "llama.cpp's YaRN takes only the usual beta_fast, beta_slow and truncate, and a factor "
             "of at least 1; export this model as a folder");

@@ -41,6 +41,8 @@ TypeCodes codes_of(DType dtype) {
       return {8, 7};
     case DType::bfloat16:
       return {30, 32};
+    case DType::mxfp4:
+      return {39, 38};
     case DType::int32:
     case DType::float8_e4m3:
     case DType::float8_e5m2:
@@ -90,7 +92,8 @@ Layout::Layout(const Keys& keys, const std::vector<TensorEntry>& tensors) : head
     put(header, codes_of(dtype).tensor);
     put(header, bytes);
     starts.push_back(bytes);
-    bytes += aligned(bytes_of(dtype, shape.count()));
+    const int64_t spared = dtype == DType::mxfp4 ? shape.count() / kBlockWidth : 0;
+    bytes += aligned(bytes_of(dtype, shape.count()) - spared);  // Its scales are one byte here.
   }
   header.resize(aligned(std::ssize(header)));
   for (int64_t& start : starts) start += std::ssize(header);

@@ -1,6 +1,8 @@
 #include "runs/exporting/gguf/gguf.h"
 
-#include "framework/checkpoints/weights.h"
+#include <cstring>
+
+#include "framework/core/blocks.h"
 #include "framework/core/quantize.h"
 #include "framework/core/reporting.h"
 #include "models/decoder.h"
@@ -20,7 +22,7 @@ bool is_table(const std::string& name) {
 /// A tensor of the file, as rows of one of the model's.
 struct Source {
   const StoredTensor* tensor;
-  Range rows;
+  Range rows;  ///< Of each expert, if it has those.
   std::string name;
 };
 
@@ -33,18 +35,52 @@ std::vector<Source> sources_of(const DecoderSpec& spec, const std::vector<Stored
   for (const StoredTensor& tensor : tensors) {
     const std::vector<std::string>& parts = names.at(tensor.name);
     for (int64_t i = 0; i < std::ssize(parts); ++i)
-      sources.push_back({&tensor, Range{0, tensor.shape[0]}.share(i, std::ssize(parts)), parts[i]});
+      sources.push_back({&tensor,
+                         Range{0, tensor.height() / tensor.groups()}.share(i, std::ssize(parts)),
+                         parts[i]});
   }
   return sources;
 }
 
-TensorEntry entry_for(const Source& source, DType wanted, DType stored, bool adds_token) {
-  TensorEntry entry{source.name, source.tensor->shape.with(0, source.rows.count())};
-  if (entry.shape.rank() == 1 || entry.name == "position_embd.weight") return entry;
-  if (source.tensor->transposed) entry.shape = {entry.shape[1], entry.shape[0]};
+/// A whole tensor that is not transposed has the same order in both kinds of file.
+bool follows_file(const Source& source) {
+  const StoredTensor& tensor = *source.tensor;
+  return tensor.groups() == 1 && tensor.layout.step == 1 && source.rows.count() == tensor.height();
+}
+
+Shape shape_in_gguf(const Source& source) {
+  const StoredTensor& tensor = *source.tensor;
+  const int64_t rows = source.rows.count(), groups = tensor.groups();
+  if (groups > 1)
+    return tensor.is_matrix() ? Shape{groups, rows, tensor.width()} : Shape{groups, rows};
+  if (tensor.is_matrix()) return {rows, tensor.width()};
+  return tensor.shape.rank() > 1 ? Shape{tensor.shape[0], rows / tensor.shape[0]} : Shape{rows};
+}
+
+TensorEntry entry_for(const Source& source, const MergedWeights& weights, DType wanted,
+                      bool adds_token) {
+  const StoredTensor& tensor = *source.tensor;
+  TensorEntry entry{source.name, shape_in_gguf(source)};
+  if (!tensor.is_matrix() || tensor.parameter->stays_float) return entry;
   if (adds_token && is_table(entry.name)) entry.shape = entry.shape.with(0, entry.shape[0] + 1);
-  entry.dtype = weight_type(wanted, entry.shape[1], is_table(entry.name), stored);
+  const bool keeps_blocks =
+      tensor.parameter->is_mxfp4 && !weights.is_adapted(tensor) && wanted != DType::float32;
+  entry.dtype = keeps_blocks ? DType::mxfp4
+                             : weight_type(wanted, tensor.width(), is_table(entry.name),
+                                           weights.stored_type());
   return entry;
+}
+
+/// GGUF keeps only the exponent of an MXFP4 block's scale.
+void shorten_scales(std::vector<char>& bytes) {
+  char* to = bytes.data();
+  for (size_t at = 0; at < bytes.size(); at += sizeof(BlockMx)) {
+    BlockMx block{};
+    std::memcpy(&block, &bytes[at], sizeof block);
+    *to++ = static_cast<char>(block.scale >> 7);
+    to = std::ranges::copy(block.nibbles, to).out;
+  }
+  bytes.resize(to - bytes.data());
 }
 
 /// Writes one tensor's rows in turn.
@@ -58,6 +94,7 @@ class RowWriter {
     bytes_.resize(bytes_of(dtype_, count));
     (is_quantized(dtype_) ? quantize : convert_on_host)({values.data()}, {bytes_.data(), dtype_},
                                                         count);
+    if (dtype_ == DType::mxfp4) shorten_scales(bytes_);
     file_.write_at(at_, bytes_.data(), std::ssize(bytes_));
     at_ += std::ssize(bytes_);
   }
@@ -104,7 +141,7 @@ void write(const ModelSource& source, const MergedWeights& weights, DType dtype,
   std::vector<TensorEntry> entries;
   entries.reserve(tensors.size() + 1);
   for (const Source& tensor : tensors)
-    entries.push_back(entry_for(tensor, dtype, weights.stored_type(), vocabulary.adds_token));
+    entries.push_back(entry_for(tensor, weights, dtype, vocabulary.adds_token));
   if (!network.rope_divisors.empty())
     entries.push_back({"rope_freqs.weight", {std::ssize(network.rope_divisors)}});
   const Layout layout(keys, entries);
@@ -121,11 +158,13 @@ void write(const ModelSource& source, const MergedWeights& weights, DType dtype,
       write_table(weights, tensor, entries[i], write_rows);
       continue;
     }
-    const int64_t rows = tensors[i].rows.count();
-    std::vector<float> values = weights.read(tensor, tensors[i].rows, entries[i].dtype);
-    if (tensor.transposed) values = transposed(values, rows);
-    network.convert(entries[i].name, rows, values);
-    write_rows(values);
+    for (int64_t group = 0; group < tensor.groups(); ++group) {
+      const Range rows = tensors[i].rows.shifted(group * tensor.height() / tensor.groups());
+      std::vector<float> values = weights.read(tensor, rows, entries[i].dtype);
+      if (follows_file(tensors[i])) values = in_file_order(tensor, values);
+      network.convert(entries[i].name, rows.count(), values);
+      write_rows(values);
+    }
   }
   if (!network.rope_divisors.empty())
     RowWriter(file, layout.starts.back(), DType::float32)(network.rope_divisors);

@@ -36,8 +36,8 @@ struct Engine {
   std::string_view name;   ///< As BACKSPOOL_SIMD spells it.
   std::string_view extra;  ///< What it has beyond plain vectors, for people.
   bool is_supported = false;
-  Routine float32, bfloat16, float16;  ///< For x in float32, by the weights' type.
-  Routine q8_0, q4_0;                  ///< For x in RoundedSteps.
+  Routine float32, bfloat16, float16, mxfp4;  ///< For x in float32, by the weights' type.
+  Routine q8_0, q4_0;                         ///< For x in RoundedSteps.
   int64_t most_steps = 64;  ///< Of a job with many rows, so that its panel stays in the cache.
 
   // The rest are null without bfloat16 instructions. Depths are padded with zeros to whole steps.

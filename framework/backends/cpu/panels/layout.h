@@ -7,7 +7,7 @@
 //
 //   float32, float16   one weight
 //   bfloat16           two weights
-//   q8_0, q4_0         first the block's scale, and then four of its bytes at a time. q8_0's levels
+//   blocks             first the block's scale, and then four of its bytes at a time. q8_0's levels
 //                      are raised by 128, since x86 multiplies unsigned bytes by signed ones.
 //
 // A panel has the size of the rows that it came from, so a matrix is interleaved where it lies.
@@ -23,6 +23,11 @@ namespace backspool::cpu::panels {
 constexpr int64_t kWidth = 32, kDepth = kBlockWidth, kBand = 64;
 
 constexpr int64_t step_bytes(DType weights) { return bytes_of(weights, kWidth * kDepth); }
+
+/// The products with these are of integers. MXFP4 is how a model is published, so x stays exact.
+constexpr bool has_integers(DType weights) {
+  return weights == DType::q8_0 || weights == DType::q4_0;
+}
 
 /// One step of a row of x, rounded for an integer product.
 struct RoundedStep {

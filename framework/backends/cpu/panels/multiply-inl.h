@@ -1,6 +1,6 @@
 // The one loop that multiplies a panel, for every type and any number of rows. It is included once
 // for each family of instructions, after that family's vectors: `F` and `I` of kLanes floats and
-// ints, `fma`, `widen_halves` and the integer dot product `Dot`.
+// ints, `fma`, `widen_halves`, `widen_e2m1` and the integer dot product `Dot`.
 //
 // The weights stand still. Eight units of kGroup vectors are loaded and decoded into registers, and
 // then each row of x passes by: it broadcasts its own eight units, and adds the result to its sums,
@@ -29,7 +29,8 @@ struct WidenedFloats {
   static constexpr int64_t kLeftBytes = kDepth * 4, kParts = kDepth / kUnits;
   using Unit = F;
 
-  static HWY_INLINE F weights(const char* step, int64_t p, int64_t column) {
+  static HWY_INLINE F weights(const char* step, int64_t part, int64_t p, int64_t column) {
+    step += part * (step_bytes(kType) / kParts);
     if constexpr (kType == DType::float32) return load<F>(step + (p * kWidth + column) * 4);
     if constexpr (kType == DType::float16) return widen_halves(step + (p * kWidth + column) * 2);
     const I pairs = load<I>(step + (p / 2 * kWidth + column) * 4);
@@ -42,13 +43,28 @@ struct WidenedFloats {
   static HWY_INLINE F end(const char* /*row*/, F sums, F part, F /*scales*/) { return sums + part; }
 };
 
+/// MXFP4 against float32.
+struct TinyFloats : WidenedFloats<DType::mxfp4> {
+  static HWY_INLINE F weights(const char* step, int64_t part, int64_t p, int64_t column) {
+    const I nibbles = load<I>(step + kWidth * 2 + ((part % 2 * 2 + p / 4) * kWidth + column) * 4);
+    return widen_e2m1(nibbles >> static_cast<int>(part / 2 * 4) >> static_cast<int>(p % 4 * 8));
+  }
+  static HWY_INLINE F scales(const char* step, int64_t column) {
+    using Halves = uint16_t __attribute__((vector_size(sizeof(F) / 2)));
+    return (F)(__builtin_convertvector(load<Halves>(step + column * 2), I) << 16);
+  }
+  static HWY_INLINE F end(const char* /*row*/, F sums, F part, F scales) {
+    return fma(part, scales, sums);
+  }
+};
+
 template <DType kType>
 struct Integers {
   static constexpr DType kWeights = kType;
   static constexpr int64_t kLeftBytes = sizeof(RoundedStep), kParts = 1;
   using Unit = I;
 
-  static HWY_INLINE I weights(const char* step, int64_t p, int64_t column) {
+  static HWY_INLINE I weights(const char* step, int64_t /*part*/, int64_t p, int64_t column) {
     const char* levels = step + kWidth * 2 + column * 4;
     if constexpr (kType == DType::q8_0)
       return Dot<kType>::weights(load<I>(levels + p * kWidth * 4));
@@ -112,14 +128,13 @@ HWY_INLINE void multiply_band(const char* left, const char* right, int64_t steps
         __builtin_prefetch(at + kNearAhead);
         __builtin_prefetch(at + kFarAhead, 0, 2);
       }
-      const char* units = right + part * (kStepBytes / Format::kParts);
       typename Format::Unit weights[kUnits][kGroup];
       F scales[kGroup];
 #pragma GCC unroll 16
       for (int i = 0; i < kUnits * kGroup; ++i) {
         const int p = i / kGroup, v = i % kGroup;
-        weights[p][v] = Format::weights(units, p, (first + v) * kLanes);
-        if (p == 0) scales[v] = Format::scales(units, (first + v) * kLanes);
+        weights[p][v] = Format::weights(right, part, p, (first + v) * kLanes);
+        if (p == 0) scales[v] = Format::scales(right, (first + v) * kLanes);
       }
       const char* row = left + part * kUnits * 4;
       int64_t r = 0;

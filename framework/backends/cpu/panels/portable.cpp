@@ -21,6 +21,14 @@ using I = int32_t __attribute__((vector_size(16)));
 using Bytes = int8_t __attribute__((vector_size(16)));
 constexpr int kLanes = 4;
 
+/// Of each lane's lowest four bits. As a float32's exponent and fraction, three of them are right
+/// but for the two smallest sizes.
+HWY_INLINE F widen_e2m1(I bits) {
+  const auto size = (F)(((bits & 7) << 22) + (126 << 23));
+  const I is_small = (bits & 6) == 0;
+  return (F)(((I)(size + size - 1) & is_small) | ((I)size & ~is_small) | (bits & 8) << 28);
+}
+
 /// For instructions that take two signed operands.
 template <DType kType>
 struct SignedDot {
@@ -111,6 +119,7 @@ Engine portable_engine() {
           .float32 = multiply<WidenedFloats<DType::float32>>,
           .bfloat16 = multiply<WidenedFloats<DType::bfloat16>>,
           .float16 = multiply<WidenedFloats<DType::float16>>,
+          .mxfp4 = multiply<TinyFloats>,
           .q8_0 = multiply<Integers<DType::q8_0>>,
           .q4_0 = multiply<Integers<DType::q4_0>>};
 }
@@ -123,6 +132,7 @@ std::vector<Engine> native_engines() {
                      .float32 = multiply<WidenedFloats<DType::float32>>,
                      .bfloat16 = multiply<WidenedFloats<DType::bfloat16>>,
                      .float16 = multiply<WidenedFloats<DType::float16>>,
+                     .mxfp4 = multiply<TinyFloats>,
                      .q8_0 = multiply<Integers<DType::q8_0>>,
                      .q4_0 = multiply<Integers<DType::q4_0>>};
   Engine dot = plain;

@@ -54,12 +54,13 @@ class PanelProduct {
   PanelProduct(const kernel::Matmul& k, Result c)
       : k_(k),
         c_(c),
-        expands_(is_quantized(k.b.dtype) && engine_.expand_blocks != nullptr && k.m >= 32),
+        expands_(panels::has_integers(k.b.dtype) && engine_.expand_blocks != nullptr && k.m >= 32),
         in_pairs_(expands_ || rounds(k)),
         steps_(ceil_div(k.k, kDepth)),
-        row_bytes_(steps_ * (in_pairs_                 ? kDepth * 2
-                             : is_quantized(k.b.dtype) ? int64_t{sizeof(panels::RoundedStep)}
-                                                       : kDepth * 4)),
+        row_bytes_(steps_ * (in_pairs_ ? kDepth * 2
+                             : panels::has_integers(k.b.dtype)
+                                 ? int64_t{sizeof(panels::RoundedStep)}
+                                 : kDepth * 4)),
         bands_(k.m * row_bytes_ / 4 + kBand * kDepth) {
     require(!is_quantized(k.b.dtype) || (k.b_transposed && !k.a_transposed && k.k % kDepth == 0),
             "Matmul: {} weights must be stored as [n, k], in whole blocks", name_of(k.b.dtype));
@@ -109,7 +110,7 @@ class PanelProduct {
     const panels::Lines x{corner, line, element, rows, depth.count()};
     char* to = band_of(first) + steps.first * rows * (row_bytes_ / steps_);
     if (in_pairs_) return engine_.round_band(x, to);
-    if (!is_quantized(k_.b.dtype)) return fill_band<std::array<float, kDepth>>(x, to);
+    if (!panels::has_integers(k_.b.dtype)) return fill_band<std::array<float, kDepth>>(x, to);
     fill_band<panels::RoundedStep>(x, to, k_.b.dtype == DType::q8_0 ? 128 : 8);
   }
 
@@ -126,6 +127,8 @@ class PanelProduct {
         return engine_.q8_0;
       case DType::q4_0:
         return engine_.q4_0;
+      case DType::mxfp4:
+        return engine_.mxfp4;
       case DType::int32:
       case DType::float8_e4m3:
       case DType::float8_e5m2:

@@ -25,6 +25,11 @@ HWY_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 HWY_INLINE F widen_halves(const char* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
+/// Of each lane's lowest four bits.
+HWY_INLINE F widen_e2m1(I bits) {
+  const F sizes = _mm256_permutevar8x32_ps(F{0, 0.5, 1, 1.5, 2, 3, 4, 6}, (__m256i)bits);
+  return (F)((I)sizes | (bits & 8) << 28);
+}
 
 namespace plain {
 
@@ -94,6 +99,10 @@ HWY_INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 HWY_INLINE F widen_halves(const char* from) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
+HWY_INLINE F widen_e2m1(I bits) {
+  return _mm512_maskz_permutexvar_ps(
+      0xffff, (__m512i)bits, F{0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6});
+}
 
 template <DType kType>
 struct Dot {
@@ -114,8 +123,8 @@ struct Pairs {
   static constexpr int64_t kLeftBytes = kDepth * 2, kParts = kDepth / 2 / kUnits;
   using Unit = F;
 
-  static HWY_INLINE F weights(const char* step, int64_t p, int64_t column) {
-    return load<F>(step + (p * kWidth + column) * 4);
+  static HWY_INLINE F weights(const char* step, int64_t part, int64_t p, int64_t column) {
+    return load<F>(step + ((part * kUnits + p) * kWidth + column) * 4);
   }
   static HWY_INLINE F scales(const char* /*step*/, int64_t /*column*/) { return F{}; }
   static HWY_INLINE F input(const char* unit) { return (F)splat(load<int32_t>(unit)); }
@@ -151,6 +160,7 @@ std::vector<Engine> native_engines() {
                     .float32 = plain::multiply<plain::WidenedFloats<float32>>,
                     .bfloat16 = plain::multiply<plain::WidenedFloats<bfloat16>>,
                     .float16 = plain::multiply<plain::WidenedFloats<float16>>,
+                    .mxfp4 = plain::multiply<plain::TinyFloats>,
                     .q8_0 = plain::multiply<plain::Integers<q8_0>>,
                     .q4_0 = plain::multiply<plain::Integers<q4_0>>};
   const auto extended = [](Engine base, std::string_view name, std::string_view extra, bool has) {
@@ -171,6 +181,7 @@ std::vector<Engine> native_engines() {
   avx512.float32 = zmm::multiply<zmm::WidenedFloats<float32>>;
   avx512.bfloat16 = zmm::multiply<zmm::WidenedFloats<bfloat16>>;
   avx512.float16 = zmm::multiply<zmm::WidenedFloats<float16>>;
+  avx512.mxfp4 = zmm::multiply<zmm::TinyFloats>;
 
   Engine avx512_vnni =
       extended(avx512, "avx512-vnni", "VNNI", __builtin_cpu_supports("avx512vnni"));

@@ -28,6 +28,7 @@ cudaDataType_t type_of(DType dtype) {
     case DType::int32:
     case DType::q8_0:
     case DType::q4_0:
+    case DType::mxfp4:
       reject_type(dtype);
   }
   __builtin_unreachable();

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads, kResident<Block, kInputTiles>)
     for (int brick = 0; brick < kSpanColumns / kBrickWidth; ++brick) {
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
-        const Levels levels(stage.weights[warp], brick, which);
+        const Levels levels = Levels::of(stage.weights[warp], brick, which);
         const int column = brick * kBrickWidth + which * kBlockWidth + 8 * c;
 #pragma unroll
         for (int i = 0; i < kInputTiles; ++i)
@@ -152,16 +152,7 @@ bool try_blocks(Gpu& gpu, const kernel::Matmul& k, const Activation* activation)
       k.k > 1 << 22 || k.n > 1 << 29 || outputs % kBrickRows != 0 || !is_aligned(k.a.data)) {
     return false;
   }
-  const Product product{.x = k.a.as<bf16>(),
-                        .bias = k.bias.as<bf16>(),
-                        .weights = k.b,
-                        .out = k.c,
-                        .rows = int(k.m),
-                        .weight_rows = int(k.n),
-                        .depth = int(k.k),
-                        .pairs = int(round_up(k.n / 2, kBrickRows)),
-                        .is_activated = activation != nullptr,
-                        .activation = activation != nullptr ? *activation : Activation{}};
+  const Product product = Product::of(k, activation);
   if (k.m <= kInputRows) return blocks::try_gemv(gpu, product);
   bool fits = false;
   with_block_type(k.b.dtype,

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, 3) block_gemv(const __grid_constant_
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kOwn / kBlockWidth; ++i)
-        Levels(ring[stage], i / 2, i % 2).multiply(sums, x[i]);
+        Levels::of(ring[stage], i / 2, i % 2).multiply(sums, x[i]);
       load_inputs(column + kStep < k.depth ? column + kStep : warp * kOwn);
       __syncwarp();
       fetch(stage);

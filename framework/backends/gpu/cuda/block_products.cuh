@@ -28,6 +28,18 @@ struct Product {
   bool is_activated;
   Activation activation;
 
+  static Product of(const kernel::Matmul& k, const Activation* activation) {
+    return {.x = k.a.as<bf16>(),
+            .bias = k.bias.as<bf16>(),
+            .weights = k.b,
+            .out = k.c,
+            .rows = int(k.m),
+            .weight_rows = int(k.n),
+            .depth = int(k.k),
+            .pairs = int(round_up(k.n / 2, kBrickRows)),
+            .is_activated = activation != nullptr,
+            .activation = activation != nullptr ? *activation : Activation{}};
+  }
   __host__ __device__ int tiles() const { return pairs / kBrickRows; }
 
   /// Takes a pair's whole sums with a row of x.
@@ -81,20 +93,23 @@ struct Span {
 /// A lane's part of one block of each of a tile's rows, as two left operands.
 class Levels {
  public:
-  template <class Block, int kBricks>
-  BACKSPOOL_DEVICE Levels(const Span<Block, kBricks>& span, int index, int which) {
-    const int g = threadIdx.x % kWarp / 4;
+  /// From the lane's share of a brick of each strip, and its row's scales.
+  template <class Block>
+  BACKSPOOL_DEVICE Levels(Block /*type*/, const typename Brick<Block>::Share (&shares)[2],
+                          const uint32_t (&scales)[2], int which) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Brick<Block>& brick = span.bricks[r][index];
-      const auto share = brick.shares[g][threadIdx.x % 4];
-      scales_[r] = from_float16(brick.scales[g] >> 16 * which);
+      const auto share = shares[r];
+      scales_[r] = block_scale<Block>(scales[r] >> 16 * which);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if constexpr (std::is_same_v<Block, BlockQ8>) {
           const uint32_t bytes = share.words[2 * which + i];
           words_[i][r] = centred(__byte_perm(bytes, 0, 0x4140), 1, 128);
           words_[i][2 + r] = centred(__byte_perm(bytes, 0, 0x4342), 1, 128);
+        } else if constexpr (std::is_same_v<Block, BlockMx>) {
+          words_[i][r] = from_tiny_floats(share.words[which] >> 8 * i);
+          words_[i][2 + r] = from_tiny_floats(share.words[which] >> (8 * i + 4));
         } else {
           const uint32_t nibbles = share.words[which] >> 8 * i;
           words_[i][r] = centred(nibbles & 0x000f000f, 1, 8);
@@ -102,6 +117,16 @@ class Levels {
         }
       }
     }
+  }
+
+  template <class Block, int kBricks>
+  BACKSPOOL_DEVICE static Levels of(const Span<Block, kBricks>& span, int index, int which) {
+    const int g = threadIdx.x % kWarp / 4, c = threadIdx.x % 4;
+    const Brick<Block>&first = span.bricks[0][index], &second = span.bricks[1][index];
+    return {Block{},
+            {first.shares[g][c], second.shares[g][c]},
+            {first.scales[g], second.scales[g]},
+            which};
   }
 
   /// sums[16, 8] += these weights times eight rows of x.
@@ -123,6 +148,12 @@ class Levels {
         : "=r"(pair)
         : "r"(bytes), "r"(twice(0x1p127F / step)), "r"(twice(-middle / kLevelUnit)));
     return pair;
+  }
+
+  /// Of the lowest nibble in each half of a word. As the lowest bits of a bfloat16's exponent and
+  /// the highest of its fraction, a level is 2^-126 of itself.
+  BACKSPOOL_DEVICE static uint32_t from_tiny_floats(uint32_t word) {
+    return centred((word << 6 & 0x01c001c0) | (word << 12 & 0x80008000), 128, 0);
   }
 
   uint32_t words_[2][4];

@@ -87,7 +87,8 @@ class OnlineSoftmax {
   BACKSPOOL_DEVICE void store(Sums<P, P::kWidth>& sums, const Heads& to, const Assignment& mine) {
 #pragma unroll
     for (int r = 0; r < P::kRows; ++r) {
-      const float sum = warp_reduce(sum_[r], Add(), 4);
+      float sum = warp_reduce(sum_[r], Add(), 4);
+      if (p_.sinks) sum += fast_exp2(float(p_.sinks.as<bf16>()[mine.head]) * kLog2e - max_[r]);
       const int query = mine.own_first + P::row_in(r);
       if (p_.log_sum_exp != nullptr && query < p_.length && threadIdx.x % 4 == 0) {
         p_.log_sum_exp[p_.statistic(mine.sequence, mine.head, query)] =

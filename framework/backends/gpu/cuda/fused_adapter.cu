@@ -1,44 +1,11 @@
 // Hopper's product with an adapter. The adapter's term is a little more depth (see fused_gemm.cuh),
 // so the result is written once. As a product of its own, the term would write it, and the main
 // product would read it and write it again.
-#include "framework/backends/gpu/cuda/fused_gemm.cuh"
+#include "framework/backends/gpu/cuda/fused_store.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 
 namespace backspool::gpu {
 namespace fused {
-
-/// Adds the bias, and stores. A warp takes whole rows of the tile.
-template <bool kIsBackward>
-struct Store {
-  static constexpr bool kNMajor = kIsBackward;
-  const bf16* bias;
-  bf16* out;
-  int rows, columns;
-
-  BACKSPOOL_DEVICE int first_weight(int tile, int half) const {
-    return tile * kColumns + half * (kColumns / 2);
-  }
-
-  BACKSPOOL_DEVICE void run(TileIndex at, ResultTile tile, int thread) const {
-    using Eight = Pack<bf16, 8>;
-    constexpr int kAhead = 8;
-    const int within = thread % kWarp * 8, column = at.column * kColumns + within;
-    if (column >= columns) return;
-    const Eight shift = bias != nullptr ? Eight::at(bias, column) : Eight{};
-    const int top = at.row * kRows, height = min(kRows, rows - top);
-    bf16* corner = out + int64_t{top} * columns + column;
-    for (int first = thread / kWarp; first < height; first += kAhead * kEpilogueWarps) {
-      Eight batch[kAhead];
-#pragma unroll
-      for (int a = 0; a < kAhead; ++a)
-        batch[a] = load_shared(tile.chunk((first + a * kEpilogueWarps) % kRows, within));
-#pragma unroll
-      for (int a = 0, r = first; a < kAhead; ++a, r += kEpilogueWarps) {
-        if (r < height) store_whole(corner + r * columns, add_pairs(batch[a], shift));
-      }
-    }
-  }
-};
 
 /// Times are in the unit of one cluster's tile of depth 1. cuBLASLt is a little faster, and has
 /// tiles that leave no wave half empty, which a deep product gains more from than it pays for the

@@ -15,6 +15,9 @@
 //
 // An adapter's low-rank term is only a little more depth, so it takes the last steps of each tile.
 //
+// In a grouped product, each group's rows have tiles of their own, and each role walks the offsets
+// as it goes. For a weight's gradient the groups are runs of the depth instead (`kGroupsDepth`).
+//
 // An Epilogue says whether the weights are stored as [depth, columns] (`kNMajor`), where each half
 // of a tile's weights starts (`first_weight`), and what its warps do with a tile (`run`).
 #pragma once
@@ -60,24 +63,34 @@ struct Operands {
   Term terms[2];
   int rows;
   int across;  ///< Tiles in a row of the result.
+  kernel::Groups groups;
 };
 
 /// A tile of the result. Clusters go down eight rows of clusters before they move right, so that
 /// the tiles in progress at one time share both operands in the L2 cache.
 struct TileIndex {
-  int row, column;
+  int top, height, column, group;  ///< `height` may be 0 or less, beside a cluster's last tile.
 
   BACKSPOOL_PORTABLE static int count(const Operands& o) {
     return ceil_div(o.rows, 2 * kRows) * o.across;
   }
-  BACKSPOOL_DEVICE TileIndex(const Operands& o, int index) {
+  /// Among the tiles of `rows` rows from `first_row` on.
+  BACKSPOOL_DEVICE TileIndex(int first_row, int rows, int across, int index, int of_group)
+      : group(of_group) {
     constexpr int kBand = 8;
-    const int first = index / (kBand * o.across) * kBand, within = index - first * o.across;
-    const int height = min(kBand, (o.rows + 2 * kRows - 1) / (2 * kRows) - first);
-    row = (first + within % height) * 2 + blockIdx.x % 2;
-    column = within / height;
+    const int first = index / (kBand * across) * kBand, within = index - first * across;
+    const int down = min(kBand, (rows + 2 * kRows - 1) / (2 * kRows) - first);
+    const int row = ((first + within % down) * 2 + blockIdx.x % 2) * kRows;
+    top = first_row + row;
+    height = min(kRows, rows - row);
+    column = within / down;
   }
 };
+
+template <class Epilogue>
+concept GroupsDepth = Epilogue::kGroupsDepth;
+template <class Epilogue>
+concept TakesRegisters = Epilogue::kTakesRegisters;
 
 #if BACKSPOOL_HOPPER
 
@@ -105,21 +118,31 @@ class Pipeline {
     Cursor ring;
     each_tile([&](TileIndex at, int /*number*/) {
       const int weight = epilogue_.first_weight(at.column, half);
-      for (int step = 0; step < steps_; ++step, ring.advance()) {
-        const bool is_second = step >= o_.terms[0].steps;
+      const int steps = steps_of(at), first = first_depth(at);
+      // A group's weights are the third axis of their array.
+      const int stack = GroupsDepth<Epilogue> ? 0 : at.group;
+      for (int step = 0; step < steps; ++step, ring.advance()) {
+        const bool is_second = !GroupsDepth<Epilogue> && step >= o_.terms[0].steps;
         const Term& term = o_.terms[is_second];
-        const int p = (step - is_second * o_.terms[0].steps) * kDepth;
+        const int p = first + (step - is_second * o_.terms[0].steps) * kDepth;
         // A multicast writes to both blocks, so the consumers of both must have left the stage.
         empty(ring.stage).wait(ring.phase - 1);
         const Mbarrier done = full(ring.stage);
         done.arrive_and_expect(kStageBytes);
-        tma_load(inputs(ring.stage).address, term.inputs, done, p, at.row * kRows);
+        const uint32_t left = inputs(ring.stage).address;
+        if constexpr (GroupsDepth<Epilogue>) {
+          tma_load(left, term.inputs, done, at.top, p);
+          tma_load(left + InputTile::kPanelBytes, term.inputs, done, at.top + 64, p);
+        } else {
+          tma_load(left, term.inputs, done, p, at.top);
+        }
         const uint32_t to = weights(ring.stage).address + half * WeightTile::kBytes / 2;
         if constexpr (Epilogue::kNMajor) {
-          tma_load_multicast(to, term.weights, done, weight, p);
-          tma_load_multicast(to + WeightTile::kPanelBytes, term.weights, done, weight + 64, p);
+          tma_load_multicast(to, term.weights, done, weight, p, stack);
+          tma_load_multicast(to + WeightTile::kPanelBytes, term.weights, done, weight + 64, p,
+                             stack);
         } else {
-          tma_load_multicast(to, term.weights, done, p, weight);
+          tma_load_multicast(to, term.weights, done, p, weight, stack);
         }
       }
     });
@@ -133,16 +156,20 @@ class Pipeline {
     Cursor ring;
     // The first wgmma ignores these zeros. Without them, CUDA 12 runs the wgmmas one at a time.
     float sums[kColumns / 2] = {};
-    each_tile([&](TileIndex /*at*/, int number) {
+    each_tile([&](TileIndex at, int number) {
+      const int steps = steps_of(at);
       int previous = 0;
-      for (int step = 0; step < steps_; ++step, previous = ring.stage, ring.advance()) {
+      for (int step = 0; step < steps; ++step, previous = ring.stage, ring.advance()) {
         full(ring.stage).wait(ring.phase);
         wgmma_fence();
 #pragma unroll
         for (int p = 0; p < kDepth; p += 16) {
           const WeightTile b = weights(ring.stage);
-          wgmma_ss<kColumns, false, Epilogue::kNMajor>(
-              sums, inputs(ring.stage).descriptor(warpgroup * 64, p),
+          const InputTile a = inputs(ring.stage);
+          wgmma_ss<kColumns, GroupsDepth<Epilogue>, Epilogue::kNMajor>(
+              sums,
+              GroupsDepth<Epilogue> ? a.descriptor(p, warpgroup * 64)
+                                    : a.descriptor(warpgroup * 64, p),
               Epilogue::kNMajor ? b.descriptor(p, 0) : b.descriptor(0, p), step > 0 || p > 0);
         }
         wgmma_commit();
@@ -153,19 +180,16 @@ class Pipeline {
       wgmma_wait<0>();
       fence_registers(sums);
       release(previous);
-      result_empty().wait(number - 1);
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; i += 8) {
-        const uint32_t pairs[4] = {
-            pack_pair(sums[i], sums[i + 1]), pack_pair(sums[i + 2], sums[i + 3]),
-            pack_pair(sums[i + 4], sums[i + 5]), pack_pair(sums[i + 6], sums[i + 7])};
-        stmatrix(pairs, result(), warpgroup * 64 + threadIdx.x % kWarpgroup / kWarp * 16, 2 * i);
+      if constexpr (TakesRegisters<Epilogue>) {
+        epilogue_.take(at, sums);
+      } else {
+        hand_over(sums, warpgroup, number);
       }
-      result_full().arrive();
     });
   }
 
   BACKSPOOL_DEVICE void run_epilogue() const {
+    if (TakesRegisters<Epilogue>) return;
     each_tile([&](TileIndex at, int number) {
       result_full().wait(number);
       epilogue_.run(at, result(), threadIdx.x - 2 * kWarpgroup);
@@ -175,7 +199,8 @@ class Pipeline {
 
  private:
   static constexpr int kDepth = kDepthOf<Epilogue>;
-  using InputTile = SharedTile<kRows, kDepth>;
+  using InputTile = std::conditional_t<GroupsDepth<Epilogue>, SharedTile<kDepth, kRows>,
+                                       SharedTile<kRows, kDepth>>;
   using WeightTile = std::conditional_t<Epilogue::kNMajor, SharedTile<kDepth, kColumns>,
                                         SharedTile<kColumns, kDepth>>;
   static constexpr int kStageBytes = InputTile::kBytes + WeightTile::kBytes;
@@ -192,10 +217,45 @@ class Pipeline {
 
   template <class Body>
   BACKSPOOL_DEVICE void each_tile(Body body) const {
-    const int count = TileIndex::count(o_);
-    for (int index = blockIdx.x / 2, number = 0; index < count; index += gridDim.x / 2, ++number) {
-      body(TileIndex(o_, index), number);
+    const bool has_runs = !GroupsDepth<Epilogue> && o_.groups;
+    int group = 0, index = blockIdx.x / 2;  // Among that group's tiles.
+    for (int number = 0; group < o_.groups.count;) {
+      const int first = has_runs ? o_.groups.offsets[group] : 0;
+      const int rows = has_runs ? o_.groups.offsets[group + 1] - first : o_.rows;
+      const int tiles = (rows + 2 * kRows - 1) / (2 * kRows) * o_.across;
+      if (index < tiles) {
+        body(TileIndex(first, rows, o_.across, index, group), number++);
+        index += gridDim.x / 2;
+      } else {
+        index -= tiles;
+        ++group;
+      }
     }
+  }
+
+  // An empty group's gradient is one step from before the operands' start, where TMA gives zeros.
+  BACKSPOOL_DEVICE int depth_of(TileIndex at) const {
+    return o_.groups.offsets[at.group + 1] - o_.groups.offsets[at.group];
+  }
+  BACKSPOOL_DEVICE int steps_of(TileIndex at) const {
+    return GroupsDepth<Epilogue> ? max(depth_of(at) / kDepth, 1) : steps_;
+  }
+  BACKSPOOL_DEVICE int first_depth(TileIndex at) const {
+    if (!GroupsDepth<Epilogue>) return 0;
+    return depth_of(at) > 0 ? o_.groups.offsets[at.group] : -kDepth;
+  }
+
+  BACKSPOOL_DEVICE void hand_over(const float (&sums)[kColumns / 2], int warpgroup,
+                                  int number) const {
+    result_empty().wait(number - 1);
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += 8) {
+      const uint32_t pairs[4] = {
+          pack_pair(sums[i], sums[i + 1]), pack_pair(sums[i + 2], sums[i + 3]),
+          pack_pair(sums[i + 4], sums[i + 5]), pack_pair(sums[i + 6], sums[i + 7])};
+      stmatrix(pairs, result(), warpgroup * 64 + threadIdx.x % kWarpgroup / kWarp * 16, 2 * i);
+    }
+    result_full().arrive();
   }
 
   BACKSPOOL_DEVICE InputTile inputs(int stage) const { return {shared_ + stage * kStageBytes}; }
@@ -250,30 +310,44 @@ __global__ void BACKSPOOL_CLUSTER_OF_TWO __launch_bounds__(kThreads, 1)
 #endif
 }
 
-/// `inputs` is [rows, depth], and `weights` has `columns` rows or columns of that depth.
+/// Of `count` matrices, one after another.
+inline CUtensorMap matrix_map(In array, int64_t height, int64_t width, int box_rows,
+                              int box_columns, int64_t count = 1) {
+  return make_tensor_map(array.data, {width, height, count, 1},
+                         {width, count > 1 ? height * width : width, width}, box_rows, box_columns);
+}
+
+template <class Epilogue>
+void launch_clusters(Gpu& gpu, const Operands& operands, const Epilogue& epilogue, int64_t tiles) {
+  const int64_t clusters = std::min<int64_t>(gpu.multiprocessors / 2, tiles);
+  launch_kernel(gpu, fused_gemm<Epilogue>, {dim3(2 * clusters), kThreads, kSharedBytes}, operands,
+                epilogue);
+}
+
+/// `inputs` is [rows, depth], and `weights` has `columns` rows or columns of that depth, for each
+/// group. Groups have no adapter.
 template <class Epilogue>
 void launch_gemm(Gpu& gpu, const Epilogue& epilogue, In inputs, In weights, int64_t rows,
-                 int64_t columns, int64_t depth, const kernel::LowRank& adapter = {}) {
+                 int64_t columns, int64_t depth, const kernel::LowRank& adapter = {},
+                 const kernel::Groups& groups = {}) {
   constexpr int kDepth = kDepthOf<Epilogue>;
-  const auto matrix = [](In array, int64_t height, int64_t width, int box_rows, int box_columns) {
-    return make_tensor_map(array.data, {width, height, 1, 1}, {width, width, width}, box_rows,
-                           box_columns);
-  };
   const auto term = [&](In left, In right, int64_t inner) {
     if (!left) return Term{};
-    return Term{.inputs = matrix(left, rows, inner, kRows, kDepth),
-                .weights = Epilogue::kNMajor ? matrix(right, inner, columns, kDepth, 64)
-                                             : matrix(right, columns, inner, kColumns / 2, kDepth),
-                .steps = int(ceil_div(inner, kDepth))};
+    return Term{
+        .inputs = matrix_map(left, rows, inner, kRows, kDepth),
+        .weights = Epilogue::kNMajor
+                       ? matrix_map(right, inner, columns, kDepth, 64, groups.count)
+                       : matrix_map(right, columns, inner, kColumns / 2, kDepth, groups.count),
+        .steps = int(ceil_div(inner, kDepth))};
   };
   const Assembled right(gpu, adapter.right, columns, DType::bfloat16);
   const Operands operands{.terms = {term(inputs, weights, depth),
                                     term(adapter.left, right.array(), adapter.right.rank)},
                           .rows = int(rows),
-                          .across = int(ceil_div(columns, kColumns))};
-  const int64_t clusters = std::min<int64_t>(gpu.multiprocessors / 2, TileIndex::count(operands));
-  launch_kernel(gpu, fused_gemm<Epilogue>, {dim3(2 * clusters), kThreads, kSharedBytes}, operands,
-                epilogue);
+                          .across = int(ceil_div(columns, kColumns)),
+                          .groups = groups};
+  launch_clusters(gpu, operands, epilogue,
+                  TileIndex::count(operands) + (groups.count - 1) * operands.across);
 }
 
 inline bool can_fuse(const kernel::LowRank& adapter) {

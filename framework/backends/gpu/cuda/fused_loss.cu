@@ -48,7 +48,7 @@ struct Odds : kernel::HeadLoss {
   /// A thread takes an eighth of a row at a time, so few shuffles add up the row.
   BACKSPOOL_DEVICE void run(TileIndex at, ResultTile tile, int thread) const {
     constexpr int kLanes = 8, kDown = kEpilogueThreads / kLanes;
-    const int top = at.row * kRows, height = min(kRows, int(loss.rows) - top);
+    const int top = at.top, height = at.height;
     const int columns = loss.columns, classes = loss.classes, within = thread % kLanes * 8;
     const auto numbers_of = [&](int r) {
       return r < height ? std::pair(of_row[top + r], loss.targets[top + r]) : std::pair(0.0F, 0);

@@ -31,8 +31,8 @@ struct Up : kernel::MlpUp {
     constexpr int kAcross = kOutputs / 8, kDown = kEpilogueThreads / kAcross;
     const int within = thread % kAcross * 8, column = at.column * kOutputs + within;
     if (column >= hidden) return;
-    const Inputs shift = bias ? Inputs::at(bias.data, 0, column, hidden) : Inputs{};
-    const int top = at.row * kRows, height = min(kRows, int(rows) - top), width = hidden;
+    const Inputs shift = bias ? Inputs::at(bias.data, at.group, column, hidden) : Inputs{};
+    const int top = at.top, height = at.height, width = hidden;
     const auto take = [&](int r) {
       Inputs inputs;
 #pragma unroll
@@ -72,8 +72,8 @@ struct DownBackward : kernel::MlpDownBackward {
   BACKSPOOL_DEVICE void run(TileIndex at, ResultTile tile, int thread) const {
     constexpr int kAhead = 11 / kParts;  // Rows that are on their way from memory.
     const int within = thread % kWarp * 8, column = at.column * kColumns + within;
-    const int top = at.row * kRows, width = hidden;
-    const int height = column < width ? min(kRows, int(rows) - top) : 0;
+    const int top = at.top, width = hidden;
+    const int height = column < width ? at.height : 0;
     bf16* pres = pre.as<bf16>() + int64_t{top} * kParts * hidden + column;
     bf16* outs = out.as<bf16>() + int64_t{top} * hidden + column;
     float sums[kParts][8] = {};
@@ -115,13 +115,13 @@ struct DownBackward : kernel::MlpDownBackward {
     for (int i = 0; i < kParts; ++i)
       Pack<float, 8>::of(sums[i]).put(of_warp, i * kEpilogueWarps * kColumns + thread * 8);
     asm volatile("bar.sync 1, %0;" ::"n"(kEpilogueThreads) : "memory");
-    for (int i = thread; i < kParts * kColumns && at.row * kRows < rows; i += kEpilogueThreads) {
+    for (int i = thread; i < kParts * kColumns && at.height > 0; i += kEpilogueThreads) {
       const int part = i / kColumns, column = at.column * kColumns + i % kColumns;
       float total = 0;
 #pragma unroll
       for (int w = 0; w < kEpilogueWarps; ++w)
         total += of_warp[(part * kEpilogueWarps + w) * kColumns + i % kColumns];
-      if (column < hidden) partial[(at.row * kParts + part) * hidden + column] = total;
+      if (column < hidden) partial[(at.top / kRows * kParts + part) * hidden + column] = total;
     }
   }
 };
@@ -131,7 +131,8 @@ constexpr bool is_fusable(Activation kind) { return kind != Activation::gelu_erf
 template <class Kernel>
 bool fits(const Gpu& gpu, const Kernel& k, In inputs, In weights) {
   return is_worth_fusing(gpu, inputs, weights, k.rows, k.hidden, k.width) &&
-         is_fusable(k.activation) && is_aligned(k.pre.data, k.out.data) && can_fuse(k.adapter);
+         is_fusable(k.activation) && is_aligned(k.pre.data, k.out.data) && can_fuse(k.adapter) &&
+         !(k.groups && k.adapter);
 }
 
 }  // namespace fused
@@ -142,7 +143,7 @@ bool try_fused(Gpu& gpu, const kernel::MlpUp& k) {
   if (!fits(gpu, k, k.x, k.weight) || !is_aligned(k.bias.data)) return false;
   const auto go = [&](const auto& epilogue) {
     launch_gemm(gpu, epilogue, k.x, k.weight, k.rows, k.hidden * inputs_per_output(k.activation),
-                k.width, k.adapter);
+                k.width, k.adapter, k.groups);
   };
   with_activation(k.activation, [&](auto kind) {
     if constexpr (is_fusable(kind)) go(Up<kind>{k});
@@ -155,7 +156,7 @@ bool try_fused(Gpu& gpu, const kernel::MlpDownBackward& k) {
   const int64_t bands = ceil_div(k.rows, kRows), wide = k.hidden * inputs_per_output(k.activation);
   const Scratch<float> partial(gpu, k.dbias ? bands * wide : 0);
   const auto go = [&](const auto& epilogue) {
-    launch_gemm(gpu, epilogue, k.dy, k.down_weight, k.rows, k.hidden, k.width, k.adapter);
+    launch_gemm(gpu, epilogue, k.dy, k.down_weight, k.rows, k.hidden, k.width, k.adapter, k.groups);
   };
   with_activation(k.activation, [&](auto kind) {
     if constexpr (is_fusable(kind)) go(DownBackward<kind>{k, partial.data()});

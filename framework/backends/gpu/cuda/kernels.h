@@ -15,6 +15,13 @@ bool try_thin_gemm(Gpu& gpu, const kernel::Matmul& k, const Activation* activati
 /// Up to a few hundred rows against interleaved quantised weights.
 bool try_blocks(Gpu& gpu, const kernel::Matmul& k, const Activation* activation);
 
+// These take groups, and no adapter.
+/// A few rows in each, against transposed weights, with the activation if there is one.
+bool try_grouped_gemv(Gpu& gpu, const kernel::Matmul& k, const Activation* activation);
+/// Many rows, on Hopper and on any card.
+bool try_fused_groups(Gpu& gpu, const kernel::Matmul& k);
+bool try_grouped_gemm(Gpu& gpu, const kernel::Matmul& k);
+
 /// Large products with an adapter, or whose activation or softmax runs in the epilogue.
 bool try_fused(Gpu& gpu, const kernel::Matmul& k);
 bool try_fused(Gpu& gpu, const kernel::MlpUp& k);

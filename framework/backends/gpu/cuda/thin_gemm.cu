@@ -287,7 +287,8 @@ bool try_thin_gemm(Gpu& gpu, const kernel::Matmul& k, const Activation* activati
       k.k % 8 != 0 || outputs % 2 != 0 || k.k > 1 << 26 || k.n > 1 << 22 ||
       !is_aligned(k.a.data, k.b.data, k.c.data) ||
       (k.adapter && !suits_tiles(k.adapter, outputs)) ||
-      (activation != nullptr && *activation == Activation::gelu_erf)) {
+      (activation != nullptr &&
+       (*activation == Activation::gelu_erf || *activation == Activation::clamped_swiglu))) {
     return false;
   }
   const auto matrix = [&](In array, int64_t rows, int64_t width) {

@@ -108,11 +108,11 @@ BACKSPOOL_DEVICE void tma_load_once(uint32_t to, const CUtensorMap& from, Mbarri
 
 /// A multicast load: one read of the L2 cache fills both blocks of a cluster of two.
 BACKSPOOL_DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& from, Mbarrier done,
-                                         int column, int row) {
+                                         int column, int row, int third) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%3, %4, %5, %5}], [%2], %6;" ::"r"(to),
-      "l"(&from), "r"(done.address), "r"(column), "r"(row), "r"(0), "h"(uint16_t{3})
+      ".multicast::cluster [%0], [%1, {%3, %4, %7, %5}], [%2], %6;" ::"r"(to),
+      "l"(&from), "r"(done.address), "r"(column), "r"(row), "r"(0), "h"(uint16_t{3}), "r"(third)
       : "memory");
 }
 

@@ -24,6 +24,7 @@ bool fits_tensor_cores(const AttentionProblem& p) {
 /// The products of decoding, whose time goes into reading the weights.
 bool try_thin(Gpu& gpu, const kernel::Matmul& k, const Activation* activation = nullptr) {
   if (!k.b_transposed) return false;
+  if (k.groups) return !k.adapter && try_grouped_gemv(gpu, k, activation);
   if (is_quantized(k.b.dtype)) return !k.adapter && try_blocks(gpu, k, activation);
   return (!k.adapter && try_gemv(gpu, k, activation)) || try_thin_gemm(gpu, k, activation);
 }
@@ -32,6 +33,7 @@ class Nvidia final : public Vendor {
  public:
   bool run(Gpu& gpu, const kernel::Matmul& k) override {
     if (try_thin(gpu, k)) return true;
+    if (k.groups) return try_fused_groups(gpu, k) || try_grouped_gemm(gpu, k);
     if (k.adapter) return try_fused(gpu, k);
     if (is_quantized(k.b.dtype)) return false;
     if (size_of(k.a.dtype) == size_of(k.b.dtype)) {

@@ -1,0 +1,146 @@
+// A grouped product with a few rows in each group, as when experts decode. Only the weights of the
+// groups that have rows are read, and each of them once.
+//
+// Which those are is known only when the router has ended, so nothing can be fetched early, as in
+// gemv.cu. Instead the blocks are small and many. Each takes one tile of two strips (see
+// block_products.cuh) against up to 16 rows, and loads its weights straight into registers. Its
+// warps take turns along the depth.
+#include "framework/backends/gpu/cuda/block_products.cuh"
+#include "framework/backends/gpu/cuda/kernels.h"
+#include "framework/backends/gpu/groups.cuh"
+
+namespace backspool::gpu {
+namespace blocks {
+namespace {
+
+constexpr int kOwnWarps = 4, kGroupRows = 2 * kInputRows;
+
+/// As `Levels`, for weights of bfloat16.
+class Plain {
+ public:
+  BACKSPOOL_DEVICE Plain(const Pack<bf16, 8>& first, const Pack<bf16, 8>& second)
+      : words_{{first.words[0], second.words[0], first.words[1], second.words[1]},
+               {first.words[2], second.words[2], first.words[3], second.words[3]}} {}
+
+  BACKSPOOL_DEVICE void multiply(float (&sums)[4], const Pack<bf16, 8>& x) const {
+    mma(sums, words_[0], x.words[0], x.words[1]);
+    mma(sums, words_[1], x.words[2], x.words[3]);
+  }
+
+ private:
+  uint32_t words_[2][4];
+};
+
+/// A lane's part of kBrickWidth columns of both strips, on its way from memory.
+template <class Block>
+struct Loaded {
+  static constexpr int kAhead = 6;
+  static constexpr float kUnit = 1;
+  typename Brick<Block>::Share shares[2];
+  uint32_t scales[2];
+
+  BACKSPOOL_DEVICE void read(const Product& k, int tile, int brick) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int index = (tile + r * k.tiles()) * (k.depth / kBrickWidth) + brick;
+      const Brick<Block>& from = k.weights.as<Brick<Block>>()[index];
+      shares[r] = from.shares[threadIdx.x % kWarp / 4][threadIdx.x % 4];
+      scales[r] = from.scales[threadIdx.x % kWarp / 4];
+    }
+  }
+  BACKSPOOL_DEVICE Levels operator[](int which) const { return {Block{}, shares, scales, which}; }
+};
+
+template <>
+struct Loaded<bf16> {
+  static constexpr int kAhead = 4;
+  static constexpr float kUnit = 1 / kLevelUnit;
+  Pack<bf16, 8> halves[2][2];
+
+  BACKSPOOL_DEVICE void read(const Product& k, int tile, int brick) {
+    const int row = tile * kBrickRows + threadIdx.x % kWarp / 4;
+    const bf16* from = k.weights.as<bf16>() + brick * kBrickWidth + threadIdx.x % 4 * 8;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      halves[i / 2][i % 2] =
+          Pack<bf16, 8>::at(from, int64_t{row + i / 2 * k.pairs} * k.depth + i % 2 * kBlockWidth);
+    }
+  }
+  BACKSPOOL_DEVICE Plain operator[](int which) const {
+    return {halves[0][which], halves[1][which]};
+  }
+};
+
+/// `k` has the first group's weights, and all the groups' rows.
+template <class Block>
+__global__ void __launch_bounds__(kOwnWarps* kWarp) grouped_gemv(Product k, kernel::Groups groups) {
+  constexpr int kAhead = Loaded<Block>::kAhead;
+  __shared__ float2 of_warp[kOwnWarps][kGroupRows][kBrickRows];
+  pdl_wait();
+  const GroupTile own = GroupTile::find(groups, blockIdx.y, kGroupRows);
+  if (own.group < 0) return;
+  const int64_t top = groups.offsets[own.group] + own.top;
+  const int outputs = k.weight_rows / (k.is_activated ? inputs_per_output(k.activation) : 1);
+  k.rows = min(kGroupRows, int(groups.offsets[own.group + 1] - top));
+  k.weights.skip(int64_t{own.group} * k.weight_rows * k.depth);
+  k.out.skip(top * outputs);
+  if (k.bias != nullptr) k.bias += own.group * k.weight_rows;
+
+  const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, c = threadIdx.x % 4;
+  const int bricks = k.depth / kBrickWidth;
+  // Rows that do not exist repeat the last one.
+  const bf16* inputs[2] = {k.x + (top + min(g, k.rows - 1)) * k.depth + 8 * c,
+                           k.x + (top + min(g + kInputRows, k.rows - 1)) * k.depth + 8 * c};
+  float sums[2][4] = {};
+  for (int first = warp; first < bricks; first += kAhead * kOwnWarps) {
+    Loaded<Block> loaded[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (first + i * kOwnWarps < bricks) loaded[i].read(k, blockIdx.x, first + i * kOwnWarps);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kAhead; ++i) {
+      const int brick = first + i / 2 * kOwnWarps;
+      if (brick >= bricks) break;
+      const auto weights = loaded[i / 2][i % 2];
+      const int column = brick * kBrickWidth + i % 2 * kBlockWidth;
+      weights.multiply(sums[0], Pack<bf16, 8>::at(inputs[0], column));
+      if (k.rows > kInputRows) weights.multiply(sums[1], Pack<bf16, 8>::at(inputs[1], column));
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    of_warp[warp][i / 2 * kInputRows + 2 * c + i % 2][g] = {sums[i / 2][i % 2],
+                                                            sums[i / 2][2 + i % 2]};
+  __syncthreads();
+  const int row = threadIdx.x / kBrickRows, within = threadIdx.x % kBrickRows;
+  float2 all = {};
+#pragma unroll
+  for (const auto& part : of_warp) {
+    all.x += part[row][within].x * Loaded<Block>::kUnit;
+    all.y += part[row][within].y * Loaded<Block>::kUnit;
+  }
+  k.finish(row, blockIdx.x * kBrickRows + within, all);
+}
+
+}  // namespace
+}  // namespace blocks
+
+bool try_grouped_gemv(Gpu& gpu, const kernel::Matmul& k, const Activation* activation) {
+  using namespace blocks;
+  const bool has_blocks = is_quantized(k.b.dtype);
+  if (!has_thin_groups(k) || k.a.dtype != DType::bfloat16 ||
+      (has_blocks ? !k.b.is_interleaved : k.b.dtype != DType::bfloat16) || k.k % kBrickWidth != 0 ||
+      k.n % (2 * kBrickRows) != 0 || k.n * k.k > INT32_MAX || !is_aligned(k.a.data, k.b.data)) {
+    return false;
+  }
+  const Product product = Product::of(k, activation);
+  const Grid grid{dim3(product.tiles(), most_tiles(k, kGroupRows)), kOwnWarps * kWarp};
+  const auto go = [&]<class Block>(Block) {
+    launch_kernel(gpu, grouped_gemv<Block>, grid, product, k.groups);
+  };
+  has_blocks ? with_block_type(k.b.dtype, go) : go(bf16{});
+  return true;
+}
+
+}  // namespace backspool::gpu
