@@ -32,11 +32,13 @@ struct AttentionSpec {
   bool keys_are_values = false;   ///< One projection makes both.
   std::optional<int64_t> lender;  ///< The earlier layer whose keys and values this one uses.
   bool has_sinks = false;         ///< Each head has a learnt score that adds nothing to its output.
+  bool has_output_gate = false;   ///< A projection before the queries' gates it, through a sigmoid.
 
   /// How many of the two, keys and values, it projects itself.
   int64_t kv_projections() const { return lender ? 0 : keys_are_values ? 1 : 2; }
+  int64_t gate_width() const { return has_output_gate ? shape.query_width() : 0; }
   int64_t projected_width() const {
-    return shape.query_width() + kv_projections() * shape.kv_width();
+    return gate_width() + shape.query_width() + kv_projections() * shape.kv_width();
   }
 };
 
@@ -65,7 +67,8 @@ struct LayerSpec {
   NormSpec norm;
   bool post_norms = false;     ///< Each part's output is normalised too, before it is added.
   bool scales_output = false;  ///< At its end, a stored number multiplies x.
-  std::optional<ExpertsSpec> experts;  ///< In place of the MLP, or beside it.
+  std::optional<ExpertsSpec> experts;   ///< In place of the MLP, or beside it.
+  std::optional<DeltaShape> delta_net;  ///< In place of attention.
 
   bool has_mlp() const { return !experts || experts->beside != ExpertsSpec::Beside::nothing; }
   /// The size of its matrices, in rows of the model's width.
@@ -73,8 +76,10 @@ struct LayerSpec {
     const auto of = [](const MlpSpec& mlp) {
       return (inputs_per_output(mlp.activation) + 1) * mlp.hidden;
     };
-    return mixer.projected_width() + mixer.shape.query_width() +
-           (has_mlp() ? of(feed_forward) : 0) + (experts ? experts->count * of(experts->each) : 0);
+    const int64_t mixing = delta_net ? delta_net->width() + delta_net->value_width()
+                                     : mixer.projected_width() + mixer.shape.query_width();
+    return mixing + (has_mlp() ? of(feed_forward) : 0) +
+           (experts ? experts->count * of(experts->each) : 0);
   }
 };
 
@@ -115,6 +120,15 @@ struct DecoderSpec {
       if (layer.experts) return &*layer.experts;
     }
     return nullptr;
+  }
+  /// The n for which just every nth layer has attention, or 0 if there is none.
+  int64_t attention_interval() const {
+    const auto has_attention = [](const LayerSpec& layer) { return !layer.delta_net; };
+    const int64_t n = std::ranges::find_if(layers, has_attention) - layers.begin() + 1;
+    for (int64_t i = 0; i < depth(); ++i) {
+      if (has_attention(layers[i]) != ((i + 1) % n == 0)) return 0;
+    }
+    return n;
   }
   bool lends_keys(int64_t index) const {
     return std::ranges::any_of(layers, [&](const LayerSpec& l) { return l.mixer.lender == index; });

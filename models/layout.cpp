@@ -20,6 +20,10 @@ std::string sharing_problem(const LayerSpec& layer, int64_t vocab_size, int64_t 
     return fmt::format("tensor_parallel is {}, but the model has {} experts; lower it",
                        tensor_parallel, layer.experts->count);
   }
+  if (layer.delta_net && tensor_parallel > layer.delta_net->key_heads) {
+    return fmt::format("tensor_parallel is {}, but the model has {} linear key heads; lower it",
+                       tensor_parallel, layer.delta_net->key_heads);
+  }
   if (tensor_parallel > shape.kv_heads && tensor_parallel % shape.kv_heads != 0) {
     return fmt::format(
         "tensor_parallel is {}; make it at most the model's {} key heads, or a multiple of them",
@@ -100,9 +104,11 @@ AttentionShape HeadShare::of(AttentionShape whole) const {
 Cut HeadShare::projection_rows(const AttentionSpec& mixer) const {
   const AttentionShape& whole = mixer.shape;
   std::vector<Piece> pieces = {{query_heads.scaled(whole.head_size)}};
+  if (mixer.has_output_gate) pieces.push_back({pieces[0].rows.shifted(mixer.gate_width())});
   for (int64_t part = 0; part < mixer.kv_projections(); ++part) {
     const Range heads = kv_heads.shifted(whole.heads + part * whole.kv_heads);
-    pieces.push_back({heads.scaled(whole.head_size), !kv_holders.is_first(), kv_holders});
+    pieces.push_back({heads.scaled(whole.head_size).shifted(mixer.gate_width()),
+                      !kv_holders.is_first(), kv_holders});
   }
   return Cut::of_rows(pieces);
 }

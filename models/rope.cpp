@@ -56,11 +56,18 @@ float frequency_of(int64_t pair, int64_t head_size, const RopeSpec& rope) {
 
 std::vector<float> rope_frequencies(const RopeSpec& rope, int64_t head_size) {
   std::vector<float> frequencies(head_size / 2);
-  const auto turning =
-      static_cast<int64_t>(rope.turning_share * static_cast<double>(head_size) / 2);
-  for (int64_t pair = 0; pair < turning; ++pair)
-    frequencies[pair] = frequency_of(pair, head_size, rope);
+  const int64_t size = rope.rotated_size > 0 ? rope.rotated_size : head_size;
+  const auto turning = static_cast<int64_t>(rope.turning_share * static_cast<double>(size) / 2);
+  for (int64_t pair = 0; pair < turning; ++pair) frequencies[pair] = frequency_of(pair, size, rope);
   return frequencies;
+}
+
+std::vector<float> rope_lengths(const RopeSpec& rope, int64_t head_size) {
+  if (rope.rotated_length == 1) return {};
+  std::vector<float> lengths(head_size, 1);
+  for (const int64_t half : {int64_t{0}, head_size / 2})
+    std::fill_n(&lengths[half], rope.rotated_size / 2, static_cast<float>(rope.rotated_length));
+  return lengths;
 }
 
 double yarn_attention_factor(double factor, double strength) {

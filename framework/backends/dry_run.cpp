@@ -25,6 +25,12 @@ int64_t scratch_of(const kernel::AttentionBackward& k) {
   if (k.shape.head_size <= 128) return 0;
   return k.batch * k.length * k.shape.heads * std::min(kBandBytes, k.length + 64);
 }
+/// For each token and value head, the tensor cores keep a share of a chunk's two states, among
+/// smaller things.
+int64_t scratch_of(const kernel::DeltaRuleBackward& k) {
+  constexpr int64_t kBytes = 1600;
+  return k.forward.rows.tokens() * k.forward.shape.value_heads * kBytes;
+}
 template <class Kernel>
 int64_t scratch_of(const Kernel& /*k*/) {
   return 0;

@@ -18,6 +18,7 @@
 #include <variant>
 
 #include "framework/backends/adapter_kernels.h"
+#include "framework/backends/delta_kernels.h"
 #include "framework/backends/expert_kernels.h"
 #include "framework/backends/float8_kernels.h"
 #include "framework/backends/generation_kernels.h"
@@ -507,13 +508,13 @@ struct Update {
   uint32_t rounding_key = 0;
 };
 
-using Any =
-    std::variant<Fill, FillNormal, Copy, Accumulate, Map, Drop, Sum, ColumnSum, Softmax,
-                 SoftmaxBackward, Matmul, BatchedMatmul, AdapterDown, AdapterUpBackward, MlpUp,
-                 MlpDownBackward, Embedding, EmbeddingBackward, AddNorm, AddNormBackward, Attention,
-                 AttentionBackward, HeadNormBackward, CrossEntropy, KlDivergence, HeadLoss,
-                 SummarizeLogits, SplitCrossEntropy, Histogram, Sparsify, Compact, Update,
-                 MuonMomentum, MuonStep, NormalizeRows, Quantize, QuantizedActivation, Feed, Sample,
-                 SinksBackward, Route, RouteBackward, Combine, CombineBackward, Balance>;
+using Any = std::variant<
+    Fill, FillNormal, Copy, Accumulate, Map, Drop, Sum, ColumnSum, Softmax, SoftmaxBackward, Matmul,
+    BatchedMatmul, AdapterDown, AdapterUpBackward, MlpUp, MlpDownBackward, Embedding,
+    EmbeddingBackward, AddNorm, AddNormBackward, Attention, AttentionBackward, HeadNormBackward,
+    CrossEntropy, KlDivergence, HeadLoss, SummarizeLogits, SplitCrossEntropy, Histogram, Sparsify,
+    Compact, Update, MuonMomentum, MuonStep, NormalizeRows, Quantize, QuantizedActivation, Feed,
+    Sample, SinksBackward, Route, RouteBackward, Combine, CombineBackward, Balance, DeltaInputs,
+    DeltaInputsBackward, DeltaRule, DeltaRuleBackward, GatedNorm, GatedNormBackward>;
 
 }  // namespace backspool::kernel

@@ -165,6 +165,27 @@ Work work_of(const kernel::CombineBackward& k) {
   return traffic("combine backward", k.route.capacity() * k.width, {k.x, k.x});
 }
 Work work_of(const kernel::Balance& /*k*/) { return {"balance"}; }
+Work work_of(const kernel::DeltaInputs& k) {
+  return traffic("delta inputs", k.rows.tokens() * k.shape.channels(), {k.x, k.qkv});
+}
+Work work_of(const kernel::DeltaInputsBackward& k) {
+  return traffic("delta inputs backward", k.forward.rows.tokens() * k.forward.shape.channels(),
+                 {k.forward.x, k.d.dv, k.dx});
+}
+Work work_of(const kernel::DeltaRule& k) {
+  return arithmetic("delta rule", static_cast<double>(k.rows.tokens()),
+                    static_cast<double>(k.shape.matrix_floats()), 3);
+}
+Work work_of(const kernel::DeltaRuleBackward& k) {
+  return {.kernel = "delta rule backward", .flops = 2 * work_of(k.forward).flops};
+}
+Work work_of(const kernel::GatedNorm& k) {
+  return traffic("gated norm", k.tokens * k.shape.value_width(), {k.x, k.z, k.y});
+}
+Work work_of(const kernel::GatedNormBackward& k) {
+  return traffic("gated norm backward", k.forward.tokens * k.forward.shape.value_width(),
+                 {k.forward.x, k.forward.z, k.dy, k.dx, k.dz, k.gain_terms});
+}
 Work work_of(const kernel::Sample& k) {
   return traffic("sample", k.rows * k.classes, {{k.logits}});
 }

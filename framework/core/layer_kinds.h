@@ -48,6 +48,34 @@ struct AttentionShape {
   BACKSPOOL_PORTABLE int64_t qkv_width() const { return query_width() + 2 * kv_width(); }
 };
 
+/// The layout of a gated delta net. Value head h has the query and key head h / group().
+struct DeltaShape {
+  static constexpr int64_t kLargestHead = 256, kMostTaps = 8;
+
+  int64_t key_heads = 0, value_heads = 0;
+  int64_t key_size = 0, value_size = 0;
+  int64_t taps = 0;  ///< Of its convolution.
+
+  bool is_supported() const {
+    const auto fits = [](int64_t size, int64_t most) { return size >= 1 && size <= most; };
+    return fits(key_heads, value_heads) && value_heads % key_heads == 0 && fits(taps, kMostTaps) &&
+           fits(key_size, kLargestHead) && fits(value_size, kLargestHead);
+  }
+  DeltaShape with_key_heads(int64_t count) const {
+    return {count, count * group(), key_size, value_size, taps};
+  }
+  BACKSPOOL_PORTABLE int64_t group() const { return value_heads / key_heads; }
+  BACKSPOOL_PORTABLE int64_t key_width() const { return key_heads * key_size; }
+  BACKSPOOL_PORTABLE int64_t value_width() const { return value_heads * value_size; }
+  /// These three describe a row of its projection. See backends/delta_kernels.h.
+  BACKSPOOL_PORTABLE int64_t channels() const { return 2 * key_width() + value_width(); }
+  BACKSPOOL_PORTABLE int64_t gates_at() const { return channels() + value_width(); }
+  BACKSPOOL_PORTABLE int64_t width() const { return gates_at() + 2 * value_heads; }
+  /// What a sequence keeps: its heads' matrices, and in all.
+  BACKSPOOL_PORTABLE int64_t matrix_floats() const { return value_width() * key_size; }
+  int64_t state_floats() const { return matrix_floats() + (taps - 1) * channels(); }
+};
+
 /// How the next token is drawn. Penalties apply first, and then the temperature, top-k, top-p
 /// and min-p.
 struct Sampling {

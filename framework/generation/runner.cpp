@@ -39,14 +39,15 @@ int64_t Runner::Layout::entries_at() const {
   return adapters_at() + (mixes_adapters ? tokens + picks() : 0);
 }
 
-Runner::Runner(const LanguageModel& model, int64_t pages, int64_t context, int64_t rows,
-               float temperature)
+Runner::Runner(const LanguageModel& model, int64_t pages, int64_t states, int64_t context,
+               int64_t rows, float temperature)
     : model_(model),
       device_(model.store().device()),
-      cache_(device_, model.cache_shape(), pages + 1),
+      cache_(device_, model.cache_shape(), pages + 1, states + 1),
       groups_(model.cache_shape().groups()),
       context_(context),
       rows_(padded_size(rows)),
+      is_recurrent_(states > 0),
       temperature_(temperature),
       drawn_(Tensor::empty(device_, {rows_}, DType::int32)),
       ids_(device_.allocate_pinned(2 * kResultsOfRow * drawn_.bytes())),
@@ -137,7 +138,8 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
     layout.longest = std::max(layout.longest, std::ssize(segment->ids));
   }
 
-  words_.assign(layout.entries_at() + groups_ * layout.sequences * kWordsOf<SequenceEntry>, 0);
+  const int64_t lists = groups_ + (is_recurrent_ ? 1 : 0);
+  words_.assign(layout.entries_at() + lists * layout.sequences * kWordsOf<SequenceEntry>, 0);
   const auto put = [&]<class T>(int64_t part, int64_t index, const T& value) {
     std::memcpy(&words_[part + index * kWordsOf<T>], &value, sizeof(T));
   };
@@ -151,11 +153,12 @@ Runner::Layout Runner::write_table(std::span<Segment> segments, bool only_decode
   for (Segment* segment : order) {
     const auto length = static_cast<int32_t>(segment->ids.size());
     const auto position = static_cast<int32_t>(segment->position);
-    for (int64_t group = 0; group < groups_; ++group) {
+    const std::array state = {segment->state, segment->kept};
+    for (int64_t group = 0; group < lists; ++group) {
       const int64_t entries =
           layout.entries_at() + group * layout.sequences * kWordsOf<SequenceEntry>;
-      const auto pages_at =
-          static_cast<int32_t>(append(std::span(segment->pages[group])) - entries);
+      const auto pages_at = static_cast<int32_t>(
+          append(group < groups_ ? std::span(segment->pages[group]) : state) - entries);
       put(entries, sequence, SequenceEntry{token, length, position, pages_at});
     }
     ++sequence;

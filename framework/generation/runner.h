@@ -20,6 +20,8 @@ struct Segment {
   int64_t position = 0;      ///< Of the first.
   int32_t adapter = 0;
   std::span<const std::vector<int32_t>> pages;  ///< For each of the cache's groups.
+  int32_t state = 0;                            ///< Its slot, in a recurrent model.
+  int32_t kept = 0;                             ///< How many of the ids come before any draft.
   std::span<const kernel::Adjustment> adjustments;
   std::vector<kernel::Draw> draws;  ///< For the last tokens. The runner fills in their places.
   int32_t first_row = 0;            ///< The same.
@@ -40,7 +42,7 @@ class Runner {
   };
 
   /// A pass has at most `rows` draws. `temperature` divides every logit.
-  Runner(const LanguageModel& model, int64_t pages, int64_t context, int64_t rows,
+  Runner(const LanguageModel& model, int64_t pages, int64_t states, int64_t context, int64_t rows,
          float temperature);
 
   const KvCache& cache() const { return cache_; }
@@ -82,6 +84,7 @@ class Runner {
   Device& device_;
   KvCache cache_;
   int64_t groups_, context_, rows_;
+  bool is_recurrent_;
   float temperature_;
   std::vector<int32_t> words_;
   Tensor table_, drawn_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "framework/backends/delta_kernels.h"
 #include "framework/core/host_limits.h"
 
 namespace backspool {
@@ -13,6 +14,7 @@ namespace {
 constexpr int64_t kPageTokens = KvCache::kPageSize;
 /// Rows of logits that a pass may have beyond one for each sequence, to score prompts and drafts.
 constexpr int64_t kSpareRows = 256;
+static_assert(2 * GenerationRequest::kLongestDraft + 1 <= kernel::DeltaRows::kMostDrafted);
 /// A shared start of this many tokens is worth a step's wait.
 constexpr int64_t kWorthWaiting = 16;
 
@@ -31,17 +33,21 @@ int64_t chunk_length(const LanguageModel& model, int64_t prompt) {
 /// A cache in a GPU's own memory leaves room for activations and logits. One in the host's leaves
 /// most for other programs. A GPU that shares that memory counts cached files as used, so the host
 /// is asked.
-int64_t pages_that_fit(const LanguageModel& model) {
+int64_t room_for_cache(const LanguageModel& model) {
   Device& device = model.store().device();
-  const Group& ranks = model.mesh().model;
   const bool is_shared = device.info().shares_host_memory;
   const int64_t free = is_shared ? host_free_bytes() : device.free_bytes();
-  const int64_t bytes = device.info().is_gpu && !is_shared
-                            ? std::max(free / 2, free - free / 20 - (int64_t{4} << 30))
-                            : free / 4 / model.mesh().world.size();
-  const int64_t page_bytes = std::max<int64_t>(kPageTokens * model.cache_shape().token_bytes(), 1);
+  return device.info().is_gpu && !is_shared
+             ? std::max(free / 2, free - free / 20 - (int64_t{4} << 30))
+             : free / 4 / model.mesh().world.size();
+}
+
+/// How many things of `each` bytes every rank has room for, and at least one.
+int64_t count_that_fits(const LanguageModel& model, int64_t bytes, int64_t each) {
+  const Group& ranks = model.mesh().model;
   std::vector<double> of_rank(ranks.size());
-  of_rank[ranks.rank()] = static_cast<double>(std::max<int64_t>(bytes / page_bytes, 1));
+  of_rank[ranks.rank()] =
+      static_cast<double>(std::max<int64_t>(bytes / std::max<int64_t>(each, 1), 1));
   ranks.sum_on_host(of_rank);
   std::erase(of_rank, 0);  // A dry run hears from no other rank.
   return static_cast<int64_t>(std::ranges::min(of_rank));
@@ -62,12 +68,22 @@ int64_t context_within(const LanguageModel& model, const SchedulerLimits& limits
   return std::min(limits.context > 0 ? limits.context : INT64_MAX, model.context_length());
 }
 
-int64_t pages_for(const LanguageModel& model, const SchedulerLimits& limits) {
+/// One for each sequence, and as many for snapshots, in at most half of the cache's room.
+int64_t states_for(const LanguageModel& model, const SchedulerLimits& limits) {
+  constexpr int64_t kSpareStates = 4;
+  const CacheShape shape = model.cache_shape();
+  if (!shape.is_recurrent) return 0;
+  return std::min(count_that_fits(model, room_for_cache(model) / 2, 4 * shape.state_floats),
+                  2 * limits.sequences + kSpareStates);
+}
+
+int64_t pages_for(const LanguageModel& model, const SchedulerLimits& limits, int64_t states) {
   const CacheShape shape = model.cache_shape();
   if (limits.cache_tokens > 0) return shape.groups() * ceil_div(limits.cache_tokens, kPageTokens);
   const int64_t each = PageTable::pages_for(shape.windows, context_within(model, limits));
-  return std::clamp(pages_that_fit(model), limits.context > 0 ? each : shape.groups(),
-                    limits.sequences * each);
+  const int64_t room = room_for_cache(model) - states * 4 * shape.state_floats;
+  return std::clamp(count_that_fits(model, room, kPageTokens * shape.token_bytes()),
+                    limits.context > 0 ? each : shape.groups(), limits.sequences * each);
 }
 
 }  // namespace
@@ -75,9 +91,11 @@ int64_t pages_for(const LanguageModel& model, const SchedulerLimits& limits) {
 Scheduler::Scheduler(const LanguageModel& model, const SchedulerLimits& limits)
     : model_(model),
       limits_(limits),
-      pages_(pages_for(model, limits), model.cache_shape().windows),
+      states_(states_for(model, limits)),
+      pages_(pages_for(model, limits, states_.slots()), model.cache_shape().windows),
       context_(pages_.longest_sequence(context_within(model, limits))),
-      runner_(model, pages_.pages(), context_, limits.sequences + kSpareRows, limits.temperature) {}
+      runner_(model, pages_.pages(), states_.slots(), context_, limits.sequences + kSpareRows,
+              limits.temperature) {}
 
 int64_t Scheduler::submit(GenerationRequest request) {
   request.check(model_.vocab_size(), context_);
@@ -168,15 +186,17 @@ Scheduler::Batch Scheduler::plan() {
 
 void Scheduler::add(Batch& batch, const Shared& sequence) {
   Sequence& s = *sequence;
-  Segment segment{.position = s.computed, .adapter = s.request().adapter};
+  Segment segment{.position = s.computed, .adapter = s.request().adapter, .state = s.state};
   int64_t first_wanted = std::max(s.first_wanted(), s.computed);
   if (s.computed == std::ssize(s.tokens())) {  // Its next token is being drawn.
     if (s.room() <= 1 || s.computed == context_) return;
     segment.ids = {~s.row};
   } else {
     int64_t count = std::min(s.needed(), first_wanted + 1 + batch.spare_rows) - s.computed;
+    if (!s.snapshots.empty()) count = std::min(count, *s.snapshots.begin() - s.computed);
     if (count > 1) {
-      count = std::min({count, chunk_length(model_, s.prefill_length), batch.spare_tokens});
+      if (s.computed < s.prefill_length)
+        count = std::min({count, chunk_length(model_, s.prefill_length), batch.spare_tokens});
       // Groups with a window get their pages a chunk at a time.
       if (!pages_.grow(s.blocks, s.computed + count)) count = s.blocks.capacity() - s.computed;
       batch.spare_tokens -= count;
@@ -186,7 +206,9 @@ void Scheduler::add(Batch& batch, const Shared& sequence) {
     if (s.computed < s.prefill_length) stats_.prompt_tokens += count;
   }
   s.computed += std::ssize(segment.ids);
-  if (s.computed > s.prefill_length && s.request().speculate > 0) {
+  segment.kept = static_cast<int32_t>(segment.ids.size());
+  if (s.request().speculate > 0 && s.computed > s.prefill_length &&
+      s.computed == std::ssize(s.tokens())) {
     std::vector<int32_t> draft = s.propose_draft(
         std::min({s.request().speculate, s.room() - 1, context_ - s.computed, batch.spare_rows}));
     if (!pages_.grow(s.blocks, s.computed + std::ssize(draft))) draft.clear();
@@ -212,8 +234,12 @@ void Scheduler::admit_waiting(Batch& batch) {
                       std::ssize(running_) + i < limits_.sequences;) {
     Sequence& s = *waiting_[i];
     s.begin(model_.vocab_size(), context_);
-    const PageTable::Prefix prefix =
-        pages_.find(std::span(s.tokens()).first(s.first_wanted()), s.request().adapter);
+    const int32_t adapter = s.request().adapter;
+    PageTable::Prefix prefix = pages_.find(std::span(s.tokens()).first(s.first_wanted()), adapter);
+    const int64_t known = prefix.length;
+    const bool is_recurrent = states_.slots() > 0;
+    const StateTable::Snapshot snapshot = states_.find(std::span(s.tokens()).first(known), adapter);
+    if (is_recurrent) prefix = pages_.find(std::span(s.tokens()).first(snapshot.length), adapter);
     if (should_wait(s, prefix.length)) {
       ++i;
       continue;
@@ -221,12 +247,18 @@ void Scheduler::admit_waiting(Batch& batch) {
     // Some pages stay free for those that run, or this one would soon be preempted.
     const int64_t wanted = pages_.pages_for(s.needed()) - prefix.held;
     if (wanted + growing / 4 * pages_.groups() > pages_.free_pages()) return;
+    if (is_recurrent && states_.free_slots() == 0) return;
     for (const auto& [from, to] : pages_.share(prefix, s.blocks))
       runner_.cache().copy_page(from, to);
     pages_.reserve(s.blocks, s.needed());
     pages_.grow(s.blocks, prefix.length + 1);
     s.computed = prefix.length;
     s.prefill_length = s.needed();
+    if (is_recurrent) {
+      s.state = states_.take();
+      if (snapshot.length > 0) runner_.cache().copy_state(snapshot.slot, s.state);
+      plan_snapshots(s, known);
+    }
     if (s.cached < 0) s.cached = prefix.length;
     stats_.cached_tokens += prefix.length;
     running_.push_back(std::move(waiting_[i]));
@@ -240,10 +272,46 @@ bool Scheduler::should_wait(const Sequence& sequence, int64_t cached) const {
   const auto usable = std::span(sequence.tokens()).first(sequence.first_wanted());
   const int64_t enough = std::min(cached + kWorthWaiting, std::ssize(usable));
   return enough > cached && std::ranges::any_of(running_, [&](const Shared& other) {
+           // A recurrent model can start only from a snapshot.
+           const auto snapshot = other->snapshots.lower_bound(enough);
+           if (other->state != 0 && snapshot == other->snapshots.end()) return false;
+           const int64_t length = other->state != 0 ? *snapshot : enough;
            return other->request().adapter == sequence.request().adapter &&
-                  other->blocks.listed < enough && enough <= other->prefill_length &&
-                  std::equal(usable.begin(), usable.begin() + enough, other->tokens().begin());
+                  other->blocks.listed < length && length <= other->prefill_length &&
+                  length <= std::ssize(usable) &&
+                  std::equal(usable.begin(), usable.begin() + length, other->tokens().begin());
          });
+}
+
+// Each costs a pass. A chat's first turn is usually its system prompt, and its next prompt repeats
+// the turns that have ended, whatever its template makes of the reply.
+void Scheduler::plan_snapshots(Sequence& s, int64_t known) const {
+  const auto usable = std::span(s.tokens()).first(s.first_wanted());
+  int64_t shared = 0, first_turn = 0, last_turn = 0;
+  for (int64_t i = 0; i < std::min(std::ssize(waiting_), limits_.sequences); ++i) {
+    const GenerationRequest& other = waiting_[i]->request();
+    if (waiting_[i].get() == &s || other.adapter != s.request().adapter) continue;
+    const auto its_start = std::span(other.prompt).first(other.prompt.size() - 1);
+    shared = std::max(shared, std::ranges::mismatch(usable, its_start).in1 - usable.begin());
+  }
+  for (int64_t i = 0; i < std::ssize(usable); ++i) {
+    if (std::ranges::count(s.request().stop_tokens, usable[i]) == 0) continue;
+    last_turn = i + 1;
+    if (first_turn == 0) first_turn = last_turn;
+  }
+  for (const int64_t length : {known, shared}) {
+    if (length >= s.computed + kWorthWaiting) s.snapshots.insert(length);
+  }
+  for (const int64_t length : {first_turn, last_turn}) {
+    if (length > s.computed) s.snapshots.insert(length);
+  }
+}
+
+void Scheduler::leave_snapshot(Sequence& s) {
+  if (s.snapshots.erase(s.computed) == 0 || states_.free_slots() == 0) return;
+  const int32_t slot = states_.take();
+  runner_.cache().copy_state(s.state, slot);
+  states_.release(slot, computed_tokens(s), s.request().adapter);
 }
 
 // A mask depends on the token before it, which the pass in flight is drawing. The device has the
@@ -283,8 +351,10 @@ void Scheduler::collect(const Batch& batch) {
     stats_.drawn_tokens += std::ssize(update.tokens);
     if (segment.position < s.prefill_length) {
       pages_.list(s.blocks, std::span(s.tokens()).first(std::min(s.computed, s.prefill_length)));
-    } else if (segment.ids.size() > 1) {
-      s.computed = std::ssize(s.tokens()) - 1;
+      leave_snapshot(s);
+    } else if (segment.kept < std::ssize(segment.ids)) {
+      // A state has none of the draft, so the next pass takes in the accepted tokens.
+      s.computed = s.state != 0 ? segment.position + segment.kept : std::ssize(s.tokens()) - 1;
       s.record_draft(update.tokens.size() > 1);
       stats_.accepted_tokens += std::max<int64_t>(std::ssize(update.tokens) - 1, 0);
     }
@@ -301,8 +371,12 @@ void Scheduler::collect(const Batch& batch) {
 void Scheduler::abandon(const Batch& batch, const std::exception_ptr& failure) {
   model_.store().device().synchronize();
   // No later request may find the positions that this pass was to write.
-  for (size_t i = 0; i < batch.segments.size(); ++i)
-    batch.sequences[i]->computed = batch.segments[i].position;
+  for (size_t i = 0; i < batch.segments.size(); ++i) {
+    Sequence& s = *batch.sequences[i];
+    s.computed = batch.segments[i].position;
+    s.snapshots.clear();
+    if (s.state != 0) states_.release(std::exchange(s.state, 0));
+  }
   if (in_flight_) collect(*std::exchange(in_flight_, std::nullopt));
   for (const Shared& sequence : batch.sequences) {
     if (std::exchange(sequence->is_done, true)) continue;
@@ -323,6 +397,12 @@ void Scheduler::preempt(size_t index) {
 void Scheduler::release(Sequence& s) {
   pages_.list(s.blocks, computed_tokens(s));
   pages_.release(s.blocks);
+  if (s.state != 0) {
+    const bool has_only_known = s.computed <= std::ssize(s.tokens());
+    states_.release(std::exchange(s.state, 0),
+                    computed_tokens(s).first(has_only_known ? s.computed : 0), s.request().adapter);
+  }
+  s.snapshots.clear();
   s.computed = 0;
 }
 

@@ -10,6 +10,7 @@
 #include "framework/generation/page_table.h"
 #include "framework/generation/runner.h"
 #include "framework/generation/sequence.h"
+#include "framework/generation/state_table.h"
 
 namespace backspool {
 
@@ -64,6 +65,9 @@ class Scheduler {
   void admit_waiting(Batch& batch);
   /// Whether a running sequence is about to compute much of what this one would.
   bool should_wait(const Sequence& sequence, int64_t cached) const;
+  /// Where other prompts are likely to part from this one. `known` is how much of it has pages.
+  void plan_snapshots(Sequence& sequence, int64_t known) const;
+  void leave_snapshot(Sequence& sequence);
   /// Frees its pages. What they held is recomputed when it runs again, unless it is still cached.
   void preempt(size_t index);
   void fill_masks(const Batch& batch);
@@ -73,6 +77,7 @@ class Scheduler {
 
   const LanguageModel& model_;
   SchedulerLimits limits_;
+  StateTable states_;  ///< It has no slots unless the model is recurrent.
   PageTable pages_;
   int64_t context_;
   Runner runner_;

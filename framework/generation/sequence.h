@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <unordered_map>
 
 #include "framework/backends/generation_kernels.h"
@@ -49,9 +50,11 @@ class Sequence {
   // The scheduler's part.
   PageTable::BlockTable blocks;
   int64_t computed = 0;  ///< How many positions the cache has, or will once the device catches up.
-  int64_t prefill_length = 0;  ///< How many tokens it needed when it was admitted.
-  int64_t cached = -1;         ///< How many it found in the cache the first time.
-  int32_t row = 0;             ///< Of its draw in the latest pass.
+  int64_t prefill_length = 0;   ///< How many tokens it needed when it was admitted.
+  int64_t cached = -1;          ///< How many it found in the cache the first time.
+  int32_t state = 0;            ///< Its slot, while it runs in a recurrent model.
+  std::set<int64_t> snapshots;  ///< The lengths at which its prefill will stop to leave one.
+  int32_t row = 0;              ///< Of its draw in the latest pass.
   bool is_done = false;
 
  private:

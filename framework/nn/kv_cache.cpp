@@ -17,6 +17,13 @@ struct AlikeLayers {
   int64_t slots() const { return ceil_div(std::ssize(layers), per_slot); }
 };
 
+SequenceTable entries_of(int64_t group, SequenceTable sequences) {
+  constexpr int64_t kEntryWords = sizeof(kernel::Sequences::Entry) / sizeof(int32_t);
+  if (const int64_t skipped = group * sequences.count * kEntryWords; skipped > 0)
+    sequences.words = sequences.words.view(skipped, {sequences.words.count() - skipped});
+  return sequences;
+}
+
 }  // namespace
 
 CacheShape::CacheShape(const std::vector<Need>& needs, Range held, DType type)
@@ -25,6 +32,12 @@ CacheShape::CacheShape(const std::vector<Need>& needs, Range held, DType type)
   std::map<std::pair<int64_t, int64_t>, AlikeLayers> kinds;
   int64_t widest = 0;
   for (int64_t i = 0; i < std::ssize(needs); ++i) {
+    if (needs[i].state_floats > 0) {
+      is_recurrent = true;
+      layers[i].state_offset = state_floats;
+      if (held.contains(i)) state_floats += round_up(needs[i].state_floats, 32);
+      continue;
+    }
     const int64_t width = needs[i].most_kv_heads * needs[i].head_size;
     if (!needs[i].lender) kinds[{needs[i].window, width}].layers.push_back(i);
     widest = std::max(widest, width);
@@ -58,24 +71,32 @@ CacheShape::CacheShape(const std::vector<Need>& needs, Range held, DType type)
   }
 }
 
-KvCache::KvCache(Device& device, const CacheShape& shape, int64_t pages)
+KvCache::KvCache(Device& device, const CacheShape& shape, int64_t pages, int64_t states)
     : layers_(shape.layers),
+      groups_(shape.groups()),
       pages_(pages),
       page_stride_(kPageSize * shape.slot_width),
-      all_(Tensor::empty(device, {2 * shape.slots, pages * page_stride_}, shape.dtype)) {}
+      all_(Tensor::empty(device, {2 * shape.slots, pages * page_stride_}, shape.dtype)),
+      states_(Tensor::empty(device, {states, shape.state_floats})) {}
 
 LayerCache KvCache::layer(int64_t index, const SequenceTable& sequences) const {
-  constexpr int64_t kEntryWords = sizeof(kernel::Sequences::Entry) / sizeof(int32_t);
-  const auto [group, slot, offset, kv_heads, head_size] = layers_[index];
-  SequenceTable own = sequences;
-  if (const int64_t skipped = group * sequences.count * kEntryWords; skipped > 0)
-    own.words = own.words.view(skipped, {own.words.count() - skipped});
+  const auto [group, slot, offset, kv_heads, head_size, no_state] = layers_[index];
   const Shape shape{pages_, kv_heads, kPageSize, head_size};
   const int64_t first = 2 * slot * all_.columns() + offset * kPageSize;
   return {.keys = all_.view(first, shape),
           .values = all_.view(first + all_.columns(), shape),
-          .sequences = own,
+          .sequences = entries_of(group, sequences),
           .page_gap = page_stride_ - kv_heads * kPageSize * head_size};
+}
+
+LayerStates KvCache::states(int64_t index, const SequenceTable& sequences) const {
+  return {states_.view(layers_[index].state_offset, {1}), states_.columns(),
+          entries_of(groups_, sequences)};
+}
+
+void KvCache::copy_state(int64_t from, int64_t to) const {
+  if (from != to && states_.count() > 0)
+    states_.view_rows(to, 1).copy_from(states_.view_rows(from, 1));
 }
 
 void KvCache::copy_page(int64_t from, int64_t to) const {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "framework/ops/ops.h"
+#include "framework/ops/gated_delta.h"
 
 namespace backspool {
 
@@ -16,6 +16,8 @@ namespace backspool {
 ///
 /// A page is a number of slots. Each holds the keys and values of one of the group's layers, or of
 /// several if those are narrower than the model's widest.
+///
+/// A recurrent layer has no pages. A sequence holds one state, with a part for each such layer.
 struct CacheShape {
   /// What a layer asks for.
   struct Need {
@@ -23,11 +25,13 @@ struct CacheShape {
     int64_t kv_heads = 0, head_size = 0;
     int64_t most_kv_heads = 0;      ///< On any rank, so that all form the same groups.
     std::optional<int64_t> lender;  ///< The earlier layer whose pages it uses.
+    int64_t state_floats = 0;       ///< Only a recurrent layer has these, and nothing else.
   };
   struct Place {
     int64_t group = 0, slot = 0;
     int64_t offset = 0;  ///< Within the slot, in elements for each position.
     int64_t kv_heads = 0, head_size = 0;
+    int64_t state_offset = 0;
   };
 
   CacheShape() = default;
@@ -39,6 +43,8 @@ struct CacheShape {
   int64_t slots = 0;
   int64_t slot_width = 0;  ///< The elements of one position's keys.
   DType dtype = DType::float32;
+  bool is_recurrent = false;  ///< On any rank.
+  int64_t state_floats = 0;
 
   int64_t groups() const { return std::ssize(windows); }
   /// Of one position in one page.
@@ -51,18 +57,22 @@ class KvCache {
  public:
   static constexpr int64_t kPageSize = 64;  ///< Positions: one tile of flash attention.
 
-  KvCache(Device& device, const CacheShape& shape, int64_t pages);
+  KvCache(Device& device, const CacheShape& shape, int64_t pages, int64_t states = 0);
 
   /// One layer's part, for a pass over these sequences. Their table has the entries of one group
   /// after another, each of which finds its pages from its own group's first entry.
   LayerCache layer(int64_t index, const SequenceTable& sequences) const;
+  /// The same for a recurrent layer, whose entries come after all the groups'.
+  LayerStates states(int64_t index, const SequenceTable& sequences) const;
   void copy_page(int64_t from, int64_t to) const;
+  void copy_state(int64_t from, int64_t to) const;
 
  private:
   std::vector<CacheShape::Place> layers_;
-  int64_t pages_;
+  int64_t groups_, pages_;
   int64_t page_stride_;  ///< The elements of one page's keys in one slot.
   Tensor all_;           ///< [2 * slots, pages * page_stride_]
+  Tensor states_;        ///< [states, state_floats]
 };
 
 }  // namespace backspool

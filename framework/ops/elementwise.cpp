@@ -76,6 +76,12 @@ Tensor sigmoid(const Tensor& x) {
   return activate("sigmoid", Function::sigmoid, Function::sigmoid_backward, x);
 }
 
+Tensor sigmoid_gate(const Tensor& x, const Tensor& gates) {
+  const Tensor open = sigmoid(gates);
+  if (gates.columns() == x.columns()) return multiply(x, open);
+  return multiply(x, matmul(open, Tensor::full(x.device(), {1, x.columns()}, 1, x.dtype())));
+}
+
 Tensor tanh(const Tensor& x) {
   return activate("tanh", Function::tanh, Function::tanh_backward, x);
 }

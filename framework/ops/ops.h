@@ -24,6 +24,8 @@ Tensor tanh(const Tensor& x);
 Tensor relu(const Tensor& x);
 /// gelu_tanh(gates) * values, which have one shape.
 Tensor geglu(const Tensor& gates, const Tensor& values);
+/// x * sigmoid(gates), which have the shape of `x`, or one column.
+Tensor sigmoid_gate(const Tensor& x, const Tensor& gates);
 /// Over the last axis.
 Tensor softmax(const Tensor& x);
 /// Of all elements, as a float32 scalar.

@@ -57,20 +57,25 @@ void check_heads(const AttentionShape& shape, const Json& size, const Json& kv_h
     size.refuse_value("heads need an even size, and at most 2^24 elements together");
 }
 
-std::vector<bool> windowed_layers_in(const Json& types, int64_t depth) {
-  std::vector<bool> windowed;
-  for (const Json& type : types.items()) {
-    windowed.push_back(type.string() == "sliding_attention");
-    refuse_if(!windowed.back() && type.string() != "full_attention", type);
+std::vector<bool> layers_of_type_in(const Json& types, int64_t depth, std::string_view type) {
+  std::vector<bool> found;
+  for (const Json& one : types.items()) {
+    found.push_back(one.string() == type);
+    refuse_if(!found.back() && one.string() != "full_attention", one);
   }
-  if (!windowed.empty() && std::ssize(windowed) != depth)
+  if (!found.empty() && std::ssize(found) != depth)
     types.refuse_value("it needs one for each layer");
-  return windowed;
+  return found;
 }
 
-RopeSpec rope_in(const Json& parameters, double theta, int64_t original_context) {
+std::vector<bool> windowed_layers_in(const Json& types, int64_t depth) {
+  return layers_of_type_in(types, depth, "sliding_attention");
+}
+
+RopeSpec rope_in(const Json& parameters, double theta, int64_t original_context,
+                 bool rotates_part) {
   RopeSpec rope{.theta = positive_in(parameters["rope_theta"], theta)};
-  refuse_if(parameters["partial_rotary_factor"].number(1) != 1,
+  refuse_if(!rotates_part && parameters["partial_rotary_factor"].number(1) != 1,
             parameters["partial_rotary_factor"]);
   for (const auto& [key, value] : parameters.members()) refuse_if(value.is_object(), value);
   const Json type = parameters[parameters["rope_type"] ? "rope_type" : "type"];

@@ -6,12 +6,14 @@
 namespace backspool {
 
 extern const Family kGpt2, kLlama, kMistral, kQwen2, kQwen3, kGranite, kGraniteHybrid, kGemma3Text,
-    kGemma3, kGemma4Text, kGemma4, kQwen3Moe, kGptOss;
+    kGemma3, kGemma4Text, kGemma4, kQwen3Moe, kGptOss, kQwen35Text, kQwen35, kQwen35MoeText,
+    kQwen35Moe;
 
 std::span<const Family* const> all_families() {
   static constexpr std::array kAll = {
-      &kGpt2,       &kLlama,  &kMistral,    &kQwen2,  &kQwen3,    &kGranite, &kGraniteHybrid,
-      &kGemma3Text, &kGemma3, &kGemma4Text, &kGemma4, &kQwen3Moe, &kGptOss};
+      &kGpt2,          &kLlama,      &kMistral, &kQwen2,         &kQwen3,    &kGranite,
+      &kGraniteHybrid, &kGemma3Text, &kGemma3,  &kGemma4Text,    &kGemma4,   &kQwen3Moe,
+      &kGptOss,        &kQwen35Text, &kQwen35,  &kQwen35MoeText, &kQwen35Moe};
   return kAll;
 }
 

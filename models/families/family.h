@@ -2,6 +2,7 @@
 // rest of the project knows it only through this struct.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -21,7 +22,9 @@ class TensorNames;
 struct GgufNetwork {
   std::string name;
   /// Those beyond the sizes and the rotation, without the network's name before them.
-  std::map<std::string, std::variant<uint32_t, float, bool, std::vector<bool>>> keys;
+  std::map<std::string,
+           std::variant<uint32_t, float, bool, std::vector<bool>, std::vector<int32_t>>>
+      keys;
   bool rotates_neighbours = false;  ///< Where we pair element i of a head with i + size / 2.
   bool has_window = false;
   float query_scale = 1;  ///< Goes into the queries' norm, where the network's scale is not ours.
@@ -35,6 +38,8 @@ struct GgufNetwork {
   bool ollama_penalizes = true;
   bool ollama_needs_merges = false;  ///< Even of a tokenizer that llama.cpp runs by scores.
   bool ollama_has_own_template = false;
+  /// Makes any other change to a tensor, by its name there. Optional.
+  std::function<void(const std::string& tensor, std::vector<float>& values)> convert;
 };
 
 struct Family {
@@ -49,6 +54,8 @@ struct Family {
   GgufNetwork (*gguf)(const DecoderSpec& spec);
   /// The text of a new model's config.json, if the family can be trained from scratch.
   std::string (*new_config)(const ShapeConfig& shape) = nullptr;
+  /// The keys of a training config that mean something to this family alone.
+  std::vector<std::string_view> own_keys = {};
 
   std::vector<std::string_view> dropout_keys = {"attention_dropout"};
   std::vector<std::string_view> vocabulary_keys = {"vocab_size"};

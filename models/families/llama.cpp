@@ -58,7 +58,8 @@ void read_llama_shape(const Json& config, DecoderSpec& spec, const LlamaDefaults
       .norm = spec.final_norm};
   require_activation(config[defaults.activation_key], defaults.activation);
   refuse_if(config["rope_interleaved"].boolean(false), config["rope_interleaved"]);
-  refuse_if(config["partial_rotary_factor"].number(1) != 1, config["partial_rotary_factor"]);
+  refuse_if(!defaults.rotates_part && config["partial_rotary_factor"].number(1) != 1,
+            config["partial_rotary_factor"]);
   spec.layers.assign(depth, layer);
 }
 

@@ -19,6 +19,7 @@ struct LlamaDefaults {
   const char* activation_key = "hidden_act";
   Activation activation = Activation::swiglu;
   double eps = 1e-6;
+  bool rotates_part = false;  ///< The family reads `partial_rotary_factor`.
 };
 
 /// Reads the sizes, and gives the model layers that are all alike: RMS norms, grouped queries and a

@@ -85,6 +85,7 @@ extern const Family kQwen3Moe{
     .name_tensors = name_qwen3_moe_tensors,
     .gguf = qwen3_moe_network,
     .new_config = new_qwen3_moe,
+    .own_keys = {"n_expert", "n_expert_used", "n_expert_hidden", "router_loss"},
     .tokenizer = {"Qwen2Tokenizer"},
 };
 

@@ -25,6 +25,7 @@ AttentionShape with_final_scale(const AttentionSpec& mixer) {
 std::vector<int64_t> projected_heights(const AttentionSpec& mixer) {
   std::vector<int64_t> heights(1 + mixer.kv_projections(), mixer.shape.kv_width());
   heights[0] = mixer.shape.query_width();
+  if (mixer.has_output_gate) heights.insert(heights.begin(), mixer.gate_width());
   return heights;
 }
 
@@ -55,6 +56,8 @@ class SelfAttention final : public Mixer, Module {
         dropout_(spec.dropout),
         frequencies_(constant(own_.rope ? rope_frequencies(*own_.rope, shape_.head_size)
                                         : std::vector<float>())),
+        lengths_(constant(own_.rope ? rope_lengths(*own_.rope, shape_.head_size)
+                                    : std::vector<float>())),
         qkv_(*this, "qkv", spec.width, own_.projected_width(), own_.qkv_bias,
              WeightStart::of(spec).reader, heads_.projection_rows(own_),
              {.heights = projected_heights(own_)}),
@@ -69,17 +72,16 @@ class SelfAttention final : public Mixer, Module {
                             Cut::of_rows({{heads_.query_heads}}))) {}
 
   Delta operator()(const Tensor& x, const Pass& pass, LentKeys& lent) const override {
-    DropoutSite site = dropout(dropout_, pass.dropout_keys);
-    site.first_head = heads_.query_heads.first;
-    const LayerCache cache =
-        pass.cache != nullptr ? pass.cache->layer(index_, pass.sequences) : LayerCache();
+    if (own_.has_output_gate) {
+      const Tensor all = qkv_(x, pass);
+      const Tensor mixed = attended(slice(all, shape_.query_width(), shape_.qkv_width()), {}, pass);
+      const Tensor gates = picked_rows(slice(all, 0, shape_.query_width()), pass);
+      return out_.delta(sigmoid_gate(mixed, gates), pass);
+    }
     const bool is_plain = own_.kv_projections() == 2 && !lends_;
-    const Tensor mixed = attention(
-        is_plain ? qkv_.with_untracked_bias(x, pass) : assembled(x, pass, lent), shape_,
-        frequencies_, cache.keys ? &cache : nullptr, site, is_plain ? qkv_.bias() : Tensor(),
-        {query_gain_, key_gain_, norm_.eps, norm_.gain_offset, own_.value_norm}, pass.packing,
-        sinks_);
-    return out_.delta(picked_rows(mixed, pass), pass);
+    return out_.delta(is_plain ? attended(qkv_.with_untracked_bias(x, pass), qkv_.bias(), pass)
+                               : attended(assembled(x, pass, lent), {}, pass),
+                      pass);
   }
 
   CacheShape::Need cache_need() const override {
@@ -96,6 +98,28 @@ class SelfAttention final : public Mixer, Module {
   }
 
  private:
+  /// Only the picked rows of the result.
+  Tensor attended(Tensor qkv, const Tensor& added_bias, const Pass& pass) const {
+    DropoutSite site = dropout(dropout_, pass.dropout_keys);
+    site.first_head = heads_.query_heads.first;
+    const LayerCache cache =
+        pass.cache != nullptr ? pass.cache->layer(index_, pass.sequences) : LayerCache();
+    const QueryKeyNorm norm{lengthened(query_gain_), lengthened(key_gain_), norm_.eps,
+                            norm_.gain_offset, own_.value_norm};
+    return picked_rows(
+        attention(std::move(qkv), shape_, frequencies_, cache.keys ? &cache : nullptr, site,
+                  added_bias, norm, pass.packing, sinks_),
+        pass);
+  }
+
+  /// Where YaRN lengthens only the rotated part of each head, the norm's gain does that.
+  Tensor lengthened(const Tensor& gain) const {
+    if (!lengths_) return gain;
+    const Tensor offset =
+        Tensor::full(gain.device(), gain.shape(), norm_.gain_offset, gain.dtype());
+    return subtract(multiply(add(gain, offset), lengths_.to(gain.dtype())), offset);
+  }
+
   Tensor assembled(const Tensor& x, const Pass& pass, LentKeys& lent) const {
     Tensor qkv = qkv_.delta(x, pass).sum();
     if (own_.lender) {
@@ -124,6 +148,7 @@ class SelfAttention final : public Mixer, Module {
   AttentionShape shape_;  ///< Of this rank's heads.
   float dropout_;
   const Tensor& frequencies_;
+  const Tensor& lengths_;
   Linear qkv_, out_;
   const Tensor& query_gain_;
   const Tensor& key_gain_;

@@ -10,7 +10,9 @@ namespace backspool {
 namespace {
 
 std::unique_ptr<Mixer> make_mixer(const Module& block, const DecoderSpec& spec, int64_t index) {
-  return make_attention(block, spec, index);
+  const std::optional<DeltaShape>& delta_net = spec.layers[index].delta_net;
+  return delta_net ? make_delta_net(block, spec, index, *delta_net)
+                   : make_attention(block, spec, index);
 }
 
 std::unique_ptr<FeedForward> make_feed_forward(const Module& block, const DecoderSpec& spec,

@@ -25,5 +25,7 @@ class Mixer {
 
 /// Each kind has a file in this folder, and makes the mixer of the spec's layer `index`.
 std::unique_ptr<Mixer> make_attention(const Module& block, const DecoderSpec& spec, int64_t index);
+std::unique_ptr<Mixer> make_delta_net(const Module& block, const DecoderSpec& spec, int64_t index,
+                                      const DeltaShape& shape);
 
 }  // namespace backspool

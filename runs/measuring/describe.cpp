@@ -45,7 +45,8 @@ int64_t sampling_bytes(const DecoderSpec& spec, const DeviceInfo& device, Precis
 int64_t cache_bytes(const DecoderSpec& spec, DType dtype, int64_t tokens) {
   CacheShape shape = make_decoder(spec)->cache_shape();
   shape.dtype = dtype;
-  return PageTable::pages_for(shape.windows, tokens) * KvCache::kPageSize * shape.token_bytes();
+  return PageTable::pages_for(shape.windows, tokens) * KvCache::kPageSize * shape.token_bytes() +
+         4 * shape.state_floats;
 }
 
 Footprint describe_model(const std::string& name, const Settings& overrides, int64_t ranks) {

@@ -99,6 +99,12 @@ void run(Gpu& gpu, const kernel::RouteBackward& k);
 void run(Gpu& gpu, const kernel::Combine& k);
 void run(Gpu& gpu, const kernel::CombineBackward& k);
 void run(Gpu& gpu, const kernel::Balance& k);
+void run(Gpu& gpu, const kernel::DeltaInputs& k);
+void run(Gpu& gpu, const kernel::DeltaInputsBackward& k);
+void run(Gpu& gpu, const kernel::DeltaRule& k);
+void run(Gpu& gpu, const kernel::DeltaRuleBackward& k);
+void run(Gpu& gpu, const kernel::GatedNorm& k);
+void run(Gpu& gpu, const kernel::GatedNormBackward& k);
 
 /// As `Backend::interleave`.
 bool interleave(Gpu& gpu, Out matrix, int64_t rows, int64_t columns);

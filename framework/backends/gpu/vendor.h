@@ -23,6 +23,9 @@ class Vendor {
   virtual bool run(Gpu& /*gpu*/, const kernel::MlpUp& /*k*/) { return false; }
   virtual bool run(Gpu& /*gpu*/, const kernel::MlpDownBackward& /*k*/) { return false; }
   virtual bool run(Gpu& /*gpu*/, const kernel::HeadLoss& /*k*/) { return false; }
+  /// With a cache, it leaves out the sequences of at most `DeltaRows::kMostDrafted` tokens.
+  virtual bool run(Gpu& /*gpu*/, const kernel::DeltaRule& /*k*/) { return false; }
+  virtual bool run(Gpu& /*gpu*/, const kernel::DeltaRuleBackward& /*k*/) { return false; }
   virtual bool attention(Gpu& /*gpu*/, const AttentionProblem& /*p*/) { return false; }
   virtual bool decode_attention(Gpu& /*gpu*/, const Decode& /*k*/) { return false; }
   virtual bool attention_backward(Gpu& /*gpu*/, const AttentionProblem& /*p*/,

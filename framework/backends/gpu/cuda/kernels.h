@@ -31,6 +31,10 @@ bool try_fused(Gpu& gpu, const kernel::HeadLoss& k);
 /// Both thin products of an adapter of small rank, at once.
 bool try_adapter_backward(Gpu& gpu, const kernel::AdapterUpBackward& k);
 
+/// The delta rule a chunk at a time, for bfloat16 heads of a multiple of 8, up to 128.
+bool try_chunks(Gpu& gpu, const kernel::DeltaRule& k);
+bool try_chunks(Gpu& gpu, const kernel::DeltaRuleBackward& k);
+
 constexpr int kWidestHead = 512;
 /// For bfloat16 heads of a multiple of 8, up to kWidestHead.
 void flash_attention(Gpu& gpu, const AttentionProblem& p);

@@ -60,6 +60,8 @@ class Nvidia final : public Vendor {
   }
   bool run(Gpu& gpu, const kernel::MlpDownBackward& k) override { return try_fused(gpu, k); }
   bool run(Gpu& gpu, const kernel::HeadLoss& k) override { return try_fused(gpu, k); }
+  bool run(Gpu& gpu, const kernel::DeltaRule& k) override { return try_chunks(gpu, k); }
+  bool run(Gpu& gpu, const kernel::DeltaRuleBackward& k) override { return try_chunks(gpu, k); }
 
   bool attention(Gpu& gpu, const AttentionProblem& p) override {
     if (!fits_tensor_cores(p)) return false;
