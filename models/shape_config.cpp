@@ -39,6 +39,11 @@ void check_shape(const ShapeConfig& shape) {
   }
 }
 
+/// A new model only reads text, so its name leaves that out.
+std::string_view name_from_scratch(const Family& family) {
+  return family.name.substr(0, family.name.rfind("_text"));
+}
+
 }  // namespace
 
 void ShapeConfig::check_heads_divide_width() const {
@@ -48,14 +53,24 @@ void ShapeConfig::check_heads_divide_width() const {
 std::vector<std::string> families_from_scratch() {
   std::vector<std::string> names;
   for (const Family* family : all_families()) {
-    if (family->new_config != nullptr) names.emplace_back(family->name);
+    if (family->new_config != nullptr) names.emplace_back(name_from_scratch(*family));
   }
   return names;
 }
 
+bool is_key_of_other_families(std::string_view key, std::string_view model) {
+  return std::ranges::any_of(all_families(), [&](const Family* family) {
+    return family->new_config != nullptr && name_from_scratch(*family) != model &&
+           std::ranges::count(family->own_keys, key) > 0;
+  });
+}
+
 DecoderSpec spec_from_shape(const ShapeConfig& shape) {
-  const Family* family = find_family(shape.model);
-  if (family == nullptr || family->new_config == nullptr) {
+  const Family* family = nullptr;
+  for (const Family* one : all_families()) {
+    if (one->new_config != nullptr && name_from_scratch(*one) == shape.model) family = one;
+  }
+  if (family == nullptr) {
     refuse("model is '{}'; choose one of {}, or name a checkpoint in init_from", shape.model,
            fmt::join(families_from_scratch(), ", "));
   }
@@ -67,8 +82,6 @@ DecoderSpec spec_from_shape(const ShapeConfig& shape) {
   config["tie_word_embeddings"] = shape.tie_embeddings;
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) config[key] = nullptr;
   DecoderSpec spec = spec_from_config(Json::parse(json_text(config), "the new model"));
-  if (spec.experts() == nullptr && (shape.n_expert || shape.n_expert_used || shape.n_expert_hidden))
-    refuse("model {} has no experts; choose qwen3_moe, or remove the n_expert keys", shape.model);
   spec.dropout = static_cast<float>(shape.dropout);
   spec.init_style = shape.init_style == "modern" ? InitStyle::modern : InitStyle::nanogpt;
   return spec;
@@ -96,6 +109,7 @@ ShapeConfig shape_of(const DecoderSpec& spec) {
     shape.n_expert_used = experts->used;
     shape.n_expert_hidden = experts->each.hidden;
   }
+  if (spec.attention_interval() > 1) shape.attention_interval = spec.attention_interval();
   return shape;
 }
 

@@ -19,7 +19,8 @@ struct ShapeConfig {
   std::optional<int64_t> head_dim;   ///< Otherwise `n_embd` / `n_head`.
   /// Of a family with experts. Otherwise 8, 2, and `n_hidden` / `n_expert_used`.
   std::optional<int64_t> n_expert, n_expert_used, n_expert_hidden;
-  std::string init_style = "nanogpt";  ///< Or "modern".
+  std::optional<int64_t> attention_interval;  ///< Of a family with recurrent layers. Otherwise 4.
+  std::string init_style = "nanogpt";         ///< Or "modern".
   bool bias = false;
   double dropout = 0;
   double rope_theta = 10000;
@@ -32,6 +33,8 @@ struct ShapeConfig {
 };
 
 std::vector<std::string> families_from_scratch();
+/// Whether a key means something only to families other than the one that `model` names.
+bool is_key_of_other_families(std::string_view key, std::string_view model);
 
 /// A new model. Refuses a shape that cannot be built, naming the key.
 DecoderSpec spec_from_shape(const ShapeConfig& shape);

@@ -19,13 +19,13 @@ SafetensorsWriter::Verbatim copy_of(const std::string& name, const SafetensorsRe
 }  // namespace
 
 bool is_of_another_part(const LanguageModel& model, const std::string& name) {
+  if (name.starts_with("mtp.")) return true;  // A layer that predicts further tokens.
   return !model.text_module().empty() && name.find(model.text_module()) == std::string::npos &&
          !name.ends_with("lm_head.weight");
 }
 
 OtherParts::OtherParts(const LanguageModel& model, const SafetensorsReader& files,
                        bool needs_bytes) {
-  if (model.text_module().empty()) return;
   const std::vector<StoredTensor> own = model.stored_tensors();
   const TensorFinder finder(files, own);
   for (const auto& [name, entry] : finder.unused(own)) {
@@ -33,6 +33,7 @@ OtherParts::OtherParts(const LanguageModel& model, const SafetensorsReader& file
     tensors_.push_back(copy_of(name, *entry, needs_bytes));
     entry->file->release_pages();
   }
+  if (model.text_module().empty()) return;
   for (const StoredTensor& tensor : own) {
     for (const std::string& alias : tensor.aliases) {
       if (alias.starts_with(model.text_module()) && finder.find(alias) != nullptr)

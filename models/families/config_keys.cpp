@@ -93,12 +93,16 @@ RopeSpec rope_in(const Json& parameters, double theta, int64_t original_context,
   return rope;
 }
 
-RopeSpec shared_rope_in(const Json& config, int64_t context, double usual_theta) {
-  const Json parameters =
-      config[config["rope_scaling"].members().empty() ? "rope_parameters" : "rope_scaling"];
+Json rope_parameters_in(const Json& config) {
+  return config[config["rope_scaling"].members().empty() ? "rope_parameters" : "rope_scaling"];
+}
+
+RopeSpec shared_rope_in(const Json& config, int64_t context, double usual_theta,
+                        bool rotates_part) {
+  const Json parameters = rope_parameters_in(config);
   const double theta =
       parameters["rope_theta"] ? 0 : positive_in(config["rope_theta"], usual_theta);
-  RopeSpec rope = rope_in(parameters, theta, context);
+  RopeSpec rope = rope_in(parameters, theta, context, rotates_part);
   if (rope.original_context > 0)
     rope.original_context = size_in(config[kOriginalContext], rope.original_context);
   return rope;

@@ -20,6 +20,7 @@ void check_heads(const AttentionShape& shape, const Json& size, const Json& kv_h
 /// Whether each of `layer_types` is of that type, and not full attention. Empty if the key is
 /// absent.
 std::vector<bool> layers_of_type_in(const Json& types, int64_t depth, std::string_view type);
+/// The same for those that have a window.
 std::vector<bool> windowed_layers_in(const Json& types, int64_t depth);
 
 /// One object of rotary parameters. `theta` and `original_context` serve where it has none.

@@ -39,7 +39,8 @@ void TensorNames::norm(const Names& names) {
   add_bias(names, gain->shape[0], Range::everything());
 }
 
-void TensorNames::linear(const Names& names, Range rows) {
+void TensorNames::linear(const Names& names, Range rows,
+                         const std::function<int64_t(int64_t)>& place) {
   const Parameter* weight = find(names.ours, ".weight");
   if (weight == nullptr) return;
   StoredTensor& stored = add(names, weight, ".weight", rows);
@@ -49,7 +50,9 @@ void TensorNames::linear(const Names& names, Range rows) {
     stored.shape = {stored.width(), outputs};
     stored.layout = FileLayout::transposed(outputs, stored.width());
   }
+  if (place) stored.layout = FileLayout::of_rows(place, stored.width());
   add_bias(names, outputs, rows);
+  if (place && !all.back().stored.is_matrix()) all.back().stored.layout = {place};
 }
 
 StoredTensor* TensorNames::tensor(const Names& names) {

@@ -41,8 +41,10 @@ class TensorNames {
   void enter_layer(const std::string& theirs, int64_t index);
   void leave_layers();
   void norm(const Names& names);
-  /// `rows` of our matrix, if theirs is one of several that we fuse.
-  void linear(const Names& names, Range rows = Range::everything());
+  /// `rows` of our matrix, if theirs is one of several that we fuse. `place` gives their
+  /// number for each of those rows, if they have another order.
+  void linear(const Names& names, Range rows = Range::everything(),
+              const std::function<int64_t(int64_t)>& place = {});
   /// A parameter by its whole names, endings included. The result lasts until the next is named,
   /// and is null if the model has no such parameter.
   StoredTensor* tensor(const Names& names);

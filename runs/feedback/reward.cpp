@@ -146,8 +146,13 @@ std::vector<double> Reward::of(std::vector<Rollout> replies) {
   } catch (const Error& error) {
     failure = error.what();
   }
-  if (world.from_first(failure.empty() ? 0 : 1) != 0)
-    throw RewardFailed(failure.empty() ? "the reward failed on the first rank" : failure);
+  // Any rank may be the one that reports, so each needs the cause.
+  if (const size_t length = world.from_first(static_cast<uint32_t>(failure.size())); length > 0) {
+    std::vector<double> bytes(failure.begin(), failure.end());
+    bytes.resize(length);
+    world.sum_on_host(bytes);
+    throw RewardFailed(std::string(bytes.begin(), bytes.end()));
+  }
   world.sum_on_host(rewards);
   return rewards;
 }

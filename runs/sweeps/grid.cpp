@@ -96,6 +96,13 @@ Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader
       const std::string& value = run.values.emplace_back(values[index / stride % values.size()]);
       run.settings.push_back(own_values.emplace_back(Setting{key, {value}, place}));
     }
+    // A sweep over families gives each of them only its own keys.
+    if (const auto model = std::ranges::find(own_values, "model", &Setting::key);
+        model != own_values.end()) {
+      std::erase_if(run.settings, [&](const Setting& setting) {
+        return is_key_of_other_families(setting.key, model->values[0]);
+      });
+    }
     run.settings.push_back({"resume", {"false"}});
     run.plan = plan_run(run.settings, loader);
     run.name = names.take(own_values, run.plan.config);

@@ -30,6 +30,8 @@ void add_model_keys(TrainConfig& c, Options& o) {
   o.add("router_loss", &c.router_loss,
         "the weight of the experts' load-balancing loss [0.01 from scratch, else 0]")
       .between(0, 1e6);
+  o.add("attention_interval", &c.shape.attention_interval,
+        "qwen3_5 has attention in every nth block [4]");
   o.add("init_style", &c.shape.init_style, "how new weights are drawn")
       .one_of({"nanogpt", "modern"});
   o.add("bias", &c.shape.bias, "give layers biases");

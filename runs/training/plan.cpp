@@ -92,7 +92,8 @@ void adopt_shape(Plan& plan, const Settings& settings) {
   const DecoderSpec& spec = plan.model.spec;
   config.shape = shape_of(spec);
   // The family's own name and head_dim are recorded only where they were asked for.
-  if (asked.shape.model == spec.family->name) config.shape.model = asked.shape.model;
+  if (asked.shape.model == spec.family->name || asked.shape.model + "_text" == spec.family->name)
+    config.shape.model = asked.shape.model;
   if (!asked.shape.head_dim) config.shape.head_dim.reset();
   config.shape.init_style = asked.shape.init_style;
   config.vocab_size = spec.vocab_size;
@@ -205,6 +206,10 @@ void build_from_shape(Plan& plan, DataLoader& loader, ModelPart part) {
   if (tokenizer != nullptr && config.shape.vocab_size < tokenizer->size()) {
     refuse("vocab_size is {}, but the tokenizer has {} tokens; remove the key",
            config.shape.vocab_size, tokenizer->size());
+  }
+  for (const Setting& setting : config.settings()) {
+    if (!setting.values.empty() && is_key_of_other_families(setting.key, config.shape.model))
+      refuse("model {} has no use for {}; remove the key", config.shape.model, setting.key);
   }
   DecoderSpec& spec = plan.model.spec = spec_from_shape(config.shape);
   config.vocab_size = spec.vocab_size;

@@ -80,6 +80,7 @@ double unit_error(DType dtype) {
     case DType::int32:
     case DType::q8_0:  // Blocks are never written.
     case DType::q4_0:
+    case DType::mxfp4:
       return 0;
     case DType::float8_e4m3:
       return 0x1p-4;

@@ -87,6 +87,7 @@ struct AttentionReference : ReferenceTools {
         scores.push_back(dot(head_of(k.qkv, k, b, t, h), held(b, t, key, h / s.group()), size) *
                          scale_of(s));
       }
+      if (k.sinks) scores.push_back(m.at(k.sinks)[h]);
       const double total = log_sum_exp(scores.data(), std::ssize(scores));
       if (k.log_sum_exp != nullptr) m.at(k.log_sum_exp)[(b * s.heads + h) * k.length + t] = total;
       double* out = m.at(k.out) + ((b * k.length + t) * s.heads + h) * size;
@@ -156,6 +157,19 @@ struct AttentionReference : ReferenceTools {
 };
 
 }  // namespace
+
+void run_reference(const kernel::SinksBackward& k, const Arrays& m) {
+  const int64_t heads = k.shape.heads, size = k.shape.head_size;
+  Doubles sums(heads);
+  for (int64_t i = 0; i < k.batch * k.length * heads; ++i) {
+    const int64_t token = i / heads, head = i % heads;
+    const double total =
+        m.at(k.log_sum_exp)[(token / k.length * heads + head) * k.length + token % k.length];
+    sums[head] -= std::exp(m.at(k.sinks)[head] - total) *
+                  dot(m.at(k.out) + i * size, m.at(k.dout) + i * size, size);
+  }
+  ReferenceTools{m}.put(k.dsinks, sums);
+}
 
 void run_reference(const kernel::Attention& k, const Arrays& m) { AttentionReference{{m}}(k); }
 void run_reference(const kernel::AttentionBackward& k, const Arrays& m) {

@@ -63,6 +63,7 @@ struct AttentionCase {
     if (norms) k.norm = random_norm(a, shape);
     if (norms) k.norm.inputs = a.blank(batch * length * k.norm.width(shape));
     if (longest > 0) k.packing = packing(a, batch);
+    if (shape.window > 0) k.sinks = a.random(shape.heads, 2, 2);
     return k;
   }
 
@@ -115,6 +116,17 @@ std::vector<AttentionCase> training_cases(bool has_gpu) {
   for (int64_t size = 8; size <= 128; size += 8)
     cases.push_back({61 + size / 4, {2, 1, size}, size % 16 == 8 || size == 48});
   return cases;
+}
+
+TEST_P(Kernels, SinksBackward) {
+  const AttentionCase c{70, {6, 2, 24, 9}};
+  row(c.name(), [&](Arrays& a) {
+    const kernel::Attention f = c.forward(a);
+    a.prepare(f);
+    a.check(kernel::SinksBackward{f.sinks, f.out, a.random(2 * c.length * c.shape.query_width()),
+                                  f.log_sum_exp, a.gradient(c.shape.heads, true), 2, c.length,
+                                  c.shape});
+  });
 }
 
 TEST_P(Kernels, Attention) {

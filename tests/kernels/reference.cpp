@@ -1,6 +1,8 @@
 // Every kernel's contract as plain loops over doubles.
 #include "tests/kernels/reference.h"
 
+#include "framework/core/range.h"
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -14,16 +16,30 @@ double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 double activated(Activation kind, double x) {
   if (kind == Activation::swiglu) return x * sigmoid(x);
+  if (kind == Activation::clamped_swiglu)
+    return std::min(x, 7.0) * sigmoid(1.702 * std::min(x, 7.0));
   if (kind == Activation::gelu_erf) return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
 }
 
 double slope(Activation kind, double x) {
+  if (kind == Activation::clamped_swiglu && x == 7) x -= 2e-6;  // As in PyTorch.
   return (activated(kind, x + 1e-6) - activated(kind, x - 1e-6)) / 2e-6;
+}
+
+/// What a gated activation makes of its value, and the slope of that.
+std::pair<double, double> gated(Activation kind, double x) {
+  if (kind != Activation::clamped_swiglu) return {x, 1};
+  return {std::clamp(x, -7.0, 7.0) + 1, std::abs(x) <= 7 ? 1 : 0};
 }
 
 struct Reference : ReferenceTools {
   using ReferenceTools::kept;
+
+  Range rows_of(const kernel::Groups& groups, int64_t group, int64_t all) const {
+    if (!groups) return {0, all};
+    return {std::lround(m.at(groups.offsets)[group]), std::lround(m.at(groups.offsets)[group + 1])};
+  }
 
   void operator()(const kernel::Fill& k) const { std::fill_n(m.at(k.out), k.count, k.value); }
   void operator()(const kernel::FillNormal& k) const {
@@ -79,8 +95,12 @@ struct Reference : ReferenceTools {
                 (k.squares ? dot(x, x, k.count) : std::accumulate(x, x + k.count, 0.0))});
   }
   void operator()(const kernel::ColumnSum& k) const {
-    Doubles sums(k.columns);
-    for (int64_t i = 0; i < k.rows * k.columns; ++i) sums[i % k.columns] += m.at(k.x)[i];
+    Doubles sums(k.groups.count * k.columns);
+    for (int64_t group = 0; group < k.groups.count; ++group) {
+      const Range all = rows_of(k.groups, group, k.rows).scaled(k.columns);
+      for (int64_t i = all.first; i < all.end; ++i)
+        sums[group * k.columns + i % k.columns] += m.at(k.x)[i];
+    }
     put(k.out, sums);
   }
   void operator()(const kernel::Softmax& k) const {
@@ -98,7 +118,30 @@ struct Reference : ReferenceTools {
     }
   }
 
+  Doubles grouped_product(const kernel::Matmul& k) const {
+    const double *a = m.at(k.a), *b = m.at(k.b), *stack = m.at(k.adapter.right.parts[0].matrix);
+    const int64_t rank = k.adapter.right.rank;
+    Doubles c(k.a_transposed ? k.groups.count * k.m * k.n : k.m * k.n, k.a_transposed ? 0 : NAN);
+    for (int64_t g = 0; g < k.groups.count; ++g) {
+      const Range rows = rows_of(k.groups, g, 0);
+      for (int64_t at = rows.first * k.n; at < rows.end * k.n; ++at) {
+        const int64_t r = at / k.n, j = at % k.n;
+        for (int64_t i = 0; i < k.m && k.a_transposed; ++i)
+          c[(g * k.m + i) * k.n + j] += a[r * k.m + i] * b[at];
+        if (k.a_transposed) continue;
+        c[at] = optional(k.bias, g * k.n + j);
+        for (int64_t p = 0; p < k.k; ++p)
+          c[at] += a[r * k.k + p] * b[g * k.n * k.k + (k.b_transposed ? j * k.k + p : p * k.n + j)];
+        for (int64_t p = 0; p < rank; ++p) {
+          c[at] += m.at(k.adapter.left)[r * rank + p] *
+                   stack[g * k.n * rank + (k.adapter.is_backward ? p * k.n + j : j * rank + p)];
+        }
+      }
+    }
+    return c;
+  }
   Doubles product(const kernel::Matmul& k, int64_t index = 0) const {
+    if (k.groups) return grouped_product(k);
     const double *a = m.at(k.a) + index * k.m * k.k, *b = m.at(k.b) + index * k.k * k.n;
     const double steps = k.a_step != nullptr ? *m.at(k.a_step) * *m.at(k.b_step) : 1;
     Doubles c(k.m * k.n), left(k.k), right(k.k * k.n);
@@ -125,27 +168,50 @@ struct Reference : ReferenceTools {
   }
   void operator()(const kernel::MlpUp& k) const {
     const int64_t wide = k.hidden * inputs_per_output(k.activation);
-    const Doubles pre =
-        product({k.x, k.weight, k.bias, {}, k.rows, wide, k.width, false, true, {}, {}, k.adapter});
+    const Doubles pre = product({k.x,
+                                 k.weight,
+                                 k.bias,
+                                 {},
+                                 k.rows,
+                                 wide,
+                                 k.width,
+                                 false,
+                                 true,
+                                 {},
+                                 {},
+                                 k.adapter,
+                                 k.groups});
     put({k.pre}, pre);
     for (int64_t i = 0; i < k.rows * k.hidden; ++i) {
       const int64_t at = i / k.hidden * wide + i % k.hidden;
-      m.at(k.out)[i] =
-          activated(k.activation, pre[at]) * (wide > k.hidden ? pre[at + k.hidden] : 1);
+      m.at(k.out)[i] = activated(k.activation, pre[at]) *
+                       (wide > k.hidden ? gated(k.activation, pre[at + k.hidden]).first : 1);
     }
   }
   void operator()(const kernel::MlpDownBackward& k) const {
     const int64_t wide = k.hidden * inputs_per_output(k.activation);
-    const Doubles dout = product(
-        {k.dy, k.down_weight, {}, {}, k.rows, k.hidden, k.width, false, false, {}, {}, k.adapter});
+    const Doubles dout = product({k.dy,
+                                  k.down_weight,
+                                  {},
+                                  {},
+                                  k.rows,
+                                  k.hidden,
+                                  k.width,
+                                  false,
+                                  false,
+                                  {},
+                                  {},
+                                  k.adapter,
+                                  k.groups});
     for (int64_t i = 0; i < k.rows * k.hidden; ++i) {
       double* pre = m.at(k.pre) + i / k.hidden * wide + i % k.hidden;
-      const double value = wide > k.hidden ? pre[k.hidden] : 1, y = activated(k.activation, *pre);
-      if (k.out) m.at(k.out)[i] = y * value;
-      if (wide > k.hidden) pre[k.hidden] = dout[i] * y;
+      const auto [value, passes] = gated(k.activation, wide > k.hidden ? pre[k.hidden] : 1);
+      const double y = activated(k.activation, *pre);
+      if (k.out) m.at(k.out)[i] = std::isnan(dout[i]) ? NAN : y * value;
+      if (wide > k.hidden) pre[k.hidden] = dout[i] * y * passes;
       *pre = dout[i] * value * slope(k.activation, *pre);
     }
-    (*this)(kernel::ColumnSum{k.pre, k.dbias, k.rows, wide});
+    (*this)(kernel::ColumnSum{k.pre, k.dbias, k.rows, wide, k.groups});
   }
 
   void quantize(const Doubles& x, const kernel::Float8Target& to, int64_t rows) const {
@@ -435,13 +501,11 @@ struct Reference : ReferenceTools {
     }
   }
 
-  void operator()(const kernel::AdapterDown& k) const { run_reference(k, m); }
-  void operator()(const kernel::AdapterUpBackward& k) const { run_reference(k, m); }
-  void operator()(const kernel::Attention& k) const { run_reference(k, m); }
-  void operator()(const kernel::AttentionBackward& k) const { run_reference(k, m); }
-  void operator()(const kernel::HeadNormBackward& k) const { run_reference(k, m); }
-  void operator()(const kernel::Feed& k) const { run_reference(k, m); }
-  void operator()(const kernel::Sample& k) const { run_reference(k, m); }
+  /// The others have files of their own.
+  template <class Kernel>
+  void operator()(const Kernel& k) const {
+    static_cast<void (*)(const Kernel&, const Arrays&)>(run_reference)(k, m);
+  }
 };
 
 }  // namespace

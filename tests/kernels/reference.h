@@ -53,6 +53,18 @@ void run_reference(const kernel::AdapterUpBackward& k, const Arrays& m);
 void run_reference(const kernel::Attention& k, const Arrays& m);
 void run_reference(const kernel::AttentionBackward& k, const Arrays& m);
 void run_reference(const kernel::HeadNormBackward& k, const Arrays& m);
+void run_reference(const kernel::SinksBackward& k, const Arrays& m);
+void run_reference(const kernel::Route& k, const Arrays& m);
+void run_reference(const kernel::RouteBackward& k, const Arrays& m);
+void run_reference(const kernel::Combine& k, const Arrays& m);
+void run_reference(const kernel::CombineBackward& k, const Arrays& m);
+void run_reference(const kernel::Balance& k, const Arrays& m);
+void run_reference(const kernel::DeltaInputs& k, const Arrays& m);
+void run_reference(const kernel::DeltaInputsBackward& k, const Arrays& m);
+void run_reference(const kernel::DeltaRule& k, const Arrays& m);
+void run_reference(const kernel::DeltaRuleBackward& k, const Arrays& m);
+void run_reference(const kernel::GatedNorm& k, const Arrays& m);
+void run_reference(const kernel::GatedNormBackward& k, const Arrays& m);
 void run_reference(const kernel::Feed& k, const Arrays& m);
 void run_reference(const kernel::Sample& k, const Arrays& m);
 

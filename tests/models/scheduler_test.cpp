@@ -14,6 +14,12 @@ namespace backspool {
 namespace {
 
 constexpr int64_t kClasses = 23;
+constexpr const char* kRecurrentConfig = R"({
+  "model_type": "qwen3_5_moe_text", "hidden_size": 16, "num_hidden_layers": 3,
+  "full_attention_interval": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16,
+  "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8,
+  "linear_value_head_dim": 8, "num_experts": 3, "num_experts_per_tok": 3,
+  "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8})";
 
 class Dice {
  public:
@@ -58,8 +64,9 @@ std::vector<int32_t> ids_of(const SampleUpdate& sample) {
 class Scheduling : public DeviceTest {
  protected:
   static std::unique_ptr<LanguageModel> model_like(const std::string& name, int64_t context) {
-    DecoderSpec spec =
-        spec_from_config(Json::read("tests/fixtures/models/" + name + "/config.json"));
+    DecoderSpec spec = spec_from_config(
+        name == "qwen3_5_moe" ? Json::parse(kRecurrentConfig, name)
+                              : Json::read("tests/fixtures/models/" + name + "/config.json"));
     spec.context = context;
     spec.vocab_size = kClasses;
     spec.pad_token.reset();
@@ -117,7 +124,7 @@ GenerationRequest random_request(Dice& dice, const std::vector<int32_t>& shared)
 }
 
 TEST_P(Scheduling, ASampleDoesNotDependOnItsCompanyOrTheCache) {
-  for (const char* name : {"gpt2", "mistral", "qwen3", "gemma3", "gemma4_small"}) {
+  for (const char* name : {"gpt2", "mistral", "qwen3", "gemma3", "gemma4_small", "qwen3_5_moe"}) {
     SCOPED_TRACE(name);
     const auto model = model_like(name, 320);
     Dice dice(random_key(0, name));
@@ -248,6 +255,42 @@ TEST_P(Scheduling, ASharedStartIsComputedOnce) {
   const SampleUpdate second = drain(scheduler).at({1, 0});
   EXPECT_EQ(second.cached_tokens, 719);
   expect_plain_logprobs(*model, request, second);
+}
+
+TEST_P(Scheduling, SnapshotsOfAStateSpareWhatIsShared) {
+  constexpr int32_t kEndOfTurn = kClasses - 1;
+  const auto model = model_like("qwen3_5_moe", 512);
+  Scheduler scheduler(*model, {.sequences = 4});
+  Dice dice(5);
+  const auto with_turn = [&](std::vector<int32_t> ids, int64_t length, bool ends = true) {
+    for (const int32_t id : dice.tokens(length)) ids.push_back(id % kEndOfTurn);
+    if (ends) ids.back() = kEndOfTurn;
+    return ids;
+  };
+  std::vector<int32_t> reply;
+  // Returns how many of the prompt's tokens were computed.
+  const auto ask = [&](const std::vector<int32_t>& prompt, int64_t samples = 1) {
+    const GenerationRequest request{.prompt = prompt,
+                                    .max_new_tokens = 9,
+                                    .samples = samples,
+                                    .stop_tokens = {kEndOfTurn},
+                                    .banned_tokens = {kEndOfTurn}};
+    const int64_t before = scheduler.stats().prompt_tokens;
+    scheduler.submit(request);
+    for (const auto& [number, sample] : drain(scheduler)) {
+      expect_plain_logprobs(*model, request, sample);
+      reply = ids_of(sample);
+    }
+    return scheduler.stats().prompt_tokens - before;
+  };
+  const std::vector<int32_t> system = with_turn({}, 100), turns = with_turn(system, 30);
+  std::vector<int32_t> chat = with_turn(turns, 3, false);
+  EXPECT_EQ(ask(chat), 133);
+  chat.insert(chat.end(), reply.begin(), reply.end());
+  EXPECT_EQ(ask(with_turn(chat, 20)), 21) << "the reply's last token, and the new turn";
+  EXPECT_EQ(ask(with_turn(turns, 25)), 25) << "a template may rewrite the reply";
+  EXPECT_EQ(ask(with_turn(system, 40)), 40) << "another chat";
+  EXPECT_EQ(ask(with_turn({}, 80, false), 4), 83) << "a group";
 }
 
 TEST_P(Scheduling, SamplesOfOnePromptHoldEachOfItsWholePagesOnce) {

@@ -120,7 +120,7 @@ def test_what_cannot_travel_is_named():
     keys["repetition_penalty"] = 1.1
     make_model("qwen3", **keys)
     notes = export()
-    for words in [*keys, "Qwen's tokenizer", '"""']:
+    for words in [*keys, "its usual tokenizer", '"""']:
         assert words in notes
 
 

@@ -267,8 +267,8 @@ def test_the_context_bounds_a_reply(chat, complete):
 
 
 def test_errors_become_the_packages_own(client, chat, chat_model):
-    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {}}}
-    with pytest.raises(openai.BadRequestError, match="response_format") as refusal:
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"not": {}}}}
+    with pytest.raises(openai.BadRequestError, match="not") as refusal:
         chat(messages=turns("a"), response_format=schema)
     assert (refusal.value.param, refusal.value.type) == ("response_format", "invalid_request_error")
     with pytest.raises(openai.NotFoundError, match="own/tiny"):

@@ -113,7 +113,8 @@ void Architecture::set_rope(const RopeSpec& rope) {
       set("rope.scaling.factor", static_cast<float>(rope.factor));
       set_size("rope.scaling.original_context_length", rope.original_context);
       set("rope.scaling.attn_factor",
-          static_cast<float>(rope.attention_factor / yarn_attention_factor(rope.factor)));
+          static_cast<float>(rope.attention_factor * rope.rotated_length /
+                             yarn_attention_factor(rope.factor)));
   }
 }
 
@@ -123,7 +124,9 @@ void Architecture::convert(const std::string& tensor, int64_t rows,
   if (network_.rotates_neighbours && (is(".attn_q.") || is(".attn_k.")))
     values = interleave(values, layer_.mixer.shape.head_size, std::ssize(values) / rows);
   const GainForm form{layer_.norm.gain_offset, is(".attn_q_norm.") ? network_.query_scale : 1};
-  if (tensor.ends_with("norm.weight") && (form.offset != 0 || form.scale != 1)) {
+  if (network_.convert) network_.convert(tensor, values);
+  if (tensor.ends_with("norm.weight") && !is(".ssm_norm.") &&
+      (form.offset != 0 || form.scale != 1)) {
     for (float& gain : values) gain = form.of(gain);
   }
 }
