@@ -112,6 +112,13 @@ BenchResults bench_training(const Plan& plan, const BenchOptions& options) {
          {"disk_bytes_per_weight", static_cast<double>(all.disk_bytes) / weights},
          {"card_bytes_per_weight", static_cast<double>(all.card_bytes) / weights}});
   }
+  if (plan.model.spec.experts() != nullptr) {
+    // The speed depends on how evenly the random routers share out the tokens.
+    learner.enqueue(iter++);
+    for (const Metric& metric : learner.trainer->collect().metrics) {
+      if (metric.name == "expert_load") results.figures.emplace_back(metric.name, metric.value);
+    }
+  }
   if (!options.profile) return results;
 
   // With a step already queued, a GPU does not wait for the host between the profiled kernels.

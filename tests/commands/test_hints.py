@@ -17,9 +17,7 @@ def test_a_near_key_is_offered(tiny, typo, key):
     refused(f"did you mean {key}?", "train", tiny, **{typo: 1})
 
 
-@pytest.mark.parametrize(
-    "word", ["reps_x", "speedup", "beam", "top_p", "data", "min_p", "n_experts"]
-)
+@pytest.mark.parametrize("word", ["reps_x", "speedup", "beam", "top_p", "data", "min_p", "n_beams"])
 def test_a_far_key_is_not(tiny, word):
     refused("--help lists the keys", "train", tiny, **{word: 1})
 

@@ -142,7 +142,7 @@ def test_auto_recomputes_the_cheapest_first_and_no_more_than_it_must():
     keys |= {"block_size": 64, "device": "cpu", "env": imitate(*LAYOUTS["docker"])}
     kinds = ["", "the norms of", "the norms and", "the others' MLPs"]
     seen = []
-    for batch in (60, 90, 130, 260):
+    for batch in (60, 90, 130, 240):
         result = run("info", "--json", batch_size=batch, **keys)
         seen.append([kind for kind in kinds if kind in result.err][-1])
         assert (0.4 if seen[-1] else 0) < json.loads(result.out)["peak_gib"] < 0.48

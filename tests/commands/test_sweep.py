@@ -165,3 +165,12 @@ def test_shipped_sweeps_run(tiny, name):
     Path("short.yaml").write_text(f"base: {ROOT}/configs/{name}.yaml\nsample: {{k: 2}}")
     run("sweep", "short.yaml", dataset="text.txt", out_dir="out", checkpoint_interval=0, **small)
     assert [r["status"] for r in results("out")] == ["ok"] * 4
+
+
+def test_the_sweep_of_experts_runs(tiny):
+    data = {"dataset": "text.txt", "val_dataset": "text.txt", "tokenizer": "char"}
+    small = {"max_iters": 1, "eval_iters": 1, "batch_size": 1, "block_size": 8, "n_layer": 1}
+    run("sweep", ROOT / "configs/exp4_experts.yaml", out_dir="out", n_embd=32, **data, **small)
+    dense, sparse = results("out")
+    assert dense["parameters"] == dense["active_parameters"]
+    assert int(sparse["active_parameters"]) < int(sparse["parameters"])

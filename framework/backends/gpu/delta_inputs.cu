@@ -118,7 +118,7 @@ __global__ void keep_latest_channels(DeltaInputs k) {
 
 /// Writes the gradient of the convolution's result, and those of the gates.
 template <class T>
-__global__ void differentiate_channels(kernel::DeltaInputsBackward k, T* dpre) {
+__global__ void differentiate_channels(kernel::DeltaInputsBackward k, float* dpre) {
   pdl_wait();
   const DeltaShape& shape = k.forward.shape;
   const ChannelHead own(shape);
@@ -143,7 +143,7 @@ __global__ void differentiate_channels(kernel::DeltaInputsBackward k, T* dpre) {
   each_element(own.size, [&](int n, int i) {
     const Activated y = silu<T>(pre[n]);
     dpre[own.token * shape.channels() + own.first + i] =
-        T((dy[n] - y.value * along) * inverse * own.scale * y.slope);
+        (dy[n] - y.value * along) * inverse * own.scale * y.slope;
   });
   if (!own.is_value || threadIdx.x % kWarp != 0) return;
   const kernel::DeltaGates gates = gates_of(k.forward, own.token, head);
@@ -158,7 +158,8 @@ __global__ void differentiate_channels(kernel::DeltaInputsBackward k, T* dpre) {
 /// A thread takes one channel through band blockIdx.y of the tokens, from its end. It keeps the
 /// gradients of the later tokens that read the one at hand.
 template <class T>
-__global__ void convolution_backward(kernel::DeltaInputsBackward k, const T* dpre, float* partial) {
+__global__ void convolution_backward(kernel::DeltaInputsBackward k, const float* dpre,
+                                     float* partial) {
   constexpr int kTaps = DeltaShape::kMostTaps;
   pdl_wait();
   const kernel::DeltaRows& rows = k.forward.rows;
@@ -174,7 +175,7 @@ __global__ void convolution_backward(kernel::DeltaInputsBackward k, const T* dpr
   T* __restrict__ dx = k.dx.as<T>() + channel;
 #pragma unroll 4
   for (int token = end - 1; token >= top; --token) {
-    later[0] = float(dpre[int64_t{token} * channels + channel]);
+    later[0] = dpre[int64_t{token} * channels + channel];
     const bool is_own = token < top + kTapBand;
     const float input = is_own && partial != nullptr ? float(x[int64_t{token} * width]) : 0;
     const bool begins = (rows.positions != nullptr ? rows.positions[token] : token % length) == 0;
@@ -244,8 +245,8 @@ void run(Gpu& gpu, const kernel::DeltaInputsBackward& k) {
   const int64_t bands = ceil_div(tokens, kTapBand), all_taps = k.forward.shape.taps * channels;
   check_limit(bands, UINT16_MAX, "a delta net's bands of tokens");
   const Scratch<float> partial(gpu, k.dtaps ? bands * all_taps : 0);
+  const Scratch<float> dpre(gpu, tokens * channels);
   with_type(k.dx.dtype, [&]<class T>(T) {
-    const Scratch<T> dpre(gpu, tokens * channels);
     launch_kernel(gpu, differentiate_channels<T>, ChannelHead::grid(k.forward), k, dpre.data());
     launch_kernel(gpu, convolution_backward<T>, {dim3(ceil_div(channels, 256), bands), 256}, k,
                   dpre.data(), k.dtaps ? partial.data() : nullptr);
