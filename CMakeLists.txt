@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 project(backspool VERSION 0.1.0 LANGUAGES CXX
-        DESCRIPTION "A small, fast autograd engine that trains and runs GPT-2 and Llama models")
+        DESCRIPTION "A small, fast autograd engine that trains and runs language models")
 
 option(BACKSPOOL_TESTS "Build the tests" OFF)
 option(BACKSPOOL_WERROR "Treat warnings as errors" OFF)

@@ -16,7 +16,9 @@ CommandLine Invocation::read(const Options& options, size_t least_operands,
   for (size_t i = 0; i < arguments.size(); ++i) {
     const bool is_text = i > 0 && kTextOptions.contains(arguments[i - 1]);
     if (is_text || (arguments[i] != "--help" && arguments[i] != "-h")) continue;
-    print_result(introduction + help_for(options, Spelling::flags, unused));
+    print_result(std::ranges::count(arguments, "--json") > 0
+                     ? help_as_json(options, unused)
+                     : introduction + help_for(options, Spelling::flags, unused));
     throw HelpShown();
   }
   CommandLine line = split_arguments(options, arguments, least_operands, most_operands);

@@ -58,7 +58,7 @@ constexpr std::array kCommands = {
 
 void print_overview() {
   std::string text =
-      "Backspool trains and runs GPT-2 and Llama models.\n\nUsage: backspool COMMAND [options]\n\n";
+      "Backspool trains and runs language models.\n\nUsage: backspool COMMAND [options]\n\n";
   for (const Command& command : kCommands) {
     text += fmt::format("  {:<11} {}\n  {:<11}   backspool {}\n", command.name, command.summary, "",
                         command.example);

@@ -4,6 +4,9 @@ find_package(Parquet QUIET CONFIG) # Asked for a version, it would take no later
 set(arrow Parquet::parquet_shared)
 if(NOT Parquet_FOUND OR Parquet_VERSION VERSION_LESS 22)
   set(python $ENV{BACKSPOOL_PYTHON} python3)
+  if(SKBUILD)
+    set(python ${Python_EXECUTABLE})
+  endif()
   list(GET python 0 python)
   execute_process(
     COMMAND ${python} -c "import pyarrow as a; assert int(a.__version__.split('.')[0]) >= 22; print(*a.__path__)"

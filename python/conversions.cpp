@@ -8,7 +8,8 @@ namespace {
 
 void set_error(const char* type, const std::string& message) {
   const nb::object error = nb::module_::import_("backspool._errors").attr(type);
-  PyErr_SetObject(error.ptr(), nb::cast(message).ptr());
+  const nb::object in_keywords = nb::module_::import_("backspool._settings").attr("in_keywords");
+  PyErr_SetObject(error.ptr(), in_keywords(message).ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {

@@ -11,6 +11,7 @@
 #include "runs/evaluation/evaluation.h"
 #include "runs/exporting/export_options.h"
 #include "runs/generating/sampling.h"
+#include "runs/settings/config_file.h"
 #include "runs/settings/help.h"
 #include "runs/sweeps/results.h"
 #include "runs/training/config.h"
@@ -46,7 +47,7 @@ nb::dict dict_of(const Scores& scores) {
   return all;
 }
 
-std::string keywords_of(const std::string& verb) {
+std::string keywords_of(const std::string& verb, bool as_json) {
   TrainConfig config;
   SampleOptions sampling;
   EvalOptions scoring;
@@ -58,7 +59,18 @@ std::string keywords_of(const std::string& verb) {
   if (verb == "export") exporting.add_options(options);
   if (verb == "load" || verb == "evaluate") runtime.add_options(options);
   if (verb == "load") sampling.add_sampling_options(options);
-  return help_for(options, Spelling::keywords);
+  return as_json ? help_as_json(options) : help_for(options, Spelling::keywords);
+}
+
+/// Of a run or a sweep, before its other keys are known.
+nb::bytes out_dir_of(const std::string& file, const Keywords& keywords) {
+  const Settings from_file =
+      file.empty() ? Settings() : read_config_file(expand_home(file)).settings;
+  Settings all = layered(file.empty() ? "run" : file, from_file, settings_from(keywords));
+  std::erase_if(all, [](const Setting& s) { return canonical_key(s.key) != "out_dir"; });
+  TrainConfig config;
+  config.options().apply(all);
+  return nb::bytes(expand_home(config.out_dir).c_str());
 }
 
 nb::list generate_for(const HeldModel& model, const std::vector<GivenPrompt>& given,
@@ -126,6 +138,7 @@ void bind_models(nb::module_& module) {
 }
 
 void bind_jobs(nb::module_& module) {
+  module.def("out_dir_of", out_dir_of);
   module.def("train", [](const std::string& file, const Keywords& keywords, nb::handle listener) {
     const FinishedRun run = call(listener, [&] {
       const Settings settings = settings_from(keywords);

@@ -23,6 +23,11 @@ for plugin in "$checkout/${1:-build}"/libbackspool_*.so; do
   [[ ! -e $plugin ]] || test -f "$package/lib/backspool/${plugin##*/}"
 done
 clean/bin/backspool info
+if [[ -f $package/lib/backspool/libbackspool_parquet.so ]]; then
+  if ldd "$package/lib/backspool/libbackspool_parquet.so" | grep -E 'arrow|parquet' | grep -vF "$package/"; then exit 1; fi
+  "$python" -c 'import pyarrow as a, pyarrow.parquet as p; p.write_table(a.table({"text": ["a b"]}), "t.parquet")'
+  clean/bin/backspool prepare t.parquet --tokenizer byte -o tokens
+fi
 
 cp "$checkout/experiments/pirate.py" .
 env -u PYTHONPATH clean/bin/python pirate.py | tee reply.txt

@@ -1,4 +1,4 @@
-"""Trains and runs GPT-2 and Llama models.
+"""Trains and runs language models.
 
     run = backspool.train(init_from="HuggingFaceTB/SmolLM2-135M-Instruct", dataset="chats.jsonl")
     model = backspool.load(run.out_dir)

@@ -1,5 +1,5 @@
 class InputError(ValueError):
-    """Bad input. The message is the command's: the file, key or value at fault, and the cure."""
+    """Bad input. The message names the file, keyword or value at fault, and the cure."""
 
     __module__ = "backspool"
 

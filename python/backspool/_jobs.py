@@ -1,15 +1,26 @@
 """Training, sweeping, scoring and exporting."""
 
+from __future__ import annotations
+
 import json
 import os
+import tempfile
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from backspool import _core
+from backspool._datasets import lists_as_files
 from backspool._listener import Callback, Listener, Row
 from backspool._model import Model
 from backspool._rewards import Reward, rewarding
-from backspool._settings import Setting, StrPath, keywords, text_of, with_keywords_of
+from backspool._settings import StrPath, keywords, text_of, with_keywords_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from backspool._keys import EvaluateKeys, ExportKeys, SweepKeys, TrainKeys
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,11 @@ def _read(file: Path) -> str:
     return file.read_text("utf-8") if file.exists() else ""
 
 
+def _lists_in_out_dir(file: str, settings: dict[str, Any]) -> AbstractContextManager[None]:
+    out_dir = _core.out_dir_of(file, keywords({"out_dir": settings.get("out_dir")}))
+    return lists_as_files(settings, Path(os.fsdecode(out_dir)))
+
+
 @with_keywords_of("train")
 def train(
     config: StrPath | None = None,
@@ -46,7 +62,7 @@ def train(
     on_step: Callback | None = None,
     on_evaluation: Callback | None = None,
     quiet: bool = False,
-    **settings: Setting,
+    **keys: Unpack[TrainKeys],
 ) -> Run:
     """Trains a model, from scratch or further. Keywords override the YAML file `config`.
 
@@ -55,8 +71,9 @@ def train(
     is saved, and `resume=True` then goes on from there. `quiet` hides notes and progress.
     `reward` may also be a function, or a list of them, which are called as trl calls them.
     """
+    settings = dict(keys)
     file = "" if config is None else text_of("config", config)
-    with rewarding(reward, settings) as rewards:
+    with rewarding(reward, settings) as rewards, _lists_in_out_dir(file, settings):
         listener = Listener(quiet, on_step, on_evaluation, rewards=rewards)
         name, step, best_val_loss, seconds = _core.train(file, keywords(settings), listener)
     out_dir = os.fsdecode(name)
@@ -81,29 +98,40 @@ def sweep(
     on_step: Callback | None = None,
     on_evaluation: Callback | None = None,
     quiet: bool = False,
-    **settings: Setting,
+    **keys: Unpack[SweepKeys],
 ) -> list[Row]:
     """Trains every combination in the file's `sweep` map, and returns the rows of results.csv.
 
     A list replaces the values of a swept key. After a stop, the same call goes on from there. The
     rest is as in `train`.
     """
-    with rewarding(reward, settings) as rewards:
+    settings = dict(keys)
+    file = text_of("config", config)
+    with rewarding(reward, settings) as rewards, _lists_in_out_dir(file, settings):
         listener = Listener(quiet, on_step, on_evaluation, rewards=rewards)
-        names, *rows = _core.sweep(text_of("config", config), keywords(settings), listener)
+        names, *rows = _core.sweep(file, keywords(settings), listener)
     return [dict(zip(names, map(_cell, row), strict=True)) for row in rows]
 
 
 @with_keywords_of("evaluate")
 def evaluate(
-    model: Model | StrPath, *, reward: Reward = None, quiet: bool = False, **settings: Setting
+    model: Model | StrPath,
+    *,
+    reward: Reward = None,
+    quiet: bool = False,
+    **keys: Unpack[EvaluateKeys],
 ) -> dict[str, float]:
     """Scores a model on text, conversations or a task. `data` may be a list, as in `train`.
 
     A model that is named is loaded for this alone, by default in float32. One that is already
     loaded takes no settings for the device.
     """
-    with rewarding(reward, settings) as rewards:
+    settings = dict(keys)
+    with (
+        rewarding(reward, settings) as rewards,
+        tempfile.TemporaryDirectory() as scratch,
+        lists_as_files(settings, Path(scratch)),
+    ):
         if isinstance(model, Model):
             listener = Listener(quiet or model._quiet, rewards=rewards)
             return model._core.evaluate(keywords(settings), listener)
@@ -113,13 +141,13 @@ def evaluate(
 
 @with_keywords_of("export")
 def export(
-    model: Model | StrPath, out: StrPath, *, quiet: bool = False, **settings: Setting
+    model: Model | StrPath, out: StrPath, *, quiet: bool = False, **keys: Unpack[ExportKeys]
 ) -> None:
     """Writes a plain model folder, or a GGUF file if `out` ends in .gguf, with any adapter merged.
 
     A loaded model is read again from its files, which must not have changed.
     """
-    arguments = text_of("out", out), keywords(settings), Listener(quiet)
+    arguments = text_of("out", out), keywords(keys), Listener(quiet)
     if isinstance(model, Model):
         model._core.export(*arguments)
     else:

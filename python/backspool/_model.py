@@ -1,5 +1,7 @@
 """Loading a model, and what it can then do."""
 
+from __future__ import annotations
+
 import json
 import operator
 import threading
@@ -11,11 +13,14 @@ from backspool import _core
 from backspool._datasets import to_json
 from backspool._errors import InputError
 from backspool._listener import Listener
-from backspool._settings import Setting, StrPath, keywords, text_of, with_keywords_of
+from backspool._settings import StrPath, keywords, text_of, with_keywords_of
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+    from typing_extensions import Unpack
+
+    from backspool._keys import GenerateKeys, LoadKeys
 
 Ids = Iterable[SupportsIndex]
 Messages = Sequence[Mapping[str, Any]]
@@ -56,7 +61,7 @@ class Completion:
         return message
 
 
-def _completion(sample: "_core._Sample") -> Completion:
+def _completion(sample: _core._Sample) -> Completion:
     calls = [ToolCall(id, name, json.loads(arguments)) for id, name, arguments in sample[7]]
     return Completion(*sample[:7], calls)
 
@@ -111,7 +116,7 @@ class Stream(Iterator[str]):
             raise StopIteration
         return piece
 
-    def __enter__(self) -> "Stream":
+    def __enter__(self) -> Stream:
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -165,11 +170,15 @@ class Model:
     # To a type checker a str is a list of them, so the order of these matters.
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompt: str | Sequence[int], *, num_samples: None = None, **settings: Setting
+        self, prompt: str | Sequence[int], *, num_samples: None = None, **keys: Unpack[GenerateKeys]
     ) -> Completion: ...
     @overload
     def generate(
-        self, prompt: Iterable[str | Ids] | Ids, **settings: Setting
+        self,
+        prompt: Iterable[str | Ids] | Ids,
+        *,
+        num_samples: int | None = None,
+        **keys: Unpack[GenerateKeys],
     ) -> list[Completion]: ...
     @with_keywords_of("generate")
     def generate(self, prompt: Any, **settings: Any) -> Completion | list[Completion]:
@@ -182,11 +191,15 @@ class Model:
 
     @overload
     def chat(  # type: ignore[overload-overlap]
-        self, messages: Messages, *, num_samples: None = None, **settings: Setting
+        self, messages: Messages, *, num_samples: None = None, **keys: Unpack[GenerateKeys]
     ) -> Completion: ...
     @overload
     def chat(
-        self, messages: Iterable[Messages] | Messages, **settings: Setting
+        self,
+        messages: Iterable[Messages] | Messages,
+        *,
+        num_samples: int | None = None,
+        **keys: Unpack[GenerateKeys],
     ) -> list[Completion]: ...
     @with_keywords_of("generate")
     def chat(self, messages: Any, **settings: Any) -> Completion | list[Completion]:
@@ -199,12 +212,13 @@ class Model:
         return self._complete(messages, settings, is_chat=True)
 
     @with_keywords_of("generate")
-    def stream(self, prompt: str | Ids | Messages, **settings: Setting) -> Stream:
+    def stream(self, prompt: str | Ids | Messages, **keys: Unpack[GenerateKeys]) -> Stream:
         """Continues a text or ids, or replies to messages as `chat` does, a piece at a time."""
+        settings = dict(keys)
         given, listener = _prompt(prompt, _take_variables(settings)), self._listener()
         return Stream(self._core.stream(given, keywords(settings), listener), listener)
 
-    def logits(self, ids: Ids) -> "NDArray[np.float32]":
+    def logits(self, ids: Ids) -> NDArray[np.float32]:
         """[length, vocabulary]. Row i predicts the token after `ids[i]`."""
         return self._core.logits(_ids(ids), self._listener())
 
@@ -220,11 +234,11 @@ class Model:
 
 
 @with_keywords_of("load")
-def load(model: StrPath, *, quiet: bool = False, **settings: Setting) -> Model:
+def load(model: StrPath, *, quiet: bool = False, **keys: Unpack[LoadKeys]) -> Model:
     """Loads a model folder, an adapter, a run, or a model from the hub.
 
     Settings for sampling become the defaults of its calls. With `quiet`, neither this call nor
     those show notes or progress.
     """
     name = text_of("model", model)
-    return Model(_core.load(name, keywords(settings), Listener(quiet)), name, quiet)
+    return Model(_core.load(name, keywords(keys), Listener(quiet)), name, quiet)

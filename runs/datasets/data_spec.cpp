@@ -37,7 +37,7 @@ void DataSpec::add_input_options(Options& options) {
   const Heading inputs(options, "Data");
   options.add("dataset", &dataset, "files, folders, patterns or URLs of text, records or tokens");
   const Heading validation(options, "Validation");
-  options.add("val_dataset", &val_dataset, "the same, for validation");
+  options.add("val_dataset", &val_dataset, "files, folders, patterns or URLs to validate on");
   add_data_options(data_rules, options);
   add_conversation_options(data_rules, chat_template, options);
   const Heading tokens(options, "Data");

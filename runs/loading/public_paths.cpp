@@ -69,4 +69,17 @@ void restore_paths(Settings& config, const fs::path& checkpoint) {
   }
 }
 
+void follow_own_datasets(Settings& config, const fs::path& checkpoint) {
+  const fs::path run = fs::weakly_canonical(checkpoint).parent_path();
+  for (Setting& setting : config) {
+    if (!setting.key.ends_with("dataset") || setting.values.size() != 1) continue;
+    const fs::path saved = setting.values[0];
+    if (saved.parent_path().filename() != "datasets" || is_present(saved)) continue;
+    for (const fs::path& folder : {run, run.parent_path()}) {
+      const fs::path own = folder / "datasets" / saved.filename();
+      if (is_present(own)) setting.values = {own};
+    }
+  }
+}
+
 }  // namespace backspool

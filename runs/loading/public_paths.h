@@ -12,4 +12,8 @@ RunState for_publishing(RunState state);
 /// Takes those paths back from the config.yaml beside a best/ or step_N/, if it is still there.
 void restore_paths(Settings& config, const fs::path& checkpoint);
 
+/// Python writes its lists to datasets/ in the folder of a run or a sweep. Finds them again, if
+/// that folder has moved.
+void follow_own_datasets(Settings& config, const fs::path& checkpoint);
+
 }  // namespace backspool

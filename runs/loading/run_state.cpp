@@ -32,6 +32,7 @@ RunState RunState::read(const fs::path& checkpoint) {
   // The rule was a key before it was a part of the fingerprint.
   if (json["config"]["data_rule"].dump() == R"(["1"])") state.data_fingerprint.insert(0, "1:");
   restore_paths(state.config, checkpoint);
+  follow_own_datasets(state.config, checkpoint);
   return state;
 }
 

@@ -23,7 +23,8 @@ void add_conversation_options(DataRules& rules, std::string& chat_template, Opti
               "a Jinja file, chatml, a model or none [the model's]");
   options.add("trust_special_tokens", &rules.trusts_special_tokens,
               "a special token that is typed in a message becomes that token");
-  options.add("train_on", &rules.train_on, "the tokens of a conversation that count")
+  options
+      .add("train_on", &rules.train_on, "the loss mask: which tokens of a conversation are learnt")
       .one_of({"replies", "all"});
 }
 

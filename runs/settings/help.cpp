@@ -3,7 +3,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 
+#include "framework/io/json_writer.h"
 #include "framework/io/text.h"
 
 namespace backspool {
@@ -13,18 +15,22 @@ std::string as_flag(const std::string& name) {
   return (name.size() == 1 ? "-" : "--") + replaced(name, "_", "-");
 }
 
+std::string default_of(const Option& option) {
+  const std::vector<std::string> values = option.values();
+  return values.empty() ? "" : values[0];
+}
+
 std::string help_line(const Option& option, Spelling spelling) {
   std::string names = option.name;
   if (spelling == Spelling::flags) {
     names = as_flag(names);
     for (const std::string& alias : option.aliases) names += ", " + as_flag(alias);
   }
-  const std::vector<std::string> values = option.values();
-  const bool has_default = !values.empty() && !values[0].empty() && !option.is_flag();
+  const std::string value = option.is_flag() ? "" : default_of(option);
   return fmt::format(
       "  {:<31} {}{}{}\n", names, option.help,
       option.choices.empty() ? "" : fmt::format(": {}", fmt::join(option.choices, ", ")),
-      has_default ? " [" + values[0] + "]" : "");
+      value.empty() ? "" : " [" + value + "]");
 }
 
 }  // namespace
@@ -44,6 +50,24 @@ std::string help_for(const Options& options, Spelling spelling,
     if (!lines.empty()) text += fmt::format("{}{}:\n{}", text.empty() ? "" : "\n", heading, lines);
   }
   return text;
+}
+
+std::string help_as_json(const Options& options, const std::set<std::string>& left_out) {
+  constexpr std::array kTypes = {"boolean", "integer", "number", "text",
+                                 "list",    "integer", "number"};
+  static_assert(kTypes.size() == std::variant_size_v<Option::Field>);
+  std::string lines;
+  for (const Option& option : options.all()) {
+    if (left_out.contains(option.heading)) continue;
+    lines += json_line({{"name", option.name},
+                        {"aliases", option.aliases},
+                        {"heading", option.heading},
+                        {"type", kTypes[option.field.index()]},
+                        {"choices", option.choices},
+                        {"default", default_of(option)},
+                        {"help", option.help}});
+  }
+  return lines;
 }
 
 }  // namespace backspool

@@ -14,4 +14,7 @@ enum class Spelling : uint8_t { flags, keywords };
 std::string help_for(const Options& options, Spelling spelling,
                      const std::set<std::string>& left_out = {});
 
+/// The same options for programs to read, as a JSON object on each line.
+std::string help_as_json(const Options& options, const std::set<std::string>& left_out = {});
+
 }  // namespace backspool

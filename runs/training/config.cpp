@@ -23,13 +23,6 @@ void add_model_keys(TrainConfig& c, Options& o) {
   o.add("n_embd", &c.shape.n_embd, "the width");
   o.add("n_hidden", &c.shape.n_hidden, "the MLP's width [4 x n_embd; for Llama 8/3 x]");
   o.add("head_dim", &c.shape.head_dim, "the size of a head [n_embd / n_head]");
-  o.add("n_expert", &c.shape.n_expert, "experts in each block of qwen3_moe [8]");
-  o.add("n_expert_used", &c.shape.n_expert_used, "how many of them a token goes through [2]");
-  o.add("n_expert_hidden", &c.shape.n_expert_hidden,
-        "an expert's width [n_hidden / n_expert_used]");
-  o.add("router_loss", &c.router_loss,
-        "the weight of the experts' load-balancing loss [0.01 from scratch, else 0]")
-      .between(0, 1e6);
   o.add("attention_interval", &c.shape.attention_interval,
         "qwen3_5 has attention in every nth block [4]");
   o.add("init_style", &c.shape.init_style, "how new weights are drawn")
@@ -49,6 +42,17 @@ void add_model_keys(TrainConfig& c, Options& o) {
       .between(1, DecoderSpec::kMaxSize);
   const Heading seed(o, "Model");
   o.add("seed", &c.seed, "of the weights, the batches and dropout");
+}
+
+void add_expert_keys(TrainConfig& c, Options& o) {
+  const Heading heading(o, "Experts");
+  o.add("n_expert", &c.shape.n_expert, "experts in each block of qwen3_moe [8]");
+  o.add("n_expert_used", &c.shape.n_expert_used, "how many of them a token goes through [2]");
+  o.add("n_expert_hidden", &c.shape.n_expert_hidden,
+        "an expert's width [n_hidden / n_expert_used]");
+  o.add("router_loss", &c.router_loss,
+        "the weight of the experts' load-balancing loss [0.01 from scratch, else 0]")
+      .between(0, 1e6);
 }
 
 void add_lora_keys(TrainConfig& c, Options& o) {
@@ -155,7 +159,7 @@ void add_run_keys(TrainConfig& c, Options& o) {
   o.add("tensorboard", &c.tensorboard, "also write the metrics as TensorBoard's events");
   const Heading memory(o, "Memory");
   o.add("recompute", &c.recompute,
-        "make activations again in backward: those that do not fit, all, or none")
+        "gradient checkpointing, of the activations that do not fit, of all or of none")
       .one_of({"auto", "true", "false"});
   o.add("offload", &c.offload, "where the optimizer runs").one_of({"none", "host", "nvme", "fpga"});
   o.add("offload_dirs", &c.offload_dirs, "for its state, one on each drive [out_dir]");
@@ -183,6 +187,7 @@ TrainConfig TrainConfig::from(const Settings& settings) {
 Options TrainConfig::options() {
   Options table;
   add_model_keys(*this, table);
+  add_expert_keys(*this, table);
   add_lora_keys(*this, table);
   add_data_keys(*this, table);
   objective.add_options(table);

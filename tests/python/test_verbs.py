@@ -17,11 +17,6 @@ from package import backspool
 from program import MODELS, ROOT, attempt, metrics, prose, row, rows, run, weights
 
 
-@pytest.fixture(autouse=True)
-def cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-
 @pytest.fixture
 def model(chat_model, device):
     return backspool.load(chat_model, device=device, dtype="float32", max_new_tokens=20)
@@ -75,7 +70,37 @@ def test_a_list_trains_as_its_file_does(tiny, chat_model, items):
     # Its own data is still there, for the command too.
     assert row("eval", m="out")["loss"] == row("eval", m="command")["loss"]
     assert backspool.evaluate("out", data=items) == backspool.evaluate("out", data="file.jsonl")
-    assert len(list(Path("cache/backspool/datasets").iterdir())) == 1
+    assert len(list(Path("out/datasets").iterdir())) == 1
+
+
+def test_a_list_lives_as_long_as_its_run(tiny):
+    keys = {"tokenizer": "byte", "max_iters": 2}
+    backspool.train(tiny, dataset=TEXTS, **keys)
+    [first] = Path("out/datasets").iterdir()
+    with pytest.raises(backspool.InputError, match="already holds a run"):
+        backspool.train(tiny, dataset=TEXTS[1:], **keys)
+    assert list(Path("out/datasets").iterdir()) == [first]
+    backspool.train(tiny, dataset=TEXTS[1:], overwrite=True, **keys)
+    [second] = Path("out/datasets").iterdir()
+    assert second != first
+    scores = backspool.evaluate("out")
+    Path("out").rename("moved")
+    assert backspool.evaluate("moved") == scores
+    keys["max_iters"] = 4
+    assert backspool.train(tiny, dataset=TEXTS[1:], out_dir="moved", resume=True, **keys).step == 4
+
+
+def test_errors_name_keywords(tiny):
+    backspool.train(tiny, max_iters=1)
+    for call, words in [
+        (lambda: backspool.train(tiny), "add resume=True to continue it, or overwrite=True to"),
+        (lambda: backspool.train(out_dir="new"), "as in dataset='input.txt'"),
+        (lambda: backspool.evaluate("out", max_new_tokens=1), "are for task='generate'"),
+        (lambda: backspool.export("out", "folder", weights="q8_0"), "end out with .gguf"),
+        (lambda: backspool.train(tiny, resume="or --overwrite"), "'or --overwrite'"),
+    ]:
+        with pytest.raises(backspool.InputError, match=re.escape(words)):
+            call()
 
 
 def test_a_list_of_names_is_of_files(tiny):
@@ -311,13 +336,13 @@ def test_the_types_are_checked(monkeypatch):
         "model.chat([{'role': 'user'}]).text + model.chat([[{'role': 'user'}]])[0].text\n"
         "model.generate(['a']).text\n"
         "model.encode([1])\n"
+        "backspool.train(lora_rnak=16)\n"
+        "backspool.train(state_dtype='float16')\n"
     )
     command = [sys.executable, "-m", "mypy", "--strict", "--output=json", "use.py"]
     lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
-    assert [(e["file"], e["line"]) for e in map(json.loads, lines)] == [
-        ("use.py", 6),
-        ("use.py", 7),
-    ]
+    errors = [e for e in map(json.loads, lines) if e["severity"] == "error"]
+    assert [(e["file"], e["line"]) for e in errors] == [("use.py", line) for line in range(6, 10)]
 
 
 def test_the_stubs_name_what_the_module_has():
