@@ -54,7 +54,8 @@ Reply::Reply(const ApiRequest& request, const Tokenizer* tokenizer, const std::s
       samples_(request.requests[0].samples),
       unfinished_(samples_ * std::ssize(request.requests)),
       stop_tokens_(request.requests[0].stop_tokens),
-      choices_(unfinished_, Choice{ReplyParser(request.requests[0].reply)}) {
+      choices_(unfinished_) {
+  for (Choice& choice : choices_) choice.parser = ReplyParser(request.requests[0].reply);
   for (size_t i = 0; i < request.requests.size(); ++i) {
     Prompt& prompt = prompts_.emplace_back(Prompt{request.requests[i].prompt});
     if (!request.prompts.empty()) prompt.bytes = request.prompts[i];

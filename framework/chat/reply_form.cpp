@@ -27,7 +27,7 @@ bool has_part(std::string_view text, std::string_view part) { return text.find(p
 std::string text_until(std::string_view& text, std::string_view word) {
   const size_t at = text.find(word);
   if (at == std::string_view::npos) refuse("the template leaves out {}", word);
-  const std::string before(text.substr(0, at));
+  std::string before(text.substr(0, at));
   text.remove_prefix(at + word.size());
   return before;
 }
@@ -155,7 +155,7 @@ class FormProber {
   /// From all that comes before the reasoning. Either the prompt or the reply may write it.
   std::string opening(const std::string& start) const {
     const auto [in_prompt, in_reply] = std::ranges::mismatch(prompt_, start);
-    const std::string prompts(in_prompt, prompt_.end()), replys(in_reply, start.end());
+    std::string prompts(in_prompt, prompt_.end()), replys(in_reply, start.end());
     if (prompts.empty() && !trimmed(replys).empty()) return replys;
     if (replys.empty() && !trimmed(prompts).empty() && tags_in(prompts).empty()) return prompts;
     const std::vector<std::string_view> tags = tags_in(start);

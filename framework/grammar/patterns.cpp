@@ -184,7 +184,7 @@ class PatternReader {
     if (most == 0) return "";
     if (most <= kMostUnrolled) return fmt::format("{}{{{},{}}}", unit, least, most);
     if (most == kNoBound) return repeated(unit, least, least) + unit + "*";
-    const std::string longer =
+    std::string longer =
         repeated(unit, kMostUnrolled, kMostUnrolled) +
         repeated(unit, std::max<int64_t>(least - kMostUnrolled, 0), most - kMostUnrolled);
     if (least >= kMostUnrolled) return longer;
@@ -279,8 +279,8 @@ class PatternReader {
     // JavaScript and Python dispute some characters, so neither a class nor its opposite has them.
     if ((code == 'S') != is_negated)
       space = space | CharacterSet({{0x1c, 0x1f}, {0x85, 0x85}, {0xfeff, 0xfeff}});
-    if (code == (is_negated ? 'd' : 'D')) digits = digits_of_all_scripts();
-    if (code == (is_negated ? 'w' : 'W'))
+    if (code == (is_negated ? U'd' : U'D')) digits = digits_of_all_scripts();
+    if (code == (is_negated ? U'w' : U'W'))
       word = word | ~CharacterSet(CharacterSet::Ranges{{0, 0x7f}});
     const std::map<char32_t, CharacterSet> named = {{'d', digits}, {'D', ~digits}, {'w', word},
                                                     {'W', ~word},  {'s', space},   {'S', ~space}};

@@ -165,7 +165,8 @@ SchemaExpression SchemaGrammar::array(const Schema& schema) {
                          std::max<int64_t>(least - place, 0),
                          most < StringRule::kUnbounded ? std::to_string(most - place) : "");
     } else {
-      rest = grammar_.rule(items[place] + " " + rest) + (place < least ? "" : "?");
+      rest = grammar_.rule(fmt::format("{} {}", items[place], rest));
+      if (place >= least) rest += "?";
     }
   }
   return fmt::format(R"("[" {} {} "]")", rest, gap());

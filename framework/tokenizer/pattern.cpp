@@ -31,11 +31,11 @@ std::string translated(const std::string& expression) {
 }
 
 /// A thread's working memory.
-struct Matcher {
-  Matcher() { pcre2_jit_stack_assign(context, nullptr, stack); }
-  Matcher(const Matcher&) = delete;
-  Matcher& operator=(const Matcher&) = delete;
-  ~Matcher() {
+struct MatchMemory {
+  MatchMemory() { pcre2_jit_stack_assign(context, nullptr, stack); }
+  MatchMemory(const MatchMemory&) = delete;
+  MatchMemory& operator=(const MatchMemory&) = delete;
+  ~MatchMemory() {
     pcre2_match_data_free(data);
     pcre2_match_context_free(context);
     pcre2_jit_stack_free(stack);
@@ -65,7 +65,7 @@ Pattern::Pattern(const std::string& expression, bool is_literal) {
 
 void Pattern::split(std::string_view text,
                     const std::function<void(std::string_view, bool)>& use) const {
-  thread_local const Matcher matcher;
+  thread_local const MatchMemory matcher;
   const PCRE2_SIZE* span = pcre2_get_ovector_pointer(matcher.data);
   // Real patterns go back over a text a few times at most.
   pcre2_set_match_limit(matcher.context, std::min<size_t>(100'000 + 100 * text.size(), UINT32_MAX));

@@ -7,8 +7,6 @@
 
 namespace backspool {
 
-extern const Family kQwen3;
-
 namespace {
 
 constexpr LlamaDefaults kQwen3MoeDefaults{.context = 32768,
@@ -61,13 +59,13 @@ void name_qwen3_moe_tensors(const DecoderSpec& spec, TensorNames& names) {
 }
 
 GgufNetwork qwen3_moe_network(const DecoderSpec& spec) {
-  GgufNetwork network = kQwen3.gguf(spec);
+  GgufNetwork network = find_family("qwen3")->gguf(spec);
   network.name = "qwen3moe";
   return with_experts(std::move(network), spec);
 }
 
 std::string new_qwen3_moe(const ShapeConfig& shape) {
-  JsonValue config = JsonValue::parse(kQwen3.new_config(shape));
+  JsonValue config = JsonValue::parse(find_family("qwen3")->new_config(shape));
   const int64_t used = shape.n_expert_used.value_or(2), hidden = config["intermediate_size"];
   config.update({{"num_experts", shape.n_expert.value_or(8)},
                  {"num_experts_per_tok", used},

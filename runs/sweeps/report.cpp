@@ -167,7 +167,7 @@ class Report {
   }
 
   static std::string size_of_model(const RunResult& run) {
-    const std::string all = format_count(run.parameters);
+    std::string all = format_count(run.parameters);
     if (run.active_parameters == run.parameters) return all;
     return fmt::format("{} ({} active)", all, format_count(run.active_parameters));
   }

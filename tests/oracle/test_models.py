@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from program import ROOT, metrics, prose, refused, row, run, shared
+from program import ROOT, metrics, prose, row, run, shared
 
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
@@ -142,10 +142,6 @@ def test_lambada():
 
 def test_info_counts_parameters_without_weights():
     for folder in shared("configs").iterdir():
-        config = json.loads((folder / "config.json").read_text())
-        if config["model_type"].startswith(("qwen3_", "gpt_oss", "gemma4")):
-            refused(config["model_type"].replace("gemma4", "enable_moe_block"), "info", folder)
-            continue
         with torch.device("meta"):
             model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(folder))
         counted = getattr(model.base_model, "language_model", model)  # Without any vision tower.

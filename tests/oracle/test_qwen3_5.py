@@ -30,6 +30,9 @@ DENSE |= {"num_hidden_layers": 4, "full_attention_interval": 2, "max_position_em
 DENSE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 DENSE |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 DENSE |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+# A random head's output is now and then nearly 0. Under the usual epsilon, its norm would magnify
+# rounding so much that transformers would not agree with itself.
+DENSE |= {"rms_norm_eps": 1e-3}
 SPARSE = DENSE | {"model_type": "qwen3_5_moe_text", "num_experts": 6, "num_experts_per_tok": 2}
 SPARSE |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
 KINDS = {"dense": DENSE, "sparse": SPARSE}
@@ -39,13 +42,7 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def make_kind(kind, **changes):
-    """With heads that remember for long enough to matter."""
-    make_model(KINDS[kind] | changes)
-    tensors = tensors_in("model")
-    for name in [name for name in tensors if name.endswith("A_log")]:
-        tensors[name] -= 4
-    safetensors.save_file(tensors, "model/model.safetensors", {"format": "pt"})
-    return load("model")
+    return make_model(KINDS[kind] | changes)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +184,8 @@ def test_speculation_and_samples_of_one_prompt_change_no_token(device):
 @each_kind
 @pytest.mark.parametrize("keys", gemma.NARROW_TRAINING)
 def test_it_trains_from_blocks_and_in_fp8(kind, keys):
-    gemma.assert_trains(make_kind(kind), keys)
+    every_expert = {"num_experts_per_tok": 6}  # Rounding would change a router's choices.
+    gemma.assert_trains(make_kind(kind, **every_expert if kind == "sparse" else {}), keys)
 
 
 @pytest.mark.skipif(not HAS_MPI, reason="there is no MPI")

@@ -41,7 +41,7 @@ struct OwnTemplate {
 
   /// The same in pieces of every size.
   std::string read(std::string_view text) const {
-    const std::string whole = described(parse_in_pieces(request, text, text.size()));
+    std::string whole = described(parse_in_pieces(request, text, text.size()));
     for (size_t piece = 1; piece < 12; ++piece)
       EXPECT_EQ(described(parse_in_pieces(request, text, piece)), whole) << piece;
     return whole;

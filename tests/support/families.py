@@ -47,6 +47,8 @@ def make_model(config):
         for name, p in model.named_parameters():
             if config["model_type"].startswith("gemma4") and name.endswith("k_norm.weight"):
                 p *= len(p) ** -0.5  # Nothing else scales its scores.
+            if name.endswith("A_log"):
+                p -= 4  # Its heads then remember for long enough to matter.
     model.generation_config = hf.GenerationConfig()
     model.save_pretrained("model")
     Path("model/config.json").write_text(json.dumps(config))
