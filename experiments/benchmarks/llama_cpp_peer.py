@@ -1,8 +1,7 @@
 """Times Backspool and llama.cpp in turn on the CPU, for each type of weights.
 
-It makes a model of Llama 3.2 1B's or Gemma 3 1B's shape with random weights, and exports the file
-that llama.cpp runs. That takes up to 7 GB in --out, which later runs use again. Only the standard
-library is needed.
+It makes a model of the chosen shape with random weights, and exports the file that llama.cpp runs.
+That takes up to 7 GB in --out, which later runs use again. Only the standard library is needed.
 """
 
 import argparse
@@ -31,29 +30,75 @@ LLAMA |= {"head_dim": 64, "vocab_size": 128256}
 GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 26, "hidden_size": 1152}
 GEMMA |= {"intermediate_size": 6912, "num_attention_heads": 4, "num_key_value_heads": 1}
 GEMMA |= {"head_dim": 256, "vocab_size": 262144, "sliding_window": 512}
-CONFIGS = {"llama-1b": LLAMA, "gemma-3-1b": GEMMA}
+MOE = {"model_type": "qwen3_moe", "num_hidden_layers": 16, "hidden_size": 1024}
+MOE |= {"intermediate_size": 4096, "num_attention_heads": 8, "num_key_value_heads": 4}
+MOE |= {"head_dim": 128, "vocab_size": 32768, "num_experts": 64, "num_experts_per_tok": 8}
+MOE |= {"moe_intermediate_size": 512, "norm_topk_prob": True}
+HYBRID = {"model_type": "qwen3_5_text", "num_hidden_layers": 24, "hidden_size": 1024}
+HYBRID |= {"intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2}
+HYBRID |= {"head_dim": 256, "vocab_size": 248320, "full_attention_interval": 4}
+HYBRID |= {f"linear_num_{part}_heads": 16 for part in ("key", "value")}
+HYBRID |= {f"linear_{part}_head_dim": 128 for part in ("key", "value")}
+CONFIGS = {"llama-1b": LLAMA, "gemma-3-1b": GEMMA, "moe-2b": MOE, "hybrid-0.8b": HYBRID}
+
+Shapes = dict[str, list[int]]
 
 
-def shapes_of(config: dict[str, Any]) -> dict[str, list[int]]:
-    width, hidden, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+def as_weights(shapes: Shapes) -> Shapes:
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def attention_of(config: dict[str, Any]) -> Shapes:
+    width, head = config["hidden_size"], config["head_dim"]
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    block = {"input_layernorm": [width], "post_attention_layernorm": [width]}
-    block |= {f"self_attn.{x}_proj": [queries if x == "q" else keys, width] for x in "qkv"}
-    block |= {"self_attn.o_proj": [width, queries], "mlp.down_proj": [width, hidden]}
-    block |= {"mlp.gate_proj": [hidden, width], "mlp.up_proj": [hidden, width]}
+    gates = queries if config["model_type"] == "qwen3_5_text" else 0
+    shapes = {"q_proj": [queries + gates, width], "o_proj": [width, queries]}
+    shapes |= {"k_proj": [keys, width], "v_proj": [keys, width]}
+    if config["model_type"] != "llama":
+        shapes |= {"q_norm": [head], "k_norm": [head]}
+    return {f"self_attn.{name}": shape for name, shape in as_weights(shapes).items()}
+
+
+def delta_net_of(config: dict[str, Any]) -> Shapes:
+    width, heads = config["hidden_size"], config["linear_num_value_heads"]
+    head = config["linear_value_head_dim"]
+    shapes = {"in_proj_qkv": [3 * heads * head, width], "in_proj_z": [heads * head, width]}
+    shapes |= {"in_proj_a": [heads, width], "in_proj_b": [heads, width], "norm": [head]}
+    shapes |= {"conv1d": [3 * heads * head, 1, 4], "out_proj": [width, heads * head]}
+    shapes = as_weights(shapes) | {"A_log": [heads], "dt_bias": [heads]}
+    return {f"linear_attn.{name}": shape for name, shape in shapes.items()}
+
+
+def feed_forward_of(config: dict[str, Any]) -> Shapes:
+    width, hidden = config["hidden_size"], config["intermediate_size"]
+    if experts := config.get("num_experts"):
+        hidden = config["moe_intermediate_size"]
+        stacks = {"mlp.experts.gate_up_proj": [experts, 2 * hidden, width]}
+        stacks |= {"mlp.experts.down_proj": [experts, width, hidden]}
+        return stacks | as_weights({"mlp.gate": [experts, width]})
+    shapes = {"mlp.gate_proj": [hidden, width], "mlp.up_proj": [hidden, width]}
+    return as_weights(shapes | {"mlp.down_proj": [width, hidden]})
+
+
+def shapes_of(config: dict[str, Any]) -> Shapes:
+    width = config["hidden_size"]
+    norms = ["input", "post_attention"]
     if config["model_type"] == "gemma3_text":
-        block |= {f"{side}_feedforward_layernorm": [width] for side in ("pre", "post")}
-        block |= {f"self_attn.{x}_norm": [head] for x in "qk"}
-    layers = range(config["num_hidden_layers"])
-    shapes = {"embed_tokens": [config["vocab_size"], width], "norm": [width]}
-    return shapes | {f"layers.{i}.{name}": shape for i in layers for name, shape in block.items()}
+        norms += ["pre_feedforward", "post_feedforward"]
+    shapes = as_weights({"embed_tokens": [config["vocab_size"], width], "norm": [width]})
+    for i in range(config["num_hidden_layers"]):
+        is_linear = (i + 1) % config.get("full_attention_interval", 1) != 0
+        block = (delta_net_of if is_linear else attention_of)(config) | feed_forward_of(config)
+        block |= as_weights({f"{name}_layernorm": [width] for name in norms})
+        shapes |= {f"layers.{i}.{name}": shape for name, shape in block.items()}
+    return shapes
 
 
 def make_model(folder: Path, config: dict[str, Any]) -> None:
     header, end = {}, 0
     for name, shape in shapes_of(config).items():
         span = [end, end := end + 2 * math.prod(shape)]
-        header[f"model.{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": span}
+        header[f"model.{name}"] = {"dtype": "BF16", "shape": shape, "data_offsets": span}
     text = json.dumps(header).encode()
     generator = random.Random(0)
     noise = b"".join(struct.pack("<f", generator.gauss(0, 0.02))[2:] for _ in range(1_000_003))
