@@ -1,5 +1,5 @@
 # Teaches a small chat model GSM8K's way of answering (Cobbe et al., 2021), with LoRA.
-# A few hundred rows take a CPU some minutes. docs/fine-tuning.md walks through it.
+# A few hundred rows take a CPU some minutes.
 init_from: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset: https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data/train.jsonl
 prompt_field: question

@@ -42,24 +42,33 @@ def record(rows: list[Figures], device: str, threads: int, options: argparse.Nam
     options.data.write_text("[\n" + ",\n".join(map(json.dumps, kept.values())) + "\n]\n")
 
 
+def ratios_of(row: Figures, rows: list[Figures]) -> list[float]:
+    """Of that work on every machine, in order. A machine's row may have only a range of them."""
+    same = [r for r in rows if (r["device"], r["work"]) == (row["device"], row["work"])]
+    return sorted(x for r in same for x in r.get("ratios") or [r["ours"] / r["theirs"]])
+
+
+def span(ratios: list[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (ratios[0], ratios[-1])))
+
+
 def table_of(rows: list[Figures]) -> str:
-    machines = list(dict.fromkeys(row["hardware"] for row in rows))
+    """The rates are the first machine's, and the ratios range over all."""
+    first, *others = dict.fromkeys(row["hardware"] for row in rows)
     lines = []
-    for row in sorted(rows, key=lambda row: machines.index(row["hardware"])):
-        line = {"Machine": row["hardware"]} if len(machines) > 1 else {}
-        line |= {"Work": row["work"], "Backspool": row["ours"]}
+    for row in (row for row in rows if row["hardware"] == first):
+        line = {"Work": row["work"], "Backspool": row["ours"]}
         if "peer" in row:
             line |= {"Peer": row["peer"], "Its rate": row["theirs"]}
-            line |= {"Ratio": f"{row['ours'] / row['theirs']:.2f}"}
+            line |= {"Ratio": span(ratios_of(row, rows))}
         sizes = [f"{row[key]:.3g}" for key in ("our_gib", "their_gib") if key in row]
         lines.append(line | ({"GiB, and the peer's": ", ".join(sizes)} if sizes else {}))
-    commits = ", ".join(dict.fromkeys(row["commit"] for row in rows))
-    peers = dict.fromkeys(f"{row['peer']} {row['version']}" for row in rows if "peer" in row)
-    where = f" on {machines[0]}" if len(machines) == 1 else ""
-    return (
-        f"Tokens/s{where}, with Backspool at {commits}, beside {', '.join(peers)}:\n\n"
-        + markdown_table(lines)
-    )
+    commits = ", ".join(dict.fromkeys(row["commit"] for row in rows if "commit" in row))
+    peers = dict.fromkeys(f"{row['peer']} {row['version']}" for row in rows if "version" in row)
+    text = f"Tokens/s on {first}, with Backspool at {commits}, beside {', '.join(peers)}."
+    if others:
+        text += f" A range of ratios also covers {' and '.join(others)}, where those ran."
+    return f"{text}\n\n{markdown_table(lines)}"
 
 
 def filled(page: str, rows: list[Figures]) -> str:
@@ -73,24 +82,24 @@ def filled(page: str, rows: list[Figures]) -> str:
 
 
 def draw(rows: list[Figures]) -> None:
-    """The first machine of each kind."""
+    """A bar is solid up to the least ratio of any machine, and pale from there to the most."""
     figure, axes = new_figure(2, 3.6)
     figure.set_figwidth(11)
     for axis, device in zip(axes, ("gpu", "cpu"), strict=True):
         machine = next(row["hardware"] for row in rows if row["device"] == device)
         own = [row for row in rows if row["hardware"] == machine and "peer" in row]
         for peer, colour in (("PyTorch", "C0"), ("llama.cpp", "C1")):
-            ratios = {i: r["ours"] / r["theirs"] for i, r in enumerate(own) if r["peer"] == peer}
-            if ratios:
-                bars = axis.barh(
-                    list(ratios), list(ratios.values()), color=colour, label=f"over {peer}"
-                )
-                axis.bar_label(bars, fmt="%.2f×", padding=3)
+            if places := [i for i, row in enumerate(own) if row["peer"] == peer]:
+                ratios = [ratios_of(own[i], rows) for i in places]
+                axis.barh(places, [r[0] for r in ratios], color=colour, label=f"over {peer}")
+                bars = axis.barh(places, [r[-1] for r in ratios], color=colour, alpha=0.35)
+                axis.bar_label(bars, [f"{span(r)}×" for r in ratios], padding=3)
         axis.set_yticks(range(len(own)), [row["work"].replace("`", "") for row in own])
         axis.axvline(1, color="black", linewidth=1)
         axis.invert_yaxis()
-        axis.set(title=machine, xlabel="Backspool's tokens/s over the peer's")
-        axis.margins(x=0.15)
+        title = machine if device == "gpu" else "CPUs, from the worst host to the best"
+        axis.set(title=title, xlabel="Backspool's tokens/s over the peer's")
+        axis.margins(x=0.35)
     figure.legend(
         *axes[1].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
     )
