@@ -16,10 +16,6 @@ class TrainKeys(TypedDict, total=False):
     n_embd: int | None
     n_hidden: int | None
     head_dim: int | None
-    n_expert: int | None
-    n_expert_used: int | None
-    n_expert_hidden: int | None
-    router_loss: float | None
     attention_interval: int | None
     init_style: Literal["nanogpt", "modern"] | None
     bias: bool | None
@@ -29,6 +25,10 @@ class TrainKeys(TypedDict, total=False):
     vocab_size: int | None
     block_size: int | None
     seed: int | None
+    n_expert: int | None
+    n_expert_used: int | None
+    n_expert_hidden: int | None
+    router_loss: float | None
     lora_rank: int | None
     lora_alpha: float | None
     lora_dropout: float | None
@@ -126,10 +126,6 @@ class SweepKeys(TypedDict, total=False):
     n_embd: int | Swept | None
     n_hidden: int | Swept | None
     head_dim: int | Swept | None
-    n_expert: int | Swept | None
-    n_expert_used: int | Swept | None
-    n_expert_hidden: int | Swept | None
-    router_loss: float | Swept | None
     attention_interval: int | Swept | None
     init_style: Literal["nanogpt", "modern"] | Swept | None
     bias: bool | Swept | None
@@ -139,6 +135,10 @@ class SweepKeys(TypedDict, total=False):
     vocab_size: int | Swept | None
     block_size: int | Swept | None
     seed: int | Swept | None
+    n_expert: int | Swept | None
+    n_expert_used: int | Swept | None
+    n_expert_hidden: int | Swept | None
+    router_loss: float | Swept | None
     lora_rank: int | Swept | None
     lora_alpha: float | Swept | None
     lora_dropout: float | Swept | None
