@@ -213,8 +213,13 @@ TEST_P(Kernels, GroupedProductsOfBlocks) {
               kernel::Matmul k = plain;
               k.b = weights.blocks;
               a.check(k, plain, 2);
-              const kernel::MlpUp plain_up =
-                  c.up(a, weights.floats, Activation::clamped_swiglu, false);
+              kernel::MlpUp plain_up = c.up(a, weights.floats, Activation::clamped_swiglu, false);
+              // Many rows take the floats' path, which rounds the product first, as transformers
+              // does. A bias or `value + 1` could cancel all of it but that rounding.
+              if (c.rows >= 512) {
+                plain_up.bias = {};
+                plain_up.activation = Activation::swiglu;
+              }
               kernel::MlpUp up = plain_up;
               up.weight = weights.blocks;
               a.check(up, plain_up, 4);

@@ -11,7 +11,8 @@ namespace {
 
 using kernel::Route;
 
-constexpr int kBlockTokens = 32;
+/// A warp takes a token. The imitation of 64 lanes has room for only eight warps in a block.
+constexpr int kBlockTokens = kWarp == 64 ? 8 : 32;
 
 /// One token's softmax, for a whole warp.
 struct RouterRow {
