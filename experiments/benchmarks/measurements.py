@@ -53,11 +53,13 @@ def span(ratios: list[float]) -> str:
 
 
 def table_of(rows: list[Figures]) -> str:
-    """The rates are the first machine's, and the ratios range over all."""
+    """A work's rates are those of the first machine that ran it, and its ratios range over all."""
     first, *others = dict.fromkeys(row["hardware"] for row in rows)
     lines = []
-    for row in (row for row in rows if row["hardware"] == first):
-        line = {"Work": row["work"], "Backspool": row["ours"]}
+    for work in dict.fromkeys(row["work"] for row in rows):
+        row = next(row for row in rows if row["work"] == work)
+        where = "" if row["hardware"] == first else f", on {row['hardware']}"
+        line = {"Work": work + where, "Backspool": row["ours"]}
         if "peer" in row:
             line |= {"Peer": row["peer"], "Its rate": row["theirs"]}
             line |= {"Ratio": span(ratios_of(row, rows))}
@@ -67,7 +69,7 @@ def table_of(rows: list[Figures]) -> str:
     peers = dict.fromkeys(f"{row['peer']} {row['version']}" for row in rows if "version" in row)
     text = f"Tokens/s on {first}, with Backspool at {commits}, beside {', '.join(peers)}."
     if others:
-        text += f" A range of ratios also covers {' and '.join(others)}, where those ran."
+        text += f" A range of ratios also covers those of these that ran it: {', '.join(others)}."
     return f"{text}\n\n{markdown_table(lines)}"
 
 

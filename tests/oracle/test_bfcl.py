@@ -1,5 +1,6 @@
 """A real model's tool calls, against those in transformers' greedy text."""
 
+import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -37,9 +38,11 @@ def greedy_texts(asked):
 
 
 def calls_in(text):
-    return [
-        json.loads(call) for call in re.findall("<tool_call>(.*?)</tool_call>", text, re.DOTALL)
-    ]
+    calls = []
+    for call in re.findall("<tool_call>(.*?)</tool_call>", text, re.DOTALL):
+        with contextlib.suppress(json.JSONDecodeError):  # A malformed one stays text.
+            calls.append(json.loads(call))
+    return calls
 
 
 def served_calls(server, chat):
