@@ -69,7 +69,8 @@ def table_of(rows: list[Figures]) -> str:
     peers = dict.fromkeys(f"{row['peer']} {row['version']}" for row in rows if "version" in row)
     text = f"Tokens/s on {first}, with Backspool at {commits}, beside {', '.join(peers)}."
     if others:
-        text += f" A range of ratios also covers those of these that ran it: {', '.join(others)}."
+        text += " A range of ratios also covers any of these machines that ran the work: "
+        text += f"{', '.join(others)}."
     return f"{text}\n\n{markdown_table(lines)}"
 
 

@@ -63,6 +63,7 @@ std::string Ebnf::regex(std::string_view pattern, std::string_view follow) {
 
 std::string Ebnf::text_without(const std::vector<std::string>& excluded) {
   std::vector<std::string> literals;
+  literals.reserve(excluded.size());
   for (const std::string& text : excluded) literals.push_back(literal(text));
   return rule(fmt::format("TagDispatch(excludes=({},))", fmt::join(literals, ", ")));
 }

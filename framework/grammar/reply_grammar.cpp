@@ -82,6 +82,7 @@ class CallGrammar {
 
   std::string any_marker(const std::vector<std::string>& texts) const {
     std::vector<std::string> ways;
+    ways.reserve(texts.size());
     for (const std::string& text : texts) ways.push_back(marker(text));
     return Ebnf::either(ways);
   }
