@@ -184,8 +184,9 @@ def test_speculation_and_samples_of_one_prompt_change_no_token(device):
 @each_kind
 @pytest.mark.parametrize("keys", gemma.NARROW_TRAINING)
 def test_it_trains_from_blocks_and_in_fp8(kind, keys):
-    every_expert = {"num_experts_per_tok": 6}  # Rounding would change a router's choices.
-    gemma.assert_trains(make_kind(kind, **every_expert if kind == "sparse" else {}), keys)
+    # With routers' choices and more layers, FP8 moves this loss by up to 8% in PyTorch too.
+    steady = {"num_experts_per_tok": 6, "num_hidden_layers": 2}
+    gemma.assert_trains(make_kind(kind, **steady if kind == "sparse" else {}), keys)
 
 
 @pytest.mark.skipif(not HAS_MPI, reason="there is no MPI")
