@@ -24,7 +24,7 @@ SIZES: dict[str, dict[str, Figures]] = {
         "pretrain": {"n_layer": 4, "n_head": 2, "n_embd": 128, "vocab_size": 2048}
         | {"block_size": 128, "batch_size": 16, "max_minutes": 2},
         "chat": {"learning_rate": 2e-3, "examples_per_update": 32, "max_iters": 300},
-        "grpo": {"learning_rate": 3e-4, "examples_per_update": 8, "max_iters": 60},
+        "grpo": {"learning_rate": 3e-4, "examples_per_update": 16, "max_iters": 200},
     },
     "gpu": {
         "pretrain": {"n_layer": 8, "n_head": 4, "n_embd": 512, "vocab_size": 8192}
@@ -54,7 +54,7 @@ def write_task(files: list[Path], out: Path) -> list[str]:
     """Returns the words that GRPO holds out."""
     text = " ".join(file.read_text(errors="replace")[: 1 << 24] for file in files)
     sentences = [" ".join(s.split()) for s in re.findall(r"[^\s.!?\"][^.!?\"]*[.!?]", text)]
-    sentences = [s for s in sentences if 20 <= len(s) <= 100]
+    sentences = [s for s in sentences if 20 <= len(s) <= 100 and "<|" not in s]  # No markers.
     counts = collections.Counter(word for s in sentences for word in words_in(s))
     words = [word for word, _ in counts.most_common(WORDS)]
     if len(words) < 20:
