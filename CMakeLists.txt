@@ -26,8 +26,7 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  # Without these two, ccache would not keep what is compiled with a precompiled header.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
@@ -60,17 +59,18 @@ target_compile_features(backspool PUBLIC cxx_std_20)
 target_link_libraries(backspool PUBLIC fmt::fmt PRIVATE ${BACKSPOOL_DEPENDENCIES} ${CMAKE_DL_LIBS})
 target_link_options(backspool PRIVATE LINKER:-Bsymbolic-functions)  # Kernels call each other directly.
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "${exact_arithmetic};${BACKSPOOL_KERNEL_FLAGS}"
-                            SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
-set(common_headers algorithm array charconv cmath deque filesystem functional map memory mutex optional set span
-                   stop_token string vector fmt/format.h fmt/ranges.h)
-list(TRANSFORM common_headers REPLACE ".+" "<\\0>")
-target_precompile_headers(backspool PRIVATE ${common_headers})
+                            SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Little time is spent in this part of the library, and it compiles faster with less optimisation.
 add_library(backspool_cold OBJECT ${cold_sources})
 target_include_directories(backspool_cold PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(backspool_cold PRIVATE fmt::fmt ${BACKSPOOL_DEPENDENCIES})
 target_compile_options(backspool_cold PRIVATE $<$<CONFIG:Release>:-O1>)
+# ccache leaves alone what has a precompiled header. Its "sloppiness" would change that, but GCC
+# can crash on a header that the cache kept from another checkout.
+set(common_headers algorithm array charconv cmath deque filesystem functional map memory mutex optional set span
+                   stop_token string vector fmt/format.h fmt/ranges.h)
+list(TRANSFORM common_headers REPLACE ".+" "<\\0>")
 target_precompile_headers(backspool_cold PRIVATE ${common_headers})
 
 # A unity build compiles each folder as one file. The lint joins all of a target.
