@@ -16,6 +16,7 @@ namespace {
 struct Need {
   int64_t device = 0, host = 0;
   int64_t gaps = 0;  ///< What the device's arenas take beyond `device`.
+  bool is_floor = false;
 };
 
 Need need_of(TrainConfig config, const DecoderSpec& spec, const DeviceInfo& device, int ranks,
@@ -44,6 +45,26 @@ Need need_of(TrainConfig config, const DecoderSpec& spec, const DeviceInfo& devi
   return need;
 }
 
+/// Of the pipeline stage that has most.
+int64_t layers_of_stage(const TrainConfig& config, const DecoderSpec& spec) {
+  const int stages = static_cast<int>(config.runtime.pipeline_parallel.value_or(1));
+  int64_t most = 0;
+  for (int stage = 0; stage < stages; ++stage)
+    most = std::max(most, stage_layers(spec, Group::imagined(stages, stage)).count());
+  return most;
+}
+
+/// The host really feeds a dry run, which takes minutes and gigabytes for a batch far too large. So
+/// if the blocks' inputs alone are more than the device has, they stand for the need.
+Need need_or_floor(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device,
+                   int ranks, int rank) {
+  const double floor = 2.0 * static_cast<double>(config.batch_size * config.batching().length) *
+                       static_cast<double>(spec.width * layers_of_stage(config, spec));
+  if (config.examples_per_update || floor <= static_cast<double>(device.memory_bytes))
+    return need_of(config, spec, device, ranks, rank);
+  return {.device = static_cast<int64_t>(std::min(floor, 0x1p62)), .is_floor = true};
+}
+
 /// The rest is for the driver or the system, and for gaps between tensors.
 int64_t room_on(const DeviceInfo& device) {
   return device.memory_bytes / 100 * 96 / (device.is_gpu ? 1 : placement().local_size);
@@ -68,19 +89,10 @@ bool holds_for_all(const TrainConfig& config, const DecoderSpec& spec, int ranks
   double misfits = 0;
   for (int rank = 0; rank < ranks && misfits == 0; ++rank) {
     if (are_real && rank != placement().rank) continue;
-    if (!accepts(need_of(config, spec, device, ranks, rank))) misfits = 1;
+    if (!accepts(need_or_floor(config, spec, device, ranks, rank))) misfits = 1;
   }
   if (are_real) Group::world().sum_on_host({&misfits, 1});
   return misfits == 0;
-}
-
-/// Of the pipeline stage that has most.
-int64_t layers_of_stage(const TrainConfig& config, const DecoderSpec& spec) {
-  const int stages = static_cast<int>(config.runtime.pipeline_parallel.value_or(1));
-  int64_t most = 0;
-  for (int stage = 0; stage < stages; ++stage)
-    most = std::max(most, stage_layers(spec, Group::imagined(stages, stage)).count());
-  return most;
 }
 
 /// The least that leaves all ranks room, gaps included; everything if nothing does.
@@ -179,7 +191,7 @@ void fit_to_memory(Plan& plan, int ranks) {
 void check_memory(const TrainConfig& config, const DecoderSpec& spec, const DeviceInfo& device) {
   const DeviceInfo& host = open_device("cpu").info();
   const auto need = [&](const TrainConfig& c) {
-    return need_of(c, spec, device, placement().size, placement().rank);
+    return need_or_floor(c, spec, device, placement().size, placement().rank);
   };
   const auto fits = [&](const TrainConfig& c) { return has_room(need(c), device); };
   if (fits(config)) return;
@@ -216,9 +228,9 @@ void check_memory(const TrainConfig& config, const DecoderSpec& spec, const Devi
   const Need bytes = need(config);
   const bool is_device = bytes.device > room_on(device);
   throw OutOfMemory(fmt::format(
-      "the run needs {} of memory, and {} has room for {}; {}",
-      format_bytes(is_device ? bytes.device : bytes.host), is_device ? device.id : "the host",
-      format_bytes(room_on(is_device ? device : host)),
+      "the run needs {}{} of memory, and {} has room for {}; {}",
+      bytes.is_floor ? "more than " : "", format_bytes(is_device ? bytes.device : bytes.host),
+      is_device ? device.id : "the host", format_bytes(room_on(is_device ? device : host)),
       cures.empty() ? "no batch_size, recompute or offload makes it fit, so lower block_size, or "
                       "choose a smaller model or more ranks"
                     : fmt::format("it fits with {}", fmt::join(cures, ", or with "))));

@@ -134,7 +134,7 @@ def test_a_run_without_evaluations_still_saves_its_model(tiny):
 
 def test_a_run_too_large_for_memory_says_what_would_fit(tiny):
     keys = {"batch_size": 65536, "block_size": 1024, "n_layer": 64, "n_embd": 512}
-    refused(["memory", "batch_size: "], "train", tiny, **keys)
+    refused(["needs more than 4", "memory", "batch_size: "], "train", tiny, **keys)
     assert not Path("out").exists()
 
 
