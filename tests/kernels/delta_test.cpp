@@ -79,7 +79,7 @@ const std::vector<DeltaCase>& delta_cases() {
       {{1, 2, 16, 72, 4}, 129},
       {{1, 2, 128, 128, 4}, 200, 90},
       {{1, 1, 128, 128, 4}, 192},
-      {{1, 1, 136, 200, 8}, 35},
+      {{1, 2, 136, 200, 8}, 35},
       {{2, 2, 24, 10, 4}, 0, 0, kMixed},
       {{1, 2, 128, 128, 4}, 0, 0, kMixed},
       {{1, 2, 128, 128, 4}, 0, 0, {{1, 5, 1}, {1, 2, 1}}}};
@@ -125,8 +125,8 @@ TEST_P(Kernels, DeltaRule) {
 }
 
 TEST_P(Kernels, GatedNorm) {
-  for (const DeltaShape& shape :
-       {DeltaShape{1, 3, 2, 5, 1}, DeltaShape{2, 4, 8, 128, 1}, DeltaShape{1, 1, 8, 250, 1}}) {
+  for (const DeltaShape& shape : {DeltaShape{1, 3, 2, 5, 1}, DeltaShape{2, 4, 8, 128, 1},
+                                  DeltaShape{1, 2, 8, 200, 1}, DeltaShape{1, 1, 8, 250, 1}}) {
     constexpr int64_t kTokens = 11;
     const int64_t count = kTokens * shape.value_width(), wide = kTokens * shape.width();
     row(fmt::format("heads of {}", shape.value_size), [&](Arrays& a) {

@@ -9,13 +9,59 @@ using kernel::DeltaInputs;
 
 constexpr int kHeadEach = DeltaShape::kLargestHead / kWarp, kTapBand = 64;
 
-/// Calls `body(its register, its place in the head)` for each of this lane's elements.
-template <class Body>
-BACKSPOOL_DEVICE void each_element(int size, Body body) {
+/// A lane's elements of a head, which move in packs of N. Those past the head's end are 0.
+template <int N>
+struct Share {
+  float values[kHeadEach] = {};
+
+  BACKSPOOL_DEVICE float& operator[](int n) { return values[n]; }
+
+  /// Calls `body(its first register, its place in the head)` for each pack.
+  template <class Body>
+  BACKSPOOL_DEVICE static void each_pack(int size, Body body) {
 #pragma unroll
-  for (int n = 0; n < kHeadEach; ++n) {
-    if (const int i = n * kWarp + threadIdx.x % kWarp; i < size) body(n, i);
+    for (int n = 0; n < kHeadEach; n += N) {
+      if (const int i = n * kWarp + threadIdx.x % kWarp * N; i < size) body(n, i);
+    }
   }
+  /// The same for each element.
+  template <class Body>
+  BACKSPOOL_DEVICE static void each(int size, Body body) {
+    each_pack(size, [&](int n, int i) {
+#pragma unroll
+      for (int j = 0; j < N; ++j) body(n + j, i + j);
+    });
+  }
+
+  template <class T>
+  BACKSPOOL_DEVICE static Share at(const T* head, int size) {
+    Share share;
+    each_pack(size, [&](int n, int i) {
+      const auto pack = Pack<T, N>::at(head, i);
+#pragma unroll
+      for (int j = 0; j < N; ++j) share[n + j] = pack[j];
+    });
+    return share;
+  }
+  template <class T>
+  BACKSPOOL_DEVICE void put(T* head, int size) const {
+    each_pack(size, [&](int n, int i) {
+      float part[N];
+#pragma unroll
+      for (int j = 0; j < N; ++j) part[j] = values[n + j];
+      Pack<T, N>::of(part).put(head, i);
+    });
+  }
+};
+
+/// Calls `body` with a value of the activation type, and how many elements to move at once.
+template <class Body>
+void with_head_packs(DType dtype, const DeltaShape& shape, bool aligned, Body body) {
+  const bool is_packable = aligned && (shape.key_size | shape.value_size | shape.width()) % 4 == 0;
+  with_type(dtype, [&](auto type) {
+    if (is_packable) return body(type, Constant<4>());
+    body(type, Constant<1>());
+  });
 }
 
 /// Heads are counted across queries, keys and values.
@@ -42,29 +88,36 @@ struct ChannelHead {
   }
 };
 
-/// A channel's input, `back` tokens before one that has at least so many before it.
-template <class T>
-BACKSPOOL_DEVICE float earlier_input(const DeltaInputs& k, const kernel::DeltaRows::Run& run,
-                                     int64_t token, int back, int channel) {
-  const int64_t within = token - back - run.first;
-  if (within >= 0) return float(k.x.as<T>()[(token - back) * k.shape.width() + channel]);
-  const int64_t row = k.shape.taps - 1 + within;
-  return run.state[k.shape.matrix_floats() + row * k.shape.channels() + channel];
+/// The channels of the token that is `back` before a run's first.
+BACKSPOOL_DEVICE float* kept_inputs(const DeltaInputs& k, const kernel::DeltaRows::Run& run,
+                                    int back) {
+  return run.state + k.shape.matrix_floats() + (k.shape.taps - 1 - back) * k.shape.channels();
 }
 
-template <class T>
-BACKSPOOL_DEVICE void convolve(const DeltaInputs& k, const ChannelHead& own,
-                               float (&sums)[kHeadEach]) {
+template <class T, int N>
+BACKSPOOL_DEVICE Share<N> convolve(const DeltaInputs& k, const ChannelHead& own) {
   const kernel::DeltaRows::Run run = k.rows.run_of(own.token);
-  const int64_t position = k.rows.position_of(run, own.token);
-#pragma unroll 4
-  for (int back = 0; back < k.shape.taps; ++back) {
-    if (back > position) continue;
-    const T* taps = k.taps.as<T>() + (k.shape.taps - 1 - back) * k.shape.channels() + own.first;
-    each_element(own.size, [&](int n, int i) {
-      sums[n] += float(taps[i]) * earlier_input<T>(k, run, own.token, back, own.first + i);
+  const int taps = k.shape.taps, channels = k.shape.channels(), width = k.shape.width();
+  const int reach = min(int(k.rows.position_of(run, own.token)), taps - 1);
+  const int fresh = own.token - run.first;  // Inputs further back are in the state.
+  const T* x = k.x.as<T>() + own.token * width + own.first;
+  const T* tap = k.taps.as<T>() + (taps - 1) * channels + own.first;
+  Share<N> sums;
+  for (int back = 0; back <= reach; ++back, x -= width, tap -= channels) {
+    Share<N>::each_pack(own.size, [&](int n, int i) {
+      const auto weights = Pack<T, N>::at(tap, i);
+      if (back <= fresh) {
+        const auto inputs = Pack<T, N>::at(x, i);
+#pragma unroll
+        for (int j = 0; j < N; ++j) sums[n + j] += weights[j] * inputs[j];
+      } else {
+        const float* inputs = kept_inputs(k, run, back - fresh) + own.first + i;
+#pragma unroll
+        for (int j = 0; j < N; ++j) sums[n + j] += weights[j] * inputs[j];
+      }
     });
   }
+  return sums;
 }
 
 template <class T>
@@ -78,21 +131,21 @@ BACKSPOOL_DEVICE kernel::DeltaGates gates_of(const DeltaInputs& k, int64_t token
                                 load(k.log_rate, head), load(k.step_bias, head));
 }
 
-template <class T>
+template <class T, int N>
 __global__ void delta_inputs(DeltaInputs k) {
   pdl_wait();
   const ChannelHead own(k.shape);
   if (own.token >= k.rows.tokens()) return;
-  float y[kHeadEach] = {}, squares = 0;
-  convolve<T>(k, own, y);
-  each_element(own.size, [&](int n, int /*i*/) {
+  Share<N> y = convolve<T, N>(k, own);
+  float squares = 0;
+  y.each(own.size, [&](int n, int /*i*/) {
     y[n] = silu<T>(y[n]).value;
     squares += y[n] * y[n];
   });
   const float scale =
       own.is_value ? 1 : own.scale * rsqrtf(warp_reduce(squares) + DeltaInputs::kEps);
-  T* out = k.qkv.as<T>() + own.token * k.shape.channels() + own.first;
-  each_element(own.size, [&](int n, int i) { out[i] = T(y[n] * scale); });
+  y.each(own.size, [&](int n, int /*i*/) { y[n] *= scale; });
+  y.put(k.qkv.as<T>() + own.token * k.shape.channels() + own.first, own.size);
   if (!own.is_value || threadIdx.x % kWarp != 0) return;
   const int head = own.head - 2 * k.shape.key_heads;
   const kernel::DeltaGates gates = gates_of(k, own.token, head);
@@ -108,16 +161,17 @@ __global__ void keep_latest_channels(DeltaInputs k) {
   const int channel = thread_index(), count = k.shape.taps - 1;
   const kernel::DeltaRows::Run run = k.rows.run(blockIdx.y);
   if (channel >= k.shape.channels() || run.kept == 0) return;
-  for (int i = 0, back = count - 1; i < count; ++i, --back) {
-    run.state[k.shape.matrix_floats() + i * k.shape.channels() + channel] =
-        back < run.position + run.kept
-            ? earlier_input<T>(k, run, run.first + run.kept - 1, back, channel)
-            : 0;
+  for (int back = count; back > 0; --back) {
+    const int within = run.kept - back;
+    kept_inputs(k, run, back)[channel] =
+        within >= 0 ? float(k.x.as<T>()[(run.first + within) * k.shape.width() + channel])
+        : run.position + within >= 0 ? kept_inputs(k, run, -within)[channel]
+                                     : 0;
   }
 }
 
 /// Writes the gradient of the convolution's result, and those of the gates.
-template <class T>
+template <class T, int N>
 __global__ void differentiate_channels(kernel::DeltaInputsBackward k, float* dpre) {
   pdl_wait();
   const DeltaShape& shape = k.forward.shape;
@@ -129,22 +183,24 @@ __global__ void differentiate_channels(kernel::DeltaInputsBackward k, float* dpr
   const int64_t item = own.token * heads + head;
   const T* from = own.is_value ? k.d.dv.as<T>() + item * own.size
                                : k.d.dqk.as<T>() + (2 * item + own.head / keys) * own.size;
-  float pre[kHeadEach] = {}, dy[kHeadEach] = {}, squares = 0, along = 0;
-  for (int g = 0; g < (own.is_value ? 1 : group); ++g)
-    each_element(own.size, [&](int n, int i) { dy[n] += float(from[2 * g * own.size + i]); });
-  convolve<T>(k.forward, own, pre);
-  each_element(own.size, [&](int n, int /*i*/) {
+  Share<N> dy = Share<N>::at(from, own.size), pre = convolve<T, N>(k.forward, own);
+  for (int g = 1; !own.is_value && g < group; ++g) {
+    Share<N> more = Share<N>::at(from + 2 * g * own.size, own.size);
+    dy.each(own.size, [&](int n, int /*i*/) { dy[n] += more[n]; });
+  }
+  float squares = 0, along = 0;
+  dy.each(own.size, [&](int n, int /*i*/) {
     const float y = silu<T>(pre[n]).value;
     squares += y * y;
     along += y * dy[n];
   });
   const float inverse = own.is_value ? 1 : rsqrtf(warp_reduce(squares) + DeltaInputs::kEps);
   along = own.is_value ? 0 : warp_reduce(along) * inverse * inverse;
-  each_element(own.size, [&](int n, int i) {
+  dy.each(own.size, [&](int n, int /*i*/) {
     const Activated y = silu<T>(pre[n]);
-    dpre[own.token * shape.channels() + own.first + i] =
-        (dy[n] - y.value * along) * inverse * own.scale * y.slope;
+    dy[n] = (dy[n] - y.value * along) * inverse * own.scale * y.slope;
   });
+  dy.put(dpre + own.token * shape.channels() + own.first, own.size);
   if (!own.is_value || threadIdx.x % kWarp != 0) return;
   const kernel::DeltaGates gates = gates_of(k.forward, own.token, head);
   const float* d = k.d.dgates + 2 * item;
@@ -196,7 +252,7 @@ __global__ void convolution_backward(kernel::DeltaInputsBackward k, const float*
 }
 
 /// Without `dy`, it is forward.
-template <class T>
+template <class T, int N>
 __global__ void gated_norm(kernel::GatedNormBackward k) {
   pdl_wait();
   const kernel::GatedNorm& f = k.forward;
@@ -205,36 +261,38 @@ __global__ void gated_norm(kernel::GatedNormBackward k) {
   if (item / heads >= f.tokens) return;
   const int64_t at = int64_t{item} * size;
   const int64_t gate_at = item / heads * f.shape.width() + item % heads * size;
-  float x[kHeadEach], z[kHeadEach], d[kHeadEach], squares = 0, along = 0;
-  each_element(size, [&](int n, int i) {
-    x[n] = float(f.x.as<T>()[at + i]);
-    z[n] = float(f.z.as<T>()[gate_at + i]);
-    d[n] = k.dy ? float(k.dy.as<T>()[at + i]) : 0;
-    squares += x[n] * x[n];
-  });
+  Share<N> x = Share<N>::at(f.x.as<T>() + at, size), z = Share<N>::at(f.z.as<T>() + gate_at, size);
+  Share<N> gain = Share<N>::at(f.gain.as<T>(), size);
+  Share<N> d = k.dy ? Share<N>::at(k.dy.as<T>() + at, size) : Share<N>();
+  float squares = 0, along = 0;
+  x.each(size, [&](int n, int /*i*/) { squares += x[n] * x[n]; });
   const float inverse = rsqrtf(warp_reduce(squares) / size + f.eps);
-  each_element(size, [&](int n, int i) {
-    const float normed = x[n] * inverse, gain = float(f.gain.as<T>()[i]);
+  if (!k.dy) {
+    x.each(size, [&](int n, int /*i*/) { x[n] = x[n] * inverse * gain[n] * silu<T>(z[n]).value; });
+    return x.put(f.y.as<T>() + at, size);
+  }
+  Share<N> dz, gain_terms;
+  x.each(size, [&](int n, int /*i*/) {
+    const float normed = x[n] * inverse;
     const Activated gate = silu<T>(z[n]);
-    if (!k.dy) {
-      f.y.as<T>()[at + i] = T(normed * gain * gate.value);
-      return;
-    }
-    k.dz.as<T>()[gate_at + i] = T(d[n] * normed * gain * gate.slope);
-    if (k.gain_terms) k.gain_terms.as<T>()[at + i] = T(d[n] * normed * gate.value);
-    d[n] *= gain * gate.value * inverse;
+    dz[n] = d[n] * normed * gain[n] * gate.slope;
+    gain_terms[n] = d[n] * normed * gate.value;
+    d[n] *= gain[n] * gate.value * inverse;
     along += d[n] * x[n];
   });
-  if (!k.dy) return;
+  dz.put(k.dz.as<T>() + gate_at, size);
+  if (k.gain_terms) gain_terms.put(k.gain_terms.as<T>() + at, size);
   along = warp_reduce(along) * inverse * inverse / size;
-  each_element(size, [&](int n, int i) { k.dx.as<T>()[at + i] = T(d[n] - x[n] * along); });
+  x.each(size, [&](int n, int /*i*/) { d[n] -= x[n] * along; });
+  d.put(k.dx.as<T>() + at, size);
 }
 
 }  // namespace
 
 void run(Gpu& gpu, const DeltaInputs& k) {
-  with_type(k.x.dtype, [&]<class T>(T) {
-    launch_kernel(gpu, delta_inputs<T>, ChannelHead::grid(k), k);
+  const bool aligned = is_aligned(k.x.data, k.taps.data, k.qkv.data);
+  with_head_packs(k.x.dtype, k.shape, aligned, [&]<class T>(T, auto n) {
+    launch_kernel(gpu, delta_inputs<T, n>, ChannelHead::grid(k), k);
     launch_kernel(gpu, keep_latest_channels<T>,
                   {dim3(ceil_div(k.shape.channels(), 256), k.rows.sequences.count), 256}, k);
   });
@@ -246,8 +304,9 @@ void run(Gpu& gpu, const kernel::DeltaInputsBackward& k) {
   check_limit(bands, UINT16_MAX, "a delta net's bands of tokens");
   const Scratch<float> partial(gpu, k.dtaps ? bands * all_taps : 0);
   const Scratch<float> dpre(gpu, tokens * channels);
-  with_type(k.dx.dtype, [&]<class T>(T) {
-    launch_kernel(gpu, differentiate_channels<T>, ChannelHead::grid(k.forward), k, dpre.data());
+  const bool aligned = is_aligned(k.forward.x.data, k.forward.taps.data, k.d.dqk.data, k.d.dv.data);
+  with_head_packs(k.dx.dtype, k.forward.shape, aligned, [&]<class T>(T, auto n) {
+    launch_kernel(gpu, differentiate_channels<T, n>, ChannelHead::grid(k.forward), k, dpre.data());
     launch_kernel(gpu, convolution_backward<T>, {dim3(ceil_div(channels, 256), bands), 256}, k,
                   dpre.data(), k.dtaps ? partial.data() : nullptr);
   });
@@ -255,9 +314,12 @@ void run(Gpu& gpu, const kernel::DeltaInputsBackward& k) {
 }
 
 void run(Gpu& gpu, const kernel::GatedNormBackward& k) {
-  const int64_t warps = k.forward.tokens * k.forward.shape.value_heads;
-  with_type(k.forward.x.dtype,
-            [&]<class T>(T) { launch_kernel(gpu, gated_norm<T>, grid_for(warps * kWarp), k); });
+  const kernel::GatedNorm& f = k.forward;
+  const bool aligned = is_aligned(f.x.data, f.z.data, f.gain.data, f.y.data, k.dy.data, k.dx.data,
+                                  k.dz.data, k.gain_terms.data);
+  with_head_packs(f.x.dtype, f.shape, aligned, [&]<class T>(T, auto n) {
+    launch_kernel(gpu, gated_norm<T, n>, grid_for(f.tokens * f.shape.value_heads * kWarp), k);
+  });
 }
 
 void run(Gpu& gpu, const kernel::GatedNorm& k) { run(gpu, kernel::GatedNormBackward{k}); }
