@@ -83,7 +83,7 @@ __global__ void add_pieces(kernel::EmbeddingBackward k, Sorted sorted) {
   pdl_wait();
   const int64_t first = int64_t{blockIdx.x} * kPiece,
                 column = blockIdx.y * blockDim.x + threadIdx.x;
-  if (column >= k.width) return;
+  if (column >= k.width || sorted.id(first) == k.table_rows) return;
   float values[kPiece];
   int32_t ids[kPiece + 1];
 #pragma unroll

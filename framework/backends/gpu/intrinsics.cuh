@@ -49,6 +49,7 @@ BACKSPOOL_DEVICE uint32_t pack_pair(float low, float high) {
   return bf16(low).bits | uint32_t{bf16(high).bits} << 16;
 }
 BACKSPOOL_DEVICE float fast_exp2(float x) { return exp2f(x); }
+BACKSPOOL_DEVICE float fast_log2(float x) { return log2f(x); }
 BACKSPOOL_DEVICE float fast_tanh(float x) { return tanhf(x); }
 BACKSPOOL_DEVICE void prefetch_to_l2(const void* /*data*/) {}
 template <class T>
@@ -95,6 +96,13 @@ BACKSPOOL_DEVICE uint32_t pack_pair(float low, float high) {
 BACKSPOOL_DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// The same for log2(x), but from 0.5 to 2 it is only good to 2^-22.
+BACKSPOOL_DEVICE float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

@@ -40,8 +40,16 @@ BACKSPOOL_DEVICE bool keeps_all(const Draw& d) {
   return d.temperature > 0 && d.top_k == 0 && d.top_p == 1 && d.min_p == 0 && d.alternatives == 0;
 }
 
+/// `random_gumbel` to within 1e-5, without its exact logarithms, which would take most of the
+/// survey's time. Near 1, where the winners come from, -log(u) is a series.
+BACKSPOOL_DEVICE float fast_gumbel(uint64_t key, int token) {
+  const float u = unit_float(random_bits(key, token)), w = 1 - u;
+  const float series = w * (1 + w * (0.5F + w * (1 / 3.0F + w * 0.25F)));
+  return fast_log2(w < 0.04F ? series : fast_log2(u) * (-1 / kLog2e)) * (-1 / kLog2e);
+}
+
 BACKSPOOL_DEVICE float with_noise(const Draw& d, int token, float logit) {
-  return d.temperature > 0 ? fmaf(d.temperature, random_gumbel(d.key(), token), logit) : logit;
+  return d.temperature > 0 ? fmaf(d.temperature, fast_gumbel(d.key(), token), logit) : logit;
 }
 
 /// The next kernel starts only after this one, as `kernel::Sequences` promises.
