@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "framework/autograd/tape.h"
 #include "framework/distributed/ops.h"
 #include "framework/nn/module.h"
 #include "framework/nn/pass.h"
@@ -14,8 +15,12 @@ namespace backspool {
 /// bias's gradient, at no cost.
 struct Delta {
   Tensor value, bias;
+  NormWeights post_norm = {};  ///< In place of the bias, a norm may be left to do.
 
-  Tensor sum() const { return bias ? add(value, bias) : value; }
+  Tensor sum() const {
+    if (post_norm.gain) return add_norm({}, value, post_norm).normed;
+    return bias ? add(value, bias) : value;
+  }
 };
 
 class Linear : public Module {
@@ -87,9 +92,9 @@ class Norm : public Module {
   SumAndNorm add(const Tensor& residual, const Delta& delta, float dropout_rate = 0,
                  const Pass& pass = {}, const Tensor& sum_scale = {}) const {
     const auto with = [&](const Adaptation& adapter) {
-      return add_norm(residual, delta.value,
-                      {kind_, eps_, adapter.value_of(gain_), adapter.value_of(bias_), gain_form_},
-                      dropout(dropout_rate, pass.dropout_keys), delta.bias, sum_scale);
+      return add_norm(residual, delta.value, weights(adapter),
+                      dropout(dropout_rate, pass.dropout_keys), delta.bias, sum_scale,
+                      delta.post_norm);
     };
     SumAndNorm out = with(pass.adapters.shared());
     for (const auto& [index, adapter] : pass.adapters.mixed()) {
@@ -99,7 +104,22 @@ class Norm : public Module {
     return out;
   }
 
+  /// The norm of a part's output. Where it can, it leaves the work to the `add` that takes the
+  /// result, which spares decoding a kernel.
+  Delta after(const Delta& delta, const Pass& pass) const {
+    const NormWeights own = weights(pass.adapters.shared());
+    bool can_wait =
+        kind_ == NormKind::rms && !own.bias && !delta.bias && !needs_grad(delta.value, own.gain);
+    for (const auto& [index, adapter] : pass.adapters.mixed())
+      can_wait &= !adapter->replaces(gain_);
+    return can_wait ? Delta{delta.value, {}, own} : Delta{add({}, delta, 0, pass).normed};
+  }
+
  private:
+  NormWeights weights(const Adaptation& adapter) const {
+    return {kind_, eps_, adapter.value_of(gain_), adapter.value_of(bias_), gain_form_};
+  }
+
   NormKind kind_;
   float eps_;
   GainForm gain_form_;

@@ -146,10 +146,11 @@ struct SumAndNorm {
 
 /// residual + dropout(delta + delta_bias), and its norm. `residual` and `delta_bias` are optional.
 /// With dropout, `delta` is [batch, length, width]. Beside a residual, `sum_scale` may be one
-/// number that multiplies the sum. It gets no gradient.
+/// number that multiplies the sum. It gets no gradient. Beside one, `post_norm` may also be an RMS
+/// norm with no bias that `delta` goes through first, if neither of them needs a gradient.
 SumAndNorm add_norm(const Tensor& residual, const Tensor& delta, const NormWeights& weights,
                     const DropoutSite& dropout = {}, const Tensor& delta_bias = {},
-                    const Tensor& sum_scale = {});
+                    const Tensor& sum_scale = {}, const NormWeights& post_norm = {});
 
 /// Sequences whose new tokens lie end to end in one row. On a GPU, nothing checks the words.
 struct SequenceTable {

@@ -27,7 +27,7 @@ Norm stream_norm(const Module& block, std::string_view name, const DecoderSpec& 
 }
 
 Delta through(const std::optional<Norm>& norm, const Delta& delta, const Pass& pass) {
-  return norm ? Delta{norm->add({}, delta, 0, pass).normed} : delta;
+  return norm ? norm->after(delta, pass) : delta;
 }
 
 }  // namespace
@@ -55,18 +55,18 @@ Stream Block::operator()(const Stream& in, SideInputs& side, const Pass& pass, D
 Stream Block::recomputed(const Stream& in, SideInputs& side, const Pass& pass) const {
   const SumAndNorm first = add_into(mixer_norm_, in, pass, true);
   const bool ends_in_product = !feed_forward_post_norm_ && !embedding_gate_;
-  const std::vector<Tensor> out =
-      recompute([this, side, pass, ends_in_product, sum = first.sum, fresh = first.normed,
-                 saved = Saved(first.normed)]() mutable {
-        const bool is_again = !fresh;
-        const Tensor normed = is_again ? saved.get() : std::exchange(fresh, {});
-        SideInputs own = side;
-        const Stream stream =
-            after_first_norm({sum, normed}, own, pass, {.result = is_again && ends_in_product});
-        std::vector results{stream.residual, stream.delta.value};
-        if (own.lent.contains(index_)) results.push_back(own.lent.at(index_));
-        return results;
-      });
+  const std::vector<Tensor> out = recompute([this, side, pass, ends_in_product, sum = first.sum,
+                                             fresh = first.normed,
+                                             saved = Saved(first.normed)]() mutable {
+    const bool is_again = !fresh;
+    const Tensor normed = is_again ? saved.get() : std::exchange(fresh, {});
+    SideInputs own = side;
+    const Stream stream =
+        after_first_norm({sum, normed}, own, pass, {.result = is_again && ends_in_product});
+    std::vector results{stream.residual, ends_in_product ? stream.delta.value : stream.delta.sum()};
+    if (own.lent.contains(index_)) results.push_back(own.lent.at(index_));
+    return results;
+  });
   if (out.size() > 2) side.lent[index_] = out[2];
   return {
       out[0], {out[1], ends_in_product ? feed_forward_->output_bias() : Tensor()}, output_scale()};

@@ -162,6 +162,13 @@ TEST_P(Kernels, AddNorm) {
       };
       const std::string name = fmt::format("{} x {}, variant {}", rows, width, variant);
       row(name, [&](Arrays& a) { a.check(forward(a)); });
+      if (variant == 1) {
+        row(name + ", after a post-norm", [&](Arrays& a) {
+          kernel::AddNorm k = forward(a);
+          k.post_norm = {a.random(width, 0.2), GainForm{1, 0.5F}, 0.1F};
+          a.check(k);
+        });
+      }
       const auto backward = [&](Arrays& a, bool is_frozen) {
         const kernel::AddNorm f = forward(a);
         a.prepare(f);

@@ -92,7 +92,7 @@ void run(const kernel::AttentionBackward& k) {
     HeadBackward(k, task / k.shape.kv_heads, task % k.shape.kv_heads);
   });
   if (k.frequencies != nullptr) rotate(k, k.dqkv.as<float>(), -1);
-  if (k.dbias) run(k.bias_gradient());
+  if (k.dbias) run(bias_gradient(k));
 }
 
 void run(const kernel::SinksBackward& k) {

@@ -14,11 +14,35 @@ HWY_INLINE V sum_scale_of(const Kernel& k) {
   return splat(k.sum_scale ? *k.sum_scale.template as<float>() : 1);
 }
 
+/// Returns the row's mean, and 1 over its deviation.
+HWY_INLINE std::pair<float, float> normalise(const float* x, float* y, int64_t width, NormKind kind,
+                                             float eps, In gain, GainForm form, In bias = {}) {
+  V total = splat(0), squares = splat(0);
+  if (kind == NormKind::layer) each_vector(width, [&](auto i) { total += i.load(x); });
+  const float mean = sum_of(total) / static_cast<float>(width);
+  each_vector(width, [&](auto i) {
+    const V centred = i.inside(i.load(x) - splat(mean));
+    squares = fma(centred, centred, squares);
+  });
+  const float scale = 1 / std::sqrt(sum_of(squares) / static_cast<float>(width) + eps);
+  each_vector(width, [&](auto i) {
+    const V shift = bias ? i.load(bias.as<float>()) : splat(0);
+    i.store(fma((i.load(x) - splat(mean)) * splat(scale), gain_of(i.load(gain.as<float>()), form),
+                shift),
+            y);
+  });
+  return {mean, scale};
+}
+
 /// Returns the row of the sum.
 const float* add_row(const kernel::AddNorm& k, int64_t row) {
   const float* delta = k.delta.as<float>() + row * k.width;
   if (!k.sum) return delta;
   float* sum = k.sum.as<float>() + row * k.width;
+  if (const auto& post = k.post_norm; post.gain) {
+    normalise(delta, sum, k.width, NormKind::rms, post.eps, post.gain, post.gain_form);
+    delta = sum;
+  }
   if (k.delta_bias) {
     const auto* bias = k.delta_bias.as<float>();
     each_vector(k.width, [&](auto i) { i.store(i.load(delta) + i.load(bias), sum); });
@@ -39,23 +63,9 @@ const float* add_row(const kernel::AddNorm& k, int64_t row) {
 }
 
 void run(const kernel::AddNorm& k) {
-  const auto width = static_cast<float>(k.width);
   parallel_for(k.rows, 4 * k.width, [&](int64_t row) {
-    const float* x = add_row(k, row);
-    V total = splat(0), squares = splat(0);
-    if (k.kind == NormKind::layer) each_vector(k.width, [&](auto i) { total += i.load(x); });
-    const float mean = sum_of(total) / width;
-    each_vector(k.width, [&](auto i) {
-      const V centred = i.inside(i.load(x) - splat(mean));
-      squares = fma(centred, centred, squares);
-    });
-    const float scale = 1 / std::sqrt(sum_of(squares) / width + k.eps);
-    each_vector(k.width, [&](auto i) {
-      const V bias = k.bias ? i.load(k.bias.as<float>()) : splat(0);
-      const V gain = gain_of(i.load(k.gain.as<float>()), k.gain_form);
-      i.store(fma((i.load(x) - splat(mean)) * splat(scale), gain, bias),
-              k.y.as<float>() + row * k.width);
-    });
+    const auto [mean, scale] = normalise(add_row(k, row), k.y.as<float>() + row * k.width, k.width,
+                                         k.kind, k.eps, k.gain, k.gain_form, k.bias);
     if (k.stats == nullptr) return;
     k.stats[2 * row] = mean;
     k.stats[2 * row + 1] = scale;

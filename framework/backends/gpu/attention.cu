@@ -266,7 +266,7 @@ void run(Gpu& gpu, const kernel::AttentionBackward& k) {
                        k.frequencies, k.dbias};
   if (!gpu.vendor->attention_backward(gpu, p, d)) portable_attention_backward(gpu, p, d);
   rotate_in_place(gpu, d, p, d.frequencies, -1);
-  if (d.bias) run(gpu, k.bias_gradient());
+  if (d.bias) run(gpu, bias_gradient(k));
 }
 
 }  // namespace backspool::gpu

@@ -47,18 +47,42 @@ BACKSPOOL_DEVICE float number_or_one(In number) {
 }
 
 template <class T, int N, int kPacks>
+BACKSPOOL_DEVICE void apply_post_norm(const kernel::AddNorm& k, int width,
+                                      Pack<T, N> (&x)[kPacks]) {
+  Pack<T, N> gain[kPacks];
+  float squares = 0;
+  each_pack<N, kPacks>(width, [&](int p, int column) {
+    gain[p] = Pack<T, N>::at(k.post_norm.gain.data, column);
+#pragma unroll
+    for (int j = 0; j < N; ++j) squares += x[p][j] * x[p][j];
+  });
+  const float scale = 1 / sqrtf(row_reduce(squares) / k.width + k.post_norm.eps);
+  each_pack<N, kPacks>(width, [&](int p, int /*column*/) {
+    float y[N];
+#pragma unroll
+    for (int j = 0; j < N; ++j) y[j] = x[p][j] * scale * k.post_norm.gain_form.of(gain[p][j]);
+    x[p] = Pack<T, N>::of(y);
+  });
+}
+
+template <class T, int N, int kPacks, bool kPostNorm>
 __global__ void __launch_bounds__(kMostThreads) add_norm(kernel::AddNorm k) {
   using P = Pack<T, N>;
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, first = row * k.width;
   const int width = row < k.rows ? k.width : 0;
-  if (blockIdx.x == 0)
-    each_pack<N, kPacks>(width, [&](int, int column) { prefetch_to_l2(k.gain.as<T>() + column); });
+  if (blockIdx.x == 0) {
+    each_pack<N, kPacks>(width, [&](int, int column) {
+      prefetch_to_l2(k.gain.as<T>() + column);
+      if constexpr (kPostNorm) prefetch_to_l2(k.post_norm.gain.as<T>() + column);
+    });
+  }
   pdl_wait();
   P x[kPacks], residual[kPacks];
   each_pack<N, kPacks>(width, [&](int p, int column) {
     x[p] = P::at(k.delta.data, first + column);
     residual[p] = k.residual ? P::at(k.residual.data, first + column) : P{};
   });
+  if constexpr (kPostNorm) apply_post_norm(k, width, x);
   const float factor = number_or_one<T>(k.sum_scale);
   float total = 0, squares = 0;
   each_pack<N, kPacks>(width, [&](int p, int column) {
@@ -216,13 +240,14 @@ void with_row_layout(DType dtype, int64_t width, bool is_packable, Body body) {
 
 void run(Gpu& gpu, const kernel::AddNorm& k) {
   const bool aligned = is_aligned(k.residual.data, k.delta.data, k.gain.data, k.bias.data,
-                                  k.sum.data, k.y.data, k.delta_bias.data);
-  with_row_layout(k.y.dtype, k.width, aligned,
-                  [&]<class T>(T, auto n, auto packs, int64_t threads) {
-                    const int64_t rows = ceil_div(128, threads);
-                    launch_kernel(gpu, add_norm<T, n, packs>,
-                                  {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k);
-                  });
+                                  k.sum.data, k.y.data, k.delta_bias.data, k.post_norm.gain.data);
+  with_row_layout(
+      k.y.dtype, k.width, aligned, [&]<class T>(T, auto n, auto packs, int64_t threads) {
+        const int64_t rows = ceil_div(128, threads);
+        launch_kernel(gpu,
+                      k.post_norm.gain ? add_norm<T, n, packs, true> : add_norm<T, n, packs, false>,
+                      {dim3(ceil_div(k.rows, rows)), dim3(threads, rows)}, k);
+      });
 }
 
 void run(Gpu& gpu, const kernel::AddNormBackward& k) {
