@@ -40,6 +40,7 @@ def test_it_resumes_exactly_however_it_is_computed(tiny):
         (4, {"tensor_parallel": 2, "pipeline_parallel": 2, "recompute": True}),
     ],
 )
+@pytest.mark.costly
 def test_any_ranks_give_the_same_run(tiny, ranks, keys):
     run("train", tiny, out_dir="one", **LORA)
     run("train", tiny, prefix=mpirun(ranks), **LORA | keys | {"max_iters": 5})

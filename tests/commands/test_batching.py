@@ -58,6 +58,7 @@ def test_a_card_that_runs_ahead_of_the_host_gives_the_same():
 
 @pytest.mark.skipif(not HAS_MPI, reason="it needs MPI")
 @pytest.mark.parametrize("layout", ["tensor_parallel", "pipeline_parallel"])
+@pytest.mark.costly
 def test_ranks_give_the_same(layout):
     common = EXACT | {"prompts": write_prompts(mixed_lines(20)), "seed": 1, "device": "cpu"}
     assert_same(rows("sample", prefix=mpirun(2), **common, **{layout: 2}), rows("sample", **common))

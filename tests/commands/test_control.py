@@ -163,6 +163,7 @@ def test_an_offloaded_update_has_the_embeddings_rate(tiny, keys):
         (4, {"tensor_parallel": 2, "shard_optimizer": True}),
     ],
 )
+@pytest.mark.costly
 def test_muon_gives_the_same_run_on_any_ranks_and_resumes_on_one(tiny, ranks, keys):
     common = MUON | {"learning_rate": 2e-3, "warmup_iters": 0, "lr_decay_iters": 8}
     run("train", tiny, out_dir="one", max_iters=8, **common)

@@ -199,6 +199,7 @@ LAYOUTS = [{}, {"tensor_parallel": 2}, {"pipeline_parallel": 2}]
 
 
 @pytest.mark.parametrize("layout", [None, *LAYOUTS])
+@pytest.mark.costly
 def test_splitting_an_update_changes_nothing(chat, layout):
     if layout is not None and not HAS_MPI:
         pytest.skip("there is no MPI here")

@@ -23,6 +23,7 @@ def first_tokens(device, seeds, **keys):
     ("temperature", "top_k", "top_p"),
     [(1, 0, 1), (0.6, 0, 1), (1.5, 9, 1), (1, 0, 0.7), (2, 20, 0.8)],
 )
+@pytest.mark.costly
 def test_draws_follow_the_distribution(device, temperature, top_k, top_p):
     logprobs = dict(first_tokens(device, [0], temperature=1000, top_k=0))
     assert sum(map(math.exp, logprobs.values())) == pytest.approx(1, abs=1e-5)
@@ -90,6 +91,7 @@ def test_generation_stops_at_any_end_token(tiny):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.costly
 def test_every_device_agrees_with_the_cpu_and_every_family_trains(family, device):
     Path("ids.bin").write_bytes(bytes(b for i in range(500) for b in (i * i % 37, 0)))
     model = {"m": MODELS / family, "dtype": "float32"}

@@ -290,6 +290,7 @@ def naps_of(rank):
 
 @pytest.mark.skipif(not HAS_MPI, reason="needs MPI")
 @pytest.mark.parametrize("split", ["tensor_parallel", "pipeline_parallel"])
+@pytest.mark.costly
 def test_ranks_serve_one_model(server, chat_model, split):
     body = {
         "prompt": ["the cat", "a 木"],

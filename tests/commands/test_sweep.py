@@ -160,6 +160,7 @@ def test_markup_in_samples_stays_text(sweep):
 
 
 @pytest.mark.parametrize("name", ["exp1_depth", "exp2_width", "exp3_heads", "exp_quick"])
+@pytest.mark.costly
 def test_shipped_sweeps_run(tiny, name):
     small = {"max_iters": 1, "eval_iters": 1, "batch_size": 1, "block_size": 8}
     Path("short.yaml").write_text(f"base: {ROOT}/configs/{name}.yaml\nsample: {{k: 2}}")

@@ -82,6 +82,7 @@ def test_learnt_rows_are_left_alone_unless_they_are_named(tiny):
 @pytest.mark.parametrize(
     "layout", [None, "shard_optimizer", "tensor_parallel", "pipeline_parallel"]
 )
+@pytest.mark.costly
 def test_it_resumes_and_takes_ranks(tiny, layout):
     if layout and not HAS_MPI:
         pytest.skip("there is no MPI here")

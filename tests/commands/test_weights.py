@@ -50,6 +50,7 @@ def test_samples_do_not_depend_on_their_batch(tiny):
 
 @pytest.mark.skipif(not HAS_MPI, reason="there is no MPI here")
 @pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (2, 2), (4, 1)])
+@pytest.mark.costly
 def test_ranks_quantise_the_same_blocks(tiny, tensor, pipeline):
     run("train", tiny, **WIDE | {"n_hidden": 160})
     keys = {"weights": "q4_0", "device": "cpu"}
