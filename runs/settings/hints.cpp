@@ -19,7 +19,7 @@ constexpr ForeignKey kForeignKeys[] = {
     {"num_train_epochs", "epochs"},
     {"num_epochs", "epochs"},
     {"max_steps", "max_iters"},
-    {"per_device_train_batch_size", "batch_size", "which all ranks share"},
+    {"per_device_train_batch_size", "examples_per_update", "which counts all batches and ranks"},
     {"per_device_eval_batch_size", "batch_size"},
     {"train_batch_size", "batch_size"},
     {"micro_batch_size", "batch_size"},
@@ -88,6 +88,7 @@ constexpr ForeignKey kForeignKeys[] = {
     {"load_in_4bit", "weights", "with q4_0"},
     {"load_in_8bit", "weights", "with q8_0"},
     {"quantization_bit", "weights", "with q4_0 or q8_0"},
+    {"r", "lora_rank"},
     {"lora_r", "lora_rank"},
     {"lora_target_modules", "lora_targets"},
     {"target_modules", "lora_targets"},
@@ -96,6 +97,16 @@ constexpr ForeignKey kForeignKeys[] = {
     {"do_sample", "temperature", "where 0 is greedy"},
     {"stop_strings", "stop"},
     {"add_bos_token", "add_bos"},
+    {"beta", "dpo_beta", "or for GRPO kl_beta"},
+    {"reward_funcs", "reward"},
+    {"max_completion_length", "max_new_tokens"},
+    {"teacher_model", "teacher"},
+    {"max_model_len", "context"},
+    {"max_num_seqs", "max_sequences"},
+    {"gpu_memory_utilization", "cache_tokens", "which counts tokens"},
+    {"quantization", "weights", "with q4_0 or q8_0"},
+    {"lora_modules", "adapter"},
+    {"speculative_config", "speculate"},
 };
 
 /// The fewest letters to add, drop, change or swap with the next.

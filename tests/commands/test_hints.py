@@ -30,7 +30,10 @@ def test_commands_get_the_same_hints():
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ("per_device_train_batch_size", "batch_size"),
+        ("per_device_train_batch_size", "examples_per_update"),
+        ("r", "lora_rank"),
+        ("beta", "dpo_beta"),
+        ("teacher_model", "teacher"),
         ("num_train_epochs", "epochs"),
         ("packing", "block_size"),
         ("max_steps", "max_iters"),
@@ -44,6 +47,14 @@ def test_keys_of_transformers_point_to_ours(tiny, theirs, ours):
     refused(f"use {ours}", "train", tiny, **{theirs.replace("_", "-"): 1})
     tiny.write_text(f"{theirs}: 1\n")
     refused(["tiny.yaml:1", f"use {ours}"], "train", tiny)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [("max-model-len", "context"), ("max-num-seqs", "max_sequences"), ("lora-modules", "adapter")],
+)
+def test_keys_of_vllm_point_to_ours(theirs, ours):
+    refused(f"use {ours}", "serve", m=MODELS / "gpt2", **{theirs: 1})
 
 
 def test_a_hint_names_a_key_of_that_command():
