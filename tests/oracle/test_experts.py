@@ -19,7 +19,7 @@ from families import (
 )
 from finished import PLAIN_SGD, VOCAB_SIZE
 from gemma import tensors_in
-from llama_cpp import needs_llama_cpp
+from llama_cpp import add_letters, logprobs_in_llama_cpp, needs_llama_cpp
 from program import HAS_MPI, metrics, refused, row, run, shared, weights
 
 torch = pytest.importorskip("torch")
@@ -247,12 +247,28 @@ def test_llama_cpp_gives_the_same_greedy_text(family):
     finished.assert_same_greedy_text_in_llama_cpp(finished.add_tokenizer())
 
 
-@needs_llama_cpp
 def test_a_gguf_keeps_mxfp4():
-    publish_in_mxfp4(vocab_size=VOCAB_SIZE, rope_scaling={"rope_type": "default"})
-    finished.assert_same_greedy_text_in_llama_cpp(finished.add_tokenizer(), "float16", 0.15)
+    gguf = pytest.importorskip("gguf")
+    publish_in_mxfp4()
+    run("export", m="model", o="model.gguf", weights="float16")
     run("export", m="model", o="wide.gguf", weights="float32")
-    assert Path("model.gguf").stat().st_size < Path("wide.gguf").stat().st_size / 3
+    wide = {tensor.name: tensor.data for tensor in gguf.GGUFReader("wide.gguf").tensors}
+    experts = [t for t in gguf.GGUFReader("model.gguf").tensors if t.name.endswith("_exps.weight")]
+    assert [tensor.tensor_type.name for tensor in experts] == ["MXFP4"] * 6
+    for tensor in experts:
+        assert (gguf.dequantize(tensor.data, tensor.tensor_type) == wide[tensor.name]).all()
+
+
+@needs_llama_cpp
+def test_llama_cpp_runs_the_mxfp4():
+    """It rounds the experts' inputs to 8 bits, which can tip a close choice either way on another
+    processor. So every expert is used, and the tokens are given."""
+    model = publish_in_mxfp4(num_experts_per_tok=6, rope_scaling={"rope_type": "default"})
+    add_letters("model")
+    run("export", m="model", o="model.gguf", weights="float16")
+    found = logprobs_in_llama_cpp("model.gguf", IDS[0].tolist())
+    likeliest, ids = model(IDS).logits[0].log_softmax(1).max(1, keepdim=True)
+    assert (found.gather(1, ids) - likeliest).abs().max() < 0.15
 
 
 def test_what_llama_cpp_would_run_otherwise_is_not_exported():

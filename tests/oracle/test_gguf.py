@@ -1,13 +1,12 @@
 """GGUF files: their weights as the `gguf` package reads them, and as llama.cpp runs them."""
 
-import json
 import resource
 import shutil
 from pathlib import Path
 
 import pytest
 from families import YARN
-from llama_cpp import needs_llama_cpp, serving
+from llama_cpp import add_letters, logprobs_in_llama_cpp, needs_llama_cpp, serving
 from program import FAMILIES, MODELS, prose, refused, row, run, shared
 
 gguf = pytest.importorskip("gguf")
@@ -49,33 +48,11 @@ def make_model(family, **changes):
     return model
 
 
-def add_tokenizer(folder):
-    """The server needs one."""
-    vocab = {chr(ord("A") + i): i for i in range(37)}
-    model = {"type": "BPE", "vocab": vocab, "merges": []}
-    Path(folder, "tokenizer.json").write_text(json.dumps({"model": model}))
-
-
-def logprobs_in_llama_cpp(file, ids):
-    """After each of `ids`, over the model's own 37 tokens."""
-    rows = torch.empty(len(ids), 38)
-    context = f"{keys_of(file)['general.architecture']}.context_length=int:40"
-    with serving(file, "--override-kv", context) as ask:
-        for at in range(len(ids)):
-            answer = ask("/completion", prompt=ids[: at + 1], n_predict=1, n_probs=38, top_k=1)
-            tops = answer["completion_probabilities"][0]["top_logprobs"]
-            assert len(tops) == 38
-            for top in tops:
-                rows[at, top["id"]] = top["logprob"]
-    assert (rows.argmax(1) < 37).all(), "the added EOS is never the likeliest"
-    return rows[:, :37].log_softmax(1)
-
-
 @needs_llama_cpp
 @pytest.mark.parametrize("family", FAMILIES)
 def test_llama_cpp_gives_each_familys_logits(family):
     shutil.copytree(MODELS / family, "model")
-    add_tokenizer("model")
+    add_letters("model")
     notes = run("export", m="model", o="model.gguf", weights="float32").err
     keys = keys_of("model.gguf")
     context = keys[keys["general.architecture"] + ".context_length"]
@@ -111,7 +88,7 @@ def test_llama_cpp_gives_each_familys_logits(family):
 def test_llama_cpp_runs_other_shapes_and_types(family, changes, weights, tolerance):
     ids = [i * i % 37 for i in range(20)]
     expected = make_model(family, **changes)(torch.tensor([ids])).logits[0].log_softmax(1)
-    add_tokenizer("model")
+    add_letters("model")
     run("export", m="model", o="model.gguf", weights=weights)
     assert (logprobs_in_llama_cpp("model.gguf", ids) - expected).abs().max() < tolerance
 

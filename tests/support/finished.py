@@ -108,8 +108,8 @@ def assert_ranks_train_the_same(tensor, pipeline, **keys):
     assert shared["logprobs"] == pytest.approx(alone["logprobs"], abs=1e-3)
 
 
-def assert_same_greedy_text_in_llama_cpp(tokenizer, weights="float32", tolerance=0.01):
-    run("export", m="model", o="model.gguf", weights=weights)
+def assert_same_greedy_text_in_llama_cpp(tokenizer):
+    run("export", m="model", o="model.gguf", weights="float32")
     prompt = "the cat sat on a dog"
     whole = [i for i in range(len(tokenizer)) if tokenizer.decode([i]).strip().isascii()]
     banned = sorted(set(range(VOCAB_SIZE)) - set(whole) | set(tokenizer.all_special_ids))
@@ -121,4 +121,4 @@ def assert_same_greedy_text_in_llama_cpp(tokenizer, weights="float32", tolerance
         theirs = ask("/completion", prompt=prompt, n_predict=12, **keys)
     drawn = theirs["completion_probabilities"]
     assert [token["id"] for token in drawn] == ours["ids"]
-    assert [token["logprob"] for token in drawn] == pytest.approx(ours["logprobs"], abs=tolerance)
+    assert [token["logprob"] for token in drawn] == pytest.approx(ours["logprobs"], abs=0.01)

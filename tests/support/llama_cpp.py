@@ -9,6 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -43,3 +44,26 @@ def serving(file, *options):
             yield lambda route, **body: ask(port, route, **body)
         finally:
             process.kill()
+
+
+def add_letters(folder):
+    """Gives a model of 37 tokens a tokenizer, which the server needs."""
+    vocab = {chr(ord("A") + i): i for i in range(37)}
+    model = {"type": "BPE", "vocab": vocab, "merges": []}
+    Path(folder, "tokenizer.json").write_text(json.dumps({"model": model}))
+
+
+def logprobs_in_llama_cpp(file, ids):
+    """After each of `ids`, over the model's own 37 tokens."""
+    gguf, torch = pytest.importorskip("gguf"), pytest.importorskip("torch")
+    rows = torch.empty(len(ids), 38)
+    family = gguf.GGUFReader(file).fields["general.architecture"].contents()
+    with serving(file, "--override-kv", f"{family}.context_length=int:40") as ask:
+        for at in range(len(ids)):
+            answer = ask("/completion", prompt=ids[: at + 1], n_predict=1, n_probs=38, top_k=1)
+            tops = answer["completion_probabilities"][0]["top_logprobs"]
+            assert len(tops) == 38
+            for top in tops:
+                rows[at, top["id"]] = top["logprob"]
+    assert (rows.argmax(1) < 37).all(), "the added EOS is never the likeliest"
+    return rows[:, :37].log_softmax(1)
