@@ -5,6 +5,14 @@
 #include "framework/core/error.h"
 
 namespace backspool {
+namespace {
+
+/// Such a norm's rows are parts of a token, such as heads, so no token's adapter can choose it.
+bool is_of_inner_norm(const Parameter& p) {
+  return p.name.ends_with("rms.gain") || p.name.find(".attention.") != std::string::npos;
+}
+
+}  // namespace
 
 LanguageModel* AdapterMix::add(const LoraSpec& spec, int64_t vocab_size) {
   members_.push_back(
@@ -18,8 +26,20 @@ void AdapterMix::allocate(Device& device, Precision precision, ParameterStore::U
   for (int32_t i = 0; i < std::ssize(members_); ++i) {
     if (members_[i].model) mix_.members[i] = &members_[i].model->adaptation();
   }
+  refuse_inner_norms();
   stack_matrices();
   hide_unknown_tokens();
+}
+
+void AdapterMix::refuse_inner_norms() const {
+  for (const StoredTensor& tensor : base().stored_tensors()) {
+    if (tensor.parameter == nullptr || !is_of_inner_norm(*tensor.parameter)) continue;
+    for (const auto& [number, adaptation] : mix_.members) {
+      if (!adaptation->replaces(tensor.parameter->value)) continue;
+      refuse("an adapter that saves {} cannot share a batch; serve it by itself, or `export` it",
+             module_of(tensor));
+    }
+  }
 }
 
 void AdapterMix::stack_matrices() {

@@ -35,6 +35,7 @@ class AdapterMix final : public ModelOverBase {
   };
 
   Tensor own_logits(const Tensor& hidden, const AdapterChoice& adapters, float cap) const override;
+  void refuse_inner_norms() const;
   void stack_matrices();
   void hide_unknown_tokens();
 

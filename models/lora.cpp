@@ -19,10 +19,8 @@
 namespace backspool {
 namespace {
 
-/// Attention's own norms are a part of its kernel, which has one gain for all rows.
-bool is_of_residual_norm(const Parameter& p) {
-  return (p.name.ends_with("norm.gain") || p.name.ends_with("norm.bias")) &&
-         p.name.find(".attention.") == std::string::npos;
+bool is_of_norm(const Parameter& p) {
+  return p.name.ends_with(".gain") || p.name.ends_with("norm.bias");
 }
 
 bool is_stack(const StoredTensor& tensor) { return tensor.is_matrix() && tensor.groups() > 1; }
@@ -179,14 +177,15 @@ void AdaptedModel::replace_norms() {
   for (const StoredTensor& tensor : base().stored_tensors()) {
     if (is_vocabulary(tensor) || !spec_.rules.saves(module_of(tensor))) continue;
     const Parameter* frozen = tensor.parameter;
-    if (frozen == nullptr || !is_of_residual_norm(*frozen)) {
+    if (frozen == nullptr || !is_of_norm(*frozen)) {
       refuse(
-          "the adapter's modules_to_save has {}, which is not the embedding, the head or a norm of "
-          "the residual stream; merge it with peft",
+          "the adapter's modules_to_save has {}, which is not the embedding, the head or a norm; "
+          "merge it with peft",
           module_of(tensor));
     }
     adaptation_.replacements[&frozen->value] =
         replace(*frozen, tensor.name, frozen->pieces, frozen->role);
+    tensors_.back().layout = tensor.layout;
   }
 }
 

@@ -104,8 +104,10 @@ class SelfAttention final : public Mixer, Module {
     site.first_head = heads_.query_heads.first;
     const LayerCache cache =
         pass.cache != nullptr ? pass.cache->layer(index_, pass.sequences) : LayerCache();
-    const QueryKeyNorm norm{lengthened(query_gain_), lengthened(key_gain_), norm_.eps,
-                            norm_.gain_offset, own_.value_norm};
+    const Adaptation& adapter = pass.adapters.shared();
+    const QueryKeyNorm norm{lengthened(adapter.value_of(query_gain_)),
+                            lengthened(adapter.value_of(key_gain_)), norm_.eps, norm_.gain_offset,
+                            own_.value_norm};
     return picked_rows(
         attention(std::move(qkv), shape_, frequencies_, cache.keys ? &cache : nullptr, site,
                   added_bias, norm, pass.packing, sinks_),

@@ -38,8 +38,9 @@ class DeltaNet final : public Mixer, Module {
   Delta operator()(const Tensor& x, const Pass& pass, LentKeys& /*lent*/) const override {
     const LayerStates states =
         pass.cache != nullptr ? pass.cache->states(index_, pass.sequences) : LayerStates();
+    const Tensor& gain = pass.adapters.shared().value_of(gain_);
     const Tensor mixed =
-        gated_delta(in_(x, pass), shape_, {taps_, log_rate_, step_bias_, gain_, eps_}, pass.packing,
+        gated_delta(in_(x, pass), shape_, {taps_, log_rate_, step_bias_, gain, eps_}, pass.packing,
                     states.first ? &states : nullptr);
     return out_.delta(picked_rows(mixed, pass), pass);
   }

@@ -32,7 +32,7 @@ LayerEmbeddings::LayerEmbeddings(const Module& root, const DecoderSpec& spec, Ra
 Tensor LayerEmbeddings::operator()(const Tensor& ids, const Tensor& embedded,
                                    const Pass& pass) const {
   const Tensor projected = projection_.delta(embedded, pass).value;
-  const Tensor normed = norm_(projected.reshape({projected.count() / width_, width_}));
+  const Tensor normed = norm_(projected.reshape({projected.count() / width_, width_}), pass);
   Tensor found = embedding(ids, table_, embedded.dtype(), {}, held_, padding_row_,
                            std::sqrt(static_cast<float>(width_)) * kEachPart);
   return add(sum_over(std::move(found), tensor_ranks()), normed.reshape(projected.shape()));

@@ -108,6 +108,9 @@ SETTING_CASES = [
     ("qwen3", ["q_proj"], {"modules_to_save": ["lm_head"]}),
     ("qwen3", ["q_proj"], {"modules_to_save": TABLES}),
     ("qwen3", ["q_proj"], {"modules_to_save": TABLES, "ensure_weight_tying": True}),
+    ("qwen3", ["q_proj"], {"modules_to_save": ["q_norm", "k_norm"]}),
+    # Some of its layers take another's keys, and that one's norm with them.
+    ("gemma4_small", ["q_proj"], {"modules_to_save": ["k_norm", "per_layer_projection_norm"]}),
 ]
 
 
@@ -158,7 +161,7 @@ def test_saved_tables_may_have_been_resized(vocab_size):
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 @pytest.mark.parametrize("stays_tied", [False, True])
 def test_ranks_share_saved_modules_and_patterns(stays_tied):
-    saved = {"modules_to_save": [*TABLES, "norm"], "ensure_weight_tying": stays_tied}
+    saved = {"modules_to_save": [*TABLES, "norm", "q_norm"], "ensure_weight_tying": stays_tied}
     losses = train_in_peft(adapter_by_peft("qwen3", **PATTERNS, **saved))
     layout = {"tensor_parallel": 2, "pipeline_parallel": 2, "recompute": True, "device": "cpu"}
     run("train", init_from="adapter", prefix=mpirun(4), **RUN | layout | {"max_iters": 3})

@@ -23,6 +23,7 @@ from llama_cpp import needs_llama_cpp
 from program import HAS_MPI, metrics, refused, row, rows, run, shared
 
 torch = pytest.importorskip("torch")
+peft = pytest.importorskip("peft")
 safetensors = pytest.importorskip("safetensors.torch")
 
 DENSE = {"model_type": "qwen3_5_text", "vocab_size": 37, "hidden_size": 32, "intermediate_size": 32}
@@ -85,6 +86,16 @@ def test_its_adapter_is_pefts(kind):
     targets = finished.assert_adapter_is_pefts()["target_modules"]
     assert {"in_proj_qkv", "in_proj_a", "q_proj"} < set(targets)
     assert ("gate_proj" in targets) == (kind == "dense")
+
+
+def test_an_adapter_may_save_any_norm(device):
+    settings = {"target_modules": ["o_proj"], "modules_to_save": ["linear_attn.norm", "q_norm"]}
+    adapted = peft.get_peft_model(make_kind("dense"), peft.LoraConfig(**settings)).eval()
+    for name, p in adapted.named_parameters():
+        if "modules_to_save" in name:
+            p.data += torch.randn_like(p) / 4
+    adapted.save_pretrained("first")
+    finished.assert_adapter_trains_on_and_merges("first", device)
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5-9B", "Qwen3.5-35B-A3B"])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from program import HAS_MPI, MODELS, mpirun
+from program import HAS_MPI, MODELS, mpirun, refused
 from serving import Server
 
 torch = pytest.importorskip("torch")
@@ -86,6 +86,14 @@ def check_mix(family, **keys):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "gemma4_small"])
 def test_each_of_a_mix_gives_what_it_gives_alone(family, device):
     check_mix(family, device=device)
+
+
+@pytest.mark.parametrize(
+    ("family", "norm"), [("qwen3", "k_norm"), ("gemma4_small", "per_layer_projection_norm")]
+)
+def test_a_mix_refuses_a_norm_that_no_token_can_choose(family, norm):
+    adapted(family, "one", target_modules=["q_proj"], modules_to_save=[norm])
+    refused([norm, "by itself"], "serve", "--adapter=one=one", m=MODELS / family, port=0)
 
 
 @pytest.mark.skipif(not HAS_MPI, reason="there is no MPI here")

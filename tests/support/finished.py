@@ -59,16 +59,21 @@ def assert_adapter_is_pefts(targets=None, device="cpu"):
     keys = ONE_STEP | {"dtype": "float32", "device": device}
     first = {"max_iters": 3, "learning_rate": 0.03, "out_dir": "first", "lora_rank": 4}
     run("train", init_from="model", **keys | first | ({"lora_targets": targets} if targets else {}))
-    adapted = peft.PeftModel.from_pretrained(load("model"), "first/last", is_trainable=True).eval()
+    assert_adapter_trains_on_and_merges("first/last", device)
+    return json.loads(Path("first/last/adapter_config.json").read_text())
+
+
+def assert_adapter_trains_on_and_merges(folder, device):
+    keys = ONE_STEP | {"device": device}
+    adapted = peft.PeftModel.from_pretrained(load("model"), folder, is_trainable=True).eval()
     assert not adapted(IDS).logits.allclose(load("model")(IDS).logits, atol=1e-2)
-    assert_same_logprobs("first/last", adapted, device=device)
+    assert_same_logprobs(folder, adapted, device=device)
     adapted(IDS, labels=IDS).loss.backward()
-    run("train", init_from="first/last", **keys | PLAIN_SGD)
+    run("train", init_from=folder, **keys | PLAIN_SGD)
     after = peft.PeftModel.from_pretrained(load("model"), "out/last")
     assert_steps_down_the_gradient(adapted, after)
-    run("export", m="first/last", o="merged")
+    run("export", m=folder, o="merged")
     torch.testing.assert_close(load("merged")(IDS).logits, adapted(IDS).logits, atol=1e-3, rtol=0)
-    return json.loads(Path("first/last/adapter_config.json").read_text())
 
 
 def assert_packed_as_alone(model, device="cpu"):
