@@ -21,6 +21,8 @@ constexpr int64_t kMostPrompts = 8;
 /// Muon's steps are a tenth the size of AdamW's at one rate, in matrices of the usual widths.
 constexpr double kMuonFactor = 10;
 constexpr int64_t kEpochs = 3, kUpdatesInEpoch = 16, kMostExamples = 32, kEvaluations = 10;
+/// With fewer updates between them, a short run would spend most of its time on evaluations.
+constexpr int64_t kLeastEvalInterval = 5;
 constexpr int64_t kBlockMultiple = 64;
 /// The tokens at a time that keep a device busy.
 constexpr int64_t kCpuBatch = 1024, kGpuBatch = 16384;
@@ -156,8 +158,8 @@ void choose_intervals(Plan& plan, int64_t updates) {
   if (plan.chosen.contains("log_interval"))
     config.log_interval = std::clamp<int64_t>(updates / 100, 1, usual.log_interval);
   if (!plan.chosen.contains("eval_interval")) return;
-  config.eval_interval =
-      std::clamp<int64_t>((updates + kEvaluations / 2) / kEvaluations, 1, usual.eval_interval);
+  config.eval_interval = std::clamp((updates + kEvaluations / 2) / kEvaluations, kLeastEvalInterval,
+                                    usual.eval_interval);
   if (plan.saves_at_evaluations) config.checkpoint_interval = config.eval_interval;
 }
 

@@ -105,7 +105,12 @@ def test_a_run_resumes_with_what_it_chose(tune):
 def test_a_timed_run_evaluates_about_ten_times(tune):
     run(*tune, max_minutes=0.03)
     updates, interval = int(recorded()["max_iters"]), int(recorded()["eval_interval"])
-    assert interval == min(max((updates + 5) // 10, 1), 250)
+    assert interval == min(max((updates + 5) // 10, 5), 250)
+
+
+def test_a_short_run_does_not_evaluate_after_every_update(tune):
+    run(*tune, max_iters=7)
+    assert metrics("out/run", "step") == [0, 5, 7]
 
 
 def test_the_batch_and_recompute_fit_the_memory():
