@@ -15,19 +15,6 @@ namespace {
 
 constexpr std::array kListFields = {"messages", "conversations", "conversation"};
 
-/// Unlike a text that merely is JSON, such as a list of people with their roles.
-bool is_list_of_messages(const jinja::Value& value) {
-  static const std::set<std::string> kRoles = {"system", "developer",     "user",       "assistant",
-                                               "tool",   "function_call", "observation"};
-  const jinja::Value list = in_usual_spelling(value);
-  return list.is(jinja::Kind::list) && list.is_true() &&
-         std::ranges::all_of(list.items(), [](const jinja::Value& item) {
-           const jinja::Value* role = item.is(jinja::Kind::dict) ? item.find("role") : nullptr;
-           return role != nullptr && kRoles.contains(to_text(*role)) &&
-                  (item.find("content") != nullptr || item.find("tool_calls") != nullptr);
-         });
-}
-
 /// A record's fields, by their names in any letter case. It remembers which were taken.
 class RecordFields {
  public:
@@ -255,6 +242,18 @@ void add_variables(RecordFields& fields, Conversation& to) {
 }
 
 }  // namespace
+
+bool is_list_of_messages(const jinja::Value& value) {
+  static const std::set<std::string> kRoles = {"system", "developer",     "user",       "assistant",
+                                               "tool",   "function_call", "observation"};
+  const jinja::Value list = in_usual_spelling(value);
+  return list.is(jinja::Kind::list) && list.is_true() &&
+         std::ranges::all_of(list.items(), [](const jinja::Value& item) {
+           const jinja::Value* role = item.is(jinja::Kind::dict) ? item.find("role") : nullptr;
+           return role != nullptr && kRoles.contains(to_text(*role)) &&
+                  (item.find("content") != nullptr || item.find("tool_calls") != nullptr);
+         });
+}
 
 std::optional<Conversation> Conversation::in(const Json& record, const DataRules& rules,
                                              DataFormat format) {

@@ -11,6 +11,9 @@
 
 namespace backspool {
 
+/// Unlike a text that merely is JSON, such as a list of people with their roles.
+bool is_list_of_messages(const jinja::Value& value);
+
 struct Conversation {
   /// Nothing if the record is a document, or has no conversation's fields. Refuses a bad one.
   static std::optional<Conversation> in(const Json& record, const DataRules& rules,

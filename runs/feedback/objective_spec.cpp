@@ -5,6 +5,22 @@
 #include "runs/feedback/prompts.h"
 
 namespace backspool {
+namespace {
+
+/// Those that do not have their defaults.
+std::vector<std::string> changed_keys(ObjectiveSpec spec) {
+  ObjectiveSpec usual;
+  Options own, defaults;
+  spec.add_options(own);
+  usual.add_options(defaults);
+  std::vector<std::string> keys;
+  for (const Option& key : own.all()) {
+    if (key.values() != defaults.at(key.name).values()) keys.push_back(key.name);
+  }
+  return keys;
+}
+
+}  // namespace
 
 void ObjectiveSpec::add_options(Options& o) {
   const Heading heading(o, "Objective");
@@ -41,8 +57,11 @@ void ObjectiveSpec::choose(const DataSpec& data, bool starts_from_model) {
     name = "distill";
   } else if (starts_from_model && data.data_rules.completion_field.empty()) {
     const std::optional<EditableRecord> first = first_record(data);
-    if (first) refuse_unpaired(*first);
-    if (first && is_pair(*first)) name = "dpo";
+    if (first && is_pair(*first)) {
+      name = "dpo";
+    } else {
+      refuse_unpaired(data);
+    }
   }
 }
 
@@ -67,28 +86,30 @@ void ObjectiveSpec::check() const {
            temperature);
   if (name == "grpo") const Reward is_there(reward);
 
-  const ObjectiveSpec usual;
-  const auto note_unless = [&](bool is_used, bool is_set, const char* key) {
-    if (is_set && !is_used) {
-      note_once(fmt::format("note: {} is not used by the objective {}{}", key,
-                            is_next_token() ? "next_token" : name,
-                            name != "distill" ? ""
-                            : draws_replies   ? " on prompts"
-                                              : " on given text"));
-    }
-  };
-  note_unless(name == "dpo", dpo_beta != usual.dpo_beta, "dpo_beta");
-  note_unless(!is_next_token() && !draws_replies, sft_weight > 0, "sft_weight");
-  note_unless(name == "distill", !teacher.empty(), "teacher");
-  note_unless(name == "distill", teacher_weights != usual.teacher_weights, "teacher_weights");
-  note_unless(name == "distill", distill_temperature != 1, "distill_temperature");
-  note_unless(draws_replies, num_generations.has_value(), "num_generations");
-  note_unless(draws_replies, max_new_tokens != usual.max_new_tokens, "max_new_tokens");
-  note_unless(draws_replies, temperature != 1, "temperature");
-  note_unless(name == "grpo", kl_beta > 0, "kl_beta");
-  note_unless(name == "grpo", reward.is_set(), "the reward");
+  for (const std::string& key : changed_keys(*this)) {
+    if (uses(key) || key == "kl_reference") continue;
+    note_once(fmt::format("note: {} is not used by the objective {}", key, description()));
+  }
   if (!kl_reference.empty() && !has_kl_term())
     note_once("note: kl_reference is used only by grpo, with a kl_beta");
+}
+
+bool ObjectiveSpec::uses(std::string_view key) const {
+  if (key == "dpo_beta") return name == "dpo";
+  if (key == "sft_weight") return !is_next_token() && !draws_replies;
+  if (key == "teacher" || key == "teacher_weights" || key == "distill_temperature")
+    return name == "distill";
+  if (key == "num_generations" || key == "max_new_tokens" || key == "temperature")
+    return draws_replies;
+  if (key == "kl_reference") return has_kl_term();
+  if (key == "answer_field")
+    return name == "grpo" && (reward.reward == "exact" || reward.reward == "number");
+  return name == "grpo" || !(key == "kl_beta" || key.starts_with("reward"));
+}
+
+std::string ObjectiveSpec::description() const {
+  if (name == "distill") return draws_replies ? "distill on prompts" : "distill on given text";
+  return is_next_token() ? "next_token" : name;
 }
 
 }  // namespace backspool

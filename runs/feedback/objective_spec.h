@@ -29,6 +29,10 @@ struct ObjectiveSpec {
   void resolve(const DataSpec& data);
   /// Refuses keys that contradict the objective, and notes those that it does not use.
   void check() const;
+  /// False for a key of training that only other objectives have a use for.
+  bool uses(std::string_view key) const;
+  /// For messages.
+  std::string description() const;
 
   bool is_next_token() const { return name == "auto" || name == "next_token"; }
   /// Whether its data is pairs or prompts, and not rows of text.

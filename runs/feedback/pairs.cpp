@@ -12,53 +12,123 @@ namespace {
 constexpr std::array kSides = {"chosen", "rejected"};
 constexpr std::array kOpenAiSides = {"preferred_output", "non_preferred_output"};
 
+/// Whether it labels one reply as good or bad. Beside a conversation, 0 or 1 may as well be a
+/// class.
+bool is_unpaired(const EditableRecord& record) {
+  const auto has = [&](const char* name) { return record.find(name) != nullptr; };
+  const JsonValue* label = record.find(has("kto_tag") ? "kto_tag" : "label");
+  if (label == nullptr) return false;
+  const std::string word = lowered(label->is_string() ? label->get<std::string>() : label->dump());
+  const bool is_truth = word == "true" || word == "false";
+  if (has("kto_tag") || has("completion"))
+    return is_truth || word == "0" || word == "1" || word == "0.0" || word == "1.0";
+  return is_truth && (has("messages") || has("conversations"));
+}
+
+[[noreturn]] void refuse_for_kto(const std::string& place) {
+  refuse(
+      "{}: the record labels one reply as good or bad, which is for KTO; make pairs of chosen and "
+      "rejected for DPO, or set objective to next_token to learn every reply",
+      place);
+}
+
 /// A text, or a list of messages.
 JsonValue reply_in(const EditableRecord& record, int side) {
-  const JsonValue* field = record.find(kSides[side]);
-  if (field == nullptr) field = record.find(kOpenAiSides[side]);
+  const char* name = record.find(kSides[side]) != nullptr ? kSides[side] : kOpenAiSides[side];
+  const JsonValue* field = record.find(name);
   if (field == nullptr) {
-    refuse_unpaired(record);
+    if (is_unpaired(record)) refuse_for_kto(record.place);
     refuse("{}: the record has no {}; a pair has both chosen and rejected", record.place,
            kSides[side]);
   }
-  if (field->is_object()) return JsonValue::array({*field});
-  if (!field->is_string() && (!field->is_array() || field->empty()))
-    refuse("{}: {} must be a text, a message or a list of messages", record.place, kSides[side]);
-  if (field->is_string()) {  // A table holds a list as JSON in a cell.
-    JsonValue list = JsonValue::parse(field->get_ref<const std::string&>(), nullptr, false);
-    if (list.is_array() && !list.empty() && list[0].contains("role")) return list;
-  }
-  return *field;
+  JsonValue reply = record.messages_in(name).value_or(*field);
+  if (!reply.is_string() && (!reply.is_array() || reply.empty()))
+    refuse("{}: {} must be a text, a message or a list of messages", record.place, name);
+  return reply;
 }
 
-bool is_assistants(const JsonValue& message) {
-  const jinja::Value usual =
-      in_usual_spelling(jinja::Value::from_json(json_text(JsonValue::array({message}))));
-  return message.is_object() && usual.items()[0].find("role") != nullptr &&
-         has_role(usual.items()[0], "assistant");
+using Replies = std::array<JsonValue, 2>;
+
+/// Removes the messages that two lists begin with, short of their last, and returns them.
+JsonValue take_common_start(Replies& replies) {
+  JsonValue common = JsonValue::array();
+  while (replies[0].size() > 1 && replies[1].size() > 1 &&
+         nlohmann::json(replies[0][0]) == nlohmann::json(replies[1][0])) {
+    common.push_back(replies[0][0]);
+    for (JsonValue& list : replies) list.erase(0);
+  }
+  return common;
+}
+
+/// Whether a prompt's message is only a copy of one in the sides.
+bool is_repeated(const JsonValue& message, const JsonValue& in) {
+  const JsonValue usual = usual_message(message);
+  if (in.is_string()) return usual["role"] == "assistant" && usual["content"] == in;
+  return std::ranges::any_of(in, [&](const JsonValue& own) { return usual_message(own) == usual; });
+}
+
+/// The messages before the replies, each once, or nothing if the record's prompt stands as it is.
+/// The sides may repeat the prompt or its end, and the prompt may end with one of the sides.
+std::optional<JsonValue> take_prompt(const EditableRecord& record, const DataRules& rules,
+                                     Replies& replies) {
+  const std::vector<std::string> names = record.prompt_fields(rules);
+  std::optional<JsonValue> given = names.size() == 1 ? record.messages_in(names[0]) : std::nullopt;
+  if (given && !given->empty() && is_assistants(given->back()) &&
+      std::ranges::any_of(replies, [&](const JsonValue& side) {
+        return is_repeated(given->back(), side.is_array() ? JsonValue::array({side.back()}) : side);
+      }))
+    given->erase(given->size() - 1);
+  if (!replies[0].is_array() || !replies[1].is_array()) return given;
+
+  Replies rest = replies;
+  const JsonValue common = take_common_start(rest);
+  JsonValue prompt = JsonValue::array();
+  for (const JsonValue& message : given.value_or(JsonValue::array())) {
+    if (is_repeated(message, common)) break;
+    prompt.push_back(message);
+  }
+  const bool repeats_prompt = given && prompt.size() < given->size();
+  if (!names.empty() && !repeats_prompt && is_assistants(replies[0][0])) return given;
+  prompt.insert(prompt.end(), common.begin(), common.end());
+  if (prompt.empty() || (common.empty() && usual_message(replies[0][0])["role"] != "tool"))
+    refuse("{}: chosen and rejected do not begin with the same prompt", record.place);
+  replies = std::move(rest);
+  return prompt;
+}
+
+/// Two texts that do not begin with the same word hold no prompt, so another field may have it.
+void check_documents(const EditableRecord& record, const Replies& replies) {
+  const auto first_word = [](const JsonValue& side) {
+    const std::string_view text = trimmed(side.get_ref<const std::string&>());
+    return text.substr(0, text.find_first_of(" \n"));
+  };
+  if (first_word(replies[0]) == first_word(replies[1])) return;
+  std::vector<std::string> others;
+  for (const auto& field : record.fields.items()) {
+    if ((field.value().is_string() || field.value().is_array()) &&
+        std::ranges::count(replies, field.value()) == 0)
+      others.push_back(excerpt(field.key()));
+  }
+  if (others.empty()) return;
+  refuse("{}: the pair has no prompt; set prompt_field to what it has, or remove that: {}",
+         record.place, some_of(others));
 }
 
 /// The chosen conversation and the rejected one. Without any prompt, two texts are documents.
 std::array<DocumentPiece, 2> sides_of(EditableRecord record, DataRules rules) {
-  std::array replies = {reply_in(record, 0), reply_in(record, 1)};
-  if (const JsonValue* input = record.find("input");
-      input != nullptr && input->contains("messages"))
-    record.fields.update(JsonValue(*input));
-  if (replies[0].is_array() && replies[1].is_array() &&
-      (record.prompt_fields(rules).empty() || !is_assistants(replies[0][0]))) {
-    JsonValue common = JsonValue::array();
-    while (replies[0].size() > 1 && replies[1].size() > 1 &&
-           nlohmann::json(replies[0][0]) == nlohmann::json(replies[1][0])) {
-      common.push_back(replies[0][0]);
-      for (JsonValue& list : replies) list.erase(0);
-    }
-    if (common.empty())
-      refuse("{}: chosen and rejected do not begin with the same prompt", record.place);
+  Replies replies = {reply_in(record, 0), reply_in(record, 1)};
+  if (const JsonValue* field = record.find("input")) {
+    const JsonValue input =
+        field->is_string() ? JsonValue::parse(field->get<std::string>(), nullptr, false) : *field;
+    if (input.contains("messages")) record.fields.update(input);
+  }
+  if (std::optional<JsonValue> prompt = take_prompt(record, rules, replies)) {
     rules.prompt_fields = {"the prompt"};
-    record.fields["the prompt"] = std::move(common);
+    record.fields["the prompt"] = std::move(*prompt);
   }
   const bool are_documents =
       replies[0].is_string() && replies[1].is_string() && record.prompt_fields(rules).empty();
+  if (are_documents) check_documents(record, replies);
   std::array<DocumentPiece, 2> sides;
   for (const int side : {0, 1}) {
     sides[side].place = record.place;
@@ -92,14 +162,15 @@ bool is_pair(const EditableRecord& record) {
   return std::ranges::all_of(kSides, has) || std::ranges::all_of(kOpenAiSides, has);
 }
 
-void refuse_unpaired(const EditableRecord& record) {
-  const JsonValue* label = record.find("kto_tag");
-  if (label == nullptr && record.find("completion") != nullptr) label = record.find("label");
-  if (label == nullptr || !label->is_boolean()) return;
-  refuse(
-      "{}: the record labels one reply as good or bad, which is for KTO; make pairs of chosen and "
-      "rejected for DPO, or set objective to next_token to learn every reply",
-      record.place);
+void refuse_unpaired(const DataSpec& spec) {
+  std::string first;
+  bool are_all = false;
+  peek_at_records(spec, [&](const EditableRecord& record) {
+    if (first.empty()) first = record.place;
+    are_all = is_unpaired(record);
+    return are_all;
+  });
+  if (are_all) refuse_for_kto(first);
 }
 
 PairData::PairData(const DataSpec& spec, const ModelSource& model, std::string_view saved)

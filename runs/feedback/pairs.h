@@ -8,8 +8,8 @@
 namespace backspool {
 
 bool is_pair(const EditableRecord& record);
-/// Refuses a record that labels one reply as good or bad.
-void refuse_unpaired(const EditableRecord& record);
+/// Refuses data in whose first file each record labels one reply as good or bad.
+void refuse_unpaired(const DataSpec& spec);
 
 struct PairData {
   /// A pair that is longer than the spec's `block_size` is left out. `saved` is as in

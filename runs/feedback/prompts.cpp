@@ -41,6 +41,12 @@ bool is_bare_prompt(const EditableRecord& record, const DataRules& rules) {
        {rules.text_field, std::string("completion"), std::string("output")}) {
     if (record.find(name) != nullptr) return false;
   }
+  // A conversation may have its first message under `prompt` as well.
+  for (const char* name : {"messages", "conversations", "conversation"}) {
+    const std::optional<JsonValue> list =
+        rules.prompt_fields.empty() ? record.messages_in(name) : std::nullopt;
+    if (list && !list->empty() && is_assistants(list->back())) return false;
+  }
   return !asked_in(record, rules).had_reply;
 }
 

@@ -1,11 +1,27 @@
 #include "runs/feedback/records.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "framework/core/reporting.h"
 #include "framework/data/records.h"
 
 namespace backspool {
+
+JsonValue usual_message(const JsonValue& message) {
+  const jinja::Value list =
+      in_usual_spelling(jinja::Value::from_json(json_text(JsonValue::array({message}))));
+  JsonValue usual = JsonValue::object();
+  for (const char* key : {"role", "content"}) {
+    const jinja::Value* value = message.is_object() ? list.items()[0].find(key) : nullptr;
+    usual[key] = value != nullptr ? to_text(*value) : "";
+  }
+  return usual;
+}
+
+bool is_assistants(const JsonValue& message) {
+  return usual_message(message)["role"] == "assistant";
+}
 
 EditableRecord::EditableRecord(const Json& record, DataFormat format)
     : place(record.place()), format(format) {
@@ -25,10 +41,28 @@ const JsonValue* EditableRecord::find(std::string_view name) const {
   return is_table && is_blank ? nullptr : &*found;
 }
 
+std::optional<JsonValue> EditableRecord::messages_in(std::string_view name) const {
+  const JsonValue* field = find(name);
+  if (field == nullptr) return std::nullopt;
+  if (field->is_array()) return std::optional<JsonValue>(std::in_place, *field);
+  if (field->is_object()) return JsonValue::array({*field});
+  if (!field->is_string()) return std::nullopt;
+  const auto& text = field->get_ref<const std::string&>();
+  // Outside a table, one message would have been written as an object.
+  const bool is_table = format == DataFormat::csv || format == DataFormat::tsv;
+  const std::string list = is_table && text.starts_with('{') ? "[" + text + "]" : text;
+  if (is_table && list.starts_with("[{'") &&
+      (list.find("'role': ") != std::string::npos || list.find("'from': ") != std::string::npos))
+    refuse("{}: {} has messages as Python prints them; write them as JSON", place, name);
+  if (!trimmed(list).starts_with('[') || !is_list_of_messages(json_within(list)))
+    return std::nullopt;
+  return JsonValue::parse(list);
+}
+
 std::vector<std::string> EditableRecord::prompt_fields(const DataRules& rules) const {
   if (!rules.prompt_fields.empty()) return rules.prompt_fields;
-  for (const char* name :
-       {"prompt", "messages", "conversations", "conversation", "instruction", "question"}) {
+  for (const char* name : {"prompt", "messages", "conversations", "conversation", "instruction",
+                           "question", "problem", "query", "input"}) {
     if (find(name) != nullptr) return {name};
   }
   return {};
@@ -49,22 +83,40 @@ Conversation EditableRecord::with_reply(const JsonValue& reply, DataRules rules)
   std::optional<Conversation> found =
       Conversation::in(Json::parse(json_text(whole), place), rules, format);
   if (!found) refuse("{}: the record has no field {}", place, excerpt(rules.prompt_fields[0]));
+  const size_t first = found->chat.messages.size() - (reply.is_array() ? reply.size() : 1);
+  std::erase_if(found->replies, [&](size_t message) { return message < first; });
   return std::move(*found);
 }
 
-std::optional<EditableRecord> first_record(const DataSpec& spec) try {
-  if (spec.dataset.empty()) return std::nullopt;
+std::string line_of_record(const std::string& record, const JsonValue& more) {
+  JsonValue line = JsonValue::parse(record);
+  for (const auto& field : more.items()) {
+    std::string other = field.key();
+    while (line.contains(other)) other.insert(0, "record_");
+    JsonValue own = std::exchange(line[field.key()], field.value());
+    if (other != field.key()) line[other] = std::move(own);
+  }
+  return json_line(line);
+}
+
+void peek_at_records(const DataSpec& spec, const std::function<bool(EditableRecord)>& use) try {
+  if (spec.dataset.empty()) return;
   const std::vector<DataFile> files = files_in(find_dataset({spec.dataset[0]}, spec.data_rules));
-  if (files.empty() || !files[0].holds_records() || !fs::is_regular_file(files[0].path))
-    return std::nullopt;
-  std::optional<EditableRecord> first;
+  if (files.empty() || !files[0].holds_records() || !fs::is_regular_file(files[0].path)) return;
   for_each_record(files[0], [&](const Json& record) {
-    if (record.is_object()) first.emplace(record, files[0].format);
+    return record.is_object() && use({record, files[0].format});
+  });
+} catch (const InputError&) {  // Whoever reads it all will say so.
+  return;
+}
+
+std::optional<EditableRecord> first_record(const DataSpec& spec) {
+  std::optional<EditableRecord> first;
+  peek_at_records(spec, [&](EditableRecord record) {
+    first = std::move(record);
     return false;
   });
   return first;
-} catch (const InputError&) {  // Whoever reads it all will say so.
-  return std::nullopt;
 }
 
 std::vector<bool> read_split_records(const DataSpec& spec,

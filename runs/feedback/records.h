@@ -11,6 +11,10 @@
 
 namespace backspool {
 
+/// In the usual spelling, which has a `role` and a `content`.
+JsonValue usual_message(const JsonValue& message);
+bool is_assistants(const JsonValue& message);
+
 /// A record as an object that can be edited, with its keys in their order.
 struct EditableRecord {
   /// Refuses one that is not an object.
@@ -18,9 +22,12 @@ struct EditableRecord {
 
   /// In any letter case. Null if it is absent, null or an empty cell.
   const JsonValue* find(std::string_view name) const;
+  /// A field as a list of messages, if it is one, or one message, or either as JSON in a text.
+  std::optional<JsonValue> messages_in(std::string_view name) const;
   /// The fields that hold its prompt: those that `rules` name, or else the first usual one.
   std::vector<std::string> prompt_fields(const DataRules& rules) const;
-  /// The conversation of that prompt and of `reply`, which is a text or a list of messages.
+  /// The conversation of that prompt and of `reply`, which is a text or a list of messages. No
+  /// reply within the prompt is learnt.
   Conversation with_reply(const JsonValue& reply, DataRules rules) const;
 
   JsonValue fields;
@@ -28,7 +35,13 @@ struct EditableRecord {
   DataFormat format;
 };
 
-/// The first record of a dataset; nothing if it begins with no such thing, or cannot be read twice.
+/// A record in JSON with more fields. One of its own that has such a name gains the prefix
+/// `record_`.
+std::string line_of_record(const std::string& record, const JsonValue& more);
+
+/// Gives the records of a dataset's first file to `use`, while that returns true. It gives none if
+/// the file has no records, or cannot be read twice.
+void peek_at_records(const DataSpec& spec, const std::function<bool(EditableRecord)>& use);
 std::optional<EditableRecord> first_record(const DataSpec& spec);
 
 /// Gives every record to `use`, in their order. For each one, it returns whether it is held out, as
