@@ -4,8 +4,9 @@ import contextlib
 import json
 import math
 import signal
+import statistics
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from backspool._errors import Error, InputError
@@ -60,16 +61,29 @@ def _keywords_for(replies: list[Reply]) -> dict[str, list[Any]]:
     }
 
 
-def _numbers_in(given: object, count: int) -> list[float]:
-    if not isinstance(given, Iterable):
+def _numbers_in(given: object, count: int) -> list[float | None]:
+    if not isinstance(given, Iterable) or isinstance(given, Mapping | Set | str | bytes):
         raise _BadNumbers(f"gave a {type(given).__name__}, not a list of numbers")
-    items = [0 if item is None else item for item in given]
+    items = list(given)
     if len(items) != count:
         raise _BadNumbers(f"gave {len(items)} number{'s' * (len(items) != 1)} for {count} replies")
     for place, item in enumerate(items):
-        if not hasattr(item, "__float__") or not math.isfinite(item):
+        if item is not None and not (hasattr(item, "__float__") and math.isfinite(item)):
             raise _BadNumbers(f"gave {item!r:.80} for reply {place + 1}")
-    return [*map(float, items)]
+    return [None if item is None else float(item) for item in items]
+
+
+def _totals(replies: list[Reply], columns: list[list[float | None]]) -> list[float]:
+    """A reply on which all functions abstain gets its group's mean, and so has no advantage."""
+    totals: dict[int, float] = {}
+    groups: dict[str, list[float]] = {}
+    for place, row in enumerate(zip(*columns, strict=True)):
+        if given := [number for number in row if number is not None]:
+            totals[place] = sum(given)
+            groups.setdefault(replies[place][0], []).append(sum(given))
+    means = {record: statistics.mean(group) for record, group in groups.items()}
+    overall = statistics.mean(totals.values()) if totals else 0.0
+    return [totals.get(place, means.get(reply[0], overall)) for place, reply in enumerate(replies)]
 
 
 class Rewards:
@@ -92,7 +106,7 @@ class Rewards:
             except Exception as error:
                 self.cause = error
                 return f"{name} raised {error!r:.200}"
-        return [*map(sum, zip(*columns, strict=True))]
+        return _totals(replies, columns)
 
 
 @contextlib.contextmanager

@@ -7,24 +7,43 @@
 #include "framework/io/json.h"
 #include "framework/io/json_writer.h"
 #include "framework/io/text.h"
+#include "runs/feedback/numbers.h"
+#include "runs/feedback/records.h"
 #include "runs/feedback/reward_command.h"
 
 namespace backspool {
 namespace {
 
-std::string answer_of_record(const Json& record, const std::string& field) {
+/// Refuses an answer that no reply, or only an empty one, could match.
+JsonValue answer_of_record(const Json& record, const std::string& field) {
   const Json answer = record.in_any_case(field);
   if (!answer) {
     refuse("{}: the record has no field {} to check a reply against; add it, or set answer_field",
            record.place(), excerpt(field));
   }
-  return answer.is_string() ? answer.string() : answer.dump();
+  JsonValue value = JsonValue::parse(answer.dump());
+  if (value.is_structured())
+    answer.refuse_value("make it one text or number, or check it with a reward of your own");
+  if (value.is_string() && trimmed(answer.string()).empty())
+    answer.refuse_value("give the record an answer, or remove it");
+  if (value.is_number_float() && std::abs(value.get<double>()) >= 0x1p63)
+    answer.refuse_value("so large a number loses digits, so write it as a text");
+  return value;
 }
 
-double checked_against(const std::string& answer, const std::string& reply, bool is_number) {
-  return (is_number ? last_number(reply) == last_number(answer) : trimmed(reply) == trimmed(answer))
-             ? 1
-             : 0;
+std::string text_of_answer(const JsonValue& answer) {
+  return answer.is_string() ? answer.get<std::string>() : answer.dump();
+}
+
+/// A number or a truth in JSON has no spelling of its own, so 43.0 equals 43, and true True.
+bool is_exactly(const JsonValue& answer, const std::string& reply) {
+  if (answer.is_string()) return trimmed(reply) == trimmed(text_of_answer(answer));
+  return JsonValue::accept(lowered(reply)) && JsonValue::parse(lowered(reply)) == answer;
+}
+
+bool is_right(const JsonValue& answer, const std::string& reply, bool is_number) {
+  return is_number ? last_number(reply) == last_number(text_of_answer(answer))
+                   : is_exactly(answer, reply);
 }
 
 void add_rewards(const std::vector<double>& given, const std::string& giver,
@@ -44,7 +63,9 @@ void RewardSpec::add_options(Options& options) {
   const Heading heading(options, "Rewards");
   options.add("reward", &reward, "compare a reply with the answer, or call a program's function")
       .one_of({"none", "exact", "number", "function"});
-  options.add("answer_field", &answer_field, "the field with a record's answer");
+  options.add("answer_field", &answer_field,
+              answer_field.empty() ? "the field with a record's answer [answer, or the run's]"
+                                   : "the field with a record's answer");
   options.add("reward_command", &command,
               "reads a line of JSON for each reply, and writes a number");
   options.add("reward_timeout", &timeout, "the seconds that it may stay silent")
@@ -58,46 +79,11 @@ void RewardSpec::adopt_function() {
 
 void RewardSpec::check(const std::string& record, const std::string& place) const {
   if (reward != "exact" && reward != "number") return;
-  const std::string answer = answer_of_record(Json::parse(record, place), answer_field);
+  const std::string answer =
+      text_of_answer(answer_of_record(Json::parse(record, place), answer_field));
   if (reward == "number" && !last_number(answer))
     refuse("{}: the answer {} has no number; correct it, or set reward to exact", place,
            excerpt(answer));
-}
-
-std::optional<std::string> last_number(std::string_view given) {
-  const std::string text =
-      replaced(replaced(replaced(replaced(given, "{,}", ","), "\\,", ","), "\\!", ""), "−", "-");
-  const auto is_digit = [&](size_t at) {
-    return at < text.size() && text[at] >= '0' && text[at] <= '9';
-  };
-  const auto follows_word = [&](size_t at) {
-    return at > 0 && (std::isalnum(static_cast<unsigned char>(text[at - 1])) != 0 ||
-                      text[at - 1] == ')' || text[at - 1] == '.');
-  };
-  const auto has_thousands = [&](size_t at) {
-    return text[at] == ',' && is_digit(at + 1) && is_digit(at + 2) && is_digit(at + 3) &&
-           !is_digit(at + 4);
-  };
-  std::optional<std::string> last;
-  for (size_t at = 0; at < text.size();) {
-    if (!is_digit(at) && !(text[at] == '.' && is_digit(at + 1) && !follows_word(at))) {
-      ++at;
-      continue;
-    }
-    const size_t start = at > 0 && text[at - 1] == '$' ? at - 1 : at;
-    const bool is_negative = start > 0 && text[start - 1] == '-' && !follows_word(start - 1);
-    std::string whole, fraction;
-    for (; is_digit(at) || has_thousands(at); ++at) {
-      if (is_digit(at) && (text[at] != '0' || !whole.empty())) whole += text[at];
-    }
-    if (text[at] == '.' && is_digit(at + 1)) {
-      while (is_digit(++at)) fraction += text[at];
-    }
-    fraction.erase(fraction.find_last_not_of('0') + 1);
-    const bool is_zero = whole.empty() && fraction.empty();
-    last = fmt::format("{}{}.{}", is_negative && !is_zero ? "-" : "", whole, fraction);
-  }
-  return last;
 }
 
 Reward::Reward(RewardSpec spec) : spec_(std::move(spec)), function_(reward_function()) {
@@ -120,18 +106,15 @@ std::vector<double> Reward::on_first_rank(const RewardRequest& request) {
   } else if (spec_.reward != "none") {
     for (size_t i = 0; i < sums.size(); ++i) {
       const Rollout& reply = request.replies[i];
-      sums[i] = checked_against(
-          answer_of_record(Json::parse(reply.record, "a record"), spec_.answer_field),
-          reply.completion, spec_.reward == "number");
+      const JsonValue answer =
+          answer_of_record(Json::parse(reply.record, "a record"), spec_.answer_field);
+      sums[i] = is_right(answer, reply.completion, spec_.reward == "number") ? 1 : 0;
     }
   }
   if (spec_.command.empty()) return sums;
   std::string lines;
-  for (const Rollout& reply : request.replies) {
-    JsonValue line = JsonValue::parse(reply.record);
-    line["completion"] = reply.completion;
-    lines += json_line(line);
-  }
+  for (const Rollout& reply : request.replies)
+    lines += line_of_record(reply.record, {{"completion", reply.completion}});
   if (!command_) command_ = std::make_unique<RewardCommand>(spec_.command);
   add_rewards(command_->ask(lines, sums.size(), spec_.timeout), command_->name(), sums);
   return sums;

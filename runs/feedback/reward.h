@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include "framework/core/observer.h"
 #include "runs/settings/options.h"
@@ -26,9 +25,6 @@ struct RewardSpec {
   /// Refuses a record, in JSON, that a built-in reward cannot check.
   void check(const std::string& record, const std::string& place) const;
 };
-
-/// The last number in a text, spelled so that equal numbers are equal texts.
-std::optional<std::string> last_number(std::string_view text);
 
 class RewardCommand;
 

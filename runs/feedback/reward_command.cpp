@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <spawn.h>
-#include <sys/socket.h>
+#include <sys/ioctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -21,6 +21,13 @@ namespace {
 constexpr size_t kLongestNumber = 1024;
 /// A command that has been silent for so many seconds does not hold up a request to stop.
 constexpr double kPatienceAtStop = 5;
+constexpr double kPatienceAtEnd = 1;
+
+int bytes_in_pipe(int pipe) {
+  int count = 0;
+  ioctl(pipe, FIONREAD, &count);
+  return count;
+}
 
 /// Returns an error number, or 0.
 int spawn_in_group(std::string command, int input, int output, pid_t& process) {
@@ -53,77 +60,94 @@ int spawn_in_group(std::string command, int input, int output, pid_t& process) {
 }  // namespace
 
 RewardCommand::RewardCommand(std::string command) : command_(std::move(command)) {
-  // Its input is a socket, as a write to that can fail without a signal.
   std::array<int, 2> in = {-1, -1}, out = {-1, -1};
-  const bool has_ends = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, in.data()) == 0 &&
-                        pipe2(out.data(), O_CLOEXEC) == 0;
-  const int error = has_ends ? spawn_in_group(command_, in[1], out[1], process_) : errno;
-  close(in[1]);
+  const bool has_ends = pipe2(in.data(), O_CLOEXEC) == 0 && pipe2(out.data(), O_CLOEXEC) == 0 &&
+                        fcntl(in[1], F_SETFL, O_NONBLOCK) == 0;
+  const int error = has_ends ? spawn_in_group(command_, in[0], out[1], process_) : errno;
   close(out[1]);
-  input_ = in[0];
+  unread_ = in[0];
+  input_ = in[1];
   output_ = out[0];
   if (error == 0) return;
-  close(input_);
-  close(output_);
+  for (const int end : {unread_, input_, output_}) close(end);
   fail("{} cannot start: {}", name(), std::system_category().message(error));
 }
 
 RewardCommand::~RewardCommand() {
   close(input_);
-  ending();
+  ending(kPatienceAtEnd);
   kill(-process_, SIGKILL);  // It has not been waited for, so that number is still its own.
   waitpid(process_, nullptr, 0);
   close(output_);
+  close(unread_);
 }
 
 std::string RewardCommand::name() const { return "reward_command " + excerpt(command_); }
 
-std::string RewardCommand::ending() const {
-  for (const Stopwatch watch; watch.seconds() < 1; usleep(2000)) {
+std::string RewardCommand::ending(double patience) const {
+  for (const Stopwatch watch;; usleep(2000)) {
     siginfo_t info{};
     if (waitid(P_PID, process_, &info, WEXITED | WNOHANG | WNOWAIT) != 0) return "ended";
-    if (info.si_pid == 0) continue;
-    return (info.si_code == CLD_EXITED ? "ended with status " : "was ended by signal ") +
-           std::to_string(info.si_status);
+    if (info.si_pid != 0) {
+      return (info.si_code == CLD_EXITED ? "ended with status " : "was ended by signal ") +
+             std::to_string(info.si_status);
+    }
+    if (watch.seconds() >= patience) return "";
   }
-  return "";
 }
 
 double RewardCommand::number_in(std::string_view line) const {
-  const std::string_view word = trimmed(line);
+  std::string_view word = trimmed(line);
+  if (lowered(word) == "true") return 1;
+  if (lowered(word) == "false") return 0;
+  if (word.starts_with('+')) word.remove_prefix(1);
   double number = 0;
   const auto [end, error] = std::from_chars(word.begin(), word.end(), number);
-  if (error != std::errc() || end != word.end())
-    fail("{} wrote {}, which is not a number", name(), excerpt(repaired(line)));
+  if (error != std::errc() || end != word.end()) {
+    fail("{} wrote {}, which is not a number; write all else to standard error", name(),
+         excerpt(repaired(line)));
+  }
   return number;
 }
 
+// A stray line would pass for a reward, and move every later one to the wrong reply. So the last
+// line is held back. Once the command has read all the others, it gets that line's first byte. When
+// it has read that too, it has come back for more, so all that it wrote for the others is here to
+// be counted, however slow it is.
 std::vector<double> RewardCommand::ask(std::string_view lines, size_t count, double timeout) {
+  const size_t last_line = lines.substr(0, lines.size() - 1).rfind('\n') + 1;
+  const std::array<size_t, 3> stages = {last_line, last_line + 1, lines.size()};
+  size_t stage = 0, sent = 0;
   std::vector<double> numbers;
   std::string unfinished;
   const auto fail_as = [&](const std::string& cause, std::string_view cure = "") {
     fail("{} {} after {} of {} numbers{}", name(), cause, numbers.size(), count, cure);
   };
   // It reads as it writes, or two full buffers would wait for each other.
-  for (Stopwatch silence; numbers.size() < count || !lines.empty();) {
+  for (Stopwatch silence; numbers.size() < count || sent < lines.size();) {
     if (silence.seconds() > (stop_requested() ? std::min(timeout, kPatienceAtStop) : timeout)) {
       fail_as(fmt::format("was silent for {:.3g} s", silence.seconds()),
-              "; flush its output after each line, or raise reward_timeout");
+              "; answer each line as it comes and flush the output, or raise reward_timeout");
     }
+    // These two are asked first, so that the poll finds whatever it wrote before.
+    const std::string ended = ending(0);
+    const bool is_held = sent == stages[stage] && sent < lines.size();
+    const bool has_read_all = is_held && bytes_in_pipe(unread_) == 0;
     std::array<pollfd, 2> ends = {
-        {{output_, POLLIN, 0}, {lines.empty() ? -1 : input_, POLLOUT, 0}}};
-    if (poll(ends.data(), ends.size(), 50) <= 0) continue;
-    if (ends[1].revents != 0) {
-      const ssize_t sent = send(input_, lines.data(), lines.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
-      if (sent > 0) lines.remove_prefix(sent);
-      if (sent < 0 && errno != EAGAIN && errno != EINTR) lines = {};  // Its output will tell why.
+        {{output_, POLLIN, 0}, {sent < stages[stage] ? input_ : -1, POLLOUT, 0}}};
+    if (poll(ends.data(), ends.size(), has_read_all ? 0 : is_held ? 1 : 50) < 0) continue;
+    if (ends[1].revents != 0)
+      sent += std::max<ssize_t>(write(input_, &lines[sent], stages[stage] - sent), 0);
+    if (ends[0].revents == 0) {
+      if (!ended.empty()) fail_as(ended);  // A process that it started keeps its output open.
+      if (has_read_all) ++stage;
+      continue;
     }
-    if (ends[0].revents == 0) continue;
     std::array<char, 4096> bytes{};
     const ssize_t got = read(output_, bytes.data(), bytes.size());
     if (got < 0 && errno == EINTR) continue;
     if (got <= 0) {
-      const std::string how = ending();
+      const std::string how = ending(kPatienceAtEnd);
       fail_as(how.empty() ? "closed its output" : how);
     }
     unfinished.append(bytes.data(), got);
@@ -133,8 +157,8 @@ std::vector<double> RewardCommand::ask(std::string_view lines, size_t count, dou
       silence = {};
     }
     if (unfinished.size() > kLongestNumber) fail_as("wrote a line that is too long");
-    if (numbers.size() + (unfinished.empty() ? 0 : 1) > count)
-      fail("{} wrote more than one line for each reply", name());
+    if (numbers.size() + (unfinished.empty() ? 0 : 1) > count - (sent > stages[1] ? 0 : 1))
+      fail("{} wrote more than one line for each reply; write all else to standard error", name());
   }
   return numbers;
 }

@@ -24,14 +24,15 @@ class RewardCommand {
   std::string name() const;
 
  private:
-  /// Waits a moment for it to end, and says how it did; nothing if it has not.
-  std::string ending() const;
+  /// Waits so many seconds for it to end, and says how it did; nothing if it has not.
+  std::string ending(double patience) const;
   double number_in(std::string_view line) const;
 
   std::string command_;
   pid_t process_ =
       0;  ///< It leads a group of its own, so that Ctrl-C leaves it to finish an update.
   int input_ = -1, output_ = -1;
+  int unread_ = -1;  ///< Its own end of its input. While this is open, no write raises SIGPIPE.
 };
 
 }  // namespace backspool

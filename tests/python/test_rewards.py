@@ -36,6 +36,13 @@ def test_functions_are_added_and_may_abstain(grpo):
     assert weights("out") == weights("other")
 
 
+def test_a_reply_that_no_function_scores_has_no_advantage(grpo):
+    backspool.train(reward=lambda **_: [-1, None, -3, None, None, None], **grpo | {"max_iters": 1})
+    assert [line["reward"] for line in read_records("out/rollouts.jsonl")] == [-1, -2, -3] + [
+        -2
+    ] * 3
+
+
 def test_messages_give_messages(talkers):
     heard = {}
 
@@ -58,6 +65,7 @@ def test_messages_give_messages(talkers):
         (lambda: [1], "gave 1 number for 6 replies"),
         (lambda: [float("nan")] * 6, "gave nan"),
         (lambda: ["good"] * 6, "gave 'good'"),
+        (lambda: dict.fromkeys(range(6), 1), "gave a dict"),
         (lambda: time.sleep(1000), "reward_timeout"),
     ],
 )
