@@ -21,7 +21,9 @@ constexpr int64_t kDefaultContext = 2048;
 /// The inputs are checked and ready, and only the weights are still to be loaded.
 struct Evaluation {
   std::function<Scores(const LanguageModel&, Divergence*)> score;
-  uint64_t text = 0;  ///< For a loss: equal where the same text is scored.
+  uint64_t text = 0;  ///< Equal where the same text is scored.
+  std::string rules;  ///< By which replies are drawn and rewarded.
+  bool compares_pairs = false;
 };
 
 struct TokensToScore {
@@ -269,11 +271,14 @@ std::optional<Evaluation> prepare_feedback(EvalOptions options, ModelSource sour
   if (is_own && data_run == nullptr && has_prompts == generates)
     records.saved = run.data_fingerprint;
   source.tokenizer = with_chat_template(source.tokenizer, options.chat_template);
+  Evaluation evaluation{.compares_pairs = !generates};
+  if (is_own) evaluation.text = records.digest();
   if (!generates) {
-    return Evaluation{[score = prepare_pairs(options, source, records)](const LanguageModel& model,
-                                                                        Divergence* other) {
+    evaluation.score = [score = prepare_pairs(options, source, records)](const LanguageModel& model,
+                                                                         Divergence* other) {
       return score(model, other != nullptr ? &other->reference : nullptr);
-    }};
+    };
+    return evaluation;
   }
   if (!options.reference.empty())
     refuse("the task generate takes no reference; repeat -m to compare");
@@ -281,15 +286,20 @@ std::optional<Evaluation> prepare_feedback(EvalOptions options, ModelSource sour
   options.reward.adopt_function();
   // A checkpoint may come from anyone, so its reward_command is never taken.
   if (const std::string own = run.value_of("reward");
-      has_prompts && !options.reward.is_set() && own != "function") {
+      has_prompts && !options.reward.is_set() && own != "function")
     options.reward.reward = own;
-    options.reward.answer_field = run.value_of("answer_field");
-  }
+  if (options.reward.answer_field.empty())
+    options.reward.answer_field =
+        has_prompts ? run.value_of("answer_field") : RewardSpec().answer_field;
   if (has_prompts && !options.max_new_tokens)
     options.max_new_tokens =
         Json::parse(run.value_of("max_new_tokens"), "max_new_tokens").integer(1, INT32_MAX);
-  return Evaluation{[score = prepare_generation(options, source, records)](
-                        const LanguageModel& model, Divergence* /*none*/) { return score(model); }};
+  evaluation.rules =
+      fmt::format("--reward {} --answer-field {} --max-new-tokens {}", options.reward.reward,
+                  options.reward.answer_field, options.max_new_tokens.value_or(kUsualNewTokens));
+  evaluation.score = [score = prepare_generation(options, source, records)](
+                         const LanguageModel& model, Divergence* /*none*/) { return score(model); };
+  return evaluation;
 }
 
 /// The model that `reference` names, if it names one.
@@ -329,9 +339,19 @@ class Reference {
     return model;
   }
 
-  /// The evaluation's scores, and then those of the comparison. The first call loads the weights.
-  Scores score(const Evaluation& evaluation, const LanguageModel& model) {
+  /// The evaluation's scores, and then those of the comparison. It loads the weights if need be.
+  Scores score(const Evaluation& evaluation, const LoadedModel& scored) {
+    const LanguageModel& model = *scored.network;
     if (!source_) return evaluation.score(model, nullptr);
+    // On pairs it must round as the model does, or the difference would pass for a preference.
+    if (evaluation.compares_pairs) {
+      const Precision& precision = model.base().store().precision();
+      const bool rounds = precision.rounds_products || precision.activations != DType::float32;
+      runtime_.dtype = rounds ? "bfloat16" : "float32";
+      if (runtime_.weights != scored.runtime.weights) loaded_.reset();
+      runtime_.weights = scored.runtime.weights;
+      runtime_.rounds_as_training = scored.runtime.rounds_as_training;
+    }
     if (!loaded_) loaded_.emplace(*source_, runtime_, false);
     Divergence sums{*loaded_->network};
     Scores scores = evaluation.score(model, &sums);
@@ -386,7 +406,7 @@ void EvalOptions::add_options(Options& options) {
 Scores evaluate_loaded(const LoadedModel& model, const EvalOptions& options) {
   const ComputeScope compute(model.runtime);
   Reference reference(options.reference, model.runtime);
-  return reference.score(prepare_evaluation(options, model.source, reference), *model.network);
+  return reference.score(prepare_evaluation(options, model.source, reference), model);
 }
 
 void evaluate_each(const std::vector<std::string>& names, const EvalOptions& options,
@@ -407,8 +427,12 @@ void evaluate_each(const std::vector<std::string>& names, const EvalOptions& opt
     jobs.emplace_back(source, prepare_evaluation(options, source, reference, data_run));
     const auto& [first, its_evaluation] = jobs.front();
     if (jobs.back().second.text != its_evaluation.text) {
-      refuse("{} and {} hold out different text, so their losses do not compare; give --data",
+      refuse("{} and {} hold out different text, so their scores do not compare; give --data",
              first.name, source.name);
+    }
+    if (jobs.back().second.rules != its_evaluation.rules) {
+      refuse("{} and {} are scored by different rules; give one set of them, such as {}",
+             first.name, source.name, its_evaluation.rules);
     }
     if (options.task == "loss" && source.tokenizer && first.tokenizer &&
         source.tokenizer->fingerprint() != first.tokenizer->fingerprint())
@@ -417,7 +441,9 @@ void evaluate_each(const std::vector<std::string>& names, const EvalOptions& opt
   const ComputeScope compute(runtime);
   for (size_t i = 0; i < jobs.size(); ++i) {
     const auto& [source, evaluation] = jobs[i];
-    use(i, reference.score(evaluation, *LoadedModel(source, runtime, false).network));
+    Runtime own = runtime;
+    own.rounds_as_training = evaluation.compares_pairs;  // Rounding could outweigh a small margin.
+    use(i, reference.score(evaluation, LoadedModel(source, own, false)));
   }
 }
 

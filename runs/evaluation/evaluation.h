@@ -18,7 +18,7 @@ struct EvalOptions {
   DataRules data_rules;
   std::string reference, chat_template, task = "loss", split = "auto";
   std::optional<int64_t> limit, context, stride;
-  RewardSpec reward;
+  RewardSpec reward{.answer_field = ""};
   std::optional<int64_t> max_new_tokens;
   std::string replies;
 

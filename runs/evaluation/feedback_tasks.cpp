@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "framework/core/random.h"
 #include "framework/engine/evaluator.h"
 #include "framework/engine/tasks.h"
 #include "runs/feedback/pairs.h"
@@ -9,6 +10,9 @@
 
 namespace backspool {
 namespace {
+
+/// Less is rounding. It is what training takes for a tie under the usual `dpo_beta`.
+constexpr double kTiedPreference = 1e-4;
 
 /// Checks that the data is still the run's, and says what was left out of it.
 template <class Data>
@@ -38,17 +42,16 @@ std::vector<double> preferences_of(const LanguageModel& model, const std::vector
 }
 
 void write_replies(const fs::path& file, const std::vector<PromptRecord>& prompts,
-                   const std::vector<ReplyGroup>& groups) {
+                   const std::vector<ReplyGroup>& groups, bool has_rewards) {
+  if (file.empty() || !Group::world().is_first()) return;
   std::string lines;
   for (size_t i = 0; i < groups.size(); ++i) {
     const DrawnReply& reply = groups[i].replies[0];
-    JsonValue line = JsonValue::parse(prompts[i].record);
-    line.update({{"completion", reply.text},
-                 {"text", reply.text},
-                 {"ids", reply.ids},
-                 {"finish_reason", reply.is_cut ? "length" : "stop"},
-                 {"reward", reply.reward}});
-    lines += json_line(line);
+    lines += line_of_record(prompts[i].record,
+                            {{"completion", reply.text},
+                             {"ids", reply.ids},
+                             {"finish_reason", reply.is_cut ? "length" : "stop"},
+                             {"reward", has_rewards ? JsonValue(reply.reward) : JsonValue()}});
   }
   write_file(file, lines);
 }
@@ -69,6 +72,18 @@ fs::path checked_replies_file(const std::string& name, const DataSpec& data) {
 
 }  // namespace
 
+uint64_t RecordChoice::digest() const {
+  std::vector<uint64_t> each;
+  const std::vector<bool> is_held_out = read_split_records(data, [&](const EditableRecord& record) {
+    each.push_back(checksum(json_text(record.fields)));
+  });
+  uint64_t all = 0;
+  for (size_t i = 0; i < each.size(); ++i) {
+    if (is_held_out[i] ? takes_held_out : takes_training) all = random_bits(all, each[i]);
+  }
+  return all;
+}
+
 std::function<Scores(const LanguageModel&)> prepare_generation(const EvalOptions& options,
                                                                const ModelSource& source,
                                                                const RecordChoice& records) {
@@ -77,7 +92,8 @@ std::function<Scores(const LanguageModel&)> prepare_generation(const EvalOptions
   if (!spec.is_set())
     refuse("the task generate needs a reward; give --reward exact or number, or --reward-command");
   const auto reward = std::make_shared<Reward>(spec);
-  const PromptData read(records.data, source, options.max_new_tokens.value_or(512), records.saved);
+  const PromptData read(records.data, source, options.max_new_tokens.value_or(kUsualNewTokens),
+                        records.saved);
   const std::vector<PromptRecord> prompts = records_chosen(read, records, options);
   for (const PromptRecord& prompt : prompts) spec.check(prompt.record, prompt.place);
   const fs::path file = checked_replies_file(options.replies, records.data);
@@ -91,8 +107,13 @@ std::function<Scores(const LanguageModel&)> prepare_generation(const EvalOptions
     Progress progress("generating", "replies", std::ssize(prompts));
     TextGenerator generator(model, tokenizer.get(), limits_for(requests));
     std::vector<ReplyGroup> groups = draw_replies(generator, std::move(requests), &progress);
-    reward_replies(*reward, asked, groups);
-    if (!file.empty() && Group::world().is_first()) write_replies(file, prompts, groups);
+    try {
+      reward_replies(*reward, asked, groups);
+    } catch (const RewardFailed&) {
+      write_replies(file, prompts, groups, false);
+      throw;
+    }
+    write_replies(file, prompts, groups, true);
     const auto count = static_cast<double>(groups.size());
     double total = 0, squares = 0;
     for (const ReplyGroup& group : groups) total += group.replies[0].reward;
@@ -121,7 +142,7 @@ std::function<Scores(const LanguageModel&, const LanguageModel*)> prepare_pairs(
     for (size_t i = 0; i < own.size(); ++i) {
       require(!std::isnan(own[i] - others[i]),
               "{} gives a loss that is not a number; its weights may be damaged", folder.string());
-      wins += own[i] > others[i] ? 1 : 0;
+      wins += own[i] - others[i] > kTiedPreference ? 1 : 0;
     }
     return Scores{{{"reward_accuracy", wins / count},
                    {"reward_accuracy_stderr", standard_error(wins / count, std::ssize(own))},

@@ -6,11 +6,16 @@
 
 namespace backspool {
 
+constexpr int64_t kUsualNewTokens = 512;
+
 /// Which records to score.
 struct RecordChoice {
   DataSpec data;
   std::string saved;  ///< The fingerprint of the run whose own data it is, if it is.
   bool takes_training = true, takes_held_out = true;
+
+  /// Equal for the same records, whatever the model.
+  uint64_t digest() const;
 };
 
 /// The mean reward of greedy replies.

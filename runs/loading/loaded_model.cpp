@@ -31,7 +31,7 @@ void load_base(LanguageModel& base, const ModelSource& source, const Runtime& ru
                Device& device, bool prefers_speed) {
   load_for_inference(base, *source.weights, device,
                      runtime.arithmetic(device.info(), prefers_speed), runtime.weight_type());
-  base.store().interleave();
+  runtime.rounds_as_training ? base.store().freeze() : base.store().interleave();
 }
 
 void allocate_over_base(LanguageModel& model) {

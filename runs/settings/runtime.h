@@ -17,6 +17,8 @@ struct Runtime {
   std::optional<int64_t> threads, tensor_parallel, pipeline_parallel;
   std::string base_model;
   std::string weights;  ///< Empty: as they are stored.
+  /// No key. Products with quantised weights round as in training, though that is slower.
+  bool rounds_as_training = false;
 
   void add_options(Options& options);
   /// Without `weights`, which a training config has in its own way.

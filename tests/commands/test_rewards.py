@@ -83,6 +83,7 @@ def grpo(talkers):
         ("sys.exit(3)", "ended with status 3 after 0 of 6"),
         ("print('nan')", "gave nan for reply 1"),
         ("print('good')", "'good', which is not a number"),
+        ("os.fork() or time.sleep(1000); os._exit(4)", "ended with status 4"),
         ("pass", "silent"),
         ("time.sleep(1000)", "silent"),
     ],
@@ -113,3 +114,55 @@ def test_a_checkpoint_neither_publishes_a_command_nor_has_eval_run_one(grpo):
     run("train", **grpo | {"reward_command": command, "eval_interval": 4})
     assert "secret" not in Path("out/best/trainer.json").read_text()
     refused("needs a reward", "eval", m="out/last", task="generate")
+
+
+def test_a_stray_line_moves_no_reward_however_slow_the_command(grpo):
+    """It is slow on an update's last reply, so the line that is one too many comes late."""
+    code = (
+        "import sys, time\nfor n, line in enumerate(sys.stdin):\n"
+        " if n == 7: print(99)\n if n % 6 == 5: time.sleep(0.3)\n print(n)"
+    )
+    words = ["more than one line", "step 1 is saved"]
+    refused(words, "train", status=1, reward_command=python_command(code), **grpo)
+    assert [line["reward"] for line in read_records("out/rollouts.jsonl")] == [*range(6)]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        python_command("for line in open('/dev/stdin'): print(True)"),
+        "while read -r line; do echo +1; done",
+        "cat | while read -r line; do echo true; done",
+        python_command("import sys\nfor two in zip(sys.stdin, sys.stdin): print('1\\n1e0')"),
+    ],
+)
+def test_a_command_may_read_and_write_in_any_usual_way(talkers, command):
+    assert scores(talkers[0], sums(4), reward_command=command)["reward"] == 1
+
+
+def test_a_records_own_fields_are_kept(talkers):
+    own = {"text": "a", "completion": "b", "reward": "c", "record_reward": "d"}
+    code = "import json, sys\nfor s in sys.stdin: print(json.loads(s)['record_completion'] == 'b')"
+    keys = {"reward_command": python_command(code), "replies": "kept.jsonl"}
+    assert scores(talkers[0], [sums(1)[0] | own], **keys)["reward"] == 1
+    (kept,) = read_records("kept.jsonl")
+    names = ["text", "record_completion", "record_record_reward", "record_reward", "reward"]
+    assert [kept[name] for name in names] == [*"abcd", 1]
+
+    keys |= {"reward_command": "exit 3", "replies": "unscored.jsonl", "data": "records.jsonl"}
+    refused("status 3", "eval", status=1, m=talkers[0], task="generate", max_new_tokens=8, **keys)
+    assert read_records("unscored.jsonl") == [kept | {"reward": None}]
+
+
+def test_runs_are_compared_only_on_the_same_prompts_and_rules(grpo):
+    records = [{"prompt": s["prompt"], "gold": s["answer"]} for s in sums(8)]
+    keys = grpo | {"reward": "number", "answer_field": "gold", "max_iters": 1, "val_fraction": 0.25}
+    write_records("records.jsonl", records)
+    run("train", **keys)
+    assert row("eval", m="out", task="generate", reward="exact")["examples"] == 2
+    refused("no field 'answer'", "eval", m="out", task="generate", answer_field="answer")
+    run("train", **keys | {"out_dir": "short", "max_new_tokens": 2})
+    refused("different rules", "eval", "-m", "out", "-m", "short", task="generate")
+    assert len(rows("eval", "-m", "out", "-m", "short", task="generate", max_new_tokens=2)) == 2
+    run("train", **keys | {"out_dir": "more", "val_fraction": 0.5})
+    refused("different text", "eval", "-m", "out", "-m", "more", task="generate")
