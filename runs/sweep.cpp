@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "framework/core/reporting.h"
+#include "framework/io/json.h"
 #include "runs/generating/text_generator.h"
 #include "runs/sweeps/earlier_run.h"
 #include "runs/sweeps/results.h"
@@ -64,6 +65,16 @@ void write_samples(const SweepRun& run, Outcome& outcome) {
                          fmt::join(outcome.samples, kSampleSeparator)));
 }
 
+/// A plan knows only how long the replies may be.
+int64_t tokens_in_rollouts(const fs::path& folder) {
+  int64_t tokens = 0;
+  for_each_json_line(folder / "rollouts.jsonl", [&](const Json& reply) {
+    tokens += std::ssize(reply["prompt_ids"].items()) + std::ssize(reply["ids"].items());
+    return true;
+  });
+  return tokens;
+}
+
 void carry_out(const SweepRun& run, DataLoader& loader) {
   const TrainConfig& config = run.plan.config;
   FolderLock lock(config.out_dir);
@@ -96,9 +107,11 @@ void carry_out(const SweepRun& run, DataLoader& loader) {
     const Stopwatch watch;
     lock.acquire();  // Here and below, the name may have passed to another folder.
     write_samples(run, outcome);
-    outcome.tokens_per_s = static_cast<double>(state.step) *
-                           static_cast<double>(plan.tokens_per_update()) / state.step_seconds;
     outcome.seconds = state.seconds + watch.seconds();
+    if (plan.prompts) outcome.drawn_tokens = tokens_in_rollouts(config.out_dir);
+    const int64_t tokens =
+        plan.prompts ? outcome.drawn_tokens : state.step * plan.tokens_per_update();
+    outcome.tokens_per_s = static_cast<double>(tokens) / state.step_seconds;
   } catch (const Diverged& error) {
     outcome = {Outcome::kDiverged, error.what(), outcome.device};
   } catch (const OutOfMemory& error) {

@@ -22,6 +22,8 @@ struct SweepRow {
   /// The two losses again. They exist only where the runs' tokenizers differ.
   double bits_per_byte = 0, best_bits_per_byte = 0;
   int64_t active_parameters = 0;  ///< Without the experts that a token does not go through.
+  /// On held-out data, at the end and for `best/`: GRPO's reward, and DPO's reward accuracy.
+  double val_reward = 0, best_val_reward = 0, val_reward_accuracy = 0, best_val_reward_accuracy = 0;
 };
 
 struct SweepResults {

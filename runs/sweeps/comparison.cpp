@@ -23,6 +23,38 @@ std::optional<double> finite_number(const std::string& text) {
   return number;
 }
 
+bool all_have(const std::vector<RunResult>& results, std::string_view objective) {
+  return std::ranges::all_of(results, [&](const RunResult& r) {
+    return r.run->plan.config.objective.description().starts_with(objective);
+  });
+}
+
+/// DPO's keys scale its loss, so where they differ, only its accuracy compares.
+bool needs_accuracy(const std::vector<RunResult>& results) {
+  return all_have(results, "dpo") && std::ranges::any_of(results, [&](const RunResult& r) {
+           return r.formula != results[0].formula;
+         });
+}
+
+Measure measure_of(const std::vector<RunResult>& results, bool is_per_byte) {
+  if (is_per_byte)
+    return {"loss", "bits per byte",
+            "Losses are cross-entropy in bits per byte, because the runs' tokens differ"};
+  if (all_have(results, "next_token"))
+    return {"loss", "nats a token", "Losses are cross-entropy in nats a token"};
+  if (all_have(results, "grpo"))
+    return {"reward", "", "Rewards are those of greedy replies to held-out prompts", true};
+  if (needs_accuracy(results))
+    return {"reward accuracy", "",
+            "DPO's loss depends on the swept keys, so runs are compared by the reward accuracy of "
+            "their best checkpoints",
+            true};
+  if (all_have(results, "dpo")) return {"loss", "nats a pair", "Losses are DPO's, in nats a pair"};
+  if (all_have(results, "distill"))
+    return {"loss", "nats a token", "Losses are distillation's, in nats a token"};
+  return {"loss", "", "Losses are those of each run's own objective"};
+}
+
 }  // namespace
 
 Point Variant::mean(const Figure& figure) const {
@@ -64,8 +96,12 @@ std::vector<Point> Variant::curve(std::vector<Point> History::*which) const {
   return points;
 }
 
-Comparison::Comparison(const Sweep& sweep, const std::vector<RunResult>& results)
-    : is_per_byte(sweep.mixes_tokenizers()) {
+Comparison::Comparison(const Sweep& sweep, std::vector<RunResult> of_runs)
+    : results(std::move(of_runs)),
+      is_per_byte(sweep.mixes_tokenizers()),
+      measure(measure_of(results, is_per_byte)) {
+  if (needs_accuracy(results))
+    std::ranges::transform(results, results.begin(), &RunResult::by_accuracy);
   const auto without_seed = [&](std::vector<std::string> row) {
     const auto seed = std::ranges::find(sweep.axes, "seed");
     if (seed != sweep.axes.end() && row.size() > 1)
@@ -75,7 +111,9 @@ Comparison::Comparison(const Sweep& sweep, const std::vector<RunResult>& results
   axes = without_seed(sweep.axes);
   for (const RunResult& result : results) {
     Variant own{.values = without_seed(result.run->values),
-                .units_per_nat = is_per_byte ? result.held_out.bits_per_byte(1) : 1};
+                .units_per_nat = is_per_byte       ? result.held_out.bits_per_byte(1)
+                                 : measure.is_gain ? -1
+                                                   : 1};
     own.name = name_of(own);
     const auto known = std::ranges::find(variants, own.values, &Variant::values);
     (known != variants.end() ? *known : variants.emplace_back(own)).runs.push_back(&result);
@@ -87,8 +125,7 @@ Comparison::Comparison(const Sweep& sweep, const std::vector<RunResult>& results
     });
     (peers != rankings.end() ? *peers : rankings.emplace_back()).push_back(&variant);
   }
-  for (auto& ranking : rankings)
-    std::ranges::stable_sort(ranking, {}, [](const Variant* v) { return v->best().y; });
+  for (auto& ranking : rankings) std::ranges::stable_sort(ranking, {}, &Variant::cost);
 }
 
 std::string Comparison::name_of(const Variant& variant, size_t except) const {

@@ -69,6 +69,8 @@ Settings settings_to_go_on(const SweepRun& run, const Outcome& earlier) {
   Settings settings = run.settings;
   settings.push_back({"resume", {"auto"}});
   if (last_state(run.plan.config.out_dir)) settings.push_back({"base_model", {base_of(run)}});
+  if (const ObjectiveSpec& objective = run.plan.config.objective; !objective.frozen_name().empty())
+    settings.push_back({objective.frozen_key(), {objective.frozen_name()}});  // It may have moved.
   // A schedule that has ended at a rate of 0 would teach nothing more, so it is stretched.
   if (earlier.extended_from > 0 && run.plan.config.min_lr == 0 && !is_given(run, "lr_decay_iters"))
     settings.push_back({"lr_decay_iters", {}});
@@ -95,10 +97,14 @@ void check_earlier_run(const SweepRun& run) {
   std::string first_weights = earlier.model_fingerprint;
   if (first_weights.empty())
     first_weights = last_state(config.out_dir).value_or(RunState()).first_weights;
+  const std::string frozen_weights =
+      plan.frozen.weights ? last_state(config.out_dir).value_or(RunState()).frozen_weights : "";
   const bool grows = is_extended(run);
   const bool is_timed = !config.max_iters;
   const auto matters = [&](const Option& key) {
-    if (key.name == "checkpoint_interval" || names_data(key.name)) return false;
+    if (key.name == "checkpoint_interval" || key.name == "reward_timeout" || names_data(key.name))
+      return false;
+    if (key.name == config.objective.frozen_key() && !frozen_weights.empty()) return false;
     if (key.name == "init_from" && config.starts_from_model() && !first_weights.empty())
       return false;  // A model is known by its content.
     // These follow from the length, and the next two only bound the memory.
@@ -119,6 +125,9 @@ void check_earlier_run(const SweepRun& run) {
   if (!first_weights.empty() && !plan.model.has_fingerprint(first_weights))
     refuse("the model {} has changed since the run in {} began from it; {}", config.init_from,
            config.out_dir, kCure);
+  if (!frozen_weights.empty() && !plan.frozen.has_fingerprint(frozen_weights))
+    refuse("the {} {} is not that of the run in {}; {}", config.objective.frozen_key(),
+           plan.frozen.name, config.out_dir, kCure);
 }
 
 }  // namespace backspool

@@ -112,12 +112,20 @@ Sweep::Sweep(const fs::path& file, const Settings& overrides, DataLoader& loader
     own.seed = sample.seed.value_or(run.plan.config.seed);
     run.sampling = request_in_run(own, run.plan);
   }
+  for (const Setting& list : swept) {
+    const auto uses = [&](const SweepRun& run) {
+      return run.plan.config.objective.uses(canonical_key(list.key));
+    };
+    if (list.values.size() == 1 || std::ranges::any_of(runs, uses)) continue;
+    refuse("{}no run uses {}, so all its values would give one result; remove it from the sweep",
+           list.place, list.key);
+  }
 }
 
 bool Sweep::mixes_tokenizers() const {
   std::set<uint64_t> fingerprints;
   for (const SweepRun& run : runs) {
-    if (!run.plan.model.tokenizer) return false;
+    if (!run.plan.model.tokenizer || !run.plan.config.objective.is_next_token()) return false;
     fingerprints.insert(run.plan.model.tokenizer->fingerprint());
   }
   return fingerprints.size() > 1;

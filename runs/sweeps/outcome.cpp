@@ -15,6 +15,7 @@ Outcome Outcome::read(const fs::path& run_dir) {
   outcome.model_fingerprint = json["model_fingerprint"].string("");
   outcome.sampling_fingerprint = json["sampling_fingerprint"].string("");
   outcome.extended_from = json["extended_from"].integer(0, INT64_MAX, 0);
+  outcome.drawn_tokens = json["drawn_tokens"].integer(0, INT64_MAX, 0);
   return outcome;
 }
 
@@ -28,7 +29,8 @@ void Outcome::write(const fs::path& run_dir) const {
                                          {"data_fingerprint", data_fingerprint},
                                          {"model_fingerprint", model_fingerprint},
                                          {"sampling_fingerprint", sampling_fingerprint},
-                                         {"extended_from", extended_from}}));
+                                         {"extended_from", extended_from},
+                                         {"drawn_tokens", drawn_tokens}}));
 }
 
 }  // namespace backspool

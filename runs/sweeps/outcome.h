@@ -20,6 +20,7 @@ struct Outcome {
   std::vector<std::string> samples;
   std::string data_fingerprint, model_fingerprint, sampling_fingerprint;
   int64_t extended_from = 0;  ///< The length that it was first planned for, if it has outgrown it.
+  int64_t drawn_tokens = 0;   ///< Of its own replies with their prompts, if it learns from those.
 
   static Outcome read(const fs::path& run_dir);
   void write(const fs::path& run_dir) const;

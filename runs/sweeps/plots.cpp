@@ -9,9 +9,16 @@ namespace {
 
 using Style = Series::Style;
 
-std::string loss_label(const Comparison& all) {
-  return fmt::format("Validation loss ({})", all.unit());
+std::string capitalised(std::string word) {
+  word[0] = static_cast<char>(std::toupper(word[0]));
+  return word;
 }
+
+std::string label_of(const Measure& measure) {
+  return measure.unit.empty() ? measure.name : fmt::format("{} ({})", measure.name, measure.unit);
+}
+
+std::string loss_label(const Comparison& all) { return "Validation " + label_of(all.measure); }
 
 /// A variant's series, in the same colour on every plot. Where colours would run out, only the
 /// best few have a colour and a name.
@@ -19,7 +26,7 @@ Series series_for(const Comparison& all, const Variant& variant, Style style) {
   if (all.variants.size() <= Series::kColors)
     return {variant.name, {}, static_cast<size_t>(&variant - all.variants.data()), style};
   const auto rank = static_cast<size_t>(std::ranges::count_if(all.variants, [&](const Variant& v) {
-    return std::pair(v.best().y, &v) < std::pair(variant.best().y, &variant);
+    return std::pair(v.cost(), &v) < std::pair(variant.cost(), &variant);
   }));
   return rank < Series::kColors ? Series{variant.name, {}, rank, style}
                                 : Series{"", {}, Series::kPale, style};
@@ -29,7 +36,7 @@ Series series_for(const Comparison& all, const Variant& variant, Style style) {
 Plot curves_of(const Comparison& all, std::string title, std::string x_label,
                const Variant::Figure& per_update, bool with_training = false) {
   Plot plot{std::move(title), std::move(x_label),
-            with_training ? fmt::format("Loss ({})", all.unit()) : loss_label(all)};
+            with_training ? capitalised(label_of(all.measure)) : loss_label(all)};
   double lowest = INFINITY, highest = 0, shortest = INFINITY, longest = 0;
   for (const Variant& variant : all.variants) {
     for (const auto which : {&History::validation, &History::train}) {
@@ -59,7 +66,8 @@ Plot curves_of(const Comparison& all, std::string title, std::string x_label,
 
 /// Each combination of the other keys is a line. If those are too many, one line joins the best.
 Plot against_key(const Comparison& all, size_t axis) {
-  Plot plot{"Best loss against " + all.axes[axis], all.axes[axis], loss_label(all)};
+  Plot plot{fmt::format("Best {} against {}", all.measure.name, all.axes[axis]), all.axes[axis],
+            loss_label(all)};
   const Style style = all.number_of(all.variants[0], axis) ? Style::marked : Style::dots;
   for (const Variant& variant : all.variants) {
     const std::string& value = variant.values[axis];
@@ -78,7 +86,8 @@ Plot against_key(const Comparison& all, size_t axis) {
     Series best{"the best over the other keys", plot.series[0].points, 0, style};
     for (Series& line : plot.series) {
       for (size_t i = 0; i < line.points.size(); ++i) {
-        if (std::isnan(best.points[i].y) || line.points[i].y < best.points[i].y)
+        const double own = line.points[i].y, known = best.points[i].y;
+        if (std::isnan(known) || (all.measure.is_gain ? own > known : own < known))
           best.points[i] = line.points[i];
       }
       line.name.clear();
@@ -93,7 +102,7 @@ Plot against_key(const Comparison& all, size_t axis) {
 }
 
 Plot against_size(const Comparison& all) {
-  Plot plot{"Best loss against size", "Parameters", loss_label(all), {}, true};
+  Plot plot{"Best " + all.measure.name + " against size", "Parameters", loss_label(all), {}, true};
   for (const Variant& variant : all.variants) {
     Series& dot = plot.series.emplace_back(series_for(all, variant, Style::dots));
     dot.points.emplace_back(variant.best()).x = static_cast<double>(variant.runs[0]->parameters);
@@ -104,7 +113,11 @@ Plot against_size(const Comparison& all) {
 }  // namespace
 
 std::vector<std::pair<std::string, Plot>> plots_of(const Comparison& comparison) {
-  const auto tokens = [](const RunResult& r) { return static_cast<double>(r.tokens_per_update); };
+  const auto tokens = [](const RunResult& r) {
+    return static_cast<double>(r.tokens) / static_cast<double>(std::max<int64_t>(r.steps, 1));
+  };
+  const std::string name = capitalised(comparison.measure.name);
+  const bool has_training = !comparison.measure.is_gain;
   const auto flops = [&](const RunResult& r) { return tokens(r) * r.flops_per_token; };
   const auto seconds = [&](const RunResult& r) { return tokens(r) / r.outcome.tokens_per_s; };
   std::vector<std::pair<std::string, Plot>> plots;
@@ -117,14 +130,17 @@ std::vector<std::pair<std::string, Plot>> plots_of(const Comparison& comparison)
   }
   plots.insert(
       plots.end(),
-      {{"curves.svg", curves_of(
-                          comparison, "Loss curves: validation, and dashed, training", "Updates",
-                          [](const RunResult&) { return 1.0; }, true)},
-       {"loss_by_tokens.svg", curves_of(comparison, "Loss against tokens", "Tokens seen", tokens)},
+      {{"curves.svg",
+        curves_of(
+            comparison,
+            name + (has_training ? " curves: validation, and dashed, training" : " curves"),
+            "Updates", [](const RunResult&) { return 1.0; }, has_training)},
+       {"loss_by_tokens.svg",
+        curves_of(comparison, name + " against tokens", "Tokens seen", tokens)},
        {"loss_by_compute.svg",
-        curves_of(comparison, "Loss against compute", "Training compute (FLOPs)", flops)},
+        curves_of(comparison, name + " against compute", "Training compute (FLOPs)", flops)},
        {"loss_by_seconds.svg",
-        curves_of(comparison, "Loss against time", "Seconds of updates", seconds)}});
+        curves_of(comparison, name + " against time", "Seconds of updates", seconds)}});
   return plots;
 }
 

@@ -29,9 +29,7 @@ std::string with_unit(const std::string& number, std::string_view noun) {
   return fmt::format("{} {}{}", number, noun, number == "1" ? "" : "s");
 }
 
-double tokens_seen(const RunResult& r) {
-  return static_cast<double>(r.steps * r.tokens_per_update);
-}
+double tokens_seen(const RunResult& r) { return static_cast<double>(r.tokens); }
 
 bool overfits(const RunResult& r) {
   const auto then = std::ranges::find(r.history.train, r.best.x, &Point::x);
@@ -42,7 +40,7 @@ bool overfits(const RunResult& r) {
 class Report {
  public:
   Report(const Sweep& sweep, const std::vector<RunResult>& results)
-      : sweep_(sweep), results_(results), all_(sweep, results) {}
+      : sweep_(sweep), all_(sweep, results), results_(all_.results) {}
 
   Document write() const {
     Document document(
@@ -121,8 +119,8 @@ class Report {
     if (seen.size() == 1)
       text += fmt::format(". {} saw {} tokens", results_.size() > 1 ? "Each" : "It",
                           shown_count(*seen.begin()));
-    text += fmt::format(". Losses are cross-entropy in {}{}; lower is better.", all_.unit(),
-                        all_.is_per_byte ? ", because the runs' tokens differ" : "");
+    text += fmt::format(". {}; {} is better.", all_.measure.meaning,
+                        all_.measure.is_gain ? "higher" : "lower");
     if (all_.variants.size() < results_.size())
       text += " Figures are means over seeds, ± their standard deviation.";
     return text;
@@ -156,14 +154,21 @@ class Report {
     }
     if (shared("optimizer") == "muon" && !shared("muon_lr").empty())
       fixed.push_back("muon_lr " + shared("muon_lr"));
+    const ObjectiveSpec& objective = sweep_.runs[0].plan.config.objective;
+    for (const char* key : {"objective", "dpo_beta", "sft_weight", "distill_temperature",
+                            "num_generations", "max_new_tokens", "temperature", "kl_beta"}) {
+      if (!objective.is_next_token() && objective.uses(key) && !shared(key).empty())
+        fixed.push_back(fmt::format("{} {}", key, shared(key)));
+    }
     std::set<std::string> devices;
     for (const RunResult& result : results_) devices.insert(result.outcome.device);
     return fmt::format(
         "All runs share {}. Each run's config.yaml has every key. They ran on {}. Tokens/s and the "
         "plot against time count the updates alone; the table's time also has evaluations, "
         "checkpoints and samples. Compute is 6 operations for each weight and token, plus "
-        "attention. A curve with several evaluations begins at the first after an update.",
-        fmt::join(fixed, ", "), fmt::join(devices, " and "));
+        "attention{}. A curve with several evaluations begins at the first after an update.",
+        fmt::join(fixed, ", "), fmt::join(devices, " and "),
+        objective.is_next_token() ? "" : ", without drawing replies or any second model");
   }
 
   static std::string size_of_model(const RunResult& run) {
@@ -173,7 +178,7 @@ class Report {
   }
 
   Table table() const {
-    const std::string loss = all_.is_per_byte ? "bits per byte" : "loss";
+    const std::string loss = all_.is_per_byte ? "bits per byte" : all_.measure.name;
     Table rows = {all_.axes};
     rows[0].insert(rows[0].end(),
                    {"Parameters", "Tokens seen", "Training " + loss, "Validation " + loss,
@@ -191,20 +196,26 @@ class Report {
                   shown({.y = v.mean([](const RunResult& r) { return r.outcome.seconds; }).y}, 1),
                   fmt::to_string(fmt::join(statuses, ", "))});
     }
+    if (all_.measure.is_gain) {  // It has no figure for the training data.
+      for (auto& row : rows) row.erase(row.begin() + std::ssize(all_.axes) + 2);
+    }
     return rows;
   }
 
   /// Whether seeds could account for the winner's lead: two runs differ by the root of the sum of
   /// their variances.
   static std::string margin_of(const std::vector<const Variant*>& ranking) {
+    if (ranking[1]->cost() == ranking[0]->cost())
+      return fmt::format("It ties with {}, so the sweep does not tell them apart.",
+                         ranking[1]->name);
     const Point best = ranking[0]->best();
     std::vector<std::string> close;
     for (const Variant* rival : std::span(ranking).subspan(1)) {
-      if (rival->best().y - best.y <= std::hypot(best.spread, rival->best().spread))
+      if (rival->cost() - ranking[0]->cost() <= std::hypot(best.spread, rival->best().spread))
         close.push_back(rival->name);
     }
-    const std::string lead =
-        fmt::format("Its lead over {} is {:.3f}", ranking[1]->name, ranking[1]->best().y - best.y);
+    const std::string lead = fmt::format("Its lead over {} is {:.3f}", ranking[1]->name,
+                                         ranking[1]->cost() - ranking[0]->cost());
     if (ranking[0]->runs.size() == 1)
       return lead + ", from one seed each. Sweep seed as well to tell that from chance.";
     if (close.empty()) return lead + ", which is more than seeds differ by.";
@@ -221,7 +232,7 @@ class Report {
   std::string edge_of(const std::vector<const Variant*>& ranking, size_t axis) const {
     const Variant& winner = *ranking[0];
     const std::optional<double> own = all_.number_of(winner, axis);
-    if (!own) return "";
+    if (!own || (ranking.size() > 1 && ranking[1]->cost() == winner.cost())) return "";
     bool has_lower = false, has_higher = false;
     for (const Variant& rival : all_.variants) {
       if (!rival.runs[0]->compares_with(*winner.runs[0])) continue;
@@ -237,16 +248,40 @@ class Report {
                        key.name, winner.values[axis], has_lower ? "larger" : "smaller");
   }
 
+  std::string keys_that_change_formula() const {
+    std::set<std::string> keys;
+    for (const RunResult& r : results_) {
+      for (const auto& [key, value] : r.formula) {
+        const auto first = results_[0].formula.find(key);
+        if (first != results_[0].formula.end() && first->second != value) keys.insert(key);
+      }
+    }
+    return fmt::to_string(fmt::join(keys, " and "));
+  }
+
   std::vector<std::string> verdicts() const {
     std::vector<std::string> said;
     const bool is_split = all_.rankings.size() > 1;
-    if (is_split) {
+    const std::string keys = keys_that_change_formula();
+    if (!keys.empty()) {
+      said.push_back(fmt::format(
+          "The runs differ in {}, which changes what is measured, so their figures do not compare. "
+          "Score them all in one way with `backspool eval`.",
+          keys));
+    }
+    if (is_split && (keys.empty() || !std::ranges::all_of(results_, [&](const RunResult& r) {
+                       return r.formula != results_[0].formula || r.shares_text_with(results_[0]);
+                     }))) {
       said.emplace_back(
           "The runs were validated on different text, so their losses do not compare. Give them "
           "one val_dataset, and the same keys for reading it.");
     }
     std::set<int64_t> rows;
-    for (const RunResult& r : results_) rows.insert(r.run->plan.config.evaluated_rows());
+    for (const RunResult& r : results_) {
+      const Plan& plan = r.run->plan;
+      rows.insert(std::min(plan.config.evaluated_rows(),
+                           plan.config.objective.takes_groups() ? plan.groups(true) : INT64_MAX));
+    }
     if (rows.size() > 1) {
       said.push_back(fmt::format(
           "The runs were validated on samples of {} to {} sequences, eval_iters x batch_size, so a "
@@ -255,18 +290,22 @@ class Report {
     }
     for (const auto& ranking : all_.rankings) {
       if (is_split && ranking.size() == 1) continue;
-      said.push_back(fmt::format("{} lowest validation loss, {}{}, comes from {}.",
-                                 is_split ? "On its own text, the" : "The",
+      said.push_back(fmt::format("{} {} validation {}, {}{}, comes from {}.",
+                                 !is_split      ? "The"
+                                 : keys.empty() ? "On its own text, the"
+                                                : "Among the runs that compare with it, the",
+                                 all_.measure.is_gain ? "highest" : "lowest", all_.measure.name,
                                  shown(ranking[0]->best(), 3),
                                  all_.is_per_byte ? " bits per byte" : "", ranking[0]->name));
       const ScoredText& text = ranking[0]->runs[0]->held_out;
-      if (!all_.is_per_byte && text.bytes > 0)
+      if (!all_.is_per_byte && text.bytes > 0 &&
+          ranking[0]->runs[0]->run->plan.config.objective.is_next_token())
         said.back() +=
             fmt::format(" That is {:.3f} bits per byte.", text.bits_per_byte(ranking[0]->best().y));
       const Point start = ranking[0]->mean_loss([](const RunResult& run) {
         return run.history.validation.empty() ? RunState::kNone : run.history.validation[0].y;
       });
-      if (ranking[0]->best().y > start.y) {
+      if (all_.measure.is_gain ? ranking[0]->best().y < start.y : ranking[0]->best().y > start.y) {
         said.back() +=
             fmt::format(" It started from {}, so training made it worse.", shown(start, 3));
       }
@@ -303,11 +342,11 @@ class Report {
   std::vector<std::string> findings() const {
     std::vector<std::string> said = verdicts();
     if (all_.axes[0] == "seed" && results_.size() > 1) {
-      Variant every;
+      Variant every{.units_per_nat = all_.measure.is_gain ? -1.0 : 1.0};
       for (const RunResult& r : results_) every.runs.push_back(&r);
       said.push_back(
-          fmt::format("Over all seeds, the mean validation loss is {} (standard deviation).",
-                      shown(every.mean(&RunResult::val_loss), 3)));
+          fmt::format("Over all seeds, the mean validation {} is {} (standard deviation).",
+                      all_.measure.name, shown(every.mean_loss(&RunResult::val_loss), 3)));
     }
     if (!extensions().empty()) said.push_back(extensions());
     for (const RunResult& r : results_) {
@@ -324,8 +363,8 @@ class Report {
   }
 
   const Sweep& sweep_;
-  const std::vector<RunResult>& results_;
   Comparison all_;
+  const std::vector<RunResult>& results_;
 };
 
 }  // namespace

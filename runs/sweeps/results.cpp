@@ -1,5 +1,7 @@
 #include "runs/sweeps/results.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 #include <set>
@@ -8,19 +10,41 @@
 #include "runs/sweeps/earlier_run.h"
 
 namespace backspool {
+namespace {
+
+std::map<std::string, std::string> formula_of(TrainConfig config) {
+  const Options options = config.options();
+  std::map<std::string, std::string> formula = {{"objective", config.objective.description()}};
+  for (const char* key : {"dpo_beta", "sft_weight", "teacher", "teacher_weights",
+                          "distill_temperature", "reward", "answer_field", "reward_command"}) {
+    if (config.objective.uses(key)) formula[key] = fmt::format("{}", options.at(key).values());
+  }
+  // GRPO's held-out replies are greedy, but a student's are drawn.
+  if (config.objective.name == "distill" && config.objective.draws_replies)
+    formula["temperature"] = fmt::to_string(config.objective.temperature);
+  return formula;
+}
+
+double height_at_step(const std::vector<Point>& curve, double step) {
+  const auto point = std::ranges::find(curve, step, &Point::x);
+  return point != curve.end() ? point->y : RunState::kNone;
+}
+
+}  // namespace
 
 RunResult::RunResult(const SweepRun& of, const ScoredText& validation)
     : run(&of),
       outcome(Outcome::read(of.plan.config.out_dir)),
       history(History::read(of.plan.config.out_dir)),
-      held_out(validation) {
+      held_out(validation),
+      formula(formula_of(of.plan.config)) {
   const auto model = make_decoder(of.plan.model.spec);
   const Batching batching = of.plan.config.batching();
   parameters = model->store().count();
   active_parameters = model->active_parameters();
-  tokens_per_update = of.plan.tokens_per_update();
   flops_per_token = model->training_flops_per_token(batching.length);
   if (is_finished()) steps = saved_config(of.plan.config.out_dir).max_iters.value_or(0);
+  tokens = of.plan.prompts ? outcome.drawn_tokens : steps * of.plan.tokens_per_update();
   // The model of step 0 is not saved, unless the run ends there.
   const bool skips_start = !history.validation.empty() && !(is_finished() && steps == 0);
   const auto saved =
@@ -32,6 +56,7 @@ RunResult::RunResult(const SweepRun& of, const ScoredText& validation)
 
 SweepRow RunResult::row(bool with_bits) const {
   const double bits = with_bits ? held_out.bits_per_byte(1) : RunState::kNone;
+  const bool has_reward = run->plan.config.objective.name == "grpo";
   return {.values = run->values,
           .out_dir = run->plan.config.out_dir,
           .parameters = parameters,
@@ -41,13 +66,32 @@ SweepRow RunResult::row(bool with_bits) const {
           .seconds = outcome.seconds,
           .status = outcome.status,
           .steps = steps,
-          .tokens = steps * tokens_per_update,
+          .tokens = tokens,
           .bits_per_byte = val_loss * bits,
           .best_bits_per_byte = best.y * bits,
-          .active_parameters = active_parameters};
+          .active_parameters = active_parameters,
+          .val_reward = has_reward ? 0 - val_loss : RunState::kNone,
+          .best_val_reward = has_reward ? 0 - best.y : RunState::kNone,
+          .val_reward_accuracy = is_finished() && !history.accuracies.empty()
+                                     ? history.accuracies.back().y
+                                     : RunState::kNone,
+          .best_val_reward_accuracy = height_at_step(history.accuracies, best.x)};
 }
 
-bool RunResult::compares_with(const RunResult& other) const {
+RunResult RunResult::by_accuracy() const {
+  RunResult other = *this;
+  other.formula.clear();
+  other.history.train.clear();
+  other.history.validation = history.accuracies;
+  for (Point& point : other.history.validation) point.y = 0 - point.y;
+  const SweepRow figures = row(false);
+  other.train_loss = RunState::kNone;
+  other.val_loss = 0 - figures.val_reward_accuracy;
+  other.best.y = 0 - figures.best_val_reward_accuracy;
+  return other;
+}
+
+bool RunResult::shares_text_with(const RunResult& other) const {
   if (held_out.digest == other.held_out.digest) return true;
   const Plan &own = run->plan, &theirs = other.run->plan;
   if (!own.model.tokenizer || !theirs.model.tokenizer) return false;
@@ -55,6 +99,8 @@ bool RunResult::compares_with(const RunResult& other) const {
   const bool has_same_source =
       a.val_dataset == b.val_dataset &&
       (!a.val_dataset.empty() || (a.dataset == b.dataset && a.val_fraction == b.val_fraction));
+  // Pairs and prompts are scored one by one, whatever a template makes of them.
+  if (a.objective.takes_groups()) return has_same_source && own.groups(true) == theirs.groups(true);
   return has_same_source &&
          own.model.tokenizer->fingerprint() != theirs.model.tokenizer->fingerprint();
 }
@@ -88,6 +134,18 @@ Table results_table(const SweepResults& results) {
     }
     if (has_bits)
       row.insert(row.end(), {number(r.bits_per_byte, 6), number(r.best_bits_per_byte, 6)});
+  }
+  for (const auto& [name, figure] :
+       {std::pair("val_reward", &SweepRow::val_reward),
+        std::pair("best_val_reward", &SweepRow::best_val_reward),
+        std::pair("val_reward_accuracy", &SweepRow::val_reward_accuracy),
+        std::pair("best_val_reward_accuracy", &SweepRow::best_val_reward_accuracy)}) {
+    if (std::ranges::all_of(
+            results.rows, [](double x) { return std::isnan(x); }, figure))
+      continue;
+    table[0].emplace_back(name);
+    for (size_t i = 0; i < results.rows.size(); ++i)
+      table[i + 1].push_back(number(results.rows[i].*figure, 6));
   }
   return table;
 }

@@ -1,6 +1,7 @@
 // What a sweep's runs measured, gathered from their folders.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -20,19 +21,28 @@ struct RunResult {
   bool is_finished() const { return outcome.status == Outcome::kFinished; }
   SweepRow row(bool with_bits) const;
   /// Whether their losses are on the same text, up to where a token ends.
-  bool compares_with(const RunResult& other) const;
+  bool shares_text_with(const RunResult& other) const;
+  /// The same, and they are by the same formula.
+  bool compares_with(const RunResult& other) const {
+    return formula == other.formula && shares_text_with(other);
+  }
+  /// Of DPO: the same with minus its reward accuracy as its loss, which no key scales.
+  RunResult by_accuracy() const;
 
   const SweepRun* run;
   Outcome outcome;
   History history;
   ScoredText held_out;
-  int64_t parameters, active_parameters, steps = 0, tokens_per_update;
+  /// The objective, and the keys that enter its held-out loss.
+  std::map<std::string, std::string> formula;
+  int64_t parameters, active_parameters, steps = 0, tokens = 0;
   double flops_per_token;
   double train_loss = RunState::kNone, val_loss = RunState::kNone;  ///< The last ones.
   Point best{RunState::kNone, RunState::kNone};                     ///< Of validation.
 };
 
-/// results.csv: a row for each run. Lengths and bits per byte come last, where they matter.
+/// results.csv: a row for each run. Lengths, bits per byte and rewards come last, where they
+/// matter.
 Table results_table(const SweepResults& results);
 
 Document report_on(const Sweep& sweep, const std::vector<RunResult>& results);

@@ -142,6 +142,8 @@ History History::read(const fs::path& out_dir) {
         history.train.push_back({line["step"].number(), line["train_loss"].number()});
       if (line["val_loss"])
         history.validation.push_back({line["step"].number(), line["val_loss"].number()});
+      if (const Json accuracy = line["val_reward_accuracy"])
+        history.accuracies.push_back({line["step"].number(), accuracy.number()});
       return true;
     });
   } catch (const InputError& error) {  // A plot is no reason to stop a run.

@@ -35,6 +35,7 @@ struct History {
   std::vector<Point> batches, train, validation;
   std::vector<Point> rewards;  ///< If there are any, they are plotted in place of the losses.
   bool is_cross_entropy = true;
+  std::vector<Point> accuracies;  ///< DPO's, on held-out pairs. Only `read` gives them.
 
   static History read(const fs::path& out_dir);
   void draw(const fs::path& file) const;

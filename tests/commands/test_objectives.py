@@ -1,5 +1,6 @@
 """DPO, distillation and GRPO in every way that a run can be carried out, and their data."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -23,6 +24,7 @@ from program import (
     mpirun,
     refused,
     row,
+    rows,
     run,
     shared,
     stand_in_cards,
@@ -54,6 +56,14 @@ def keys_of(talkers):
 def figures(out_dir):
     lines = read_records(f"{out_dir}/metrics.jsonl")
     return [{key: value for key, value in line.items() if key != "tokens_per_s"} for line in lines]
+
+
+def write_table(name, records):
+    with open(name, "w", newline="") as file:
+        table = csv.DictWriter(file, records[0])
+        table.writeheader()
+        table.writerows(records)
+    return name
 
 
 def check_alike(out_dir, other):
@@ -184,6 +194,10 @@ def test_every_spelling_of_a_pair_is_the_same(keys_of):
             {"prompt": "x", "chosen": [ask, good], "rejected": [ask, bad], "messages": [ask, good]},
             {"conversations": [{"from": "human", "value": p["prompt"]}], **told},
             {"instruction": p["prompt"], "input": "", "output": "x", **told},
+            {"input": p["prompt"], "chosen": p["chosen"], "rejected": p["rejected"]},
+            {"messages": [ask, good], "chosen": p["chosen"], "rejected": p["rejected"]},
+            {"messages": [ask, good], "chosen": [good], "rejected": [bad]},
+            {"prompt": [ask], "chosen": [ask, good], "rejected": [ask, bad]},
             {
                 "input": {"messages": [ask]},
                 "preferred_output": [good],
@@ -196,7 +210,74 @@ def test_every_spelling_of_a_pair_is_the_same(keys_of):
         write_records("data.jsonl", records)
         run("train", **keys)
         found.add(Path("out/last/reference.json").read_text())
+        cells = [
+            {k: v if isinstance(v, str) else json.dumps(v) for k, v in r.items()} for r in records
+        ]
+        run("train", **keys | {"dataset": write_table("data.csv", cells)})
+        found.add(Path("out/last/reference.json").read_text())
     assert len(found) == 1
+
+
+def test_a_pairs_prompt_is_whole_and_is_not_learnt(keys_of):
+    system, hello = {"role": "system", "content": "s"}, assistant("hi")
+    ask, good, bad = user("1"), assistant("yes"), assistant("no")
+    keys = keys_of("dpo", max_iters=0, eval_interval=0, overwrite=True)
+
+    def shown(**record):
+        write_records("data.jsonl", [record] * 4)
+        return next(line for line in run("train", **keys).err.splitlines() if "⟦" in line)
+
+    for start, before in [([system, ask], [ask]), ([hello, ask], [hello, ask])]:
+        whole = shown(chosen=[*start, good], rejected=[*start, bad])
+        for prompt in (start, start[:1]):
+            assert shown(prompt=prompt, chosen=[*before, good], rejected=[*before, bad]) == whole
+    assert shown(instruction="1", history=[["2", "so"]], chosen="yes", rejected="no") == shown(
+        prompt=[user("2"), assistant("so"), ask], chosen="yes", rejected="no"
+    )
+    people = json.dumps([{"role": "cook"}])
+    assert "cook" in shown(prompt="1", chosen=people, rejected="no")
+
+    write_records("data.jsonl", [{"task": "1", "chosen": "yes", "rejected": "no"}] * 4)
+    refused(["no prompt", "prompt_field", "'task'"], "train", **keys)
+    table = write_table("data.csv", [{"chosen": [ask, good], "rejected": [ask, bad]}] * 4)
+    refused("as Python prints them", "train", **keys | {"dataset": table})
+
+
+def test_labels_for_kto_are_refused_in_any_spelling(keys_of):
+    keys, reply = keys_of("dpo", max_iters=1), {"prompt": "1", "completion": "2"}
+    chat = {"messages": [user("1"), assistant("2")]}
+    for record, labels in [(reply, [1, 0]), (reply, ["True", "False"]), (chat, [True, False])]:
+        write_records("data.jsonl", [record | {"label": label} for label in labels] * 2)
+        refused(["jsonl:1", "KTO"], "train", **keys)
+    write_records("data.jsonl", [reply | {"label": label} for label in range(4)])
+    run("train", **keys)
+
+
+def test_a_conversation_beside_its_prompt_is_distilled_as_given(keys_of):
+    keys = keys_of("distill on text", max_iters=1)
+    write_records(
+        "data.jsonl", [s | {"messages": [user(s["prompt"]), assistant("1")]} for s in sums(8)]
+    )
+    run("train", **keys)
+    assert not Path("out/rollouts.jsonl").exists()
+
+
+def test_a_reference_on_pairs_is_held_as_the_model_is(keys_of, talkers):
+    run("train", **keys_of("dpo", lora_rank=4, weights="q4_0", max_iters=0))
+    scores = rows(
+        "eval", "-m", "out/last", "-m", talkers[0], data="data.jsonl", reference=talkers[0]
+    )
+    assert [score["reward_accuracy"] for score in scores] == [0, 0]
+
+
+def test_eval_finds_the_accuracy_that_qlora_did(keys_of, talkers):
+    """The margins are small enough for 8-bit activations to turn some of them."""
+    keys = keys_of("dpo", lora_rank=4, weights="q8_0", learning_rate=2e-5, val_fraction=0.5)
+    write_records("data.jsonl", pairs(64))
+    run("train", **keys)
+    accuracy = metrics("out", "val_reward_accuracy")[-1]
+    found = row("eval", m="out/last", reference=talkers[0])
+    assert abs(found["reward_accuracy"] - accuracy) * found["examples"] <= 1  # One may be a tie.
 
 
 def test_two_texts_share_their_start_as_a_prompt(keys_of):
@@ -255,15 +336,59 @@ def test_a_resume_refuses_another_teacher_or_other_answers(keys_of, talkers):
     refused("dataset", "train", **again)
 
 
-def test_a_sweep_over_an_objectives_keys(keys_of):
-    for job, key in [("dpo", "dpo_beta"), ("grpo", "temperature")]:
-        keys = keys_of(job, max_iters=2, out_dir=job)
-        lines = [f"{name}: {json.dumps(str(value))}" for name, value in keys.items()]
-        lines += [f"sweep: {{{key}: [0.5, 1.5]}}", "sample: {max_new_tokens: 4}"]
-        Path("grid.yaml").write_text("\n".join(lines))
-        run("sweep", "grid.yaml")
-        assert Path(job, "results.csv").read_text().count(",ok") == 2
-        assert run("sweep", "grid.yaml").err.count("skipped") == 2
+def grid(keys, **swept):
+    lines = [f"{name}: {json.dumps(str(value))}" for name, value in keys.items()]
+    lines += [f"sweep: {json.dumps(swept)}", "sample: {max_new_tokens: 4}"]
+    Path("grid.yaml").write_text("\n".join(lines))
+    return "grid.yaml"
+
+
+def test_a_sweep_of_grpo_ranks_by_reward(keys_of):
+    file = grid(keys_of("grpo", max_iters=2), max_new_tokens=[1, 30])
+    short, long = rows("sweep", file)
+    assert long["best_val_reward"] == metrics("out/max_new_tokens30", "val_reward")[-1]
+    assert long["best_val_reward"] > short["best_val_reward"]
+    drawn = read_records("out/max_new_tokens30/rollouts.jsonl")
+    assert long["tokens"] == sum(len(line["prompt_ids"] + line["ids"]) for line in drawn)
+    report = Path("out/report.md").read_text()
+    assert (
+        f"highest validation reward, {long['val_reward']:.3f}, comes from max_new_tokens 30"
+        in report
+    )
+    assert "cross-entropy" not in report and "per byte" not in report
+    assert run("sweep", file, reward_timeout=600).err.count("skipped") == 2
+    refused("no run uses dpo_beta", "sweep", grid(keys_of("grpo"), dpo_beta=[0.1, 0.2]))
+
+
+def test_a_sweep_compares_only_what_is_measured_alike(keys_of, talkers):
+    def report(job, **swept):
+        found = rows("sweep", grid(keys_of(job, max_iters=2, overwrite=True), **swept))
+        return found, Path("out/report.md").read_text()
+
+    assert "lowest validation loss" in report("dpo", learning_rate=[1e-4, 1e-3])[1]
+    found, text = report("dpo", dpo_beta=[0.1, 1])
+    best = max(run["best_val_reward_accuracy"] for run in found)
+    assert f"highest validation reward accuracy, {best:.3f}" in text
+    for job, key, values in [
+        ("distill on text", "distill_temperature", [1, 2]),
+        ("distill on prompts", "teacher", [*map(str, talkers)]),
+        ("grpo", "reward", ["exact", "number"]),
+    ]:
+        text = report(job, **{key: values})[1]
+        assert (
+            f"differ in {key}" in text and "comes from" not in text and "different text" not in text
+        )
+
+
+def test_a_sweep_knows_its_teacher_by_its_weights(keys_of, talkers):
+    shutil.copytree(talkers[1], "teacher")
+    file = grid(keys_of("distill on text", teacher="teacher", max_iters=1), seed=[1])
+    run("sweep", file)
+    Path("teacher").rename("moved")
+    assert "from step 1" in run("sweep", file, teacher="moved", max_iters=2).err
+    shutil.rmtree("moved")
+    shutil.copytree(talkers[0], "moved")
+    refused("is not that of the run", "sweep", file, teacher="moved", max_iters=2)
 
 
 @pytest.mark.parametrize("job", ["dpo", "grpo"])
