@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "framework/chat/arrangement.h"
 #include "framework/chat/jinja/strings.h"
 #include "framework/core/reporting.h"
 #include "framework/io/text.h"
@@ -142,8 +143,8 @@ jinja::Value ChatTemplate::with_known_role(const jinja::Value& message) const {
   const std::string& role = message.find("role")->string();
   if (role == "system" || role == "user" || role == "assistant" || role == "tool") return message;
   // Every template that has tools names `function`, though not as a role.
-  if (role != "function" && (mentions("'" + role + "'") || mentions('"' + role + '"')))
-    return message;
+  const bool is_dropped = role == "function" || (role == "developer" && habits_.drops_developer);
+  if (!is_dropped && (mentions("'" + role + "'") || mentions('"' + role + '"'))) return message;
   if (!kOtherNames.contains(role)) {
     refuse("the chat template knows no role {}; messages may be of system, user, assistant or tool",
            excerpt(role));
@@ -169,6 +170,15 @@ Chat ChatTemplate::normalized(Chat chat, bool trusts_special_tokens,
   }
   for (auto& [name, value] : chat.variables) {
     if (!tokenizer_->chat_settings().tokens.contains(to_text(name))) value = as_text(value);
+  }
+  return chat;
+}
+
+Chat ChatTemplate::as_prompt(Chat chat, bool trusts_special_tokens) const {
+  chat = normalized(std::move(chat), trusts_special_tokens);
+  chat.messages = arranged_messages(std::move(chat.messages), habits_);
+  for (auto& [name, value] : chat.variables) {
+    if (name == "tools") value = arranged_tools(value, habits_);
   }
   return chat;
 }

@@ -52,6 +52,8 @@ class ChatTemplate {
   /// special token stays text unless it is trusted, and `typed` gains it.
   Chat normalized(Chat chat, bool trusts_special_tokens,
                   std::set<std::string>* typed = nullptr) const;
+  /// The same for a chat that a model is to answer, which is also arranged as the template needs.
+  Chat as_prompt(Chat chat, bool trusts_special_tokens) const;
 
   /// That of a `normalized` chat may have seams, which only `encode` removes.
   jinja::Rendering render(const Chat& chat) const;

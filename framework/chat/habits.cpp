@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "framework/chat/arrangement.h"
 #include "framework/chat/chat_template.h"
 #include "framework/chat/jinja/printing.h"
 #include "framework/core/error.h"
@@ -11,7 +12,8 @@
 namespace backspool {
 namespace {
 
-constexpr std::string_view kAsked = "Qz7asked", kReply = "Qz7reply", kNext = "Qz7next";
+constexpr std::string_view kAsked = "Qz7asked", kReply = "Qz7reply", kNext = "Qz7next",
+                           kRule = "Qz7rule";
 
 class TemplateProber {
  public:
@@ -30,8 +32,13 @@ class TemplateProber {
     habits_.turns = *two_turns + rendered({message("system", kNext), asked()}).value_or("");
     find_closings(between(*one_turn, kReply, kNext), between(*two_turns, kReply, kNext));
     find_prompt(*one_turn);
+    habits_.drops_developer = !shows(rendered({message("developer", kNext), asked()}), kNext);
+    habits_.wants_one_system = !shows(
+        rendered({message("system", kAsked), asked(), reply(), message("system", kNext), asked()}),
+        kNext);
     if (format_.mentions("tool_calls")) find_form_of_calls();
     find_reasoning_field();
+    if (format_.mentions("tool_calls")) find_form_of_loops();
   } catch (const InputError&) {  // The tokenizer lacks a character, and will say so.
     return;
   }
@@ -147,6 +154,46 @@ class TemplateProber {
         return;
       }
     }
+  }
+
+  /// A reply that has `count` calls, and then their results, arranged by the habits so far.
+  std::optional<std::string> rendered_loop(int count, std::string_view id,
+                                           const jinja::Value& step = call()) const {
+    jinja::List calls, messages = {message("system", kRule), asked(), {}};
+    for (int i = 0; i < count; ++i) {
+      const std::string own = fmt::format("{}{}", id, i);
+      const jinja::Entries function = {{"name", fmt::format("Qz7name{}", i)},
+                                       {"arguments", jinja::Entries{{"key", "a"}}}};
+      calls.emplace_back(jinja::Entries{{"id", own}, {"type", "function"}, {"function", function}});
+      messages.push_back(with_field(message("tool", kNext), "tool_call_id", own));
+    }
+    messages[2] = with_field(step, "tool_calls", calls);
+    return rendered(arranged_messages(std::move(messages), habits_), true);
+  }
+
+  void find_form_of_loops() {
+    constexpr std::string_view kId = "Qz7idabc";
+    const auto plain = rendered_loop(1, kId);
+    if (!plain || !shows(plain, "Qz7name0")) return;
+    habits_.drops_system_in_loops = !shows(plain, kRule);
+    habits_.wants_short_ids = !rendered_loop(1, "call_Qz7idabc");
+    habits_.wants_one_call = !shows(rendered_loop(2, kId), "Qz7name1");
+    const auto apart = rendered_loop(1, kId);
+    habits_.wants_results_in_reply = true;  // On trial.
+    const auto within = rendered_loop(1, kId);
+    habits_.wants_results_in_reply = shows(within, kNext) && within != apart;
+    if (const std::string& field = habits_.reasoning_field; !field.empty()) {
+      const auto text = rendered_loop(1, kId, with_field(reply(), field, "Qz7thought"));
+      habits_.wants_text_as_reasoning =
+          !text || shows(text->substr(std::min(text->find(kNext), text->size())), kReply);
+    }
+    const size_t name = plain->find("Qz7name0"), start = plain->rfind('>', name) + 1;
+    const std::string word = plain->substr(start, plain->find('<', name) - start);
+    if (word.ends_with("Qz7name0:0") && shows(plain, kId))
+      habits_.id_form = replaced(word, "Qz7name0:0", "{name}:{place}");
+    jinja::put(variables_, "tools",
+               jinja::Value::from_json(R"([{"type": "function", "function": {"name": "tool"}}])"));
+    habits_.wants_whole_tools = !rendered({asked()}, true);
   }
 
   const ChatTemplate& format_;

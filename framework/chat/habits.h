@@ -35,6 +35,18 @@ struct TemplateHabits {
   std::string reasoning_field;  ///< Empty if it reads none.
   bool wants_arguments_as_text = false;
   bool wants_null_beside_calls = false;  ///< In place of an empty content.
+  bool drops_developer = false;          ///< The role, even if it names it.
+
+  // For `arrangement.h`.
+  bool drops_system_in_loops = false;   ///< It writes that turn only within a last one of the user.
+  bool wants_one_system = false;        ///< It drops or refuses any but a first system turn.
+  bool wants_whole_tools = false;       ///< Each with a description and parameters.
+  bool wants_one_call = false;          ///< In each message.
+  bool wants_results_in_reply = false;  ///< As its `tool_responses`.
+  bool wants_text_as_reasoning = false;  ///< Beside calls, it refuses or misplaces a text.
+  bool wants_short_ids = false;          ///< Of nine characters.
+  /// With `{name}` and `{place}`, if it makes up a call's id but prints its result's as it is.
+  std::string id_form;
 };
 
 }  // namespace backspool

@@ -82,10 +82,9 @@ jinja::Value with_plain_content(const jinja::Value& message, const std::string& 
   if (refusal != nullptr && refusal->is(Kind::string) &&
       (content == nullptr || !content->is_true()))
     return with_field(message, "content", *refusal);
-  if (content == nullptr) {
-    if (message.find("tool_calls") == nullptr) refuse("{} has no content; give it a text", name);
+  if (message.find("tool_calls") != nullptr && (content == nullptr || *content == jinja::List()))
     return with_field(message, "content", "");
-  }
+  if (content == nullptr) refuse("{} has no content; give it a text", name);
   if (const auto text = joined_parts(*content); text && content->is_true())
     return with_field(message, "content", *text);
   if (!has_role(message, "tool") && !content->is(Kind::string)) {

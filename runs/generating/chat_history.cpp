@@ -51,7 +51,7 @@ std::optional<GenerationRequest> ChatHistory::ask(const std::string& message) {
   const auto length_from = [&](size_t first) {
     const ChatTemplate& format = maker_.chat_template();
     return std::ssize(
-        format.encode(format.normalized(chat_from(first), options_.trusts_special_tokens)));
+        format.encode(format.as_prompt(chat_from(first), options_.trusts_special_tokens)));
   };
   if (const int64_t alone = length_from(turns.size() - 1); alone >= context_)
     refuse("the message takes {} tokens, and the context has {}; shorten it", alone, context_);

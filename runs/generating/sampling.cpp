@@ -215,7 +215,7 @@ GenerationRequest RequestMaker::from_chat(const SampleOptions& options, Chat cha
   }
   options.reply.add_variables(chat);
   const jinja::Entries variables = chat.variables;
-  chat = chat_template().normalized(std::move(chat), options.trusts_special_tokens);
+  chat = chat_template().as_prompt(std::move(chat), options.trusts_special_tokens);
   GenerationRequest reply =
       request(options, chat_template().encode(chat), chat_template().end_of_turn());
   reply.starts_text = chat.add_generation_prompt;
