@@ -28,6 +28,8 @@ constexpr size_t kMostUnsent = 64 << 20;
 /// Closing a socket with unread input resets it, and the client may then lose the last response. So
 /// it has this long to close first.
 constexpr double kLingerSeconds = 3;
+/// Slow work may go on for this long once the server drains.
+constexpr double kGraceSeconds = 5;
 /// What the log calls a request whose header has not been read.
 constexpr const char* kUnknownRoute = "a request";
 
@@ -39,6 +41,7 @@ struct HttpServer::Network {
   void sweep();
 
   asio::io_context context{1};
+  std::stop_source slow_stop;
   asio::thread_pool workers{kWorkers}, slow_workers{kSlowWorkers};
   Tcp::acceptor acceptor{context};
   asio::steady_timer timer{context};
@@ -49,6 +52,7 @@ struct HttpServer::Network {
   HttpStats stats;
   bool is_accepting = false;
   Task on_drained;
+  Stopwatch draining;
 };
 
 /// It goes on reading while it answers, since that is how it learns that the client has left.
@@ -267,6 +271,7 @@ void HttpServer::Network::sweep() {
     const std::shared_ptr<Connection> connection = *next++;
     connection->check_time();
   }
+  if (on_drained && draining.seconds() > kGraceSeconds) slow_stop.request_stop();
   if (on_drained && connections.empty()) std::exchange(on_drained, nullptr)();
   accept();
   timer.expires_after(std::chrono::milliseconds(100));
@@ -316,6 +321,7 @@ std::shared_ptr<void> HttpServer::start(HttpHandler& handler) {
   return {nullptr, [this, thread](void* /*none*/) {
             post([this] { network_->context.stop(); });  // After what has been posted so far.
             thread->join();
+            network_->slow_stop.request_stop();
             for (asio::thread_pool* pool : {&network_->workers, &network_->slow_workers}) {
               pool->stop();
               pool->join();
@@ -328,6 +334,7 @@ void HttpServer::drain(Task on_drained) {
     ErrorCode ignored;
     network_->acceptor.close(ignored);
     network_->on_drained = on_drained;
+    network_->draining = {};
   });
 }
 
@@ -336,7 +343,9 @@ void HttpServer::post(Task task) { asio::post(network_->context, std::move(task)
 void HttpServer::offload(std::shared_ptr<Responder> responder, std::function<Task()> work,
                          Pace pace) {
   asio::thread_pool& pool = pace == Pace::slow ? network_->slow_workers : network_->workers;
-  asio::post(pool, [this, responder = std::move(responder), work = std::move(work)] {
+  asio::post(pool, [this, responder = std::move(responder), work = std::move(work), pace] {
+    const ControlScope scope(
+        {.stop = pace == Pace::slow ? network_->slow_stop.get_token() : std::stop_token()});
     Task then;
     try {
       then = work();

@@ -60,7 +60,8 @@ class HttpServer {
 
   /// From any thread: runs `task` on the network's.
   void post(Task task);
-  /// What may take seconds has workers of its own, so that it holds up nothing else.
+  /// What may take seconds has workers of its own, so that it holds up nothing else. It is asked to
+  /// stop a few seconds after `drain`, and when serving ends.
   enum class Pace : uint8_t { quick, slow };
   /// Runs `work` on a worker, and then the task that it returns on the network's thread. What
   /// either throws becomes the response.

@@ -185,13 +185,13 @@ void Routes::check_host(std::string_view host) const {
 void Routes::handle(HttpRequest request, const std::shared_ptr<Responder>& responder) {
   if (request.method != "POST") return responder->respond(get(request.path));
   // Bodies whose clients have left would otherwise pile up before the workers.
-  const auto has_left = std::make_shared<std::atomic<bool>>(false);
-  responder->on_abandoned([has_left] { *has_left = true; });
-  http_.offload(responder,
-                [this, request = std::move(request), responder, has_left, age = Stopwatch()] {
-                  const std::shared_ptr<void> trimming = trimming_after(request.body);
-                  return *has_left ? Task([] {}) : post(request, responder, age, has_left);
-                });
+  std::stop_source client;
+  responder->on_abandoned([client]() mutable { client.request_stop(); });
+  http_.offload(responder, [this, request = std::move(request), responder,
+                            leaving = client.get_token(), age = Stopwatch()] {
+    const std::shared_ptr<void> trimming = trimming_after(request.body);
+    return leaving.stop_requested() ? Task([] {}) : post(request, responder, age, leaving);
+  });
 }
 
 HttpResponse Routes::get(const std::string& path) const {
@@ -215,7 +215,7 @@ HttpResponse Routes::get(const std::string& path) const {
 }
 
 Task Routes::post(const HttpRequest& request, const std::shared_ptr<Responder>& responder,
-                  Stopwatch age, const std::shared_ptr<std::atomic<bool>>& has_left) {
+                  Stopwatch age, const std::stop_token& leaving) {
   const int32_t adapter = models_.chosen_by(request.body);
   const ApiReader& reader = models_.readers()[adapter];
   if (request.path.starts_with("/v1/")) {
@@ -225,8 +225,9 @@ Task Routes::post(const HttpRequest& request, const std::shared_ptr<Responder>& 
     for (GenerationRequest& one : asked.requests) one.adapter = adapter;
     const bool is_ready = reader.find_compiled(asked);
     const auto prepare = [this, &reader, api = std::make_shared<ApiRequest>(std::move(asked)),
-                          responder, age, has_left]() -> Task {
-      if (*has_left) return [] {};
+                          responder, age, leaving]() -> Task {
+      const ControlScope scope({.stop = leaving});
+      check_stop();
       reader.compile(*api);
       return [job = std::make_shared<Job>(*this, reader, std::move(*api), responder, age)] {
         job->start();

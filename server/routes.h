@@ -28,7 +28,7 @@ class Routes final : public HttpHandler {
   HttpResponse get(const std::string& path) const;
   /// On a worker. Returns what is left for the network's thread.
   Task post(const HttpRequest& request, const std::shared_ptr<Responder>& responder, Stopwatch age,
-            const std::shared_ptr<std::atomic<bool>>& has_left);
+            const std::stop_token& leaving);
 
   HttpServer& http_;
   GenerationQueue& queue_;

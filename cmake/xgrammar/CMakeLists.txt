@@ -12,15 +12,29 @@ string(REPLACE "tokens_to_check.push_back(index)" "if (vocab[index].second.size(
        matcher "${matcher}")
 file(CONFIGURE OUTPUT patched_matcher.cc CONTENT "@matcher@" @ONLY)
 
+# A compilation can be stopped, on all of its threads. XGrammar's cache of whole grammars would keep
+# that as the result, so only its cache of rules stays.
+file(READ ${xgrammar}/cpp/grammar_compiler.cc compiler)
+string(REPLACE "is_root_rule]() {" "is_root_rule, stop = own_stop]() { own_stop = stop;" compiler "${compiler}")
+string(REPLACE "cache_enabled_(cache_enabled &&" "cache_enabled_(false &&" compiler "${compiler}")
+# The threads must end before their mutex does.
+set(pool "std::optional<ThreadPool> thread_pool;")
+set(mutex "std::optional<std::mutex> adaptive_token_mask_cache_mutex;")
+string(REPLACE "${pool}\n  ${mutex}" "${mutex} ${pool}" compiler "${compiler}")
+file(CONFIGURE OUTPUT patched_compiler.cc CONTENT "@compiler@" @ONLY)
+
 # It is compiled as one file.
 file(GLOB includes RELATIVE ${xgrammar} ${xgrammar}/cpp/*.cc ${xgrammar}/cpp/support/*.cc)
-list(FILTER includes EXCLUDE REGEX "json_schema_converter|lark_converter|structural_tag|grammar_matcher")
+list(FILTER includes EXCLUDE REGEX "json_schema_converter|lark_converter|structural_tag|grammar_matcher|grammar_compiler")
+list(PREPEND includes stopping.inc)
+list(APPEND includes patched_compiler.cc patched_matcher.cc no_converters.inc)
 list(TRANSFORM includes REPLACE ".+" "#include <\\0>\n")
 string(JOIN "" includes ${includes})
-file(CONFIGURE OUTPUT engine.cc CONTENT "${includes}#include \"patched_matcher.cc\"\n#include <no_converters.inc>\n")
+file(CONFIGURE OUTPUT engine.cc CONTENT "${includes}")
 
 add_library(xgrammar STATIC ${CMAKE_CURRENT_BINARY_DIR}/engine.cc)
-target_include_directories(xgrammar SYSTEM PRIVATE . ${xgrammar} ${xgrammar}/cpp ${xgrammar}/3rdparty/picojson
+target_include_directories(xgrammar SYSTEM PRIVATE . ${CMAKE_CURRENT_BINARY_DIR} ${PROJECT_SOURCE_DIR}
+                           ${xgrammar} ${xgrammar}/cpp ${xgrammar}/3rdparty/picojson
                            PUBLIC ${xgrammar}/include ${xgrammar}/3rdparty/dlpack/include)
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden UNITY_BUILD OFF

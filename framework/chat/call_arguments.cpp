@@ -1,5 +1,7 @@
 #include "framework/chat/call_arguments.h"
 
+#include <cmath>
+
 #include "framework/chat/jinja/printing.h"
 #include "framework/chat/messages.h"
 #include "framework/io/json.h"
@@ -66,7 +68,8 @@ std::optional<std::string> take_loose_value(std::string_view& text, std::string_
 
 std::string type_name_of(const jinja::Value& value) {
   if (value.is(jinja::Kind::boolean)) return "boolean";
-  if (value.is_number()) return "integer";  // A schema that allows any number has this type too.
+  // A schema that allows any number has both types.
+  if (value.is_number()) return value.real() == std::floor(value.real()) ? "integer" : "number";
   if (value.is(jinja::Kind::string)) return "string";
   return value.is_null() ? "null" : value.is(jinja::Kind::dict) ? "object" : "array";
 }
@@ -77,9 +80,8 @@ jinja::Value typed_value(std::string_view text, const std::set<std::string>* typ
   const std::optional<std::string> json = take_loose_value(rest, "");
   const jinja::Value value = json && trimmed(rest).empty() ? json_within(*json) : jinja::Value();
   if (value.is(jinja::Kind::undefined) || value.is(jinja::Kind::string)) return text;
-  const bool fits = types == nullptr || !types->contains("string") ||
-                    types->contains(type_name_of(value)) ||
-                    (value.is_number() && types->contains("number"));
+  const bool fits =
+      types == nullptr || !types->contains("string") || types->contains(type_name_of(value));
   return fits ? value : text;
 }
 
@@ -120,6 +122,10 @@ Found take_tagged(std::string_view& text, const CallForm& form, const ParameterT
 }
 
 }  // namespace
+
+std::string type_of_bare_value(std::string_view text, const std::set<std::string>& types) {
+  return type_name_of(typed_value(text, &types));
+}
 
 Found take_object(std::string_view& text, std::string_view quote, jinja::Value& object) {
   std::string_view rest = text;

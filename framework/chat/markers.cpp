@@ -51,6 +51,10 @@ std::vector<std::string_view> tags_in(std::string_view text) {
   return tags;
 }
 
+int64_t final_line_ends(std::string_view text) {
+  return std::ssize(text.substr(text.find_last_not_of('\n') + 1));
+}
+
 std::string_view head_of(std::string_view marker) {
   marker = trimmed(marker);
   const std::vector<std::string_view> tags = tags_in(marker);

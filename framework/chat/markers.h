@@ -24,6 +24,8 @@ Found take_marker(std::string_view& text, const std::vector<std::string>& marker
 std::vector<std::string_view> tags_in(std::string_view text);
 /// What a marker is known by: its first tag if it begins with one, and otherwise its first word.
 std::string_view head_of(std::string_view marker);
+/// How many line ends a text ends with.
+int64_t final_line_ends(std::string_view text);
 
 bool is_blank_character(char c);
 bool is_name_character(char c);

@@ -141,6 +141,7 @@ class FormProber {
         if (trimmed(open).empty() || trimmed(close).empty()) return;
         form_.reasoning_open = open.substr(0, open.find_last_not_of(" \n") + 1);
         form_.reasoning_close = trimmed(close);
+        form_.reasoning_gap = final_line_ends(close);
       });
     }
     // Some templates only remove reasoning from earlier replies, or ask for it in words.
@@ -149,6 +150,7 @@ class FormProber {
       if (!form_.reasoning_open.empty() || !format_.mentions(close)) continue;
       form_.reasoning_open = open;
       form_.reasoning_close = close;
+      form_.reasoning_gap = close == kThinkClose ? 2 : 0;
     }
   }
 
@@ -169,6 +171,7 @@ class FormProber {
     ending_ = rest;
     if (open.empty()) return;
     form_.text_open = {text.substr(text.find(open), text.find(kProbeSaid) - text.find(open))};
+    form_.reasoning_gap = 0;  // Any is before that marker.
     std::string& close = form_.reasoning_close;
     if (close.size() > open.size() && close.ends_with(open))
       close = std::string(trimmed(close.substr(0, close.size() - open.size())));

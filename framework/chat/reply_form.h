@@ -49,6 +49,7 @@ struct ReplyForm {
   ReplyForm(const ChatTemplate& format, const Tokenizer& tokenizer);
 
   std::string reasoning_open, reasoning_close;  ///< Empty if the model does not reason.
+  int64_t reasoning_gap = 0;                    ///< The line ends that follow its close.
   /// What may come before a reply's text. The template's spelling comes first.
   std::vector<std::string> text_open;
   /// Whether a reply is several messages, each on a channel, with `reasoning_close` between them.

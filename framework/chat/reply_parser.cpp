@@ -94,39 +94,59 @@ bool ReplyParser::read_start(std::string_view& rest, ReplyParts& /*parts*/) {
 bool ReplyParser::read_reasoning(std::string_view& rest, ReplyParts& parts) {
   if (!has_reasoned_) rest.remove_prefix(leading_blanks(rest));
   if (rest.empty()) return false;
-  const Found found = settled(take_marker(rest, rules_->form->reasoning_close));
+  Found found = settled(take_marker(rest, rules_->form->reasoning_close));
+  if (found == Found::no && !rules_->closes_reasoning) found = take_final_calls(rest, parts);
   if (found == Found::no) {
     move_first(rest, parts.reasoning);
     has_reasoned_ = true;
   } else if (found == Found::yes) {
     stage_ = Stage::answer;
-    follows_marker_ = true;
+    open_gap(rules_->form->reasoning_gap);
   }
   return found != Found::not_yet;
 }
 
-bool ReplyParser::read_answer(std::string_view& rest, ReplyParts& parts) {
-  if (follows_marker_ && rest[0] == '\n') {
-    rest.remove_prefix(1);
-    return true;
+Found ReplyParser::take_final_calls(std::string_view& rest, ReplyParts& parts) {
+  std::string_view text = rest;
+  ReplyParts last;
+  Found found = take_calls(text, false, last);
+  while (found == Found::yes && leading_blanks(text) < text.size())
+    found = take_calls(text, false, last);
+  if (found != Found::yes || !is_last_) {
+    calls_ -= std::ssize(last.calls);
+    return found == Found::no ? Found::no : Found::not_yet;
   }
+  parts.append(last);
+  rest.remove_prefix(rest.size());
+  return Found::yes;
+}
+
+bool ReplyParser::skip_gap(std::string_view& rest) {
+  if (gap_ == 0 || rest[0] != '\n') return false;
+  --gap_;
+  rest.remove_prefix(1);
+  return true;
+}
+
+bool ReplyParser::read_answer(std::string_view& rest, ReplyParts& parts) {
+  if (skip_gap(rest)) return true;
   std::string_view opened = rest;
   const Found opens = settled(take_marker(opened, rules_->form->text_open));
   if (opens == Found::not_yet) return false;
   const Found calls = opens == Found::yes ? Found::no : take_calls(rest, true, parts);
   if (calls == Found::not_yet) return false;
-  if (opens == Found::yes) rest = opened;
-  follows_marker_ = opens == Found::yes || calls == Found::yes;
+  gap_ = calls == Found::yes ? INT64_MAX : 0;
+  if (opens == Found::yes) {
+    rest = opened;
+    open_gap(final_line_ends(rules_->form->text_open[0]));
+  }
   if (calls == Found::no) stage_ = Stage::text;
   return true;
 }
 
 bool ReplyParser::read_text(std::string_view& rest, ReplyParts& parts) {
-  if (follows_marker_ && rest[0] == '\n') {
-    rest.remove_prefix(1);
-    return true;
-  }
-  follows_marker_ = false;
+  if (skip_gap(rest)) return true;
+  gap_ = 0;
   Found found = Found::no;
   if (!rules_->has_format) {
     if (rules_->form->has_channels)
@@ -136,7 +156,7 @@ bool ReplyParser::read_text(std::string_view& rest, ReplyParts& parts) {
   }
   if (found == Found::no && calls_ > 0 && leading_blanks(rest) == rest.size()) return false;
   if (found == Found::no) move_first(rest, parts.text);
-  follows_marker_ = found == Found::yes;
+  if (found == Found::yes) gap_ = INT64_MAX;
   return found != Found::not_yet;
 }
 

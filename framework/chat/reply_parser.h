@@ -24,6 +24,10 @@ struct ReplyRules {
   bool has_one_call = false;  ///< Then any others are dropped.
   /// Whether its text obeys a schema, so that no marker within the text means anything.
   bool has_format = false;
+  /// Whether only the template's own line ends follow a marker, so that any more are text.
+  bool has_exact_gaps = false;
+  /// Whether a mask sees to it. Otherwise a reply may end with calls and never close its reasoning.
+  bool closes_reasoning = false;
 };
 
 struct ParsedCall {
@@ -59,6 +63,11 @@ class ReplyParser {
   bool read_reasoning(std::string_view& rest, ReplyParts& parts);
   bool read_answer(std::string_view& rest, ReplyParts& parts);
   bool read_text(std::string_view& rest, ReplyParts& parts);
+  /// Only if nothing follows them.
+  Found take_final_calls(std::string_view& rest, ReplyParts& parts);
+  /// The line ends that come next are no text. The template writes `usual` of them.
+  void open_gap(int64_t usual) { gap_ = rules_->has_exact_gaps ? usual : INT64_MAX; }
+  bool skip_gap(std::string_view& rest);
   Found take_calls(std::string_view& rest, bool is_at_start, ReplyParts& parts);
   Found take_call(std::string_view& rest, ParsedCall& call) const;
   /// At the reply's end, what has not come never will.
@@ -70,8 +79,8 @@ class ReplyParser {
   Stage stage_ = Stage::start;
   std::string unread_;
   size_t tried_ = 0;  ///< How much was unread when it was last looked at.
-  int64_t calls_ = 0;
-  bool is_last_ = false, has_reasoned_ = false, follows_marker_ = false;
+  int64_t calls_ = 0, gap_ = 0;
+  bool is_last_ = false, has_reasoned_ = false;
 };
 
 }  // namespace backspool

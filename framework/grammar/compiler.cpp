@@ -12,6 +12,7 @@
 #include "framework/core/error.h"
 #include "framework/core/host_limits.h"
 #include "framework/core/plugins.h"
+#include "framework/core/reporting.h"
 #include "framework/grammar/schema_grammar.h"
 #include "framework/grammar/xgrammar/plugin.h"
 
@@ -99,8 +100,8 @@ Ebnf grammar_for(const Tokenizer& tokenizer) {
 }
 
 std::string schema_expression(Ebnf& grammar, std::string_view schema) {
-  const JsonValue root = parse_schema(schema, "the schema");
-  const auto value = SchemaGrammar(grammar).value(Schema(root));
+  const SchemaDocument document(schema, grammar.effort());
+  const auto value = SchemaGrammar(grammar).value(Schema(document));
   if (!value) refuse("no value can obey the schema");
   return *value;
 }
@@ -118,16 +119,26 @@ std::shared_ptr<const Constraint> cached_grammar(const std::shared_ptr<const Tok
 }
 
 std::shared_ptr<const Constraint> compile_grammar(const std::shared_ptr<const Tokenizer>& tokenizer,
-                                                  int64_t vocab_size, const std::string& ebnf) {
+                                                  int64_t vocab_size, const std::string& ebnf,
+                                                  double most_seconds) {
   if (auto cached = cached_grammar(tokenizer, vocab_size, ebnf)) return cached;
   ++grammars_compiling;
   const std::shared_ptr<void> ending(nullptr, [](void* /*none*/) { --grammars_compiling; });
+  std::stop_source stop;
   // On Linux, niceness is a thread's own, and the threads that XGrammar starts inherit it.
   const auto compile = [&] {
     [[maybe_unused]] const int niceness = nice(5);
-    return GrammarCompilers::all().open(tokenizer, vocab_size)->compile(ebnf);
+    return GrammarCompilers::all().open(tokenizer, vocab_size)->compile(ebnf, stop.get_token());
   };
-  return std::async(std::launch::async, compile).get();
+  const Stopwatch watch;
+  auto compiled = std::async(std::launch::async, compile);
+  while (compiled.wait_for(std::chrono::milliseconds(10)) != std::future_status::ready) {
+    if (stop_requested() || watch.seconds() > most_seconds) stop.request_stop();
+  }
+  if (auto constraint = compiled.get()) return constraint;
+  check_stop();
+  refuse("the schema or regex takes more than {} s to compile; use fewer or shorter repetitions",
+         most_seconds);
 }
 
 SparedCores::SparedCores() : earlier_(omp_get_max_threads()) {

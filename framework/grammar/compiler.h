@@ -14,10 +14,14 @@ Ebnf grammar_for(const Tokenizer& tokenizer);
 std::string schema_expression(Ebnf& grammar, std::string_view schema);
 std::string regex_expression(Ebnf& grammar, const std::string& pattern);
 
+constexpr double kMostCompileSeconds = 60;
+
 /// This may take seconds, on a few threads of low priority. The result is cached for as long as
-/// the tokenizer lives. Any thread may call it.
+/// the tokenizer lives. Any thread may call it. It throws Stopped if that thread's work is asked to
+/// stop, and refuses a grammar that takes more than `most_seconds`.
 std::shared_ptr<const Constraint> compile_grammar(const std::shared_ptr<const Tokenizer>& tokenizer,
-                                                  int64_t vocab_size, const std::string& ebnf);
+                                                  int64_t vocab_size, const std::string& ebnf,
+                                                  double most_seconds = kMostCompileSeconds);
 /// The same at once, or null if it is not in the cache.
 std::shared_ptr<const Constraint> cached_grammar(const std::shared_ptr<const Tokenizer>& tokenizer,
                                                  int64_t vocab_size, const std::string& ebnf);

@@ -8,6 +8,14 @@
 
 namespace backspool {
 
+void Effort::spend(int64_t steps) {
+  constexpr int64_t kMostSteps = 20'000'000;
+  spent_ += steps;
+  if (spent_ > kMostSteps)
+    refuse(
+        "the schema's parts combine in too many ways; use fewer branches, constants or patterns");
+}
+
 Ebnf::Ebnf(std::vector<std::string> special_tokens) : special_tokens_(std::move(special_tokens)) {
   std::erase(special_tokens_, "");
   std::ranges::stable_sort(special_tokens_, std::greater(), &std::string::size);

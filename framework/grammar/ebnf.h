@@ -14,6 +14,16 @@ namespace backspool {
 /// token is drawn only where the grammar names it, or allows any text at all.
 constexpr char kSpecialMark = '\x01';
 
+/// Bounds the work of reading one request's schemas, whose parts may multiply without end.
+class Effort {
+ public:
+  /// A step is about one look at a keyword, or one byte. Past the limit, every call refuses.
+  void spend(int64_t steps);
+
+ private:
+  int64_t spent_ = 0;
+};
+
 class Ebnf {
  public:
   static constexpr int64_t kMostStates = 100'000;
@@ -45,6 +55,7 @@ class Ebnf {
   /// Counts what makes a grammar slow to compile, and refuses more than the limit.
   void spend(int64_t states);
   void spend_once(const std::string& body, int64_t states);
+  Effort& effort() { return effort_; }
   std::string finish(const std::string& root) const;
 
  private:
@@ -52,6 +63,7 @@ class Ebnf {
   std::map<std::string, std::string> names_;
   std::set<std::string> paid_;
   std::string rules_;
+  Effort effort_;
   int64_t declared_ = 0, spent_ = 0;
 };
 

@@ -15,7 +15,7 @@
 namespace backspool {
 namespace {
 
-constexpr size_t kMostWholeDigits = 19, kMostFractionDigits = 40;
+constexpr size_t kUsualWholeDigits = 19, kMostWholeDigits = 40, kMostFractionDigits = 40;
 
 /// Nothing matches no text at all, unlike the empty pattern.
 using DigitPattern = std::optional<std::string>;
@@ -29,12 +29,13 @@ DigitPattern either_digits(const std::vector<std::string>& ways) {
 struct BoundDigits {
   explicit BoundDigits(NumberBound bound) : is_exclusive(bound.is_exclusive) {
     std::array<char, 400> room{};
-    char* end =
-        bound.value == std::floor(bound.value)
-            ? std::to_chars(room.begin(), room.end(), static_cast<uint64_t>(bound.value)).ptr
-            : std::to_chars(room.begin(), room.end(), static_cast<double>(bound.value),
-                            std::chars_format::fixed)
-                  .ptr;
+    char* end = bound.value == std::floor(bound.value)
+                    ? std::to_chars(room.begin(), room.end(), std::abs(bound.value),
+                                    std::chars_format::fixed, 0)
+                          .ptr
+                    : std::to_chars(room.begin(), room.end(), static_cast<double>(bound.value),
+                                    std::chars_format::fixed)
+                          .ptr;
     digits.assign(room.data(), end);
     whole = std::min(digits.find('.'), digits.size());
     std::erase(digits, '.');
@@ -100,20 +101,21 @@ struct DigitWalk {
 
 /// Of the range's numbers that are at least `floor`.
 DigitPattern magnitudes(NumberBound low, NumberBound high, NumberBound floor, bool is_integer) {
-  constexpr long double kLargest = 9'999'999'999'999'999'999.0L;
   if (low.value < floor.value || (low.value == floor.value && floor.is_exclusive)) low = floor;
-  if (high.value > kLargest) high = {kLargest};
-  if (low.value > high.value) return std::nullopt;
-  const BoundDigits from(low), to(high);
-  const bool is_open = high.value == kLargest && from.whole < kMostWholeDigits;
+  if (low.value > high.value || std::isinf(low.value)) return std::nullopt;
+  const BoundDigits from(low), to(std::isinf(high.value) ? low : high);
+  if (from.whole > kMostWholeDigits)
+    refuse("a minimum or maximum leaves only numbers of more than {} digits", kMostWholeDigits);
+  const size_t most_digits = std::max(kUsualWholeDigits, from.whole + 1);
+  const bool is_open = std::isinf(high.value) || to.whole > most_digits;
   std::vector<std::string> ways;
   for (size_t whole = from.whole; whole <= (is_open ? from.whole : to.whole); ++whole) {
     const DigitWalk walk{from, to, whole, is_integer};
-    if (const DigitPattern way = walk.digit(0, whole == from.whole, whole == to.whole))
+    if (const DigitPattern way = walk.digit(0, whole == from.whole, !is_open && whole == to.whole))
       ways.push_back(*way);
   }
   if (is_open) {
-    ways.push_back(fmt::format("[1-9][0-9]{{{},{}}}{}", from.whole, kMostWholeDigits - 1,
+    ways.push_back(fmt::format("[1-9][0-9]{{{},{}}}{}", from.whole, most_digits - 1,
                                is_integer ? "" : R"((?:\.[0-9]{1,20}){0,1})"));
   }
   return either_digits(ways);
@@ -121,9 +123,11 @@ DigitPattern magnitudes(NumberBound low, NumberBound high, NumberBound floor, bo
 
 /// A reader rounds a fraction to a double, and 1.00000000000000000001 is then not above 1. So an
 /// exclusive bound becomes the next double towards `inside`. No fraction here rounds to 0.
+/// A bound that no double holds, such as 2^63 - 1, moves inside too.
 NumberBound safe_from_rounding(NumberBound bound, double inside) {
-  if (!bound.is_exclusive || bound.value == 0) return bound;
-  return {std::nextafter(static_cast<double>(bound.value), inside)};
+  const auto nearest = static_cast<double>(bound.value);
+  if (bound.value == 0 || (!bound.is_exclusive && nearest == bound.value)) return bound;
+  return {std::nextafter(nearest, inside)};
 }
 
 }  // namespace

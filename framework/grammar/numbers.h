@@ -21,8 +21,8 @@ struct NumberRange {
   }
 };
 
-/// Empty if there are none. At most 19 digits come before the point, and only a number without
-/// bounds may have an exponent.
+/// Empty if there are none. At most 19 digits come before the point, or one more than the bound
+/// nearer to 0 has. Only a number without bounds may have an exponent.
 std::string numbers_pattern(const NumberRange& range);
 
 }  // namespace backspool

@@ -118,7 +118,8 @@ struct PatternItem {
   int64_t least = 1, most = 1;
   bool starts = false, ends = false;  ///< Whether it has ^ or $.
 
-  int64_t copies() const { return std::max<int64_t>(most < kNoBound ? most : least, 1); }
+  /// How often it is written out: `a+` becomes `aa*`.
+  int64_t copies() const { return std::max<int64_t>(most < kNoBound ? most : least + 1, 1); }
 };
 using PatternBranch = std::vector<PatternItem>;
 
@@ -403,10 +404,12 @@ std::string keys_other_than(Ebnf& grammar, std::span<const std::u32string> taken
 std::optional<std::string> string_expression(Ebnf& grammar, const StringRule& rule,
                                              StringSpelling spelling) {
   constexpr size_t kLongestPattern = 4096;
+  constexpr int64_t kStepsOfPatternByte = 100;
   const std::string pattern = rule.pattern.value_or("");
   PatternReader reader(pattern, spelling);
   if (pattern.size() > kLongestPattern)
     reader.reject(fmt::format("more than {} bytes", kLongestPattern));
+  grammar.effort().spend(kStepsOfPatternByte * std::ssize(pattern));
   std::vector<PatternBranch> branches;
   for (PatternBranch& branch : rule.pattern ? reader.read() : std::vector<PatternBranch>(1)) {
     const PatternItem whole = reader.joined({branch});
@@ -421,6 +424,7 @@ std::optional<std::string> string_expression(Ebnf& grammar, const StringRule& ru
   const PatternItem whole = reader.joined(branches);
   const std::string body = fmt::format("Regex({})", Ebnf::literal(whole.group));
   grammar.spend_once(body, whole.states);
+  grammar.effort().spend(std::ssize(body));
   const std::string quote = spelling.is_json ? "\"" : "";
   if (!budget)
     return grammar.regex(quote + whole.group + quote, spelling.is_json ? kAfterString : "");

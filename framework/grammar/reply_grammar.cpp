@@ -88,8 +88,8 @@ class CallGrammar {
   }
 
   std::string arguments(const std::string& parameters) const {
-    const JsonValue root = parse_schema(parameters, "the schema");
-    const Schema schema(root);
+    const SchemaDocument document(parameters, grammar_.effort());
+    const Schema schema(document);
     SchemaGrammar values(grammar_, form_.quote);
     const SchemaGrammar::Expression expression = form_.arguments == CallForm::Arguments::tagged
                                                      ? tagged(values, schema)
@@ -98,10 +98,37 @@ class CallGrammar {
     return *expression;
   }
 
+  /// Without quotes, the string `[1]` is read as a list if the argument may be one, and that list
+  /// may break the schema. Returns the characters that a string must then not begin with.
+  std::string misread_starts(const Schema& argument, const std::string& name) const {
+    const std::set<std::string> types = argument.possible_types();
+    if (form_.key_close != form_.key_close_of_string || !types.contains("string")) return "";
+    const std::set<std::string> free = argument.free_types();
+    const auto is_bound = [&](const char* type) {
+      return types.contains(type) && !free.contains(type);
+    };
+    for (const Schema& leaf : argument.leaves()) {
+      for (const JsonValue& value : leaf.constants().value_or(std::vector<JsonValue>())) {
+        if (!value.is_string()) continue;
+        const std::string type = type_of_bare_value(value.get<std::string>(), types);
+        if (type != "string" && type != "null" && !free.contains(type)) {
+          refuse(
+              "this template cannot tell the string {} in the enum or const of {} from another "
+              "type",
+              excerpt(value.get<std::string>()), excerpt(name));
+        }
+      }
+    }
+    return fmt::format("{}{}{}{}", is_bound("array") ? R"(\[)" : "", is_bound("object") ? "{" : "",
+                       is_bound("integer") || is_bound("number") ? R"(0-9\u002d)" : "",
+                       is_bound("boolean") ? "tfTF" : "");
+  }
+
   SchemaGrammar::Expression tagged(SchemaGrammar& values, const Schema& schema) const {
     schema.refuse_any({"anyOf", "oneOf", "not", "if", "enum", "const"},
                       " for a tool's arguments as a whole");
-    SchemaGrammar::check_object(schema, false);
+    const int64_t room = SchemaGrammar::check_object(schema, false);
+    if (room < 0 || !schema.types().contains("object")) return std::nullopt;
     const std::string closer(trimmed(form_.value_close));
     std::vector<std::string> names = schema.property_names();
     if (form_.sorts_keys) std::ranges::sort(names);
@@ -109,8 +136,10 @@ class CallGrammar {
     for (const std::string& name : names) {
       if (name.find(trimmed(form_.key_close)[0]) != std::string::npos || trimmed(name) != name)
         refuse("this template cannot write the parameter {}", excerpt(name));
+      if (room == 0 && !schema.is_required(name)) continue;
       std::vector<std::string> ways;
-      if (const auto text = values.bare_string(schema.property(name), closer))
+      if (const auto text = values.bare_string(schema.property(name), closer,
+                                               misread_starts(schema.property(name), name)))
         ways.push_back(marker(form_.key_close_of_string) + " " + *text);
       if (const auto other = values.other_than_string(schema.property(name)))
         ways.push_back(marker(form_.key_close) + " " + *other);
@@ -158,8 +187,9 @@ std::optional<std::string> reply_expression(Ebnf& grammar, const ReplyRules& rul
   if (!answer || rules.reasoning == ReplyRules::Reasoning::none) return answer;
   const ReplyForm& form = *rules.form;
   const std::string reasoning = fmt::format(
-      R"({} {} "\n"{{0,2}})", grammar.text_without({std::string(head_of(form.reasoning_close))}),
-      grammar.marker(form.reasoning_close));
+      "{} {} {}", grammar.text_without({std::string(head_of(form.reasoning_close))}),
+      grammar.marker(form.reasoning_close),
+      rules.has_exact_gaps ? Ebnf::literal(std::string(form.reasoning_gap, '\n')) : R"("\n"{0,2})");
   if (rules.reasoning == ReplyRules::Reasoning::is_open)
     return fmt::format("{} ({})", reasoning, *answer);
   return fmt::format("({} {})? ({})", grammar.marker(form.reasoning_open), reasoning, *answer);

@@ -36,15 +36,53 @@ std::pair<const JsonValue*, const JsonValue*> items_of_schema(const JsonValue& p
   return {first, items};
 }
 
+std::string schema_text(const JsonValue& object, const std::string& key) {
+  const JsonValue* value = schema_member(object, key);
+  return value != nullptr && value->is_string() ? value->get<std::string>() : "";
+}
+
+void survey_schema(SchemaDocument& document, const JsonValue& part, const JsonValue* base) {
+  const std::string dialect = schema_text(part, "$schema");
+  for (const int draft : {3, 4, 6, 7, 2019}) {
+    if (dialect.find(fmt::format("{:02}{}", draft, draft > 7 ? "-09/" : "/schema")) != dialect.npos)
+      document.draft = std::min(document.draft, draft);
+  }
+  const std::string id = schema_text(part, document.draft <= 4 ? "id" : "$id");
+  const bool refers = part.contains("$ref");
+  if (!id.empty() && id[0] != '#' && (!refers || document.draft > 7)) base = &part;
+  if (refers) document.bases[&part] = base;
+  if (!part.is_structured()) return;
+  for (const JsonValue& inner : part) survey_schema(document, inner, base);
+}
+
+/// `text` is JSON.
+std::set<double> rounded_integers(std::string_view text) {
+  std::set<double> rounded;
+  for (size_t at = 0; (at = text.find_first_of("\"-0123456789", at)) != text.npos;) {
+    if (text[at] == '"') {
+      at = end_of_json_string(text, at) + 1;
+      continue;
+    }
+    const std::string_view word =
+        text.substr(at, text.find_first_not_of("+-.0123456789Ee", at) - at);
+    const JsonValue number = JsonValue::parse(word);
+    if (number.is_number_float() && word.find_first_of(".Ee") == word.npos)
+      rounded.insert(number.get<double>());
+    at += word.size();
+  }
+  return rounded;
+}
+
 }  // namespace
 
-JsonValue parse_schema(std::string_view text, const std::string& place) {
+SchemaDocument::SchemaDocument(std::string_view text, Effort& work) : effort(work) {
   if (text.size() > kLargestSchema)
-    refuse("{} has {} bytes, and the limit is {}", place, text.size(), kLargestSchema);
-  Json::parse(text, place);
-  JsonValue schema = JsonValue::parse(text);
-  if (!schema.is_object() && !schema.is_boolean()) refuse("{} must be a JSON object", place);
-  return schema;
+    refuse("the schema has {} bytes, and the limit is {}", text.size(), kLargestSchema);
+  Json::parse(text, "the schema");
+  root = JsonValue::parse(text);
+  if (!root.is_object() && !root.is_boolean()) refuse("the schema must be a JSON object");
+  survey_schema(*this, root, &root);
+  rounded = rounded_integers(text);
 }
 
 Schema Schema::with(const JsonValue& part) const {
@@ -54,6 +92,7 @@ Schema Schema::with(const JsonValue& part) const {
 }
 
 void Schema::add(const JsonValue& part) {
+  document_->effort.spend(1);
   if (!part.is_object() && !part.is_boolean())
     refuse("the schema has {} where a schema belongs", excerpt(json_text(part)));
   if (part == true || std::ranges::count(parts_, &part) > 0) return;
@@ -63,16 +102,17 @@ void Schema::add(const JsonValue& part) {
   if (const JsonValue* reference = schema_member(part, "$ref")) {
     expect_keyword(reference->is_string(), "$ref", *reference);
     const std::string path = reference->get<std::string>();
-    const JsonValue* target = nullptr;
+    const JsonValue *base = document_->bases.at(&part), *target = nullptr;
+    document_->effort.spend(std::ssize(path));
     try {
       if (path.starts_with('#'))
-        target = &root_->at(JsonValue::json_pointer(percent_decoded(path.substr(1))));
+        target = &base->at(JsonValue::json_pointer(percent_decoded(path.substr(1))));
     } catch (const JsonValue::exception&) {
       target = nullptr;
     }
     if (target == nullptr)
-      refuse("the $ref {} points to nothing within the schema; write it as #/$defs/NAME",
-             excerpt(path));
+      refuse("the $ref {} points to nothing within {}; write it as #/$defs/NAME", excerpt(path),
+             base == &document_->root ? "the schema" : "the part around it that has an $id");
     add(*target);
   }
   if (const JsonValue* others = schema_member(part, "allOf")) {
@@ -84,6 +124,7 @@ void Schema::add(const JsonValue& part) {
 std::vector<const JsonValue*> Schema::all(const char* keyword) const {
   std::vector<const JsonValue*> values;
   for (const JsonValue* part : parts_) {
+    document_->effort.spend(1 + std::ssize(*part) / 8);
     if (const JsonValue* value = schema_member(*part, keyword)) values.push_back(value);
   }
   return values;
@@ -125,21 +166,30 @@ std::optional<std::vector<Schema>> Schema::branches() const {
         refuse("the schema's oneOf has more than {} branches; use anyOf", kMostExclusiveBranches);
       Schema rest = *this;
       rest.parts_.push_back(list);
-      std::vector<Schema> chosen;
+      std::vector<Schema> chosen, compared;
       for (const JsonValue& branch : *list) {
-        const Schema next = rest.with(branch);
-        if (is_exclusive &&
-            !std::ranges::all_of(chosen, [&](const Schema& s) { return s.excludes(next, 0); })) {
+        chosen.push_back(rest.with(branch));
+        if (!is_exclusive) continue;
+        const Schema next = chosen.back().undisputed();
+        if (!std::ranges::all_of(compared, [&](const Schema& s) { return s.excludes(next, 0); })) {
           refuse(
               "the schema's oneOf cannot be enforced, since a value may fit two of its "
               "branches; use anyOf");
         }
-        chosen.push_back(next);
+        compared.push_back(next);
       }
       return chosen;
     }
   }
   return std::nullopt;
+}
+
+Schema Schema::undisputed() const {
+  Schema rest = *this;
+  std::erase_if(rest.parts_, [draft = document_->draft](const JsonValue* part) {
+    return (draft <= 7 && part->contains("$ref")) || (draft <= 4 && part->contains("const"));
+  });
+  return rest;
 }
 
 bool Schema::excludes(const Schema& other, int depth) const {
@@ -151,7 +201,8 @@ bool Schema::excludes(const Schema& other, int depth) const {
   if (const auto values = both.constants()) return values->empty();
   if (depth > 0 || shared != std::set<std::string>{"object"}) return false;
   return std::ranges::any_of(both.property_names(), [&](const std::string& name) {
-    return both.is_required(name) && property(name).excludes(other.property(name), depth + 1);
+    return both.is_required(name) &&
+           property(name).undisputed().excludes(other.property(name).undisputed(), depth + 1);
   });
 }
 
@@ -160,8 +211,10 @@ std::set<std::string> Schema::types() const {
                                              "number", "object",  "string"};
   if (std::ranges::any_of(parts_, &JsonValue::is_boolean)) return {};
   std::set<std::string> left = kAll;
+  document_->effort.spend(std::ssize(kAll));
   for (const JsonValue* type : all("type")) {
     std::set<std::string> named;
+    document_->effort.spend(std::ssize(*type));
     for (const JsonValue& name : type->is_array() ? *type : JsonValue::array({*type})) {
       expect_keyword(name.is_string() && kAll.contains(name.get<std::string>()), "type", name);
       named.insert(name.get<std::string>());
@@ -172,22 +225,57 @@ std::set<std::string> Schema::types() const {
   return left;
 }
 
-std::set<std::string> Schema::possible_types() const {
-  std::set<std::string> possible;
-  std::vector<Schema> open = {*this};
-  for (size_t seen = 0; !open.empty(); ++seen) {
-    if (seen > kMostSchemaParts * kMostExclusiveBranches) return types();
-    const Schema next = open.back();
+std::vector<Schema> Schema::leaves() const {
+  std::vector<Schema> found, open = {*this};
+  while (!open.empty()) {
+    Schema next = std::move(open.back());
     open.pop_back();
+    document_->effort.spend(kMostSchemaParts);
     if (const auto more = next.branches()) {
       open.insert(open.end(), more->begin(), more->end());
-    } else if (const auto values = next.constants()) {
+    } else {
+      found.push_back(std::move(next));
+    }
+  }
+  return found;
+}
+
+std::set<std::string> Schema::possible_types() const {
+  std::set<std::string> possible;
+  for (const Schema& leaf : leaves()) {
+    if (const auto values = leaf.constants()) {
       for (const JsonValue& value : *values) possible.insert(json_type_of(value));
     } else {
-      possible.merge(next.types());
+      possible.merge(leaf.types());
     }
   }
   return possible;
+}
+
+std::set<std::string> Schema::free_types() const {
+  std::set<std::string> free;
+  for (const Schema& leaf : leaves()) {
+    if (leaf.constants()) continue;
+    std::set<std::string> own = leaf.types();
+    const auto drop = [&](const char* type, std::initializer_list<const char*> keywords) {
+      if (std::ranges::any_of(keywords, [&](const char* word) { return !leaf.all(word).empty(); }))
+        own.erase(type);
+    };
+    for (const char* type : {"integer", "number"})
+      drop(type, {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"});
+    drop("array", {"items", "prefixItems", "minItems", "maxItems"});
+    drop("object", {"properties", "required", "additionalProperties", "patternProperties",
+                    "propertyNames", "minProperties", "maxProperties"});
+    own.erase("string");
+    free.merge(own);
+  }
+  return free;
+}
+
+bool Schema::is_rounded(const JsonValue& value) const {
+  if (value.is_structured())
+    return std::any_of(value.begin(), value.end(), [&](auto& inner) { return is_rounded(inner); });
+  return value.is_number_float() && document_->rounded.contains(value.get<double>());
 }
 
 bool Schema::allows(const JsonValue& constant) const {
@@ -213,6 +301,12 @@ bool Schema::allows(const JsonValue& constant) const {
 
 std::optional<std::vector<JsonValue>> Schema::constants() const {
   std::vector<std::vector<JsonValue>> lists;
+  for (const char* keyword : {"const", "enum"}) {
+    for (const JsonValue* value : all(keyword)) {
+      document_->effort.spend(std::ssize(value->dump()));
+      if (is_rounded(*value)) refuse_any({keyword}, " with an integer of more than 64 bits");
+    }
+  }
   for (const JsonValue* value : all("const")) lists.emplace_back(1, *value);
   for (const JsonValue* list : all("enum")) {
     expect_keyword(list->is_array(), "enum", *list);
@@ -238,8 +332,10 @@ NumberRange Schema::numbers() const {
         const JsonValue* value = schema_member(*part, keyword);
         if (value == nullptr || (value == flag && flag->is_boolean())) continue;
         expect_keyword(value->is_number(), keyword, *value);
-        const NumberBound given{sign * value->get<long double>(),
-                                value == flag || (flag != nullptr && *flag == true)};
+        NumberBound given{sign * value->get<long double>(),
+                          value == flag || (flag != nullptr && *flag == true)};
+        if (is_rounded(*value))
+          given = {std::nextafter(static_cast<double>(given.value), HUGE_VAL)};
         if (given.value > bound.value || (given.value == bound.value && given.is_exclusive))
           bound = given;
       }
@@ -267,6 +363,7 @@ std::vector<std::string> Schema::property_names() const {
   for (const JsonValue* properties : all("properties")) {
     expect_keyword(properties->is_object(), "properties", *properties);
     for (const auto& entry : properties->items()) {
+      document_->effort.spend(1 + std::ssize(entry.key()));
       if (seen.insert(entry.key()).second) names.push_back(entry.key());
     }
   }
@@ -275,6 +372,7 @@ std::vector<std::string> Schema::property_names() const {
                                                    [](auto& name) { return name.is_string(); }),
                    "required", *list);
     for (const JsonValue& name : *list) {
+      document_->effort.spend(1 + std::ssize(name.get_ref<const std::string&>()));
       if (seen.insert(name.get<std::string>()).second) names.push_back(name.get<std::string>());
     }
   }
@@ -282,15 +380,17 @@ std::vector<std::string> Schema::property_names() const {
 }
 
 bool Schema::is_required(const std::string& name) const {
-  return std::ranges::any_of(all("required"), [wanted = JsonValue(name)](const JsonValue* list) {
+  return std::ranges::any_of(all("required"), [&, wanted = JsonValue(name)](const JsonValue* list) {
+    document_->effort.spend(std::ssize(*list) / 8);
     return std::find(list->begin(), list->end(), wanted) != list->end();
   });
 }
 
 Schema Schema::property(const std::optional<std::string>& name) const {
-  Schema value(root_, {});
+  Schema value(document_, {});
   for (const JsonValue* part : parts_) {
     const JsonValue* listed = schema_member(*part, "properties");
+    if (listed != nullptr) document_->effort.spend(std::ssize(*listed) / 8);
     const JsonValue* own = name && listed != nullptr ? schema_member(*listed, *name) : nullptr;
     // The only keys that are written beside patternProperties match its one pattern.
     const JsonValue* patterns = schema_member(*part, "patternProperties");
@@ -306,7 +406,7 @@ Schema Schema::property(const std::optional<std::string>& name) const {
 }
 
 Schema Schema::key() const {
-  Schema name(root_, {});
+  Schema name(document_, {});
   for (const JsonValue* part : all("propertyNames")) name.add(*part);
   return name;
 }
@@ -321,11 +421,14 @@ int64_t Schema::tuple_length() const {
 }
 
 Schema Schema::item(int64_t place) const {
-  Schema value(root_, {});
+  Schema value(document_, {});
   for (const JsonValue* part : parts_) {
     const auto [first, rest] = items_of_schema(*part);
     const JsonValue* own = first != nullptr && place < std::ssize(*first) ? &(*first)[place] : rest;
     if (own != nullptr) value.add(*own);
+    // Older drafts have no prefixItems, so `items` holds for the first ones too.
+    if (document_->draft < 2020 && rest != nullptr && rest == schema_member(*part, "items"))
+      value.add(*rest);
   }
   return value;
 }

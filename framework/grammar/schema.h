@@ -12,17 +12,31 @@
 
 namespace backspool {
 
-/// Refuses a text that is no schema, or is past the limits on size and depth. `place` is what
-/// messages call it.
-JsonValue parse_schema(std::string_view text, const std::string& place);
+/// A whole schema, and what its parts cannot tell by themselves.
+struct SchemaDocument {
+  /// Refuses a text that is no schema, or is past the limits on size and depth.
+  SchemaDocument(std::string_view text, Effort& work);
+  SchemaDocument(const SchemaDocument&) = delete;
+  SchemaDocument& operator=(const SchemaDocument&) = delete;
 
-/// It points into the root, which must outlive it. A keyword of the wrong type is refused.
+  Effort& effort;
+  JsonValue root;
+  int draft = 2020;  ///< The oldest that a `$schema` names.
+  /// For each part that has a `$ref`, the nearest around it that has an `$id`, or else the root.
+  std::map<const JsonValue*, const JsonValue*> bases;
+  /// The doubles that stand in for its integers of more than 64 bits.
+  std::set<double> rounded;
+};
+
+/// It points into the document, which must outlive it. A keyword of the wrong type is refused.
 class Schema {
  public:
-  explicit Schema(const JsonValue& root) : Schema(Schema(&root, {}).with(root)) {}
+  explicit Schema(const SchemaDocument& document) : Schema(&document, {}) { add(document.root); }
 
   /// Equal for schemas that have the same parts.
   const std::vector<const JsonValue*>& identity() const { return parts_; }
+  /// Its branches, and theirs in turn, down to those that have none.
+  std::vector<Schema> leaves() const;
   /// The branches of its first anyOf or oneOf, each joined with all the rest; none if it has none.
   /// A oneOf whose branches may overlap is refused. The rest below ignore both keywords.
   std::optional<std::vector<Schema>> branches() const;
@@ -31,6 +45,8 @@ class Schema {
   std::set<std::string> types() const;
   /// The same, of all its branches together. A constant counts as its type.
   std::set<std::string> possible_types() const;
+  /// Those of which every value obeys some branch. It leaves out strings, and may miss others.
+  std::set<std::string> free_types() const;
   /// What enum and const leave, if it has either.
   std::optional<std::vector<JsonValue>> constants() const;
   NumberRange numbers() const;
@@ -55,16 +71,20 @@ class Schema {
   void refuse_any(std::initializer_list<const char*> keywords, std::string_view when = "") const;
 
  private:
-  Schema(const JsonValue* root, std::vector<const JsonValue*> parts)
-      : root_(root), parts_(std::move(parts)) {}
+  Schema(const SchemaDocument* document, std::vector<const JsonValue*> parts)
+      : document_(document), parts_(std::move(parts)) {}
 
   Schema with(const JsonValue& part) const;
   void add(const JsonValue& part);
+  /// Without the parts of which the document's draft ignores something. They are enforced all the
+  /// same, but a validator would not tell branches apart by them.
+  Schema undisputed() const;
   /// Whether it is sure that no value obeys both.
   bool excludes(const Schema& other, int depth) const;
+  bool is_rounded(const JsonValue& value) const;
   bool allows(const JsonValue& constant) const;
 
-  const JsonValue* root_;
+  const SchemaDocument* document_;
   /// Objects, `false`, and the lists of the branches that have been chosen from.
   std::vector<const JsonValue*> parts_;
 };

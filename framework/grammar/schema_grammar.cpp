@@ -123,7 +123,8 @@ SchemaExpression SchemaGrammar::string(const Schema& schema) {
   return text ? Expression(fmt::format("{0} {1} {0}", grammar_.marker(quote_), *text)) : text;
 }
 
-SchemaExpression SchemaGrammar::bare_string(const Schema& schema, const std::string& closer) {
+SchemaExpression SchemaGrammar::bare_string(const Schema& schema, const std::string& closer,
+                                            const std::string& shunned) {
   return each_branch(schema, [&](const Schema& one) -> Expression {
     if (const auto constants = one.constants()) {
       std::vector<Expression> ways;
@@ -134,9 +135,18 @@ SchemaExpression SchemaGrammar::bare_string(const Schema& schema, const std::str
     }
     if (!one.types().contains("string")) return std::nullopt;
     const StringRule rule = one.strings();
+    if (!shunned.empty()) {
+      one.refuse_any({"pattern", "minLength", "maxLength"},
+                     " for an argument that need not be a string, in this template's calls");
+    }
     if (rule.pattern || rule.shortest > 0 || rule.longest < StringRule::kUnbounded)
       return string_expression(grammar_, rule, {.forbidden = closer[0]});
-    return grammar_.text_without({closer, std::string(1, kSpecialMark)});
+    const std::string text = grammar_.text_without({closer, std::string(1, kSpecialMark)});
+    if (shunned.empty()) return text;
+    // Its start is neither white space, which a reader skips, nor the closer's.
+    return fmt::format(
+        R"((([^\u0000- {0}\u{1:04x}] | [\u{1:04x}] [^\u0000- \u{1:04x}\u{2:04x}]) {3})?)", shunned,
+        int{closer[0]}, int{closer.size() > 1 ? closer[1] : ' '}, text);
   });
 }
 
@@ -193,7 +203,7 @@ SchemaExpression SchemaGrammar::members(std::span<const Member> named, const Exp
   return any_expression({from, may_end && !needs_one ? Expression(end) : std::nullopt});
 }
 
-void SchemaGrammar::check_object(const Schema& schema, bool has_others) {
+int64_t SchemaGrammar::check_object(const Schema& schema, bool has_others) {
   schema.refuse_any(
       {"dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"});
   const std::vector<std::string> names = schema.property_names();
@@ -204,8 +214,10 @@ void SchemaGrammar::check_object(const Schema& schema, bool has_others) {
       names, [&](const std::string& name) { return schema.is_required(name); });
   if (schema.at_least("minProperties") > std::max<int64_t>(required, 1))
     schema.refuse_any({"minProperties"}, " beyond one, or the required properties");
-  if (schema.at_most("maxProperties") < (has_others ? StringRule::kUnbounded : std::ssize(names)))
+  const int64_t most = schema.at_most("maxProperties");
+  if (most > required && most < (has_others ? StringRule::kUnbounded : std::ssize(names)))
     schema.refuse_any({"maxProperties"});
+  return most - required;
 }
 
 SchemaExpression SchemaGrammar::other_member(const Schema& schema,
@@ -244,8 +256,11 @@ SchemaExpression SchemaGrammar::object(const Schema& schema, bool may_have_other
                                        bool sorts_keys) {
   std::vector<std::string> names = schema.property_names();
   if (sorts_keys) std::ranges::sort(names);
-  check_object(schema, false);
-  const Expression others = may_have_others ? other_member(schema, names) : std::nullopt;
+  const int64_t room = check_object(schema, false);
+  if (room < 0) return std::nullopt;
+  if (room == 0) std::erase_if(names, [&](auto& name) { return !schema.is_required(name); });
+  const Expression others =
+      may_have_others && room > 0 ? other_member(schema, names) : std::nullopt;
   if (others) check_object(schema, true);
   std::vector<Member> named;
   for (const std::string& name : names) {

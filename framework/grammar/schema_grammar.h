@@ -24,8 +24,10 @@ class SchemaGrammar {
   Expression arguments(const Schema& schema, bool sorts_keys);
 
   /// For arguments that each stand between markers: one that is a string, without quotes, before
-  /// a `closer`, and one that is anything else.
-  Expression bare_string(const Schema& schema, const std::string& closer);
+  /// a `closer`, and one that is anything else. A string that is free to begin with anything
+  /// begins with none of `shunned`, which is the inside of a class of characters.
+  Expression bare_string(const Schema& schema, const std::string& closer,
+                         const std::string& shunned = "");
   Expression other_than_string(const Schema& schema);
   /// Members in their order, of which those that are not `required` may be left out, and any
   /// number of `others` after them. Then comes `end`.
@@ -35,8 +37,9 @@ class SchemaGrammar {
   };
   Expression members(std::span<const Member> named, const Expression& others,
                      const std::string& separator, const std::string& end, bool needs_one = false);
-  /// Refuses what an object's schema says that `members` would not enforce.
-  static void check_object(const Schema& schema, bool has_others);
+  /// Refuses what an object's schema says that `members` would not enforce. Returns how many
+  /// properties its maxProperties allows beyond those that are required.
+  static int64_t check_object(const Schema& schema, bool has_others);
 
  private:
   using Leaf = std::function<Expression(const Schema&)>;

@@ -1,6 +1,7 @@
 #include "runs/generating/generation_queue.h"
 
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -190,14 +191,13 @@ void GenerationQueue::hold_until_compiled(std::vector<Order>& orders) {
     const auto cancelled =
         std::ranges::find(held_, order.job, [](const Held& held) { return held.order.job; });
     if (cancelled != held_.end()) {
-      cancelled->is_cancelled = true;
+      cancelled->cancellation.request_stop();
     } else if (std::ranges::all_of(order.requests, &std::string::empty,
                                    &GenerationRequest::grammar)) {
       orders.push_back(std::move(order));
     } else {
       Held& held = held_.emplace_back(Held{std::move(order)});
-      held.compiled =
-          std::async(std::launch::async, [this, &held] { compile_constraints(held.order); });
+      held.compiled = std::async(std::launch::async, [this, &held] { compile_constraints(held); });
     }
   }
   if (held_.empty()) return;
@@ -213,18 +213,25 @@ void GenerationQueue::hold_until_compiled(std::vector<Order>& orders) {
       ++held;
       continue;
     }
-    held->compiled.get();
-    const int64_t job = held->order.job;
-    orders.push_back(std::move(held->order));
-    if (held->is_cancelled) orders.push_back({job});
+    if (held->cancellation.stop_requested()) {
+      unfinished_ -= samples_in(held->order.requests);
+    } else {
+      held->compiled.get();
+      orders.push_back(std::move(held->order));
+    }
     held = held_.erase(held);
   }
 }
 
-void GenerationQueue::compile_constraints(Order& order) const {
-  for (GenerationRequest& request : order.requests) {
-    compile_constraint(request,
-                       request.adapter == 0 ? model_.source : model_.adapters[request.adapter - 1]);
+// The first rank kept to the limit of time. A slower one must not refuse what that has taken.
+void GenerationQueue::compile_constraints(Held& held) const {
+  const ControlScope scope({.stop = held.cancellation.get_token()});
+  for (GenerationRequest& request : held.order.requests) {
+    if (request.grammar.empty() || request.constraint) continue;
+    const ModelSource& source =
+        request.adapter == 0 ? model_.source : model_.adapters[request.adapter - 1];
+    request.constraint =
+        compile_grammar(source.tokenizer, source.spec.vocab_size, request.grammar, HUGE_VAL);
   }
 }
 
@@ -269,7 +276,10 @@ void GenerationQueue::fail_all(std::vector<Order> orders) {
     std::ranges::move(std::exchange(orders_, {}), std::back_inserter(orders));
   }
   for (auto& [number, job] : jobs_) orders.push_back({.listener = std::move(job.listener)});
-  for (Held& held : held_) orders.push_back({.listener = std::move(held.order.listener)});
+  for (Held& held : held_) {
+    held.cancellation.request_stop();
+    orders.push_back({.listener = std::move(held.order.listener)});
+  }
   TextUpdate failure;
   failure.finish = Finish::failed;
   failure.failure = std::current_exception();

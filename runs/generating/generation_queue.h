@@ -6,6 +6,7 @@
 #include <future>
 #include <list>
 #include <mutex>
+#include <stop_token>
 #include <unordered_map>
 
 #include "runs/generating/text_generator.h"
@@ -65,7 +66,7 @@ class GenerationQueue {
   struct Held {
     Order order;
     std::future<void> compiled;
-    bool is_cancelled = false;
+    std::stop_source cancellation;
   };
   struct Job {
     Listener listener;
@@ -81,7 +82,7 @@ class GenerationQueue {
   static void share(News& news);
   /// Holds back the orders that have grammars, and adds those that every rank has now compiled.
   void hold_until_compiled(std::vector<Order>& orders);
-  void compile_constraints(Order& order) const;
+  void compile_constraints(Held& held) const;
   void carry_out(Order& order);
   void deliver(TextUpdate update);
   void forget(int64_t job);

@@ -41,25 +41,26 @@ std::optional<std::string> format_expression(Ebnf& grammar, const ReplyOptions& 
 }
 
 /// A schema that is not enforced may be anything. What cannot be read of it says nothing.
-ParameterTypes types_of_parameters(const std::string& parameters) {
+ParameterTypes types_of_parameters(const std::string& parameters, Effort& effort) {
   ParameterTypes types;
   try {
-    const JsonValue root = parse_schema(parameters, "");
-    const Schema schema(root);
+    const SchemaDocument document(parameters, effort);
+    const Schema schema(document);
     for (const std::string& name : schema.property_names()) {
       try {
         types[name] = schema.property(name).possible_types();
       } catch (const InputError&) {
-        types[name] = Schema(JsonValue(true)).types();
+        types[name] = Schema(SchemaDocument("true", effort)).types();
       }
     }
   } catch (const InputError&) {
     types.clear();
   }
+  effort.spend(0);  // That refusal is not one to pass over.
   return types;
 }
 
-Tool tool_from(const jinja::Value& given, size_t number, bool needs_types) {
+Tool tool_from(const jinja::Value& given, size_t number) {
   const auto member = [](const jinja::Value& object, const char* key) {
     const jinja::Value* value = object.is(jinja::Kind::dict) ? object.find(key) : nullptr;
     return value != nullptr ? *value : jinja::Value();
@@ -72,10 +73,8 @@ Tool tool_from(const jinja::Value& given, size_t number, bool needs_types) {
     refuse("tool {} must be a function with a name of letters, digits, _, - and .", number);
   if (!parameters.is_null() && !parameters.is(jinja::Kind::dict))
     refuse("the parameters of the tool {} must be a JSON Schema", excerpt(name.string()));
-  Tool tool{name.string(), parameters.is_null() ? "{}" : jinja::to_json(parameters),
-            member(function, "strict").is_true()};
-  if (needs_types) tool.types = types_of_parameters(tool.parameters);
-  return tool;
+  return {name.string(), parameters.is_null() ? "{}" : jinja::to_json(parameters),
+          member(function, "strict").is_true()};
 }
 
 std::vector<Tool> tools_of(const Chat& chat, const ReplyOptions& options,
@@ -99,9 +98,11 @@ std::vector<Tool> tools_of(const Chat& chat, const ReplyOptions& options,
   if (!given->is(jinja::Kind::list) || given->items().size() > kMostTools)
     refuse("tools must be a list of at most {} functions", kMostTools);
   std::vector<Tool> tools;
+  Effort effort;
   for (const jinja::Value& item : given->items()) {
-    Tool tool =
-        tool_from(item, tools.size() + 1, form.calls->arguments == CallForm::Arguments::tagged);
+    Tool tool = tool_from(item, tools.size() + 1);
+    if (form.calls->arguments == CallForm::Arguments::tagged)
+      tool.types = types_of_parameters(tool.parameters, effort);
     if (std::ranges::count(tools, tool.name, &Tool::name) > 0)
       refuse("two tools are named {}", excerpt(tool.name));
     tools.push_back(std::move(tool));
@@ -214,9 +215,11 @@ void prepare_reply(GenerationRequest& request, const ReplyOptions& options, cons
   Ebnf grammar = grammar_for(tokenizer);
   const std::optional<std::string> text = format_expression(grammar, options);
   rules.has_format = text.has_value();
+  rules.has_exact_gaps = !options.regex.empty();
   const std::optional<std::string> root =
       in_reply_field("tools", [&] { return reply_expression(grammar, rules, choice, text); });
   if (root) request.grammar = grammar.finish(*root);
+  rules.closes_reasoning = root.has_value();
   if (choice == ToolChoice::none) rules.tools.clear();
   if (!rules.tools.empty() && form->calls->stop_token >= 0 && !request.stop_tokens.empty())
     request.stop_tokens.push_back(form->calls->stop_token);

@@ -22,6 +22,7 @@ def record(required=(), **properties):
 
 
 SMALL = of("integer", minimum=0, maximum=9)
+DRAFT_4, DRAFT_7 = ({"$schema": f"http://json-schema.org/draft-0{n}/schema#"} for n in (4, 7))
 ENFORCED = [
     {},
     of(["null", "boolean"], title="T", format="date", unknown={"not": {}}),
@@ -32,8 +33,10 @@ ENFORCED = [
     of("integer", minimum=0.5, exclusiveMaximum=3, multipleOf=1),
     of("number", exclusiveMinimum=0, exclusiveMaximum=0.025),
     of("number", maximum=-99.5),
-    of("number", minimum=1, maximum=2, exclusiveMaximum=True)
-    | {"$schema": "http://json-schema.org/draft-04/schema#"},
+    of("number", minimum=1, maximum=2, exclusiveMaximum=True) | DRAFT_4,
+    of("number", minimum=1e25),
+    of("integer", minimum=-(10**25) - 10**11, exclusiveMaximum=-(10**25) - 1),
+    {"enum": [1e25, 2**64 - 1, str(10**30)]},
     of("string", minLength=3, maxLength=5),
     of("string", minLength=130, maxLength=140),
     of("string", pattern=r'^"\\\n'),
@@ -41,8 +44,12 @@ ENFORCED = [
     of("string", pattern=r"^\d+-$", minLength=3, maxLength=4),
     of("array", items=SMALL, minItems=2, maxItems=3, uniqueItems=False),
     of("array", prefixItems=[SMALL, of("null")], items=False, minItems=1),
-    of("array", items=[SMALL], additionalItems=of("null"), minItems=3)
-    | {"$schema": "http://json-schema.org/draft-07/schema#"},
+    of("array", items=[SMALL], additionalItems=of("null"), minItems=3) | DRAFT_7,
+    of("array", prefixItems=[of("integer")], items=SMALL, minItems=1) | DRAFT_7,
+    of("object", maxProperties=0),
+    of("object", properties={"a": SMALL, "b": SMALL}, required=["b"], maxProperties=1),
+    record(["a"], a={"$id": "urn:inner", "$defs": {"b": SMALL}, "$ref": "#/$defs/b"})
+    | {"$defs": {"b": of("null")}},
     of("object", properties={"a": SMALL, "": False}, required=["b"]),
     of("object", properties={"a": of("null")}, additionalProperties=SMALL, minProperties=1),
     of("object", patternProperties={"^x[ab]$": SMALL}, additionalProperties=False),
@@ -57,6 +64,11 @@ REFUSED = {
     "not": {"not": SMALL},
     "if": {"if": SMALL, "then": {"minimum": 3}},
     "oneOf": {"oneOf": [SMALL, of("number")]},
+    "two of its branches": {"oneOf": [{"const": 1}, {"const": 2}]} | DRAFT_4,
+    "const cannot": {"const": 2**64 + 1},
+    "64 bits": {"enum": [[-(2**63) - 1]]},
+    "40 digits": of("number", minimum=1e300),
+    "$id": record(a={"$id": "urn:inner", "$ref": "#/$defs/b"}) | {"$defs": {"b": SMALL}},
     "multipleOf": of("integer", multipleOf=3),
     "uniqueItems": of("array", uniqueItems=True),
     "contains": of("array", contains=SMALL),

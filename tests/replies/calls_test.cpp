@@ -83,6 +83,63 @@ TEST(Calls, TakeTheirTypesFromTheSchema) {
       R"(Hm.||find{"zip": "01234", "note": " 12\n", "days": 12, "more": [true, "it's", null]})");
 }
 
+TEST(Calls, CountWithinReasoningOnlyIfTheyEndTheReply) {
+  const OwnTemplate model("tagged");
+  const std::string call = "<use=time.now>\n</use>";
+  EXPECT_EQ(model.read("Hm.\n" + call + "\n" + call + "\n"), "Hm.||time.now{}|time.now{}");
+  EXPECT_EQ(model.read("Try " + call + " first."), "Try " + call + " first.|");
+  EXPECT_EQ(model.read(call + "\n</think>\n" + call), call + "||time.now{}");
+  EXPECT_EQ(model.read(call + "<use=ti"), call + "<use=ti|");
+  EXPECT_EQ(parse_in_pieces(model.request, call + "." + call, 1).calls.at(0).index, 0);
+  EXPECT_EQ(OwnTemplate("tagged", {.tool_choice = "required"}).read(call), call + "|");
+}
+
+OwnTemplate requiring_argument(std::string_view schema) {
+  OwnTemplate model("tagged");
+  const std::string tools = fmt::format(
+      R"([{{"function": {{"name": "f", "parameters": {{"properties": {{"a": {}}}}}}}}}])", schema);
+  Chat chat;
+  chat.add("user", "Where?");
+  model.request = RequestMaker(model.source, "")
+                      .from_chat(asking({.tools = tools, .tool_choice = "required"}), chat);
+  return model;
+}
+
+TEST(Calls, HaveNoBareStringThatIsReadAsAnInvalidValue) {
+  const auto call = [](const std::string& value) {
+    return "\n</think>\n<use=f>\n<with=a>\n" + value + "\n</with>\n</use>";
+  };
+  const OwnTemplate names = requiring_argument(
+      R"({"type": ["string", "array", "integer"], "items": {"type": "string"}, "minimum": 5})");
+  for (const char* value : {"", "a [1]", "é", "<b>", R"(["a"])", "7"})
+    EXPECT_TRUE(names.allows(call(value))) << value;
+  for (const char* value : {"[1]", " [1]", "3", "-7", "</with>"})
+    EXPECT_FALSE(names.allows(call(value))) << value;
+  const OwnTemplate counts = requiring_argument(R"({"type": ["string", "integer"]})");
+  EXPECT_TRUE(counts.allows(call("1.5")));
+  EXPECT_EQ(counts.read(call("1.5")), R"(||f{"a": "1.5"})");
+  EXPECT_TRUE(requiring_argument(R"({"enum": ["fast", false]})").allows(call("fast")));
+  for (const auto& [keyword, schema] :
+       {std::pair("enum", R"({"enum": ["1", 2]})"),
+        {"pattern", R"({"type": ["string", "array"], "pattern": "a", "maxItems": 0})"}}) {
+    EXPECT_THAT([given = schema] { requiring_argument(given); },
+                testing::ThrowsMessage<InputError>(testing::HasSubstr(keyword)));
+  }
+}
+
+TEST(Reasoning, LeavesARegexItsLineEnds) {
+  for (const auto& [name, reasoning] :
+       {std::pair("tagged", "Hm.\n</think>\n"),
+        {"json", "<think>Hm.</think>"},
+        {"channels", "<|on|>notes<|says|>Hm.<|over|><|from|>assistant<|on|>final<|says|>"}}) {
+    const OwnTemplate model(name, {.regex = R"(\na)"});
+    const std::string start = reasoning;
+    EXPECT_TRUE(model.allows(start + "\na")) << name;
+    EXPECT_FALSE(model.allows(start + "a") || model.allows(start + "\n\na")) << name;
+    EXPECT_EQ(model.read(start + "\na"), "Hm.|\na");
+  }
+}
+
 TEST(Calls, WithoutMarkersBeginTheReplyAndNameATool) {
   const OwnTemplate model("bare");
   const std::string call = R"({"name": "find", "parameters": {"zip": "1"}})";

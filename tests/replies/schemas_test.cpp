@@ -129,6 +129,27 @@ TEST(Masks, KeepNumbersWithinTheirBounds) {
   }
 }
 
+TEST(Masks, KeepLargeNumbersWithinTheirBounds) {
+  check_masks({R"({"type": "integer", "minimum": 1e25})"},
+              {"10000000000000000905969664", "200000000000000000000000000"},
+              {"10000000000000000905969663", "1"});
+  check_masks({R"({"type": "integer", "minimum": 1e24, "maximum": 10000000000000000000000001})"},
+              {"9000000000000000000000000"}, {"10000000000000000000000002"});
+  check_masks({R"({"type": "number", "maximum": 9223372036854775807})"}, {"9223372036854774000.5"},
+              {"9223372036854775807.0"});
+}
+
+TEST(Masks, RefuseWhatMultipliesWithoutEnd) {
+  std::string nested = "a";
+  for (int depth = 0; depth < 30; ++depth) nested = "(" + nested + ")+";
+  EXPECT_THAT([&] { Masks({.regex = nested}); },
+              testing::ThrowsMessage<InputError>(testing::HasSubstr("states")));
+  JsonValue schema = {{"type", "null"}, {"anyOf", std::vector(4000, JsonValue::object())}};
+  for (int i = 0; i < 15'000; ++i) schema["enum"].push_back(i);
+  EXPECT_THAT([&] { Masks({schema.dump()}); },
+              testing::ThrowsMessage<InputError>(testing::HasSubstr("too many ways")));
+}
+
 TEST(Masks, AllowThePublicSchemasValidInstances) {
   if (environment("BACKSPOOL_TEST_DATA").empty()) GTEST_SKIP() << "BACKSPOOL_TEST_DATA is not set";
   TextReader lines(fs::path(environment("BACKSPOOL_TEST_DATA")) / "schemas/schemas.jsonl");

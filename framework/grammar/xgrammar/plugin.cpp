@@ -3,11 +3,14 @@
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
+#include <condition_variable>
 #include <list>
 #include <mutex>
+#include <set>
 
 #include "framework/core/error.h"
 #include "framework/core/plugins.h"
+#include "framework/grammar/xgrammar/stopping.h"
 
 // XGrammar reports through these two. It warns only of what its caller is told anyway.
 namespace xgrammar {
@@ -81,12 +84,24 @@ class XGrammarCompiler final : public GrammarCompiler {
                                           std::vector<int32_t>()),
                   threads, true, kCacheBytes) {}
 
-  std::shared_ptr<const Constraint> compile(const std::string& ebnf) override {
-    const xgrammar::CompiledGrammar grammar = compiler_.CompileGrammar(ebnf);
-    Kept fresh{ebnf, std::make_shared<XGrammarConstraint>(grammar),
-               std::ssize(ebnf) + static_cast<int64_t>(grammar.MemorySizeBytes())};
+  std::shared_ptr<const Constraint> compile(const std::string& ebnf,
+                                            const std::stop_token& stop) override {
+    {  // Of several threads with one grammar, one compiles it. If that is stopped, the next does.
+      std::unique_lock lock(lock_);
+      if (!has_ended_.wait(lock, stop, [&] { return under_way_.insert(ebnf).second; }))
+        return nullptr;
+    }
+    const std::shared_ptr<void> ending(nullptr, [&](void* /*none*/) {
+      const std::scoped_lock lock(lock_);
+      under_way_.erase(ebnf);
+      has_ended_.notify_all();
+    });
+    if (auto known = find(ebnf)) return known;
+    const std::optional<xgrammar::CompiledGrammar> grammar = compile_until(ebnf, stop);
+    if (!grammar) return nullptr;
+    Kept fresh{ebnf, std::make_shared<XGrammarConstraint>(*grammar),
+               std::ssize(ebnf) + static_cast<int64_t>(grammar->MemorySizeBytes())};
     const std::scoped_lock lock(lock_);
-    kept_.remove_if([&](const Kept& other) { return other.ebnf == ebnf; });
     int64_t bytes = fresh.bytes;
     kept_.remove_if([&](const Kept& other) { return (bytes += other.bytes) > kCacheBytes; });
     if (kept_.size() >= kMostKept) kept_.pop_back();
@@ -109,10 +124,28 @@ class XGrammarCompiler final : public GrammarCompiler {
   };
   static constexpr size_t kMostKept = 1024;
 
+  std::optional<xgrammar::CompiledGrammar> compile_until(const std::string& ebnf,
+                                                         const std::stop_token& stop) try {
+    std::atomic<bool> is_stopped = false;
+    xgrammar::own_stop = &is_stopped;
+    const std::shared_ptr<void> ending(nullptr, [&](void* /*none*/) {
+      xgrammar::own_stop = nullptr;
+      if (is_stopped) --xgrammar::stops_pending;
+    });
+    const std::stop_callback on_stop(stop, [&] {
+      is_stopped = true;
+      ++xgrammar::stops_pending;
+    });
+    return compiler_.CompileGrammar(ebnf);
+  } catch (const xgrammar::CompilationStopped&) {
+    return std::nullopt;
+  }
+
   xgrammar::GrammarCompiler compiler_;
-  /// XGrammar's own cache shares these grammars, but cannot be asked without compiling.
   std::list<Kept> kept_;  ///< The latest used comes first.
+  std::set<std::string> under_way_;
   std::mutex lock_;
+  std::condition_variable_any has_ended_;
 };
 
 constexpr GrammarPlugin kGrammarPlugin{

@@ -1,6 +1,7 @@
 // XGrammar is in a plug-in, because it is large, and its source is fetched when it is built.
 #pragma once
 
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -12,8 +13,10 @@ namespace backspool {
 class GrammarCompiler {
  public:
   virtual ~GrammarCompiler() = default;
-  /// It keeps the latest grammars, and the parts that they share. Throws an InputError.
-  virtual std::shared_ptr<const Constraint> compile(const std::string& ebnf) = 0;
+  /// It keeps the latest grammars, and the parts that they share. Returns null if it was stopped,
+  /// and throws an InputError.
+  virtual std::shared_ptr<const Constraint> compile(const std::string& ebnf,
+                                                    const std::stop_token& stop) = 0;
   /// One of those that it keeps, without waiting for any other; or null.
   virtual std::shared_ptr<const Constraint> find(const std::string& ebnf) = 0;
 };
