@@ -1,5 +1,6 @@
 #include "server/http.h"
 
+#include "framework/core/observer.h"
 #include "framework/io/json_writer.h"
 #include "framework/io/text.h"
 
@@ -20,6 +21,15 @@ HttpResponse HttpError::response() const {
           .cause = cause()};
 }
 
+HttpError HttpError::renamed(const std::map<std::string, std::string>& names) const {
+  const auto place = names.find(param_);
+  if (place == names.end()) return *this;
+  const std::string& name = place->second;
+  std::string message = what();
+  if (message.starts_with(param_)) message.replace(0, param_.size(), name);
+  return {status_, message, name.substr(0, name.find('.')), code_};
+}
+
 // A message has the request's text only between quotes, or in what a template says of it. Those
 // that have a code quote nothing but names.
 std::string HttpError::cause() const {
@@ -36,6 +46,8 @@ HttpResponse error_response() try { throw; } catch (const HttpError& error) {
   return error.response();
 } catch (const InputError& error) {
   return HttpError(400, error.what()).response();
+} catch (const Stopped&) {
+  return HttpError(503, "the server is shutting down").response();
 } catch (const std::exception& error) {
   return HttpError(500, error.what()).response();
 }

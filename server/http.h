@@ -37,10 +37,8 @@ class HttpError : public InputError {
     headers_ += line + "\r\n";
     return *this;
   }
-  /// For a request that was rewritten with other names.
-  void rename_param(const std::map<std::string, std::string>& names) {
-    if (names.contains(param_)) param_ = names.at(param_);
-  }
+  /// For a request that was rewritten: with the client's own names, in `param` and the message.
+  HttpError renamed(const std::map<std::string, std::string>& names) const;
   /// In the shape of OpenAI's errors.
   HttpResponse response() const;
 

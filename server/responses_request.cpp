@@ -87,7 +87,10 @@ jinja::List messages_of_response(RequestBody& body) {
     if (!field.is_array()) return list.add_message({{"role", "user"}, {"content", field.string()}});
     for (const Json& item : field.items()) list.add(item);
   });
-  return list.finish();
+  jinja::List messages = list.finish();
+  if (messages.empty())
+    throw HttpError(400, "input has no message; give a text or a list of items", "input");
+  return messages;
 }
 
 /// By the chat's names.
@@ -95,9 +98,39 @@ const std::map<std::string, std::string>& response_field_names() {
   static const std::map<std::string, std::string> kNames = {
       {"messages", "input"},
       {"max_completion_tokens", "max_output_tokens"},
-      {"response_format", "text"},
-      {"reasoning_effort", "reasoning"}};
+      {"response_format", "text.format"},
+      {"verbosity", "text.verbosity"},
+      {"reasoning_effort", "reasoning.effort"}};
   return kNames;
+}
+
+/// What has another shape in a chat is checked here, so that a refusal speaks of this one.
+void check_flat_fields(RequestBody& body) {
+  body.read("text", [](const Json& field) {
+    const Json format = field["format"];
+    const std::string type = format ? format["type"].string() : "text";
+    if (type != "text" && type != "json_object" && type != "json_schema")
+      format["type"].refuse_value("give text, json_object or json_schema");
+    if (type == "json_schema" && !format["schema"].is_object())
+      format["schema"].refuse_value("it must be a JSON Schema");
+  });
+  body.read("tools", [](const Json& field) {
+    for (const Json& tool : field.items()) {
+      if (tool["type"].string() != "function")
+        tool["type"].refuse_value("only functions are supported");
+      tool["name"].string();
+      tool["strict"].boolean(false);
+    }
+  });
+  body.read("tool_choice", [](const Json& field) {
+    const bool is_right =
+        field.is_object()
+            ? field["type"].string() == "function" && !field["name"].string().empty()
+            : std::set<std::string>{"auto", "none", "required"}.contains(field.string("auto"));
+    if (!is_right)
+      field.refuse_value(R"(give auto, none, required or {"type": "function", "name": ...})");
+  });
+  if (body.integer("top_logprobs", 0, INT32_MAX, 0) > 0) throw unsupported_field("top_logprobs");
 }
 
 }  // namespace
@@ -117,6 +150,7 @@ ApiRequest ApiReader::response(std::string_view text) const {
   for (const char* field : {"messages", "n", "logprobs", "response_format", "reasoning_effort"}) {
     if (body.has(field)) throw unsupported_field(field);
   }
+  check_flat_fields(body);
   jinja::Entries chat = all.entries();
   std::erase_if(chat, [](const auto& entry) {
     static const std::set<std::string> kRewritten = {
@@ -151,9 +185,8 @@ ApiRequest ApiReader::response(std::string_view text) const {
   ApiRequest api;
   try {
     api = this->chat(jinja::to_json(chat));
-  } catch (HttpError& error) {
-    error.rename_param(response_field_names());
-    throw;
+  } catch (const HttpError& error) {
+    throw error.renamed(response_field_names());
   }
   jinja::Entries echoed = {
       {"tools", jinja::List()}, {"tool_choice", "auto"}, {"parallel_tool_calls", true}};

@@ -10,7 +10,7 @@ import pytest
 from agents import ANSWER, BOTH, PLACE, QUESTION, RESULT, THOUGHT, TOOL
 from chats import turns, write_records
 from program import HAS_MPI, NEEDS_GRAMMAR, mpirun, refused, row, rows, run
-from serving import Server, children_of, events, message, until
+from serving import Server, children_of, events, message, response_on, until
 
 pytestmark = NEEDS_GRAMMAR
 CHAT = "/v1/chat/completions"
@@ -147,12 +147,39 @@ def test_a_template_with_no_tools_is_refused(chat_model):
         ),
         ("/v1/responses", "text", {"format": {"type": "json_schema", "schema": {"if": {}}}}, "if"),
         ("/v1/responses", "tools", [{"type": "web_search"}], "only functions"),
+        ("/v1/responses", "tools", [{"type": "function"}], "name"),
+        ("/v1/responses", "tool_choice", "weather", '"function", "name"'),
+        ("/v1/responses", "text", {"format": {"type": "json_schema"}}, "text.format.schema"),
+        ("/v1/responses", "text", {"verbosity": "low"}, "verbosity"),
+        ("/v1/responses", "reasoning", {"effort": "some"}, "reasoning.effort"),
+        ("/v1/responses", "input", [], "input"),
+        ("/v1/responses", "top_logprobs", 2, "not supported"),
     ],
 )
 def test_a_bad_field_is_named(server, path, field, value, words):
     body = {"messages": turns("a")} if path == CHAT else {"input": "a"}
     error = server.ask(path, body | {field: value}, 400)["error"]
     assert error["param"] == field and words in error["message"]
+    chats_own = r"messages|response_format|reasoning_effort|\.function|json_schema\."
+    assert path == CHAT or not re.search(chats_own, error["message"])
+
+
+def test_compiling_stops_for_a_client_that_left_and_for_a_shutdown(chat_model):
+    with Server(chat_model) as server:
+        server.complete(prompt="a", regex="a")
+        threads = Path(f"/proc/{server.process.pid}/task")
+        idle = len(list(threads.iterdir()))
+        hard = [{"prompt": "a", "regex": "((a?){100}){300}" + end} for end in "b" + "c" * 15]
+        patient, *others = (server.connect(message(body)) for body in hard)
+        until(lambda: len(list(threads.iterdir())) >= idle + len(hard))  # No worker is free.
+        assert server.complete(prompt="a", regex="a")["choices"][0]["text"] == "a"
+        for connection in others:
+            connection.close()
+        assert server.complete(prompt="a", regex="cat")["choices"][0]["text"] == "cat"
+        server.process.terminate()
+        with patient:
+            assert response_on(patient).status == 503  # At the limit of time it would be 400.
+        assert server.process.wait() == 0
 
 
 @pytest.mark.skipif(not HAS_MPI, reason="it needs MPI")
