@@ -48,7 +48,7 @@ jinja::List with_system_in_last_question(jinja::List messages) {
   return messages;
 }
 
-struct Exchange {
+struct CallAndResult {
   jinja::Value call;
   std::string name;
   jinja::Value result;  ///< Undefined if it has none.
@@ -75,8 +75,8 @@ class LoopArranger {
 
  private:
   /// Some templates print a function whole, so it has only what the model wrote, in that order.
-  static Exchange exchange_of(const jinja::Value& call) {
-    Exchange exchange;
+  static CallAndResult exchange_of(const jinja::Value& call) {
+    CallAndResult exchange;
     exchange.call = with_function(call, [&](const jinja::Value& function) -> jinja::Value {
       exchange.name = text_field(function, "name");
       if (call.find("function") == nullptr) return function;
@@ -89,9 +89,9 @@ class LoopArranger {
 
   /// A result belongs to the call with its id, or without one to the next with its name, or else
   /// to the next. Returns those that belong to none.
-  static jinja::List pair_up(std::vector<Exchange>& exchanges, const jinja::List& results) {
-    std::multimap<std::string, Exchange*> open;
-    for (Exchange& exchange : exchanges) {
+  static jinja::List pair_up(std::vector<CallAndResult>& exchanges, const jinja::List& results) {
+    std::multimap<std::string, CallAndResult*> open;
+    for (CallAndResult& exchange : exchanges) {
       for (const std::string& key :
            {"id " + text_field(exchange.call, "id"), "name " + exchange.name, std::string()})
         open.emplace(key, &exchange);
@@ -116,7 +116,7 @@ class LoopArranger {
   }
 
   /// It depends only on what came before, so a longer chat keeps its cached start.
-  std::string id_for(const Exchange& exchange, size_t place) {
+  std::string id_for(const CallAndResult& exchange, size_t place) {
     if (!habits_.id_form.empty()) {
       return replaced(replaced(habits_.id_form, "{place}", std::to_string(place)), "{name}",
                       exchange.name);
@@ -128,7 +128,7 @@ class LoopArranger {
   }
 
   void add_step(jinja::Value reply, const jinja::List& results) {
-    std::vector<Exchange> exchanges;
+    std::vector<CallAndResult> exchanges;
     for (const jinja::Value& call : reply.find("tool_calls")->items())
       exchanges.push_back(exchange_of(call));
     const jinja::List strays = pair_up(exchanges, results);
@@ -146,9 +146,9 @@ class LoopArranger {
     arranged_.insert(arranged_.end(), strays.begin(), strays.end());
   }
 
-  void add_reply(jinja::Value reply, std::span<const Exchange> exchanges) {
+  void add_reply(jinja::Value reply, std::span<const CallAndResult> exchanges) {
     jinja::List calls, results;
-    for (const Exchange& exchange : exchanges) {
+    for (const CallAndResult& exchange : exchanges) {
       const auto& [call, name, result] = exchange;
       const std::string id = id_for(exchange, calls.size());
       calls.push_back(call.is(jinja::Kind::dict) ? with_field(call, "id", id) : call);

@@ -141,7 +141,7 @@ TEST(Masks, KeepLargeNumbersWithinTheirBounds) {
 
 TEST(Masks, RefuseWhatMultipliesWithoutEnd) {
   std::string nested = "a";
-  for (int depth = 0; depth < 30; ++depth) nested = "(" + nested + ")+";
+  for (int depth = 0; depth < 30; ++depth) nested = fmt::format("({})+", nested);
   EXPECT_THAT([&] { Masks({.regex = nested}); },
               testing::ThrowsMessage<InputError>(testing::HasSubstr("states")));
   JsonValue schema = {{"type", "null"}, {"anyOf", std::vector(4000, JsonValue::object())}};
