@@ -85,11 +85,23 @@ jinja::Value typed_value(std::string_view text, const std::set<std::string>* typ
   return fits ? value : text;
 }
 
-/// Removes the text through the next `marker`, and returns what came before it.
-std::optional<std::string_view> take_through(std::string_view& text, std::string_view marker) {
-  const size_t at = text.find(marker);
-  if (at == std::string_view::npos) return std::nullopt;
-  return std::exchange(text, text.substr(at + marker.size())).substr(0, at);
+/// Removes the text through the next `closer`, and returns what came before it. One within the
+/// strings of a list or an object closes nothing, unless the value may be a bare string instead.
+std::optional<std::string_view> take_bare_value(std::string_view& text, std::string_view closer,
+                                                bool may_be_string) {
+  const std::string_view start = trimmed(text);
+  const bool has_strings = !may_be_string && (start.starts_with('[') || start.starts_with('{'));
+  std::string_view rest = text;
+  while (!rest.starts_with(closer)) {
+    if (rest.empty()) return std::nullopt;
+    if (!has_strings || (rest[0] != '"' && rest[0] != '\'')) {
+      rest.remove_prefix(1);
+    } else if (!take_quoted(rest)) {
+      return std::nullopt;
+    }
+  }
+  const size_t length = text.size() - rest.size();
+  return std::exchange(text, rest.substr(closer.size())).substr(0, length);
 }
 
 Found take_tagged(std::string_view& text, const CallForm& form, const ParameterTypes& types,
@@ -108,14 +120,14 @@ Found take_tagged(std::string_view& text, const CallForm& form, const ParameterT
     const bool is_string = found == Found::yes && form.key_close != form.key_close_of_string;
     if (found == Found::no) found = take_marker(text, form.key_close);
     if (found != Found::yes) return found;
-    std::optional<std::string_view> value = take_through(text, closer);
+    const auto listed = types.find(key);
+    const std::set<std::string>* allowed = listed == types.end() ? nullptr : &listed->second;
+    std::optional<std::string_view> value = take_bare_value(
+        text, closer, is_string || allowed == nullptr || allowed->contains("string"));
     if (!value) return Found::not_yet;
     if (value->starts_with(lead)) value->remove_prefix(lead.size());
     if (value->ends_with(trail)) value->remove_suffix(trail.size());
-    const auto listed = types.find(key);
-    jinja::put(entries, key,
-               is_string ? *value
-                         : typed_value(*value, listed == types.end() ? nullptr : &listed->second));
+    jinja::put(entries, key, is_string ? *value : typed_value(*value, allowed));
   }
   arguments = std::move(entries);
   return found == Found::no ? Found::yes : found;

@@ -83,6 +83,17 @@ TEST(Calls, TakeTheirTypesFromTheSchema) {
       R"(Hm.||find{"zip": "01234", "note": " 12\n", "days": 12, "more": [true, "it's", null]})");
 }
 
+TEST(Calls, MayHoldTheirClosingTagInTheStringsOfAList) {
+  const OwnTemplate model("tagged");
+  const auto read = [&](const std::string& key, const std::string& value) {
+    return model.read("</think><use=find><with=" + key + ">" + value + "</with></use>");
+  };
+  EXPECT_EQ(read("more", R"([{"a": "it's \"</with>"}, '"</with></use>'])"),
+            R"(||find{"more": [{"a": "it's \"</with>"}, "\"</with></use>"]})");
+  EXPECT_EQ(read("note", "[it's"), R"(||find{"note": "[it's"})");
+  EXPECT_EQ(read("more", R"(["a)"), R"(|<use=find><with=more>["a</with></use>)");
+}
+
 TEST(Calls, CountWithinReasoningOnlyIfTheyEndTheReply) {
   const OwnTemplate model("tagged");
   const std::string call = "<use=time.now>\n</use>";
