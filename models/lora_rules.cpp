@@ -147,6 +147,17 @@ bool LoraRules::saves(const std::string& module) const {
   });
 }
 
+void LoraRules::account_for(std::string_view tensor) {
+  const std::string module(tensor.substr(0, tensor.rfind('.')));
+  const auto ending =
+      std::ranges::find_if(saved_, [&](const std::string& name) { return module.ends_with(name); });
+  if (ending == saved_.end() || saves(module)) return;
+  saved_.push_back(module.substr(module.rfind('.', module.size() - ending->size()) + 1));
+  JsonValue kept = JsonValue::parse(json_);
+  kept["modules_to_save"] = saved_;
+  json_ = kept.dump();
+}
+
 bool LoraRules::saves_tied_tables() const {
   return keeps_ties_ && std::ranges::any_of(saved_, [](const std::string& name) {
            return names_module("embed_tokens", name) || names_module("lm_head", name);

@@ -36,6 +36,9 @@ class LoraRules {
 
   /// Whether `modules_to_save` has it, or a module that it is a part of.
   bool saves(const std::string& module) const;
+  /// Before 0.22, peft took a name in `modules_to_save` for any ending, so that `norm` also meant
+  /// `input_layernorm`. Given a tensor that the adapter holds, this adds the full name if need be.
+  void account_for(std::string_view tensor);
   /// Whether a tied embedding and head are saved as one table. Otherwise each is on its own.
   bool saves_tied_tables() const;
 

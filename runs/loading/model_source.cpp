@@ -64,8 +64,9 @@ struct ModelFolder {
       if (is_whole && !spec.family->text_module.empty()) other_files = read_other_files(path);
       if (part != ModelPart::weights) return;
       if (is_whole) weights = std::make_shared<SafetensorsReader>(path, "model");
-      if (adapter_config)
-        adapter_weights = std::make_shared<SafetensorsReader>(path, LoraSpec::kWeightsStem);
+      if (!adapter_config) return;
+      adapter_weights = std::make_shared<SafetensorsReader>(path, LoraSpec::kWeightsStem);
+      for (const auto& [key, entry] : adapter_weights->entries()) lora.rules.account_for(key);
     };
     try {
       read_steadily(places_of(expand_home(name)), open);

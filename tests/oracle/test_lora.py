@@ -143,6 +143,28 @@ def test_an_adapter_goes_both_ways(family, targets, settings, device):
     assert drawn["ids"] == expected[0, 2:].tolist()
 
 
+@pytest.mark.parametrize(
+    ("family", "ending", "modules"),
+    [
+        ("llama", "norm", ["norm", "input_layernorm", "post_attention_layernorm"]),
+        ("llama", "head", ["lm_head"]),
+        ("qwen3", "attn.k_norm", ["self_attn.k_norm"]),
+    ],
+)
+def test_older_pefts_saved_modules_by_any_ending(family, ending, modules):
+    model = adapter_by_peft(family, ["q_proj"], modules_to_save=modules)
+    file = Path("adapter/adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"modules_to_save": [ending]}))
+    assert our_loss("adapter") == pytest.approx(loss_of(model).item(), abs=1e-5)
+    run("train", init_from="adapter", **RUN | {"max_iters": 2})
+    run("train", resume=True, **RUN)
+    train_in_peft(model)
+    returned = peft.AutoPeftModelForCausalLM.from_pretrained(
+        Path("out/last").resolve(), dtype=torch.float32
+    )
+    assert loss_of(returned).item() == pytest.approx(loss_of(model).item(), abs=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize("vocab_size", [36, 48])
 def test_saved_tables_may_have_been_resized(vocab_size):
