@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads, 3) decode(const __grid_constant__ De
     P key[kAhead<T>], value[kAhead<T>];
 #pragma unroll
     for (int a = 0; a < kAhead<T>; ++a)
-      at[a] = cached.offset(k.keys, min(index(a), position)) + column;
+      at[a] = cached.offset(k.keys, cached.page_of(k.keys, index(a)), index(a)) + column;
 #pragma unroll
     for (int a = 0; a < kAhead<T>; ++a) {
       const bool is_held = index(a) < position && column < size;

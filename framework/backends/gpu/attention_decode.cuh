@@ -50,10 +50,13 @@ struct CachedHead {
         head(kv_head),
         position(load_from_l2(&k.entry(sequence).position)) {}
 
+  /// This is a trip to the L2 cache, so callers ask well before they need the answer.
+  BACKSPOOL_DEVICE int page_of(const Heads& keys, int index) const {
+    return load_from_l2(pages + unsigned(min(index, position)) / keys.rows);
+  }
   /// Where a position's row lies among the keys, and among the values.
-  BACKSPOOL_DEVICE int64_t offset(const Heads& keys, unsigned index) const {
-    return load_from_l2(pages + index / keys.rows) * keys.batch_stride + head * keys.head_stride +
-           index % keys.rows * keys.size;
+  BACKSPOOL_DEVICE int64_t offset(const Heads& keys, int page, unsigned index) const {
+    return page * keys.batch_stride + head * keys.head_stride + index % keys.rows * keys.size;
   }
 };
 
@@ -69,31 +72,42 @@ BACKSPOOL_DEVICE void take_head(const Decode& k, Part part, int sequence, int qu
   const T* from = part == Part::query ? k.fresh.queries.row<T>(0, query_head, sequence)
                   : part == Part::key ? k.fresh.keys.row<T>(0, cached.head, sequence)
                                       : k.fresh.values.row<T>(0, cached.head, sequence);
-  T* to = append ? (part == Part::key ? k.keys : k.values).array.template as<T>() +
-                       cached.offset(k.keys, cached.position)
-                 : nullptr;
+  const int page = append ? cached.page_of(k.keys, cached.position) : 0;
   const T* gain = (part == Part::query ? k.norm.query_gain : k.norm.key_gain).template as<T>();
   const bool has_gain = k.norm && part != Part::value, is_normed = has_gain || k.norm.has_values;
-  float x[kEach] = {}, y[kEach] = {}, squares = 0;
+  const bool is_rotated = k.frequencies != nullptr && part != Part::value;
+  // All the loads are in flight before the first is used.
+  T halves[kEach][2], gains[kEach][2] = {};
+  float frequencies[kEach] = {};
+#pragma unroll
+  for (int n = 0; n < kEach; ++n) {
+    const int i = min(lane + n * kWarp, half - 1);
+    for (int h = 0; h < 2; ++h) {
+      halves[n][h] = from[i + h * half];
+      if (has_gain) gains[n][h] = gain[i + h * half];
+    }
+    if (is_rotated) frequencies[n] = k.frequencies[i];
+  }
+  float x[kEach], y[kEach], squares = 0;
 #pragma unroll
   for (int n = 0, i = lane; n < kEach; ++n, i += kWarp) {
-    if (i >= half) continue;
-    x[n] = from[i];
-    y[n] = from[i + half];
-    squares += x[n] * x[n] + y[n] * y[n];
+    x[n] = halves[n][0];
+    y[n] = halves[n][1];
+    if (i < half) squares += x[n] * x[n] + y[n] * y[n];
     if (has_gain) {
-      x[n] *= float(gain[i]) + k.norm.gain_offset;
-      y[n] *= float(gain[i + half]) + k.norm.gain_offset;
+      x[n] *= float(gains[n][0]) + k.norm.gain_offset;
+      y[n] *= float(gains[n][1]) + k.norm.gain_offset;
     }
   }
+  T* to = (part == Part::key ? k.keys : k.values).array.template as<T>();
+  if (append) to += cached.offset(k.keys, page, cached.position);
   const float scale = is_normed ? rsqrtf(warp_reduce(squares) / k.keys.size + k.norm.eps) : 1;
 #pragma unroll
   for (int n = 0, i = lane; n < kEach; ++n, i += kWarp) {
     if (i >= half) continue;
     x[n] *= scale;
     y[n] *= scale;
-    if (k.frequencies != nullptr && part != Part::value)
-      rotate(x[n], y[n], cached.position * k.frequencies[i]);
+    if (is_rotated) rotate(x[n], y[n], cached.position * frequencies[n]);
     shared[i] = T(x[n]);
     shared[i + half] = T(y[n]);
     if (append) {

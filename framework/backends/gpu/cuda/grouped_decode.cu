@@ -31,10 +31,10 @@ struct WarpRing {
   BACKSPOOL_DEVICE Tile values(int step) const { return {keys(step).address + Tile::kBytes}; }
 
   /// Starts loading the positions from `first` on. Those that the cache lacks are zeros.
-  BACKSPOOL_DEVICE void fetch(const Decode& k, const CachedHead& cached, int step,
-                              int first) const {
+  BACKSPOOL_DEVICE void fetch(const Decode& k, const CachedHead& cached, int step, int first,
+                              int page) const {
     if (first <= cached.position) {
-      const int64_t top = cached.offset(k.keys, first);
+      const int64_t top = cached.offset(k.keys, page, first);
 #pragma unroll
       for (int i = 0; i < kRows * D / 8; i += kWarp) {
         const int piece = i + threadIdx.x % kWarp, row = piece / (D / 8),
@@ -74,7 +74,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, D == 64   ? 4
   };
   char* memory = decode_memory + warp * Ring::kBytes;
   const Ring ring{shared_address(memory)};
-  for (int step = 0; step < Ring::kStages; ++step) ring.fetch(k, cached, step, first_of(step));
+  int pages[Ring::kStages];
+#pragma unroll
+  for (int step = 0; step < Ring::kStages; ++step)
+    pages[step] = cached.page_of(k.keys, first_of(step));
+#pragma unroll
+  for (int step = 0; step < Ring::kStages; ++step)
+    ring.fetch(k, cached, step, first_of(step), pages[step]);
 
   pdl_wait_alone();
   for (int i = warp; i < 2 + heads; i += kWarps) {
@@ -99,6 +105,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, D == 64   ? 4
     return value;
   };
   for (int step = 0, first = first_of(0); first <= position; first = first_of(++step)) {
+    const int ahead = first_of(step + Ring::kStages), page = cached.page_of(k.keys, ahead);
     cp_async_wait<Ring::kStages - 1>();
     __syncwarp();
     if (position < first + kRows) {  // The new token may not have reached the cache.
@@ -143,7 +150,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, D == 64   ? 4
       mma(sums + c / 4, m, upper, lower);
     }
     __syncwarp();
-    ring.fetch(k, cached, step + Ring::kStages, first_of(step + Ring::kStages));
+    ring.fetch(k, cached, step + Ring::kStages, ahead, page);
   }
 
   // Each warp leaves its records where its ring was.
