@@ -29,7 +29,7 @@ struct DeltaCase {
   }
   kernel::DeltaRows rows_of_cache(Arrays& a) const {
     const int64_t count = std::ssize(cached);
-    kernel::DeltaRows k{.batch = 1, .stride = shape.state_floats() + 3};
+    kernel::DeltaRows k{.batch = 1, .stride = shape.state_floats() + shape.taps};
     std::vector<int64_t> words(6 * count);
     for (int64_t i = 0; i < count; ++i) {
       const auto [tokens, position, kept] = cached[i];
@@ -80,8 +80,11 @@ const std::vector<DeltaCase>& delta_cases() {
       {{1, 2, 128, 128, 4}, 200, 90},
       {{1, 1, 128, 128, 4}, 192},
       {{1, 2, 136, 200, 8}, 35},
+      {{17, 34, 16, 72, 4}, 70},
       {{2, 2, 24, 10, 4}, 0, 0, kMixed},
       {{1, 2, 128, 128, 4}, 0, 0, kMixed},
+      {{1, 2, 16, 8, 3}, 0, 0, kMixed},
+      {{1, 1, 136, 200, 8}, 0, 0, {{1, 9, 1}, {1, 3, 1}}},
       {{1, 2, 128, 128, 4}, 0, 0, {{1, 5, 1}, {1, 2, 1}}}};
   return kCases;
 }

@@ -120,6 +120,40 @@ BACKSPOOL_DEVICE Share<N> convolve(const DeltaInputs& k, const ChannelHead& own)
   return sums;
 }
 
+/// The same for a sequence's one new token, which then joins the inputs that its state keeps. No
+/// other warp reads those. Decoding waits for this, so what it needs is fetched before `pdl_wait`.
+template <class T, int N>
+BACKSPOOL_DEVICE Share<N> convolve_single(const DeltaInputs& k, const ChannelHead& own) {
+  const kernel::DeltaRows::Run run = k.rows.run(own.token);
+  const int taps = k.shape.taps;
+  const auto tap = [&](int back) {
+    return k.taps.as<T>() + (taps - 1 - back) * k.shape.channels() + own.first;
+  };
+  const auto kept = [&](int back) { return kept_inputs(k, run, back) + own.first; };
+  for (int back = 0; back < taps; ++back) {
+    Share<N>::each_pack(own.size, [&](int /*n*/, int i) {
+      prefetch_to_l2(tap(back) + i);
+      if (back > 0) prefetch_to_l2(kept(back) + i);
+    });
+  }
+  if (const int head = own.head - 2 * k.shape.key_heads; head >= 0) {
+    prefetch_to_l2(k.log_rate.as<T>() + head);
+    prefetch_to_l2(k.step_bias.as<T>() + head);
+  }
+  pdl_wait_alone();
+  const T* x = k.x.as<T>() + own.token * k.shape.width() + own.first;
+  Share<N> sums, inputs = Share<N>::at(x, own.size);
+  for (int back = 0; back < taps; ++back) {
+    const bool has_older = back + 1 < taps;
+    Share<N> weights = Share<N>::at(tap(back), own.size), older;
+    if (has_older && back < run.position) older = Share<N>::at(kept(back + 1), own.size);
+    sums.each(own.size, [&](int n, int /*i*/) { sums[n] += weights[n] * inputs[n]; });
+    if (has_older && run.kept > 0) inputs.put(kept(back + 1), own.size);
+    inputs = older;
+  }
+  return sums;
+}
+
 template <class T>
 BACKSPOOL_DEVICE Activated silu(float x) {
   return activate<Activation::swiglu, T>(x);
@@ -133,10 +167,12 @@ BACKSPOOL_DEVICE kernel::DeltaGates gates_of(const DeltaInputs& k, int64_t token
 
 template <class T, int N>
 __global__ void delta_inputs(DeltaInputs k) {
-  pdl_wait();
+  pdl_launch_dependents();
   const ChannelHead own(k.shape);
+  const bool is_single = own.token < k.rows.sequences.singles;
+  if (!is_single) pdl_wait_alone();
   if (own.token >= k.rows.tokens()) return;
-  Share<N> y = convolve<T, N>(k, own);
+  Share<N> y = is_single ? convolve_single<T, N>(k, own) : convolve<T, N>(k, own);
   float squares = 0;
   y.each(own.size, [&](int n, int /*i*/) {
     y[n] = silu<T>(y[n]).value;
@@ -154,12 +190,12 @@ __global__ void delta_inputs(DeltaInputs k) {
   to[1] = gates.beta;
 }
 
-/// A thread takes one channel of sequence blockIdx.y.
+/// A thread takes one channel of a sequence with several new tokens, which blockIdx.y picks.
 template <class T>
 __global__ void keep_latest_channels(DeltaInputs k) {
   pdl_wait();
   const int channel = thread_index(), count = k.shape.taps - 1;
-  const kernel::DeltaRows::Run run = k.rows.run(blockIdx.y);
+  const kernel::DeltaRows::Run run = k.rows.run(k.rows.sequences.singles + blockIdx.y);
   if (channel >= k.shape.channels() || run.kept == 0) return;
   for (int back = count; back > 0; --back) {
     const int within = run.kept - back;
@@ -254,8 +290,9 @@ __global__ void convolution_backward(kernel::DeltaInputsBackward k, const float*
 /// Without `dy`, it is forward.
 template <class T, int N>
 __global__ void gated_norm(kernel::GatedNormBackward k) {
-  pdl_wait();
   const kernel::GatedNorm& f = k.forward;
+  if (thread_index() < f.shape.value_size) prefetch_to_l2(f.gain.as<T>() + thread_index());
+  pdl_wait();
   const uint32_t item = thread_index() / kWarp, heads = f.shape.value_heads;
   const int size = f.shape.value_size;
   if (item / heads >= f.tokens) return;
@@ -290,11 +327,13 @@ __global__ void gated_norm(kernel::GatedNormBackward k) {
 }  // namespace
 
 void run(Gpu& gpu, const DeltaInputs& k) {
-  const bool aligned = is_aligned(k.x.data, k.taps.data, k.qkv.data);
+  const bool aligned =
+      is_aligned(k.x.data, k.taps.data, k.qkv.data, k.rows.states) && k.rows.stride % 4 == 0;
+  const int64_t longer = k.rows.sequences.count - k.rows.sequences.singles;
   with_head_packs(k.x.dtype, k.shape, aligned, [&]<class T>(T, auto n) {
     launch_kernel(gpu, delta_inputs<T, n>, ChannelHead::grid(k), k);
     launch_kernel(gpu, keep_latest_channels<T>,
-                  {dim3(ceil_div(k.shape.channels(), 256), k.rows.sequences.count), 256}, k);
+                  {dim3(ceil_div(k.shape.channels(), 256), longer), 256}, k);
   });
 }
 

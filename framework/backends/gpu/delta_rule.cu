@@ -14,8 +14,8 @@ using kernel::DeltaRule;
 
 constexpr int kLineLanes = 8, kLines = 16;
 
-/// This lane's part of a row or a column of a state.
-template <int kEach>
+/// This lane's part of a row or a column of a state. It moves in packs of N.
+template <int kEach, int N = 1>
 struct Line {
   float x[kEach] = {};
 
@@ -23,14 +23,20 @@ struct Line {
   BACKSPOOL_DEVICE static Line at(const T* from, int size) {
     Line line;
 #pragma unroll
-    for (int n = 0, i = threadIdx.x % kLineLanes; n < kEach; ++n, i += kLineLanes)
-      line.x[n] = i < size ? float(from[i]) : 0;
+    for (int n = 0, i = threadIdx.x % kLineLanes * N; n < kEach; n += N, i += kLineLanes * N) {
+      const auto pack = i < size ? Pack<T, N>::at(from, i) : Pack<T, N>{};
+#pragma unroll
+      for (int j = 0; j < N; ++j) line.x[n + j] = pack[j];
+    }
     return line;
   }
   BACKSPOOL_DEVICE void put(float* to, int size) const {
 #pragma unroll
-    for (int n = 0, i = threadIdx.x % kLineLanes; n < kEach; ++n, i += kLineLanes) {
-      if (i < size) to[i] = x[n];
+    for (int n = 0, i = threadIdx.x % kLineLanes * N; n < kEach; n += N, i += kLineLanes * N) {
+      float part[N];
+#pragma unroll
+      for (int j = 0; j < N; ++j) part[j] = x[n + j];
+      if (i < size) Pack<float, N>::of(part).put(to, i);
     }
   }
   BACKSPOOL_DEVICE float dot(const Line& other) const {
@@ -84,18 +90,20 @@ struct Sweep {
 };
 
 /// With `updates`, it writes each u there in place of the output. Longer runs are left alone.
-template <class T, int kEach>
+template <class T, int kEach, int N>
 __global__ void __launch_bounds__(kLines* kLineLanes)
     delta_forward(DeltaRule k, int64_t longest, float* updates) {
-  using L = Line<kEach>;
-  pdl_wait();
+  using L = Line<kEach, N>;
+  pdl_launch_dependents();
   const int keys = k.shape.key_size, values = k.shape.value_size;
   const Sweep<T> own(k, values);
-  if (own.run.length > longest) return;
   float* slot = own.run.state + (own.head * values + own.line) * keys;
+  if (own.run.position > 0) prefetch_to_l2(slot + threadIdx.x % kLineLanes * keys / kLineLanes);
+  pdl_wait_alone();
+  if (own.run.length > longest) return;
   L state = own.run.position > 0 ? L::at(slot, keys) : L{};
   for (int64_t token = own.run.first; token < own.end(); ++token) {
-    const L key = L::at(own.key(token), keys);
+    const L key = L::at(own.key(token), keys), query = L::at(own.query(token), keys);
     const float decay = own.decay(token);
     const float u = own.beta(token) * (own.value(token) - decay * state.dot(key));
     state.blend(decay, u, key);
@@ -105,7 +113,7 @@ __global__ void __launch_bounds__(kLines* kLineLanes)
       if (own.writes) updates[at] = u;
       continue;
     }
-    const float out = state.dot(L::at(own.query(token), keys));
+    const float out = state.dot(query);
     if (own.writes) k.out.as<T>()[at] = T(out);
   }
 }
@@ -207,8 +215,11 @@ Grid sweeps(const DeltaRule& k, int64_t lines) {
 }
 
 void follow_tokens(Gpu& gpu, const DeltaRule& k, int64_t longest, float* updates = nullptr) {
+  const bool is_packable = (k.shape.key_size | k.shape.value_size | k.rows.stride) % 4 == 0 &&
+                           is_aligned(k.qkv.data, k.rows.states);
   with_lines(k.qkv.dtype, k.shape.key_size, [&]<class T>(T, auto each) {
-    launch_kernel(gpu, delta_forward<T, each>, sweeps(k, k.shape.value_size), k, longest, updates);
+    launch_kernel(gpu, is_packable ? delta_forward<T, each, 4> : delta_forward<T, each, 1>,
+                  sweeps(k, k.shape.value_size), k, longest, updates);
   });
 }
 
