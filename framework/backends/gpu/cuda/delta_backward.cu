@@ -15,7 +15,7 @@ struct Backward {
   State* dstates;
 };
 
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(2 * kThreads)
     scan_back(const __grid_constant__ Backward k, int stages) {
   pdl_wait();
   const Head head(k.forward);

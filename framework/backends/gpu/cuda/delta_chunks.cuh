@@ -101,6 +101,8 @@ struct Stage {
     const Chunk& own = head.k.chunks[head.place(chunk)];
     const int first = blockIdx.x * kChunk;
     head.fetch_queries_and_keys<kThreads>(chunk, queries(), keys());
+    prefetch_to_l2(own.e + threadIdx.x % kChunk);
+    prefetch_to_l2(own.f + threadIdx.x % kChunk);
     fetch_tile<kThreads>(t(), own.t[0], kChunk, kChunk);
     fetch_tile<kThreads>(p(), own.p[0], kChunk, kChunk);
     fetch_tile<kThreads>(values(), from + first, stride, head.tokens(chunk),
@@ -109,7 +111,8 @@ struct Stage {
 };
 
 /// Calls `body(step, stage)` for each step, once `fetch(step, stage)` has filled that stage. With
-/// two stages, the next is on its way meanwhile.
+/// two stages, the next is on its way meanwhile. The block's first kThreads run the body, and its
+/// last kThreads fetch.
 template <class Fetch, class Body>
 BACKSPOOL_DEVICE void each_stage(int steps, int stages, Fetch fetch, Body body) {
   extern __shared__ __align__(1024) char shared[];
@@ -119,13 +122,14 @@ BACKSPOOL_DEVICE void each_stage(int steps, int stages, Fetch fetch, Body body) 
   for (int step = 1 - stages; step < steps; ++step) {
     cp_async_wait<0>();
     __syncthreads();
-    if (const int next = step + stages - 1; next < steps) fetch(next, stage(next));
+    const int next = step + stages - 1;
+    if (next < steps && threadIdx.x + kThreads >= blockDim.x) fetch(next, stage(next));
     cp_async_commit();
     if (stages == 1) {
       cp_async_wait<0>();
       __syncthreads();
     }
-    if (step >= 0) body(step, stage(step));
+    if (step >= 0 && threadIdx.x < kThreads) body(step, stage(step));
   }
 }
 
@@ -176,9 +180,11 @@ BACKSPOOL_DEVICE void store_state(const LeftFragment& part, int p, State& to) {
 
 inline int stages_of(const Gpu& gpu) { return 2 * Stage::kBytes <= gpu.shared_bytes ? 2 : 1; }
 
+/// A block that has a multiprocessor to itself gets more warps, which only fetch.
 inline Grid scan_grid(const Gpu& gpu, const Problem& k) {
-  return {dim3(ceil_div(k.shape.value_size, kChunk), k.shape.value_heads, k.long_runs()), kThreads,
-          stages_of(gpu) * Stage::kBytes};
+  const dim3 blocks(ceil_div(k.shape.value_size, kChunk), k.shape.value_heads, k.long_runs());
+  const bool is_alone = int64_t{blocks.x} * blocks.y * blocks.z <= gpu.multiprocessors;
+  return {blocks, dim3(is_alone ? 2 * kThreads : kThreads), stages_of(gpu) * Stage::kBytes};
 }
 
 /// Fills `chunks`, and scans them.

@@ -81,14 +81,15 @@ __global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ Prob
 
 /// With kIsAgain, it keeps U and the states for backward, and finds no output.
 template <bool kIsAgain>
-__global__ void __launch_bounds__(kThreads, 2) scan(const __grid_constant__ Problem k, int stages) {
+__global__ void __launch_bounds__(2 * kThreads)
+    scan(const __grid_constant__ Problem k, int stages) {
   pdl_wait();
   const Head head(k);
   if (head.chunks() == 0) return;
   const int keys = k.shape.key_size, values = k.shape.value_size, warp = threadIdx.x / kWarp;
   const auto kept = [&](int i) -> float* {
     const int row = first_value() + row_of(i), column = column_of(i);
-    const bool exists = head.run.state != nullptr && row < values && column < keys;
+    const bool exists = head.run.state != nullptr && warp < kWarps && row < values && column < keys;
     return exists ? head.run.state + (blockIdx.y * values + row) * keys + column : nullptr;
   };
   float state[kSize / 2];

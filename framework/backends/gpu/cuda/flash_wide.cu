@@ -318,6 +318,11 @@ void run_wide(Gpu& gpu, const Backward& backward) {
     const auto longer = [&] { return std::min(k.end_tile + 2, tiles); };
     while (k.end_tile < tiles && band.before(longer()) - band.before(k.first_tile) <= room)
       k.end_tile = longer();
+    // The queries' pass has few blocks, so a chunk ends where each sequence fills the card evenly.
+    const int wave = gpu.multiprocessors / p.queries.count * 2;
+    if (const int height = k.end_tile - k.first_tile;
+        k.end_tile < tiles && 0 < wave && wave < height)
+      k.end_tile -= height % wave;
     k.own = p.keys;
     k.scored = source(p.queries);
     launch_passes<Gradient::values>(gpu, k, d.values, d.out, waiting.data(), part_fours);

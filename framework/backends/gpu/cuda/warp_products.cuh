@@ -6,7 +6,7 @@
 
 namespace backspool::gpu {
 
-/// A block of kThreads starts copying a tile. Past `rows` and `columns` it gets zeros.
+/// kThreads neighbouring threads start copying a tile. Past `rows` and `columns` it gets zeros.
 template <int kThreads, class Tile>
 BACKSPOOL_DEVICE void fetch_tile(Tile tile, const bf16* from, int64_t stride, int rows,
                                  int columns = Tile::kWidth) {
@@ -14,7 +14,7 @@ BACKSPOOL_DEVICE void fetch_tile(Tile tile, const bf16* from, int64_t stride, in
   const int column = threadIdx.x % kAcross * 8;
 #pragma unroll
   for (int i = 0; i < Tile::kRows * kAcross / kThreads; ++i) {
-    const int row = i * (kThreads / kAcross) + threadIdx.x / kAcross;
+    const int row = i * (kThreads / kAcross) + threadIdx.x % kThreads / kAcross;
     const bool exists = row < rows && column < columns;
     cp_async(tile.chunk(row, column), exists ? from + row * stride + column : from, exists);
   }
