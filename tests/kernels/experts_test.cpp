@@ -135,7 +135,11 @@ std::vector<GroupsCase> groups_cases(bool has_gpu) {
                                    {sparse, 3, 32, 64},
                                    {{0, 1, 1, 37, 46}, 48, 64, 1600},
                                    {{0, 150, 150, 153, 190}, 200, 144, 72}};
-  if (has_gpu) cases.push_back({{0, 64, 64, 448, 640, 640}, 704, 544, 320, 64});
+  if (!has_gpu) return cases;
+  cases.push_back({{0, 64, 64, 448, 640, 640}, 704, 544, 320, 64});
+  std::vector<double> many = {0};  // A large batch decodes, in more tiles than a card has room for.
+  while (many.size() <= 120) many.push_back(many.back() + (many.size() % 7 == 0 ? 19 : 1));
+  cases.push_back({many, 430, 1040, 64});
   return cases;
 }
 

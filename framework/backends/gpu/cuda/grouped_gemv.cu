@@ -4,7 +4,9 @@
 // Which those are is known only when the router has ended, so nothing can be fetched early, as in
 // gemv.cu. Instead the blocks are small and many. Each takes one tile of two strips (see
 // block_products.cuh) against up to 16 rows, and loads its weights straight into registers. Its
-// warps take turns along the depth.
+// warps take turns along the depth. Where blocks would be plenty, each warp takes a whole tile
+// instead, so that four tiles share the rows of x: those would otherwise load the L2 cache as much
+// as the weights do.
 #include "framework/backends/gpu/cuda/block_products.cuh"
 #include "framework/backends/gpu/cuda/kernels.h"
 #include "framework/backends/gpu/groups.cuh"
@@ -71,9 +73,10 @@ struct Loaded<bf16> {
   }
 };
 
-/// `k` has the first group's weights, and all the groups' rows.
+/// `k` has the first group's weights, and all the groups' rows. `turns` warps share a tile.
 template <class Block>
-__global__ void __launch_bounds__(kOwnWarps* kWarp) grouped_gemv(Product k, kernel::Groups groups) {
+__global__ void __launch_bounds__(kOwnWarps* kWarp)
+    grouped_gemv(Product k, kernel::Groups groups, int turns) {
   constexpr int kAhead = Loaded<Block>::kAhead;
   __shared__ float2 of_warp[kOwnWarps][kGroupRows][kBrickRows];
   pdl_wait();
@@ -87,20 +90,21 @@ __global__ void __launch_bounds__(kOwnWarps* kWarp) grouped_gemv(Product k, kern
   if (k.bias != nullptr) k.bias += own.group * k.weight_rows;
 
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, c = threadIdx.x % 4;
-  const int bricks = k.depth / kBrickWidth;
+  const int bricks = k.depth / kBrickWidth, first_warp = blockIdx.x * kOwnWarps;
+  const int tile = min((first_warp + warp) / turns, k.tiles() - 1);
   // Rows that do not exist repeat the last one.
   const bf16* inputs[2] = {k.x + (top + min(g, k.rows - 1)) * k.depth + 8 * c,
                            k.x + (top + min(g + kInputRows, k.rows - 1)) * k.depth + 8 * c};
   float sums[2][4] = {};
-  for (int first = warp; first < bricks; first += kAhead * kOwnWarps) {
+  for (int first = warp % turns; first < bricks; first += kAhead * turns) {
     Loaded<Block> loaded[kAhead];
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      if (first + i * kOwnWarps < bricks) loaded[i].read(k, blockIdx.x, first + i * kOwnWarps);
+      if (first + i * turns < bricks) loaded[i].read(k, tile, first + i * turns);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kAhead; ++i) {
-      const int brick = first + i / 2 * kOwnWarps;
+      const int brick = first + i / 2 * turns;
       if (brick >= bricks) break;
       const auto weights = loaded[i / 2][i % 2];
       const int column = brick * kBrickWidth + i % 2 * kBlockWidth;
@@ -114,13 +118,15 @@ __global__ void __launch_bounds__(kOwnWarps* kWarp) grouped_gemv(Product k, kern
                                                             sums[i / 2][2 + i % 2]};
   __syncthreads();
   const int row = threadIdx.x / kBrickRows, within = threadIdx.x % kBrickRows;
-  float2 all = {};
-#pragma unroll
-  for (const auto& part : of_warp) {
-    all.x += part[row][within].x * Loaded<Block>::kUnit;
-    all.y += part[row][within].y * Loaded<Block>::kUnit;
+#pragma unroll 1
+  for (int first = 0; first < kOwnWarps; first += turns) {
+    float2 all = {};
+    for (int w = first; w < first + turns; ++w) {
+      all.x += of_warp[w][row][within].x * Loaded<Block>::kUnit;
+      all.y += of_warp[w][row][within].y * Loaded<Block>::kUnit;
+    }
+    k.finish(row, (first_warp + first) / turns * kBrickRows + within, all);
   }
-  k.finish(row, blockIdx.x * kBrickRows + within, all);
 }
 
 }  // namespace
@@ -135,9 +141,11 @@ bool try_grouped_gemv(Gpu& gpu, const kernel::Matmul& k, const Activation* activ
     return false;
   }
   const Product product = Product::of(k, activation);
-  const Grid grid{dim3(product.tiles(), most_tiles(k, kGroupRows)), kOwnWarps * kWarp};
+  const int64_t down = most_tiles(k, kGroupRows);
+  const int turns = product.tiles() * down >= 64 * gpu.multiprocessors ? 1 : kOwnWarps;
+  const Grid grid{dim3(ceil_div(product.tiles() * turns, kOwnWarps), down), kOwnWarps * kWarp};
   const auto go = [&]<class Block>(Block) {
-    launch_kernel(gpu, grouped_gemv<Block>, grid, product, k.groups);
+    launch_kernel(gpu, grouped_gemv<Block>, grid, product, k.groups, turns);
   };
   has_blocks ? with_block_type(k.b.dtype, go) : go(bf16{});
   return true;
