@@ -51,9 +51,10 @@ def stops(model):
 
 
 @pytest.mark.parametrize(("kind", "is_tied"), [("zero", False), ("copy", True)])
-def test_it_learns_to_stop(tiny, kind, is_tied):
+def test_it_learns_to_stop(tiny, kind, is_tied, device):
     make_base(tiny, kind, tie_embeddings=is_tied)
-    keys = LORA | {"learning_rate": 1e-2}  # A model this narrow needs more than the default.
+    # A model this narrow needs more than the default rate.
+    keys = LORA | {"learning_rate": 1e-2, "device": device}
     assert "has not learnt '<|endoftext|>'" in run("train", **keys).err
     assert trained_tokens() == ([END] if is_tied else {"embed_tokens": [END], "lm_head": [END]})
     assert stops("out") >= 8
