@@ -50,14 +50,15 @@ struct Dot {
   static HWY_INLINE I end(I sums, I offset) { return add_pairs((__m256i)sums) + offset; }
 };
 
-/// With raised 8-bit levels even two would overflow, so x hands its signs to signed ones.
+/// With raised 8-bit levels even two would overflow, so the weights hand their signs to x. Their
+/// sizes are then found once for all the rows.
 template <>
 struct Dot<DType::q8_0> {
   static HWY_INLINE I weights(I raised) { return raised ^ static_cast<int32_t>(0x80808080); }
   static HWY_INLINE I begin(I /*offset*/) { return I{}; }
   static HWY_INLINE I add(I sums, I weights, I x) {
-    sums += add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)x),
-                                           _mm256_sign_epi8((__m256i)weights, (__m256i)x)));
+    sums += add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
+                                           _mm256_sign_epi8((__m256i)x, (__m256i)weights)));
     asm("" : "+x"(sums));
     return sums;
   }
