@@ -98,19 +98,29 @@ __global__ void __launch_bounds__(kOwnWarps* kWarp)
   float sums[2][4] = {};
   for (int first = warp % turns; first < bricks; first += kAhead * turns) {
     Loaded<Block> loaded[kAhead];
+    Pack<bf16, 8> x[2 * kAhead];
+    const auto load_inputs = [&](const bf16* row) {
+#pragma unroll
+      for (int i = 0; i < 2 * kAhead; ++i) {
+        const int brick = min(first + i / 2 * turns, bricks - 1);
+        x[i] = Pack<bf16, 8>::at(row, brick * kBrickWidth + i % 2 * kBlockWidth);
+      }
+    };
+    const auto multiply = [&](float(&into)[4]) {
+#pragma unroll
+      for (int i = 0; i < 2 * kAhead; ++i) {
+        if (first + i / 2 * turns < bricks) loaded[i / 2][i % 2].multiply(into, x[i]);
+      }
+    };
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
       if (first + i * turns < bricks) loaded[i].read(k, tile, first + i * turns);
     }
-#pragma unroll
-    for (int i = 0; i < 2 * kAhead; ++i) {
-      const int brick = first + i / 2 * turns;
-      if (brick >= bricks) break;
-      const auto weights = loaded[i / 2][i % 2];
-      const int column = brick * kBrickWidth + i % 2 * kBlockWidth;
-      weights.multiply(sums[0], Pack<bf16, 8>::at(inputs[0], column));
-      if (k.rows > kInputRows) weights.multiply(sums[1], Pack<bf16, 8>::at(inputs[1], column));
-    }
+    load_inputs(inputs[0]);
+    multiply(sums[0]);
+    if (k.rows <= kInputRows) continue;
+    load_inputs(inputs[1]);
+    multiply(sums[1]);
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i)
