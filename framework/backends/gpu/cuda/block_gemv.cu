@@ -91,8 +91,9 @@ __global__ void __launch_bounds__(kThreads, 3) block_gemv(const __grid_constant_
 }  // namespace
 
 bool try_gemv(Gpu& gpu, const Product& k) {
-  // A wide product is long enough to gain more from a second block than from the next one's start.
-  const int blocks = std::min(k.tiles(), gpu.multiprocessors * (k.weight_rows >= 16'000 ? 2 : 1));
+  // One block cannot unpack a multiprocessor's share of the bandwidth. All get equal numbers of
+  // tiles, so that no last round runs on a few of them.
+  const int blocks = ceil_div(k.tiles(), ceil_div(k.tiles(), 2 * gpu.multiprocessors));
   bool fits = false;
   with_block_type(k.weights.dtype, [&]<class Block>(Block) {
     const int64_t bytes = sizeof(Rings<Block>) + k.rows * sizeof(RowSums);
