@@ -68,6 +68,9 @@ struct DeltaCase {
     return {a.random(2 * items * shape.key_size), a.random(items * shape.value_size),
             a.random(kFloat, 2 * items).as<float>()};
   }
+  kernel::DeltaRuleBackward rule_backward(Arrays& a) const {
+    return {rule(a), a.random(2 * length * shape.value_width()), gradients(a)};
+  }
 };
 
 const std::vector<DeltaCase>& delta_cases() {
@@ -80,7 +83,6 @@ const std::vector<DeltaCase>& delta_cases() {
       {{1, 2, 128, 128, 4}, 200, 90},
       {{1, 1, 128, 128, 4}, 192},
       {{1, 2, 136, 200, 8}, 35},
-      {{17, 34, 16, 72, 4}, 70},
       {{2, 2, 24, 10, 4}, 0, 0, kMixed},
       {{1, 2, 128, 128, 4}, 0, 0, kMixed},
       {{1, 2, 16, 8, 3}, 0, 0, kMixed},
@@ -116,15 +118,17 @@ TEST_P(Kernels, DeltaRule) {
         c.name(), [&](Arrays& a) { a.check(c.rule(a), 8); }, c.is_small());
     if (!c.cached.empty()) continue;
     row(
-        c.name() + ", backward",
-        [&](Arrays& a) {
-          a.check(
-              kernel::DeltaRuleBackward{c.rule(a), a.random(2 * c.length * c.shape.value_width()),
-                                        c.gradients(a)},
-              16);
-        },
-        c.is_small());
+        c.name() + ", backward", [&](Arrays& a) { a.check(c.rule_backward(a), 16); }, c.is_small());
   }
+}
+
+// These have more scans than an H100 has multiprocessors, so none gets warps that only fetch.
+TEST_P(Kernels, DeltaRuleOfManyHeads) {
+  const DeltaCase wide{{17, 34, 128, 128, 4}, 70}, narrow{{17, 34, 16, 72, 4}, 70};
+  row(
+      wide.name(), [&](Arrays& a) { a.check(wide.rule(a), 8); }, false);
+  row(
+      narrow.name(), [&](Arrays& a) { a.check(narrow.rule_backward(a), 16); }, false);
 }
 
 TEST_P(Kernels, GatedNorm) {

@@ -135,11 +135,7 @@ std::vector<GroupsCase> groups_cases(bool has_gpu) {
                                    {sparse, 3, 32, 64},
                                    {{0, 1, 1, 37, 46}, 48, 64, 1600},
                                    {{0, 150, 150, 153, 190}, 200, 144, 72}};
-  if (!has_gpu) return cases;
-  cases.push_back({{0, 64, 64, 448, 640, 640}, 704, 544, 320, 64});
-  std::vector<double> many = {0};  // A large batch decodes, in more tiles than a card has room for.
-  while (many.size() <= 120) many.push_back(many.back() + (many.size() % 7 == 0 ? 19 : 1));
-  cases.push_back({many, 430, 1040, 64});
+  if (has_gpu) cases.push_back({{0, 64, 64, 448, 640, 640}, 704, 544, 320, 64});
   return cases;
 }
 
@@ -199,6 +195,19 @@ TEST_P(Kernels, GroupedProducts) {
           false);
     }
   }
+}
+
+// As when a large batch decodes. There are so many tiles that each warp of a GPU takes its own.
+TEST_P(Kernels, GroupedProductsOfManyThinGroups) {
+  std::vector<double> offsets = {0};
+  while (offsets.size() <= 120)
+    offsets.push_back(offsets.back() + (offsets.size() % 7 == 0 ? 19 : 1));
+  const GroupsCase c{offsets, 430, 1040, 64};
+  row(
+      c.name("product"), [&](Arrays& a) { a.check(c.product(a, {}, true), 2); }, false);
+  row(
+      c.name("up"), [&](Arrays& a) { a.check(c.up(a, {}, Activation::clamped_swiglu, false), 4); },
+      false);
 }
 
 // A CPU rounds the other operand of integer blocks, so only MXFP4 is exact there.
