@@ -28,7 +28,7 @@ SIZES: dict[str, dict[str, Figures]] = {
     },
     "gpu": {
         "pretrain": {"n_layer": 8, "n_head": 4, "n_embd": 512, "vocab_size": 8192}
-        | {"block_size": 512, "batch_size": 64, "max_minutes": 3},
+        | {"block_size": 512, "batch_size": 64, "max_minutes": 1},
         "chat": {"learning_rate": 1e-3, "examples_per_update": 64, "max_iters": 300},
         "grpo": {"learning_rate": 1e-4, "examples_per_update": 32, "max_iters": 200},
     },
