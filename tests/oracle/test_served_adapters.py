@@ -38,7 +38,10 @@ def models_of(family):
         "all": {"r": 8, "target_modules": "all-linear", "rank_pattern": {"v_proj": 3}},
         "one": {"r": 2, "target_modules": [query], "use_rslora": True, "layers_to_transform": 1},
         "tokens": {"r": 4, "target_modules": [query], "trainable_token_indices": [4, 9]},
-        "saved": {"target_modules": [query], "modules_to_save": [table, norm, "model.norm", "ln_f"]},
+        "saved": {
+            "target_modules": [query],
+            "modules_to_save": [table, norm, "model.norm", "ln_f"],
+        },
         "grown": {
             "target_modules": [query],
             "modules_to_save": [table, "lm_head"],
