@@ -34,7 +34,7 @@ COMMANDS = {
     "export": ("export.md", ""),
     "prepare": ("data.md#preparing-a-large-corpus", ""),
     "tokenize": ("models.md#tokenizers", ""),
-    "bench": ("performance.md#method", "train"),
+    "bench": ("bench.md", "train"),
 }
 
 
