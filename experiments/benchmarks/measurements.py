@@ -86,7 +86,7 @@ def filled(page: str, rows: list[Figures]) -> str:
 
 def draw(rows: list[Figures]) -> None:
     """A bar is solid up to the least ratio of any machine, and pale from there to the most."""
-    figure, axes = new_figure(2, 3.6)
+    figure, axes = new_figure(2, 4.6)
     figure.set_figwidth(11)
     for axis, device in zip(axes, ("gpu", "cpu"), strict=True):
         machine = next(row["hardware"] for row in rows if row["device"] == device)
