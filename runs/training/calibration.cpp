@@ -108,18 +108,19 @@ History history_halfway(const TrainConfig& config, double updates) {
 
 }  // namespace
 
+double RunTimes::time_of(int64_t updates, int64_t done) const {
+  double total = start + update * static_cast<double>(updates);
+  for (const auto& [interval, each] : pauses) {
+    const int64_t count = (done + updates - 1) / *interval + 1 - done / *interval;
+    total += each * static_cast<double>(count);
+  }
+  return total;
+}
+
 int64_t RunTimes::updates_in(double seconds, int64_t done) const {
-  const auto time_of = [&](int64_t updates) {
-    double total = start + update * static_cast<double>(updates);
-    for (const auto& [interval, each] : pauses) {
-      const int64_t count = (done + updates - 1) / *interval + 1 - done / *interval;
-      total += each * static_cast<double>(count);
-    }
-    return total;
-  };
   int64_t most = 0;
   for (int64_t step = int64_t{1} << 59; step > 0; step /= 2) {
-    if (time_of(most + step) <= seconds) most += step;
+    if (time_of(most + step, done) <= seconds) most += step;
   }
   return most;
 }

@@ -16,7 +16,9 @@ struct RunTimes {
     double seconds;
   };
 
-  /// The most updates after the first `done` that fit in `seconds`, with their pauses.
+  /// The time of so many updates after the first `done`, with their pauses.
+  double time_of(int64_t updates, int64_t done) const;
+  /// The most updates after the first `done` that fit in `seconds`.
   int64_t updates_in(double seconds, int64_t done) const;
 
   double start = 0, update = 0;

@@ -84,6 +84,12 @@ void time_length(Plan& plan, FolderLock& lock) {
   double updates = Group::world().is_first() ? std::max(fitting, plan.resumed ? 0.0 : 1.0) : 0;
   Group::world().sum_on_host({&updates, 1});
   set_remaining(plan, updates, fmt::format("max_minutes: {:g}", minutes));
+  if (fitting == 0 && !plan.resumed) {
+    note(
+        "note: with its evaluations and saves, even that takes {:.2g} minutes; lower eval_iters or "
+        "batch_size",
+        (watch.seconds() + times.time_of(1, 0)) / 60);
+  }
 }
 
 }  // namespace backspool

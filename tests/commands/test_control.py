@@ -195,3 +195,8 @@ def test_a_resume_names_what_it_leaves_or_cannot_take(tiny):
     assert "out/last" in run("train", tiny, "--resume", max_iters=30, eval_interval=0).err
     Path("other.txt").write_text(Path("text.txt").read_text()[:2000])
     refused("val_dataset", "train", tiny, "--resume", max_iters=40, val_dataset="other.txt")
+
+
+def test_a_run_that_cannot_fit_its_minutes_says_so_at_once(tiny):
+    assert "even that takes" in run("train", tiny, max_minutes=1e-6).err
+    assert metrics("out", "iter") == [0]
