@@ -8,6 +8,7 @@
 #include "framework/autograd/tape.h"
 #include "framework/backends/backend.h"
 #include "framework/core/error.h"
+#include "framework/core/reporting.h"
 #include "framework/distributed/pipeline.h"
 
 namespace backspool {
@@ -257,6 +258,7 @@ double NextToken::estimate_loss(const BatchSource& data, int64_t rows) {
   for (int64_t first = 0; first < sequences; first += batching_.sequences()) {
     const Range some{first, std::min(sequences, first + batching_.sequences())};
     for (const MicroBatch& own : batches_of(data, some)) {
+      if (mesh_.world.size() == 1) check_stop();  // Ranks would not all stop at the same batch.
       feed(data, own);
       const auto pass = [this, own, is_packed = data.is_packed()] {
         const Batch batch = fed(own, is_packed);

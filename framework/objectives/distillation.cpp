@@ -1,6 +1,7 @@
 #include "framework/objectives/distillation.h"
 
 #include "framework/autograd/tape.h"
+#include "framework/core/reporting.h"
 
 namespace backspool {
 
@@ -63,9 +64,11 @@ Estimate ReplyDistillation::estimate(bool is_held_out, int64_t count) {
   if (!is_held_out) return {};
   const std::vector<ReplyGroup> drawn = replies_->draw_held_out(count);
   double total = 0;
-  for_each_batch(
-      student_.store().device(), own_share(drawn), batching_.batch * batching_.length,
-      [&](const GroupBatch& batch) { total += loss(batch, drawn_tokens(drawn), {}).item(); });
+  for_each_batch(student_.store().device(), own_share(drawn), batching_.batch * batching_.length,
+                 [&](const GroupBatch& batch) {
+                   if (student_.mesh().world.size() == 1) check_stop();
+                   total += loss(batch, drawn_tokens(drawn), {}).item();
+                 });
   student_.mesh().data.sum_on_host({&total, 1});
   return {total};
 }

@@ -112,6 +112,7 @@ Estimate Dpo::estimate(bool is_held_out, int64_t count) {
                               random_key(batching_.seed, "evaluation"), count, 0));
   for_each_batch(model_.store().device(), tally.own, places_in_batch(batching_),
                  [&](const GroupBatch& batch) {
+                   if (model_.mesh().world.size() == 1) check_stop();
                    tally.add(batch, batch.log_probabilities(model_).to_floats());
                  });
   return tally.over_ranks();

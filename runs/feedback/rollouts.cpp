@@ -150,7 +150,8 @@ std::unique_ptr<TextGenerator> Rollouts::make_generator(float temperature) {
 }
 
 std::vector<ReplyGroup> Rollouts::draw_for(const std::vector<const PromptRecord*>& prompts,
-                                           int64_t replies, bool is_greedy, uint64_t key) {
+                                           int64_t replies, bool is_greedy, uint64_t key,
+                                           Progress* progress) {
   const Group& ranks = model_.mesh().data;
   const Range share = ranks.share({0, std::ssize(prompts)});
   std::vector<GenerationRequest> requests;
@@ -161,7 +162,7 @@ std::vector<ReplyGroup> Rollouts::draw_for(const std::vector<const PromptRecord*
     request.sampling.seed = random_bits(key, i);
   }
   const auto generator = make_generator(is_greedy ? 1 : drawing_.temperature);
-  std::vector<ReplyGroup> own = draw_replies(*generator, std::move(requests));
+  std::vector<ReplyGroup> own = draw_replies(*generator, std::move(requests), progress);
   model_.store().device().synchronize();  // A GPU may have begun one more step.
   if (ranks.size() == 1) return own;
   std::vector<ReplyGroup> all;
@@ -191,7 +192,9 @@ std::vector<ReplyGroup> Rollouts::draw_held_out(int64_t count) {
   const std::vector<PromptRecord>& all = (*prompts_)[1];
   const uint64_t key = random_key(drawing_.seed, "evaluation");
   const auto prompts = prompts_at(all, items_of_update(std::ssize(all), key, count, 0));
-  std::vector<ReplyGroup> groups = draw_for(prompts, 1, reward_ != nullptr, key);
+  Progress progress("evaluating", "replies",
+                    model_.mesh().data.share({0, std::ssize(prompts)}).count());
+  std::vector<ReplyGroup> groups = draw_for(prompts, 1, reward_ != nullptr, key, &progress);
   if (reward_) reward_replies(*reward_, prompts, groups);
   return groups;
 }

@@ -38,7 +38,7 @@ class Rollouts final : public ReplySource {
  private:
   /// Each rank draws for its share of the prompts. No draw depends on which rank that is.
   std::vector<ReplyGroup> draw_for(const std::vector<const PromptRecord*>& prompts, int64_t replies,
-                                   bool is_greedy, uint64_t key);
+                                   bool is_greedy, uint64_t key, Progress* progress = nullptr);
   /// For one draw, so no prefix outlasts an update, and training may have the cache's memory.
   std::unique_ptr<TextGenerator> make_generator(float temperature);
 

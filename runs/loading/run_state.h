@@ -28,7 +28,7 @@ struct RunState {
   std::string first_weights;     ///< The fingerprint of the model that it started from, if any.
   std::string frozen_weights;    ///< The same of its teacher, or of a reference that it keeps.
   int64_t rollouts_bytes = 0;    ///< As for the logs.
-  bool owes_evaluation = false;  ///< A reward failed during the one at this step.
+  bool owes_evaluation = false;  ///< A signal or a reward ended the one at this step.
 
   /// Of a key in `config`; empty if it has none.
   std::string value_of(std::string_view key) const;

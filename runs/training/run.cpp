@@ -82,10 +82,12 @@ class Run {
       while (!learner_.trainer->is_idle()) collect();
       save_last();
       fail("{}; step {} is saved, so add --resume to continue", error.what(), state_.step);
+    } catch (const Stopped&) {
+      if (!state_.owes_evaluation) throw;
     }
     if (folder_) folder_->draw(*out_dir_);
     state_.seconds = earlier_seconds_ + watch_.seconds();
-    if (state_.step == max_iters_) {
+    if (state_.step == max_iters_ && !state_.owes_evaluation) {
       if (folder_) warn_of_a_higher_loss();
       return state_;
     }

@@ -55,6 +55,23 @@ def test_a_signal_saves_the_current_step(tiny, number):
     assert_same_run("out", "whole")
 
 
+def test_a_signal_cuts_an_evaluation_short_and_a_resume_makes_it(tiny):
+    keys = {"lr_decay_iters": 20, "warmup_iters": 2}
+    run("train", tiny, max_iters=10, **keys)
+    process = start("train", tiny, "--resume", eval_iters=10**6, **keys)  # That takes hours.
+    try:
+        wait_for(process, Path("out/log.txt"), "iter 19:")
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+    finally:
+        process.kill()
+    assert saved_step() == 20
+    assert metrics("out", "step") == [0, 10]
+    run("train", tiny, "--resume", **keys)
+    run("train", tiny, out_dir="whole", **keys)
+    assert_same_run("out", "whole")
+
+
 def test_a_pipe_that_closes_ends_the_run_with_a_save(tiny):
     command = command_line(["train", tiny], {"max_iters": 10**6, "checkpoint_interval": 10**6})
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
