@@ -2,7 +2,8 @@
 """From raw text to a served chat model: pretraining, chat tuning and GRPO, with a report.
 
 The chats and the task both come from the text. The model is asked for a sentence with a given word,
-and is rewarded if its reply has the word and ends as a sentence does. Other keys go to `train`.
+and is rewarded if its reply has the word, repeats no long word and ends as a sentence does.
+Other keys go to `train`.
 """
 
 import argparse
@@ -47,7 +48,9 @@ def request_for(word: str) -> str:
 def give_rewards() -> None:
     for record in map(json.loads, sys.stdin):
         reply = record["completion"].strip()
-        print(int(record["word"] in words_in(reply) and reply.endswith((".", "!", "?"))))
+        words = words_in(reply)
+        is_sentence = len(set(words)) == len(words) >= 3 and reply.endswith((".", "!", "?"))
+        print(int(is_sentence and record["word"] in words))
 
 
 def write_task(files: list[Path], out: Path) -> list[str]:

@@ -193,7 +193,7 @@ std::vector<std::string> ConversationData::summary(const Tokenizer& tokenizer) c
                                     line_on("validation", validation, *validation_rows)};
   std::ranges::copy(notes(), std::back_inserter(lines));
   if (const Example* first = train.first_conversation())
-    lines.push_back("the first example, with the tokens that count in ⟦ ⟧: " +
+    lines.push_back("the first example, with its loss mask in ⟦ ⟧: " +
                     with_marks(*first, tokenizer));
   return lines;
 }
@@ -209,7 +209,7 @@ void ConversationData::check(const DataSpec& spec) const {
         std::max(train.length_for_all, validation.length_for_all));
   }
   const auto refuse_split = [&](const std::string& name, const ExampleSplit& split) {
-    refuse("the dataset {} has no token that counts; {}", name,
+    refuse("the dataset {} has no token in its loss mask; {}", name,
            split.cut_to_nothing > 0 ? "raise block_size, within which no reply ends"
                                     : "give it messages of the assistant, or set train_on to all");
   };
@@ -219,7 +219,8 @@ void ConversationData::check(const DataSpec& spec) const {
   const std::vector<double> weights = spec.entry_weights();
   for (size_t i = 0; i < weights.size(); ++i) {
     if (weights[i] > 0 && entry_rows[i]->rows.empty())
-      refuse("the dataset {} has no token that counts; give it a weight of 0", spec.dataset[i]);
+      refuse("the dataset {} has no token in its loss mask; give it a weight of 0",
+             spec.dataset[i]);
   }
 }
 

@@ -178,7 +178,7 @@ Evaluation prepare_examples(const Examples& examples, const EvalOptions& options
     passages.push_back({std::move(part.ids), end - 1, std::move(part.counts)});
   }
   if (counted.empty())
-    refuse("the data has no token that counts; give it replies, or set train_on to all");
+    refuse("the data has no token in its loss mask; give it replies, or set train_on to all");
   TokenStream tokens;
   tokens.append(counted);
   const ScoredText predicted(tokens, source.tokenizer.get(), ScoredText::AddedEnds::all);

@@ -215,7 +215,7 @@ PairData::PairData(const DataSpec& spec, const ModelSource& model, std::string_v
       format_count(std::ssize((*splits)[1])), format_count(left_out.count))};
   for (const auto& [remark, count] : remarks)
     data.summary.push_back(fmt::format("note: {} ({})", remark, format_count(count, "time")));
-  data.summary.push_back("the first chosen reply, with the tokens that count in ⟦ ⟧: " +
+  data.summary.push_back("the first chosen reply, with its loss mask in ⟦ ⟧: " +
                          with_marks(*(*splits)[0][0][0], *model.tokenizer));
 }
 

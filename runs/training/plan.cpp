@@ -25,7 +25,8 @@ namespace backspool {
 namespace {
 
 constexpr int64_t kDefaultBlock = 1024, kMostTokensAtOnce = 1 << 26;
-constexpr std::string_view kCure = "restore it, or start a new run with init_from";
+constexpr std::string_view kCure =
+    "restore it, or start a new run; one of the same shape can take these weights by init_from";
 
 bool is_set(const Settings& settings, std::string_view key) {
   return std::ranges::any_of(settings,

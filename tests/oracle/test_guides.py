@@ -126,3 +126,17 @@ def test_the_script_goes_from_text_to_a_served_model(tmp_path):
     report = Path("out/end_to_end/report.md").read_text()
     assert [line.split()[1] for line in report.splitlines()[4:7]] == ["pretrain", "chat", "grpo"]
     assert report.count("Write a sentence with the word") == 8
+
+
+def test_the_scripts_reward_is_not_won_by_repeating_the_word():
+    rewards = {
+        "They went into the garden.": "1",
+        "They went into the garden": "0",
+        "They went into the house.": "0",
+        "Garden.": "0",
+        "Garden garden garden garden.": "0",
+        "Garden gate garden gate with garden.": "0",
+    }
+    lines = "".join(json.dumps({"word": "garden", "completion": reply}) + "\n" for reply in rewards)
+    script = [sys.executable, ROOT / "experiments/end_to_end.py", "--give-rewards"]
+    assert subprocess.check_output(script, input=lines, text=True).split() == [*rewards.values()]
